@@ -1,0 +1,2 @@
+name: bias
+family: bias

@@ -1,0 +1,1 @@
+"""Clustering of any points: tensors in, tensors out."""

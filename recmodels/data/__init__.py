@@ -1,0 +1,1 @@
+"""From files to indexed tensors: reading, ids, splits, downloads and generated data."""

@@ -1,0 +1,118 @@
+"""Data as the models see it: tensors of indices."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from recmodels.ops.sparse import SparseRows
+
+SECOND = 1_000_000  # times are int64 microseconds since 1970, UTC
+DAY = 86_400 * SECOND
+
+
+class OnDevice:
+    """Gives a dataclass of tensors a `to`."""
+
+    def to(self, device: torch.device | str) -> Self:
+        parts = {name: part for name, part in vars(self).items() if isinstance(part, Tensor | OnDevice)}
+        return replace(self, **{name: part.to(device) for name, part in parts.items()})  # type: ignore[type-var]
+
+
+@dataclass(frozen=True)
+class Rows(OnDevice):
+    """Who rated or clicked what."""
+
+    users: Tensor  # int64
+    items: Tensor  # int64
+    ratings: Tensor | None = None  # float32; None for clicks
+    times: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.users)
+
+    def __getitem__(self, chosen: Tensor | slice) -> Rows:
+        columns = (getattr(self, column.name) for column in fields(self))
+        return Rows(*(None if column is None else column[chosen] for column in columns))  # type: ignore[arg-type]
+
+    def pair_keys(self, n_items: int) -> Tensor:
+        """One int64 per row, equal where user and item are."""
+        return self.users * n_items + self.items
+
+
+@dataclass(frozen=True)
+class Tags(OnDevice):
+    """One row per use of a tag by a user on an item."""
+
+    users: Tensor
+    items: Tensor
+    tags: Tensor
+    n_tags: int
+
+
+@dataclass(frozen=True)
+class Genome(OnDevice):
+    """How well each tag describes each item, from 0 to 1. Tags are numbered as in `Tags`."""
+
+    items: Tensor
+    tags: Tensor
+    relevance: Tensor
+
+
+@dataclass(frozen=True)
+class Trust(OnDevice):
+    """Distinct directed links between users."""
+
+    users: Tensor
+    trusted: Tensor
+    weights: Tensor
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The user's rating scale, and the map between it and the standardized one that models work on."""
+
+    mean: float = 0.0
+    std: float = 1.0
+    low: float = 0.0
+    high: float = 1.0
+    median: float = 0.0
+
+    def standardize(self, ratings: Tensor) -> Tensor:
+        return ((ratings.double() - self.mean) / self.std).float()
+
+    def unstandardize(self, scores: Tensor) -> Tensor:
+        return scores.double() * self.std + self.mean
+
+
+@dataclass(frozen=True)
+class TrainingData(OnDevice):
+    """Everything that a model may learn from. Each user and each item has at least one of `rows`."""
+
+    n_users: int
+    n_items: int
+    rows: Rows  # one per pair, sorted by user and then item; ratings standardized
+    events: Rows  # the same pairs with their repeats, for count models; ratings as the user gave them
+    scale: Scale = Scale()
+    browsed: Rows | None = None  # distinct pairs
+    tags: Tags | None = None
+    genome: Genome | None = None
+    trust: Trust | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.n_users, self.n_items
+
+    @property
+    def device(self) -> torch.device:
+        return self.rows.users.device
+
+    def matrix(self) -> SparseRows:
+        """Users x items, with entries in the order of `rows`: standardized ratings, or 1 for each click."""
+        rows = self.rows
+        offsets = torch.searchsorted(rows.users, torch.arange(self.n_users + 1, device=self.device))
+        values = torch.ones(len(rows), device=self.device) if rows.ratings is None else rows.ratings
+        return SparseRows(offsets.int(), rows.items.int(), values, self.n_items)

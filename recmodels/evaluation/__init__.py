@@ -1,0 +1,1 @@
+"""Error, ranking and group metrics."""

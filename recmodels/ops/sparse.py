@@ -1,0 +1,144 @@
+"""The sparse matrix that all models share."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding_bag, pad
+
+from recmodels.ops.state import learned
+from recmodels.ops.tiles import tiles
+
+
+class SparseRows(nn.Module):
+    """A CSR matrix in which a stored zero is a value, not a gap.
+
+    It is a module so that a model can keep one: `self.ratings = SparseRows()` declares it empty, and
+    whatever is assigned later is saved and moved with the model. Treat its tensors as read-only.
+    """
+
+    def __init__(
+        self,
+        offsets: Tensor | None = None,
+        columns: Tensor | None = None,
+        values: Tensor | None = None,
+        n_columns: int = 0,
+    ) -> None:
+        super().__init__()
+        self.offsets = learned(offsets)  # int32; row r holds entries offsets[r]:offsets[r + 1]
+        self.columns = learned(columns)  # int32, ascending within each row
+        self.values = learned(values)
+        self.n_columns = n_columns
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.n_columns)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.n_columns = int(state)
+
+    @classmethod
+    def from_pairs(
+        cls, rows: Tensor, columns: Tensor, values: Tensor | None, shape: tuple[int, int]
+    ) -> SparseRows:
+        """Build from distinct (row, column) pairs in any order. Without `values`, every entry is 1."""
+        order = (rows.long() * shape[1] + columns).argsort(stable=True)
+        values = torch.ones(len(rows), device=rows.device) if values is None else values[order]
+        offsets = offsets_of(torch.bincount(rows, minlength=shape[0]))
+        return cls(offsets, columns[order].int(), values, shape[1])
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def n_entries(self) -> int:
+        return len(self.columns)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.n_rows, self.n_columns
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    def degrees(self) -> Tensor:
+        """The number of entries in each row."""
+        return self.offsets.diff()
+
+    def entry_rows(self) -> Tensor:
+        """The row of each entry."""
+        return torch.repeat_interleave(self.degrees().long(), output_size=self.n_entries)
+
+    def with_values(self, values: Tensor) -> SparseRows:
+        return SparseRows(self.offsets, self.columns, values, self.n_columns)
+
+    def flags(self) -> SparseRows:
+        """The same entries, each set to 1."""
+        return self.with_values(torch.ones_like(self.values))
+
+    def transposed(self) -> SparseRows:
+        order = self.columns.argsort(stable=True)
+        offsets = offsets_of(torch.bincount(self.columns, minlength=self.n_columns))
+        return SparseRows(offsets, self.entry_rows().int()[order], self.values[order], self.n_rows)
+
+    def __getitem__(self, rows: slice | Tensor) -> SparseRows:
+        """The given rows, in the given order. A slice copies no entries."""
+        if isinstance(rows, slice):
+            start, stop, _ = rows.indices(self.n_rows)
+            if stop - start == self.n_rows:
+                return self
+            offsets = self.offsets[start : stop + 1]
+            first, last = offsets[[0, -1]].tolist()
+            return SparseRows(
+                offsets - first, self.columns[first:last], self.values[first:last], self.n_columns
+            )
+        degrees = self.offsets[rows + 1] - self.offsets[rows]
+        offsets = offsets_of(degrees)
+        entries = torch.repeat_interleave(self.offsets[rows] - offsets[:-1], degrees)
+        entries += torch.arange(len(entries), device=self.device, dtype=entries.dtype)
+        return SparseRows(offsets, self.columns[entries], self.values[entries], self.n_columns)
+
+    def dense(self) -> Tensor:
+        """Every cell, with gaps as 0. Meant for a tile: `matrix[rows].dense()`."""
+        cells = self.values.new_zeros(self.shape)
+        cells[self.entry_rows(), self.columns] = self.values
+        return cells
+
+    def __matmul__(self, dense: Tensor) -> Tensor:
+        """The product with an (n_columns, width) matrix."""
+        if not dense.shape[1]:
+            return dense.new_zeros(self.n_rows, 0)
+        return bag_sums(self.columns, self.offsets, dense, self.values)
+
+    def row_sums(self, entries: Tensor | None = None) -> Tensor:
+        """Sum a value per entry, by default the stored one, over each row."""
+        entries = self.values if entries is None else entries
+        return torch.segment_reduce(entries, "sum", offsets=self.offsets, unsafe=True)
+
+    def sampled_product(self, left: Tensor, right: Tensor) -> Tensor:
+        """`left @ right.T` at the stored entries only. No gradient flows through it."""
+        return pair_dots(left, self.entry_rows(), right, self.columns)
+
+
+def offsets_of(degrees: Tensor) -> Tensor:
+    return pad(degrees.cumsum(0), (1, 0)).int()
+
+
+def bag_sums(indices: Tensor, offsets: Tensor, table: Tensor, weights: Tensor | None = None) -> Tensor:
+    """For each stretch of `indices`, the weighted sum of those rows of `table`."""
+    return embedding_bag(
+        indices, table.contiguous(), offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
+    )
+
+
+def pair_dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor) -> Tensor:
+    """`left[left_rows[n]] . right[right_rows[n]]` for each n."""
+    return torch.cat(
+        [
+            torch.linalg.vecdot(
+                left.index_select(0, left_rows[tile]), right.index_select(0, right_rows[tile])
+            )
+            for tile in tiles(len(left_rows), 48 * left.shape[1], left.device)
+        ]
+    )

@@ -1,0 +1,49 @@
+"""One memory budget for everything that is computed in tiles."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import psutil
+import torch
+
+from recmodels.errors import require
+
+# Small tiles suit a CPU's caches; a GPU needs large ones to stay busy.
+_CPU_BUDGET = 96 * 2**20
+_GPU_BUDGET = 2**30
+_chosen_budget: ContextVar[int | None] = ContextVar("tile_budget", default=None)
+
+
+@contextmanager
+def tile_budget(n_bytes: int | None) -> Iterator[None]:
+    """Give each tile `n_bytes` inside the block; None keeps the device's default."""
+    token = _chosen_budget.set(n_bytes)
+    try:
+        yield
+    finally:
+        _chosen_budget.reset(token)
+
+
+def budget(device: torch.device) -> int:
+    return _chosen_budget.get() or (_CPU_BUDGET if device.type == "cpu" else _GPU_BUDGET)
+
+
+def tiles(n_rows: int, bytes_per_row: int, device: torch.device) -> Iterator[slice]:
+    """Cut `n_rows` into slices that fit the budget. Zero rows give one empty slice, so `cat` always works."""
+    height = max(1, budget(device) // max(1, bytes_per_row))
+    for start in range(0, max(1, n_rows), height):
+        yield slice(start, min(start + height, n_rows))
+
+
+def require_memory(n_bytes: float, device: torch.device, what: str, remedy: str) -> None:
+    """Refuse beforehand an allocation that tiles cannot shrink and the device cannot hold."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + cached
+    else:
+        free = psutil.virtual_memory().available
+    require(
+        n_bytes <= free,
+        f"{what} needs about {n_bytes / 2**30:,.1f} GB on {device}, where {free / 2**30:,.1f} GB is free. {remedy}",
+    )

@@ -1,0 +1,1 @@
+"""The one Lightning loop, and the run folder that it fills."""

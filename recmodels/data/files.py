@@ -1,0 +1,88 @@
+"""From a path to UTF-8 bytes: archives, encodings and size limits."""
+
+import gzip
+import io
+import zipfile
+import zlib
+from pathlib import Path
+from typing import IO
+
+import charset_normalizer
+import psutil
+
+from recmodels.errors import UserError, require
+
+MEMORY_PER_BYTE = 5  # the peak while reading, as a multiple of the file's unpacked size
+ALWAYS_UNPACKED = 256 * 2**20  # an archive may unpack to this many bytes,
+MOST_PACKING = 100  # or to this multiple of its own size; ratings pack about 4 to 1
+_ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Windows-1252"}  # the strictest first
+
+
+def unpacked(path: Path | zipfile.Path) -> bytes:
+    """The content of a file, or of the one file inside a gzip or zip archive."""
+    require(path.exists(), "no such file.")
+    require(not path.is_dir(), "this is a folder. Name the file inside it.")
+    try:
+        if isinstance(path, Path):
+            require_memory(path.stat().st_size * MEMORY_PER_BYTE)
+        content = path.read_bytes()
+        if content.startswith(b"\x1f\x8b"):
+            return _within_limit(gzip.open(io.BytesIO(content)), len(content))  # type: ignore[arg-type] # noqa: SIM115
+        if content.startswith(b"PK\x03\x04"):
+            archive = zipfile.ZipFile(io.BytesIO(content))
+            return _within_limit(archive.open(_only_member(archive)), len(content))
+    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"the file is damaged or cannot be opened ({error}).") from error
+    return content
+
+
+def as_utf8(content: bytes) -> tuple[bytes, str]:
+    """The same text in UTF-8 with no byte-order mark, and the name of the encoding that it came in."""
+    # Ids are not prose, so no threshold on how natural the text looks: the strictest encoding that fits wins.
+    matches = charset_normalizer.from_bytes(
+        content, cp_isolation=list(_ENCODINGS), threshold=float("inf"), preemptive_behaviour=False
+    )
+    fitting = {name: match for match in matches for name in match.could_be_from_charset}
+    encoding = next((name for name in _ENCODINGS if name in fitting), None)
+    not_text = "this is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8."
+    if encoding is None:
+        raise UserError(not_text)
+    text = content if encoding == "utf_8" else str(fitting[encoding]).encode()
+    require(b"\0" not in text, not_text)
+    return text.removeprefix("\ufeff".encode()), _ENCODINGS[encoding]
+
+
+def require_memory(needed: int) -> None:
+    free = psutil.virtual_memory().available
+    require(
+        needed <= free,
+        f"reading it needs about {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free. "
+        "Use fewer rows or columns.",
+    )
+
+
+def _only_member(archive: zipfile.ZipFile) -> str:
+    names = archive.namelist()
+    require("[Content_Types].xml" not in names, "this is an Excel workbook. Save the sheet as CSV.")
+    # macOS adds hidden files to the archives that it makes.
+    files = [name for name in names if not name.endswith("/") and not Path(name).name.startswith(".")]
+    require(
+        len(files) == 1,
+        f"the archive holds {len(files)} files ({', '.join(files[:8])}). Unpack it and name one of them.",
+    )
+    return files[0]
+
+
+def _within_limit(stream: IO[bytes], packed_size: int) -> bytes:
+    limit = max(ALWAYS_UNPACKED, MOST_PACKING * packed_size)
+    content = io.BytesIO()
+    with stream:
+        while chunk := stream.read(2**24):
+            content.write(chunk)
+            require(
+                content.tell() <= limit,
+                f"it unpacks to more than {limit // 2**20:,} MiB, the limit for an archive of its size. "
+                "If that is intended, unpack it first.",
+            )
+            require_memory(content.tell() * (MEMORY_PER_BYTE - 1))
+    return content.getvalue()

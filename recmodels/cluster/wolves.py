@@ -4,40 +4,37 @@ A wolf is a whole set of centres. Its fitness is their J, and the wolf with the 
 """
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from recmodels.cluster.centres import centred
 from recmodels.cluster.fuzzy import objectives, safe_fuzzifier
+from recmodels.errors import require
 from recmodels.ops.state import learned
-from recmodels.settings import Settings, setting
 
+WOLVES, GENERATIONS, SCOUT_STEPS = 50, 12, 3  # N, k_max and T_max, by default
 SCOUT_RATIO = 4  # alpha: the best N / (alpha + 1) to N / alpha wolves after the leader scout
 RENEWAL_RATIO = 6  # beta: the worst N / (2 beta) to N / beta are replaced
 STEPS_ACROSS = 20  # S: a scouting step is each coordinate's range over this
 DIRECTIONS = 10  # h
 _PATIENCE, _PROGRESS = 5, 1e-3  # stalled: that many generations in a row each gained less than this share
-_JUDGES = 4096  # fitness is measured on at most this many points
+_JUDGES = 2048  # fitness is measured on at most this many points
 
 
-@dataclass(frozen=True, kw_only=True)
-class PackSettings(Settings):
-    wolves: int = setting(50, "Wolves in the pack.", at_least=2)
-    generations: int = setting(
-        20, "Most generations of the pack, which stops early if it stalls.", at_least=1
-    )
-    scout_steps: int = setting(3, "Most steps that the scouts take in a generation (T_max).", at_least=1)
-    literal_pack: bool = setting(
-        False, "Start wolves anywhere in the points' box, scout along its diagonal and match no centres."
-    )
-
-
-def wolf_pack(points: Tensor, clusters: int, *, fuzzifier: float | None = None, **settings: object) -> Tensor:
-    """The leader's centres after the hunt, to pass to `fuzzy_cmeans` as `start`. See `PackSettings`."""
-    pack = WolfPack(points, clusters, fuzzifier, PackSettings.of(settings))
-    for _ in range(pack.settings.generations):
+def wolf_pack(
+    points: Tensor,
+    clusters: int,
+    *,
+    fuzzifier: float | None = None,
+    wolves: int = WOLVES,
+    generations: int = GENERATIONS,
+    scout_steps: int = SCOUT_STEPS,
+    literal: bool = False,
+) -> Tensor:
+    """The leader's centres after the hunt, to pass to `fuzzy_cmeans` as `start`."""
+    pack = WolfPack(points, clusters, fuzzifier, wolves=wolves, scout_steps=scout_steps, literal=literal)
+    for _ in range(generations):
         pack.generation()
         if pack.stalled():
             break
@@ -45,15 +42,26 @@ def wolf_pack(points: Tensor, clusters: int, *, fuzzifier: float | None = None, 
 
 
 class WolfPack(nn.Module):
-    """The pack, kept in order of fitness between moves. Its buffers are all that changes."""
+    """The pack, kept in order of fitness between moves. Its buffers are all that changes.
+
+    A `literal` pack starts anywhere in the points' box, scouts along its diagonal and matches no centres.
+    """
 
     def __init__(
-        self, points: Tensor, clusters: int, fuzzifier: float | None, settings: PackSettings
+        self,
+        points: Tensor,
+        clusters: int,
+        fuzzifier: float | None = None,
+        *,
+        wolves: int = WOLVES,
+        scout_steps: int = SCOUT_STEPS,
+        literal: bool = False,
     ) -> None:
         super().__init__()
+        require(wolves >= 2, f"wolves must be at least 2, not {wolves}.")
         points, self.mean = centred(points, clusters)
         self.fuzzifier = safe_fuzzifier(points) if fuzzifier is None else fuzzifier
-        self.clusters, self.settings = clusters, settings
+        self.clusters, self.scout_steps, self.literal = clusters, scout_steps, literal
         # The siege multiplies two lengths, so it would depend on the points' unit if they had one.
         self.unit = float(points.square().mean().sqrt()) or 1.0
         judges = torch.randperm(len(points), device=points.device)[: max(_JUDGES, clusters)]
@@ -61,10 +69,10 @@ class WolfPack(nn.Module):
         self.weight = self.unit**2 * len(points) / len(judges)
         self.low, self.high = self.points.aminmax(dim=0)
         self.step = (self.high - self.low) / STEPS_ACROSS  # step_a = step_b / 2 = 2 step_c
-        self.positions = learned(self._newborn(settings.wolves))  # (wolves, clusters, width)
+        self.positions = learned(self._newborn(wolves))  # (wolves, clusters, width)
         self.fitness = learned(self._fitness(self.positions))
         self.idle = learned(torch.zeros((), dtype=torch.int64, device=points.device))
-        self.evaluations = learned(torch.tensor(settings.wolves, device=points.device))
+        self.evaluations = learned(torch.tensor(wolves, device=points.device))
         self._rank()
 
     def leader(self) -> Tensor:
@@ -75,7 +83,7 @@ class WolfPack(nn.Module):
 
     def generation(self) -> Tensor:
         """Scout, call, besiege and renew. Returns the leader's fitness, which never rises."""
-        before, wolves = self.fitness[0].clone(), self.settings.wolves
+        before, wolves = self.fitness[0].clone(), len(self.fitness)
         scouts = _between(wolves / (SCOUT_RATIO + 1), wolves / SCOUT_RATIO)
         self.scout(scouts)
         self.call(scouts)
@@ -87,8 +95,8 @@ class WolfPack(nn.Module):
     def scout(self, count: int) -> None:
         """The `count` wolves after the leader each take their best trial, until one beats the leader."""
         scouts, each = slice(1, 1 + count), torch.arange(count, device=self.points.device)
-        for _ in range(self.settings.scout_steps):
-            trials = scouting_trials(self.positions[scouts], self.step, self.settings.literal_pack)
+        for _ in range(self.scout_steps):
+            trials = scouting_trials(self.positions[scouts], self.step, self.literal)
             fitness, best = self._try(trials.flatten(0, 1)).view(count, DIRECTIONS).min(1)
             self._keep_better(scouts, trials[each, best], fitness)
             if self.fitness.argmin() != 0:
@@ -97,7 +105,7 @@ class WolfPack(nn.Module):
 
     def call(self, scouts: int) -> None:
         """The wolves after the scouts run until within a stride of the leader. A better one takes the lead."""
-        if not self.settings.literal_pack:
+        if not self.literal:
             self.positions = matched(self.positions, self.positions[0])
         stride = 2 * self.step
         called = torch.arange(len(self.positions), device=stride.device) > scouts
@@ -123,7 +131,7 @@ class WolfPack(nn.Module):
         self._rank()
 
     def _newborn(self, count: int) -> Tensor:
-        if self.settings.literal_pack:
+        if self.literal:
             shares = self.points.new_empty(count, self.clusters, len(self.low)).uniform_()
             return self.low + shares * (self.high - self.low)
         lots = torch.rand(count, len(self.points), device=self.points.device)

@@ -1,0 +1,7 @@
+name: fcm_knn
+family: neighbours
+method: user
+neighbours: 40
+candidates: 300
+clustering: fcm
+by_distance: false

@@ -1,0 +1,3 @@
+name: filled_knn
+family: neighbours
+clustering: none

@@ -1,0 +1,6 @@
+name: item_fcm_knn
+family: neighbours
+method: item
+neighbours: 30
+clustering: fcm
+by_distance: false

@@ -1,0 +1,5 @@
+name: item_knn
+family: neighbours
+method: item
+neighbours: 30
+clustering: none

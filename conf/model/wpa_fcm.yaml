@@ -1,0 +1,2 @@
+name: wpa_fcm
+family: neighbours

@@ -1,0 +1,17 @@
+name: wpa_fcm_paper
+family: neighbours
+neighbours: 40
+baseline: means
+shrinkage: 0
+damping: 0
+fill_weight: 1
+fill_share: 0
+rank: 128
+dimensions: 128
+cluster_on: ratings
+fuzzifier: 2
+probes: 1
+tolerance: 1.0e-7
+generations: 300
+scout_steps: 30
+literal_pack: true

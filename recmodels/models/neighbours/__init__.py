@@ -1,0 +1,1 @@
+"""Collaborative filtering by nearest neighbours, with or without filling and clusters."""

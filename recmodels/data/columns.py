@@ -124,10 +124,17 @@ class Layout:
                 found[role] = places[0]
         require(len(set(found.values())) == len(found), "data.columns gives one column two roles.")
 
+        moved = any(found.get(role, 0) >= len(self.required) for role in self.required)
+        if header is None and moved and width > len(found) and "rating" not in self.chosen:
+            raise UserError("with no header, data.columns must also give the rating's position, or null.")
+
         for usual, role in enumerate(self.roles):
             if role in self.chosen:
                 continue
-            places = self._named(role, header) if header else [usual] if usual < width else []
+            if header is None:
+                places = [usual] if usual < width and not (moved and role in self.optional) else []
+            else:
+                places = self._named(role, header)
             places = [place for place in places if place not in found.values()]
             if header and len(places) > 1:
                 rivals = " and ".join(repr(header[place]) for place in places)

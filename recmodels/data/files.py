@@ -16,18 +16,19 @@ MEMORY_PER_BYTE = 5  # the peak while reading, as a multiple of the file's unpac
 ALWAYS_UNPACKED = 256 * 2**20  # an archive may unpack to this many bytes,
 MOST_PACKING = 100  # or to this multiple of its own size; ratings pack about 4 to 1
 _ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Windows-1252"}  # the strictest first
+_NOT_TEXT = "Text must be UTF-8, UTF-16 with a byte-order mark, or Windows-1252. Save it as CSV in UTF-8."
 
 
 def unpacked(path: Path | zipfile.Path) -> bytes:
     """The content of a file, or of the one file inside a gzip or zip archive."""
-    require(path.exists(), "no such file.")
-    require(not path.is_dir(), "this is a folder. Name the file inside it.")
     try:
-        if isinstance(path, Path):
-            require_memory(path.stat().st_size * MEMORY_PER_BYTE)
+        require(path.exists(), "no such file.")
+        require(not path.is_dir(), "this is a folder. Name the file inside it.")
+        size = path.stat().st_size if isinstance(path, Path) else path.root.getinfo(path.at).file_size
+        require_memory(size * MEMORY_PER_BYTE)
         content = path.read_bytes()
         if content.startswith(b"\x1f\x8b"):
-            return _within_limit(gzip.open(io.BytesIO(content)), len(content))  # type: ignore[arg-type] # noqa: SIM115
+            return _within_limit(gzip.GzipFile(fileobj=io.BytesIO(content)), len(content))
         if content.startswith(b"PK\x03\x04"):
             archive = zipfile.ZipFile(io.BytesIO(content))
             return _within_limit(archive.open(_only_member(archive)), len(content))
@@ -38,18 +39,21 @@ def unpacked(path: Path | zipfile.Path) -> bytes:
 
 def as_utf8(content: bytes) -> tuple[bytes, str]:
     """The same text in UTF-8 with no byte-order mark, and the name of the encoding that it came in."""
+    text, encoding = (content, "UTF-8") if content.isascii() else _decoded(content)
+    require(b"\0" not in text, f"it holds NUL bytes. {_NOT_TEXT}")
+    return text.removeprefix("\ufeff".encode()), encoding
+
+
+def _decoded(content: bytes) -> tuple[bytes, str]:
     # Ids are not prose, so no threshold on how natural the text looks: the strictest encoding that fits wins.
     matches = charset_normalizer.from_bytes(
         content, cp_isolation=list(_ENCODINGS), threshold=float("inf"), preemptive_behaviour=False
     )
     fitting = {name: match for match in matches for name in match.could_be_from_charset}
-    encoding = next((name for name in _ENCODINGS if name in fitting), None)
-    not_text = "this is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8."
-    if encoding is None:
-        raise UserError(not_text)
-    text = content if encoding == "utf_8" else str(fitting[encoding]).encode()
-    require(b"\0" not in text, not_text)
-    return text.removeprefix("\ufeff".encode()), _ENCODINGS[encoding]
+    for encoding, name in _ENCODINGS.items():
+        if encoding in fitting:
+            return (content if encoding == "utf_8" else str(fitting[encoding]).encode()), name
+    raise UserError(f"its encoding is unknown. {_NOT_TEXT}")
 
 
 def require_memory(needed: int) -> None:
@@ -73,7 +77,7 @@ def _only_member(archive: zipfile.ZipFile) -> str:
     return files[0]
 
 
-def _within_limit(stream: IO[bytes], packed_size: int) -> bytes:
+def _within_limit(stream: IO[bytes] | gzip.GzipFile, packed_size: int) -> bytes:
     limit = max(ALWAYS_UNPACKED, MOST_PACKING * packed_size)
     content = io.BytesIO()
     with stream:

@@ -178,7 +178,7 @@ def _rate(
         block = slice(start, start + _BLOCK)
         user, item = users[block], items[block]
         # Users in two groups rate the first group's items early and the second's late.
-        early, late = truth.user_groups[user].T == truth.item_groups[item]
+        early, late = truth.item_groups[item] == truth.user_groups[user].T
         phase = random.random(len(user)) ** np.exp(early.astype(float) - late)
         taste = np.einsum("ij,ij->i", truth.user_factors.take(user, 0), truth.item_factors.take(item, 0))
         score = 3.1 + truth.user_bias[user] + truth.item_bias[item] + taste + drift[user] * (phase - 0.5)

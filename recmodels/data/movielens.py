@@ -1,4 +1,4 @@
-"""The MovieLens data sets (Harper and Konstan, 2015), fetched from GroupLens once and read from their zips."""
+"""The MovieLens data sets (Harper and Konstan, 2015), fetched from GroupLens once and read in the zip."""
 
 import hashlib
 import os
@@ -75,7 +75,7 @@ def read_movielens(
         options = {option: folder / member for option, member in members.items() if member}
         options |= {option: value for option, value in reader_options.items() if value is not None}
         data = read(folder / release.ratings, **options)  # type: ignore[arg-type]
-    credit = f"MovieLens {name}, by GroupLens (Harper and Konstan, 2015). Its terms of use are in the zip's README."
+    credit = f"MovieLens {name}, by GroupLens (Harper and Konstan, 2015). The zip's README has its terms."
     return replace(data, notes=(credit, *data.notes))
 
 

@@ -1,7 +1,9 @@
 """The one reader, for ratings, pairs, histories and side tables. docs/input.md has its rules."""
 
+import os
+import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import isfinite
 
 import numpy as np
@@ -15,13 +17,9 @@ from recmodels.data.ids import Ids
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
 from recmodels.data.sources import Source, as_path, open_table
-from recmodels.data.table import Table
-from recmodels.data.times import parse_times
-from recmodels.data.values import parse_ids, parse_numbers, refuse
+from recmodels.data.validation import Rules, counted, validated
 from recmodels.data.writing import printable
 from recmodels.errors import UserError, require
-
-_NUMBERS = ("rating", "relevance", "weight")
 
 
 def read(
@@ -52,11 +50,10 @@ def read(
         scale: The lowest and the highest rating. One outside it is an error.
         drop_invalid: Drop and count the rows with a blank or unreadable cell, instead of stopping.
     """
-    reader = _Reader(time_format, _checked_scale(scale), drop_invalid)
-    frame, notes = reader.read(source, layouts.RATINGS.choosing(columns))
-    data = _indexed(frame, reader.scale)
+    rules = Rules(time_format, _checked_scale(scale), bool(drop_invalid))
+    frame, notes = _read(source, layouts.RATINGS.choosing(columns), rules)
+    data = _indexed(frame, rules.scale)
     del frame
-    pa.default_memory_pool().release_unused()
     notes += _summary(data)
 
     sides = {}
@@ -68,14 +65,15 @@ def read(
         ("browsed", events, layouts.EVENTS),
     ]:
         if side is not None:
-            sides[name], side_notes = reader.read(side, layout)
-            notes += [*side_notes, _overlap(name, side, sides[name], data)]
+            sides[name], side_notes = _read(side, layout, rules)
+            notes += [*side_notes, _overlap(name, sides[name], data)]
     if genome is not None:
-        sides["genome"] = _with_tag_names(sides["genome"], genome, reader)
+        sides["genome"] = _with_tag_names(sides["genome"], genome)
     if trust is not None and "weight" not in sides["trust"]:
         sides["trust"]["weight"] = np.float32(1)
     if items is not None:
         sides["titles"] = sides["titles"].drop_duplicates("item", keep="last").astype({"title": object})
+    pa.default_memory_pool().release_unused()
     return replace(data, **sides, notes=tuple(map(printable, notes)))
 
 
@@ -84,99 +82,19 @@ def read_pairs(
 ) -> pd.DataFrame:
     """`user`, `item` and, where the source has it, `time`: the same rows, in the same order."""
     layout = layouts.RATINGS.choosing(columns)
-    reader = _Reader(time_format, drop_invalid=None)
-    return reader.read(source, replace(layout, chosen={**layout.chosen, "rating": None}))[0]
+    without_ratings = replace(layout, chosen={**layout.chosen, "rating": None})
+    return _read(source, without_ratings, Rules(time_format, drop_invalid=None))[0]
 
 
-@dataclass(frozen=True)
-class _Reader:
-    time_format: str | None = None
-    scale: tuple[float, float] | None = None
-    drop_invalid: bool | None = False  # None where every row must stay
-
-    def read(self, source: Source, layout: Layout) -> tuple[pd.DataFrame, list[str]]:
-        """One valid column per role, and what was understood."""
-        try:
-            table = open_table(source, layout)
-            frame, notes = self._parse(table, layout)
-        except UserError as error:
-            raise UserError(printable(f"{_name(source, layout)}: {error}")) from error
-        return frame, [f"Read {_name(source, layout)}: {table.form}", *notes]
-
-    def _parse(self, table: Table, layout: Layout) -> tuple[pd.DataFrame, list[str]]:
-        require(len(table.cells[layout.roles[0]]), "there are no rows.")
-        values, used = {}, []
-        for role in table.cells:
-            used.append(f"{role} = {table.label(role)}")
-            if role == "time":
-                values[role], reading = parse_times(table, self.time_format)
-                used[-1] += f" ({reading})"
-            elif role in _NUMBERS:
-                values[role] = parse_numbers(table, role, self.scale if role == "rating" else None)
-            else:
-                values[role] = parse_ids(table, role)
-        frame = pd.DataFrame(values, copy=False)
-        self._check_ranges(frame, table, layout)
-
-        ignored = [
-            name for place, name in enumerate(table.header or ()) if place not in table.positions.values()
-        ]
-        notes = [f"  Columns{'' if table.header else ', by position'}: {', '.join(used)}"]
-        if any(ignored):
-            notes[0] += f"; ignored: {', '.join(filter(None, ignored))[:200]}"
-        frame, dropped = self._valid_rows(frame, table)
-        require(len(frame), "there are no valid rows.")
-        return frame, notes + dropped
-
-    def _check_ranges(self, frame: pd.DataFrame, table: Table, layout: Layout) -> None:
-        if table.header and table.separator:
-            again = np.logical_and.reduce([frame[role] == table.label(role) for role in layout.required[:2]])
-            refuse(table, layout.required[0], again, "repeats the header. Delete the line.")
-        if "relevance" in frame:
-            refuse(table, "relevance", (frame.relevance < 0) | (frame.relevance > 1), "is not from 0 to 1.")
-        if "rating" not in frame:
-            return
-        ratings = frame["rating"].to_numpy()
-        if self.scale:
-            low, high = np.array(self.scale, dtype=np.float32)
-            problem = f"is outside data.scale, {low:g} to {high:g}."
-            refuse(table, "rating", (ratings < low) | (ratings > high), problem)
-        elif table.header is None and "rating" not in layout.chosen and not (ratings < 1e7).any():
-            raise UserError(
-                f"{table.point_at('rating', 0)} does not look like a rating. If the column holds times, set "
-                "data.columns='{time: 2}'; if ratings, data.columns='{rating: 2}'."
-            )
-
-    def _valid_rows(self, frame: pd.DataFrame, table: Table) -> tuple[pd.DataFrame, list[str]]:
-        missing = frame.isna()
-        if not missing.any(axis=None):
-            return frame, []
-        rows = np.flatnonzero(missing.all(axis=1))
-        empty = np.zeros(len(frame), dtype=bool)
-        cells = [column.iloc[rows].astype(object).fillna("").astype(str) for column in table.cells.values()]
-        empty[rows] = np.logical_and.reduce([column.str.strip().to_numpy() == "" for column in cells])
-        # An item may go without a title, and real tag files hold a few blank tags.
-        needed = missing.drop(columns=["title", "tag"], errors="ignore")
-        invalid = needed.any(axis=1).to_numpy() & ~empty
-
-        notes = []
-        if invalid.any():
-            row = int(invalid.argmax())
-            role = needed.iloc[row].idxmax()
-            count = f"{invalid.sum():,} invalid row{'s' * int(invalid.sum() > 1)}"
-            if not self.drop_invalid:
-                kind = "a finite number" if role in _NUMBERS else "a time" if role == "time" else "an id"
-                remedy = " data.time_format sets how times are read." * (role == "time")
-                remedy += " Set data.drop_invalid=true to drop such rows." * (self.drop_invalid is not None)
-                raise UserError(f"{table.point_at(role, row)} is not {kind}; {count} in all.{remedy}")
-            notes.append(f"  Dropped {count}, the first at {table.point_at(role, row)}")
-        return frame[~missing.any(axis=1)].reset_index(drop=True), notes
-
-
-def _name(source: Source, layout: Layout) -> str:
-    if isinstance(source, pd.DataFrame) or not hasattr(source, "name") and not isinstance(source, str):
-        return f"the {'-'.join(layout.required)} table"
-    return str(source)
+def _read(source: Source, layout: Layout, rules: Rules) -> tuple[pd.DataFrame, list[str]]:
+    is_path = isinstance(source, str | os.PathLike | zipfile.Path)
+    name = str(source) if is_path else f"the {'-'.join(layout.required)} table"
+    try:
+        table = open_table(source, layout)
+        frame, notes = validated(table, layout, rules)
+    except UserError as error:
+        raise UserError(printable(f"Cannot read {name}: {error}")) from error
+    return frame, [f"Read {name}: {table.form}", *(f"  {note}" for note in notes)]
 
 
 def _checked_scale(scale: Sequence[float] | None) -> tuple[float, float] | None:
@@ -192,55 +110,73 @@ def _checked_scale(scale: Sequence[float] | None) -> tuple[float, float] | None:
 
 
 def _indexed(frame: pd.DataFrame, scale: tuple[float, float] | None) -> Interactions:
-    def numbered(column: pd.Series) -> tuple[Ids, torch.Tensor]:
-        codes = column.cat.codes.to_numpy().astype(np.int64)
-        used = np.bincount(codes, minlength=len(column.cat.categories)) > 0
-        return Ids(column.cat.categories[used]), torch.from_numpy(
-            codes if used.all() else used.cumsum()[codes] - 1
-        )
-
-    (users, user), (items, item) = numbered(frame["user"]), numbered(frame["item"])
-    ratings = torch.tensor(frame["rating"].to_numpy()) if "rating" in frame else None
-    times = torch.tensor(frame["time"].to_numpy().view(np.int64)) if "time" in frame else None
+    (users, user), (items, item) = _numbered(frame["user"].array), _numbered(frame["item"].array)
+    ratings = _uncopied(frame["rating"], np.float32) if "rating" in frame else None
+    times = _uncopied(frame["time"], np.int64) if "time" in frame else None
     return Interactions(users, items, Rows(user, item, ratings, times), scale)
+
+
+def _uncopied(column: pd.Series, dtype: type) -> torch.Tensor:
+    values = column.to_numpy().view(dtype)
+    values.flags.writeable = True  # the frame is ours, and is about to go
+    return torch.from_numpy(values)
+
+
+def _numbered(column: pd.Categorical) -> tuple[Ids, torch.Tensor]:
+    """The ids that still have a row, and each row's index among them."""
+    codes = column.codes.astype(np.int64)
+    used = np.bincount(codes, minlength=len(column.categories)) > 0
+    return Ids(column.categories[used]), torch.from_numpy(codes if used.all() else (used.cumsum() - 1)[codes])
 
 
 def _summary(data: Interactions) -> list[str]:
     rows = data.rows
-    kind = "events (no rating column)" if rows.ratings is None else "ratings"
-    summary = f"  {len(rows):,} {kind}, {len(data.users):,} users, {len(data.items):,} items"
+    parts = [
+        counted(len(rows), "event") + " (no rating column)"
+        if rows.ratings is None
+        else counted(len(rows), "rating"),
+        counted(len(data.users), "user"),
+        counted(len(data.items), "item"),
+    ]
     if rows.ratings is not None:
-        low, high = data.scale or (rows.ratings.min().item(), rows.ratings.max().item())
-        summary += f", scale {low:g} to {high:g}"
+        low, high = data.scale or map(float, rows.ratings.aminmax())
+        parts.append(f"scale {low:g} to {high:g}")
     if rows.times is not None:
         first, last = (
             np.datetime64(int(time), "us").astype("datetime64[D]") for time in rows.times.aminmax()
         )
-        summary += f", from {first} to {last}"
+        parts.append(f"from {first} to {last}")
+    lines = [f"  {', '.join(parts)}"]
 
-    keys = rows.pair_keys(len(data.items)).numpy()
+    keys = rows.users.numpy().astype(np.int32 if len(data.users) * len(data.items) < 2**31 else np.int64)
+    keys *= len(data.items)
+    keys += rows.items.numpy()
     keys.sort()
-    if repeats := np.count_nonzero(keys[1:] == keys[:-1]):
-        merged = f"  {repeats:,} row{'s' * int(repeats > 1)} merged: of a repeated pair, the latest wins"
-        return [summary, f"{merged} (count models keep every event)"]
-    return [summary]
+    if repeats := int(np.count_nonzero(keys[1:] == keys[:-1])):
+        rule = "the latest of a repeated pair wins, and count models keep every event"
+        lines.append(f"  {counted(repeats, 'row')} merged: {rule}")
+    return lines
 
 
-def _overlap(name: str, source: Source, side: pd.DataFrame, data: Interactions) -> str:
+def _overlap(name: str, side: pd.DataFrame, data: Interactions) -> str:
     """How many rows of a side table are about the users and items of `data`."""
     vocabularies = {"user": data.users, "trusted": data.users, "item": data.items}
-    known = [side[role].isin(ids.texts) for role, ids in vocabularies.items() if role in side]
-    return f"  {name.capitalize()}: {len(side):,} rows, {np.logical_and.reduce(known).sum():,} with known ids"
+    known = np.logical_and.reduce(
+        [side[role].isin(ids.texts) for role, ids in vocabularies.items() if role in side]
+    )
+    return f"  {name.capitalize()}: {counted(len(side), 'row')}, {known.sum():,} with known ids"
 
 
-def _with_tag_names(genome: pd.DataFrame, source: Source, reader: _Reader) -> pd.DataFrame:
+def _with_tag_names(genome: pd.DataFrame, source: Source) -> pd.DataFrame:
     """MovieLens numbers the tags of its genome, and names them in a second file."""
-    if isinstance(source, pd.DataFrame) or "genome-scores" not in (path := as_path(source)).name:
+    tags = genome["tag"].array
+    if isinstance(source, pd.DataFrame) or not tags.categories.str.isdigit().all():
         return genome
-    if not genome["tag"].cat.categories.str.isdigit().all():
+    if "genome-scores" not in (path := as_path(source)).name:
         return genome
     beside = path.parent / path.name.replace("genome-scores", "genome-tags")
-    names = reader.read(beside, layouts.TAG_NAMES)[0].drop_duplicates("tag_id")
-    places = pd.Index(names["tag_id"].astype(object)).get_indexer(genome["tag"].cat.categories)
+    require(beside.exists(), printable(f"{path} gives its tags as numbers. Put {beside.name} beside it."))
+    names = _read(beside, layouts.TAG_NAMES, Rules(drop_invalid=None))[0].drop_duplicates("tag_id")
+    places = pd.Index(names["tag_id"].astype(object)).get_indexer(tags.categories)
     require((places >= 0).all(), printable(f"{beside} does not name every tag of {path}."))
-    return genome.assign(tag=names["tag"].array.take(places[genome["tag"].cat.codes]))
+    return genome.assign(tag=names["tag"].array.take(places[tags.codes]))

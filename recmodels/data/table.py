@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-
+import numpy as np
 import pandas as pd
+
+from recmodels.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,7 @@ class Table:
     form: str  # the format, in words
     locate: Callable[[int], str]  # where the user finds a row, as in "line 7"
     separator: str | None = None  # of delimited text
+    encoding: str | None = None
 
     def label(self, role: str) -> str:
         """What the user calls the column in this role."""
@@ -25,3 +28,8 @@ class Table:
         cell = self.cells[role].iloc[row]
         shown = "" if pd.isna(cell) is True else str(cell)[:60]
         return f"{self.locate(row)}, column {self.label(role)} ({shown!r})"
+
+    def refuse(self, role: str, wrong_rows: np.ndarray | pd.Series, problem: str) -> None:
+        """Raise an error that points at the first of `wrong_rows`, if there is one."""
+        if wrong_rows.any():
+            raise UserError(f"{self.point_at(role, int(wrong_rows.argmax()))} {problem}")

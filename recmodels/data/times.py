@@ -9,14 +9,15 @@ import pandas as pd
 import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 
-from recmodels.data.indexed import DAY, SECOND
+from recmodels.data.indexed import SECOND
 from recmodels.data.table import Table
-from recmodels.data.values import by_row, distinct_cells, refuse
+from recmodels.data.values import ROUNDED, by_row, distinct_cells
 from recmodels.errors import UserError, require
 
-_UNITS = {"s": SECOND, "ms": 1000, "us": 1, "ns": 0.001, "excel": DAY}  # in microseconds
+# Microseconds in each unit, once nanoseconds are divided and Excel's days are rounded to seconds.
+_UNITS = {"s": SECOND, "ms": 1000, "us": 1, "ns": 1, "excel": SECOND}
 _EXCEL_1970 = 25_569  # Excel counts days from 1900
-_YEAR_10000 = 253_402_300_800 * SECOND
+_YEAR_1, _YEAR_10000 = -62_135_596_800 * SECOND, 253_402_300_800 * SECOND
 _COMPACT = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}  # dates that look like numbers, by length
 _NO_TIME = np.datetime64("NaT", "us")
 
@@ -24,67 +25,79 @@ _NO_TIME = np.datetime64("NaT", "us")
 def parse_times(table: Table, time_format: str | None) -> tuple[np.ndarray, str]:
     """datetime64[us] in UTC, NaT where the cell is no time, and the reading that was used."""
     require(
-        time_format is None or time_format in _UNITS or "%" in str(time_format),
+        time_format is None or str(time_format) in _UNITS or "%" in str(time_format),
         f"data.time_format is {time_format!r}. Give {', '.join(_UNITS)} or a pattern such as '%d/%m/%Y'.",
     )
     column = table.cells["time"]
     if column.dtype.kind == "M":
         return _in_utc(pd.to_datetime(column, utc=True)), "dates"
     by_pattern = time_format is not None and time_format not in _UNITS
-    if not by_pattern:
-        with suppress(pa.ArrowException, OverflowError):  # the usual case, and the fast one: all integers
-            whole = pa.array(column).cast(pa.int64())
-            if not whole.null_count:
-                return _from_numbers(table, whole.to_numpy(), time_format)
+    if not by_pattern and (whole := _integers(column)) is not None:
+        return _from_numbers(table, whole, time_format)
 
     codes, cells = distinct_cells(table, "time")
     texts = pd.Series([str(cell).removesuffix(".0") for cell in cells.tolist()], dtype=object).str.strip()
     texts = texts.where(texts.str.contains(r"\d"))  # pandas would take "now" for a time
     numbers = pd.to_numeric(texts.str.replace(r"^(\d{5,}),(\d+)$", r"\1.\2", regex=True), errors="coerce")
     if not by_pattern and (time_format or 2 * numbers.count() > texts.count()):
-        rounded = texts.str.fullmatch(r"\d\.\d{1,5}E\+\d\d", na=False).to_numpy(dtype=bool)
+        rounded = texts.str.fullmatch(ROUNDED, na=False).to_numpy(dtype=bool)
         problem = "has been rounded by a spreadsheet. Export the column again, as text."
-        refuse(table, "time", by_row(rounded, codes, False), problem)
+        table.refuse("time", by_row(rounded, codes, False), problem)
         return _from_numbers(table, by_row(numbers.to_numpy(dtype=float), codes, np.nan), time_format)
     return _from_texts(table, texts, codes, time_format)
+
+
+def _integers(column: pd.Series) -> np.ndarray | None:
+    """The usual case, and the fast one: every cell is an integer."""
+    with suppress(pa.ArrowException, OverflowError):
+        cells = pa.array(column)
+        if not pa.types.is_temporal(cells.type) and not cells.null_count:
+            return cells.cast(pa.int64()).to_numpy()
+    return None
 
 
 def _in_utc(times: pd.Series) -> np.ndarray:
     return times.dt.tz_localize(None).to_numpy(dtype="datetime64[us]")
 
 
-def _from_numbers(table: Table, numbers: np.ndarray, unit: str | None) -> tuple[np.ndarray, str]:
-    if unit is None:
-        known = numbers[np.isfinite(numbers)] if numbers.dtype.kind == "f" else numbers
-        low, high = (int(known.min()), int(known.max())) if len(known) else (0, 0)
-        digits = len(str(high))
-        if digits in _COMPACT and digits == len(str(low)) and "19" <= str(low) <= str(high) < "21":
-            codes, distinct = pd.factorize(numbers)
-            texts = pd.Series([f"{number:.0f}" for number in distinct], dtype=object)
-            return _from_texts(table, texts, codes, _COMPACT[digits])
-        if low > _EXCEL_1970 and high < 60_000:
-            problem = "may count Excel's days or seconds. Set data.time_format to excel or s."
-            refuse(table, "time", np.isfinite(numbers), problem)
-        # Each unit has its own range of sizes between 1973 and 5138.
-        unit = "s" if digits <= 11 else "ms" if digits <= 14 else "us" if digits <= 17 else "ns"
-        if unit != "s":
-            refuse(
-                table,
-                "time",
-                (numbers > 1e8) & (numbers < high / 300),
-                f"is far smaller than {high}, as if units were mixed. Use one, and name it in data.time_format.",
-            )
-
+def _from_numbers(table: Table, numbers: np.ndarray, time_format: str | None) -> tuple[np.ndarray, str]:
+    unit = time_format or _reading_of_numbers(table, numbers)
+    if unit not in _UNITS:
+        codes, distinct = pd.factorize(numbers)
+        return _from_texts(
+            table, pd.Series([f"{number:.0f}" for number in distinct], dtype=object), codes, unit
+        )
+    step = _UNITS[unit]
     if unit == "excel":
-        numbers, step = np.rint((numbers - _EXCEL_1970) * 86_400), SECOND
-    else:
-        numbers, step = (numbers // 1000, 1) if unit == "ns" else (numbers, int(_UNITS[unit]))
-    valid = (-_YEAR_10000 // step // 5 < numbers) & (numbers < _YEAR_10000 // step)
-    micros = np.where(valid, numbers, 0)
-    micros *= step
-    times = (np.rint(micros).astype(np.int64) if micros.dtype.kind == "f" else micros).view("datetime64[us]")
+        numbers = np.rint((numbers - _EXCEL_1970) * 86_400)
+    elif unit == "ns":
+        numbers = numbers // 1000
+    valid = (_YEAR_1 // step <= numbers) & (numbers < _YEAR_10000 // step)
+    micros = numbers * step
+    micros[~valid] = 0
+    times = (micros if micros.dtype.kind == "i" else micros.round().astype(np.int64)).view("datetime64[us]")
     times[~valid] = _NO_TIME
     return times, "Excel days" if unit == "excel" else f"epoch {unit}"
+
+
+def _reading_of_numbers(table: Table, numbers: np.ndarray) -> str:
+    """A unit, told by size: from 1973 to 5138 no two overlap. Or the pattern of dates such as 20240314."""
+    known = numbers[np.isfinite(numbers)] if numbers.dtype.kind == "f" else numbers
+    low, high = (int(known.min()), int(known.max())) if len(known) else (0, 0)
+    digits = len(str(max(high, -low)))
+    if digits in _COMPACT and digits == len(str(low)) and "19" <= str(low) <= str(high) < "21":
+        return _COMPACT[digits]
+    if low > _EXCEL_1970 and high < 60_000:
+        problem = "may count Excel's days or seconds. Set data.time_format to excel or s."
+        table.refuse("time", np.isfinite(numbers), problem)
+    if low > 1e6 and high < 32e6 and (np.abs(known % 10_000 - 2000) < 100).all():
+        problem = "may be a date or count seconds. Set data.time_format to '%d%m%Y', '%m%d%Y' or s."
+        table.refuse("time", np.isfinite(numbers), problem)
+    if digits <= 11:
+        return "s"
+    problem = f"is far smaller than {high}, as if units were mixed. Use one, and name it in data.time_format."
+    table.refuse("time", (numbers > 1e8) & (numbers < high / 300), problem)
+    return "ms" if digits <= 14 else "us" if digits <= 17 else "ns"
 
 
 def _from_texts(
@@ -100,8 +113,7 @@ def _from_texts(
     times = readings[best]
     for rival, other in readings.items():
         if np.isnat(other).sum() == np.isnat(times).sum():
-            refuse(
-                table,
+            table.refuse(
                 "time",
                 by_row(other.view(np.int64) != times.view(np.int64), codes, False),
                 f"can be read in two ways. Set data.time_format to '{best}' or '{rival}'.",
@@ -110,7 +122,7 @@ def _from_texts(
 
 
 def _patterns(texts: pd.Series) -> list[str]:
-    """The readings worth trying: ISO, and what pandas makes of a few cells with the day or the month first."""
+    """ISO, and what pandas makes of a few cells with the day or the month first."""
     patterns = ["ISO8601"]
     for text in texts.iloc[:: len(texts) // 8 + 1]:
         if re.match(r"\d{4}-\d\d-\d\d($|[T ][\d:.]+ ?(Z|[-+][\d:]+)?$)", text):

@@ -12,7 +12,9 @@ from recmodels.data.writing import unescape_formula
 from recmodels.errors import UserError
 
 LONGEST_ID = 4096  # characters
-_ROUNDED = re.compile(r"\d\.\d{1,5}E\+\d\d")  # what Excel makes of a long number
+ROUNDED = re.compile(r"\d\.\d{1,5}E\+\d\d")  # what Excel makes of a long number
+# Almost any bytes pass for Windows-1252. UTF-8 then shows as "Ã©", and other alphabets as runs of accents.
+_GARBLED = re.compile(r"[ÂÃ][\xa0-\xbf]|â€|[^\x00-\x7f]{4}")
 
 
 def distinct_cells(table: Table, role: str) -> tuple[np.ndarray, pd.Index]:
@@ -26,49 +28,63 @@ def distinct_cells(table: Table, role: str) -> tuple[np.ndarray, pd.Index]:
         raise UserError(f"column {table.label(role)} holds lists or objects, not single values.") from error
 
 
-def refuse(table: Table, role: str, wrong_rows: np.ndarray, problem: str) -> None:
-    if wrong_rows.any():
-        raise UserError(f"{table.point_at(role, int(wrong_rows.argmax()))} {problem}")
-
-
 def by_row(values: np.ndarray, codes: np.ndarray, missing: object) -> np.ndarray:
+    """Spread one value per distinct cell over the rows."""
     return np.append(values, np.array([missing], dtype=values.dtype))[codes]
 
 
 def parse_ids(table: Table, role: str) -> pd.Categorical:
     """Clean text, with sorted categories, and missing where the cell is blank."""
-    codes, cells = distinct_cells(table, role)
-    exact_below = 2 ** (24 if cells.dtype.name.lower() == "float32" else 53)
-    texts = []
-    for code, cell in enumerate(cells.tolist()):
-        text = clean_id(cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else cell)
-        if len(text) > LONGEST_ID:
-            refuse(table, role, codes == code, f"is longer than the limit of {LONGEST_ID:,} characters.")
-        if (isinstance(cell, float) and abs(cell) >= exact_below) or _ROUNDED.fullmatch(text):
-            problem = "is a long number that has lost its last digits. Export the column again, as text."
-            refuse(table, role, codes == code, problem)
-        texts.append(unescape_formula(text) if table.separator else text)
+    codes, distinct = distinct_cells(table, role)
+    cells = distinct.tolist()
+    texts = [
+        clean_id(cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else cell)
+        for cell in cells
+    ]
+
+    def refuse(is_wrong: list[bool], problem: str) -> None:
+        if any(is_wrong):
+            table.refuse(role, by_row(np.array(is_wrong), codes, False), problem)
+
+    refuse(
+        [len(text) > LONGEST_ID for text in texts], f"is longer than the limit of {LONGEST_ID:,} characters."
+    )
+    if role not in ("title", "tag"):
+        exact_below = 2 ** (24 if str(distinct.dtype).lower() in ("float32", "float[pyarrow]") else 53)
+        rounded = "is a long number that has lost its last digits. Export the column again, as text."
+        refuse([isinstance(cell, float) and abs(cell) >= exact_below for cell in cells], rounded)
+        if table.separator:
+            refuse([bool(ROUNDED.fullmatch(text)) for text in texts], rounded)
+        if table.encoding == "Windows-1252":
+            garbled = "looks garbled: the file is neither all UTF-8 nor Windows-1252. Save it in UTF-8."
+            refuse([bool(_GARBLED.search(text)) for text in texts], garbled)
+    if table.separator:
+        texts = [unescape_formula(text) for text in texts]
+        if all(re.fullmatch(r"((0|-?[1-9][0-9]*)\.0)?", text) for text in texts):  # integers saved as floats
+            texts = [text.removesuffix(".0") for text in texts]
+
     categories = pd.Index(sorted(set(texts) - {""}), dtype=object)
-    places = categories.get_indexer(pd.Index(texts, dtype=object)).astype(np.int32)
-    return pd.Categorical.from_codes(by_row(places, codes, -1), categories, validate=False)
+    places = pd.Categorical.from_codes(categories.get_indexer(pd.Index(texts, dtype=object)), categories)
+    return pd.Categorical.from_codes(by_row(places.codes, codes, -1), dtype=places.dtype, validate=False)
 
 
 def parse_numbers(table: Table, role: str, scale: tuple[float, float] | None = None) -> np.ndarray:
     """float32, and NaN where the cell is not a finite number."""
     column = table.cells[role]
-    with np.errstate(over="ignore"):
-        if column.dtype.kind in "biuf":
-            numbers = column.to_numpy(dtype=np.float32, na_value=np.nan)
-        else:
-            codes, cells = distinct_cells(table, role)
-            texts = pd.Series([str(cell) for cell in cells.tolist()], dtype=pd.ArrowDtype(pa.string()))
-            distinct, doubtful = _read_numbers(texts.str.strip().str.replace("\u2212", "-"), table, scale)
-            if doubtful.any():
-                settle = ", or declare the range with data.scale" * (role == "rating")
-                problem = f"may hold a decimal mark or a thousands separator. Save plain numbers{settle}."
-                refuse(table, role, by_row(doubtful, codes, False), problem)
-            numbers = by_row(distinct.astype(np.float32), codes, np.nan)
-    return np.where(np.isfinite(numbers), numbers, np.float32(np.nan))
+    if column.dtype.kind in "biuf":
+        return _finite_float32(column.to_numpy(dtype=np.float64, na_value=np.nan))
+    codes, cells = distinct_cells(table, role)
+    texts = pd.Series([str(cell) for cell in cells.tolist()], dtype=pd.ArrowDtype(pa.string()))
+    numbers, doubtful = _read_numbers(texts.str.strip().str.replace("\u2212", "-"), table, scale)
+    if doubtful.any():
+        settle = ", or declare the range with data.scale" if role == "rating" else ""
+        problem = f"may hold a decimal mark or a thousands separator. Save plain numbers{settle}."
+        table.refuse(role, by_row(doubtful, codes, False), problem)
+    return by_row(_finite_float32(numbers), codes, np.nan)
+
+
+def _finite_float32(numbers: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(numbers) <= np.finfo(np.float32).max, numbers, np.nan).astype(np.float32)
 
 
 def _read_numbers(

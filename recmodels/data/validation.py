@@ -1,0 +1,113 @@
+"""From a table of cells to valid columns, or to an error that points at the first bad cell."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from recmodels.data.columns import Layout
+from recmodels.data.table import Table
+from recmodels.data.times import parse_times
+from recmodels.data.values import parse_ids, parse_numbers
+from recmodels.errors import UserError, require
+
+_NUMBERS = ("rating", "relevance", "weight")
+_MAY_BE_BLANK = ["title", "tag"]  # an item may go without a title, and real tag files hold a few blanks
+
+
+@dataclass(frozen=True)
+class Rules:
+    time_format: str | None = None
+    scale: tuple[float, float] | None = None
+    drop_invalid: bool | None = False  # None where every row must stay
+
+
+def validated(table: Table, layout: Layout, rules: Rules) -> tuple[pd.DataFrame, list[str]]:
+    """One column per role, with no gaps, and what was understood."""
+    require(len(table.cells[layout.required[0]]), "there are no rows.")
+    values, used = {}, []
+    for role in table.cells:
+        used.append(f"{role} = {table.label(role)}")
+        if role == "time":
+            values[role], reading = parse_times(table, rules.time_format)
+            used[-1] += f" ({reading})"
+        elif role in _NUMBERS:
+            values[role] = parse_numbers(table, role, rules.scale if role == "rating" else None)
+        else:
+            values[role] = parse_ids(table, role)
+    frame = pd.DataFrame(values, copy=False)
+    _check_values(frame, table, layout, rules.scale)
+
+    note = f"Columns{'' if table.header else ', by position from 0'}: {', '.join(used)}"
+    if ignored := [
+        name for at, name in enumerate(table.header or ()) if name and at not in table.positions.values()
+    ]:
+        note += f"; ignored: {', '.join(ignored)[:200]}"
+    frame, dropped = _without_gaps(frame, table, layout, rules.drop_invalid)
+    require(len(frame), "there are no valid rows.")
+    return frame, [note, *dropped]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _check_values(
+    frame: pd.DataFrame, table: Table, layout: Layout, scale: tuple[float, float] | None
+) -> None:
+    if table.header and table.separator and len(table.cells) == len(layout.required):
+        # With no column of numbers to give it away, a second header would pass for a row.
+        again = np.logical_and.reduce([frame[role] == table.label(role) for role in table.cells])
+        table.refuse(layout.required[0], again, "repeats the header. Delete the line.")
+    if "relevance" in frame:
+        table.refuse("relevance", (frame["relevance"] < 0) | (frame["relevance"] > 1), "is not from 0 to 1.")
+    if "weight" in frame:
+        table.refuse("weight", frame["weight"] < 0, "is negative. Keep only the links of trust.")
+    if "rating" in frame:
+        ratings = frame["rating"].to_numpy()
+        if scale:
+            low, high = np.array(scale, dtype=np.float32)
+            table.refuse(
+                "rating", (ratings < low) | (ratings > high), f"is outside data.scale, {low:g} to {high:g}."
+            )
+        elif table.header is None and "rating" not in layout.chosen and not (ratings < 1e7).any():
+            raise UserError(
+                f"{table.point_at('rating', 0)} does not look like a rating. Say what the column holds, with "
+                "data.columns='{time: 2}', '{rating: 2}' or '{rating: null}'."
+            )
+
+
+def _without_gaps(
+    frame: pd.DataFrame, table: Table, layout: Layout, drop_invalid: bool | None
+) -> tuple[pd.DataFrame, list[str]]:
+    if not any(column.hasnans for _, column in frame.items()):
+        return frame, []
+    missing = frame.isna()
+    unusable = missing.any(axis=1).to_numpy() & ~_empty_rows(table, missing)
+    needed = missing.drop(columns=_MAY_BE_BLANK, errors="ignore")
+    invalid = needed.any(axis=1).to_numpy() & unusable
+
+    notes = []
+    if invalid.any():
+        row, count = int(invalid.argmax()), counted(invalid.sum(), "invalid row")
+        role = needed.iloc[row].idxmax()
+        if not drop_invalid or needed[role].all():
+            kind = "a finite number" if role in _NUMBERS else "a time" if role == "time" else "an id"
+            remedy = " data.time_format sets how times are read." if role == "time" else ""
+            if needed[role].all() and layout.settable and role in layout.optional:
+                remedy += f" To do without the column, set data.columns='{{{role}: null}}'."
+            if drop_invalid is False:
+                remedy += " Set data.drop_invalid=true to drop such rows."
+            raise UserError(f"{table.point_at(role, row)} is not {kind}; {count} in all.{remedy}")
+        notes.append(f"Dropped {count}, the first at {table.point_at(role, row)}")
+    if blank := (unusable & ~invalid).sum():
+        notes.append(f"Skipped {counted(blank, 'row')} with no {'title' if 'title' in frame else 'tag'}")
+    return frame[~missing.any(axis=1)].reset_index(drop=True), notes
+
+
+def _empty_rows(table: Table, missing: pd.DataFrame) -> np.ndarray:
+    empty = missing.all(axis=1).to_numpy(copy=True)
+    for column in table.cells.values():
+        cells = column.iloc[np.flatnonzero(empty)]
+        empty[empty] = (cells.isna() | (cells.astype(str).str.strip() == "")).to_numpy()
+    return empty

@@ -1,0 +1,2 @@
+name: dpf
+family: dpf

@@ -1,0 +1,2 @@
+name: tucker
+family: tucker

@@ -1,0 +1,79 @@
+"""Cutting time into periods."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from recmodels.data.indexed import DAY, Rows
+from recmodels.models.base import Need, Table
+from recmodels.ops.state import learned
+from recmodels.settings import Settings, setting
+
+Length = Literal["day", "week", "month", "quarter", "year"]
+_NUMPY_UNITS = {"day": "D", "week": "W", "month": "M", "quarter": "3M", "year": "Y"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeriodSettings(Settings):
+    periods: int = setting(
+        8, "Periods with about equal numbers of rows. With 1, the data needs no times.", at_least=1
+    )
+    period_length: Length | None = setting(None, "Use calendar periods (UTC) of this length instead.")
+
+    @property
+    def needs(self) -> set[Need]:
+        return {"times"} if self.periods > 1 or self.period_length else set()
+
+
+class Periods(nn.Module):
+    """Consecutive periods that each hold training rows. The first and the last are open-ended."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.starts = learned()
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def cut(self, rows: Rows, settings: PeriodSettings) -> None:
+        if rows.times is None:
+            self.starts = rows.users.new_zeros(1)
+        elif settings.period_length:
+            self.starts = _calendar_starts(rows.times, settings.period_length)
+        else:
+            self.starts = _even_starts(rows.times, settings.periods)
+
+    def of(self, times: Tensor | None, count: int) -> Tensor:
+        """The period of each of `count` times. Without times, the last period."""
+        if times is None:
+            return self.starts.new_full((count,), len(self) - 1)
+        return torch.bucketize(times.contiguous(), self.starts[1:], right=True)
+
+    def table(self) -> Table:
+        return {"period": torch.arange(len(self)), "start_microseconds": self.starts}
+
+
+def _even_starts(times: Tensor, count: int) -> Tensor:
+    """Rows with the same time stay together, so there may be fewer than `count` periods."""
+    distinct, rows = times.unique(return_counts=True)
+    if len(distinct) <= count:
+        return distinct
+    periods = (rows.cumsum(0) - (rows + 1) // 2) * count // len(times)
+    return distinct[periods.diff(prepend=periods[:1] - 1) > 0]
+
+
+def _calendar_starts(times: Tensor, length: Length) -> Tensor:
+    shift = 3 if length == "week" else 0  # NumPy's weeks start on Thursday, ours on Monday
+    days = ((times // DAY).unique() + shift).cpu().numpy().astype("datetime64[D]")
+    first_days = np.unique(days.astype(f"datetime64[{_NUMPY_UNITS[length]}]")).astype("datetime64[D]")
+    return (torch.from_numpy(first_days.astype(np.int64)).to(times.device) - shift) * DAY
+
+
+def per_period(owner: Literal["user", "item"], factors: Tensor) -> Table:
+    """A row for each owner and period of (owners, periods, rank) factors."""
+    n_owners, n_periods, _ = factors.shape
+    row = torch.arange(n_owners * n_periods)
+    return {owner: row // n_periods, "period": row % n_periods, "f": factors.flatten(0, 1)}

@@ -1,0 +1,81 @@
+"""A user x item x period tensor, as its observed cells and in factored form."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from recmodels.models.base import Table
+from recmodels.ops.state import learned
+from recmodels.ops.tiles import tiles
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Distinct cells, with values of about zero mean and unit variance."""
+
+    users: Tensor
+    items: Tensor
+    periods: Tensor
+    values: Tensor
+    shape: tuple[int, int, int]
+
+
+class TuckerFactors(nn.Module):
+    """F_uit = users[u] @ slices()[t] @ items[i]. A row of `users` or `items` is (1, factors..., bias)."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.users = learned()
+        self.items = learned()
+        self.periods = learned()
+        self.core = learned()
+
+    def slices(self) -> Tensor:
+        """The core contracted with each period, and bordered so that each bias meets the other side's 1."""
+        slices = pad(torch.einsum("abc,tc->tab", self.core, self.periods), (0, 1, 0, 1))
+        slices[:, -1, 0] = slices[:, 0, -1] = 1
+        return slices
+
+    def at(self, users: Tensor, items: Tensor, periods: Tensor) -> Tensor:
+        scores = []
+        for tile in tiles(len(users), 16 * self.core[0].numel(), users.device):
+            left, right = self.users[users[tile]], self.items[items[tile]]
+            contracted = (left[:, :-1] @ self.core.flatten(1)).unflatten(1, self.core.shape[1:])
+            contracted *= right[:, :-1, None] * self.periods[periods[tile], None]
+            scores.append(contracted.sum((1, 2)) + left[:, -1] + right[:, -1])
+        return torch.cat(scores)
+
+    def user_vectors(self, *, centre_items: bool) -> Tensor:
+        """Vectors whose dot products are the covariances of the users' item x period slices of F.
+
+        A slice is users[u] @ B, so the covariances need only L, where L @ L.T is the covariance of B's rows.
+        Their cosine is then the Pearson correlation. `centre_items` first removes the average user's slice.
+        """
+        users = self.users - self.users.mean(0) if centre_items else self.users
+        return users @ _covariance_root(self.slices(), self.items)
+
+    def item_vectors(self) -> Tensor:
+        """The same for the items' user x period slices, less the average item's."""
+        return (self.items - self.items.mean(0)) @ _covariance_root(self.slices().mT, self.users)
+
+    def tables(self, unit: float) -> dict[str, Table]:
+        """The factors of `unit` * F."""
+        a, b, c = torch.unravel_index(torch.arange(self.core.numel()), self.core.shape)
+        users, items = self.users, self.items
+        return {
+            "users": {"user": torch.arange(len(users)), "bias": users[:, -1] * unit, "f": users[:, :-1]},
+            "items": {"item": torch.arange(len(items)), "bias": items[:, -1] * unit, "f": items[:, :-1]},
+            "periods": {"period": torch.arange(len(self.periods)), "f": self.periods},
+            "core": {"a": a, "b": b, "c": c, "value": self.core.flatten() * unit},
+        }
+
+
+def _covariance_root(slices: Tensor, others: Tensor) -> Tensor:
+    """A square root of the covariance of slices[t] @ others[n] over all t and n."""
+    wide, others = slices.double(), others.double()
+    mean = wide.mean(0) @ others.mean(0)
+    moments = (wide @ (others.T @ others / len(others)) @ wide.mT).mean(0)
+    variances, axes = torch.linalg.eigh(moments - mean.outer(mean))
+    return (axes * variances.clamp(min=0).sqrt()).to(slices.dtype)

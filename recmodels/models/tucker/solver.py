@@ -1,0 +1,190 @@
+"""Alternating least squares for a Tucker factorization, with penalties that are given or learned.
+
+With W_t the core's slice for period t, the normal equations of a user x are
+
+    (sum_t W_t [sum_i y_i y_i^T] W_t^T + penalty) x = sum_t W_t [sum_i r_i y_i]
+
+and the sums in brackets, over the user's items in period t, are sparse products. Those of the core and of the
+periods follow from the same sums, so an epoch builds no features for the cells.
+
+Learning the penalties makes this variational Bayes: each penalty is the noise variance over a prior variance,
+and y y^T stands for its expectation, which includes how uncertain y is.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from recmodels.models.base import Metrics, Stage
+from recmodels.models.tucker.core import SliceErrors, solve_core
+from recmodels.models.tucker.factors import Cells, TuckerFactors
+from recmodels.models.tucker.packing import Packing
+from recmodels.models.tucker.start import start
+from recmodels.ops.hosvd import Triple
+from recmodels.ops.shards import join_shares, own_share, sum_over_processes
+from recmodels.ops.sparse import SparseRows
+from recmodels.ops.state import learned
+from recmodels.ops.tiles import require_memory, tiles
+
+_WARM_UP = 3  # epochs with the core held: solved against factors that mean nothing yet, it would vanish
+_FIRST_NOISE, _LEAST_NOISE = 0.4, 1e-3
+_FIRST_BIAS_VARIANCE = 0.2
+_DRIFT_THRESHOLD = 0.5
+
+
+class AlternatingSolves(Stage):
+    """Each epoch solves for the users, the core, the periods and the items in turn."""
+
+    remedy = "Raise penalty, or leave it null."
+    factors: TuckerFactors
+    by_user: SparseRows  # (user, period) x item, for this process's users
+    by_item: SparseRows  # (item, period) x those users
+
+    def __init__(
+        self, factors: TuckerFactors, cells: Cells, ranks: Triple, penalty: float | None, from_hosvd: bool
+    ) -> None:
+        super().__init__()
+        n_users, n_items, n_periods = cells.shape
+        device = cells.values.device
+        ranks = (ranks[0], ranks[1], min(ranks[2], n_periods))
+        a, b = ranks[0] + 2, ranks[1] + 2
+        require_memory(
+            (a * b) ** 2 * (28 * n_periods + 24 * ranks[2] ** 2)
+            + 6 * (n_users * a * a + n_items * b * b)
+            + 32 * n_periods * max(n_users, n_items),
+            device,
+            f"A Tucker factorization of ranks {ranks} over {n_periods:,} periods",
+            "Lower the ranks, or use fewer periods.",
+        )
+        self.penalty, self.n_cells = penalty, len(cells.values)
+        self.squares = cells.values.double().square().sum()
+        self.user_packing, self.item_packing = Packing(a, device), Packing(b, device)
+
+        self.share = share = own_share(n_users)
+        own = (cells.users >= share.start) & (cells.users < share.stop)
+        users, items, periods = cells.users[own] - share.start, cells.items[own], cells.periods[own]
+        values, n_own = cells.values[own], share.stop - share.start
+        by_user = SparseRows.from_pairs(
+            users * n_periods + periods, items, values, (n_own * n_periods, n_items)
+        )
+        by_item = SparseRows.from_pairs(
+            items * n_periods + periods, users, values, (n_items * n_periods, n_own)
+        )
+        self.hold(factors=factors, by_user=by_user, by_item=by_item)
+
+        start(factors, cells, ranks, from_hosvd)
+        self.item_moments = learned(self.item_packing.outer(factors.items))
+        self.noise = learned(torch.tensor(_FIRST_NOISE, device=device))
+        # Cholesky factors of the priors' second moments.
+        self.user_prior, self.item_prior = learned(_first_prior(a, device)), learned(_first_prior(b, device))
+
+    def step(self, epoch: int, batch: int) -> Metrics:
+        factors, warm = self.factors, epoch >= _WARM_UP
+        factors.core = _absorb(self.user_prior, factors.core)
+        user_moments, errors = self._solve_users()
+        if warm:
+            factors.core, factors.periods = solve_core(errors, factors.periods, *self._core_penalties())
+        error = (errors.total(factors.core, factors.periods) / self.n_cells).float()
+        factors.core = _absorb(self.item_prior, factors.core.transpose(0, 1)).transpose(0, 1).contiguous()
+        self._solve_items(user_moments)
+        if warm and self.penalty is None:
+            self.noise = error.clamp(min=_LEAST_NOISE)
+            user_mean = sum_over_processes(user_moments.sum(0)) / len(factors.users)
+            self.user_prior = torch.linalg.cholesky_ex(self.user_packing.unpack(user_mean)).L.contiguous()
+            self.item_prior = torch.linalg.cholesky_ex(
+                self.item_packing.unpack(self.item_moments.mean(0))
+            ).L.contiguous()
+        return {"loss": error}
+
+    def _core_penalties(self) -> tuple[Tensor | float, Tensor | float]:
+        """On the constant slice of the core, and on its other slices and their periods."""
+        if self.penalty:
+            return self.penalty, self.penalty
+        size, n_periods = self.factors.core[..., 0].numel(), len(self.factors.periods)
+        # Equal penalties on both halves of a product subtract that much from its singular values. This is
+        # the largest singular value that noise alone gives the drift.
+        chance = (self.noise * self.n_cells / n_periods).sqrt() * (math.sqrt(size) + math.sqrt(n_periods))
+        return self.noise * size, _DRIFT_THRESHOLD * chance
+
+    def _solve_users(self) -> tuple[Tensor, SliceErrors]:
+        """Returns the second moments of this process's users, and what the core needs to know of all users."""
+        factors, own, other = self.factors, self.user_packing, self.item_packing
+        slices = factors.slices()
+        n_periods, a, b = slices.shape
+        sandwich = other.sandwich(slices, own)
+        grams = slices.new_zeros(own.width, n_periods * other.width, dtype=torch.float64)
+        targets = slices.new_zeros(a, n_periods * b, dtype=torch.float64)
+        solved = []
+        for squares, sums in self._sums(self.by_user, factors.items, self.item_moments):
+            means, moments = self._solve_rows(
+                squares @ sandwich, sums @ slices.mT.flatten(0, 1), own, self.user_prior
+            )
+            grams += moments.T @ squares
+            targets += means.T @ sums
+            solved.append((means, moments))
+        means, moments = map(torch.cat, zip(*solved, strict=True))
+        factors.users = join_shares(means, len(factors.users))
+
+        grams = other.unpack(sum_over_processes(grams).view(own.width, n_periods, -1))[own.places]
+        targets = sum_over_processes(targets).view(a, n_periods, b)
+        return moments, SliceErrors.given_biases(
+            grams.permute(2, 0, 3, 1, 4), targets.transpose(0, 1), self.squares
+        )
+
+    def _solve_items(self, user_moments: Tensor) -> None:
+        factors, own = self.factors, self.item_packing
+        slices = factors.slices()
+        sandwich = self.user_packing.sandwich(slices.mT, own)
+        solved = []
+        for squares, sums in self._sums(self.by_item, factors.users[self.share], user_moments):
+            grams = sum_over_processes(squares @ sandwich)
+            targets = sum_over_processes(sums @ slices.flatten(0, 1))
+            solved.append(self._solve_rows(grams, targets, own, self.item_prior))
+        factors.items, self.item_moments = map(torch.cat, zip(*solved, strict=True))
+
+    def _sums(self, cells: SparseRows, means: Tensor, moments: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each tile of rows, with the periods side by side: the sums of y y^T and of r y."""
+        n_periods = len(self.factors.periods)
+        widest = max(self.user_packing.width, self.item_packing.width)
+        for tile in tiles(cells.n_rows // n_periods, 16 * widest * (n_periods + 8), cells.device):
+            part = cells[tile.start * n_periods : tile.stop * n_periods]
+            yield (
+                (part.flags() @ moments).view(-1, n_periods * moments.shape[1]),
+                (part @ means).view(-1, n_periods * means.shape[1]),
+            )
+
+    def _solve_rows(
+        self, grams: Tensor, targets: Tensor, packing: Packing, prior: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's solution, whose first entry stays 1, and its packed second moments."""
+        grams = packing.unpack(grams)
+        system = grams[:, 1:, 1:].double()
+        diagonal = system.diagonal(dim1=1, dim2=2)
+        diagonal[:, :-1] += self.penalty or self.noise
+        diagonal[:, -1] += self.penalty or self.noise / prior[-1, -1] ** 2
+        inverse = torch.linalg.inv_ex(system).inverse
+        means = pad((inverse * (targets[:, None, 1:] - grams[:, :1, 1:])).sum(2).float(), (1, 0), value=1)
+        moments = packing.outer(means)
+        if self.penalty is None:
+            moments += packing.pack(pad(inverse.float(), (1, 0, 1, 0))) * self.noise
+        return means, moments
+
+
+def _first_prior(size: int, device: torch.device) -> Tensor:
+    prior = torch.eye(size, device=device)
+    prior[-1, -1] = math.sqrt(_FIRST_BIAS_VARIANCE)
+    return prior
+
+
+def _absorb(prior: Tensor, core: Tensor) -> Tensor:
+    """Move the mean and the correlations of the first mode's prior into the core, just before that mode is solved.
+
+    The penalty can then stay a plain Frobenius norm, and the solves need not creep along directions that
+    only trade one factor against another.
+    """
+    core = torch.einsum("ax,abc->xbc", prior[:-1, :-1], core)
+    core[:, 0, 0] += prior[-1, :-1]
+    return core

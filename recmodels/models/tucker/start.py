@@ -1,0 +1,52 @@
+"""Where a Tucker factorization starts."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, pad
+
+from recmodels.models.tucker.factors import Cells, TuckerFactors
+from recmodels.ops.hosvd import Triple, hosvd
+
+_DAMPING = 5
+_INTERACTION = 0.7  # the standard deviation that the core starts out giving F
+
+
+def start(factors: TuckerFactors, cells: Cells, ranks: Triple, from_hosvd: bool) -> None:
+    """Damped means for the biases, and for the rest the HOSVD of what they leave, or random numbers."""
+    item_bias = _damped_means(cells.items, cells.values, cells.shape[1])
+    residuals = cells.values - item_bias[cells.items]
+    user_bias = _damped_means(cells.users, residuals, cells.shape[0])
+    residuals -= user_bias[cells.users]
+    if from_hosvd:
+        core, (users, items, periods) = hosvd(
+            (cells.users, cells.items, cells.periods), residuals, cells.shape, ranks
+        )
+    else:
+        core = torch.randn(ranks, device=residuals.device)
+        users, items, periods = (
+            normalize(torch.randn(size, device=core.device), dim=0)
+            for size in zip(cells.shape, ranks, strict=True)
+        )
+    factors.users, factors.items = _bordered(users, user_bias), _bordered(items, item_bias)
+
+    # Gaps counted as zeros, so the core's scale says nothing. Reset it, and split off the mean over time.
+    slices = periods @ core.flatten(0, 1).T
+    slices = normalize(slices.flatten(), dim=0).view_as(slices) * _INTERACTION * math.sqrt(len(slices))
+    constant = slices.mean(0, keepdim=True)
+    courses = torch.linalg.eigh((slices - constant) @ (slices - constant).T).eigenvectors.flip(1)[
+        :, : ranks[2] - 1
+    ]
+    factors.periods = pad(courses, (1, 0), value=1)
+    core = torch.cat([constant, courses.T @ (slices - constant)]).T.reshape(ranks)
+    factors.core = pad(core, (0, 0, 1, 0, 1, 0))
+
+
+def _damped_means(owners: Tensor, values: Tensor, count: int) -> Tensor:
+    sums = values.new_zeros(count).index_add_(0, owners, values)
+    return sums / (torch.bincount(owners, minlength=count) + _DAMPING)
+
+
+def _bordered(unit_columns: Tensor, bias: Tensor) -> Tensor:
+    return pad(torch.cat([unit_columns * math.sqrt(len(bias)), bias[:, None]], 1), (1, 0), value=1)

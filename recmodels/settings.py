@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from types import NoneType, UnionType
 from typing import Any, Literal, Self, Union, get_args, get_origin, get_type_hints
 
@@ -16,8 +16,8 @@ _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", 
 
 
 def setting(
-    default: Any,
-    meaning: str,
+    default: Any = MISSING,
+    meaning: str = "",
     *,
     at_least: float | None = None,
     above: float | None = None,
@@ -49,7 +49,7 @@ class Settings:
             value, hint = getattr(self, entry.name), hints[entry.name]
             require(_fits(value, hint), f"{entry.name} must be {describe_type(hint)}, not {value!r}.")
             if isinstance(value, int | float):
-                for name, limit in entry.metadata["bounds"].items():
+                for name, limit in entry.metadata.get("bounds", {}).items():
                     require(_BOUNDS[name](value, limit), f"{entry.name} must be {name} {limit}, not {value}.")
 
 

@@ -35,9 +35,13 @@ class Ids:
         return Ids(self.texts[indices.cpu().numpy()])
 
     @cached_property
+    def are_integers(self) -> bool:
+        """Whether every id reads back the same from an int64."""
+        return bool(len(self) and self.texts.str.fullmatch(r"0|-?[1-9][0-9]{0,17}").all())
+
+    @cached_property
     def _as_given(self) -> pd.Index:
-        plain = len(self) and self.texts.str.fullmatch(r"0|-?[1-9][0-9]{0,17}").all()
-        return self.texts.astype(np.int64) if plain else self.texts
+        return self.texts.astype(np.int64) if self.are_integers else self.texts
 
     def take(self, indices: Tensor) -> np.ndarray:
         """The ids at `indices`: integers if every id is a plain integer, else text."""

@@ -128,6 +128,11 @@ class Model(nn.Module, ABC):
         """A row per item, such that the cosine measures likeness."""
         return None
 
+    def item_affinities(self, item: int) -> Tensor | None:
+        """How like `item` every item is."""
+        vectors = self.item_vectors()
+        return None if vectors is None else nn.functional.cosine_similarity(vectors, vectors[item, None])
+
     def groups(self) -> Table | None:
         """One row per membership: `group`, `user` and any details. A user's first row is their home group."""
         return None

@@ -25,3 +25,7 @@ def family_class(family: str) -> type[Model]:
         raise unknown_name("model family", family, FAMILIES)
     module, name = FAMILIES[family].split(":")
     return getattr(import_module(f"recmodels.models.{module}"), name)
+
+
+def family_of(model: Model) -> str:
+    return next(family for family, home in FAMILIES.items() if home.endswith(f":{type(model).__name__}"))

@@ -12,10 +12,13 @@ def process_count() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def process_rank() -> int:
+    return dist.get_rank() if process_count() > 1 else 0
+
+
 def own_share(n_rows: int) -> slice:
     """The rows that this process works on."""
-    count = process_count()
-    rank = dist.get_rank() if count > 1 else 0
+    count, rank = process_count(), process_rank()
     return slice(n_rows * rank // count, n_rows * (rank + 1) // count)
 
 

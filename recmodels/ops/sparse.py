@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, pad
 
+from recmodels.ops import kernels
 from recmodels.ops.state import learned
 from recmodels.ops.tiles import tiles
 
@@ -109,6 +112,10 @@ class SparseRows(nn.Module):
         """The product with an (n_columns, width) matrix."""
         if not dense.shape[1]:
             return dense.new_zeros(self.n_rows, 0)
+        if kernels.run_on(dense):
+            from recmodels.ops.kernels import gather
+
+            return gather.row_sums(self.offsets, self.columns, self.values, dense, with_gram=False)[0]
         return bag_sums(self.columns, self.offsets, dense, self.values)
 
     def row_sums(self, entries: Tensor | None = None) -> Tensor:
@@ -118,7 +125,17 @@ class SparseRows(nn.Module):
 
     def sampled_product(self, left: Tensor, right: Tensor) -> Tensor:
         """`left @ right.T` at the stored entries only. No gradient flows through it."""
-        return pair_dots(left, self.entry_rows(), right, self.columns)
+        if kernels.run_on(left) or not (self.n_entries and left.shape[1]):
+            return pair_dots(left, self.entry_rows(), right, self.columns)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # PyTorch announces that its sparse tensors are in beta
+            zeros = left.new_zeros(self.n_entries)
+            pattern = torch.sparse_csr_tensor(
+                self.offsets, self.columns, zeros, self.shape, check_invariants=False
+            )
+        return torch.sparse.sampled_addmm(
+            pattern, left.detach().contiguous(), right.detach().contiguous().T
+        ).values()
 
 
 def offsets_of(degrees: Tensor) -> Tensor:
@@ -134,6 +151,10 @@ def bag_sums(indices: Tensor, offsets: Tensor, table: Tensor, weights: Tensor | 
 
 def pair_dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor) -> Tensor:
     """`left[left_rows[n]] . right[right_rows[n]]` for each n."""
+    if kernels.run_on(left):
+        from recmodels.ops.kernels import gather
+
+        return gather.pair_dots(left, left_rows, right, right_rows)
     return torch.cat(
         [
             torch.linalg.vecdot(

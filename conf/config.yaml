@@ -1,0 +1,51 @@
+defaults:
+  - _self_
+  - model: svdpp        # any file in conf/model; change its settings with model.NAME=VALUE
+  - data: demo          # or a MovieLens preset; data.path=FILE takes its place
+  - split: random       # random, temporal, last, kfold or none
+  - experiment: null    # a paper's study, in place of one run
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+data:
+  path: null            # user, item[, rating][, time]
+  test_path: null       # test on this file, and train on all of data.path
+  tags_path: null       # user, item, tag
+  genome_path: null     # item, tag, relevance
+  trust_path: null      # user, trusted[, weight]
+  items_path: null      # item, title
+  events_path: null     # user, item: browsed or saved
+  columns: {}           # headers or positions, as in data.columns.user=Customer
+  time_format: null     # a strptime pattern, or s, ms, us, ns or excel
+  scale: null           # [lowest, highest]; a rating outside it is an error
+  drop_invalid: false   # drop and count unreadable rows instead of stopping
+  min_tags: null        # keep only the users with at least this many tags
+
+evaluation: {}          # k, relevant_from
+
+trainer:                # options of lightning.Trainer; limits such as max_epochs apply to each stage
+  accelerator: auto
+  devices: 1
+  num_nodes: 1
+  max_epochs: null
+  enable_progress_bar: true
+  enable_checkpointing: true
+  logger: true          # TensorBoard
+
+seed: 0
+exposure: auto          # what orders a rating model's lists: auto, ease, ials, popular or none
+output_dir: null        # null makes a new folder in runs/
+resume: false           # go on from the checkpoints in output_dir
+overwrite: false        # replace the run in output_dir
+checkpoint_seconds: 60
+tile_mb: null           # working memory per tile; null is 96 on a CPU and 1024 on a GPU
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: runs
+    subdir: .
+  job:
+    chdir: false

@@ -1,0 +1,1 @@
+source: ml-32m

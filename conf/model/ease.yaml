@@ -1,0 +1,2 @@
+name: ease
+family: ease

@@ -1,0 +1,2 @@
+name: ials
+family: ials

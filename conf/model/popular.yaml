@@ -1,0 +1,2 @@
+name: popular
+family: popular

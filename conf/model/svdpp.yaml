@@ -1,0 +1,2 @@
+name: svdpp
+family: svdpp

@@ -1,0 +1,92 @@
+"""The commands that use trained models. None of them loads Lightning or Hydra."""
+
+import csv
+import logging
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from recmodels.cli.output import emit
+from recmodels.data.reading import read, read_history, read_items
+from recmodels.data.writing import unescape_formula
+from recmodels.errors import require
+from recmodels.evaluation.report import evaluate
+from recmodels.ops.devices import choose_device, shrinking_tiles
+from recmodels.serving.recommender import Recommender, load
+
+log = logging.getLogger(__name__)
+
+
+def execute(options: Namespace) -> None:
+    if options.command == "compare":
+        emit(_compare(options), options.output)
+        return
+    model = load(options.run, choose_device(options.device))
+    if options.command == "export":
+        model.export(options.folder, options.format)
+        log.info("Exported to %s; export.json there gives the scoring formula.", options.folder)
+    else:
+        emit(shrinking_tiles(lambda: _TABLES[options.command](model, options)), options.output)
+
+
+def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:
+    shared: dict[str, Any] = {
+        "k": options.k,
+        "rank_by": options.rank_by,
+        "candidates": read_items(options.candidates) if options.candidates else None,
+        "exclude": read_items(options.exclude) if options.exclude else None,
+    }
+    if options.group is not None or options.all_groups:
+        require(not options.explain, "--explain works for single users, not for groups.")
+        members = None
+        if options.group is not None:
+            members = [
+                unescape_formula(name.strip())
+                for name in next(csv.reader([options.group]), [])
+                if name.strip()
+            ]
+        return model.recommend_group(
+            members, strategy=options.strategy, include_seen=options.include_seen, **shared
+        )
+    require(not options.include_seen, "--include-seen works for groups only.")
+    if options.history:
+        history = read_history(options.history, **_reader_options(options))
+        return model.recommend_from_history(history, explain=options.explain, **shared)
+    users = None if options.all else [unescape_formula(name) for name in options.user]
+    return model.recommend(users, explain=options.explain, **shared)
+
+
+def _evaluate(model: Recommender, options: Namespace) -> pd.DataFrame:
+    test = read(options.file, **_reader_options(options))
+    metrics = evaluate(model, test, k=options.k, relevant_from=options.relevant_from)
+    return pd.DataFrame(metrics.items(), columns=["metric", "value"])
+
+
+def _compare(options: Namespace) -> pd.DataFrame:
+    from recmodels.evaluation.comparison import compare_runs, plot_comparison  # matplotlib is slow to import
+
+    table = compare_runs([Path(run) for run in options.run])
+    plot_comparison(table, Path(options.plot))
+    log.info("Plot: %s", options.plot)
+    return table
+
+
+def _reader_options(options: Namespace) -> dict[str, Any]:
+    columns: dict[str, int | str | None] = {}
+    for choice in options.columns.split(",") if options.columns else ():
+        role, equals, header = (part.strip() for part in choice.partition("="))
+        require(equals, f"--columns takes ROLE=HEADER, as in user=Customer,item=SKU, not {choice!r}.")
+        columns[role] = int(header) if header.isdecimal() else None if header == "null" else header
+    return {"columns": columns, "time_format": options.time_format}
+
+
+_TABLES: dict[str, Callable[[Recommender, Namespace], pd.DataFrame]] = {
+    "recommend": _recommend,
+    "predict": lambda model, options: model.predict(options.pairs, **_reader_options(options)),
+    "similar": lambda model, options: model.similar(unescape_formula(options.item), options.k),
+    "groups": lambda model, options: model.groups(),
+    "evaluate": _evaluate,
+}

@@ -1,0 +1,88 @@
+"""`recmodels train`: Hydra composes the config, and each job becomes a run or a study."""
+
+import logging
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from recmodels.cli.output import beside_yardsticks, print_table
+from recmodels.cli.overrides import for_hydra
+from recmodels.errors import UserError, require
+from recmodels.models.presets import CONF
+from recmodels.training.job import Job
+from recmodels.training.run import Result, run
+
+log = logging.getLogger(__name__)
+
+
+def compose_and_train(arguments: list[str]) -> None:
+    # Hydra reads sys.argv, and so does Lightning to start DDP's processes; each must find its own form there.
+    command_line = sys.argv
+
+    @hydra.main(str(CONF), "config", version_base="1.3")
+    def job(config: DictConfig) -> None:
+        sys.argv = command_line
+        train(config)
+
+    sys.argv = [command_line[0], *for_hydra(arguments)]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise errors, where it would print its own tracebacks
+    try:
+        job()
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(
+            str(error).strip() or f"Hydra could not compose the config: {error.__cause__}"
+        ) from error
+    finally:
+        sys.argv = command_line
+
+
+def train(config: DictConfig) -> None:
+    plain = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
+    study, parent = plain.pop("experiment", None), Path("runs")
+    if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
+        trainer, parent = plain["trainer"], Path(HydraConfig.get().sweep.dir)
+        require(
+            trainer["devices"] == 1
+            or (isinstance(trainer["devices"], list) and len(trainer["devices"]) == 1),
+            "A sweep runs each job on one device. Set trainer.devices=1, or start the runs one by one.",
+        )
+        if plain["output_dir"] and not OmegaConf.is_interpolation(config, "output_dir"):
+            plain["output_dir"] = str(Path(plain["output_dir"], _sweep_subfolder()))
+    job = Job.of(plain)
+    if study:
+        from recmodels.studies.runner import run_study
+
+        print_table(run_study(study, job, parent), study["name"])
+    elif result := run(job, parent):
+        _report(job.name, result)
+
+
+def _sweep_subfolder() -> str:
+    """The job's number and its swept values, such as `3-r_crbm-seed=1`: the same again when a sweep is resumed."""
+    settings = HydraConfig.get()
+    swept = {
+        argument.lstrip("+").partition("=")[0] for argument in sys.argv if re.search(r"=.*[,(]", argument)
+    }
+    values = [
+        override.lstrip("+")
+        for override in settings.overrides.task
+        if override.lstrip("+").partition("=")[0] in swept
+    ]
+    return re.sub(r"[^\w.=-]+", "_", "-".join([str(settings.job.num), *values]).replace("model=", ""))[:100]
+
+
+def _report(name: str, result: Result) -> None:
+    print_table(beside_yardsticks(name, result.metrics), "Metrics")
+    users = result.recommender.catalogue.users.texts[:2]
+    print_table(result.recommender.recommend(users, k=5), "Sample recommendations")
+    log.info("Saved. Next: recmodels recommend %s --all", shlex.quote(str(result.folder)))

@@ -1,0 +1,1 @@
+"""SVD++ and its two solvers."""

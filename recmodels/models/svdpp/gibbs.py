@@ -1,0 +1,167 @@
+"""Bayesian SVD++ by blocked Gibbs sampling (after Rendle, Zhang and Koren 2019)."""
+
+import os
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Gamma
+
+from recmodels.data.indexed import TrainingData
+from recmodels.models.base import Metrics, Stage
+from recmodels.models.svdpp.factors import Factors, implicit_weights, rated_or_browsed, residual_targets
+from recmodels.ops.least_squares import normal_equations, solve_and_draw
+from recmodels.ops.shards import join_shares, own_share, sum_over_processes
+from recmodels.ops.sparse import SparseRows
+from recmodels.ops.state import learned
+
+CONJUGATE_GRADIENT_STEPS = 3  # warm-started, so more do no better
+NOISE_PRIOR_RATINGS = float(
+    os.environ.get("NP", 20)
+)  # a row's own noise level counts for half after this many ratings
+
+
+def draw_precision(count: Tensor | float, squares: Tensor, prior_count: float = 1.0) -> Tensor:
+    """The precision of `count` zero-mean values whose squares sum to `squares`, under a prior of mean 1."""
+    return Gamma((prior_count + count) / 2, (prior_count + squares) / 2, validate_args=False).sample()
+
+
+class Side(nn.Module):
+    """The chain's state for the users, or for the items: the model treats the two alike.
+
+    vector_r ~ Normal(mean + (A Y)_r, 1 / precision), and Y ~ Normal(0, 1 / implicit_precision).
+    """
+
+    ratings: SparseRows
+    weights: SparseRows
+    weights_transposed: SparseRows
+
+    def __init__(self, ratings: SparseRows, touched: SparseRows, width: int) -> None:
+        super().__init__()
+        (n_rows, n_columns), device = ratings.shape, ratings.device
+        self.share = own_share(n_rows)
+        weights = implicit_weights(touched[self.share])
+        # The data is no part of the state, so it bypasses nn.Module's registration.
+        vars(self).update(
+            ratings=ratings[self.share], weights=weights, weights_transposed=weights.transposed()
+        )
+        self.degrees = ratings.degrees()
+        squared = self.weights_transposed.values.square()
+        self.weights_diagonal = sum_over_processes(self.weights_transposed.row_sums(squared))[:, None]
+
+        self.vectors = learned(0.1 * torch.randn(n_rows, width, device=device))
+        self.expected = learned(self.vectors.clone())  # the mean of the latest draw
+        self.reliability = learned(
+            torch.ones(n_rows, device=device)
+        )  # each row's share of the noise precision
+        self.mean = learned(torch.zeros(width, device=device))
+        self.precision = learned(torch.full((width,), 10.0, device=device))
+        self.implicit = learned(torch.zeros(n_columns, width, device=device))
+        self.implicit_precision = learned(self.precision.clone())
+        self.implicit_term = learned(torch.zeros_like(self.vectors))  # A Y
+
+    def draw_vectors(self, other: "Side", noise_precision: Tensor) -> Tensor:
+        """Draw every row given the other side. Returns each row's squared error, weighted by the other side."""
+        targets, features = residual_targets(self.ratings, other.vectors, other.reliability)
+        pull = (self.precision * (self.mean + self.implicit_term))[self.share]
+        confidence = (noise_precision * self.reliability)[self.share, None]
+        noise = torch.randn_like(self.vectors)[self.share]
+        errors = targets.row_sums(targets.values.square())
+        expected, drawn = torch.empty_like(noise), torch.empty_like(noise)
+        for tile, gram, rhs in normal_equations(targets, features):
+            precision = gram * confidence[tile, None]
+            precision.diagonal(dim1=1, dim2=2).add_(self.precision)
+            expected[tile], draw = solve_and_draw(
+                precision, pull[tile].addcmul(confidence[tile], rhs), noise[tile]
+            )
+            drawn[tile] = draw
+            # |t - X z|^2 follows from the normal equations, with no second pass over the ratings.
+            errors[tile] += (draw * ((gram * draw[:, None]).sum(2) - 2 * rhs)).sum(1)
+        n_rows = len(self.vectors)
+        self.expected, self.vectors = join_shares(expected, n_rows), join_shares(drawn, n_rows)
+        return join_shares(errors.clamp_(min=0), n_rows)
+
+    def draw_reliability(self, scaled_errors: Tensor) -> None:
+        self.reliability = draw_precision(self.degrees, scaled_errors, NOISE_PRIOR_RATINGS)
+
+    def draw_implicit(self) -> None:
+        """Y is a ridge regression of the vectors on A; solved with noisy targets, it is a draw."""
+        ratio = self.implicit_precision / self.precision
+        unexplained = self.vectors - self.mean - self.implicit_term
+        unexplained.addcmul_(torch.randn_like(unexplained), self.precision.rsqrt())
+        prior_draw = torch.randn_like(self.implicit).mul_(self.implicit_precision.rsqrt())
+        residual = self._back(unexplained[self.share]).addcmul_(ratio, prior_draw - self.implicit)
+
+        preconditioner = (self.weights_diagonal + ratio).reciprocal_()
+        direction = preconditioner * residual
+        size = (residual * direction).sum(0)
+        term = self.implicit_term[self.share]
+        for remaining in reversed(range(CONJUGATE_GRADIENT_STEPS)):
+            image = self.weights @ direction
+            curvature = sum_over_processes(image.square().sum(0)) + ratio * direction.square().sum(0)
+            step = size / curvature.clamp(min=1e-30)
+            self.implicit.addcmul_(step, direction)
+            term.addcmul_(step, image)
+            if remaining:
+                residual.addcmul_(step, self._back(image).addcmul_(ratio, direction), value=-1)
+                scaled, previous = preconditioner * residual, size.clamp(min=1e-30)
+                size = (residual * scaled).sum(0)
+                direction = scaled.addcmul_(size / previous, direction)
+        self.implicit_term = join_shares(term, len(self.vectors))
+
+    def _back(self, rows: Tensor) -> Tensor:
+        return sum_over_processes(self.weights_transposed @ rows)
+
+    def draw_priors(self) -> None:
+        free, count = self.vectors - self.implicit_term, len(self.vectors) + 1
+        self.mean = free.sum(0) / count + torch.randn_like(self.mean) * (count * self.precision).rsqrt()
+        self.precision = draw_precision(count, (free - self.mean).square().sum(0) + self.mean.square())
+        self.implicit_precision = draw_precision(len(self.implicit), self.implicit.square().sum(0))
+
+
+class GibbsSampler(Stage):
+    """Each epoch is one sweep. The model is the running mean of the sweeps after burn-in."""
+
+    name = "gibbs"
+    validates = True
+    factors: Factors
+
+    def __init__(self, factors: Factors, data: TrainingData, rank: int, epochs: int, burn_in: int) -> None:
+        super().__init__()
+        self.hold(factors=factors)
+        self.epochs, self.burn_in, self.n_ratings = epochs, burn_in, len(data.rows)
+        by_user, touched = data.matrix(), rated_or_browsed(data)
+        by_item = by_user.transposed()
+        self.users = Side(by_user, touched, rank + 1)
+        self.items = Side(by_item, by_item if data.browsed is None else touched.transposed(), rank + 1)
+        self.noise_precision = learned(torch.full((), float(os.environ.get("A0", 2)), device=data.device))
+
+    def step(self, epoch: int, batch: int) -> Metrics:
+        for side, other in (self.users, self.items), (self.items, self.users):
+            errors = side.draw_vectors(other, self.noise_precision)
+            side.draw_reliability(self.noise_precision * errors)
+            side.draw_implicit()
+            side.draw_priors()
+        error = (self.items.reliability * errors).sum()
+        self.noise_precision = draw_precision(self.n_ratings, error)
+        self._average(weight=1 / max(1, epoch + 1 - self.burn_in))
+        return {"loss": error / self.n_ratings}
+
+    def _average(self, weight: float) -> None:
+        """Averaging each draw's mean, not the draw, removes most of the sampling noise."""
+        factors, users, items = self.factors, self.users, self.items
+
+        def update(name: str, latest: Tensor) -> None:
+            if weight == 1:
+                setattr(factors, name, latest.clone())
+            else:
+                getattr(factors, name).lerp_(latest, weight)
+
+        update("users", users.expected)
+        update("items", items.expected)
+        update("user_variance", (users.vectors - factors.users).square_())
+        update("item_variance", (items.vectors - factors.items).square_())
+        update("user_precision", self.noise_precision * users.reliability)
+        update("item_precision", items.reliability)
+        update("implicit", users.implicit)
+        update("prior_mean", users.mean)
+        update("prior_precision", users.precision)

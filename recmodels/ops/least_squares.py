@@ -1,0 +1,101 @@
+"""One small least-squares problem per row of a sparse matrix, all solved at once."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from recmodels.ops import kernels
+from recmodels.ops.sparse import SparseRows, bag_sums
+from recmodels.ops.tiles import budget, tiles
+
+# Inflating the diagonal by more than float32's rounding error keeps a near-singular matrix factorizable.
+JITTER = 1e-5
+
+
+def normal_equations(rows: SparseRows, features: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield (tile, G, h) for tiles of rows, where `G_r = sum x_c x_c^T` and `h_r = sum value_rc x_c`.
+
+    The sums run over the row's entries, and `x_c` is `features[c]`. The caller may overwrite G and h.
+    """
+    width = features.shape[1]
+    is_fused = kernels.run_on(features) and width <= kernels.MAX_WIDTH
+    has_few_columns = 2 * features.numel() * width <= budget(rows.device)
+    grams = (
+        _Products(features).grams if has_few_columns and not is_fused else partial(_grams_by_degree, features)
+    )
+    for tile in tiles(rows.n_rows, 16 * width**2, rows.device):
+        part = rows[tile]
+        if is_fused:
+            from recmodels.ops.kernels import gather
+
+            rhs, gram = gather.row_sums(part.offsets, part.columns, part.values, features, with_gram=True)
+        else:
+            rhs, gram = part @ features, grams(part)
+        yield tile, gram, rhs
+
+
+class _Products:
+    """The upper triangle of every x x^T. With few enough columns, summing these beats multiplying."""
+
+    def __init__(self, features: Tensor) -> None:
+        self.width = width = features.shape[1]
+        first, second = torch.triu_indices(width, width, device=features.device)
+        self.table = torch.cat([features[:, k, None] * features[:, k:] for k in range(width)], dim=1)
+        self.places = first.new_empty(width, width)
+        self.places[first, second] = self.places[second, first] = torch.arange(
+            len(first), device=first.device
+        )
+
+    def grams(self, rows: SparseRows) -> Tensor:
+        triangles = bag_sums(rows.columns, rows.offsets, self.table)
+        return triangles.gather(1, self.places.view(1, -1).expand(rows.n_rows, -1)).view(
+            -1, self.width, self.width
+        )
+
+
+def _grams_by_degree(features: Tensor, rows: SparseRows) -> Tensor:
+    """Pad rows of like degree to one length, and multiply each such bucket as a batch."""
+    width, device = features.shape[1], rows.device
+    grams = features.new_zeros(rows.n_rows, width, width)
+    if not rows.n_entries:
+        return grams
+    padded = pad(features, (0, 0, 0, 1))
+    degrees = rows.degrees()
+    lengths = (
+        (1.25 ** (degrees.clamp(min=1).double().log() / 0.2231435).ceil()).ceil().long().maximum(degrees)
+    )
+    for length in lengths.unique().tolist():
+        bucket = (lengths == length).nonzero()[:, 0]
+        places = torch.arange(length, device=device, dtype=torch.int32)
+        for tile in tiles(len(bucket), 64 * length * width, device):
+            chosen = bucket[tile]
+            entries = (rows.offsets[chosen, None] + places).clamp_(max=rows.n_entries - 1)
+            columns = rows.columns[entries].masked_fill_(places >= degrees[chosen, None], len(features))
+            gathered = padded.index_select(0, columns.flatten()).view(len(chosen), length, width)
+            grams[chosen] = gathered.mT @ gathered
+    return grams
+
+
+def solve(precision: Tensor, rhs: Tensor) -> Tensor:
+    """`precision^-1 rhs` for a batch of positive definite (width, width) matrices. Overwrites `precision`."""
+    return solve_and_draw(precision, rhs, torch.zeros_like(rhs))[0]
+
+
+def solve_and_draw(precision: Tensor, rhs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean of Normal(precision^-1 rhs, precision^-1), and the draw that standard normal `noise` gives.
+
+    Overwrites `precision`.
+    """
+    if kernels.run_on(rhs) and rhs.shape[1] <= kernels.MAX_WIDTH:
+        from recmodels.ops.kernels import cholesky
+
+        return cholesky.solve_and_draw(precision, rhs, noise, JITTER)
+    precision.diagonal(dim1=1, dim2=2).mul_(1 + JITTER)
+    lower = torch.linalg.cholesky_ex(precision.mT).L  # LAPACK's column order saves a transposing copy
+    halfway = torch.linalg.solve_triangular(lower, rhs[..., None], upper=False)[..., 0]
+    both = torch.stack([halfway, halfway + noise], dim=1).mT
+    mean, draw = torch.linalg.solve_triangular(lower.mT, both, upper=True).unbind(2)
+    return mean, draw

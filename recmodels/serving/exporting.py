@@ -1,0 +1,84 @@
+"""What a model learned, as tables that other tools read as they are."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Literal, get_args
+
+import numpy as np
+
+from recmodels.atomic import replacing
+from recmodels.data.preparation import Catalogue
+from recmodels.data.writing import write_table
+from recmodels.errors import unknown_name
+from recmodels.models.base import Table
+from recmodels.serving.frames import table_frame, vocabulary_of
+from recmodels.serving.saving import tensor_bytes
+from recmodels.serving.scorer import MIN_EXPOSURE, RATING_NOISE, Scorer
+
+Format = Literal["parquet", "npz", "safetensors", "csv"]
+
+
+def tables(scorer: Scorer, catalogue: Catalogue) -> dict[str, Table]:
+    found = scorer.model.tables(catalogue.scale)
+    if scorer.exposure is not None:
+        found |= {
+            f"exposure_{name}": table for name, table in scorer.exposure.tables(catalogue.scale).items()
+        }
+    return found
+
+
+def export(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path, format: Format) -> None:
+    if format not in get_args(Format):
+        raise unknown_name("export format", format, get_args(Format))
+    files = {f"{table_name}.{format}": table for table_name, table in tables(scorer, catalogue).items()}
+    description = _description(name, scorer, catalogue) | {
+        "files": {file: list(table) for file, table in files.items()}
+    }
+    # No file takes its place until all are written, and export.json goes last.
+    with ExitStack() as drafts:
+        draft = drafts.enter_context(replacing(folder / "export.json"))
+        draft.write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
+        for file_name, table in files.items():
+            _write(table, catalogue, drafts.enter_context(replacing(folder / file_name)))
+
+
+def _description(name: str, scorer: Scorer, catalogue: Catalogue) -> dict[str, object]:
+    scale = catalogue.scale
+    description: dict[str, object] = {
+        "model": name,
+        "global_mean": scale.mean,
+        "formula": scorer.model.formula,
+    }
+    if scorer.model.scores_ratings:
+        description |= {"rating_std": scale.std, "rating_low": scale.low, "rating_high": scale.high}
+    if scorer.exposure is not None:
+        description |= {
+            "exposure_formula": f"in the exposure_ tables: {scorer.exposure.formula}",
+            "relevance_formula": "max(exposure, min_exposure) * normal_cdf((score - global_mean) / rating_noise)",
+            "min_exposure": MIN_EXPOSURE,
+            "rating_noise": RATING_NOISE * scale.std,
+        }
+    return description
+
+
+def _write(table: Table, catalogue: Catalogue, path: Path) -> None:
+    if path.suffix in (".parquet", ".csv"):
+        write_table(table_frame(table, catalogue), path)
+        return
+    # The array formats keep each matrix whole.
+    ids = {
+        name: known.take(values)
+        for name, values in table.items()
+        if (known := vocabulary_of(name, catalogue))
+    }
+    numbers = {name: values for name, values in table.items() if name not in ids}
+    if path.suffix == ".npz":
+        arrays = {
+            name: column.astype(str) if column.dtype == object else column for name, column in ids.items()
+        }
+        np.savez(path, **arrays, **{name: values.cpu().numpy() for name, values in numbers.items()})  # type: ignore[arg-type]
+    else:
+        path.write_bytes(
+            tensor_bytes(numbers, {name: json.dumps(column.tolist()) for name, column in ids.items()})
+        )

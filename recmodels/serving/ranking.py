@@ -1,0 +1,103 @@
+"""Top-N lists in indices, for users, histories and groups, a tile at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from recmodels.data.ids import UNKNOWN
+from recmodels.errors import require
+from recmodels.ops.sparse import SparseRows, offsets_of
+from recmodels.ops.tiles import tiles
+from recmodels.ops.top_k import NONE, ban, top_k
+from recmodels.serving.scorer import RankBy, Scorer, Signals
+from recmodels.serving.strategies import GroupScores, Strategy
+
+
+@dataclass(frozen=True)
+class Lists:
+    """One list per row, best first. A row with too few candidates ends in `NONE` items."""
+
+    scores: Tensor
+    items: Tensor
+
+
+@dataclass(frozen=True)
+class Ranker:
+    scorer: Scorer
+    k: int
+    rank_by: RankBy
+    seen: Sequence[SparseRows]  # users x items: never recommended
+    allowed: Tensor | None = None  # a mask over items
+
+    def __post_init__(self) -> None:
+        require(self.k >= 1, f"k must be at least 1, not {self.k}.")
+
+    def for_users(self, users: Tensor) -> Lists:
+        def scores(tile: slice) -> Tensor:
+            return self._ban_seen(self.scorer.signals(users[tile], self.rank_by).order(), users[tile])
+
+        return self._lists(len(users), scores)
+
+    def for_histories(self, histories: SparseRows, users: Tensor) -> Lists:
+        """`users` says whose each history is, or `UNKNOWN`; what they saw in training is left out as well."""
+
+        def scores(tile: slice) -> Tensor:
+            order = self.scorer.history_signals(histories[tile], self.rank_by).order()
+            return self._ban_seen(ban(order, histories[tile]), users[tile])
+
+        return self._lists(len(users), scores)
+
+    def for_groups(self, groups: Tensor, members: Tensor, strategy: Strategy) -> Lists:
+        """One list for each of the groups 0, 1, ...; `groups` and `members` have an entry per membership."""
+        scorer = self.scorer
+
+        def scores(tile: slice) -> Tensor:
+            inside = (groups >= tile.start) & (groups < tile.stop)
+            places, users = groups[inside] - tile.start, members[inside]
+            shape = (tile.stop - tile.start, scorer.n_items, scorer.device)
+            ratings, exposure = GroupScores(strategy, *shape), GroupScores("average", *shape)
+            vetoes = GroupScores("least_misery", *shape)
+            for part in tiles(len(users), scorer.bytes_per_user, scorer.device):
+                signals = scorer.signals(users[part], self.rank_by)
+                ratings.add(places[part], signals.scores)
+                if signals.exposure is not None:
+                    exposure.add(places[part], signals.exposure)
+                vetoes.add(places[part], self._ban_seen(torch.zeros_like(signals.scores), users[part]))
+            combined = Signals(ratings.result(), None if signals.exposure is None else exposure.result())
+            return combined.order() + vetoes.result()
+
+        return self._lists(int(groups.max()) + 1, scores)
+
+    def contributors(self, history: SparseRows, items: Tensor, count: int) -> Tensor:
+        """For each of `items`, the `count` items of a one-row history without which its score falls most."""
+        scorer, length = self.scorer, history.n_entries
+        whole = scorer.history_signals(history, self.rank_by).order()[:, items]
+        losses = []
+        for tile in tiles(length, scorer.bytes_per_user + 32 * length, scorer.device):
+            everything = torch.arange(length, device=scorer.device)
+            kept = everything[tile, None] != everything
+            entries = kept.nonzero()[:, 1]
+            variants = SparseRows(
+                offsets_of(kept.sum(1)), history.columns[entries], history.values[entries], scorer.n_items
+            )
+            losses.append(whole - scorer.history_signals(variants, self.rank_by).order()[:, items])
+        largest, entries = torch.cat(losses).T.topk(min(count, length), dim=1)
+        return history.columns[entries].masked_fill(largest <= 0, NONE)
+
+    def _ban_seen(self, scores: Tensor, users: Tensor) -> Tensor:
+        places = (users != UNKNOWN).nonzero()[:, 0]
+        for matrix in self.seen:
+            rows = matrix[users[places]]
+            scores[places[rows.entry_rows()], rows.columns] = -torch.inf
+        return scores
+
+    def _lists(self, n_lists: int, score_tile: Callable[[slice], Tensor]) -> Lists:
+        parts = []
+        for tile in tiles(n_lists, self.scorer.bytes_per_user, self.scorer.device):
+            scores = score_tile(tile)
+            if self.allowed is not None:
+                scores.masked_fill_(~self.allowed, -torch.inf)
+            parts.append(top_k(scores, self.k))
+        return Lists(*(torch.cat(column) for column in zip(*parts, strict=True)))

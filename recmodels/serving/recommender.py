@@ -1,0 +1,262 @@
+"""A trained model as its user sees it: DataFrames in and out, in the user's own ids."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from recmodels.data.ids import UNKNOWN
+from recmodels.data.interactions import Interactions
+from recmodels.data.preparation import Catalogue
+from recmodels.data.reading import Source, read_pairs
+from recmodels.errors import UserError, require
+from recmodels.models.base import Model, Table
+from recmodels.ops.sparse import SparseRows
+from recmodels.ops.top_k import NONE, top_k
+from recmodels.serving import exporting, saving
+from recmodels.serving.frames import as_list, echoed, sources, table_frame
+from recmodels.serving.histories import read_histories
+from recmodels.serving.ranking import Lists, Ranker
+from recmodels.serving.scorer import RankBy, Scorer
+from recmodels.serving.strategies import Strategy
+
+log = logging.getLogger(__name__)
+Items = Iterable[Any] | None
+
+
+class Recommender:
+    """What `recmodels.fit` and `recmodels.load` return.
+
+    Every list leaves out what its user has already rated or clicked, is limited to `candidates` if given,
+    and leaves out `exclude`. A rating model ranks by relevance, which is exposure x P(liked), unless
+    `rank_by="rating"`. Unknown users and items get a fallback, marked in the `source` column.
+    """
+
+    def __init__(self, name: str, scorer: Scorer, catalogue: Catalogue) -> None:
+        self.name, self.scorer, self.catalogue = name, scorer, catalogue
+        self.to(scorer.device)
+
+    def __repr__(self) -> str:
+        return f"<Recommender {self.name}: {len(self.catalogue.users):,} users, {len(self.catalogue.items):,} items>"
+
+    @property
+    def model(self) -> Model:
+        return self.scorer.model
+
+    def to(self, device: torch.device | str) -> Self:
+        for module in self.scorer, self.catalogue.seen, self.catalogue.held_out:
+            module.to(device)
+        return self
+
+    def predict(self, pairs: Source, **reader_options: Any) -> pd.DataFrame:
+        """`user, item, score, source` for each row of `pairs`, and `std` where the model has one."""
+        table, catalogue, device = read_pairs(pairs, **reader_options), self.catalogue, self.scorer.device
+        users, items = self._find_users(table["user"]), catalogue.items.find(table["item"]).to(device)
+        times = (
+            torch.tensor(table["time"].to_numpy().astype(np.int64), device=device)
+            if "time" in table
+            else None
+        )
+        result = pd.DataFrame(
+            {
+                "user": echoed(table["user"], catalogue.users),
+                "item": echoed(table["item"], catalogue.items),
+                "score": self.in_user_units(self.scorer.score_pairs(users, items, times)).cpu().numpy(),
+                "source": sources(self.scorer.is_modelled(users, items)),
+            }
+        )
+        deviation = self.scorer.deviation(users, items)
+        if deviation is not None:
+            result["std"] = (deviation * catalogue.scale.std).cpu().numpy()
+        return (
+            result.set_axis(pairs.index)
+            if isinstance(pairs, pd.DataFrame) and len(pairs) == len(result)
+            else result
+        )
+
+    def recommend(
+        self,
+        users: Iterable[Any] | str | int | None = None,
+        k: int = 10,
+        *,
+        rank_by: RankBy = "relevance",
+        candidates: Items = None,
+        exclude: Items = None,
+        explain: int = 0,
+    ) -> pd.DataFrame:
+        """`user, item, score, rank, source` for the given users, or for all.
+
+        With `explain=n`, the columns `because_1`... name the n items of the user's history that count most.
+        """
+        catalogue, ranker = self.catalogue, self._ranker(k, rank_by, candidates, exclude)
+        names = catalogue.users.texts if users is None else as_list(users)
+        found = self._find_users(names)
+        modelled = self.scorer.is_trained(found)
+        if users is not None and not modelled.all():
+            log.warning(
+                "No training rows for %d of %d users: they get the fallback list.",
+                (~modelled).sum(),
+                len(found),
+            )
+        lists = ranker.for_users(found)
+        frame = self._frame(lists, rank_by, user=echoed(names, catalogue.users), source=sources(modelled))
+        if explain:
+            frame = frame.assign(
+                **self._reasons(ranker, catalogue.seen[found.clamp(min=0)], modelled, lists, explain)
+            )
+        return frame
+
+    def recommend_from_history(
+        self,
+        history: Source | Interactions,
+        k: int = 10,
+        *,
+        rank_by: RankBy = "relevance",
+        candidates: Items = None,
+        exclude: Items = None,
+        explain: int = 0,
+    ) -> pd.DataFrame:
+        """As `recommend`, for the users in a table of `item[, rating][, user]`, without retraining."""
+        names, histories = read_histories(history, self.catalogue, self.model.scores_ratings)
+        histories.to(self.scorer.device)
+        modelled = histories.degrees() > 0
+        if not modelled.all():
+            log.warning(
+                "No known item in %d of %d histories: they get the fallback list.",
+                (~modelled).sum(),
+                len(names),
+            )
+        ranker = self._ranker(k, rank_by, candidates, exclude)
+        lists = ranker.for_histories(histories, self._find_users(names))
+        frame = self._frame(
+            lists, rank_by, user=echoed(names, self.catalogue.users), source=sources(modelled)
+        )
+        return (
+            frame.assign(**self._reasons(ranker, histories, modelled, lists, explain)) if explain else frame
+        )
+
+    def recommend_group(
+        self,
+        members: Iterable[Any] | None = None,
+        k: int = 10,
+        *,
+        strategy: Strategy = "average",
+        rank_by: RankBy = "relevance",
+        candidates: Items = None,
+        exclude: Items = None,
+        include_seen: bool = False,
+    ) -> pd.DataFrame:
+        """`item, score, rank` for one group; or with no `members`, for each of `groups()`, led by `group`."""
+        ranker = self._ranker(k, rank_by, candidates, exclude)
+        ranker = replace(ranker, seen=()) if include_seen else ranker
+        if members is None:
+            table = self._memberships()
+            names, groups = table["group"].to(self.scorer.device).unique(return_inverse=True)
+            lists = ranker.for_groups(groups, table["user"].to(self.scorer.device), strategy)
+            return self._frame(lists, rank_by, group=names.cpu().numpy())
+        given = pd.unique(echoed(as_list(members), self.catalogue.users))
+        require(len(given), "A group needs at least one member.")
+        users = self._find_users(given)
+        strangers = given[~self.scorer.is_trained(users).cpu().numpy()]
+        if len(strangers):
+            log.warning(
+                "No training rows for %s: each counts as an average user.",
+                ", ".join(map(repr, strangers.tolist())),
+            )
+        return self._frame(ranker.for_groups(torch.zeros_like(users), users, strategy), rank_by)
+
+    def similar(self, item: Any, k: int = 10) -> pd.DataFrame:
+        """`item, score, rank` for the items most like `item`."""
+        require(k >= 1, f"k must be at least 1, not {k}.")
+        index = int(self.catalogue.items.find([item]))
+        require(index != UNKNOWN, f"The item {item!r} was not in training.")
+        for model in filter(None, (self.model, self.scorer.exposure)):
+            affinities = model.item_affinities(index)
+            if affinities is not None:
+                affinities[index] = -torch.inf
+                return self._frame(Lists(*top_k(affinities[None], k)))
+        raise UserError(f"{self.name} has no notion of similar items.")
+
+    def groups(self) -> pd.DataFrame:
+        """`group, user, ...`: every membership in the clusters or groups that the model found."""
+        return table_frame(self._memberships(), self.catalogue)
+
+    def factors(self) -> dict[str, pd.DataFrame]:
+        """The tables that `export` writes, by name."""
+        return {
+            name: table_frame(table, self.catalogue)
+            for name, table in exporting.tables(self.scorer, self.catalogue).items()
+        }
+
+    def export(self, folder: Path | str, format: exporting.Format = "parquet") -> None:
+        exporting.export(self.name, self.scorer, self.catalogue, Path(folder), format)
+
+    def save(self, folder: Path | str) -> None:
+        saving.save(self.name, self.scorer, self.catalogue, Path(folder))
+
+    def in_user_units(self, scores: Tensor) -> Tensor:
+        """Ratings on the user's scale and within it. Intensities stay as they are."""
+        scale = self.catalogue.scale
+        return (
+            scale.unstandardize(scores).clamp(scale.low, scale.high).float()
+            if self.model.scores_ratings
+            else scores
+        )
+
+    def _find_users(self, names: Iterable[Any]) -> Tensor:
+        return self.catalogue.users.find(names).to(self.scorer.device)
+
+    def _memberships(self) -> Table:
+        table = self.model.groups()
+        if table is None:
+            raise UserError(f"{self.name} finds no groups. dgd, kmeans_svdpp and wpa_fcm do.")
+        return table
+
+    def _ranker(self, k: int, rank_by: RankBy, candidates: Items, exclude: Items) -> Ranker:
+        def mask(items: Iterable[Any]) -> Tensor:
+            return torch.isin(torch.arange(self.scorer.n_items), self.catalogue.items.find(as_list(items)))
+
+        allowed = None
+        if candidates is not None or exclude is not None:
+            allowed = ~mask([] if exclude is None else exclude)
+            allowed = (allowed if candidates is None else allowed & mask(candidates)).to(self.scorer.device)
+        return Ranker(self.scorer, k, rank_by, (self.catalogue.seen, self.catalogue.held_out), allowed)
+
+    def _frame(self, lists: Lists, rank_by: RankBy | None = None, **labels: np.ndarray) -> pd.DataFrame:
+        """One row per listed item. Of the per-list `labels`, the first leads and the others follow `rank`."""
+        rows, places = (lists.items != NONE).nonzero().unbind(1)
+        items, scores = lists.items[rows, places], lists.scores[rows, places]
+        if rank_by == "rating" or (rank_by and self.scorer.exposure is None):
+            scores = self.in_user_units(scores)
+        frame = table_frame({"item": items, "score": scores, "rank": places + 1}, self.catalogue)
+        for position, (name, values) in enumerate(labels.items()):
+            frame.insert(frame.shape[1] if position else 0, name, values[rows.cpu().numpy()])
+        if self.catalogue.titles is not None:
+            frame["title"] = np.array(self.catalogue.titles, dtype=object)[items.cpu().numpy()]
+        return frame
+
+    def _reasons(
+        self, ranker: Ranker, histories: SparseRows, modelled: Tensor, lists: Lists, count: int
+    ) -> dict[str, Any]:
+        require(count > 0, f"explain must be a number of items, not {count}.")
+        reasons = torch.full((*lists.items.shape, count), NONE, device=self.scorer.device)
+        for row in modelled.nonzero()[:, 0].tolist():  # each user's history is a batch of its own
+            found = ranker.contributors(histories[row : row + 1], lists.items[row], count)
+            reasons[row, :, : found.shape[1]] = found
+        return {
+            f"because_{place + 1}": pd.Series(pd.array(self.catalogue.items.take(items))).mask(
+                (items == NONE).numpy()
+            )
+            for place, items in enumerate(reasons[lists.items != NONE].cpu().T)
+        }
+
+
+def load(folder: Path | str, device: torch.device | str = "cpu") -> Recommender:
+    """Open a saved model, or the model of a run folder."""
+    return Recommender(*saving.load(Path(folder))).to(device)

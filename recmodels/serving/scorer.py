@@ -1,0 +1,139 @@
+"""Scores for anyone and anything: the model where it was trained, and fallbacks elsewhere."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from recmodels.data.ids import UNKNOWN
+from recmodels.errors import UserError, require, unknown_name
+from recmodels.models.base import Model
+from recmodels.models.bias import Bias
+from recmodels.models.popular import Popular
+from recmodels.ops.sparse import SparseRows
+
+RankBy = Literal["relevance", "rating"]
+
+# P(liked) is the chance that a rating beats the mean, when it strays this far (standardized) from its prediction.
+RATING_NOISE = 0.8
+# Items with no evidence of exposure keep this much, so that they are still ordered by P(liked).
+MIN_EXPOSURE = 1e-6
+
+
+@dataclass(frozen=True)
+class Signals:
+    """What users' items are ranked from: the model's scores and, where that order is wanted, exposure."""
+
+    scores: Tensor
+    exposure: Tensor | None = None
+
+    def order(self) -> Tensor:
+        """People must first pick an item up, and then like it."""
+        if self.exposure is None:
+            return self.scores
+        liked = (self.scores * (-(0.5**0.5) / RATING_NOISE)).erfc_().mul_(0.5)
+        return liked.mul_(self.exposure.clamp(min=MIN_EXPOSURE))
+
+
+class Scorer(nn.Module):
+    """A model, with the small models that are trained beside it.
+
+    Indices may be `UNKNOWN`, or those of users who have no training row.
+    """
+
+    def __init__(self, model: Model, popular: Popular, bias: Bias | None, exposure: Model | None) -> None:
+        super().__init__()
+        self.model, self.popular, self.bias, self.exposure = model, popular, bias, exposure
+
+    def parts(self) -> dict[str, Model]:
+        return {role: part for role, part in self.named_children() if isinstance(part, Model)}
+
+    @property
+    def device(self) -> torch.device:
+        return self.popular.share.device
+
+    @property
+    def n_items(self) -> int:
+        return len(self.popular.share)
+
+    @property
+    def bytes_per_user(self) -> int:
+        """Of working memory, to rank every item."""
+        return 24 * self.n_items
+
+    def is_trained(self, users: Tensor) -> Tensor:
+        return (users != UNKNOWN) & (users < len(self.popular.activity))
+
+    def is_modelled(self, users: Tensor, items: Tensor) -> Tensor:
+        return self.is_trained(users) & (items != UNKNOWN)
+
+    def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
+        scores, known = self.fallback_pairs(users, items), self.is_modelled(users, items)
+        if known.any():
+            scores[known] = self.model.score_pairs(
+                users[known], items[known], None if times is None else times[known]
+            )
+        return scores
+
+    def fallback_pairs(self, users: Tensor, items: Tensor) -> Tensor:
+        """The mean plus whichever biases are known; or, for a model of intensities, the item's popularity."""
+        item_part = self._anyones_scores()[items] * (items != UNKNOWN)
+        if self.bias is None:
+            return item_part
+        trained = self.is_trained(users)
+        return item_part + self.bias.user_bias[users * trained] * trained
+
+    def deviation(self, users: Tensor, items: Tensor) -> Tensor | None:
+        """In standardized ratings, where 1 is the spread of all ratings: what a fallback is left with."""
+        known = self.is_modelled(users, items)
+        modelled = self.model.deviation(users[known], items[known])
+        return (
+            None
+            if modelled is None
+            else torch.ones(len(users), device=self.device).masked_scatter(known, modelled)
+        )
+
+    def signals(self, users: Tensor, rank_by: RankBy) -> Signals:
+        trained = self.is_trained(users)
+        return self._signals(trained, lambda model: model.score_users(users[trained]), rank_by)
+
+    def history_signals(self, histories: SparseRows, rank_by: RankBy) -> Signals:
+        informative = histories.degrees() > 0
+
+        def fold_in(model: Model) -> Tensor:
+            scores = model.score_histories(histories[informative.nonzero()[:, 0]])
+            if scores is None:
+                raise UserError(
+                    "This model cannot score a history without retraining. "
+                    "svdpp, the RBMs, the neighbourhood models, ease and ials can."
+                )
+            return scores
+
+        return self._signals(informative, fold_in, rank_by)
+
+    def _signals(self, known: Tensor, score_known: Callable[[Model], Tensor], rank_by: RankBy) -> Signals:
+        if rank_by not in get_args(RankBy):
+            raise unknown_name("order", rank_by, get_args(RankBy))
+        require(
+            rank_by != "rating" or self.model.scores_ratings,
+            "This model predicts no ratings, so it cannot rank by rating.",
+        )
+        n_known = int(known.sum())
+
+        def rows(model: Model, fallback: Tensor) -> Tensor:
+            if n_known == len(known) > 0:
+                return score_known(model)
+            scores = fallback.repeat(len(known), 1)
+            if n_known:
+                scores[known] = score_known(model)
+            return scores
+
+        scores = rows(self.model, self._anyones_scores())
+        if self.exposure is None or rank_by == "rating":
+            return Signals(scores)
+        return Signals(scores, rows(self.exposure, self.popular.share))
+
+    def _anyones_scores(self) -> Tensor:
+        return self.popular.share if self.bias is None else self.bias.item_bias

@@ -1,0 +1,90 @@
+"""What TensorBoard shows of a run."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
+
+from recmodels.data.writing import printable
+from recmodels.serving.recommender import Recommender
+from recmodels.training.charts import draw
+
+HISTOGRAMS_PER_STAGE = 10
+HISTOGRAM_VALUES = 100_000
+PROJECTED_ITEMS = 10_000  # the most popular; the projector runs in the browser
+
+
+class Board(Callback):
+    """Curves, throughput and histograms while training; then the finished model and its metrics."""
+
+    def __init__(self, folder: Path) -> None:
+        self.writer = SummaryWriter(str(folder), flush_secs=5, max_queue=1000)
+        self._stage_offsets: dict[str, int] = {}  # stages share the validation curves, one after another
+        self._validated_epochs = 0
+
+    def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
+        self._started = time.perf_counter()
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        epoch, seconds = module.epochs_done, time.perf_counter() - self._started
+        offset = self._stage_offsets.setdefault(module.key, self._validated_epochs)
+        for name, value in module.metrics.items():
+            if name.startswith("val/"):
+                self._validated_epochs = offset + epoch
+            self.writer.add_scalar(name, value, offset + epoch if name.startswith("val/") else epoch)
+        self.writer.add_scalar(f"ratings_per_second/{module.stage.name}", module.n_rows / seconds, epoch)
+        if epoch % max(1, module.stage.epochs // HISTOGRAMS_PER_STAGE) == 0:
+            for name, tensor in module.model.state_dict().items():
+                if tensor.ndim > 1:
+                    self._histogram(f"{module.stage.name}/{name}", tensor, epoch)
+
+    def show_model(self, recommender: Recommender) -> None:
+        model, catalogue = recommender.model, recommender.catalogue
+        for table_name, table in model.tables(catalogue.scale).items():
+            for name, column in table.items():
+                self._histogram(f"final/{table_name}.{name}", column, 0)
+        for name, chart in model.charts().items():
+            self.writer.add_figure(name, draw(name, chart), 0, close=False)
+        vectors = model.item_vectors()
+        if vectors is not None:
+            shown = recommender.scorer.popular.share.argsort(descending=True, stable=True)[
+                :PROJECTED_ITEMS
+            ].cpu()
+            titles, ids = catalogue.titles, catalogue.items.texts
+            labels = [
+                [printable((titles and titles[item]) or ids[item]), printable(ids[item])]
+                for item in shown.tolist()
+            ]
+            self.writer.add_embedding(
+                vectors.cpu()[shown], labels, tag="items", metadata_header=["title", "item"]
+            )
+
+    def show_result(self, settings: Mapping[str, Any], metrics: Mapping[str, float]) -> None:
+        shown = {
+            key: value if isinstance(value, int | float) else printable(value)
+            for key, value in settings.items()
+            if value is not None
+        }
+        # `add_hparams` would start a second run. Leaving out its list of columns lets TensorBoard take them
+        # from all runs together, so that different models line up.
+        _, start, end = hparams(shown, dict(metrics))
+        for summary in start, end:
+            self.writer.file_writer.add_summary(summary)  # type: ignore[union-attr]
+        for name, value in metrics.items():
+            self.writer.add_scalar(name, value, 0)
+
+    def close(self) -> None:
+        self.writer.close()
+
+    def _histogram(self, tag: str, tensor: Tensor, step: int) -> None:
+        if tensor.is_floating_point():
+            values = tensor.flatten()[:: tensor.numel() // HISTOGRAM_VALUES + 1]
+            values = values[torch.isfinite(values)]
+            if len(values):
+                self.writer.add_histogram(tag, values, step, bins=48)  # type: ignore[arg-type]

@@ -1,0 +1,102 @@
+"""What happens between epochs: stopping, checkpoints and the progress bar."""
+
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from tqdm import tqdm
+
+from recmodels.atomic import replacing
+from recmodels.training.stage_module import StageModule
+
+
+class EpochEnd(Callback):
+    """Closes each epoch. It comes first among the callbacks, since Lightning calls them before the module."""
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        module.close_epoch()
+        trainer.should_stop |= module.stopped_early
+
+
+class Interruption(Callback):
+    """Lets Ctrl-C or SIGTERM finish the epoch, so that the state saved is whole. A second signal ends it now."""
+
+    def __init__(self) -> None:
+        self.requested = False
+        self._earlier: dict[int, Any] = {}
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._earlier = {
+                kind: signal.signal(kind, self._request) for kind in (signal.SIGINT, signal.SIGTERM)
+            }
+
+    def _request(self, kind: int, frame: FrameType | None) -> None:
+        if self.requested:
+            raise KeyboardInterrupt
+        self.requested = True
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        if module.agreed(self.requested):
+            self.requested = trainer.should_stop = True
+
+    def release(self) -> None:
+        for kind, handler in self._earlier.items():
+            signal.signal(kind, handler)
+
+
+class Checkpoint(Callback):
+    """Saves a stage by elapsed time, since an epoch may take a millisecond or a minute, and when it ends."""
+
+    def __init__(self, path: Path, every_seconds: float) -> None:
+        self.path, self.every_seconds = path, every_seconds
+        self._saved_at = time.monotonic()
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        """Later stages were built on this one as it stood, so its going on outdates their checkpoints."""
+        role, number = self.path.stem.split("-")
+        for path in self.path.parent.glob(f"{role}-*.ckpt"):
+            if int(path.stem.split("-")[1]) > int(number):
+                path.unlink()
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        if time.monotonic() - self._saved_at >= self.every_seconds:
+            self._save(module)
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        self._save(module)
+
+    def _save(self, module: StageModule) -> None:
+        with replacing(self.path) as draft, draft.open("wb") as file:
+            torch.save(module.snapshot(), file)
+        self._saved_at = time.monotonic()
+
+
+class Progress(Callback):
+    """One bar per stage, on standard error."""
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._bar = tqdm(
+            desc=module.key,
+            initial=module.epochs_done,
+            total=module.epochs_done + trainer.max_epochs,
+            unit="epoch",
+            file=sys.stderr,
+            mininterval=0.1 if sys.stderr.isatty() else 10,
+        )
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        shown = {name.removeprefix(f"{module.stage.name}/"): value for name, value in module.metrics.items()}
+        self._bar.set_postfix(
+            {name: f"{value:.4g}" for name, value in list(shown.items())[:3]}, refresh=False
+        )
+        self._bar.update()
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        self._bar.close()

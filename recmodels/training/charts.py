@@ -1,0 +1,23 @@
+"""A model's charts as matplotlib figures."""
+
+from matplotlib.figure import Figure
+
+from recmodels.models.base import Chart
+
+
+def draw(title: str, chart: Chart) -> Figure:
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes, values = figure.subplots(), chart.values.cpu().numpy()
+    match chart.kind:
+        case "bars":
+            axes.bar(range(len(values)), values)
+        case "lines":
+            axes.plot(values.T, marker=".")
+        case "points":
+            axes.scatter(*values.T, s=8, color="tab:gray")
+            if chart.marked is not None:
+                axes.scatter(*values[chart.marked.cpu().numpy()].T, s=40, color="tab:red")
+        case "image":
+            figure.colorbar(axes.imshow(values, aspect="auto", interpolation="nearest"))
+    axes.set(title=title, xlabel=chart.x_label, ylabel=chart.y_label)
+    return figure

@@ -1,0 +1,125 @@
+"""A run's folder: who may write in it, and what a resumed run must share with the first."""
+
+import hashlib
+import itertools
+import json
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from filelock import FileLock, Timeout
+
+from recmodels.atomic import replacing
+from recmodels.data.interactions import Interactions
+from recmodels.errors import UserError, require
+
+MODEL, METRICS, CONFIG, CHECKPOINTS, EVENTS = (
+    "model",
+    "metrics.json",
+    "config.yaml",
+    "checkpoints",
+    "tensorboard",
+)
+_OWNER = ".recmodels-run"  # marks the folder as ours, and is locked while a run writes in it
+_IDENTITY = "run.json"
+
+
+def new_folder(parent: Path, name: str) -> Path:
+    """A folder that did not exist, even for runs started in the same second."""
+    parent.mkdir(parents=True, exist_ok=True)
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in itertools.count(1):
+        folder = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return folder
+
+
+@contextmanager
+def claimed(folder: Path, *, resume: bool, overwrite: bool) -> Iterator[None]:
+    """Hold `folder` for one run. An overwritten run's model and metrics stay until their successors are whole."""
+    require(not (resume and overwrite), "Set resume=true or overwrite=true, not both.")
+    require(folder.is_dir() or not folder.exists(), f"output_dir {folder} is a file.")
+    if not (folder / _OWNER).exists():
+        for name in MODEL, METRICS, CONFIG, CHECKPOINTS, EVENTS:
+            require(
+                not (folder / name).exists(), f"{folder / name} is not from a run. Choose another output_dir."
+            )
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _OWNER).touch()
+    lock = FileLock(folder / f"{_OWNER}.lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another run is writing in {folder}. Choose another output_dir.") from None
+    try:
+        is_finished = (folder / METRICS).exists()
+        if not (resume or overwrite):
+            require(
+                not is_finished,
+                f"{folder} holds a finished run. Choose another output_dir, or set overwrite=true.",
+            )
+            require(
+                not any(folder.glob(f"{CHECKPOINTS}/**/*.ckpt")),
+                f"{folder} holds an unfinished run. Set resume=true to go on with it, or overwrite=true.",
+            )
+        if resume:
+            require(
+                not is_finished or (folder / CHECKPOINTS / _IDENTITY).exists(),
+                f"{folder} holds a finished run with no checkpoints. Choose another output_dir, or set overwrite=true.",
+            )
+        else:
+            shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+            shutil.rmtree(folder / EVENTS, ignore_errors=True)
+        for leftover in [*folder.glob(".partial-*"), *folder.glob(f"{CHECKPOINTS}/**/.partial-*")]:
+            shutil.rmtree(leftover)
+        yield
+    finally:
+        lock.release()
+
+
+def check_identity(folder: Path, identity: Mapping[str, Any]) -> None:
+    """Record what shapes this run's result; or, if the folder has such a record, refuse any difference."""
+    path = folder / CHECKPOINTS / _IDENTITY
+    if not path.exists():
+        write_text(path, json.dumps(identity, indent=2))
+        return
+    earlier, changes = json.loads(path.read_bytes()), []
+    for key in sorted(earlier.keys() | identity.keys()):
+        before, now = earlier.get(key), identity.get(key)
+        if before != now:
+            changes.append(
+                f"{key} has changed" if key.startswith("the data") else f"{key} was {before} and is now {now}"
+            )
+    require(not changes, f"Cannot resume {folder}: {'; '.join(changes)}. Restore that, or start a new run.")
+
+
+def data_digests(data: Interactions, test: Interactions | None) -> dict[str, str]:
+    """By content, so that a file may be moved or saved in another form."""
+    tables = {
+        "data.path": data.to_frame(),
+        "data.test_path": test and test.to_frame(),
+        "data.tags_path": data.tags,
+        "data.genome_path": data.genome,
+        "data.trust_path": data.trust,
+        "data.events_path": data.browsed,
+    }
+    return {
+        f"the data in {key}": hashlib.sha256(
+            pd.util.hash_pandas_object(table, index=False).to_numpy()
+        ).hexdigest()
+        for key, table in tables.items()
+        if table is not None
+    }
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text.rstrip("\n") + "\n", encoding="utf-8")

@@ -1,0 +1,63 @@
+import copy
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from torch.utils._pytree import tree_map_only
+
+from recmodels.ops import kernels
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers fill the cores already.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def with_kernels(monkeypatch):
+    """Calls a function with its tensors on the kernels' path: on the GPU, or else in Triton's interpreter."""
+    pytest.importorskip("triton")
+
+    def call(function, *arguments):
+        if torch.cuda.is_available():
+            on_gpu = [copy.deepcopy(part).to("cuda") if hasattr(part, "to") else part for part in arguments]
+            return tree_map_only(torch.Tensor, torch.Tensor.cpu, function(*on_gpu))
+        with monkeypatch.context() as patch:
+            patch.setattr(kernels, "run_on", lambda tensor: True)
+            return function(*arguments)
+
+    return call
+
+
+def folder_from(variable, content):
+    if not os.environ.get(variable):
+        pytest.skip(f"set {variable} to the folder that holds {content}")
+    return Path(os.environ[variable])
+
+
+@pytest.fixture(scope="session")
+def ml100k():
+    return folder_from("RECMODELS_ML100K", "MovieLens 100K's u1.base, u1.test and so on")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    return folder_from("RECMODELS_DATA", "filmtrust/, lastfm/, ml-latest-small/, movietweetings/ and shapes/")

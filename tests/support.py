@@ -1,0 +1,65 @@
+"""Small builders that many tests use."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pandas as pd
+import torch
+
+import recmodels
+from recmodels.data.indexed import Rows, TrainingData
+from recmodels.data.preparation import folds
+from recmodels.ops.sparse import SparseRows
+
+
+def training_data(users, items, ratings=None, times=None, **side_data):
+    """TrainingData straight from indices, with the ratings taken as already standardized."""
+    users, items = torch.as_tensor(users), torch.as_tensor(items)
+    ratings = None if ratings is None else torch.as_tensor(ratings, dtype=torch.float32)
+    rows = Rows(users, items, ratings, None if times is None else torch.as_tensor(times))
+    n_users, n_items = int(users.max()) + 1, int(items.max()) + 1
+    rows = rows[rows.pair_keys(n_items).argsort()]
+    return TrainingData(n_users, n_items, rows, rows, **side_data)
+
+
+def prepared(data):
+    """The TrainingData of every row of a DataFrame or Interactions."""
+    return next(folds(recmodels.read(data) if isinstance(data, pd.DataFrame) else data)).training
+
+
+def ragged_matrix(n_rows, n_columns, seed=0):
+    """Rows that run from empty to full."""
+    generator = torch.Generator().manual_seed(seed)
+    density = torch.linspace(0, 1, n_rows)[torch.randperm(n_rows, generator=generator)] ** 2
+    rows, columns = (torch.rand(n_rows, n_columns, generator=generator) < density[:, None]).nonzero().T
+    return SparseRows.from_pairs(
+        rows, columns, torch.randn(len(rows), generator=generator), (n_rows, n_columns)
+    )
+
+
+_COMPILE = """
+import importlib, json, sys, triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+for path, types, constants, warps in json.loads(sys.argv[1]):
+    module, name = path.split(":")
+    kernel = getattr(importlib.import_module(f"recmodels.ops.kernels.{module}"), name)
+    signature = {arg: "constexpr" if arg in constants else types.get(arg, "*fp32") for arg in kernel.arg_names}
+    source = ASTSource(kernel, signature, constants)
+    assert triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": warps}).asm["cubin"]
+"""
+
+
+def compile_for_sm90(*kernels):
+    """Each is ("module:kernel", types of the arguments that are not *fp32, constants, warps).
+
+    It takes a process of its own, since this one may have imported Triton as an interpreter.
+    """
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, "-c", _COMPILE, json.dumps(kernels)], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]

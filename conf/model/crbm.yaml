@@ -1,0 +1,5 @@
+# Softmax visible units, conditioned on what was rated.
+name: crbm
+family: rbm
+visible: softmax
+hidden: 32

@@ -1,0 +1,3 @@
+# Real visible units, conditioned on what was rated.
+name: r_crbm
+family: rbm

@@ -1,0 +1,6 @@
+# Softmax visible units.
+name: rbm
+family: rbm
+visible: softmax
+condition: none
+hidden: 32

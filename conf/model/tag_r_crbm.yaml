@@ -1,0 +1,5 @@
+# r_crbm_c, with pseudo-ratings from tags.
+name: tag_r_crbm
+family: rbm
+condition: rated_and_tagged
+pseudo_ratings: calibrated

@@ -1,0 +1,1 @@
+"""Restricted Boltzmann machines for ratings, with tags and trust."""

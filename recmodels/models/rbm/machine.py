@@ -1,0 +1,129 @@
+"""One restricted Boltzmann machine, and its contrastive divergence."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from recmodels.models.rbm.cases import Cases
+from recmodels.models.rbm.units import Units
+from recmodels.ops.least_squares import normal_equations, solve
+from recmodels.ops.state import learned
+
+PARAMETERS = ("weights", "flag_weights", "visible_bias", "hidden_bias")
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of a batch that this process works on.
+
+    Every process draws the whole batch's random numbers and keeps its part of them. So their generators stay
+    in step, and any number of processes runs the same chains.
+    """
+
+    cases: slice
+    n_cases: int
+    entries: slice
+    n_entries: int
+
+
+class Machine(nn.Module):
+    """With x = v - E[v | baseline], f = coupling * (h - centre) and flags c, over a case's observed units:
+
+    P(h_j = 1 | v, c) = sigmoid(b_j + coupling * sum_i x_i W_ij + sum_i c_i D_ij)
+    input to v_i      = resting input + a_i + sum_j W_ij f_j
+    """
+
+    def __init__(self, centre: float) -> None:
+        super().__init__()
+        self.centre = centre
+        self.weights = learned()  # W: (channels, units, hidden)
+        self.flag_weights = learned()  # D: (kinds of flag, units, hidden)
+        self.visible_bias = learned()  # a: (channels, units)
+        self.hidden_bias = learned()  # b
+        self.features = learned()  # the mean of f for each training case
+
+    def infer(self, cases: Cases, units: Units) -> Tensor:
+        """The mean of f for each case."""
+        hidden = self._hidden_means(cases, self._conditioned_bias(cases), _surprise(cases, units))
+        return self._features(cases, hidden)
+
+    def case_vectors(self, features: Tensor) -> Tensor:
+        """[f, 1], with a channel axis. Its product with `unit_vectors` is a + W f."""
+        return pad(features, (0, 1), value=1.0)[None]
+
+    def unit_vectors(self, chosen: Tensor | slice) -> Tensor:
+        """[W, a]: (channels, chosen, hidden + 1)."""
+        return torch.cat([self.weights[:, chosen], self.visible_bias[:, chosen, None]], dim=2)
+
+    def fit_units(self, ratings: Cases, units: Units, weight_decay: float) -> Tensor:
+        """The `unit_vectors` of new units, from rows of their ratings in the training cases.
+
+        One Newton step from 0 with the features held fixed: for real units, a ridge regression.
+        """
+        prior = weight_decay * torch.eye(self.features.shape[1], device=self.features.device)
+        channels = []
+        for states in _surprise(ratings, units):
+            equations = normal_equations(ratings.cells.matrix.with_values(states), self.features)
+            channels.append(torch.cat([solve(gram.add_(prior), rhs) for _, gram, rhs in equations]))
+        return (
+            pad(torch.stack(channels), (0, 1)) * units.channels
+        )  # a level's curvature is about 1 / channels
+
+    def contrastive_divergence(
+        self, cases: Cases, units: Units, steps: int, share: Share
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """CD-`steps`: <.>_T - <.>_data for each parameter, which is the gradient of a loss to lower.
+
+        Also the sums of the first reconstruction's squared errors and of the hidden units' activity.
+        """
+        cells, bias = cases.cells, self._conditioned_bias(cases)
+        resting_input = units.resting_input(cases.baseline)
+        resting = units.mean(resting_input)
+        fixed_input = resting_input + torch.stack(
+            [channel.index_select(0, cells.matrix.columns) for channel in self.visible_bias]
+        )
+
+        data = units.encode(cases.ratings) - resting
+        hidden = data_hidden = self._hidden_means(cases, bias, data)
+        for step in range(steps):
+            chance = torch.rand(share.n_cases, hidden.shape[1], dtype=hidden.dtype, device=hidden.device)
+            drawn = self._features(cases, (chance[share.cases] < hidden).to(hidden.dtype))
+            means = units.mean(fixed_input + torch.stack([cells.dots(drawn, w) for w in self.weights]))
+            if step == 0:
+                error = (units.decode(means) - cases.ratings).square().sum()
+            noise = units.noise(share.n_entries, means)[share.entries]
+            states = units.sample(means, noise) - resting
+            hidden = self._hidden_means(cases, bias, states)
+
+        features, data_features = self._features(cases, hidden), self._features(cases, data_hidden)
+        change = hidden - data_hidden
+        gradients = {name: torch.empty_like(getattr(self, name)) for name in PARAMETERS}
+        for channel, (after, before) in enumerate(zip(states, data, strict=True)):
+            positive = cells.transposed_times(before, data_features)
+            torch.sub(cells.transposed_times(after, features), positive, out=gradients["weights"][channel])
+            gradients["visible_bias"][channel] = cells.column_sums(after - before)
+        for kind, flags in enumerate(cases.flags):
+            gradients["flag_weights"][kind] = flags.cells.transposed_times(flags.ones(), flags.scale * change)
+        gradients["hidden_bias"] = change.sum(dim=0)
+        return gradients, torch.stack([error, data_hidden.sum()])
+
+    def _conditioned_bias(self, cases: Cases) -> Tensor:
+        bias = self.hidden_bias
+        for flags, weights in zip(cases.flags, self.flag_weights, strict=False):  # a history has no tags
+            bias = torch.addcmul(bias, flags.scale, flags.cells.times(flags.ones(), weights))
+        return bias
+
+    def _hidden_means(self, cases: Cases, bias: Tensor, states: Tensor) -> Tensor:
+        for channel, weights in zip(states, self.weights, strict=True):
+            bias = torch.addcmul(bias, cases.coupling, cases.cells.times(channel, weights))
+        return bias.sigmoid_()
+
+    def _features(self, cases: Cases, hidden: Tensor) -> Tensor:
+        return (hidden - self.centre).mul_(cases.coupling)
+
+
+def _surprise(cases: Cases, units: Units) -> Tensor:
+    """x: how each observed state differs from what the baseline expects."""
+    return units.encode(cases.ratings) - units.mean(units.resting_input(cases.baseline))

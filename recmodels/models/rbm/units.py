@@ -1,0 +1,136 @@
+"""The two kinds of visible unit.
+
+A unit's state has a leading axis of channels: one for a real unit, one per rating level for a softmax unit.
+"""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+from recmodels.errors import require
+from recmodels.ops.state import learned
+
+MOST_LEVELS = 25
+
+# A unit's noise is set a little above what the baseline leaves unexplained, which keeps the chain stable.
+_HEADROOM = 1.15
+_LEAST_SPREAD = 0.1
+
+
+class Units(nn.Module, ABC):
+    def __init__(self) -> None:
+        super().__init__()
+        self.spread = learned()
+
+    @property
+    def channels(self) -> int:
+        return 1
+
+    def fit(self, ratings: Tensor, baseline: Tensor) -> None:
+        self.spread = (ratings - baseline).square().mean().sqrt().clamp(min=_LEAST_SPREAD)
+
+    @abstractmethod
+    def encode(self, ratings: Tensor) -> Tensor:
+        """The states that stand for these ratings."""
+
+    @abstractmethod
+    def decode(self, means: Tensor) -> Tensor:
+        """The expected rating of units with these mean states."""
+
+    @abstractmethod
+    def resting_input(self, baseline: Tensor) -> Tensor:
+        """The input under which a unit predicts the baseline."""
+
+    @abstractmethod
+    def mean(self, inputs: Tensor) -> Tensor:
+        """The mean state, given a unit's whole input."""
+
+    @abstractmethod
+    def noise(self, count: int, like: Tensor) -> Tensor:
+        """The random numbers with which `sample` draws `count` units."""
+
+    @abstractmethod
+    def sample(self, means: Tensor, noise: Tensor) -> Tensor: ...
+
+
+class RealUnits(Units):
+    """v ~ Normal(input, 1), where v is the rating in units of the noise."""
+
+    def __init__(self, noisy: bool) -> None:
+        super().__init__()
+        self.noisy = noisy
+
+    def fit(self, ratings: Tensor, baseline: Tensor) -> None:
+        super().fit(ratings, baseline)
+        self.spread = self.spread * _HEADROOM
+
+    def encode(self, ratings: Tensor) -> Tensor:
+        return ratings[None] / self.spread
+
+    def decode(self, means: Tensor) -> Tensor:
+        return means[0] * self.spread
+
+    def resting_input(self, baseline: Tensor) -> Tensor:
+        return self.encode(baseline)
+
+    def mean(self, inputs: Tensor) -> Tensor:
+        return inputs
+
+    def noise(self, count: int, like: Tensor) -> Tensor:
+        return like.new_empty(count).normal_() if self.noisy else like.new_zeros(count)
+
+    def sample(self, means: Tensor, noise: Tensor) -> Tensor:
+        return means + noise
+
+
+class SoftmaxUnits(Units):
+    """P(v = level k) is proportional to exp(input_k), over the levels in the training data."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.levels = learned()
+        self.log_shares = learned()
+
+    @property
+    def channels(self) -> int:
+        return len(self.levels)
+
+    def fit(self, ratings: Tensor, baseline: Tensor) -> None:
+        levels, counts = ratings.unique(return_counts=True)
+        require(
+            len(levels) <= MOST_LEVELS,
+            f"Softmax units take at most {MOST_LEVELS} rating levels, and these ratings have {len(levels):,} "
+            "distinct values. For continuous ratings use model=r_crbm, or set model.visible=gaussian.",
+        )
+        super().fit(ratings, baseline)
+        self.levels, self.log_shares = levels, (counts / len(ratings)).log().to(levels.dtype)
+
+    def encode(self, ratings: Tensor) -> Tensor:
+        nearest = torch.bucketize(ratings, (self.levels[1:] + self.levels[:-1]) / 2)
+        return (torch.arange(self.channels, device=ratings.device)[:, None] == nearest).to(ratings.dtype)
+
+    def decode(self, means: Tensor) -> Tensor:
+        return torch.tensordot(self.levels, means, dims=1)
+
+    def resting_input(self, baseline: Tensor) -> Tensor:
+        intercepts, slopes = (part.view(-1, *[1] * baseline.dim()) for part in self.resting_line())
+        return torch.addcmul(intercepts, slopes, baseline)
+
+    def resting_line(self) -> tuple[Tensor, Tensor]:
+        """Each level's resting input as a line in the baseline.
+
+        It reweights the levels' shares by Normal(baseline, spread^2) over the ratings' own Normal(0, 1).
+        """
+        precision = self.spread**-2
+        return self.log_shares + self.levels.square() * (1 - precision) / 2, self.levels * precision
+
+    def mean(self, inputs: Tensor) -> Tensor:
+        return inputs.softmax(dim=0)
+
+    def noise(self, count: int, like: Tensor) -> Tensor:
+        return like.new_empty(count).uniform_()
+
+    def sample(self, means: Tensor, noise: Tensor) -> Tensor:
+        drawn = (means[:-1].cumsum(dim=0) < noise).sum(dim=0, keepdim=True)
+        return torch.zeros_like(means).scatter_(0, drawn, 1.0)

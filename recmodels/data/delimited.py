@@ -3,10 +3,11 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,6 +19,8 @@ from recmodels.data.table import Table
 from recmodels.errors import UserError
 
 LONGEST_LINE = 2**20  # bytes
+_REPEATING = pa.dictionary(pa.int32(), pa.string())  # far smaller than one string per row
+_INTEGERS = {"user": pa.uint32(), "item": pa.uint32(), "time": pa.int64()}
 
 
 def read_delimited(text: bytes, encoding: str, layout: Layout) -> Table:
@@ -39,7 +42,10 @@ def read_delimited(text: bytes, encoding: str, layout: Layout) -> Table:
     form = f"{encoding} text split at {SEPARATORS[separator]}"
     if head.title_lines:
         form += f", {head.title_lines} title line{'s' * (head.title_lines > 1)} skipped"
-    return Table(body.cells(positions), positions, header, form, body.locate, separator, encoding)
+    first = dict(enumerate(head.first_row))
+    integers = [role for role in _INTEGERS if first.get(positions.get(role, -1), "").isdigit()]
+    cells = body.cells(positions, integers if integers and not _has_leading_zero(rows, separator) else ())
+    return Table(cells, positions, header, form, body.locate, separator, encoding)
 
 
 @dataclass(frozen=True)
@@ -53,31 +59,36 @@ class _Body:
     width: int  # cells in each row
     named: int  # the cells after these must be blank
 
-    def cells(self, positions: dict[str, int]) -> dict[str, pd.Series]:
-        # Times are mostly distinct. Everything else repeats, and is far smaller as a dictionary.
-        repeating = pa.dictionary(pa.int32(), pa.string())
-        unnamed = {str(place): repeating for place in range(self.named, self.width)}
-        types = {
-            str(place): pa.string() if role == "time" else repeating for role, place in positions.items()
+    def cells(self, positions: dict[str, int], integers: Collection[str] = ()) -> dict[str, pd.Series]:
+        """The columns at `positions` as text, or faster, as integers if all the roles in `integers` are."""
+        unnamed = {str(place): _REPEATING for place in range(self.named, self.width)}
+        types = unnamed | {
+            str(place): _INTEGERS[role] if role in integers else pa.string() if role == "time" else _REPEATING
+            for role, place in positions.items()
         }
-        types |= unnamed
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(self.text),
-                pyarrow.csv.ReadOptions(column_names=list(map(str, range(self.width))), block_size=2**24),
+                pyarrow.csv.ReadOptions(
+                    column_names=list(map(str, range(self.width))), block_size=2**21 if integers else 2**24
+                ),
                 pyarrow.csv.ParseOptions(
                     delimiter=self.separator,
                     quote_char=self.quoted and '"',
                     newlines_in_values=self.quoted,
                     invalid_row_handler=lambda row: "error" if row.text.strip(BLANK) else "skip",
                 ),
-                pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types), check_utf8=False),
+                pyarrow.csv.ConvertOptions(
+                    column_types=types, include_columns=list(types), check_utf8=False, null_values=[""]
+                ),
             )
         except pa.ArrowInvalid as error:
+            if integers:
+                return self.cells(positions)
             raise self._ragged() from error
         if any(cell.strip() for place in unnamed for cell in table[place].unique().to_pylist()):
             raise self._ragged()
-        frame = table.to_pandas(types_mapper={pa.string(): pd.ArrowDtype(pa.string())}.get)
+        frame = table.to_pandas(types_mapper=lambda kind: None if kind == _REPEATING else pd.ArrowDtype(kind))
         return {role: frame[str(place)] for role, place in positions.items()}
 
     def locate(self, row: int) -> str:
@@ -123,15 +134,26 @@ def _require_short_lines(text: bytes) -> None:
         start = end + 1
 
 
+def _has_leading_zero(text: bytes | memoryview, separator: str) -> bool:
+    """Whether a cell may start like 007 or 0x1F, which as an integer would become another id."""
+    everything = np.frombuffer(text, dtype=np.uint8)
+    for start in range(0, len(everything), 2**17):  # pieces that stay in the cache
+        piece = everything[start : start + 2**17 + 2]
+        before, zero = piece[:-2], (piece[1:-1] == ord("0")) & (piece[2:] >= ord("0"))
+        if (zero & ((before <= ord(",")) | (before == ord(separator)))).any():
+            return True
+    return re.match(rb"0[0-9xX]", text) is not None
+
+
 def _tidied(text: memoryview, separator: str, quoted: bool) -> bytes | memoryview:
     """With a one-character separator, and no padding that would read as cells or hide an opening quote."""
     if separator == COLONS:
         return bytes(text).replace(b"::", COLONS.encode())
     if separator == " " and _matches(text, r"(?:^|[ \r\n]) | (?:[\r\n]|$)"):
         spare_spaces = r"(?<![^ \r\n]) +| +(?![^\r\n])"
-        return re.sub(f"({QUOTED_CELL})|{spare_spaces}".encode(), rb"\1", text)
+        return re.sub(f"({QUOTED_CELL})|{spare_spaces}".encode(), rb"\1", bytes(text))
     if quoted and _matches(text, f'(?:^|[{separator}\r\n]) +"'):
-        return re.sub(f"(?<![^{separator}\r\n]) *({QUOTED_CELL})".encode(), rb"\1", text)
+        return re.sub(f"(?<![^{separator}\r\n]) *({QUOTED_CELL})".encode(), rb"\1", bytes(text))
     return text
 
 

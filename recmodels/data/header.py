@@ -13,7 +13,7 @@ COLONS = "\x1f"  # stands in for "::", since parsers split at one character
 # In order of preference: a decimal comma or a space is more often part of a cell than a tab is.
 SEPARATORS = {"\t": "tabs", COLONS: "'::'", ";": "semicolons", ",": "commas", "|": "'|'", " ": "spaces"}
 BLANK = "".join(SEPARATORS) + ':"\r\n'  # all that an empty row may hold
-QUOTED_CELL = r'"(?:[^"]|"")*"'
+QUOTED_CELL = r'"[^"]*(?:""[^"]*)*"'
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def _find_header(lines: dict[int, str], layout: Layout) -> int | None:
     """The first line that names the required columns and is split like the line under it."""
     for (start, line), (_, below) in pairwise([*lines.items(), (-1, "")]):
         separator = _separator([line])
-        if separator is None or (below and len(_split(below, separator)) == 1):
+        if separator is None or (below and '"' not in below and len(_split(below, separator)) == 1):
             continue
         if layout.is_header(header := _split(line, separator)):
             _require_no_data({number: lines[number] for number in lines if number < start}, separator, header)

@@ -110,23 +110,22 @@ def _checked_scale(scale: Sequence[float] | None) -> tuple[float, float] | None:
 
 
 def _indexed(frame: pd.DataFrame, scale: tuple[float, float] | None) -> Interactions:
-    (users, user), (items, item) = _numbered(frame["user"].array), _numbered(frame["item"].array)
+    users, items = frame["user"].array, frame["item"].array
+    user, item = (torch.from_numpy(ids.codes.astype(np.int64)) for ids in (users, items))
     ratings = _uncopied(frame["rating"], np.float32) if "rating" in frame else None
     times = _uncopied(frame["time"], np.int64) if "time" in frame else None
-    return Interactions(users, items, Rows(user, item, ratings, times), scale)
+    return Interactions(
+        Ids(users.categories.tolist()),
+        Ids(items.categories.tolist()),
+        Rows(user, item, ratings, times),
+        scale,
+    )
 
 
 def _uncopied(column: pd.Series, dtype: type) -> torch.Tensor:
     values = column.to_numpy().view(dtype)
     values.flags.writeable = True  # the frame is ours, and is about to go
     return torch.from_numpy(values)
-
-
-def _numbered(column: pd.Categorical) -> tuple[Ids, torch.Tensor]:
-    """The ids that still have a row, and each row's index among them."""
-    codes = column.codes.astype(np.int64)
-    used = np.bincount(codes, minlength=len(column.categories)) > 0
-    return Ids(column.categories[used]), torch.from_numpy(codes if used.all() else (used.cumsum() - 1)[codes])
 
 
 def _summary(data: Interactions) -> list[str]:

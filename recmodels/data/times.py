@@ -32,8 +32,13 @@ def parse_times(table: Table, time_format: str | None) -> tuple[np.ndarray, str]
     if column.dtype.kind == "M":
         return _in_utc(pd.to_datetime(column, utc=True)), "dates"
     by_pattern = time_format is not None and time_format not in _UNITS
-    if not by_pattern and (whole := _integers(column)) is not None:
-        return _from_numbers(table, whole, time_format)
+    if column.dtype.kind in "iuf" and not by_pattern:
+        exact = column.dtype.kind == "i" and not column.hasnans
+        numbers = column.to_numpy(np.int64) if exact else column.to_numpy(np.float64, na_value=np.nan)
+        return _from_numbers(table, numbers, time_format)
+    if time_format is None and table.separator:
+        with suppress(pa.ArrowInvalid):  # plain ISO times need no Python object each
+            return pa.array(column).cast(pa.timestamp("us")).to_numpy(zero_copy_only=False).copy(), "ISO 8601"
 
     codes, cells = distinct_cells(table, "time")
     texts = pd.Series([str(cell).removesuffix(".0") for cell in cells.tolist()], dtype=object).str.strip()
@@ -45,15 +50,6 @@ def parse_times(table: Table, time_format: str | None) -> tuple[np.ndarray, str]
         table.refuse("time", by_row(rounded, codes, False), problem)
         return _from_numbers(table, by_row(numbers.to_numpy(dtype=float), codes, np.nan), time_format)
     return _from_texts(table, texts, codes, time_format)
-
-
-def _integers(column: pd.Series) -> np.ndarray | None:
-    """The usual case, and the fast one: every cell is an integer."""
-    with suppress(pa.ArrowException, OverflowError):
-        cells = pa.array(column)
-        if not pa.types.is_temporal(cells.type) and not cells.null_count:
-            return cells.cast(pa.int64()).to_numpy()
-    return None
 
 
 def _in_utc(times: pd.Series) -> np.ndarray:
@@ -71,10 +67,9 @@ def _from_numbers(table: Table, numbers: np.ndarray, time_format: str | None) ->
     if unit == "excel":
         numbers = np.rint((numbers - _EXCEL_1970) * 86_400)
     elif unit == "ns":
-        numbers = numbers // 1000
+        numbers = numbers // 1000 if numbers.dtype.kind == "i" else numbers / 1000
     valid = (_YEAR_1 // step <= numbers) & (numbers < _YEAR_10000 // step)
-    micros = numbers * step
-    micros[~valid] = 0
+    micros = (numbers if valid.all() else np.where(valid, numbers, 0)) * step
     times = (micros if micros.dtype.kind == "i" else micros.round().astype(np.int64)).view("datetime64[us]")
     times[~valid] = _NO_TIME
     return times, "Excel days" if unit == "excel" else f"epoch {unit}"

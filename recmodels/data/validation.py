@@ -102,7 +102,10 @@ def _without_gaps(
         notes.append(f"Dropped {count}, the first at {table.point_at(role, row)}")
     if blank := (unusable & ~invalid).sum():
         notes.append(f"Skipped {counted(blank, 'row')} with no {'title' if 'title' in frame else 'tag'}")
-    return frame[~missing.any(axis=1)].reset_index(drop=True), notes
+    frame = frame[~missing.any(axis=1)].reset_index(drop=True)
+    for role, column in frame.select_dtypes("category").items():
+        frame[role] = column.cat.remove_unused_categories()
+    return frame, notes
 
 
 def _empty_rows(table: Table, missing: pd.DataFrame) -> np.ndarray:

@@ -20,8 +20,15 @@ _GARBLED = re.compile(r"[ÂÃ][\xa0-\xbf]|â€|[^\x00-\x7f]{4}")
 def distinct_cells(table: Table, role: str) -> tuple[np.ndarray, pd.Index]:
     """A code for each row, -1 where the cell is missing, and the cells that the codes stand for."""
     column = table.cells[role]
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        return column.cat.codes.to_numpy(), column.cat.categories
+    if table.separator and isinstance(column.dtype, pd.CategoricalDtype):
+        return column.array.codes, column.array.categories
+    if column.dtype.kind in "iu" and not column.hasnans:
+        numbers = column.to_numpy()
+        if numbers.min() >= 0 and numbers.max() < len(numbers):  # a lookup table beats hashing
+            present = np.zeros(len(numbers), dtype=bool)
+            present[numbers] = True
+            present = present[: int(numbers.max()) + 1]
+            return (present.cumsum(dtype=np.int32) - 1)[numbers], pd.Index(np.flatnonzero(present))
     try:
         return pd.factorize(column)
     except (TypeError, pa.ArrowException) as error:
@@ -35,17 +42,25 @@ def by_row(values: np.ndarray, codes: np.ndarray, missing: object) -> np.ndarray
 
 def parse_ids(table: Table, role: str) -> pd.Categorical:
     """Clean text, with sorted categories, and missing where the cell is blank."""
-    codes, distinct = distinct_cells(table, role)
+    codes, cells = distinct_cells(table, role)
+    texts = (
+        list(map(str, cells.tolist())) if cells.dtype.kind in "iu" else _clean_ids(table, role, codes, cells)
+    )
+    categories = pd.Index(sorted(set(texts) - {""}), dtype=object)
+    places = pd.Categorical.from_codes(categories.get_indexer(pd.Index(texts, dtype=object)), categories)
+    return pd.Categorical.from_codes(by_row(places.codes, codes, -1), dtype=places.dtype, validate=False)
+
+
+def _clean_ids(table: Table, role: str, codes: np.ndarray, distinct: pd.Index) -> list[str]:
+    def refuse(is_wrong: list[bool], problem: str) -> None:
+        if any(is_wrong):
+            table.refuse(role, by_row(np.array(is_wrong), codes, False), problem)
+
     cells = distinct.tolist()
     texts = [
         clean_id(cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else cell)
         for cell in cells
     ]
-
-    def refuse(is_wrong: list[bool], problem: str) -> None:
-        if any(is_wrong):
-            table.refuse(role, by_row(np.array(is_wrong), codes, False), problem)
-
     refuse(
         [len(text) > LONGEST_ID for text in texts], f"is longer than the limit of {LONGEST_ID:,} characters."
     )
@@ -58,14 +73,11 @@ def parse_ids(table: Table, role: str) -> pd.Categorical:
         if table.encoding == "Windows-1252":
             garbled = "looks garbled: the file is neither all UTF-8 nor Windows-1252. Save it in UTF-8."
             refuse([bool(_GARBLED.search(text)) for text in texts], garbled)
-    if table.separator:
-        texts = [unescape_formula(text) for text in texts]
-        if all(re.fullmatch(r"((0|-?[1-9][0-9]*)\.0)?", text) for text in texts):  # integers saved as floats
-            texts = [text.removesuffix(".0") for text in texts]
-
-    categories = pd.Index(sorted(set(texts) - {""}), dtype=object)
-    places = pd.Categorical.from_codes(categories.get_indexer(pd.Index(texts, dtype=object)), categories)
-    return pd.Categorical.from_codes(by_row(places.codes, codes, -1), dtype=places.dtype, validate=False)
+    if not table.separator:
+        return texts
+    if all(re.fullmatch(r"((0|-?[1-9][0-9]{0,14})\.0)?", text) for text in texts):  # integers saved as floats
+        return [text.removesuffix(".0") for text in texts]
+    return [unescape_formula(text) for text in texts]
 
 
 def parse_numbers(table: Table, role: str, scale: tuple[float, float] | None = None) -> np.ndarray:

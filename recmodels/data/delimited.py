@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from recmodels.data.columns import Layout
+from recmodels.data.files import Bytes
 from recmodels.data.header import BLANK, COLONS, HEAD_LINES, QUOTED_CELL, SEPARATORS, read_head, shown
 from recmodels.data.table import Table
 from recmodels.errors import UserError
@@ -23,9 +24,9 @@ _REPEATING = pa.dictionary(pa.int32(), pa.string())  # far smaller than one stri
 _INTEGERS = {"user": pa.uint32(), "item": pa.uint32(), "time": pa.int64()}
 
 
-def read_delimited(text: bytes, encoding: str, layout: Layout) -> Table:
+def read_delimited(text: Bytes, encoding: str, layout: Layout) -> Table:
     _require_short_lines(text)
-    lines = text[: 4 * LONGEST_LINE].splitlines(keepends=True)[:HEAD_LINES]
+    lines = [line[0] for line in islice(re.finditer(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text), HEAD_LINES)]
     head = read_head([line.decode(errors="replace") for line in lines], layout)
     header, separator = head.header, head.separator
     width = named = len(header or head.first_row)
@@ -122,7 +123,7 @@ class _Body:
         return UserError("a quoted cell runs over too many lines. Look for a stray quote.")
 
 
-def _require_short_lines(text: bytes) -> None:
+def _require_short_lines(text: Bytes) -> None:
     start = 0
     while len(text) - start > LONGEST_LINE:
         stop = start + LONGEST_LINE + 1

@@ -2,16 +2,21 @@
 
 import gzip
 import io
+import mmap
 import zipfile
 import zlib
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeAlias
 
 import charset_normalizer
+import numpy as np
 import psutil
 
 from recmodels.errors import UserError, require
 
+Bytes: TypeAlias = bytes | mmap.mmap
+
+MAPPED_FROM = 64 * 2**20  # a larger file is not copied; a smaller one is not kept open
 MEMORY_PER_BYTE = 5  # the peak while reading, as a multiple of the file's unpacked size
 ALWAYS_UNPACKED = 256 * 2**20  # an archive may unpack to this many bytes,
 MOST_PACKING = 100  # or to this multiple of its own size; ratings pack about 4 to 1
@@ -19,17 +24,19 @@ _ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Windows-1252"}  #
 _NOT_TEXT = "Text must be UTF-8, UTF-16 with a byte-order mark, or Windows-1252. Save it as CSV in UTF-8."
 
 
-def unpacked(path: Path | zipfile.Path) -> bytes:
+def unpacked(path: Path | zipfile.Path) -> Bytes:
     """The content of a file, or of the one file inside a gzip or zip archive."""
     try:
         require(path.exists(), "no such file.")
         require(not path.is_dir(), "this is a folder. Name the file inside it.")
         size = path.stat().st_size if isinstance(path, Path) else path.root.getinfo(path.at).file_size
         require_memory(size * MEMORY_PER_BYTE)
-        content = path.read_bytes()
-        if content.startswith(b"\x1f\x8b"):
+        with path.open("rb") as file:
+            mapped = isinstance(path, Path) and size >= MAPPED_FROM
+            content: Bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if mapped else file.read()
+        if content[:2] == b"\x1f\x8b":
             return _within_limit(gzip.GzipFile(fileobj=io.BytesIO(content)), len(content))
-        if content.startswith(b"PK\x03\x04"):
+        if content[:4] == b"PK\x03\x04":
             archive = zipfile.ZipFile(io.BytesIO(content))
             return _within_limit(archive.open(_only_member(archive)), len(content))
     except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
@@ -37,11 +44,12 @@ def unpacked(path: Path | zipfile.Path) -> bytes:
     return content
 
 
-def as_utf8(content: bytes) -> tuple[bytes, str]:
+def as_utf8(content: Bytes) -> tuple[Bytes, str]:
     """The same text in UTF-8 with no byte-order mark, and the name of the encoding that it came in."""
-    text, encoding = (content, "UTF-8") if content.isascii() else _decoded(content)
-    require(b"\0" not in text, f"it holds NUL bytes. {_NOT_TEXT}")
-    return text.removeprefix("\ufeff".encode()), encoding
+    is_ascii = np.frombuffer(content, dtype=np.uint8).max(initial=0) < 128
+    text, encoding = (content, "UTF-8") if is_ascii else _decoded(bytes(content))
+    require(text.find(b"\0", 0) < 0, f"it holds NUL bytes. {_NOT_TEXT}")
+    return text, encoding
 
 
 def _decoded(content: bytes) -> tuple[bytes, str]:
@@ -52,7 +60,8 @@ def _decoded(content: bytes) -> tuple[bytes, str]:
     fitting = {name: match for match in matches for name in match.could_be_from_charset}
     for encoding, name in _ENCODINGS.items():
         if encoding in fitting:
-            return (content if encoding == "utf_8" else str(fitting[encoding]).encode()), name
+            text = content if encoding == "utf_8" else str(fitting[encoding]).encode()
+            return text.removeprefix("\ufeff".encode()), name
     raise UserError(f"its encoding is unknown. {_NOT_TEXT}")
 
 

@@ -73,7 +73,6 @@ def read(
         sides["trust"]["weight"] = np.float32(1)
     if items is not None:
         sides["titles"] = sides["titles"].drop_duplicates("item", keep="last").astype({"title": object})
-    pa.default_memory_pool().release_unused()
     return replace(data, **sides, notes=tuple(map(printable, notes)))
 
 
@@ -94,7 +93,10 @@ def _read(source: Source, layout: Layout, rules: Rules) -> tuple[pd.DataFrame, l
         frame, notes = validated(table, layout, rules)
     except UserError as error:
         raise UserError(printable(f"Cannot read {name}: {error}")) from error
-    return frame, [f"Read {name}: {table.form}", *(f"  {note}" for note in notes)]
+    notes = [f"Read {name}: {table.form}", *(f"  {note}" for note in notes)]
+    del table
+    pa.default_memory_pool().release_unused()
+    return frame, notes
 
 
 def _checked_scale(scale: Sequence[float] | None) -> tuple[float, float] | None:
@@ -147,7 +149,8 @@ def _summary(data: Interactions) -> list[str]:
         parts.append(f"from {first} to {last}")
     lines = [f"  {', '.join(parts)}"]
 
-    keys = rows.users.numpy().astype(np.int32 if len(data.users) * len(data.items) < 2**31 else np.int64)
+    narrow = len(data.users) * len(data.items) < 2**31  # and so twice as fast to sort
+    keys: np.ndarray = rows.users.numpy().astype(np.int32 if narrow else np.int64)
     keys *= len(data.items)
     keys += rows.items.numpy()
     keys.sort()
@@ -173,7 +176,7 @@ def _with_tag_names(genome: pd.DataFrame, source: Source) -> pd.DataFrame:
         return genome
     if "genome-scores" not in (path := as_path(source)).name:
         return genome
-    beside = path.parent / path.name.replace("genome-scores", "genome-tags")
+    beside = path.parent / path.name.replace("genome-scores", "genome-tags")  # type: ignore[operator]
     require(beside.exists(), printable(f"{path} gives its tags as numbers. Put {beside.name} beside it."))
     names = _read(beside, layouts.TAG_NAMES, Rules(drop_invalid=None))[0].drop_duplicates("tag_id")
     places = pd.Index(names["tag_id"].astype(object)).get_indexer(tags.categories)

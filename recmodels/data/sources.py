@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from recmodels.data.columns import Layout
 from recmodels.data.delimited import read_delimited
-from recmodels.data.files import as_utf8, require_memory, unpacked
+from recmodels.data.files import Bytes, as_utf8, require_memory, unpacked
 from recmodels.data.table import Table
 from recmodels.errors import UserError, require
 
@@ -36,7 +36,7 @@ def open_table(source: Source, layout: Layout) -> Table:
     if isinstance(source, pd.DataFrame):
         return _from_frame(source, layout, "DataFrame", lambda row: f"row {row} (counted from 0)")
     content = unpacked(as_path(source))
-    if content.startswith(b"PAR1"):
+    if content[:4] == b"PAR1":
         return _from_parquet(content, layout)
     text, encoding = as_utf8(content)
     require(not re.match(rb"\s*\[\s*[\[{]", text), "this is a JSON array. Save one object per line, or CSV.")
@@ -56,7 +56,7 @@ def _from_frame(frame: pd.DataFrame, layout: Layout, form: str, locate: Callable
     return Table(cells, positions, header, form, locate)
 
 
-def _from_parquet(content: bytes, layout: Layout) -> Table:
+def _from_parquet(content: Bytes, layout: Layout) -> Table:
     import pyarrow.parquet  # slow to import
 
     try:
@@ -74,7 +74,7 @@ def _from_parquet(content: bytes, layout: Layout) -> Table:
     return Table(cells, positions, header, "Parquet", lambda row: f"row {row + 1}")
 
 
-def _from_json_lines(text: bytes, layout: Layout) -> Table:
+def _from_json_lines(text: Bytes, layout: Layout) -> Table:
     # Numbers stay text, so that long ids stay exact.
     decode = json.JSONDecoder(parse_int=str, parse_float=lambda number: number.removesuffix(".0")).decode
     require_memory(12 * len(text))

@@ -27,7 +27,8 @@ class Table:
     def point_at(self, role: str, row: int) -> str:
         cell = self.cells[role].iloc[row]
         shown = "" if pd.isna(cell) is True else str(cell)[:60]
-        return f"{self.locate(row)}, column {self.label(role)} ({shown!r})"
+        column = f"column {self.label(role)}" if self.header else f"the {role} column"
+        return f"{self.locate(row)}, {column} ({shown!r})"
 
     def refuse(self, role: str, wrong_rows: np.ndarray | pd.Series, problem: str) -> None:
         """Raise an error that points at the first of `wrong_rows`, if there is one."""

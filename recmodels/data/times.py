@@ -29,16 +29,16 @@ def parse_times(table: Table, time_format: str | None) -> tuple[np.ndarray, str]
         f"data.time_format is {time_format!r}. Give {', '.join(_UNITS)} or a pattern such as '%d/%m/%Y'.",
     )
     column = table.cells["time"]
-    if column.dtype.kind == "M":
-        return _in_utc(pd.to_datetime(column, utc=True)), "dates"
     by_pattern = time_format is not None and time_format not in _UNITS
+    if table.separator and column.dtype.kind == "U" and not by_pattern:
+        column = _cast_if_plain(column)
+    if column.dtype.kind == "M":
+        times = _in_utc(pd.to_datetime(column, utc=True, cache=False)).copy()
+        return times, "ISO 8601" if table.separator else "dates"
     if column.dtype.kind in "iuf" and not by_pattern:
         exact = column.dtype.kind == "i" and not column.hasnans
         numbers = column.to_numpy(np.int64) if exact else column.to_numpy(np.float64, na_value=np.nan)
         return _from_numbers(table, numbers, time_format)
-    if time_format is None and table.separator:
-        with suppress(pa.ArrowInvalid):  # plain ISO times need no Python object each
-            return pa.array(column).cast(pa.timestamp("us")).to_numpy(zero_copy_only=False).copy(), "ISO 8601"
 
     codes, cells = distinct_cells(table, "time")
     texts = pd.Series([str(cell).removesuffix(".0") for cell in cells.tolist()], dtype=object).str.strip()
@@ -50,6 +50,16 @@ def parse_times(table: Table, time_format: str | None) -> tuple[np.ndarray, str]
         table.refuse("time", by_row(rounded, codes, False), problem)
         return _from_numbers(table, by_row(numbers.to_numpy(dtype=float), codes, np.nan), time_format)
     return _from_texts(table, texts, codes, time_format)
+
+
+def _cast_if_plain(texts: pd.Series) -> pd.Series:
+    """Integers and ISO times, the usual cases, need no Python object for each cell."""
+    cells = pa.array(texts)
+    for kind in pa.int64(), pa.timestamp("us"), pa.timestamp("us", "UTC"):
+        with suppress(pa.ArrowInvalid):
+            cells[:100].cast(kind)  # to fail early
+            return cells.cast(kind).to_pandas()
+    return texts
 
 
 def _in_utc(times: pd.Series) -> np.ndarray:

@@ -1,6 +1,8 @@
 """From a table of cells to valid columns, or to an error that points at the first bad cell."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -25,16 +27,16 @@ class Rules:
 def validated(table: Table, layout: Layout, rules: Rules) -> tuple[pd.DataFrame, list[str]]:
     """One column per role, with no gaps, and what was understood."""
     require(len(table.cells[layout.required[0]]), "there are no rows.")
-    values, used = {}, []
-    for role in table.cells:
-        used.append(f"{role} = {table.label(role)}")
-        if role == "time":
-            values[role], reading = parse_times(table, rules.time_format)
-            used[-1] += f" ({reading})"
-        elif role in _NUMBERS:
+    id_roles = [role for role in table.cells if role not in (*_NUMBERS, "time")]
+    with ThreadPoolExecutor() as pool:
+        values = dict(zip(id_roles, pool.map(partial(parse_ids, table), id_roles), strict=True))
+    used = [f"{role} = {table.label(role)}" for role in table.cells]
+    for role in _NUMBERS:
+        if role in table.cells:
             values[role] = parse_numbers(table, role, rules.scale if role == "rating" else None)
-        else:
-            values[role] = parse_ids(table, role)
+    if "time" in table.cells:
+        values["time"], reading = parse_times(table, rules.time_format)
+        used[-1] += f" ({reading})"
     frame = pd.DataFrame(values, copy=False)
     _check_values(frame, table, layout, rules.scale)
 

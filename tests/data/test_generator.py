@@ -56,7 +56,7 @@ def test_users_choose_and_like_their_groups_items(demo):
 
 def test_taste_drifts_from_the_first_group_to_the_second(demo):
     data, truth = demo
-    first, second = truth.user_groups[data.rows.users].T == truth.item_groups[data.rows.items]
+    first, second = truth.item_groups[data.rows.items] == truth.user_groups[data.rows.users].T
     days = data.rows.times.numpy() / generator.DAY
     assert days[second & ~first].mean() > days[first & ~second].mean() + 200
 

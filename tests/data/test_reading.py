@@ -51,7 +51,7 @@ SAME_AS_CLEAN = {
     "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
     "decimal commas in every row": "mia;Crème;4,5\nmia;Old Town;2,0\nléo;Crème;3,0\n",
     "quoted decimal comma": CLEAN.replace("4.5", '"4,5"'),
-    "aligned with spaces": 'user item        rating\n mia Crème       4.5 \n mia "Old Town"  2\n léo Crème       3 ',
+    "aligned with spaces": 'user item   rating\n mia Crème  4.5 \n mia "Old Town" 2\n léo Crème  3 ',
     "spaces after commas": CLEAN.replace(",", ", ").replace("Old Town", '"Old Town"'),
     "all quoted": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN),
     "excel's hint": "sep=;\n" + CLEAN.replace(",", ";"),
@@ -64,10 +64,12 @@ SAME_AS_CLEAN = {
     "separators trail the header": "user,item,rating,\n" + BODY,
     "other names": "Customer ID,ISBN,Book-Rating\n" + BODY,
     "typed names": "user_id:token,item_id:token,rating:float\n" + BODY,
-    "other order and columns": ',Stars,review,MOVIE_ID,userId\n0,4.5,"a,\nb",Crème,mia\n1,2,,Old Town,mia\n2,3,c,Crème,léo\n',
+    "other order and columns": ",Stars,review,MOVIE_ID,userId\n"
+    '0,4.5,"a,\nb",Crème,mia\n1,2,,Old Town,mia\n2,3,c,Crème,léo\n',
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "zip from a mac": zipped(**{"a.csv": CLEAN, "__MACOSX/._a.csv": "x"}),
-    "json lines": '{"user":"mia","item":"Crème","rating":4.5}\n\n{"item":"Old Town","user":"mia","rating":2}\n'
+    "json lines": '{"user":"mia","item":"Crème","rating":4.5}\n\n'
+    '{"item":"Old Town","user":"mia","rating":2}\n'
     '{"user":"l\\u00e9o","item":"Crème","rating":"3","more":[1]}',
 }
 
@@ -197,7 +199,8 @@ def test_a_leading_zero_is_seen_far_into_a_file(saved, shift):
 
 
 def test_notes_say_what_was_understood(saved):
-    content = "userId;Film;Stars;Date;mood\n1;a;0;2024-03-14;x\n1;a;2;2024-03-15;x\n2;b;9;2024-04-01;x\n3;c;?;2024-04-02;x\n"
+    content = "userId;Film;Stars;Date;mood\n1;a;0;2024-03-14;x\n1;a;2;2024-03-15;x\n"
+    content += "2;b;9;2024-04-01;x\n3;c;?;2024-04-02;x\n"
     data = read(saved(content), drop_invalid=True)
     assert (len(data.rows), list(data.users.texts), list(data.items.texts)) == (3, ["1", "2"], ["a", "b"])
     for fact in [
@@ -304,3 +307,9 @@ def test_pairs_keep_their_rows_and_ignore_ratings(saved):
 def test_real_files(real_data, path, size):
     data = read(real_data / path)
     assert (len(data.rows.ratings), len(data.users), len(data.items)) == size
+
+
+@pytest.mark.parametrize("form", SAME_AS_CLEAN)
+def test_a_large_file_is_mapped_and_reads_the_same(saved, monkeypatch, form):
+    monkeypatch.setattr(files, "MAPPED_FROM", 1)
+    assert rows(saved(SAME_AS_CLEAN[form])) == ROWS

@@ -37,7 +37,8 @@ _HEADERS: dict[str, list[set[str]]] = {
     ],
     "rating": [
         _spelled("rating ratings 评分"),
-        _spelled(f"user item review star {_THINGS}", "rating") | _spelled("stars overall ratingvalue"),
+        _spelled(f"user item review star my your {_THINGS}", "rating")
+        | _spelled("stars overall ratingvalue"),
         _spelled("score rate grade vote preference reviewscore"),
         _spelled("weight plays playcount count value label"),
     ],
@@ -142,6 +143,10 @@ class Layout:
             require(places or role in self.optional, f"found no {role} column. {listing} {self.remedy}")
             if places:
                 found[role] = places[0]
+        if header and "rating" in self.optional and "rating" not in {*found, *self.chosen}:
+            _require_no_likely_rating(
+                [cell for place, cell in enumerate(header) if place not in found.values()]
+            )
         return {role: found[role] for role in self.roles if role in found}
 
     def _named(self, role: str, header: Sequence[str]) -> list[int]:
@@ -152,6 +157,16 @@ class Layout:
             if places := [place for place, cell in enumerate(plain) if cell in names]:
                 return places
         return []
+
+
+def _require_no_likely_rating(unused: list[str]) -> None:
+    """Ratings under an unusual name must not be taken for clicks."""
+    for cell in unused:
+        require(
+            not re.search("rating|score|stars", _plain(cell)),
+            f"cannot tell whether {cell!r} is the rating. Set data.columns='{{rating: NAME}}' if so, "
+            "or '{rating: null}' if the rows are clicks.",
+        )
 
 
 RATINGS = Layout(("user", "item"), ("rating", "time"))

@@ -39,7 +39,9 @@ def unpacked(path: Path | zipfile.Path) -> Bytes:
         if content[:4] == b"PK\x03\x04":
             archive = zipfile.ZipFile(io.BytesIO(content))
             return _within_limit(archive.open(_only_member(archive)), len(content))
-    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+    except UserError:
+        raise
+    except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"the file is damaged or cannot be opened ({error}).") from error
     return content
 

@@ -91,7 +91,7 @@ def _read(source: Source, layout: Layout, rules: Rules) -> tuple[pd.DataFrame, l
     try:
         table = open_table(source, layout)
         frame, notes = validated(table, layout, rules)
-    except UserError as error:
+    except (UserError, UnicodeError) as error:
         raise UserError(printable(f"Cannot read {name}: {error}")) from error
     notes = [f"Read {name}: {table.form}", *(f"  {note}" for note in notes)]
     del table

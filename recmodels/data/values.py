@@ -13,6 +13,7 @@ from recmodels.errors import UserError
 
 LONGEST_ID = 4096  # characters
 ROUNDED = re.compile(r"\d\.\d{1,5}E\+\d\d")  # what Excel makes of a long number
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON and Python allow these, but no file can hold them
 # Almost any bytes pass for Windows-1252. UTF-8 then shows as "Ã©", and other alphabets as runs of accents.
 _GARBLED = re.compile(r"[ÂÃ][\xa0-\xbf]|â€|[^\x00-\x7f]{4}")
 
@@ -63,6 +64,9 @@ def _clean_ids(table: Table, role: str, codes: np.ndarray, distinct: pd.Index) -
     ]
     refuse(
         [len(text) > LONGEST_ID for text in texts], f"is longer than the limit of {LONGEST_ID:,} characters."
+    )
+    refuse(
+        [not text.isascii() and bool(_SURROGATE.search(text)) for text in texts], "holds half a character."
     )
     if role not in ("title", "tag"):
         exact_below = 2 ** (24 if str(distinct.dtype).lower() in ("float32", "float[pyarrow]") else 53)

@@ -89,6 +89,8 @@ REFUSED = {
     "header or data": ("who,what\nmia,a\nmia,b\n", "whether line 1 .* is a header or data"),
     "numbered header": ("0,1,2\nmia,a,4\n", "line 1 numbers the columns"),
     "rival columns": ("user,track_id,artist_id\n1,2,3\n", "'track_id' and 'artist_id'.*data.columns"),
+    "a rating by another name": ("user,item,rating_out_of_5\n1,2,3\n", "'rating_out_of_5'.*data.columns"),
+    "half a character": ('{"user":"\\ud83d","item":2}', "line 1.*half a character"),
     "twin columns": ("user,item,rating,rating\n1,2,3,4\n", "could each be the rating"),
     "data above the header": ("leo,b,1\n" + CLEAN, "line 1 .* looks like data"),
     "title above no header": ("Exported 2024\n1\t2\t3\n1\t3\t4\n", "line 1 .*Exported"),

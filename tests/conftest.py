@@ -1,5 +1,8 @@
 import copy
+import logging
 import os
+import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,6 +10,7 @@ import torch
 from hypothesis import settings
 from torch.utils._pytree import tree_map_only
 
+from recmodels.cli.main import main
 from recmodels.ops import kernels
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
@@ -45,6 +49,24 @@ def with_kernels(monkeypatch):
             return function(*arguments)
 
     return call
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, tmp_path):
+    """Runs `recmodels ...` in this process, in an empty folder, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+    messages, on_sigterm = logging.getLogger("recmodels"), signal.getsignal(signal.SIGTERM)
+    for name in "handlers", "propagate":
+        monkeypatch.setattr(messages, name, getattr(messages, name))
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["recmodels", *map(str, arguments)])
+        main()
+        return capsys.readouterr()
+
+    yield run
+    signal.signal(signal.SIGTERM, on_sigterm)
 
 
 def folder_from(variable, content):

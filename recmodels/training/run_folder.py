@@ -96,7 +96,9 @@ def check_identity(folder: Path, identity: Mapping[str, Any]) -> None:
         before, now = earlier.get(key), identity.get(key)
         if before != now:
             changes.append(
-                f"{key} has changed" if key.startswith("the data") else f"{key} was {before} and is now {now}"
+                f"{key} has changed"
+                if key.startswith("the data")
+                else f"{key} was {json.dumps(before)} and is now {json.dumps(now)}"
             )
     require(not changes, f"Cannot resume {folder}: {'; '.join(changes)}. Restore that, or start a new run.")
 

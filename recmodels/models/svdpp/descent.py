@@ -1,7 +1,6 @@
 """SVD++ by gradient descent on embeddings, as published."""
 
 import math
-import os
 from dataclasses import dataclass
 
 import torch
@@ -14,8 +13,9 @@ from recmodels.ops.shards import own_share, sum_over_processes
 from recmodels.ops.sparse import SparseRows
 
 # A penalty per rating alone barely holds rows with few ratings, so each row is charged for this many more.
-EXTRA_RATINGS = float(os.environ.get("XR", 80))
+EXTRA_RATINGS = 150
 BIAS_PENALTY = 5.0
+IMPLICIT_PENALTY = 3.0  # on y, as a multiple of that on q
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class GradientDescent(Stage):
         self.p, self.q, self.y = table(data.n_users), table(data.n_items), table(data.n_items)
         self.user_penalty = penalties(self.ratings.degrees())
         self.item_penalty = penalties(torch.bincount(data.rows.items))
-        self.implicit_penalty = self.item_penalty[:, 1:2] * float(os.environ.get("YP", 1))
+        self.implicit_penalty = self.item_penalty[:, 1:2] * IMPLICIT_PENALTY
         self.optimizer = torch.optim.Adam(self.parameters(), lr=learning_rate, fused=True)
 
     def step(self, epoch: int, batch: int) -> Metrics:
@@ -120,13 +120,11 @@ class GradientDescent(Stage):
         # Laplace's approximation: a coordinate's variance is the noise over the loss's curvature along it.
         user_features, item_features = as_features(factors.users), as_features(factors.items)
         user_fit = ratings.flags() @ item_features.square()
-        item_fit = sum_over_processes(
-            sum(
-                block.by_item.with_values(torch.ones_like(block.ratings.values))
-                @ user_features[block.users].square()
-                for block in self.blocks
-            )
-        )
+        item_fit = torch.zeros_like(item_features)
+        for block in self.blocks:
+            raters = block.by_item.with_values(torch.ones_like(block.ratings.values))
+            item_fit += raters @ user_features[block.users].square()
+        item_fit = sum_over_processes(item_fit)
         user_curvature, item_curvature = user_fit + self.user_penalty, item_fit + self.item_penalty
         fitted = (user_fit / user_curvature).sum() + (item_fit / item_curvature).sum()
         error = self._errors(ratings, factors.users, item_features).square().sum()

@@ -1,7 +1,5 @@
 """Bayesian SVD++ by blocked Gibbs sampling (after Rendle, Zhang and Koren 2019)."""
 
-import os
-
 import torch
 from torch import Tensor, nn
 from torch.distributions import Gamma
@@ -15,20 +13,23 @@ from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import learned
 
 CONJUGATE_GRADIENT_STEPS = 3  # warm-started, so more do no better
-NOISE_PRIOR_RATINGS = float(
-    os.environ.get("NP", 20)
-)  # a row's own noise level counts for half after this many ratings
+NOISE_PRIOR_RATINGS = 20.0  # a row's own noise level counts for half after this many ratings
+FACTOR_PRIOR_SQUARES = 0.3  # small, so that a factor which the data does not need can shrink away
+# Where the chain starts. Much tighter priors would flatten the factors before they have found anything.
+FIRST_PRECISION, FIRST_IMPLICIT_PRECISION, FIRST_NOISE_PRECISION = 25.0, 10.0, 2.0
 
 
-def draw_precision(count: Tensor | float, squares: Tensor, prior_count: float = 1.0) -> Tensor:
-    """The precision of `count` zero-mean values whose squares sum to `squares`, under a prior of mean 1."""
-    return Gamma((prior_count + count) / 2, (prior_count + squares) / 2, validate_args=False).sample()
+def draw_precision(count: Tensor | float, squares: Tensor) -> Tensor:
+    """The precision of `count` zero-mean values whose squares sum to `squares`. Priors add to both."""
+    return Gamma(count / 2, squares / 2, validate_args=False).sample()
 
 
 class Side(nn.Module):
     """The chain's state for the users, or for the items: the model treats the two alike.
 
     vector_r ~ Normal(mean + (A Y)_r, 1 / precision), and Y ~ Normal(0, 1 / implicit_precision).
+    A rating's noise has the precision noise_precision * reliability_u * reliability_i, so that erratic
+    users and divisive items count for less.
     """
 
     ratings: SparseRows
@@ -50,13 +51,11 @@ class Side(nn.Module):
 
         self.vectors = learned(0.1 * torch.randn(n_rows, width, device=device))
         self.expected = learned(self.vectors.clone())  # the mean of the latest draw
-        self.reliability = learned(
-            torch.ones(n_rows, device=device)
-        )  # each row's share of the noise precision
+        self.reliability = learned(torch.ones(n_rows, device=device))
         self.mean = learned(torch.zeros(width, device=device))
-        self.precision = learned(torch.full((width,), 10.0, device=device))
+        self.precision = learned(torch.full((width,), FIRST_PRECISION, device=device))
         self.implicit = learned(torch.zeros(n_columns, width, device=device))
-        self.implicit_precision = learned(self.precision.clone())
+        self.implicit_precision = learned(torch.full((width,), FIRST_IMPLICIT_PRECISION, device=device))
         self.implicit_term = learned(torch.zeros_like(self.vectors))  # A Y
 
     def draw_vectors(self, other: "Side", noise_precision: Tensor) -> Tensor:
@@ -81,7 +80,9 @@ class Side(nn.Module):
         return join_shares(errors.clamp_(min=0), n_rows)
 
     def draw_reliability(self, scaled_errors: Tensor) -> None:
-        self.reliability = draw_precision(self.degrees, scaled_errors, NOISE_PRIOR_RATINGS)
+        self.reliability = draw_precision(
+            self.degrees + NOISE_PRIOR_RATINGS, scaled_errors + NOISE_PRIOR_RATINGS
+        )
 
     def draw_implicit(self) -> None:
         """Y is a ridge regression of the vectors on A; solved with noisy targets, it is a draw."""
@@ -114,8 +115,11 @@ class Side(nn.Module):
     def draw_priors(self) -> None:
         free, count = self.vectors - self.implicit_term, len(self.vectors) + 1
         self.mean = free.sum(0) / count + torch.randn_like(self.mean) * (count * self.precision).rsqrt()
-        self.precision = draw_precision(count, (free - self.mean).square().sum(0) + self.mean.square())
-        self.implicit_precision = draw_precision(len(self.implicit), self.implicit.square().sum(0))
+        squares = (free - self.mean).square().sum(0) + self.mean.square()
+        self.precision = draw_precision(count + 1, squares + FACTOR_PRIOR_SQUARES)
+        self.implicit_precision = draw_precision(
+            len(self.implicit) + 1, self.implicit.square().sum(0) + FACTOR_PRIOR_SQUARES
+        )
 
 
 class GibbsSampler(Stage):
@@ -133,7 +137,7 @@ class GibbsSampler(Stage):
         by_item = by_user.transposed()
         self.users = Side(by_user, touched, rank + 1)
         self.items = Side(by_item, by_item if data.browsed is None else touched.transposed(), rank + 1)
-        self.noise_precision = learned(torch.full((), float(os.environ.get("A0", 2)), device=data.device))
+        self.noise_precision = learned(torch.full((), FIRST_NOISE_PRECISION, device=data.device))
 
     def step(self, epoch: int, batch: int) -> Metrics:
         for side, other in (self.users, self.items), (self.items, self.users):
@@ -142,7 +146,7 @@ class GibbsSampler(Stage):
             side.draw_implicit()
             side.draw_priors()
         error = (self.items.reliability * errors).sum()
-        self.noise_precision = draw_precision(self.n_ratings, error)
+        self.noise_precision = draw_precision(self.n_ratings + 1, error + 1)
         self._average(weight=1 / max(1, epoch + 1 - self.burn_in))
         return {"loss": error / self.n_ratings}
 

@@ -27,9 +27,9 @@ class SVDppSettings(Settings):
     epochs: int | None = setting(
         None, "Passes over the ratings; null is 150 for gibbs, 40 for adam.", at_least=1
     )
-    burn_in: int = setting(8, "First sweeps, left out of the average.", at_least=0, when={"solver": "gibbs"})
+    burn_in: int = setting(5, "First sweeps, left out of the average.", at_least=0, when={"solver": "gibbs"})
     learning_rate: float = setting(0.02, "Adam's first step size; it falls to 0.", above=0, when=_ADAM)
-    penalty: float = setting(0.08, "L2 penalty on factors, per rating.", above=0, when=_ADAM)
+    penalty: float = setting(0.05, "L2 penalty on factors, per rating.", above=0, when=_ADAM)
     blocks: int = setting(8, "Blocks of users, and so steps, in an epoch.", at_least=1, when=_ADAM)
 
 

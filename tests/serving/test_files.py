@@ -1,0 +1,147 @@
+"""Saved models and exports."""
+
+import errno
+import json
+from pathlib import Path
+
+import faiss
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors
+from scipy.stats import norm
+
+import recmodels
+from recmodels.atomic import set_aside
+from recmodels.serving import exporting
+
+DATA = recmodels.generate(users=150, items=90, ratings=4000)
+FRAME = DATA.to_frame()
+
+
+@pytest.fixture(scope="module")
+def model():
+    return recmodels.fit("svdpp", DATA, epochs=15)
+
+
+@pytest.fixture
+def saved(model, tmp_path):
+    model.save(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def read_export(path):
+    """Ids, biases and factors, with each format's own library."""
+    if path.suffix == ".npz":
+        arrays = np.load(path)
+        return arrays[path.stem[:-1]], arrays["bias"], arrays["f"]
+    if path.suffix == ".safetensors":
+        with safetensors.safe_open(path, "np") as file:
+            return json.loads(file.metadata()[path.stem[:-1]]), file.get_tensor("bias"), file.get_tensor("f")
+    frame = pd.read_parquet(path) if path.suffix == ".parquet" else pd.read_csv(path)
+    return frame.iloc[:, 0], frame.bias.to_numpy(), frame.filter(regex=r"^f\d").to_numpy()
+
+
+@pytest.mark.parametrize("format", ["parquet", "npz", "safetensors", "csv"])
+def test_exported_factors_reproduce_predict(model, tmp_path, format):
+    model.export(tmp_path, format)
+    (users, user_bias, p), (items, item_bias, q) = (
+        read_export(tmp_path / f"{name}.{format}") for name in ("users", "items")
+    )
+    scores = (
+        json.loads((tmp_path / "export.json").read_text())["global_mean"]
+        + user_bias[:, None]
+        + item_bias
+        + p @ q.T
+    )
+    pairs = pd.MultiIndex.from_product([users, items], names=["user", "item"]).to_frame(index=False)
+    np.testing.assert_allclose(scores.clip(1, 5).ravel(), model.predict(pairs).score, atol=1e-4)
+
+
+def test_faiss_gives_the_top_ten_by_rating(model, tmp_path):
+    model.export(tmp_path)
+    (users, _, p), (items, item_bias, q) = (
+        read_export(tmp_path / f"{name}.parquet") for name in ("users", "items")
+    )
+    index = faiss.IndexFlatIP(q.shape[1] + 1)
+    index.add(np.column_stack([q, item_bias]))
+    _, ranked = index.search(np.column_stack([p, np.ones(len(p))]), len(items))
+    seen, lists = (
+        FRAME.groupby("user").item.agg(set),
+        model.recommend(rank_by="rating").groupby("user").item.agg(list),
+    )
+    for user, places in zip(users, ranked, strict=True):
+        assert [item for item in items[places] if item not in seen[user]][:10] == lists[user]
+
+
+def test_the_default_order_can_be_rebuilt_from_the_export(model, tmp_path):
+    model.export(tmp_path)
+    about, lists = json.loads((tmp_path / "export.json").read_text()), model.recommend(3)
+    history, weights = (
+        pd.read_parquet(tmp_path / f"exposure_{name}.parquet") for name in ("history", "weights")
+    )
+    exposure = weights[weights.from_item.isin(history[history.user == 3].item)].groupby("item").weight.sum()
+    liked = norm.cdf(
+        (model.predict(lists[["user", "item"]]).score - about["global_mean"]) / about["rating_noise"]
+    )
+    np.testing.assert_allclose(
+        exposure[lists.item].clip(lower=about["min_exposure"]) * liked, lists.score, atol=2e-3
+    )
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "tensors.safetensors", "ids.json"])
+@pytest.mark.parametrize("damage", ["truncated", "altered", "missing"])
+def test_damage_is_a_clear_error(saved, name, damage):
+    path, data = saved / name, (saved / name).read_bytes()
+    path.unlink()
+    if damage != "missing":
+        path.write_bytes(data[: len(data) // 2] if damage == "truncated" else data.replace(b"5", b"6", 1))
+    with pytest.raises(recmodels.UserError, match=r"damaged|altered|no saved model"):
+        recmodels.load(saved)
+
+
+def test_a_newer_format_asks_for_an_upgrade(saved):
+    (saved / "manifest.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(recmodels.UserError, match=r"format version 99.*Upgrade"):
+        recmodels.load(saved)
+
+
+def test_saving_never_replaces_other_files(model, saved):
+    (saved / "notes.txt").write_text("mine")
+    with pytest.raises(recmodels.UserError, match="something other than a saved model"):
+        model.save(saved)
+    assert (saved / "notes.txt").read_text() == "mine"
+
+
+def disk_full(*arguments, **options):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_a_full_disk_leaves_the_earlier_model(saved, monkeypatch):
+    before = contents(saved.parent)
+    monkeypatch.setattr(Path, "write_text", disk_full)
+    with pytest.raises(OSError, match="No space"):
+        recmodels.fit("popular", DATA).save(saved)
+    assert contents(saved.parent) == before
+
+
+def test_a_full_disk_leaves_the_earlier_export(model, tmp_path, monkeypatch):
+    model.export(tmp_path)
+    before, write = contents(tmp_path), exporting.write_table
+    monkeypatch.setattr(
+        exporting,
+        "write_table",
+        lambda frame, path: (disk_full if path.stem == "items" else write)(frame, path),
+    )
+    with pytest.raises(OSError, match="No space"):
+        recmodels.fit("popular", DATA).export(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_kill_between_the_two_renames_leaves_a_model_that_loads(model, saved):
+    saved.rename(set_aside(saved))
+    pd.testing.assert_frame_equal(recmodels.load(saved).recommend(1), model.recommend(1))

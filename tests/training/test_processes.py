@@ -1,0 +1,111 @@
+"""What needs real processes: signals, DDP, imports and the built wheel."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import recmodels
+from recmodels.ops.devices import shrinking_tiles
+from recmodels.ops.tiles import budget
+
+ROOT = Path(__file__).parents[2]
+TRAIN = [sys.executable, ROOT / "train.py", "trainer.accelerator=cpu"]
+
+
+def run(*arguments, **options):
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda kind: kind.name)
+def test_a_stopped_run_resumes_to_the_same_model(command, kind):
+    settings = ["model.epochs=120", "model.rank=4", "trainer.accelerator=cpu"]
+    with subprocess.Popen(
+        [*TRAIN, *settings, "output_dir=stopped", "checkpoint_seconds=0"], stderr=subprocess.PIPE, text=True
+    ) as process:
+        while not Path("stopped/checkpoints/model-0.ckpt").exists() and process.poll() is None:
+            time.sleep(0.005)
+        process.send_signal(kind)
+        message = process.stderr.read()
+    assert process.returncode != 0
+    assert not Path("stopped/model").exists()
+    if kind != signal.SIGKILL:
+        assert "resume=true output_dir=stopped" in message
+        assert "Traceback" not in message
+
+    with pytest.raises(SystemExit, match="unfinished run"):
+        command("train", *settings, "output_dir=stopped")
+    assert " 0/120" not in command("train", *settings, "output_dir=stopped", "resume=true").err
+    command("train", *settings, "output_dir=whole")
+    assert (
+        Path("stopped/model/tensors.safetensors").read_bytes()
+        == Path("whole/model/tensors.safetensors").read_bytes()
+    )
+
+
+@pytest.mark.parametrize("model", ["svdpp", "svdpp model.solver=adam", "r_crbm", "dpf", "tucker"])
+def test_two_processes_match_one(command, model):
+    settings = [*f"model={model}".split(), "trainer.max_epochs=20", "trainer.accelerator=cpu"]
+    run(*TRAIN, *settings, "trainer.devices=2")
+    command("train", *settings, "output_dir=one")
+    (folder,) = Path("runs").iterdir()
+    one, two = (json.loads((path / "metrics.json").read_text()) for path in (Path("one"), folder))
+    key = "test/ndcg@10" if model == "dpf" else "test/rmse"
+    assert two[key] == pytest.approx(one[key], abs=0.003)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [
+        (["train", "--help"], {"torch", "pandas", "hydra"}),
+        (["recommend", "model", "--all"], {"lightning", "hydra", "matplotlib"}),
+    ],
+)
+def test_commands_import_only_what_they_need(tmp_path, arguments, unwanted):
+    recmodels.fit("svdpp", recmodels.generate(), epochs=1).save(tmp_path / "model")
+    trace = run(sys.executable, "-X", "importtime", "-m", "recmodels", *arguments, cwd=tmp_path).stderr
+    imported = {line.rpartition("|")[2].strip() for line in trace.splitlines()}
+    assert "recmodels.cli.main" in imported
+    assert not imported & unwanted
+
+
+def test_the_wheel_trains_and_recommends_from_another_folder(tmp_path):
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--target",
+        tmp_path / "site",
+        ROOT,
+    )
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    assert not (tmp_path / "site/conf").exists()
+    assert (
+        str(tmp_path)
+        in run(sys.executable, "-c", "import recmodels; print(recmodels.__file__)", **options).stdout
+    )
+    run(tmp_path / "site/bin/recmodels", "train", "trainer.max_epochs=2", "output_dir=run", **options)
+    listed = run(tmp_path / "site/bin/recmodels", "recommend", "run", "--user", "1", **options).stdout
+    assert listed.startswith("user,item,score,rank")
+
+
+def test_running_out_of_gpu_memory_shrinks_the_tiles_and_then_gives_up():
+    def job(limit):
+        if budget(torch.device("cuda")) > limit:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 3.00 GiB")
+        return budget(torch.device("cuda"))
+
+    assert shrinking_tiles(lambda: job(2**28)) == 2**27
+    with pytest.raises(recmodels.UserError, match=r"Tried to allocate 3.00 GiB. Lower tile_mb"):
+        shrinking_tiles(lambda: job(0))

@@ -1,5 +1,7 @@
 """Clustering by density peaks (Rodriguez and Laio 2014), in memory that is linear in the points."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 
@@ -13,12 +15,42 @@ _CUTOFF_SAMPLE = 1500  # points, which give a million pairs
 
 
 @dataclass(frozen=True)
+class DecisionGraph:
+    rho: Tensor
+    delta: Tensor
+    leaders: Tensor  # each point's nearest denser point
+    candidates: Tensor  # all points by falling rho * delta, the densest first
+    cutoff: float  # d_c
+
+    def drops(self) -> Tensor:
+        """Entry k is the factor by which rho * delta falls after k centres, for k up to about 2 sqrt(n).
+
+        Entries 0 and 1 are 1, because the densest point's delta is only a convention.
+        """
+        top = (self.rho * self.delta)[self.candidates[1 : 2 * math.isqrt(len(self.rho)) + 1]]
+        return torch.cat([top.new_ones(2), (top[:-1] / top[1:]).nan_to_num(nan=1.0)])
+
+    def cut(self, clusters: int) -> Peaks:
+        """Make the top candidates centres, and let every other point follow its leader, by pointer jumping."""
+        n = len(self.rho)
+        require(
+            1 <= clusters <= n, f"Cannot make {clusters} clusters of {n} points. Set clusters from 1 to {n}."
+        )
+        centres = self.candidates[:clusters]
+        leaders = self.leaders.index_put((centres,), centres)
+        for _ in range(n.bit_length()):
+            leaders = leaders[leaders]
+        numbers = torch.empty_like(leaders).index_put_(
+            (centres,), torch.arange(clusters, device=centres.device)
+        )
+        return Peaks(numbers[leaders], centres, self)
+
+
+@dataclass(frozen=True)
 class Peaks:
     labels: Tensor  # each point's cluster
     centres: Tensor  # each cluster's peak, as the index of a point
-    rho: Tensor
-    delta: Tensor
-    cutoff: float  # d_c
+    graph: DecisionGraph
 
 
 def density_peaks(
@@ -30,41 +62,52 @@ def density_peaks(
     density: Density = "gaussian",
     quantile: float = 0.02,
     reach: float = math.inf,
-    least_drop: float = 1.0,
 ) -> Peaks:
-    """Cluster the rows of `points`.
+    """Cluster the rows of `points` around the highest rho * delta of their `decision_graph`.
 
-        d_c     = the `quantile` of pair distances
-        rho_i   = sum_j exp(-(d_ij / d_c)^2), or the count of d_ij < d_c, over the j nearer than `reach`
-        delta_i = the distance to the nearest denser point; of two with equal rho, the first is the denser
-
-    The centres have the highest rho * delta, and every other point follows its nearest denser one. There are
-    `clusters` centres, or one per `size` points, or else those above the steepest drop in rho * delta. If that
-    drop is by a factor under `least_drop`, no count stands out and there are sqrt(n / 2).
+    There are `clusters` centres, or one per `size` points, or else those above the steepest drop.
     """
-    n = len(points)
-    require(n > 0 and points.isfinite().all(), "Density peaks need at least one point, and finite values.")
     require(clusters is None or size is None, "Give the number of clusters or their size, not both.")
-    require(clusters is None or 1 <= clusters <= n, f"clusters must be from 1 to {n}, not {clusters}.")
     require(size is None or size >= 1, f"size must be at least 1, not {size}.")
-    gaps = Gaps.between(points, metric)
+    graph = decision_graph(points, metric=metric, density=density, quantile=quantile, reach=reach)
+    if clusters is None:
+        clusters = max(1, round(len(points) / size) if size else int(graph.drops().argmax()))
+    return graph.cut(clusters)
+
+
+def decision_graph(
+    points: Tensor,
+    *,
+    metric: Metric = "euclidean",
+    density: Density = "gaussian",
+    quantile: float = 0.02,
+    reach: float = math.inf,
+) -> DecisionGraph:
+    """With d the Euclidean distance or 1 - cosine:
+
+    d_c     = the `quantile` of pair distances
+    rho_i   = sum_j exp(-(d_ij / d_c)^2), or the count of d_ij < d_c, over the j nearer than `reach`
+    delta_i = the distance to the nearest denser point; of two with equal rho, the first is the denser
+    """
+    require(
+        points.ndim == 2 and len(points),
+        f"Points must be a matrix with a row each, not {tuple(points.shape)}.",
+    )
+    require(points.isfinite().all(), "Points must be finite.")
+    require(0 < quantile < 1, f"quantile must be between 0 and 1, not {quantile}.")
+    gaps = Gaps.between(points if points.is_floating_point() else points.float(), metric)
     cutoff = _cutoff(gaps, quantile)
     rho = densities(gaps, cutoff, reach, density)
 
-    # From here on, points are numbered from the densest down.
     order = rho.argsort(descending=True, stable=True)
     gaps = gaps[order]
     delta, leaders = nearest_earlier(gaps)
     delta[0] = gaps.distances(gaps.block(slice(1), slice(None)).max())
-    prominence = rho[order] * delta
-    prominence[0] = prominence.max()
-    prominence, candidates = prominence.sort(descending=True, stable=True)
-    if clusters is None:
-        clusters = max(1, round(n / size)) if size else _count_above_drop(prominence, least_drop)
-    centres = candidates[:clusters]
-    labels = _follow(leaders, centres)
+    others = (rho[order] * delta)[1:].argsort(descending=True, stable=True) + 1
     place = order.argsort()
-    return Peaks(labels[place], order[centres], rho, delta[place], cutoff)
+    return DecisionGraph(
+        rho, delta[place], order[leaders][place], torch.cat([order[:1], order[others]]), cutoff
+    )
 
 
 def _cutoff(gaps: Gaps, quantile: float) -> float:
@@ -79,22 +122,3 @@ def _cutoff(gaps: Gaps, quantile: float) -> float:
     # Halfway between two distances, so that rounding does not decide which side of d_c a pair is on.
     lowest = pairs.topk(min(len(pairs), int(quantile * len(pairs)) + 2), largest=False).values
     return float(gaps.distances(lowest[-2:]).mean())
-
-
-def _count_above_drop(prominence: Tensor, least_drop: float) -> int:
-    # The first point's delta is a convention, so the drop after it says nothing.
-    top = prominence[1 : 2 * math.isqrt(len(prominence)) + 1]
-    top = top[: int((top > 0).sum()) + 1]
-    if len(top) < 2:
-        return 1
-    drop, position = (top[:-1] / top[1:]).max(0)
-    return int(position) + 2 if drop >= least_drop else round(math.sqrt(len(prominence) / 2))
-
-
-def _follow(leaders: Tensor, centres: Tensor) -> Tensor:
-    """The number of the centre at the end of each point's chain of leaders, by pointer jumping."""
-    leaders = leaders.index_put((centres,), centres)
-    for _ in range(len(leaders).bit_length()):
-        leaders = leaders[leaders]
-    numbers = torch.arange(len(centres), device=centres.device)
-    return torch.empty_like(leaders).index_put_((centres,), numbers)[leaders]

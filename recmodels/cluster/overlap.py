@@ -1,13 +1,13 @@
 """Letting points on the border of a cluster join its neighbours too (Lancichinetti et al. 2009)."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, threshold_
 
-from recmodels.ops.sparse import bag_sums, offsets_of
+from recmodels.cluster.kmeans import cluster_means, membership_matrix
+from recmodels.errors import require
 from recmodels.ops.tiles import tiles
 
 
@@ -27,55 +27,48 @@ def overlap(
     link: float = 0.27,
     alpha: float = 1.0,
     within_cutoff: bool = True,
+    affinity: float = 0.0,
 ) -> Overlap:
     """Find the further clusters whose fitness each point raises.
 
         f(G) = k_in / (k_in + k_out)^alpha
 
     Two points whose cosine exceeds `link` are linked, with the cosine as weight. k_in is twice the weight of
-    the links inside G, and k_out the weight of those that leave it. A point may join the clusters that have a
-    member within `cutoff` of it (in 1 - cosine), or, without `within_cutoff`, all that it is linked to.
-    Every point is judged against the clusters as given, so their order does not matter.
+    the links inside G, and k_out the weight of those that leave it. Every point is judged against the clusters
+    as given, so their order does not matter.
+
+    A point may join the clusters in which it has a link shorter than `cutoff` (in 1 - cosine), or, without
+    `within_cutoff`, any link. `affinity` also asks that its mean link to their members be that share of the
+    way from what is usual in its own cluster to its mean link at home.
     """
-    n_clusters = int(labels.max()) + 1
-    by_cluster = labels.argsort(stable=True)
-    offsets = offsets_of(torch.bincount(labels, minlength=n_clusters)).long()
-    unit = normalize(points, dim=1)
+    require(
+        points.ndim == 2 and len(points) == len(labels) > 0, "Give a matrix of points and a label for each."
+    )
+    unit, sizes = normalize(points.float(), dim=1), torch.bincount(labels)
+    members, means = membership_matrix(labels, len(sizes)), cluster_means(unit, labels, len(sizes))
+    strength, at_home = unit.new_empty(2, len(unit))
+    border = torch.empty_like(labels, dtype=torch.bool)
+    found = []
+    for tile in tiles(len(unit), 8 * len(unit) + 40 * len(sizes), unit.device):
+        home = labels[tile, None]
+        links = threshold_(unit @ unit[tile].T, link, 0)
+        links[tile].fill_diagonal_(0)
+        pull = (members @ links).T
+        strength[tile], at_home[tile] = pull.sum(1), pull.gather(1, home)[:, 0]
+        near = ((members @ threshold_(links, 1 - cutoff, 0)).T > 0).scatter_(1, home, False)
+        border[tile] = near.any(1)
 
-    def per_cluster(weights: Tensor) -> Tensor:
-        return bag_sums(by_cluster, offsets, weights).T
+        eligible = near if within_cutoff else (pull > 0).scatter_(1, home, False)
+        if affinity:
+            usual = threshold_(means[labels[tile]] @ means.T, link, 0)
+            mean_at_home = at_home[tile, None] / (sizes[home] - 1).clamp(min=1)
+            eligible &= pull / sizes - usual >= affinity * (mean_at_home - usual)
+        point, cluster = eligible.nonzero().unbind(1)
+        found.append((point + tile.start, cluster, pull[point, cluster]))
 
-    inner, total = torch.zeros(2, n_clusters, dtype=torch.float64, device=points.device)
-    for tile, weights in _links(unit, link):
-        pull = per_cluster(weights).double()
-        total += pull.sum(0)
-        inner += (pull * _is_home(labels[tile], n_clusters)).sum(0)
-
-    tiny = torch.finfo(total.dtype).tiny
-    fitness = inner / total.pow(alpha).clamp(min=tiny)
-    joined, border, linked = [], [], []
-    for tile, weights in _links(unit, link):
-        pull = per_cluster(weights).double()
-        strength = pull.sum(1, keepdim=True)
-        away = ~_is_home(labels[tile], n_clusters)
-        near = away & (per_cluster(threshold_(weights, 1 - cutoff, 0)) > 0)
-        raises = (inner + 2 * pull) / (total + strength).pow(alpha).clamp(min=tiny) > fitness
-        joins = raises & (near if within_cutoff else away & (pull > 0))
-        point, cluster = joins.nonzero().T
-        joined.append(torch.stack([point + tile.start, cluster]))
-        border.append((near | joins).any(1))
-        linked.append(strength[:, 0] > 0)
-    point, cluster = torch.cat(joined, 1)
-    return Overlap(point, cluster, torch.cat(border), torch.cat(linked))
-
-
-def _links(unit: Tensor, link: float) -> Iterator[tuple[slice, Tensor]]:
-    """For each tile of points, the (all points, tile) matrix of link weights."""
-    for tile in tiles(len(unit), 16 * len(unit), unit.device):
-        weights = threshold_(unit @ unit[tile].T, link, 0)
-        weights[tile].fill_diagonal_(0)
-        yield tile, weights
-
-
-def _is_home(labels: Tensor, n_clusters: int) -> Tensor:
-    return labels[:, None] == torch.arange(n_clusters, device=labels.device)
+    point, cluster, pull = map(torch.cat, zip(*found, strict=True))
+    inner, total = (
+        members.row_sums(weights[members.columns].double())[cluster] for weights in (at_home, strength)
+    )
+    joins = (inner + 2 * pull) / (total + strength[point]) ** alpha > inner / total**alpha
+    return Overlap(point[joins], cluster[joins], border.index_fill_(0, point[joins], True), strength > 0)

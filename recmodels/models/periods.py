@@ -12,7 +12,7 @@ from recmodels.models.base import Need, Table
 from recmodels.ops.state import learned
 from recmodels.settings import Settings, setting
 
-Length = Literal["day", "week", "month", "quarter", "year"]
+Length = Literal["year", "quarter", "month", "week", "day"]
 _NUMPY_UNITS = {"day": "D", "week": "W", "month": "M", "quarter": "3M", "year": "Y"}
 
 

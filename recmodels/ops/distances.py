@@ -5,18 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad, threshold_
 
+from recmodels.errors import unknown_name
+from recmodels.ops import kernels
 from recmodels.ops.tiles import budget
 
 Metric = Literal["euclidean", "cosine"]
 Density = Literal["gaussian", "count"]
 
 _STRIP = 32
+_WIDEST_FUSED = 128
 _NEGLIGIBLE = 60.0  # exp(-60) adds nothing to a density, and exp is slow where it underflows
 
 
@@ -30,6 +33,8 @@ class Gaps:
 
     @classmethod
     def between(cls, points: Tensor, metric: Metric) -> Gaps:
+        if metric not in get_args(Metric):
+            raise unknown_name("metric", metric, get_args(Metric))
         ones = points.new_ones(len(points), 1)
         if metric == "cosine":
             unit = normalize(points, dim=1)
@@ -52,6 +57,10 @@ class Gaps:
     def distances(self, gaps: Tensor) -> Tensor:
         return gaps.clamp(min=0) ** (1 / self.power)
 
+    @property
+    def fused(self) -> bool:
+        return kernels.run_on(self.left) and self.left.shape[1] <= _WIDEST_FUSED
+
     def lower_blocks(self) -> Iterator[tuple[slice, slice]]:
         """Square blocks on and below the diagonal, small enough to stay in cache between operations."""
         side = max(_STRIP, math.isqrt(budget(self.left.device) // 256) // _STRIP * _STRIP)
@@ -62,8 +71,16 @@ class Gaps:
 
 def densities(gaps: Gaps, cutoff: float, reach: float, density: Density) -> Tensor:
     """Over the other points nearer than `reach`, the sum of exp(-(d / cutoff)^2), or the count of d < cutoff."""
-    scaled = replace(gaps, left=gaps.left / -(cutoff**gaps.power))
+    if density not in get_args(Density):
+        raise unknown_name("density", density, get_args(Density))
     limit = min(reach / cutoff, 1.0 if density == "count" else math.sqrt(_NEGLIGIBLE))
+    if gaps.fused:
+        from recmodels.ops.kernels import pairs
+
+        return pairs.densities(
+            gaps.left / cutoff**gaps.power, gaps.right, gaps.power, limit, density == "gaussian"
+        )
+    scaled = replace(gaps, left=gaps.left / -(cutoff**gaps.power))
     sums = torch.zeros(len(gaps), dtype=torch.float64, device=gaps.left.device)
     for rows, columns in gaps.lower_blocks():
         weights = scaled.block(rows, columns)
@@ -83,6 +100,11 @@ def densities(gaps: Gaps, cutoff: float, reach: float, density: Density) -> Tens
 
 def nearest_earlier(gaps: Gaps) -> tuple[Tensor, Tensor]:
     """For each point, the distance to the nearest one before it, and that one. The first gets infinity and 0."""
+    if gaps.fused:
+        from recmodels.ops.kernels import pairs
+
+        least, nearest = pairs.nearest_earlier(gaps.left, gaps.right)
+        return gaps.distances(least), nearest
     least = torch.full_like(gaps.left[:, 0], math.inf)
     nearest = torch.zeros_like(least, dtype=torch.int64)
     for rows, columns in gaps.lower_blocks():

@@ -24,7 +24,7 @@ def hosvd(
         # Empty columns do not affect the left singular vectors, so the unfolding leaves them out.
         fibres, columns = (cells[first].long() * shape[second] + cells[second]).unique(return_inverse=True)
         unfolding = SparseRows.from_pairs(cells[mode], columns, values, (shape[mode], len(fibres)))
-        factors.append(_left_singular_vectors(unfolding, ranks[mode], iterations))
+        factors.append(left_singular_vectors(unfolding, ranks[mode], iterations))
 
     core = values.new_zeros(ranks[0], ranks[1] * ranks[2])
     for tile in tiles(len(values), 8 * (sum(ranks) + ranks[1] * ranks[2]), values.device):
@@ -33,7 +33,7 @@ def hosvd(
     return core.view(ranks), factors
 
 
-def _left_singular_vectors(matrix: SparseRows, rank: int, iterations: int) -> Tensor:
+def left_singular_vectors(matrix: SparseRows, rank: int, iterations: int) -> Tensor:
     """By subspace iteration on matrix @ matrix.T, which is exact once the subspace is the whole space."""
     transposed, width = matrix.transposed(), min(matrix.n_rows, rank + _OVERSAMPLING)
     image = torch.randn(matrix.n_rows, width, dtype=matrix.values.dtype, device=matrix.device)

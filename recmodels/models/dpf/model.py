@@ -1,5 +1,6 @@
 """Dynamic Poisson factorization (Charlin, Ranganath, McInerney and Blei 2015)."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from recmodels.data.indexed import Rows, Scale, TrainingData
 from recmodels.models.base import Chart, Metrics, Model, Need, Stage, Table
+from recmodels.models.dpf.start import item_topics
 from recmodels.models.dpf.walks import Walks
 from recmodels.models.periods import Periods, PeriodSettings, per_period
 from recmodels.ops.shards import own_share, sum_over_processes
@@ -17,13 +19,17 @@ from recmodels.ops.state import learned
 from recmodels.ops.tiles import require_memory
 from recmodels.settings import setting
 
+_WARM_UP = 10  # epochs before the walks' size is learned
+_ERAS = 3  # for the start: few, so that a user has several events in each
 Counts = Literal["ranks", "events", "values"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class PoissonSettings(PeriodSettings):
-    rank: int = setting(12, "Factors per user and item.", at_least=1)
-    epochs: int = setting(80, "Rounds of variational updates.", at_least=1)
+    rank: int | None = setting(
+        None, "Factors per user and item; null counts the topics in the data.", at_least=1
+    )
+    epochs: int = setting(60, "Rounds of variational updates.", at_least=1)
     counts: Counts = setting(
         "ranks",
         "What a row with a value counts for: by its value's rank among all values, 1, or the value itself.",
@@ -42,7 +48,7 @@ class PoissonSettings(PeriodSettings):
     )
     recency: float = setting(
         0.0,
-        "Without a time, each period weighs 1 - recency times the next; 1 keeps the last.",
+        "In means over periods, each weighs 1 - recency times the next; 1 keeps the last.",
         at_least=0,
         at_most=1,
     )
@@ -77,12 +83,6 @@ class DynamicPoisson(Model):
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
         self.periods.cut(data.events, self.settings)
-        require_memory(
-            24 * len(self.periods) * (data.n_users + data.n_items) * self.settings.rank,
-            data.device,
-            f"Poisson factorization over {len(self.periods):,} periods",
-            "Use fewer periods, a longer period_length or a lower rank.",
-        )
         yield _VariationalUpdates(self, data)
 
     def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
@@ -154,18 +154,28 @@ class _VariationalUpdates(Stage):
         counts = event_counts(events, settings.counts)
         self.total = counts.sum()
 
-        def start(owners: Tensor, n_rows: int) -> Walks:
-            activity = torch.bincount(owners, minlength=n_rows) / len(owners) * self.total
-            mean = (activity / (self.total * n_periods * settings.rank).sqrt()).log()
-            mean = mean[:, None] + 0.5 * torch.randn(n_rows, settings.rank, device=data.device)
+        periods = model.periods.of(events.times, len(events))
+        visits = events.users * _ERAS + periods * _ERAS // n_periods
+        topics = item_topics(events.items, visits, data.n_items, settings.rank)
+        rank = topics.shape[1]
+        require_memory(
+            24 * n_periods * (data.n_users + data.n_items) * rank,
+            data.device,
+            f"Poisson factorization over {n_periods:,} periods",
+            "Use fewer periods, a longer period_length or a lower rank.",
+        )
+
+        def start(owners: Tensor, log_shares: Tensor) -> Walks:
+            activity = torch.bincount(owners) / len(owners) * (self.total / n_periods).sqrt()
+            mean = activity.log()[:, None] + log_shares + math.log(rank) / 2
             return Walks(mean.repeat(n_periods, 1, 1), settings.spread, settings.walk, settings.bursts)
 
-        self.users, self.items = start(events.users, data.n_users), start(events.items, data.n_items)
+        self.users = start(events.users, topics.new_full((rank,), -math.log(rank)))
+        self.items = start(events.items, topics)
 
         # One block-diagonal matrix, (period, user) x (period, item), of this process's events.
         share = own_share(data.n_users)
         own = (events.users >= share.start) & (events.users < share.stop)
-        periods = model.periods.of(events.times, len(events))
         height, width = n_periods * data.n_users, n_periods * data.n_items
         keys = (periods * data.n_users + events.users) * width + periods * data.n_items + events.items
         cells, cell_of_event = keys[own].unique(return_inverse=True)
@@ -185,7 +195,9 @@ class _VariationalUpdates(Stage):
 
         def update(walks: Walks, counts: Tensor, other: Walks) -> tuple[Tensor, Tensor]:
             exposure = other.expected().sum(1, keepdim=True)
-            return walks.update(sum_over_processes(counts).view_as(walks.mean), exposure), exposure
+            return walks.update(
+                sum_over_processes(counts).view_as(walks.mean), exposure, epoch >= _WARM_UP
+            ), exposure
 
         user_divergence, item_totals = update(users, user_counts, items)
         item_divergence, user_totals = update(items, item_counts, users)

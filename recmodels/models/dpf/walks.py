@@ -7,7 +7,7 @@ from recmodels.ops.state import learned
 from recmodels.ops.tiles import tiles
 
 _LARGEST_MOVE = 1.0  # Newton's method overshoots on an exponential
-_FIRST_WALK, _LEAST_WALK, _LARGEST_WALK = 0.2, 0.01, 2.0
+_FIRST_WALK, _LEAST_WALK, _LARGEST_WALK = 0.5, 0.01, 2.0
 
 
 class Walks(nn.Module):
@@ -31,8 +31,11 @@ class Walks(nn.Module):
         factors = self.mean.add(self.variance, alpha=0.5).exp_()
         return factors if self.bursts is None else factors.mul_(self.bursts.mean)
 
-    def update(self, counts: Tensor, exposure: Tensor) -> Tensor:
-        """Take a Newton step on sum(counts * x - exposure * exp x), and return the divergence from the prior."""
+    def update(self, counts: Tensor, exposure: Tensor, settled: bool) -> Tensor:
+        """Take a Newton step on sum(counts * x - exposure * exp x), and learn the walk once `settled`.
+
+        Returns what the posterior costs in the bound, which is its divergence from the prior.
+        """
         n_periods, n_rows, rank = self.mean.shape
         parts = tiles(n_rows, 160 * n_periods * rank, counts.device)
         sums = torch.stack([self._update_rows(rows, counts[:, rows], exposure) for rows in parts])
@@ -40,7 +43,7 @@ class Walks(nn.Module):
         if self.bursts is not None:
             self.bursts.learn_shape()
         self.level = self.mean[0].mean()
-        if self.learns_walk and n_periods > 1:
+        if settled and self.learns_walk and n_periods > 1:
             # MacKay's fixed point: squared steps over the number of steps that the data determines.
             determined = (n_periods - 1) * n_rows * rank - unsure / self.walk**2
             self.walk = (moved / determined.clamp(min=1e-6)).sqrt().clamp(_LEAST_WALK, _LARGEST_WALK).float()
@@ -57,7 +60,7 @@ class Walks(nn.Module):
         target, fresh, unsure, log_ratio = smooth(rate, pull, self.level, self.spread, self.walk)
         move = target.sub_(mean)
         mean.addcdiv_(move, (move.abs().amax(0) / _LARGEST_MOVE).clamp_(min=1))
-        variance.lerp_(fresh, 0.5)
+        variance.lerp_(fresh, 0.5)  # undamped, a wide variance and its rate chase each other
 
         moved = mean.diff(dim=0).square_().sum()
         start = ((mean[0] - self.level).square() + variance[0]).sum() / self.spread**2

@@ -47,18 +47,9 @@ class TuckerFactors(nn.Module):
             scores.append(contracted.sum((1, 2)) + left[:, -1] + right[:, -1])
         return torch.cat(scores)
 
-    def user_vectors(self, *, centre_items: bool) -> Tensor:
-        """Vectors whose dot products are the covariances of the users' item x period slices of F.
-
-        A slice is users[u] @ B, so the covariances need only L, where L @ L.T is the covariance of B's rows.
-        Their cosine is then the Pearson correlation. `centre_items` first removes the average user's slice.
-        """
-        users = self.users - self.users.mean(0) if centre_items else self.users
-        return users @ _covariance_root(self.slices(), self.items)
-
-    def item_vectors(self) -> Tensor:
-        """The same for the items' user x period slices, less the average item's."""
-        return (self.items - self.items.mean(0)) @ _covariance_root(self.slices().mT, self.users)
+    def latest(self, users: Tensor) -> Tensor:
+        """All items, in the last period."""
+        return self.users[users] @ self.slices()[-1] @ self.items.T
 
     def tables(self, unit: float) -> dict[str, Table]:
         """The factors of `unit` * F."""
@@ -72,10 +63,18 @@ class TuckerFactors(nn.Module):
         }
 
 
-def _covariance_root(slices: Tensor, others: Tensor) -> Tensor:
-    """A square root of the covariance of slices[t] @ others[n] over all t and n."""
+def slice_vectors(
+    rows: Tensor, slices: Tensor, others: Tensor, weights: Tensor | None = None, *, centre: bool
+) -> Tensor:
+    """Vectors whose dot products are the covariances, over n and t, of rows[r] @ slices[t] @ others[n].
+
+    Their cosines are thus Pearson correlations. Row r's slice of the tensor is rows[r] @ B, so its vector is
+    rows[r] @ L, where L @ L.T is the covariance of B's rows. `centre` first removes the average row's slice.
+    The periods t count equally, or by `weights` that sum to 1.
+    """
     wide, others = slices.double(), others.double()
-    mean = wide.mean(0) @ others.mean(0)
-    moments = (wide @ (others.T @ others / len(others)) @ wide.mT).mean(0)
+    weights = (wide.new_full((len(wide),), 1 / len(wide)) if weights is None else weights)[:, None, None]
+    mean = (weights * wide).sum(0) @ others.mean(0)
+    moments = (weights * wide @ (others.T @ others / len(others)) @ wide.mT).sum(0)
     variances, axes = torch.linalg.eigh(moments - mean.outer(mean))
-    return (axes * variances.clamp(min=0).sqrt()).to(slices.dtype)
+    return (rows - rows.mean(0) if centre else rows) @ (axes * variances.clamp(min=0).sqrt()).to(rows.dtype)

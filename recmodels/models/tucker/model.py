@@ -9,7 +9,7 @@ from torch import Tensor
 from recmodels.data.indexed import Scale, TrainingData
 from recmodels.models.base import Chart, Model, Need, Stage, Table
 from recmodels.models.periods import Periods, PeriodSettings
-from recmodels.models.tucker.factors import Cells, TuckerFactors
+from recmodels.models.tucker.factors import Cells, TuckerFactors, slice_vectors
 from recmodels.models.tucker.solver import AlternatingSolves
 from recmodels.settings import setting
 
@@ -68,10 +68,10 @@ class Tucker(Model):
         return self.factors.at(users, items, self.periods.of(times, len(users)))
 
     def score_users(self, users: Tensor) -> Tensor:
-        return self.factors.users[users] @ self.factors.slices()[-1] @ self.factors.items.T
+        return self.factors.latest(users)
 
     def item_vectors(self) -> Tensor:
-        return self.factors.item_vectors()
+        return slice_vectors(self.factors.items, self.factors.slices().mT, self.factors.users, centre=True)
 
     def tables(self, scale: Scale) -> dict[str, Table]:
         tables = self.factors.tables(scale.std)

@@ -1,0 +1,2 @@
+name: dgd
+family: dgd

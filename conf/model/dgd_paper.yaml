@@ -1,0 +1,15 @@
+name: dgd_paper
+family: dgd
+counts: values
+bursts: false
+unobserved: 0.0
+activity: 1.0
+predictor: tucker
+rating_weight: 0.0
+centre_items: false
+density: count
+refine: 0
+overlap: border
+common_ground: 0.0
+affinity: 0.0
+alpha: 1.0

@@ -1,0 +1,1 @@
+"""Dynamic group discovery: Poisson preferences, completed by Tucker, clustered by density peaks."""

@@ -1,0 +1,128 @@
+"""The stages that turn users' tastes into overlapping groups, and what they leave."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from recmodels.cluster.density_peaks import DecisionGraph, decision_graph
+from recmodels.cluster.kmeans import cluster_means, membership_matrix, nearest_centres
+from recmodels.cluster.overlap import overlap
+from recmodels.models.base import Metrics, Stage, Table
+from recmodels.models.dgd.settings import GroupSettings
+from recmodels.ops.state import learned
+
+_CLEAR_DROP = 3.0  # in rho * delta; smaller ones turn up by chance
+_TIGHT = 0.8  # the mean similarity of users to their group's mean
+
+
+class Groups(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.home = learned()
+        self.centres = learned()
+        self.rho = learned()
+        self.delta = learned()
+        self.cutoff = learned()
+        self.guests = learned()  # with `hosts`: the users in further groups, and those groups
+        self.hosts = learned()
+        self.border = learned()
+        self.linked = learned()
+
+    def memberships(self) -> Table:
+        everyone = torch.arange(len(self.home), device=self.home.device)
+        users, order = torch.cat([everyone, self.guests]).sort(stable=True)
+        groups = torch.cat([self.home, self.hosts])[order]
+        return {
+            "group": groups,
+            "user": users,
+            "home": groups == self.home[users],
+            "centre": users == self.centres[groups],
+            "border": self.border[users],
+            "linked": self.linked[users],
+        }
+
+
+class _Grouping(Stage):
+    epochs = 1
+    groups: Groups
+
+    def __init__(self, groups: Groups, tastes: Tensor, settings: GroupSettings) -> None:
+        super().__init__()
+        self.hold(groups=groups)
+        self.tastes, self.settings = normalize(tastes, dim=1), settings
+
+
+class FindPeaks(_Grouping):
+    name = "peaks"
+
+    def step(self, epoch: int, batch: int) -> Metrics:
+        groups, settings = self.groups, self.settings
+        graph = decision_graph(
+            self.tastes,
+            metric="cosine",
+            density=settings.density,
+            quantile=settings.quantile,
+            reach=1 - settings.link,
+        )
+        peaks = graph.cut(settings.clusters or self._count(graph))
+        groups.home, groups.centres = peaks.labels, peaks.centres.clone()
+        groups.rho, groups.delta, groups.cutoff = graph.rho, graph.delta, self.tastes.new_tensor(graph.cutoff)
+        return {"groups": len(peaks.centres), "cutoff": graph.cutoff}
+
+    def _count(self, graph: DecisionGraph) -> int:
+        """The fewest groups that stand out and are tight. Where tastes form one cloud, none do: take sqrt(n / 2)."""
+        n_users = len(self.tastes)
+        if self.settings.group_size:
+            return max(1, round(n_users / self.settings.group_size))
+        for count in (graph.drops() >= _CLEAR_DROP).nonzero()[:, 0].tolist():
+            sums = membership_matrix(graph.cut(count).labels, count) @ self.tastes
+            if sums.norm(dim=1).sum() >= _TIGHT * n_users:
+                return count
+        return round(math.sqrt(n_users / 2))
+
+
+class Refine(_Grouping):
+    """Move each user to the group whose mean taste is nearest. Centres stay, so no group empties."""
+
+    name = "refine"
+
+    def __init__(self, groups: Groups, tastes: Tensor, settings: GroupSettings) -> None:
+        super().__init__(groups, tastes, settings)
+        self.epochs = settings.refine
+        self.moved = learned(tastes.new_ones(()))
+
+    def step(self, epoch: int, batch: int) -> Metrics:
+        groups = self.groups
+        means = cluster_means(self.tastes, groups.home, len(groups.centres))
+        distances, home = nearest_centres(self.tastes, normalize(means, dim=1))
+        home[groups.centres] = groups.home[groups.centres]
+        self.moved, groups.home = (home != groups.home).float().mean(), home
+        return {"moved": self.moved, "distance": distances.mean() / 2}
+
+    def converged(self) -> bool:
+        return not self.moved
+
+
+class ShareBorders(_Grouping):
+    name = "overlap"
+
+    def step(self, epoch: int, batch: int) -> Metrics:
+        groups, settings = self.groups, self.settings
+        found = overlap(
+            self.tastes,
+            groups.home,
+            float(groups.cutoff),
+            link=settings.link,
+            alpha=settings.alpha,
+            affinity=settings.affinity,
+            within_cutoff=settings.overlap != "linked",
+        )
+        kept = slice(0 if settings.overlap == "none" else None)
+        groups.guests, groups.hosts = found.points[kept].clone(), found.clusters[kept].clone()
+        groups.border, groups.linked = found.border, found.linked
+        return {
+            "border_share": found.border.float().mean(),
+            "groups_per_user": 1 + len(groups.guests) / len(groups.home),
+        }

@@ -1,0 +1,58 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from recmodels.errors import require
+from recmodels.models.dpf import PoissonSettings
+from recmodels.ops.distances import Density
+from recmodels.settings import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupSettings(PoissonSettings):
+    """Those of `dpf`, for the first stage, and then those of the later stages in order."""
+
+    tucker_rank: int = setting(10, "User and item factors of the Tucker stages.", at_least=1)
+    period_rank: int = setting(4, "Period factors of the Tucker stages.", at_least=1)
+    tucker_epochs: int = setting(15, "Rounds of each Tucker stage.", at_least=1)
+    unobserved: float = setting(
+        1.0, "Random cells whose preferences Tucker also fits, per observed cell.", at_least=0, at_most=100
+    )
+    activity: float = setting(
+        0.5, "How much it counts when a user is active, beside what they choose.", at_least=0, at_most=1
+    )
+    predictor: Literal["svdpp", "tucker"] = setting(
+        "svdpp", "What predicts ratings: SVD++ plus a Tucker model of its residuals, or Tucker alone."
+    )
+    rating_weight: float = setting(
+        8.0, "How much predicted ratings count in the similarity, beside preferences.", at_least=0
+    )
+    centre_items: bool = setting(True, "Remove what all users share before correlating them.")
+    common_ground: float = setting(
+        0.5,
+        "A part added to all tastes, as a share of their typical length. Near-average users are alike by it.",
+        at_least=0,
+    )
+    link: float = setting(0.27, "The similarity above which two users are linked.", at_least=0, below=1)
+    quantile: float = setting(0.02, "The share of pairs that are within d_c.", above=0, below=1)
+    density: Density = setting("gaussian", "A smooth density, or the count of users within d_c.")
+    clusters: int | None = setting(
+        None, "Number of groups; null reads it from the decision graph.", at_least=1
+    )
+    group_size: int | None = setting(None, "Instead of clusters, the average size of a group.", at_least=1)
+    refine: int = setting(30, "Most rounds of moving users to the group nearest their taste.", at_least=0)
+    overlap: Literal["linked", "border", "none"] = setting(
+        "linked", "The further groups that a user may join: all that they link to, those within d_c, or none."
+    )
+    affinity: float = setting(
+        0.45,
+        "How far a joining user must lean to the group: 0 is as their own group does, 1 as much as to home.",
+        at_least=0,
+        at_most=1,
+    )
+    alpha: float = setting(
+        0.5, "Exponent of a group's fitness; a higher one admits fewer users.", above=0, at_most=10
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.clusters is None or self.group_size is None, "Set clusters or group_size, not both.")

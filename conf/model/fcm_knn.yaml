@@ -2,6 +2,5 @@ name: fcm_knn
 family: neighbours
 method: user
 neighbours: 40
-candidates: 300
 clustering: fcm
 by_distance: false

@@ -2,6 +2,6 @@ name: kmeans_knn
 family: neighbours
 method: user
 neighbours: 40
-candidates: 300
 clustering: kmeans
 by_distance: false
+damping: 0.5

@@ -6,6 +6,7 @@ shrinkage: 0
 damping: 0
 fill_weight: 1
 fill_share: 0
+fill_passes: 2
 rank: 128
 dimensions: 128
 cluster_on: ratings

@@ -37,7 +37,7 @@ def fuzzy_cmeans(
     iterations: int = 300,
     tolerance: float = 1e-6,
 ) -> FuzzyPartition:
-    """Iterate until J changes by less than `tolerance` of itself. The default fuzzifier is `safe_fuzzifier`."""
+    """Iterate until J changes by less than `tolerance` of itself. m defaults to `safe_fuzzifier`."""
     points, mean = centred(points, clusters)
     fuzzifier = safe_fuzzifier(points) if fuzzifier is None else fuzzifier
     lengths = squared_lengths(points)

@@ -104,7 +104,7 @@ class WolfPack(nn.Module):
         self._rank()
 
     def call(self, scouts: int) -> None:
-        """The wolves after the scouts run until within a stride of the leader. A better one takes the lead."""
+        """The wolves after the scouts run until within a stride of the leader. A better one leads."""
         if not self.literal:
             self.positions = matched(self.positions, self.positions[0])
         stride = 2 * self.step

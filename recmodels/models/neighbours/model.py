@@ -11,7 +11,7 @@ from recmodels.data.indexed import Scale, TrainingData
 from recmodels.models.base import Chart, Model, Stage, Table
 from recmodels.models.bias import Bias
 from recmodels.models.neighbours.clustering import Clustering, size_chart
-from recmodels.models.neighbours.search import Clusters, nearest
+from recmodels.models.neighbours.search import CANDIDATES, Clusters, nearest
 from recmodels.models.neighbours.settings import NeighbourSettings
 from recmodels.models.neighbours.similarity import cosine, dense_cosine, directions, pearson
 from recmodels.models.neighbours.stages import Projection, Search, Subspace
@@ -20,7 +20,7 @@ from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.ops.tiles import require_memory, tiles
 
 _SPARE_DIRECTIONS = 16
-_SPARSE_PASSES, _FILLED_PASSES = 5, 2  # the cheap passes give the dear ones their start
+_SPARSE_PASSES = 5  # these are cheap, and give the passes over filled rows their start
 
 
 class Neighbours(Model):
@@ -79,14 +79,14 @@ class Neighbours(Model):
         if settings.method == "filled":
             yield Search("fill_search", self._search_for_filling)
             yield Projection(
-                "fill", self.subspace, self._filled_sweep, plain.guess, settings.rank, _FILLED_PASSES
+                "fill", self.subspace, self._filled_sweep, plain.guess, settings.rank, settings.fill_passes
             )
             filled = by_item.sampled_product(self.subspace.basis, self.subspace.points)
             by_item = by_item.with_values(by_item.values - settings.fill_weight * filled)
         if self._side == "user":
             self.by_item = by_item
         if self._clustered:
-            yield from self.clustering.stages(self._own_places(), f"{self._side}s")
+            yield from self.clustering.stages(self.places(), f"{self._side}s")
         yield Search("search", self.search_neighbours)
 
     def search_neighbours(self) -> SparseRows:
@@ -102,7 +102,7 @@ class Neighbours(Model):
         settings, clustering, clusters = self.settings, self.clustering, None
         new_rows, new_points, _ = new or (None, None, None)
         if self._clustered:
-            known = self._own_places()
+            known = self.places()
             places = self._places(*new[1:]) if new else known
             shares = clustering.assign(places) if new else clustering.memberships
             clusters = Clusters(clustering.homes(), clustering.probes(shares))
@@ -110,14 +110,14 @@ class Neighbours(Model):
             points = self.subspace.points
             lists = nearest(dense_cosine, points, settings.neighbours, queries=new_points, clusters=clusters)
         else:
-            count = max(settings.candidates, settings.neighbours)
+            count = settings.candidates or max(CANDIDATES, settings.neighbours)
             lists = nearest(self._similarity, rows, count, queries=new_rows, clusters=clusters)
         return (
             _damped_by_distance(lists, places, known) if self._clustered and settings.by_distance else lists
         )
 
     def _search_for_filling(self) -> SparseRows:
-        count = max(self.settings.candidates, self.settings.fill_neighbours)
+        count = self.settings.candidates or max(CANDIDATES, self.settings.fill_neighbours)
         self.item_lists = nearest(self._similarity, self.by_user.transposed(), count)
         return self.item_lists
 
@@ -125,7 +125,8 @@ class Neighbours(Model):
         measure = cosine if self.settings.similarity == "cosine" else pearson
         return measure(queries, candidates, self.settings.shrinkage)
 
-    def _own_places(self) -> Tensor:
+    def places(self) -> Tensor:
+        """The points that are clustered."""
         bias = self.bias.item_bias if self._side == "item" else self.bias.user_bias
         return self._places(self.subspace.points, bias)
 
@@ -212,6 +213,11 @@ class Neighbours(Model):
     def item_vectors(self) -> Tensor:
         points = self.subspace.points
         return points if self._side == "item" else self.subspace.basis * points.norm(dim=0)
+
+    def item_affinities(self, item: int) -> Tensor:
+        by_item = self.by_user.transposed()
+        touched, similarity = self._similarity(by_item[item : item + 1], by_item)
+        return similarity.new_zeros(by_item.n_rows).index_copy_(0, touched, similarity[:, 0])
 
     def groups(self) -> Table | None:
         if self._side == "item" or not self._clustered:

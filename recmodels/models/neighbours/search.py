@@ -12,6 +12,7 @@ from recmodels.ops.tiles import require_memory, tiles
 
 Matrix = TypeVar("Matrix", SparseRows, Tensor)
 
+CANDIDATES = 200  # neighbours that the models keep by default; more barely help
 _INDEX_BITS = 2**32 - 1
 _WEAKEST = 1e-6  # anything less is a rounding error on a similarity of 0
 

@@ -17,8 +17,10 @@ class NeighbourSettings(Settings):
         "filled", "Who votes: like users, like items, or like users whose gaps the items have filled."
     )
     neighbours: int = setting(150, "K: the most neighbours that vote on a rating.", at_least=1)
-    candidates: int = setting(
-        200, "Neighbours kept per row (at least K), among which K with a rating are sought.", at_least=1
+    candidates: int | None = setting(
+        None,
+        "Neighbours kept, among which K with a rating are sought; null is 200, or K if more.",
+        at_least=1,
     )
     baseline: Literal["biases", "means"] = setting(
         "biases", "What is taken from ratings first: user and item biases, or the user's mean."
@@ -42,6 +44,12 @@ class NeighbourSettings(Settings):
         "The share of a prediction that is the user's own filled cell.",
         at_least=0,
         at_most=1,
+        when=_FILLED,
+    )
+    fill_passes: int = setting(
+        1,
+        "Passes over the filled rows; after the first, they refine the directions.",
+        at_least=1,
         when=_FILLED,
     )
     rank: int = setting(16, "Principal directions in which rows are kept.", at_least=1, when=_FILLED)

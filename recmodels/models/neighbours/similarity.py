@@ -15,7 +15,7 @@ _SHORTEST = 1e-4
 
 
 def cosine(queries: SparseRows, candidates: SparseRows, shrinkage: float = 0) -> tuple[Tensor, Tensor]:
-    """sum_{shared} a b / (|a| |b|), with each norm over the whole row, times n / (n + shrinkage) for n shared.
+    """sum_{shared} a b / (|a| |b|), with norms over whole rows, times n / (n + shrinkage) for n shared.
 
     On ratings less their user's mean, this is the improved cosine of users and the adjusted cosine of items.
     """

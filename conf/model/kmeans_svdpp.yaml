@@ -1,0 +1,2 @@
+name: kmeans_svdpp
+family: kmeans_svdpp

@@ -1,0 +1,1 @@
+"""k-means with SVD++ in each cluster."""

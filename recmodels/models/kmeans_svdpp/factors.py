@@ -1,0 +1,87 @@
+"""SVD++ factors by cluster, and how well each cluster explains a user. Vectors are [bias, factors...]."""
+
+import torch
+from torch import Tensor, nn
+
+from recmodels.models.svdpp.factors import as_features, implicit_weights, residual_targets
+from recmodels.ops.least_squares import JITTER, normal_equations
+from recmodels.ops.sparse import SparseRows, pair_dots
+from recmodels.ops.state import learned
+
+
+class ClusterFactors(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.labels = learned()
+        self.users = learned()
+        self.items = learned()  # (clusters, items, width)
+        # For new users. In cluster c, z ~ Normal(prior_mean[c] + A @ implicit[c], prior_precision[c]^-1).
+        self.implicit = learned()  # (clusters, items, width), or (1, items, width) if they share it
+        self.prior_mean = learned()
+        self.prior_precision = learned()  # (clusters, width, width)
+        self.rating_precision = learned()  # by item, for a typical user
+
+    @property
+    def clusters(self) -> int:
+        return len(self.items)
+
+    def score_pairs(self, vectors: Tensor, labels: Tensor, rows: Tensor, items: Tensor) -> Tensor:
+        table, places = self.items.flatten(0, 1), labels[rows] * self.items.shape[1] + items
+        return pair_dots(vectors, rows, as_features(table), places) + table[places, 0]
+
+    def score_rows(self, vectors: Tensor, labels: Tensor) -> Tensor:
+        scores = vectors.new_empty(len(vectors), self.items.shape[1])
+        for cluster in labels.unique().tolist():
+            members, items = labels == cluster, self.items[cluster]
+            scores[members] = torch.addmm(items[:, 0], vectors[members], as_features(items).T)
+        return scores
+
+    def fold_in(self, histories: SparseRows) -> tuple[Tensor, Tensor]:
+        """The most probable vector and cluster of new users."""
+        weights, typical = implicit_weights(histories), self.users.new_ones(histories.n_rows)
+        fits = [
+            fit_users(histories, items, self.rating_precision, typical, mean + weights @ implicit, precision)
+            for items, implicit, mean, precision in zip(
+                self.items,
+                self.implicit.expand_as(self.items),
+                self.prior_mean,
+                self.prior_precision,
+                strict=True,
+            )
+        ]
+        vectors, costs = (torch.stack(parts, dim=1) for parts in zip(*fits, strict=True))
+        labels = costs.argmin(1)
+        return vectors[torch.arange(len(labels), device=labels.device), labels], labels
+
+
+def by_cluster_and_item(ratings: SparseRows, labels: Tensor, clusters: int) -> SparseRows:
+    """Give each cluster its own copy of the columns, which makes all clusters one factorization."""
+    columns = ratings.columns + (labels.int() * ratings.n_columns)[ratings.entry_rows()]
+    return SparseRows(ratings.offsets, columns, ratings.values, clusters * ratings.n_columns)
+
+
+def fit_users(
+    ratings: SparseRows,
+    items: Tensor,
+    item_precision: Tensor,
+    user_precision: Tensor,
+    prior_mean: Tensor,
+    prior_precision: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Each user's most probable vector under one cluster's items and prior, and -log p(their ratings).
+
+    The vector is integrated out of that probability. Terms that are the same for every cluster are dropped.
+    """
+    targets, features = residual_targets(ratings, items, item_precision)
+    pull = prior_mean @ prior_precision
+    costs = user_precision * targets.row_sums(targets.values.square()) + (pull * prior_mean).sum(1)
+    vectors = torch.empty_like(prior_mean)
+    for tile, gram, rhs in normal_equations(targets, features):
+        precision = gram.mul_(user_precision[tile, None, None]).add_(prior_precision)
+        precision.diagonal(dim1=1, dim2=2).mul_(1 + JITTER)
+        lower = torch.linalg.cholesky_ex(precision.mT).L
+        rhs = pull[tile].addcmul(user_precision[tile, None], rhs)
+        halfway = torch.linalg.solve_triangular(lower, rhs[..., None], upper=False)
+        vectors[tile] = torch.linalg.solve_triangular(lower.mT, halfway, upper=True)[..., 0]
+        costs[tile] += 2 * lower.diagonal(dim1=1, dim2=2).log().sum(1) - halfway.square().sum((1, 2))
+    return vectors, (costs - prior_precision.logdet()) / 2

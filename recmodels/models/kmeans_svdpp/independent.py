@@ -1,0 +1,62 @@
+"""The paper's loop: a separate SVD++ in each cluster, then new clusters from the completed rows."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from recmodels.data.indexed import Rows, TrainingData
+from recmodels.models.base import Stage
+from recmodels.models.kmeans_svdpp.factors import ClusterFactors
+from recmodels.models.kmeans_svdpp.rows import STABLE, Reassignment
+from recmodels.models.svdpp.factors import Factors
+from recmodels.models.svdpp.model import SVDpp
+
+
+def independent_stages(
+    factors: ClusterFactors, data: TrainingData, clusters: int, rounds: int, svdpp: SVDpp
+) -> Iterator[Stage]:
+    """One `svdpp` fits all clusters at once, on data in which no two of them have an item in common."""
+    for number in range(1, rounds + 2):
+        separate, copies = _with_separate_items(data, factors.labels)
+        for stage in svdpp.stages(separate):
+            stage.name, stage.validates = f"{stage.name}_{number}", False
+            stage.add_module("estimate", svdpp.factors)  # so that it is checkpointed
+            yield stage
+        _unpack(factors, svdpp.factors, copies, clusters, data.n_items)
+        if number > rounds:
+            return
+        before = factors.labels
+        yield Reassignment(f"reassign_{number}", factors, epochs=1)
+        if (factors.labels != before).float().mean() < STABLE:
+            factors.labels = before  # the factors were fitted to these
+            return
+
+
+def _with_separate_items(data: TrainingData, labels: Tensor) -> tuple[TrainingData, Tensor]:
+    """The data with an item for each rated (cluster, item), and the place of each in a full table."""
+
+    def places(rows: Rows) -> Tensor:
+        return labels[rows.users] * data.n_items + rows.items
+
+    copies, items = places(data.rows).unique(return_inverse=True)
+    rows, browsed = replace(data.rows, items=items), data.browsed
+    if browsed is not None:
+        browsed = browsed[torch.isin(places(browsed), copies)]
+        browsed = replace(browsed, items=torch.searchsorted(copies, places(browsed)))
+    return TrainingData(data.n_users, len(copies), rows, rows, data.scale, browsed), copies
+
+
+def _unpack(factors: ClusterFactors, fitted: Factors, copies: Tensor, clusters: int, n_items: int) -> None:
+    def spread(rows: Tensor, unrated: Tensor) -> Tensor:
+        return unrated.repeat(clusters * n_items, 1).index_copy_(0, copies, rows).view(clusters, n_items, -1)
+
+    factors.users = fitted.users.clone()
+    factors.items = spread(fitted.items, fitted.items.mean(0))
+    factors.implicit = spread(fitted.implicit, torch.zeros_like(fitted.prior_mean))
+    factors.prior_mean = fitted.prior_mean.repeat(clusters, 1)
+    factors.prior_precision = fitted.prior_precision.diag().repeat(clusters, 1, 1)
+    factors.rating_precision = (fitted.user_precision.median() * fitted.item_precision.median()).repeat(
+        n_items
+    )

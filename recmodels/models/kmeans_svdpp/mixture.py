@@ -1,0 +1,177 @@
+"""SVD++ in clusters that share what they can, by Gibbs sampling.
+
+    q_ci ~ Normal(q_i, 1 / tau)               q_i is as in the Bayesian SVD++, and tau is learned
+    z_u  ~ Normal(m_c + (A Y)_u, Lambda_c^-1)     c is the user's cluster
+
+So clusters whose members agree about the items end up with nearly the same item factors.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Chi2
+from torch.nn.functional import one_hot
+
+from recmodels.data.indexed import TrainingData
+from recmodels.models.kmeans_svdpp.factors import by_cluster_and_item, fit_users
+from recmodels.models.kmeans_svdpp.rows import nearest_labels
+from recmodels.models.svdpp.factors import as_features, rated_or_browsed, residual_targets
+from recmodels.models.svdpp.gibbs import Side, draw_precision
+from recmodels.ops.least_squares import normal_equations, solve_and_draw
+from recmodels.ops.sparse import SparseRows, pair_dots
+from recmodels.ops.state import learned
+
+_FIRST_CLOSENESS = 20.0  # loose enough for clusters to grow apart
+_PRIOR_SQUARES = 1e-3  # small, so that clusters may become all but identical
+
+
+class Mixture(nn.Module):
+    """The state of the chain."""
+
+    by_user: SparseRows
+    by_item: SparseRows
+
+    def __init__(self, data: TrainingData, labels: Tensor, clusters: int, rank: int) -> None:
+        super().__init__()
+        by_user, touched, width = data.matrix(), rated_or_browsed(data), rank + 1
+        by_item = by_user.transposed()
+        vars(self).update(by_user=by_user, by_item=by_item)
+        self.users = Side(by_user, touched, width)
+        self.items = Side(by_item, by_item if data.browsed is None else touched.transposed(), width)
+        self.labels = learned(labels.clone())
+        self.noise_precision = learned(by_user.values.new_tensor(2.0))
+        self.cluster_items = learned(self.items.vectors.repeat(clusters, 1, 1))  # q_ci
+        self.expected_items = learned(self.cluster_items.clone())
+        self.closeness = learned(by_user.values.new_full((width,), _FIRST_CLOSENESS))  # tau
+        self.means = learned(by_user.values.new_zeros(clusters, width))  # m_c
+        self.precisions = learned(self.users.precision.diag().repeat(clusters, 1, 1))  # Lambda_c
+        self._layout: tuple[Tensor, SparseRows, SparseRows] | None = None
+
+    def draw_labels(self, temperature: float = 1.0) -> Tensor:
+        """Returns the costs behind the draw: -log p(a user's ratings) in each cluster."""
+        if len(self.means) == 1:
+            return torch.zeros_like(self.users.vectors[:, :1])
+        users, reliability = self.users, self.items.reliability
+        confidence = self.noise_precision * users.reliability
+        fits = (
+            fit_users(self.by_user, table, reliability, confidence, mean + users.implicit_term, precision)
+            for table, mean, precision in zip(self.cluster_items, self.means, self.precisions, strict=True)
+        )
+        costs = torch.stack([costs for _, costs in fits], dim=1)
+        costs -= costs.amin(1, keepdim=True)
+        self.labels = nearest_labels(costs + temperature * torch.empty_like(costs).exponential_().log_())
+        return costs
+
+    def sweep(self, adapt: bool = True) -> Tensor:
+        """Draw everything but the labels, and tau only if `adapt`. Returns the mean weighted squared error."""
+        if self._layout is None or self._layout[0] is not self.labels:
+            separate = by_cluster_and_item(self.by_user, self.labels, len(self.means))
+            self._layout = self.labels, separate, separate.transposed()
+        _, by_user, by_cluster_item = self._layout
+        self._draw_users(by_user)
+        self._draw_user_priors()
+        error = self._draw_shared_items()
+        self._draw_cluster_items(by_cluster_item, adapt)
+        self.items.draw_implicit()
+        self.items.draw_priors()
+        return error / self.by_user.n_entries
+
+    def _draw_users(self, ratings: SparseRows) -> None:
+        users, reliability = self.users, self.items.reliability.repeat(len(self.means))
+        targets, features = residual_targets(ratings, self.cluster_items.flatten(0, 1), reliability)
+        prior = self.means[self.labels] + users.implicit_term
+        confidence, noise = self.noise_precision * users.reliability, torch.randn_like(prior)
+        errors = targets.row_sums(targets.values.square())
+        for tile, gram, rhs in normal_equations(targets, features):
+            precision = self.precisions[self.labels[tile]]
+            pull = (precision * prior[tile, None]).sum(2).addcmul_(confidence[tile, None], rhs)
+            precision.addcmul_(gram, confidence[tile, None, None])
+            users.expected[tile], draw = solve_and_draw(precision, pull, noise[tile])
+            users.vectors[tile] = draw
+            errors[tile] += (draw * ((gram * draw[:, None]).sum(2) - 2 * rhs)).sum(1)
+        users.draw_reliability(self.noise_precision * errors.clamp_(min=0))
+
+    def _draw_user_priors(self) -> None:
+        users, (clusters, width) = self.users, self.means.shape
+        # Y is drawn as if all clusters had their pooled, diagonal precision: the one inexact step.
+        vectors, users.vectors = users.vectors, users.vectors - self.means[self.labels] + users.mean
+        users.draw_implicit()
+        users.draw_priors()
+        users.vectors = vectors
+
+        # Normal-Wishart, under a prior whose mean covariance is the pooled one, worth `strength` users.
+        members, free = one_hot(self.labels, clusters).T.double(), (vectors - users.implicit_term).double()
+        counts, strength = members.sum(1, keepdim=True) + 1, width
+        means = members @ free / counts
+        scatter = torch.stack([(free.T * member) @ free for member in members])
+        scatter += (strength / users.precision).diag() - counts[..., None] * means[:, None] * means[..., None]
+        root = _wishart_root(scatter, counts + strength + width)
+        noise = torch.randn_like(means) * counts.rsqrt()
+        self.means = (means + torch.linalg.solve(root.mT, noise[..., None])[..., 0]).float()
+        self.precisions = (root @ root.mT).float()
+
+    def _draw_shared_items(self) -> Tensor:
+        """Move q_i with every q_ci - q_i held fixed, which mixes well when tau is large."""
+        items, by_item = self.items, self.by_item
+        offsets = self.cluster_items - items.vectors
+        places = self.labels[by_item.columns] * by_item.n_rows + by_item.entry_rows()
+        explained = pair_dots(offsets.flatten(0, 1), places, as_features(self.users.vectors), by_item.columns)
+        vars(items).update(ratings=by_item.with_values(by_item.values - explained))
+        errors = items.draw_vectors(self.users, self.noise_precision)
+        items.draw_reliability(self.noise_precision * errors)
+        error = (items.reliability * errors).sum()
+        self.noise_precision = draw_precision(by_item.n_entries + 1, error + 1)
+        return error
+
+    def _draw_cluster_items(self, ratings: SparseRows, adapt: bool) -> None:
+        """Draw every offset q_ci - q_i that has a rating, as one batch of ridge regressions."""
+        items, shape = self.items, self.cluster_items.shape
+        targets, features = residual_targets(ratings, self.users.vectors, self.users.reliability)
+        rated = ratings.degrees().nonzero()[:, 0]
+        item = rated % shape[1]
+        shared, confidence = items.vectors[item], self.noise_precision * items.reliability[item, None]
+        noise, expected, offsets = (
+            torch.randn_like(shared),
+            torch.empty_like(shared),
+            torch.empty_like(shared),
+        )
+        stretch_gram, stretch_rhs = self.closeness.reciprocal().diag(), torch.zeros_like(self.closeness)
+        for tile, gram, rhs in normal_equations(targets[rated], features):
+            gram *= confidence[tile, None]
+            rhs = confidence[tile] * rhs - (gram * shared[tile, None]).sum(2)
+            expected[tile], draw = solve_and_draw(gram + self.closeness.diag(), rhs, noise[tile])
+            offsets[tile] = draw
+            stretch_gram += gram.mul_(draw[:, None]).mul_(draw[..., None]).sum(0)
+            stretch_rhs += (draw * rhs).sum(0)
+        self.expected_items = _placed(shared + expected, rated, items.vectors.expand(shape))
+
+        if adapt:
+            # Given the offsets, tau can only creep. Regressing the ratings on a stretch of each coordinate
+            # moves both at once, so tau soon becomes large when the clusters do not differ.
+            stretch = solve_and_draw(stretch_gram[None], stretch_rhs[None], torch.randn_like(noise[:1]))[1]
+            offsets *= stretch
+            self.closeness = draw_precision(len(rated) + 1, offsets.square().sum(0) + _PRIOR_SQUARES)
+        self._recentre_shared_items(shared + offsets, rated)
+
+    def _recentre_shared_items(self, drawn: Tensor, rated: Tensor) -> None:
+        """Move q_i with every q_ci held fixed, which mixes well when tau is small."""
+        items, blank = self.items, torch.zeros_like(self.cluster_items)
+        counts = torch.bincount(rated % len(items.vectors), minlength=len(items.vectors))
+        precision = items.precision + counts[:, None] * self.closeness
+        pull = items.precision * (items.mean + items.implicit_term)
+        pull += self.closeness * _placed(drawn, rated, blank).sum(0)
+        items.vectors = pull / precision + torch.randn_like(pull) * precision.rsqrt()
+        unrated = items.vectors + torch.randn_like(blank) * self.closeness.rsqrt()
+        self.cluster_items = _placed(drawn, rated, unrated)
+
+
+def _placed(rows: Tensor, places: Tensor, table: Tensor) -> Tensor:
+    """A copy of a (clusters, items, width) table, with `rows` at the given (cluster, item) places."""
+    return table.flatten(0, 1).index_copy(0, places, rows).view(table.shape)
+
+
+def _wishart_root(scatter: Tensor, freedom: Tensor) -> Tensor:
+    """R such that R R^T is a draw from Wishart(scatter^-1, freedom), by Bartlett's decomposition."""
+    steps = torch.arange(scatter.shape[-1], device=scatter.device)
+    diagonal = Chi2(freedom - steps, validate_args=False).sample().sqrt()
+    bartlett = torch.randn_like(scatter).tril_(-1) + diagonal.diag_embed()
+    return torch.linalg.solve_triangular(torch.linalg.cholesky(scatter).mT, bartlett, upper=True)

@@ -1,0 +1,101 @@
+"""The paper's k-means, whose distance is 1 - similarity: first on rated cells, later on completed rows."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, one_hot, pad
+
+from recmodels.cluster.kmeans import cluster_means, fill_empty_clusters
+from recmodels.models.base import Metrics, Stage
+from recmodels.models.kmeans_svdpp.factors import ClusterFactors
+from recmodels.models.neighbours.clustering import cluster_metrics
+from recmodels.models.svdpp.factors import as_features
+from recmodels.ops.sparse import SparseRows
+from recmodels.ops.state import learned
+
+STABLE = 0.01  # the labels are stable when less than this share of them changes
+_TYPICAL_DISTANCE_COST = 8.0  # in nats
+
+
+def nearest_labels(distances: Tensor) -> Tensor:
+    """The best cluster for each row of (users, clusters) distances, leaving no cluster empty."""
+    misfit, labels = distances.min(1)
+    return fill_empty_clusters(labels, misfit, distances.shape[1])
+
+
+class RatedKMeans(Stage):
+    """Starts from random users. A centre's cell is the mean of the members who rated that item."""
+
+    name = "kmeans"
+    epochs = 20
+    factors: ClusterFactors
+    by_user: SparseRows
+    by_item: SparseRows
+
+    def __init__(self, factors: ClusterFactors, centred: SparseRows, clusters: int) -> None:
+        super().__init__()
+        self.hold(factors=factors, by_user=centred, by_item=centred.transposed())
+        self.norms = centred.row_sums(centred.values.square()).sqrt().clamp(min=1e-4)
+        first = torch.randperm(centred.n_rows, device=centred.device)[:clusters]
+        self.centres = learned(centred[first].dense().T.contiguous())  # (items, clusters)
+        self.moved = learned(self.norms.new_ones(()))
+        factors.labels = first.new_zeros(centred.n_rows)
+
+    def step(self, epoch: int, batch: int) -> Metrics:
+        before, clusters = self.factors.labels, self.centres.shape[1]
+        distances = 1 - self.by_user @ normalize(self.centres, dim=0) / self.norms[:, None]
+        self.factors.labels = labels = nearest_labels(distances)
+        members = one_hot(labels, clusters).float()
+        self.centres = self.by_item @ members / (self.by_item.flags() @ members).clamp(min=1)
+        metrics = cluster_metrics(labels, before, clusters)
+        self.moved = metrics["moved"]
+        return {"distance": (distances * members).sum(1).mean(), **metrics}
+
+    def converged(self) -> bool:
+        return bool(self.moved < STABLE)
+
+
+def completed_row_distances(users: Tensor, items: Tensor, labels: Tensor) -> Tensor:
+    """1 - the improved cosine between each user's completed row and each cluster's mean row.
+
+    A row is M_c [z_u, 1], with c the user's cluster, so its products come from small Gram matrices.
+    """
+    maps = torch.stack([torch.cat([as_features(table), table[:, :1]], dim=1) for table in items])
+    maps -= maps.mean(1, keepdim=True)
+    weights = pad(users, (0, 1), value=1)
+    centres = normalize(torch.einsum("ciw,cw->ci", maps, cluster_means(weights, labels, len(items))), dim=1)
+    distances = users.new_empty(len(users), len(items))
+    for cluster, row_map in enumerate(maps):
+        members = weights[labels == cluster]
+        norms = (members @ (row_map.T @ row_map) * members).sum(1, keepdim=True).clamp(min=1e-8).sqrt()
+        distances[labels == cluster] = 1 - members @ (centres @ row_map).T / norms
+    return distances
+
+
+class Reassignment(Stage):
+    """k-means on the completed rows.
+
+    With `costs`, the -log probabilities of each user's ratings in each cluster, the rows decide only between
+    clusters that explain those ratings about equally well.
+    """
+
+    factors: ClusterFactors
+
+    def __init__(self, name: str, factors: ClusterFactors, epochs: int, costs: Tensor | None = None) -> None:
+        super().__init__()
+        self.hold(factors=factors)
+        self.name, self.epochs, self.costs = name, epochs, costs
+        self.moved = learned(factors.users.new_ones(()))
+
+    def step(self, epoch: int, batch: int) -> Metrics:
+        factors, before = self.factors, self.factors.labels
+        distances = completed_row_distances(factors.users, factors.items, before)
+        if self.costs is not None:
+            typical = distances.gather(1, before[:, None]).mean().clamp(min=1e-6)
+            distances = self.costs + _TYPICAL_DISTANCE_COST * distances / typical
+        factors.labels = nearest_labels(distances)
+        metrics = cluster_metrics(factors.labels, before, factors.clusters)
+        self.moved = metrics["moved"]
+        return metrics
+
+    def converged(self) -> bool:
+        return bool(self.moved == 0)

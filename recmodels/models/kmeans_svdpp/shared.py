@@ -1,0 +1,76 @@
+"""The stages that run the chain: the clusters take shape, and then the sweeps are averaged."""
+
+from torch import Tensor
+
+from recmodels.models.base import Metrics, Stage
+from recmodels.models.kmeans_svdpp.factors import ClusterFactors
+from recmodels.models.kmeans_svdpp.mixture import Mixture
+from recmodels.models.kmeans_svdpp.rows import STABLE
+from recmodels.models.neighbours.clustering import cluster_metrics
+from recmodels.ops.state import learned
+
+_WARM_UP = 5  # sweeps before the first reassignment, and before averaging
+_HOTTEST = 4.0
+_SWEEPS_PER_REASSIGNMENT = 3  # while averaging; a reassignment costs half a sweep per cluster
+
+
+class Annealing(Stage):
+    """Users are reassigned after every sweep.
+
+    A cluster's items are fitted to its own members, which holds them there. So the labels are drawn at a
+    temperature that starts high and falls to 1. Until late, tau stays loose, or it would pull the clusters
+    together before they had found how they differ.
+    """
+
+    name = "anneal"
+
+    def __init__(self, mixture: Mixture, rounds: int) -> None:
+        super().__init__()
+        self.mixture, self.epochs = mixture, rounds
+        self.moved = learned(mixture.means.new_ones(()))
+
+    def step(self, epoch: int, batch: int) -> Metrics:
+        mixture, before = self.mixture, self.mixture.labels
+        for _ in range(1 if epoch else _WARM_UP):
+            loss = mixture.sweep(adapt=epoch >= 0.75 * self.epochs)
+        mixture.draw_labels(temperature=_HOTTEST + (1 - _HOTTEST) * (epoch + 1) / self.epochs)
+        metrics = cluster_metrics(mixture.labels, before, len(mixture.means))
+        self.moved = metrics["moved"]
+        return {"loss": loss, **metrics}
+
+    def converged(self) -> bool:
+        return bool(self.moved < STABLE)
+
+
+class Averaging(Stage):
+    """The model is the running mean of the sweeps. `costs` is that of each user's cost in each cluster."""
+
+    name = "gibbs"
+    validates = True
+    factors: ClusterFactors
+
+    def __init__(self, factors: ClusterFactors, mixture: Mixture, epochs: int) -> None:
+        super().__init__()
+        self.hold(factors=factors)
+        self.mixture, self.epochs = mixture, epochs
+        self.costs = learned(mixture.means.new_zeros(len(mixture.labels), len(mixture.means)))
+
+    def step(self, epoch: int, batch: int) -> Metrics:
+        mixture, users, items = self.mixture, self.mixture.users, self.mixture.items
+        loss = mixture.sweep()
+        if epoch % _SWEEPS_PER_REASSIGNMENT == 0:
+            self.costs.lerp_(mixture.draw_labels(), 1 / (1 + epoch // _SWEEPS_PER_REASSIGNMENT))
+            self.factors.labels = self.costs.argmin(1)
+        latest: dict[str, Tensor] = {
+            "users": users.expected,
+            "items": mixture.expected_items,
+            "implicit": users.implicit[None],
+            "prior_mean": mixture.means,
+            "prior_precision": mixture.precisions,
+            "rating_precision": mixture.noise_precision * users.reliability.median() * items.reliability,
+        }
+        count = epoch + 1 - _WARM_UP
+        for name, value in latest.items():
+            mean = getattr(self.factors, name).lerp(value, 1 / count) if count > 1 else value.clone()
+            setattr(self.factors, name, mean.contiguous())
+        return {"loss": loss, "cluster_spread": mixture.closeness.reciprocal().mean().sqrt()}

@@ -67,6 +67,7 @@ def peak_gb() -> float:
 
 def in_fresh_process(job: Callable[..., Result], *arguments: Any) -> Result:
     """Run a module-level function where `peak_gb` counts it alone."""
+    os.environ["TQDM_DISABLE"] = "1"  # the peers' progress bars
     with ProcessPoolExecutor(1, mp_context=get_context("forkserver")) as pool:
         return pool.submit(job, *arguments).result()
 

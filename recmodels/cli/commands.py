@@ -10,9 +10,7 @@ from typing import Any
 import pandas as pd
 
 from recmodels.cli.output import emit
-from recmodels.data.reading import read
-from recmodels.data.reading import read as read_history
-from recmodels.data.reading import read as read_items
+from recmodels.data.reading import read, read_history, read_items
 from recmodels.data.writing import unescape_formula
 from recmodels.errors import require
 from recmodels.evaluation.report import evaluate

@@ -38,7 +38,7 @@ def parser() -> argparse.ArgumentParser:
         name: str, summary: str, *, runs: str | None = None, prints: bool = True
     ) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary)
-        sub.add_argument("run", nargs=runs, metavar="RUN", help="a run folder, or its model/ folder")  # type: ignore[arg-type]
+        sub.add_argument("run", nargs=runs, metavar="RUN", help="a run folder, or its model/ folder")
         if prints:
             sub.add_argument(
                 "--output", metavar="FILE", help="write .csv, .jsonl or .parquet instead of printing"

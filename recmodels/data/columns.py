@@ -75,10 +75,11 @@ class Layout:
     optional: tuple[str, ...] = ()
     chosen: Choices = field(default_factory=dict)  # role -> header, position, or None to go without
     settable: bool = False  # whether `data.columns` applies
+    order: tuple[str, ...] = ()  # where an optional column comes before a required one
 
     @property
     def roles(self) -> tuple[str, ...]:
-        return self.required + self.optional
+        return self.order or self.required + self.optional
 
     @property
     def remedy(self) -> str:
@@ -129,7 +130,7 @@ class Layout:
         if header is None and moved and width > len(found) and "rating" not in self.chosen:
             raise UserError("with no header, data.columns must also give the rating's position, or null.")
 
-        for usual, role in enumerate(self.roles):
+        for usual, role in enumerate(self.roles if width > 1 else self.required):
             if role in self.chosen:
                 continue
             if header is None:
@@ -170,6 +171,8 @@ def _require_no_likely_rating(unused: list[str]) -> None:
 
 
 RATINGS = Layout(("user", "item"), ("rating", "time"))
+HISTORY = Layout(("item",), ("user", "rating", "time"), order=RATINGS.roles)
+ITEM_LIST = Layout(("item",))
 EVENTS = Layout(("user", "item"))
 TAGS = Layout(("user", "item", "tag"))
 GENOME = Layout(("item", "tag", "relevance"))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from recmodels.data.columns import Layout, is_known_header
+from recmodels.data.table import NoRows
 from recmodels.errors import UserError, require
 
 HEAD_LINES = 50  # where the header is looked for
@@ -31,20 +32,30 @@ def read_head(lines: list[str], layout: Layout) -> Head:
         for number, line in enumerate(lines)
         if line.strip(BLANK) and not re.match(r'"?sep=.\W*$', line)  # Excel's hint
     }
-    require(
-        filled, f"the first {HEAD_LINES} lines are empty." if len(lines) == HEAD_LINES else "it is empty."
-    )
+    if not filled:
+        require(len(lines) < HEAD_LINES, f"the first {HEAD_LINES} lines are empty.")
+        raise NoRows("it is empty.")
     named = _find_header(filled, layout)
     start = min(filled) if named is None else named
-    separator = _separator(list(filled.values()) if named is None else [filled[start]]) or ","
+    # In a bare list of items a space or a comma is part of the id.
+    is_list = (
+        len(layout.required) == 1
+        and named is None
+        and (not layout.optional or is_known_header(filled[start]))
+    )
+    sample = list(filled.values()) if named is None else [filled[start]]
+    separator = "\t" if is_list else _separator(sample) or ","
     rows = [_split(line, separator) for number, line in filled.items() if number >= start]
-    if len(rows[0]) < 2:
+    if len(rows[0]) < min(2, len(layout.required)):
         raise UserError(f"line {start + 1} ({shown(filled[start])}) is not a row of a table. {layout.remedy}")
 
     titles = sum(number < start for number in filled)
-    if named is None and not _starts_with_header(rows, start, layout):
+    if named is None and not (
+        layout.is_header(rows[0]) if is_list else _starts_with_header(rows, start, layout)
+    ):
         return Head(separator, None, rows[0], start, titles)
-    require(len(rows) > 1, "there are no rows under the header.")
+    if len(rows) == 1:
+        raise NoRows("there are no rows under the header.")
     return Head(separator, rows[0], rows[1], start + 1, titles)
 
 

@@ -17,6 +17,7 @@ from recmodels.data.ids import Ids
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
 from recmodels.data.sources import Source, as_path, open_table
+from recmodels.data.table import NoRows
 from recmodels.data.validation import Rules, counted, validated
 from recmodels.data.writing import printable
 from recmodels.errors import UserError, require
@@ -82,7 +83,29 @@ def read_pairs(
     """`user`, `item` and, where the source has it, `time`: the same rows, in the same order."""
     layout = layouts.RATINGS.choosing(columns)
     without_ratings = replace(layout, chosen={**layout.chosen, "rating": None})
-    return _read(source, without_ratings, Rules(time_format, drop_invalid=None))[0]
+    return _read_or_empty(source, without_ratings, Rules(time_format, drop_invalid=None))
+
+
+def read_history(
+    source: Source, *, columns: Choices | None = None, time_format: str | None = None
+) -> Interactions:
+    """Like `read`, but the table may be empty, and without a user column it is that of the user `new`."""
+    frame = _read_or_empty(source, layouts.HISTORY.choosing(columns), Rules(time_format, drop_invalid=None))
+    if "user" not in frame:
+        frame["user"] = pd.Categorical(["new"] * len(frame), ["new"])
+    return _indexed(frame, None)
+
+
+def read_items(source: Source) -> list[str]:
+    """A table's item column, or a bare list with an id on each line."""
+    return _read_or_empty(source, layouts.ITEM_LIST, Rules(drop_invalid=None))["item"].tolist()
+
+
+def _read_or_empty(source: Source, layout: Layout, rules: Rules) -> pd.DataFrame:
+    try:
+        return _read(source, layout, rules)[0]
+    except NoRows:
+        return pd.DataFrame({role: pd.Categorical([]) for role in layout.required})
 
 
 def _read(source: Source, layout: Layout, rules: Rules) -> tuple[pd.DataFrame, list[str]]:
@@ -92,7 +115,7 @@ def _read(source: Source, layout: Layout, rules: Rules) -> tuple[pd.DataFrame, l
         table = open_table(source, layout)
         frame, notes = validated(table, layout, rules)
     except (UserError, UnicodeError) as error:
-        raise UserError(printable(f"Cannot read {name}: {error}")) from error
+        raise type(error)(printable(f"Cannot read {name}: {error}")) from error
     notes = [f"Read {name}: {table.form}", *(f"  {note}" for note in notes)]
     del table
     pa.default_memory_pool().release_unused()

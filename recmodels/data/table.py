@@ -9,6 +9,10 @@ import pandas as pd
 from recmodels.errors import UserError
 
 
+class NoRows(UserError):
+    """An empty table: a mistake in ratings, but a fair history, list of items or list of pairs."""
+
+
 @dataclass(frozen=True)
 class Table:
     cells: dict[str, pd.Series]  # by role

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from recmodels.data.columns import Layout
-from recmodels.data.table import Table
+from recmodels.data.table import NoRows, Table
 from recmodels.data.times import parse_times
 from recmodels.data.values import parse_ids, parse_numbers
 from recmodels.errors import UserError, require
@@ -26,7 +26,8 @@ class Rules:
 
 def validated(table: Table, layout: Layout, rules: Rules) -> tuple[pd.DataFrame, list[str]]:
     """One column per role, with no gaps, and what was understood."""
-    require(len(table.cells[layout.required[0]]), "there are no rows.")
+    if not len(table.cells[layout.required[0]]):
+        raise NoRows("there are no rows.")
     id_roles = [role for role in table.cells if role not in (*_NUMBERS, "time")]
     with ThreadPoolExecutor() as pool:
         values = dict(zip(id_roles, pool.map(partial(parse_ids, table), id_roles), strict=True))

@@ -62,7 +62,8 @@ def evaluate(recommender: Recommender, test: Source | Interactions, **settings: 
 
 
 def _error_metrics(recommender: Recommender, rows: Rows) -> dict[str, Tensor]:
-    scorer, metrics = recommender.scorer, {}
+    scorer = recommender.scorer
+    metrics: dict[str, Tensor] = {}
     assert rows.ratings is not None
     predictions = {
         "": scorer.score_pairs(rows.users, rows.items, rows.times),

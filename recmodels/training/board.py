@@ -75,7 +75,7 @@ class Board(Callback):
         # from all runs together, so that different models line up.
         _, start, end = hparams(shown, dict(metrics))
         for summary in start, end:
-            self.writer.file_writer.add_summary(summary)  # type: ignore[union-attr]
+            self.writer.file_writer.add_summary(summary)  # type: ignore[attr-defined]
         for name, value in metrics.items():
             self.writer.add_scalar(name, value, 0)
 
@@ -87,4 +87,4 @@ class Board(Callback):
             values = tensor.flatten()[:: tensor.numel() // HISTOGRAM_VALUES + 1]
             values = values[torch.isfinite(values)]
             if len(values):
-                self.writer.add_histogram(tag, values, step, bins=48)  # type: ignore[arg-type]
+                self.writer.add_histogram(tag, values, step, bins=48)

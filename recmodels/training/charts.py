@@ -14,9 +14,9 @@ def draw(title: str, chart: Chart) -> Figure:
         case "lines":
             axes.plot(values.T, marker=".")
         case "points":
-            axes.scatter(*values.T, s=8, color="tab:gray")
+            axes.plot(*values.T, ".", color="tab:gray")
             if chart.marked is not None:
-                axes.scatter(*values[chart.marked.cpu().numpy()].T, s=40, color="tab:red")
+                axes.plot(*values[chart.marked.cpu().numpy()].T, "o", color="tab:red")
         case "image":
             figure.colorbar(axes.imshow(values, aspect="auto", interpolation="nearest"))
     axes.set(title=title, xlabel=chart.x_label, ylabel=chart.y_label)

@@ -114,7 +114,8 @@ class Job:
                 raise unknown_name("data.generate setting", key, known)
             data = generate(**config["generate"])
         else:
-            data = read_movielens(source, side_tables=with_tags or bool(config["min_tags"]), **sides)
+            asked = {name: value for name, value in options.items() if value}
+            data = read_movielens(source, side_tables=with_tags or bool(config["min_tags"]), **sides, **asked)
         if config["min_tags"]:
             data = with_min_tags(data, config["min_tags"])
         return data, read(config["test_path"], **options) if config["test_path"] else None
@@ -122,7 +123,7 @@ class Job:
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested keys, joined with dots as on the command line."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         flat |= (
             flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}

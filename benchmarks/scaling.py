@@ -1,0 +1,86 @@
+"""Growth from 1M to 10M ratings, memory on a wide table, and top-10 lists for everyone. All data is generated."""
+
+import argparse
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from lightning import Callback, Trainer
+
+import recmodels
+from benchmarks.harness import DEVICE, SHAPES, clock, in_fresh_process, peak_gb, show, timed
+from recmodels.data.preparation import folds
+from recmodels.models.presets import build, preset_names
+from recmodels.training.loop import Loop
+
+GROWN = {"svdpp": {"rank": 31}, "r_crbm": {}, "dpf": {"rank": 32}, "tucker": {}}
+
+
+class EpochTimes(Callback):
+    def __init__(self) -> None:
+        self.by_stage: dict[str, list[float]] = defaultdict(list)
+
+    def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
+        self.start = clock()
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        self.by_stage[module.key].append(clock() - self.start)
+
+
+def epoch_cost(name: str, times_larger: int) -> tuple[float, float]:
+    """Seconds for one epoch of each stage, and peak memory, with `times_larger` as many users as ML-1M."""
+    n_users, n_items, n_ratings = SHAPES["ml-1m"]
+    data = recmodels.generate(n_users * times_larger, n_items, n_ratings * times_larger, side_tables=False)
+    training, times = next(folds(data)).training.to(DEVICE), EpochTimes()
+    Loop(0, {"max_epochs": 4}, callbacks=[times]).train(build(name, **GROWN[name]), training)
+    return sum(float(np.median(seconds)) for seconds in times.by_stage.values()), peak_gb()
+
+
+def growth(models: list[str]) -> None:
+    rows = []
+    for name in models or GROWN:
+        (time_1, gb_1), (time_10, gb_10) = (in_fresh_process(epoch_cost, name, size) for size in (1, 10))
+        rows.append(
+            {
+                "model": name,
+                "1M_s": time_1,
+                "10M_s": time_10,
+                "x_time": time_10 / time_1,
+                "1M_gb": gb_1,
+                "10M_gb": gb_10,
+                "x_memory": gb_10 / gb_1,
+            }
+        )
+    show("An epoch at 1M and at 10M ratings", rows)
+
+
+def wide_fit(name: str) -> dict[str, object]:
+    data = recmodels.generate(40_000, 60_000, 600_000)
+    model, seconds = timed(lambda: recmodels.fit(name, data, trainer={"max_epochs": 2}))
+    _, list_seconds = timed(lambda: model.recommend(data.users.texts[:200]))
+    return {"model": name, "fit_s": seconds, "200_lists_s": list_seconds, "peak_gb": peak_gb()}
+
+
+def wide(models: list[str]) -> None:
+    rows = [in_fresh_process(wide_fit, name) for name in models or preset_names()]
+    show("40,000 users x 60,000 items, 600K ratings, two epochs a stage", rows)
+
+
+def lists(models: list[str]) -> None:
+    data, rows = recmodels.generate(*SHAPES["ml-20m"], side_tables=False), []
+    for name in models or ["svdpp"]:
+        model = recmodels.fit(name, data, rank=31, trainer={"max_epochs": 1})
+        for order in "relevance", "rating":
+            model.recommend(1, rank_by=order)  # compiles the kernels
+            seconds = timed(lambda model=model, order=order: model.recommend(rank_by=order))[1]
+            rows.append({"model": name, "order": order, "seconds": seconds})
+    show(f"Top-10 lists for all {len(data.users):,} users", rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts = {part.__name__: part for part in (growth, wide, lists)}
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("models", nargs="*")
+    options = parser.parse_args()
+    parts[options.part](options.models)

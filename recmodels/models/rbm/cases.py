@@ -48,9 +48,6 @@ class Flags:
     cells: Cells
     scale: Tensor  # (cases, 1)
 
-    def ones(self) -> Tensor:
-        return self.scale.new_ones(self.cells.matrix.n_entries)
-
 
 class Cases:
     """Evidence, laid out for multiplying."""
@@ -60,7 +57,10 @@ class Cases:
     ) -> None:
         ratings = evidence.ratings
         self.cells = form(ratings)
-        self.ratings, self.baseline = ratings.values, evidence.baseline
+        self.ratings, self.baseline = (
+            self.cells.arranged(ratings.values),
+            self.cells.arranged(evidence.baseline),
+        )
 
         def scale(normalized: Tensor) -> Tensor:
             return (normalized if normalize else torch.ones_like(normalized))[:, None].to(self.ratings.dtype)

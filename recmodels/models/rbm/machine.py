@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from recmodels.models.rbm.cases import Cases
 from recmodels.models.rbm.units import Units
 from recmodels.ops.least_squares import normal_equations, solve
+from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import learned
 
 PARAMETERS = ("weights", "flag_weights", "visible_bias", "hidden_bias")
@@ -19,7 +20,7 @@ class Share:
     """The part of a batch that this process works on.
 
     Every process draws the whole batch's random numbers and keeps its part of them. So their generators stay
-    in step, and any number of processes runs the same chains.
+    in step, though their shares differ in size.
     """
 
     cases: slice
@@ -46,7 +47,9 @@ class Machine(nn.Module):
 
     def infer(self, cases: Cases, units: Units) -> Tensor:
         """The mean of f for each case."""
-        hidden = self._hidden_means(cases, self._conditioned_bias(cases), _surprise(cases, units))
+        hidden = self._hidden_means(
+            cases, self._conditioned_bias(cases), _surprise(cases.ratings, cases.baseline, units)
+        )
         return self._features(cases, hidden)
 
     def case_vectors(self, features: Tensor) -> Tensor:
@@ -57,15 +60,15 @@ class Machine(nn.Module):
         """[W, a]: (channels, chosen, hidden + 1)."""
         return torch.cat([self.weights[:, chosen], self.visible_bias[:, chosen, None]], dim=2)
 
-    def fit_units(self, ratings: Cases, units: Units, weight_decay: float) -> Tensor:
+    def fit_units(self, ratings: SparseRows, baseline: Tensor, units: Units, weight_decay: float) -> Tensor:
         """The `unit_vectors` of new units, from rows of their ratings in the training cases.
 
         One Newton step from 0 with the features held fixed: for real units, a ridge regression.
         """
         prior = weight_decay * torch.eye(self.features.shape[1], device=self.features.device)
         channels = []
-        for states in _surprise(ratings, units):
-            equations = normal_equations(ratings.cells.matrix.with_values(states), self.features)
+        for states in _surprise(ratings.values, baseline, units):
+            equations = normal_equations(ratings.with_values(states), self.features)
             channels.append(torch.cat([solve(gram.add_(prior), rhs) for _, gram, rhs in equations]))
         return (
             pad(torch.stack(channels), (0, 1)) * units.channels
@@ -82,7 +85,7 @@ class Machine(nn.Module):
         resting_input = units.resting_input(cases.baseline)
         resting = units.mean(resting_input)
         fixed_input = resting_input + torch.stack(
-            [channel.index_select(0, cells.matrix.columns) for channel in self.visible_bias]
+            [channel.index_select(0, cells.units) for channel in self.visible_bias]
         )
 
         data = units.encode(cases.ratings) - resting
@@ -101,18 +104,22 @@ class Machine(nn.Module):
         change = hidden - data_hidden
         gradients = {name: torch.empty_like(getattr(self, name)) for name in PARAMETERS}
         for channel, (after, before) in enumerate(zip(states, data, strict=True)):
-            positive = cells.transposed_times(before, data_features)
-            torch.sub(cells.transposed_times(after, features), positive, out=gradients["weights"][channel])
-            gradients["visible_bias"][channel] = cells.column_sums(after - before)
+            phases = zip(
+                cells.statistics(after, features), cells.statistics(before, data_features), strict=True
+            )
+            for name, (negative, positive) in zip(("weights", "visible_bias"), phases, strict=True):
+                torch.sub(negative, positive, out=gradients[name][channel])
         for kind, flags in enumerate(cases.flags):
-            gradients["flag_weights"][kind] = flags.cells.transposed_times(flags.ones(), flags.scale * change)
+            gradients["flag_weights"][kind] = flags.cells.transposed_times(
+                flags.cells.ones, flags.scale * change
+            )
         gradients["hidden_bias"] = change.sum(dim=0)
         return gradients, torch.stack([error, data_hidden.sum()])
 
     def _conditioned_bias(self, cases: Cases) -> Tensor:
         bias = self.hidden_bias
         for flags, weights in zip(cases.flags, self.flag_weights, strict=False):  # a history has no tags
-            bias = torch.addcmul(bias, flags.scale, flags.cells.times(flags.ones(), weights))
+            bias = torch.addcmul(bias, flags.scale, flags.cells.times(flags.cells.ones, weights))
         return bias
 
     def _hidden_means(self, cases: Cases, bias: Tensor, states: Tensor) -> Tensor:
@@ -124,6 +131,6 @@ class Machine(nn.Module):
         return (hidden - self.centre).mul_(cases.coupling)
 
 
-def _surprise(cases: Cases, units: Units) -> Tensor:
+def _surprise(ratings: Tensor, baseline: Tensor, units: Units) -> Tensor:
     """x: how each observed state differs from what the baseline expects."""
-    return units.encode(cases.ratings) - units.mean(units.resting_input(cases.baseline))
+    return units.encode(ratings) - units.mean(units.resting_input(baseline))

@@ -141,7 +141,7 @@ class RBM(Model):
         vectors = [
             machine.case_vectors(machine.infer(cases, self.units))
             if side == "user"
-            else machine.fit_units(cases, self.units, settings.weight_decay)
+            else machine.fit_units(histories, baseline, self.units, settings.weight_decay)
             for side, machine in self.machines.items()
         ]
         return self._score_vectors(base_vectors, vectors)
@@ -157,9 +157,9 @@ class RBM(Model):
             left = torch.cat([base_by_user, *(vectors[0] * self._worth() for vectors in by_user)], dim=1)
             return left @ torch.cat([base_by_item, *(vectors[0] for vectors in by_item)], dim=1).T
         scores = base_by_user @ base_by_item.T
-        for tile in tiles(len(scores), 16 * self.units.channels * len(base_by_item), scores.device):
-            inputs = (left[:, tile] @ right.mT for left, right in zip(by_user, by_item, strict=True))
-            scores[tile] = self._mean_rating(scores[tile], inputs)
+        for tile in tiles(len(base_by_item), 128 * self.units.channels * len(scores), scores.device):
+            inputs = (left @ right[:, tile].mT for left, right in zip(by_user, by_item, strict=True))
+            scores[:, tile] = self._mean_rating(scores[:, tile], inputs)
         return scores
 
     def _mean_rating(self, baseline: Tensor, inputs: Iterable[Tensor]) -> Tensor:

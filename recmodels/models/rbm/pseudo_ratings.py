@@ -7,21 +7,20 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from recmodels.data.indexed import Rows, Tags, TrainingData
-from recmodels.models.rbm.cells import SparseCells
 from recmodels.models.rbm.tags import counted_relevance, relevance, tf_idf
 from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.ops.tiles import require_memory, tiles
 
 log = logging.getLogger(__name__)
 
-_MOST_IN_ALL = 20_000_000
-_FOLDS = 5
+_MOST_IN_ALL = 10_000_000
+_FOLDS = 4
 _POWER_STEPS = 2
 _RANKS = (4, 8, 16, 64)
 # Candidates for k, where the likings of a user with n tag uses are n / (n + k) signal.
 _NOISE_IN_TAGS = (0.0, 1.0, 4.0, 16.0)
 # A slope counts only for what it has beyond this many standard errors.
-_DOUBT = 2.5
+_DOUBT = 2.0
 
 
 def min_max_ratings(data: TrainingData, per_user: int | None) -> Rows:
@@ -74,15 +73,20 @@ def calibrated_shifts(data: TrainingData, rank: int | None) -> tuple[Tensor, Ten
             values[chosen] = pair_dots(_directions(users, size), pairs.users, items[:, :size], pairs.items)
         uses[chosen] = torch.bincount(others.users, minlength=data.n_users).float()[pairs.users]
 
-    cells = SparseCells(ratings)
-    residuals = _without_means(cells, ratings.values)
+    # Biases will take the means. Those stay within a fold, whose likings may echo the other folds' ratings.
+    by_item_and_fold = _Groups(rows.items * _FOLDS + row_folds)
+    by_user_and_fold = _Groups(rows.users * _FOLDS + row_folds)
+    residuals = by_user_and_fold.centred(by_item_and_fold.centred(ratings.values))
 
     def fit(size: int, noise: float) -> tuple[float, float]:
-        return _regress(_without_means(cells, contrasts[size] * _signal(uses, noise)), residuals)
+        likings = contrasts[size] * _signal(uses, noise)
+        return _regress(by_user_and_fold.centred(by_item_and_fold.centred(likings)), residuals)
 
     size = max(ranks, key=lambda size: fit(size, 0)[1])
     noise = max(_NOISE_IN_TAGS, key=lambda noise: fit(size, noise)[1])
     slope, correlation = fit(size, noise)
+    # A mean square under 1 means that likings are large only off these pairs, where nothing has tested them.
+    slope *= min(1.0, float(contrasts[size].square().sum() / uses.count_nonzero().clamp(min=1)))
     log.info("Tags predict the training ratings with a correlation of %.2f.", correlation)
 
     users, items = contrast_factors(tf_idf(tags, data.n_users), by_item, max(ranks))
@@ -122,11 +126,15 @@ def _signal(uses: Tensor, noise: float) -> Tensor:
     return (uses / (uses + noise).clamp(min=1)).sqrt()
 
 
-def _without_means(cells: SparseCells, values: Tensor) -> Tensor:
-    """The values less their column's mean and then their row's, since biases will account for those."""
-    matrix = cells.matrix
-    values = values - (cells.column_sums(values) / cells.column_sums(torch.ones_like(values)))[matrix.columns]
-    return values - (matrix.row_sums(values) / matrix.degrees())[matrix.entry_rows()]
+class _Groups:
+    """Sorted, since a GPU's scattered sums would differ from run to run and between processes."""
+
+    def __init__(self, keys: Tensor) -> None:
+        self.keys, self.order, self.sizes = keys, keys.argsort(stable=True), torch.bincount(keys)
+
+    def centred(self, values: Tensor) -> Tensor:
+        means = torch.segment_reduce(values[self.order], "mean", lengths=self.sizes, unsafe=True)
+        return values - means[self.keys]
 
 
 def _regress(x: Tensor, y: Tensor) -> tuple[float, float]:

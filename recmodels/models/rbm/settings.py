@@ -47,7 +47,7 @@ class RBMSettings(Settings):
     )
     pseudo_per_user: int | None = setting(
         None,
-        "Most min_max pseudo-ratings a user; null is all, up to 20 million in all.",
+        "Most min_max pseudo-ratings a user; null is all, up to 10 million in all.",
         at_least=1,
         when=_MIN_MAX,
     )

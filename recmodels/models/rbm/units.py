@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from recmodels.errors import require
 from recmodels.ops.state import learned
@@ -107,8 +108,9 @@ class SoftmaxUnits(Units):
         self.levels, self.log_shares = levels, (counts / len(ratings)).log().to(levels.dtype)
 
     def encode(self, ratings: Tensor) -> Tensor:
-        nearest = torch.bucketize(ratings, (self.levels[1:] + self.levels[:-1]) / 2)
-        return (torch.arange(self.channels, device=ratings.device)[:, None] == nearest).to(ratings.dtype)
+        """One-hot at the nearest level, since a new user's rating may fall between two."""
+        edges = pad((self.levels[1:] + self.levels[:-1]) / 2, (1, 0), value=-torch.inf)
+        return _last_reached(ratings >= edges[:, None], ratings.dtype)
 
     def decode(self, means: Tensor) -> Tensor:
         return torch.tensordot(self.levels, means, dims=1)
@@ -132,5 +134,9 @@ class SoftmaxUnits(Units):
         return like.new_empty(count).uniform_()
 
     def sample(self, means: Tensor, noise: Tensor) -> Tensor:
-        drawn = (means[:-1].cumsum(dim=0) < noise).sum(dim=0, keepdim=True)
-        return torch.zeros_like(means).scatter_(0, drawn, 1.0)
+        return _last_reached(noise >= pad(means[:-1].cumsum(dim=0), (0, 0, 1, 0)), means.dtype)
+
+
+def _last_reached(reached: Tensor, dtype: torch.dtype) -> Tensor:
+    """One-hot at the last true channel, where the true ones all come first."""
+    return (reached ^ pad(reached[1:], (0, 0, 0, 1))).to(dtype)

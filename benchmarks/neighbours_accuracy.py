@@ -1,4 +1,4 @@
-"""Error of the clustering and neighbourhood models on MovieLens 100K's fold u1, and how crisp clusters are."""
+"""Error of the clustering and neighbourhood models on MovieLens 100K, and how crisp the clusters are."""
 
 from typing import Any
 

@@ -60,6 +60,11 @@ def by_cluster_and_item(ratings: SparseRows, labels: Tensor, clusters: int) -> S
     return SparseRows(ratings.offsets, columns, ratings.values, clusters * ratings.n_columns)
 
 
+def placed(rows: Tensor, places: Tensor, table: Tensor) -> Tensor:
+    """A copy of a (clusters, items, width) table, with `rows` at the given (cluster, item) places."""
+    return table.flatten(0, 1).index_copy(0, places, rows).view(table.shape)
+
+
 def fit_users(
     ratings: SparseRows,
     items: Tensor,

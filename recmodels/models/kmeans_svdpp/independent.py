@@ -8,7 +8,7 @@ from torch import Tensor
 
 from recmodels.data.indexed import Rows, TrainingData
 from recmodels.models.base import Stage
-from recmodels.models.kmeans_svdpp.factors import ClusterFactors
+from recmodels.models.kmeans_svdpp.factors import ClusterFactors, placed
 from recmodels.models.kmeans_svdpp.rows import STABLE, Reassignment
 from recmodels.models.svdpp.factors import Factors
 from recmodels.models.svdpp.model import SVDpp
@@ -49,12 +49,10 @@ def _with_separate_items(data: TrainingData, labels: Tensor) -> tuple[TrainingDa
 
 
 def _unpack(factors: ClusterFactors, fitted: Factors, copies: Tensor, clusters: int, n_items: int) -> None:
-    def spread(rows: Tensor, unrated: Tensor) -> Tensor:
-        return unrated.repeat(clusters * n_items, 1).index_copy_(0, copies, rows).view(clusters, n_items, -1)
-
+    blank = fitted.items.new_zeros(clusters, n_items, fitted.items.shape[1])
     factors.users = fitted.users.clone()
-    factors.items = spread(fitted.items, fitted.items.mean(0))
-    factors.implicit = spread(fitted.implicit, torch.zeros_like(fitted.prior_mean))
+    factors.items = placed(fitted.items, copies, blank)
+    factors.implicit = placed(fitted.implicit, copies, blank)
     factors.prior_mean = fitted.prior_mean.repeat(clusters, 1)
     factors.prior_precision = fitted.prior_precision.diag().repeat(clusters, 1, 1)
     factors.rating_precision = (fitted.user_precision.median() * fitted.item_precision.median()).repeat(

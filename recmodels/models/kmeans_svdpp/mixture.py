@@ -12,7 +12,7 @@ from torch.distributions import Chi2
 from torch.nn.functional import one_hot
 
 from recmodels.data.indexed import TrainingData
-from recmodels.models.kmeans_svdpp.factors import by_cluster_and_item, fit_users
+from recmodels.models.kmeans_svdpp.factors import by_cluster_and_item, fit_users, placed
 from recmodels.models.kmeans_svdpp.rows import nearest_labels
 from recmodels.models.svdpp.factors import as_features, rated_or_browsed, residual_targets
 from recmodels.models.svdpp.gibbs import Side, draw_precision
@@ -104,7 +104,7 @@ class Mixture(nn.Module):
         means = members @ free / counts
         scatter = torch.stack([(free.T * member) @ free for member in members])
         scatter += (strength / users.precision).diag() - counts[..., None] * means[:, None] * means[..., None]
-        root = _wishart_root(scatter, counts + strength + width)
+        root = wishart_root(scatter, counts + strength + width)
         noise = torch.randn_like(means) * counts.rsqrt()
         self.means = (means + torch.linalg.solve(root.mT, noise[..., None])[..., 0]).float()
         self.precisions = (root @ root.mT).float()
@@ -142,7 +142,7 @@ class Mixture(nn.Module):
             offsets[tile] = draw
             stretch_gram += gram.mul_(draw[:, None]).mul_(draw[..., None]).sum(0)
             stretch_rhs += (draw * rhs).sum(0)
-        self.expected_items = _placed(shared + expected, rated, items.vectors.expand(shape))
+        self.expected_items = placed(shared + expected, rated, items.vectors.expand(shape))
 
         if adapt:
             # Given the offsets, tau can only creep. Regressing the ratings on a stretch of each coordinate
@@ -158,18 +158,13 @@ class Mixture(nn.Module):
         counts = torch.bincount(rated % len(items.vectors), minlength=len(items.vectors))
         precision = items.precision + counts[:, None] * self.closeness
         pull = items.precision * (items.mean + items.implicit_term)
-        pull += self.closeness * _placed(drawn, rated, blank).sum(0)
+        pull += self.closeness * placed(drawn, rated, blank).sum(0)
         items.vectors = pull / precision + torch.randn_like(pull) * precision.rsqrt()
         unrated = items.vectors + torch.randn_like(blank) * self.closeness.rsqrt()
-        self.cluster_items = _placed(drawn, rated, unrated)
+        self.cluster_items = placed(drawn, rated, unrated)
 
 
-def _placed(rows: Tensor, places: Tensor, table: Tensor) -> Tensor:
-    """A copy of a (clusters, items, width) table, with `rows` at the given (cluster, item) places."""
-    return table.flatten(0, 1).index_copy(0, places, rows).view(table.shape)
-
-
-def _wishart_root(scatter: Tensor, freedom: Tensor) -> Tensor:
+def wishart_root(scatter: Tensor, freedom: Tensor) -> Tensor:
     """R such that R R^T is a draw from Wishart(scatter^-1, freedom), by Bartlett's decomposition."""
     steps = torch.arange(scatter.shape[-1], device=scatter.device)
     diagonal = Chi2(freedom - steps, validate_args=False).sample().sqrt()

@@ -1,0 +1,9 @@
+# Error and the time of the neighbour search against the number of fuzzy clusters.
+name: cluster_count
+clusters: [1, 10, 20, 30, 40, 50, 60]
+neighbours: null  # null is each version's own
+models: [wpa_fcm]
+versions: [paper, ours]
+paper:
+  generations: 5  # the paper's 300 take minutes; fuzzy c-means collapses from either start
+ours: {}

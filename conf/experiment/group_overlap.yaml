@@ -1,0 +1,16 @@
+# @package _global_
+# nDCG and RMSE of the users who are in several groups, with those groups and with only their own.
+defaults:
+  - override /split: null
+
+split: {}
+experiment:
+  name: group_overlap
+  split: ${oc.select:split.kind,temporal}  # by time, unless split= or data.test_path says otherwise
+  size: [2, 4, 8, 16, 32]
+  strategies: [average]
+  clusters: null  # the number of groups; null reads it from the decision graph
+  models: [dgd]
+  versions: [paper, ours]
+  paper: {}
+  ours: {}

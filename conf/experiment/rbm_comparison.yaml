@@ -1,0 +1,7 @@
+# Error by epoch for the RBM family.
+name: rbm_comparison
+epochs: null  # null is each version's own
+models: [rbm, crbm, s_rbm, r_crbm, r_crbm_trust, tag_r_crbm]
+versions: [paper, ours]
+paper: {}
+ours: {}

@@ -1,0 +1,8 @@
+# Error against the number of hidden units.
+name: rbm_hidden_units
+hidden: [10, 30, 50, 70, 90, 120, 150]
+epochs: 20
+models: [r_crbm]
+versions: [paper, ours]
+paper: {}
+ours: {}

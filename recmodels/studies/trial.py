@@ -1,0 +1,85 @@
+"""One fold of a study: fitting its arms, scoring them, and keeping what was measured."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from lightning import Callback
+
+from recmodels.data.indexed import Rows
+from recmodels.data.interactions import Interactions
+from recmodels.data.preparation import Fold, indexed_as
+from recmodels.data.splits import latest_per_pair
+from recmodels.errors import UserError, require
+from recmodels.models.base import Model
+from recmodels.models.bias import Bias
+from recmodels.ops.devices import shrinking_tiles
+from recmodels.serving.recommender import Recommender
+from recmodels.serving.scorer import Scorer
+from recmodels.studies.plan import Arm
+from recmodels.training.fitting import fit_fold
+from recmodels.training.loop import Loop
+
+
+@dataclass
+class Trial:
+    fold: Fold
+    test: Interactions
+    loop: Loop
+    device: torch.device
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+    def fit(self, model: Model, *callbacks: Callback) -> Recommender:
+        """Train `model` as a run would, but with no exposure model: no study ranks by it."""
+        loop, fold = replace(self.loop, progress=False, callbacks=callbacks), replace(self.fold, notes=())
+        return shrinking_tiles(lambda: fit_fold("study", model, fold, loop, self.device, exposure="none"))
+
+    def errors(self, model: Model) -> dict[str, float]:
+        """On every test row, with a run's fallback for unknown ids. The model may still be training."""
+        yardstick, rows = self.yardstick, self._test_rows
+        scorer = Scorer(model, yardstick.scorer.popular, yardstick.scorer.bias, None)
+        predictions = {
+            "": scorer.score_pairs(rows.users, rows.items, rows.times),
+            "bias_": scorer.fallback_pairs(rows.users, rows.items),
+        }
+        metrics = {}
+        for prefix, scores in predictions.items():
+            errors = yardstick.in_user_units(scores).double() - rows.ratings
+            metrics |= {f"{prefix}rmse": errors.square().mean().sqrt(), f"{prefix}mae": errors.abs().mean()}
+        return {name: float(value) for name, value in metrics.items()}
+
+    def record(self, arm: Arm, **measured: Any) -> None:
+        self.rows.append({"version": arm.version, "model": arm.label} | measured)
+
+    @contextmanager
+    def skipping(self, arm: Arm, **point: Any) -> Iterator[None]:
+        """Note what the data cannot support, such as more clusters than users, and let the study go on."""
+        try:
+            yield
+        except UserError as error:
+            place = "".join(f", {key}={value}" for key, value in point.items())
+            # A model's remedy names its settings as a run takes them.
+            reason = re.sub(
+                r"\bmodel\.(\w+)",
+                lambda key: f"experiment.{key[1] if key[1] in point else f'{arm.version}.{key[1]}'}",
+                str(error),
+            )
+            self.skipped.append(f"{arm}{place}: {reason}")
+
+    @cached_property
+    def yardstick(self) -> Recommender:
+        return self.fit(Bias())
+
+    @cached_property
+    def _test_rows(self) -> Rows:
+        test, catalogue = self.test, self.fold.catalogue
+        require(
+            test.rows.ratings is not None, "This study measures errors, and data.test_path has no ratings."
+        )
+        latest = latest_per_pair(test.rows, len(test.items))[0]
+        return indexed_as(test, catalogue.users, catalogue.items)[latest].to(self.device)

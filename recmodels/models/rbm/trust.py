@@ -1,5 +1,6 @@
 """MoleTrust (Massa and Avesani): how far each user trusts those a few links away."""
 
+import logging
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -9,6 +10,8 @@ from torch import Tensor
 from recmodels.data.indexed import Trust
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.tiles import budget
+
+log = logging.getLogger(__name__)
 
 _BYTES_PER_PATH = 128
 
@@ -34,7 +37,9 @@ def trusted_friends(trust: Trust, n_users: int, horizon: int, threshold: float, 
         for sources in _source_tiles(links, horizon)
     ]
     keys, values = (torch.cat(part) for part in zip(*parts, strict=True))
-    return SparseRows.from_pairs(keys // n_users, keys % n_users, values, (n_users, n_users))
+    friends = SparseRows.from_pairs(keys // n_users, keys % n_users, values, (n_users, n_users))
+    log.info(f"Users with a trusted friend: {int(friends.degrees().count_nonzero()):,} of {n_users:,}")
+    return friends
 
 
 def blending_matrix(

@@ -31,7 +31,7 @@ class DecisionGraph:
         return torch.cat([top.new_ones(2), (top[:-1] / top[1:]).nan_to_num(nan=1.0)])
 
     def cut(self, clusters: int) -> Peaks:
-        """Make the top candidates centres, and let every other point follow its leader, by pointer jumping."""
+        """Make the top candidates centres, and let the others follow their leaders, by pointer jumping."""
         n = len(self.rho)
         require(
             1 <= clusters <= n, f"Cannot make {clusters} clusters of {n} points. Set clusters from 1 to {n}."

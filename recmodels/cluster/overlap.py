@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, threshold_
+from torch.nn.functional import normalize
 
 from recmodels.cluster.kmeans import cluster_means, membership_matrix
 from recmodels.errors import require
@@ -34,8 +34,8 @@ def overlap(
         f(G) = k_in / (k_in + k_out)^alpha
 
     Two points whose cosine exceeds `link` are linked, with the cosine as weight. k_in is twice the weight of
-    the links inside G, and k_out the weight of those that leave it. Every point is judged against the clusters
-    as given, so their order does not matter.
+    the links inside G, and k_out the weight of those that leave it. Every point is judged against the
+    clusters as given, so their order does not matter.
 
     A point may join the clusters in which it has a link shorter than `cutoff` (in 1 - cosine), or, without
     `within_cutoff`, any link. `affinity` also asks that its mean link to their members be that share of the
@@ -51,16 +51,16 @@ def overlap(
     found = []
     for tile in tiles(len(unit), 8 * len(unit) + 40 * len(sizes), unit.device):
         home = labels[tile, None]
-        links = threshold_(unit @ unit[tile].T, link, 0)
+        links = torch.threshold_(unit @ unit[tile].T, link, 0)
         links[tile].fill_diagonal_(0)
         pull = (members @ links).T
         strength[tile], at_home[tile] = pull.sum(1), pull.gather(1, home)[:, 0]
-        near = ((members @ threshold_(links, 1 - cutoff, 0)).T > 0).scatter_(1, home, False)
+        near = ((members @ torch.threshold_(links, 1 - cutoff, 0)).T > 0).scatter_(1, home, False)
         border[tile] = near.any(1)
 
         eligible = near if within_cutoff else (pull > 0).scatter_(1, home, False)
         if affinity:
-            usual = threshold_(means[labels[tile]] @ means.T, link, 0)
+            usual = torch.threshold_(means[labels[tile]] @ means.T, link, 0)
             mean_at_home = at_home[tile, None] / (sizes[home] - 1).clamp(min=1)
             eligible &= pull / sizes - usual >= affinity * (mean_at_home - usual)
         point, cluster = eligible.nonzero().unbind(1)

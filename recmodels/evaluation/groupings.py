@@ -50,7 +50,7 @@ def random_groups(n_users: int, clusters: int, seed: int = 0) -> Grouping:
 
 
 def lgm(static: Model, clusters: int, seed: int = 0) -> Grouping:
-    """The latent group model: k-means on the user factors of a trained static model, such as svdpp or ials."""
+    """The latent group model: k-means on the user factors of a trained static model, such as svdpp."""
     factors = static.tables(Scale())["users"].get("f")
     if factors is None:
         raise UserError("LGM needs a model with user factors, such as svdpp or ials.")

@@ -57,7 +57,7 @@ def member_metrics(
     strategy: Strategy = "average",
     k: int = 10,
 ) -> dict[str, Tensor]:
-    """Each user's `ndcg` and, on ratings, `rmse` when given their groups' mean score; NaN where there is none.
+    """Each user's `ndcg` and, on ratings, `rmse` under their groups' mean score; NaN where there is none.
 
     On ratings, nDCG orders the user's own test items, with the ratings as gains. On clicks that would always
     give 1, so it is nDCG@k among all the items that the user has not seen. Unknown ids are left out.

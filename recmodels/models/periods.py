@@ -12,7 +12,6 @@ from recmodels.models.base import Need, Table
 from recmodels.ops.state import learned
 from recmodels.settings import Settings, setting
 
-Length = Literal["year", "quarter", "month", "week", "day"]
 _NUMPY_UNITS = {"day": "D", "week": "W", "month": "M", "quarter": "3M", "year": "Y"}
 
 
@@ -21,7 +20,9 @@ class PeriodSettings(Settings):
     periods: int = setting(
         8, "Periods with about equal numbers of rows. With 1, the data needs no times.", at_least=1
     )
-    period_length: Length | None = setting(None, "Use calendar periods (UTC) of this length instead.")
+    period_length: Literal["year", "quarter", "month", "week", "day"] | None = setting(
+        None, "Use calendar periods (UTC) of this length instead."
+    )
 
     @property
     def needs(self) -> set[Need]:
@@ -65,7 +66,7 @@ def _even_starts(times: Tensor, count: int) -> Tensor:
     return distinct[periods.diff(prepend=periods[:1] - 1) > 0]
 
 
-def _calendar_starts(times: Tensor, length: Length) -> Tensor:
+def _calendar_starts(times: Tensor, length: str) -> Tensor:
     shift = 3 if length == "week" else 0  # NumPy's weeks start on Thursday, ours on Monday
     days = ((times // DAY).unique() + shift).cpu().numpy().astype("datetime64[D]")
     first_days = np.unique(days.astype(f"datetime64[{_NUMPY_UNITS[length]}]")).astype("datetime64[D]")

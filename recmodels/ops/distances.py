@@ -9,7 +9,7 @@ from typing import Literal, get_args
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, pad, threshold_
+from torch.nn.functional import normalize, pad
 
 from recmodels.errors import unknown_name
 from recmodels.ops import kernels
@@ -70,7 +70,7 @@ class Gaps:
 
 
 def densities(gaps: Gaps, cutoff: float, reach: float, density: Density) -> Tensor:
-    """Over the other points nearer than `reach`, the sum of exp(-(d / cutoff)^2), or the count of d < cutoff."""
+    """Over the other points within `reach`: the sum of exp(-(d / cutoff)^2), or the count of d < cutoff."""
     if density not in get_args(Density):
         raise unknown_name("density", density, get_args(Density))
     limit = min(reach / cutoff, 1.0 if density == "count" else math.sqrt(_NEGLIGIBLE))
@@ -89,7 +89,7 @@ def densities(gaps: Gaps, cutoff: float, reach: float, density: Density) -> Tens
         else:
             if gaps.power == 1:
                 weights.mul_(weights).neg_()
-            threshold_(weights.clamp_(-_NEGLIGIBLE - 1, 0).exp_(), math.exp(-(limit**2)), 0)
+            torch.threshold_(weights.clamp_(-_NEGLIGIBLE - 1, 0).exp_(), math.exp(-(limit**2)), 0)
         if rows == columns:
             weights.fill_diagonal_(0)
         else:
@@ -99,7 +99,7 @@ def densities(gaps: Gaps, cutoff: float, reach: float, density: Density) -> Tens
 
 
 def nearest_earlier(gaps: Gaps) -> tuple[Tensor, Tensor]:
-    """For each point, the distance to the nearest one before it, and that one. The first gets infinity and 0."""
+    """Each point's distance to the nearest one before it, and that one. The first gets infinity and 0."""
     if gaps.fused:
         from recmodels.ops.kernels import pairs
 
@@ -118,7 +118,7 @@ def nearest_earlier(gaps: Gaps) -> tuple[Tensor, Tensor]:
 
 
 def _row_minima(block: Tensor) -> tuple[Tensor, Tensor]:
-    """`block.min(1)`, but faster: `amin` is vectorized and `min` is not, so only the best strip is searched."""
+    """A faster `block.min(1)`: `amin` is vectorized and `min` is not, so only one strip is searched."""
     if spare := -block.shape[1] % _STRIP:
         block = pad(block, (0, spare), value=math.inf)
     strips = block.unflatten(1, (-1, _STRIP))

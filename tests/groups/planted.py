@@ -12,7 +12,7 @@ def table(users, items, phase, **columns):
 
 
 def opposite_drifts(n_users=120, n_items=60, per_user=60, strength=0.9, seed=0):
-    """Clicks on two topics. Even users move from the first to the second and odd users back, in equal totals."""
+    """Clicks on two topics. Even users move from one to the other and odd users back, in equal totals."""
     random = np.random.default_rng(seed)
     users = np.repeat(np.arange(n_users), per_user)
     phase = random.random(len(users))

@@ -25,6 +25,7 @@ class Groups(nn.Module):
         self.rho = learned()
         self.delta = learned()
         self.cutoff = learned()
+        self.stand_apart = learned()
         self.guests = learned()  # with `hosts`: the users in further groups, and those groups
         self.hosts = learned()
         self.border = learned()
@@ -66,21 +67,21 @@ class FindPeaks(_Grouping):
             quantile=settings.quantile,
             reach=1 - settings.link,
         )
-        peaks = graph.cut(settings.clusters or self._count(graph))
+        n_users, clear = len(self.tastes), self._clear_count(graph)
+        by_size = settings.group_size and max(1, round(n_users / settings.group_size))
+        peaks = graph.cut(settings.clusters or by_size or clear or round(math.sqrt(n_users / 2)))
         groups.home, groups.centres = peaks.labels, peaks.centres.clone()
         groups.rho, groups.delta, groups.cutoff = graph.rho, graph.delta, self.tastes.new_tensor(graph.cutoff)
+        groups.stand_apart = self.tastes.new_tensor(clear is not None, dtype=torch.bool)
         return {"groups": len(peaks.centres), "cutoff": graph.cutoff}
 
-    def _count(self, graph: DecisionGraph) -> int:
-        """The fewest groups that stand out and are tight. Where tastes form one cloud, none do: take sqrt(n / 2)."""
-        n_users = len(self.tastes)
-        if self.settings.group_size:
-            return max(1, round(n_users / self.settings.group_size))
+    def _clear_count(self, graph: DecisionGraph) -> int | None:
+        """The fewest groups that stand out and are tight. Where tastes form one cloud, there are none."""
         for count in (graph.drops() >= _CLEAR_DROP).nonzero()[:, 0].tolist():
             sums = membership_matrix(graph.cut(count).labels, count) @ self.tastes
-            if sums.norm(dim=1).sum() >= _TIGHT * n_users:
+            if sums.norm(dim=1).sum() >= _TIGHT * len(self.tastes):
                 return count
-        return round(math.sqrt(n_users / 2))
+        return None
 
 
 class Refine(_Grouping):
@@ -110,13 +111,15 @@ class ShareBorders(_Grouping):
 
     def step(self, epoch: int, batch: int) -> Metrics:
         groups, settings = self.groups, self.settings
+        # In one cloud everybody leans to several groups, and admitting them all would blur the groups.
+        usual = 0.45 if groups.stand_apart else 0.8
         found = overlap(
             self.tastes,
             groups.home,
             float(groups.cutoff),
             link=settings.link,
             alpha=settings.alpha,
-            affinity=settings.affinity,
+            affinity=usual if settings.affinity is None else settings.affinity,
             within_cutoff=settings.overlap != "linked",
         )
         kept = slice(0 if settings.overlap == "none" else None)

@@ -131,7 +131,7 @@ class DynamicGroups(Model):
         }
 
     def _taste_over_time(self) -> Tensor:
-        """(groups, periods): the share of a group's events that come from the factor that most sets it apart."""
+        """(groups, periods): the share of a group's events from the factor that most sets it apart."""
         poisson, found = self.poisson, self.found
         factors = cluster_means(poisson.user_factors.flatten(1), found.home, len(found.centres))
         events = factors.view(-1, *poisson.user_factors.shape[1:]) * poisson.item_factors.sum(0)

@@ -13,7 +13,7 @@ def preference_cells(poisson: DynamicPoisson, events: Rows, unobserved: float, a
     """Standardized log-rates at the events' cells, and at `unobserved` times as many random ones.
 
     Events lie where rates are high, so on their own they hide what a user has lost interest in.
-    A rate is the user's total in the period times the item's share of it; `activity` weighs the log of the total.
+    A rate is the user's total in the period times the item's share; `activity` weighs the total's log.
     """
     n_users, n_periods, _ = poisson.user_factors.shape
     n_items, device = len(poisson.item_factors), events.users.device

@@ -3,7 +3,6 @@ from typing import Literal
 
 from recmodels.errors import require
 from recmodels.models.dpf import PoissonSettings
-from recmodels.ops.distances import Density
 from recmodels.settings import setting
 
 
@@ -11,6 +10,12 @@ from recmodels.settings import setting
 class GroupSettings(PoissonSettings):
     """Those of `dpf`, for the first stage, and then those of the later stages in order."""
 
+    recency: float = setting(
+        0.0,
+        "In similarities and mean rates, each period weighs 1 - recency times the next.",
+        at_least=0,
+        at_most=1,
+    )
     tucker_rank: int = setting(10, "User and item factors of the Tucker stages.", at_least=1)
     period_rank: int = setting(4, "Period factors of the Tucker stages.", at_least=1)
     tucker_epochs: int = setting(15, "Rounds of each Tucker stage.", at_least=1)
@@ -24,7 +29,7 @@ class GroupSettings(PoissonSettings):
         "svdpp", "What predicts ratings: SVD++ plus a Tucker model of its residuals, or Tucker alone."
     )
     rating_weight: float = setting(
-        8.0, "How much predicted ratings count in the similarity, beside preferences.", at_least=0
+        10.0, "How much predicted ratings count in the similarity, beside preferences.", at_least=0
     )
     centre_items: bool = setting(True, "Remove what all users share before correlating them.")
     common_ground: float = setting(
@@ -34,7 +39,9 @@ class GroupSettings(PoissonSettings):
     )
     link: float = setting(0.27, "The similarity above which two users are linked.", at_least=0, below=1)
     quantile: float = setting(0.02, "The share of pairs that are within d_c.", above=0, below=1)
-    density: Density = setting("gaussian", "A smooth density, or the count of users within d_c.")
+    density: Literal["gaussian", "count"] = setting(
+        "gaussian", "A smooth density, or the count of users within d_c."
+    )
     clusters: int | None = setting(
         None, "Number of groups; null reads it from the decision graph.", at_least=1
     )
@@ -43,9 +50,10 @@ class GroupSettings(PoissonSettings):
     overlap: Literal["linked", "border", "none"] = setting(
         "linked", "The further groups that a user may join: all that they link to, those within d_c, or none."
     )
-    affinity: float = setting(
-        0.45,
-        "How far a joining user must lean to the group: 0 is as their own group does, 1 as much as to home.",
+    affinity: float | None = setting(
+        None,
+        "How far a user must lean to a group to join it, from 0 (as their own group does) to 1 (as much as "
+        "to home); null is 0.45 where groups stand apart, else 0.8.",
         at_least=0,
         at_most=1,
     )

@@ -11,7 +11,7 @@ from recmodels.cluster.kmeans import kmeans
 from recmodels.ops.hosvd import left_singular_vectors
 from recmodels.ops.sparse import SparseRows
 
-_MOST_TOPICS = 24
+MOST_TOPICS = 24
 _MARGIN = 1.02
 _SHARPNESS = 2.5
 _ITERATIONS = 8
@@ -27,11 +27,11 @@ def item_topics(items: Tensor, visits: Tensor, n_items: int, rank: int | None) -
     pairs = (items * shape[1] + visits).unique()
     items, visits = pairs // shape[1], pairs % shape[1]
     # The first direction is popularity, and the last one marks the level of the noise.
-    directions, strengths = _spectrum(items, visits, shape, (rank or _MOST_TOPICS) + 2)
+    directions, strengths = _spectrum(items, visits, shape, (rank or MOST_TOPICS) + 2)
     if rank is None:
         shuffled = items[torch.randperm(len(items), device=items.device)]
-        chance = _spectrum(shuffled, visits, shape, _MOST_TOPICS + 2)[1][1]
-        rank = min(_MOST_TOPICS, max(1, int((strengths > _MARGIN * chance).sum())))
+        chance = _spectrum(shuffled, visits, shape, MOST_TOPICS + 2)[1][1]
+        rank = min(MOST_TOPICS, max(1, int((strengths > _MARGIN * chance).sum())))
     places = normalize((directions * (strengths - strengths[rank + 1]))[:, 1 : rank + 1], dim=1)
     topics = kmeans(places, min(rank, n_items), iterations=10).centres
     topics = torch.cat([topics, normalize(torch.randn(rank - len(topics), rank, device=items.device), dim=1)])
@@ -39,7 +39,7 @@ def item_topics(items: Tensor, visits: Tensor, n_items: int, rank: int | None) -
 
 
 def _spectrum(items: Tensor, visits: Tensor, shape: tuple[int, int], count: int) -> tuple[Tensor, Tensor]:
-    """Leading item vectors and squared singular values, with degrees damped so that rare items do not lead."""
+    """Item vectors and squared singular values, with degrees damped so that rare items do not lead."""
 
     def damped(owners: Tensor) -> Tensor:
         degrees = torch.bincount(owners).float()

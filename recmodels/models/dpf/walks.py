@@ -71,7 +71,7 @@ class Walks(nn.Module):
 class Bursts(nn.Module):
     """A Gamma(shape, shape) multiplier on all of a row's factors in one period.
 
-    People come and go. Without this, the walks must explain it, and take such long steps that tastes are lost.
+    People come and go. Walks that had to explain it would take such long steps that tastes were lost.
     """
 
     def __init__(self, like: Tensor) -> None:

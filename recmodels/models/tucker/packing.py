@@ -27,7 +27,7 @@ class Packing:
         return _take(vectors, self.rows) * _take(vectors, self.columns)
 
     def sandwich(self, slices: Tensor, result: Packing) -> Tensor:
-        """The matrix that takes packed M_t, side by side, to the packed sum_t slices[t] @ M_t @ slices[t].T."""
+        """The matrix from packed M_t, side by side, to the packed sum_t slices[t] @ M_t @ slices[t].T."""
         upper, lower = slices[:, result.rows], slices[:, result.columns]
         mirrored = upper[..., self.columns] * lower[..., self.rows] * (self.rows != self.columns)
         return (upper[..., self.rows] * lower[..., self.columns] + mirrored).mT.flatten(0, 1)

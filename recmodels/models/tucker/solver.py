@@ -110,7 +110,7 @@ class AlternatingSolves(Stage):
         return self.noise * size, _DRIFT_THRESHOLD * chance
 
     def _solve_users(self) -> tuple[Tensor, SliceErrors]:
-        """Returns the second moments of this process's users, and what the core needs to know of all users."""
+        """Returns the second moments of this process's users, and what the core needs from all users."""
         factors, own, other = self.factors, self.user_packing, self.item_packing
         slices = factors.slices()
         n_periods, a, b = slices.shape
@@ -180,7 +180,7 @@ def _first_prior(size: int, device: torch.device) -> Tensor:
 
 
 def _absorb(prior: Tensor, core: Tensor) -> Tensor:
-    """Move the mean and the correlations of the first mode's prior into the core, just before that mode is solved.
+    """Move the mean and correlations of the first mode's prior into the core, before that mode is solved.
 
     The penalty can then stay a plain Frobenius norm, and the solves need not creep along directions that
     only trade one factor against another.

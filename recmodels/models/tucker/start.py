@@ -44,8 +44,9 @@ def start(factors: TuckerFactors, cells: Cells, ranks: Triple, from_hosvd: bool)
 
 
 def _damped_means(owners: Tensor, values: Tensor, count: int) -> Tensor:
-    sums = values.new_zeros(count).index_add_(0, owners, values)
-    return sums / (torch.bincount(owners, minlength=count) + _DAMPING)
+    # In float64, so that the order in which a GPU adds does not show, and all processes start alike.
+    sums = torch.bincount(owners, values.double(), minlength=count)
+    return sums.float() / (torch.bincount(owners, minlength=count) + _DAMPING)
 
 
 def _bordered(unit_columns: Tensor, bias: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ def densities_kernel(
 
 
 def densities(left: Tensor, right: Tensor, power: int, limit: float, gaussian: bool) -> Tensor:
-    """With d ** power = left @ right.T: over the other points with d < limit, the sum of exp(-d^2), or of 1."""
+    """With d ** power = left @ right.T: the sum of exp(-d^2), or of 1, over other points with d < limit."""
     sums = left.new_empty(len(left))
     with torch.cuda.device_of(left):
         densities_kernel[(triton.cdiv(len(left), BLOCK),)](

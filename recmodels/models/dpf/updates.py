@@ -1,0 +1,123 @@
+"""Variational updates for dynamic Poisson factorization, at a cost that is linear in the events."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from recmodels.data.indexed import Rows, TrainingData
+from recmodels.models.base import Metrics, Stage
+from recmodels.models.dpf.start import MOST_TOPICS, item_topics
+from recmodels.models.dpf.walks import Walks
+from recmodels.ops.shards import own_share, sum_over_processes
+from recmodels.ops.sparse import SparseRows, offsets_of
+from recmodels.ops.tiles import require_memory, tiles
+
+if TYPE_CHECKING:
+    from recmodels.models.dpf.model import DynamicPoisson
+
+_WARM_UP = 10  # epochs before the walks' size is learned
+_ERAS = 3  # for the start: few, so that a user has several events in each
+
+
+def event_counts(events: Rows, counts: str) -> Tensor:
+    """What each row counts for. Ranks are never negative, and keep 10,000 plays from drowning the rest."""
+    values = events.ratings
+    if values is None or counts == "events" or values.min() == values.max():
+        return torch.ones(len(events), device=events.users.device)
+    if counts == "values":
+        return values - values.min().clamp(max=0)
+    _, level, rows = values.unique(return_inverse=True, return_counts=True)
+    return ((2 * rows.cumsum(0) - rows) / len(values))[level]
+
+
+class _Stretch:
+    """Consecutive periods' counts, as one block-diagonal (period, user) x (period, item) matrix."""
+
+    def __init__(self, periods: slice, cells: Tensor, counts: Tensor, n_users: int, n_items: int) -> None:
+        """`cells` are distinct ascending places in the (period, user, item) tensor of these periods."""
+        self.periods, length = periods, periods.stop - periods.start
+        rows = cells // n_items
+        offsets = offsets_of(torch.bincount(rows, minlength=length * n_users))
+        columns = (rows // n_users * n_items + cells % n_items).int()
+        self.by_user = SparseRows(offsets, columns, counts, length * n_items)
+        # Its values say where each entry is in `by_user`.
+        self.by_item = self.by_user.with_values(
+            torch.arange(len(cells), device=cells.device).int()
+        ).transposed()
+
+    def share(self, users: Tensor, items: Tensor) -> Tensor:
+        """Replace these periods' factors by the counts that fall to each. Returns sum(count * log rate)."""
+        left, right = users[self.periods].flatten(0, 1), items[self.periods].flatten(0, 1)
+        rates = self.by_user.sampled_product(left, right)
+        ratios = self.by_user.values / rates
+        to_users = self.by_user.with_values(ratios) @ right
+        right *= self.by_item.with_values(ratios.index_select(0, self.by_item.values)) @ left
+        left *= to_users
+        return self.by_user.values @ rates.log_()
+
+
+class VariationalUpdates(Stage):
+    """Share each event among the factors, then move the users' walks, then the items'.
+
+    Only events are visited: the rates of all cells, zeros included, sum to sum_tk (sum_u ...)(sum_i ...).
+    """
+
+    name = "poisson"
+    remedy = "Set counts=ranks, or lower spread."
+    model: DynamicPoisson
+
+    def __init__(self, model: DynamicPoisson, data: TrainingData) -> None:
+        super().__init__()
+        self.hold(model=model)
+        settings, events, n_periods = model.settings, data.events, len(model.periods)
+        self.epochs = settings.epochs
+        counts, periods = event_counts(events, settings.counts), model.periods.of(events.times, len(events))
+        self.total = counts.sum()
+
+        visits = events.users * _ERAS + periods * _ERAS // n_periods
+        require_memory(
+            24 * n_periods * (data.n_users + data.n_items) * (settings.rank or MOST_TOPICS),
+            data.device,
+            f"Poisson factorization over {n_periods:,} periods",
+            "Use fewer periods, a longer period_length or a lower rank.",
+        )
+        topics = item_topics(events.items, visits, data.n_items, settings.rank)
+        log_rank = math.log(topics.shape[1])
+
+        def start(owners: Tensor, log_shares: Tensor) -> Walks:
+            activity = torch.bincount(owners) / len(owners) * (self.total / n_periods).sqrt()
+            mean = activity.log()[:, None] + log_shares + log_rank / 2
+            return Walks(mean.repeat(n_periods, 1, 1), settings.spread, settings.walk, settings.bursts)
+
+        self.users = start(events.users, torch.full_like(topics[0], -log_rank))
+        self.items = start(events.items, topics)
+
+        share = own_share(data.n_users)
+        own = (events.users >= share.start) & (events.users < share.stop)
+        self.stretches = []
+        for part in tiles(n_periods, 96 * len(events) // n_periods, data.device):
+            chosen = (own & (periods >= part.start) & (periods < part.stop)).nonzero()[:, 0]
+            rows = (periods[chosen] - part.start) * data.n_users + events.users[chosen]
+            cells, cell_of_event = (rows * data.n_items + events.items[chosen]).unique(return_inverse=True)
+            summed = counts.new_zeros(len(cells)).index_add_(0, cell_of_event, counts[chosen])
+            self.stretches.append(_Stretch(part, cells, summed, *data.shape))
+
+    def step(self, epoch: int, batch: int) -> Metrics:
+        users, items, settled = self.users, self.items, epoch >= _WARM_UP
+        user_counts, item_counts = users.mean.exp(), items.mean.exp()
+        fit = torch.stack([stretch.share(user_counts, item_counts) for stretch in self.stretches]).sum()
+
+        item_totals = items.expected().sum(1, keepdim=True)
+        cost = users.update(sum_over_processes(user_counts), item_totals, settled)
+        user_totals = users.expected().sum(1, keepdim=True)
+        cost += items.update(sum_over_processes(item_counts), user_totals, settled)
+        loss = (cost + (user_totals * item_totals).sum() - sum_over_processes(fit)) / self.total
+        return {"loss": loss, "user_walk": users.walk, "item_walk": items.walk}
+
+    def publish(self) -> None:
+        self.model.user_factors = self.users.expected().transpose(0, 1).contiguous()
+        self.model.item_factors = self.items.expected().transpose(0, 1).contiguous()

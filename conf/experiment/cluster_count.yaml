@@ -5,5 +5,5 @@ neighbours: null  # null is each version's own
 models: [wpa_fcm]
 versions: [paper, ours]
 paper:
-  generations: 5  # the paper's 300 take minutes; fuzzy c-means collapses from either start
+  generations: 5  # with the paper's 300, this grid takes minutes
 ours: {}

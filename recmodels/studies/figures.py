@@ -45,7 +45,7 @@ def draw(means: pd.DataFrame, axis: str, metric: str, title: str) -> Figure:
     """A column of panels for each version, a row for each strategy, and a line for each model."""
     means = means if "strategy" in means else means.assign(strategy="")
     versions, strategies, models = (list(means[key].unique()) for key in ("version", "strategy", "model"))
-    figure = Figure(figsize=(2 + 4.5 * len(versions), 1.3 + 3.3 * len(strategies)), layout="constrained")
+    figure = Figure(figsize=(2 + 4.5 * len(versions), 1.5 + 3.7 * len(strategies)), layout="constrained")
     panels = figure.subplots(len(strategies), len(versions), squeeze=False)
     for (strategy, version), rows in means.groupby(["strategy", "version"]):
         panel = panels[strategies.index(strategy), versions.index(version)]
@@ -60,7 +60,7 @@ def draw(means: pd.DataFrame, axis: str, metric: str, title: str) -> Figure:
         panel.grid(alpha=0.3)
     lines = {line.get_label(): line for panel in panels.flat for line in panel.lines}
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=2 * len(versions), frameon=False)
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(f"{title}; each panel has its own scale" if panels.size > 1 else title, parse_math=False)
     return figure
 
 

@@ -128,7 +128,11 @@ def _supported(arms: Sequence[Arm], trial: Trial) -> list[Arm]:
 
 def _report_skips(trial: Trial, anything_left: bool) -> list[str]:
     """Tell the user what was skipped since the last report."""
-    notes, trial.skipped = list(dict.fromkeys(trial.skipped)), []
+    by_reason: dict[str, list[str]] = {}
+    for what, reason in trial.skipped.items():
+        by_reason.setdefault(reason, []).append(what)
+    trial.skipped.clear()
+    notes = [f"{', '.join(skipped)}: {reason}" for reason, skipped in by_reason.items()]
     require(anything_left, "\n".join(["Nothing in this study can run on this data.", *notes]))
     for note in notes:
         log.warning("Skipped %s", note)

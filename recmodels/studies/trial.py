@@ -32,7 +32,7 @@ class Trial:
     loop: Loop
     device: torch.device
     rows: list[dict[str, Any]] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)  # what, and why
 
     def fit(self, model: Model, *callbacks: Callback) -> Recommender:
         """Train `model` as a run would, but with no exposure model: no study ranks by it."""
@@ -42,12 +42,13 @@ class Trial:
     def errors(self, model: Model) -> dict[str, float]:
         """On every test row, with a run's fallback for unknown ids. The model may still be training."""
         yardstick, rows = self.yardstick, self._test_rows
+        assert rows.ratings is not None
         scorer = Scorer(model, yardstick.scorer.popular, yardstick.scorer.bias, None)
         predictions = {
             "": scorer.score_pairs(rows.users, rows.items, rows.times),
             "bias_": scorer.fallback_pairs(rows.users, rows.items),
         }
-        metrics = {}
+        metrics: dict[str, torch.Tensor] = {}
         for prefix, scores in predictions.items():
             errors = yardstick.in_user_units(scores).double() - rows.ratings
             metrics |= {f"{prefix}rmse": errors.square().mean().sqrt(), f"{prefix}mae": errors.abs().mean()}
@@ -62,14 +63,14 @@ class Trial:
         try:
             yield
         except UserError as error:
-            place = "".join(f", {key}={value}" for key, value in point.items())
+            place = "".join(f" at {key}={value}" for key, value in point.items())
             # A model's remedy names its settings as a run takes them.
             reason = re.sub(
                 r"\bmodel\.(\w+)",
                 lambda key: f"experiment.{key[1] if key[1] in point else f'{arm.version}.{key[1]}'}",
                 str(error),
             )
-            self.skipped.append(f"{arm}{place}: {reason}")
+            self.skipped[f"{arm}{place}"] = reason
 
     @cached_property
     def yardstick(self) -> Recommender:

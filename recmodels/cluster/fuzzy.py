@@ -56,12 +56,18 @@ def fuzzy_step(
     points: Tensor, centres: Tensor, fuzzifier: float, lengths: Tensor | None = None
 ) -> FuzzyPartition:
     """The memberships and J that `centres` give, with the new centres that follow from them."""
-    distances = squared_distances(points, centres, lengths)
-    logs = _log_memberships(distances, fuzzifier)
-    # Scaled by its largest weight, a centre far from every point still has a well-defined mean.
-    weights = (fuzzifier * (logs - logs.amax(1, keepdim=True))).clamp_(min=_NEGLIGIBLE).exp_()
-    moved = weights @ points / weights.sum(1, keepdim=True)
-    return FuzzyPartition(moved, logs.exp().T, _objective(distances, fuzzifier))
+    lengths = squared_lengths(points) if lengths is None else lengths
+    distances, shares = points.new_empty(2, len(centres), len(points))
+    sums, totals = torch.zeros_like(centres), centres.new_zeros(len(centres), 1)
+    # A small tile is still in the cache for the second product, which saves a pass over memory.
+    for tile in tiles(len(points), 96 * points.shape[1], points.device):
+        distances[:, tile] = squared_distances(points[tile], centres, lengths[tile])
+        logs = _log_memberships(distances[:, tile], fuzzifier)
+        shares[:, tile] = logs.exp()
+        weights = logs.mul_(fuzzifier).clamp_(min=_NEGLIGIBLE).exp_()
+        sums.addmm_(weights, points[tile])
+        totals += weights.sum(1, keepdim=True)
+    return FuzzyPartition(sums / totals, shares.T, _objective(distances, fuzzifier))
 
 
 def memberships(points: Tensor, centres: Tensor, fuzzifier: float) -> Tensor:

@@ -62,7 +62,7 @@ class Mixture(nn.Module):
         return costs
 
     def sweep(self, adapt: bool = True) -> Tensor:
-        """Draw everything but the labels, and tau only if `adapt`. Returns the mean weighted squared error."""
+        """Draw all but the labels, and tau only if `adapt`. Returns the mean weighted squared error."""
         if self._layout is None or self._layout[0] is not self.labels:
             separate = by_cluster_and_item(self.by_user, self.labels, len(self.means))
             self._layout = self.labels, separate, separate.transposed()
@@ -140,8 +140,9 @@ class Mixture(nn.Module):
             rhs = confidence[tile] * rhs - (gram * shared[tile, None]).sum(2)
             expected[tile], draw = solve_and_draw(gram + self.closeness.diag(), rhs, noise[tile])
             offsets[tile] = draw
-            stretch_gram += gram.mul_(draw[:, None]).mul_(draw[..., None]).sum(0)
-            stretch_rhs += (draw * rhs).sum(0)
+            if adapt:
+                stretch_gram += gram.mul_(draw[:, None]).mul_(draw[..., None]).sum(0)
+                stretch_rhs += (draw * rhs).sum(0)
         self.expected_items = placed(shared + expected, rated, items.vectors.expand(shape))
 
         if adapt:

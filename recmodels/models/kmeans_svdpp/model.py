@@ -43,7 +43,7 @@ class KMeansSVDppSettings(Settings):
         None, "Most reassignments of the users; null is 80 if shared, 4 if independent.", at_least=1
     )
     epochs: int | None = setting(
-        None, "Passes of a fit with fixed clusters; null is 120 if shared, 40 if independent.", at_least=1
+        None, "Passes of a fit with fixed clusters; null is 80 if shared, 40 if independent.", at_least=1
     )
     neighbours: int = setting(40, "K: the most neighbours that vote on a rating.", at_least=1)
     candidates: int | None = setting(
@@ -91,7 +91,7 @@ class KMeansSVDpp(Model):
         if settings.item_factors == "shared":
             mixture = Mixture(data, factors.labels, clusters, rank)
             yield Annealing(mixture, settings.rounds or 80)
-            yield (averaging := Averaging(factors, mixture, settings.epochs or 120))
+            yield (averaging := Averaging(factors, mixture, settings.epochs or 80))
             yield Reassignment("reassign", factors, epochs=50, costs=averaging.costs)
         else:
             svdpp = SVDpp(rank=rank, solver=settings.solver, epochs=settings.epochs or 40)

@@ -11,7 +11,7 @@ from recmodels.data.indexed import Scale, TrainingData
 from recmodels.models.base import Chart, Model, Stage, Table
 from recmodels.models.bias import Bias
 from recmodels.models.neighbours.clustering import Clustering, size_chart
-from recmodels.models.neighbours.search import CANDIDATES, Clusters, nearest
+from recmodels.models.neighbours.search import CANDIDATES, Clusters, damped_by_distance, nearest
 from recmodels.models.neighbours.settings import NeighbourSettings
 from recmodels.models.neighbours.similarity import cosine, dense_cosine, directions, pearson
 from recmodels.models.neighbours.stages import Projection, Search, Subspace
@@ -112,9 +112,9 @@ class Neighbours(Model):
         else:
             count = settings.candidates or max(CANDIDATES, settings.neighbours)
             lists = nearest(self._similarity, rows, count, queries=new_rows, clusters=clusters)
-        return (
-            _damped_by_distance(lists, places, known) if self._clustered and settings.by_distance else lists
-        )
+        if self._clustered and settings.by_distance:
+            return damped_by_distance(lists, places, known)
+        return lists
 
     def _search_for_filling(self) -> SparseRows:
         count = self.settings.candidates or max(CANDIDATES, self.settings.fill_neighbours)
@@ -185,7 +185,8 @@ class Neighbours(Model):
         method, bias = self.settings.method, self.bias.fold_in(histories)
         residuals, scores = self.bias.residuals(histories, bias), self.bias.score_histories(histories)
         for tile in self._tiles(histories.n_rows):
-            rows: SparseRows | Tensor = (unfilled := residuals[tile])
+            unfilled = residuals[tile]
+            rows: SparseRows | Tensor = unfilled
             if method != "user":
                 scores[tile].add_(from_items := self._from_items(unfilled), alpha=self._item_share)
                 rows = _overwritten(from_items, unfilled)
@@ -258,12 +259,3 @@ def _sparse_sweep(rows: SparseRows, columns: SparseRows, basis: Tensor) -> tuple
 def _overwritten(cells: Tensor, known: SparseRows) -> Tensor:
     cells[known.entry_rows(), known.columns] = known.values
     return cells
-
-
-def _damped_by_distance(lists: SparseRows, places: Tensor, neighbour_places: Tensor) -> SparseRows:
-    rows = lists.entry_rows()
-    distances = [
-        (places[rows[tile]] - neighbour_places[lists.columns[tile]]).norm(dim=1)
-        for tile in tiles(lists.n_entries, 48 * places.shape[1], lists.device)
-    ]
-    return lists.with_values(lists.values / (1 + torch.cat(distances)))

@@ -66,6 +66,16 @@ def nearest(
     return _lists(best, n_candidates)
 
 
+def damped_by_distance(lists: SparseRows, places: Tensor, neighbour_places: Tensor) -> SparseRows:
+    """Divide each weight by 1 + the distance between the row and its neighbour."""
+    rows = lists.entry_rows()
+    distances = [
+        (places[rows[tile]] - neighbour_places[lists.columns[tile]]).norm(dim=1)
+        for tile in tiles(lists.n_entries, 48 * places.shape[1], lists.device)
+    ]
+    return lists.with_values(lists.values / (1 + torch.cat(distances)))
+
+
 def _merged(best: Tensor, similarity: Tensor, found: Tensor) -> Tensor:
     """Rank by keys that hold a similarity's bits above its index, so that no two tie, whatever the tile."""
     count = best.shape[1]

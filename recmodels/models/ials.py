@@ -18,8 +18,8 @@ from recmodels.settings import Settings, setting
 @dataclass(frozen=True, kw_only=True)
 class ImplicitALSSettings(Settings):
     rank: int = setting(32, "Number of factors.", at_least=1)
-    penalty: float = setting(10.0, "L2 penalty on the factors.", above=0)
-    confidence: float = setting(2.0, "Extra weight of a picked cell over an empty one.", at_least=0)
+    penalty: float = setting(40.0, "L2 penalty on the factors.", above=0)
+    confidence: float = setting(3.0, "Extra weight of a picked cell over an empty one.", at_least=0)
     epochs: int = setting(10, "Rounds of alternating least squares.", at_least=1)
 
 

@@ -9,11 +9,11 @@ import torch
 from lightning import Callback, Trainer
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
-from torch.utils.tensorboard.summary import hparams
 
 from recmodels.data.writing import printable
 from recmodels.serving.recommender import Recommender
 from recmodels.training.charts import draw
+from recmodels.training.hparams import hparams_summaries
 
 HISTOGRAMS_PER_STAGE = 10
 HISTOGRAM_VALUES = 100_000
@@ -66,15 +66,7 @@ class Board(Callback):
             )
 
     def show_result(self, settings: Mapping[str, Any], metrics: Mapping[str, float]) -> None:
-        shown = {
-            key: value if isinstance(value, int | float) else printable(value)
-            for key, value in settings.items()
-            if value is not None
-        }
-        # `add_hparams` would start a second run. Leaving out its list of columns lets TensorBoard take them
-        # from all runs together, so that different models line up.
-        _, start, end = hparams(shown, dict(metrics))
-        for summary in start, end:
+        for summary in hparams_summaries(settings, metrics):
             self.writer.file_writer.add_summary(summary)  # type: ignore[attr-defined]
         for name, value in metrics.items():
             self.writer.add_scalar(name, value, 0)

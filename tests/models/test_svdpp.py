@@ -30,6 +30,15 @@ def test_planted_factors_are_recovered(solver, bound):
     )
 
 
+def test_a_turned_draw_is_turned_back_before_averaging():
+    vectors, rotation = (
+        torch.randn(30, 4),
+        torch.block_diag(torch.ones(1, 1), torch.linalg.qr(torch.randn(3, 3)).Q),
+    )
+    turned = vectors @ rotation
+    torch.testing.assert_close(turned @ gibbs.best_turn(turned.T @ vectors), vectors)
+
+
 def test_an_erratic_user_gets_wider_intervals():
     data, _, _ = planted()
     data.rows.ratings[data.rows.users == 0] += 2 * torch.randn(int((data.rows.users == 0).sum()))

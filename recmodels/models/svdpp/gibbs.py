@@ -24,6 +24,16 @@ def draw_precision(count: Tensor | float, squares: Tensor) -> Tensor:
     return Gamma(count / 2, squares / 2, validate_args=False).sample()
 
 
+def best_turn(agreement: Tensor) -> Tensor:
+    """The rotation of the factors, biases aside, that brings a draw closest to the running mean (Procrustes).
+
+    Turning both sides alike changes no prediction, so the chain wanders in that way. Averaged as they come,
+    its draws would partly cancel, and more sweeps would give a worse model.
+    """
+    left, _, right = torch.linalg.svd(agreement[1:, 1:].cpu().double().nan_to_num(0, 0, 0))
+    return torch.block_diag(torch.ones(1, 1), (left @ right).float()).to(agreement.device)
+
+
 class Side(nn.Module):
     """The chain's state for the users, or for the items: the model treats the two alike.
 
@@ -112,6 +122,10 @@ class Side(nn.Module):
     def _back(self, rows: Tensor) -> Tensor:
         return sum_over_processes(self.weights_transposed @ rows)
 
+    def agreement(self, running_mean: Tensor) -> Tensor:
+        """The cross products that `best_turn` needs. Rows with more ratings are surer guides."""
+        return (self.expected.T * self.degrees) @ running_mean
+
     def draw_priors(self) -> None:
         free, count = self.vectors - self.implicit_term, len(self.vectors) + 1
         self.mean = free.sum(0) / count + torch.randn_like(self.mean) * (count * self.precision).rsqrt()
@@ -153,19 +167,21 @@ class GibbsSampler(Stage):
     def _average(self, weight: float) -> None:
         """Averaging each draw's mean, not the draw, removes most of the sampling noise."""
         factors, users, items = self.factors, self.users, self.items
+        turn = torch.eye(len(users.mean), device=users.mean.device)
+        if weight < 1:
+            turn = best_turn(users.agreement(factors.users) + items.agreement(factors.items))
 
         def update(name: str, latest: Tensor) -> None:
-            if weight == 1:
-                setattr(factors, name, latest.clone())
-            else:
-                getattr(factors, name).lerp_(latest, weight)
+            setattr(
+                factors, name, getattr(factors, name).lerp(latest, weight) if weight < 1 else latest.clone()
+            )
 
-        update("users", users.expected)
-        update("items", items.expected)
-        update("user_variance", (users.vectors - factors.users).square_())
-        update("item_variance", (items.vectors - factors.items).square_())
+        update("users", users.expected @ turn)
+        update("items", items.expected @ turn)
+        update("user_variance", (users.vectors @ turn - factors.users).square_())
+        update("item_variance", (items.vectors @ turn - factors.items).square_())
         update("user_precision", self.noise_precision * users.reliability)
         update("item_precision", items.reliability)
-        update("implicit", users.implicit)
-        update("prior_mean", users.mean)
-        update("prior_precision", users.precision)
+        update("implicit", users.implicit @ turn)
+        update("prior_mean", users.mean @ turn)
+        update("prior_precision", 1 / (users.precision.reciprocal() @ turn.square()))

@@ -1,0 +1,69 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import recmodels
+from docs import make_settings
+from recmodels.training.loop import train
+from tests.support import training_data
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
+    )
+
+
+@pytest.fixture
+def files(command):
+    ratings = recmodels.generate(users=60, items=40, ratings=900).to_frame()
+    for name in "ratings", "pairs", "test":
+        ratings.to_csv(f"{name}.csv", index=False)
+    ratings[["item", "rating"]][:5].to_csv("history.csv", index=False)
+    Path("sold_out.txt").write_text("3\n4\n")
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+)
+def test_python_examples_run(page, files):
+    names = {"__name__": __name__}
+    exec("\n".join(blocks(page, "python")), names)
+    if page.name == "development.md":
+        model = train(names["ItemMean"](damping=0), training_data([0, 1, 1], [0, 0, 1], [1, 2, 4]))
+        assert model.means.tolist() == [1.5, 4]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/commands.md"])
+def test_command_examples_run(page, files, command):
+    lines = [
+        line
+        for block in blocks(ROOT / page, "sh")
+        for line in block.splitlines()
+        if line.startswith("recmodels ")
+    ]
+    assert lines
+    for line in lines:
+        command(
+            *shlex.split(line, comments=True)[1:],
+            *["trainer.max_epochs=3"] * line.startswith("recmodels train"),
+        )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_settings_page_is_current():
+    assert make_settings.PAGE.read_text(encoding="utf-8") == make_settings.page(), (
+        "run python -m docs.make_settings"
+    )

@@ -29,7 +29,7 @@ class SparseRows(nn.Module):
     ) -> None:
         super().__init__()
         self.offsets = learned(offsets)  # int32; row r holds entries offsets[r]:offsets[r + 1]
-        self.columns = learned(columns)  # int32, ascending within each row
+        self.columns = learned(columns)  # int32
         self.values = learned(values)
         self.n_columns = n_columns
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from lightning import Callback, Trainer
+from lightning.fabric.plugins.environments import LightningEnvironment
 
 from recmodels.data.indexed import Rows, TrainingData
 from recmodels.errors import UserError, require, unknown_name
@@ -97,6 +98,9 @@ class Loop:
                 devices=[device.index] if device.type == "cuda" else 1,
                 max_epochs=epochs_left,
                 callbacks=callbacks,
+                plugins=[
+                    LightningEnvironment()
+                ],  # a cluster's processes are connected already; see processes.py
                 logger=False,
                 enable_checkpointing=False,
                 enable_progress_bar=False,

@@ -15,7 +15,7 @@ from recmodels.data.indexed import TrainingData
 from recmodels.models.kmeans_svdpp.factors import by_cluster_and_item, fit_users, placed
 from recmodels.models.kmeans_svdpp.rows import nearest_labels
 from recmodels.models.svdpp.factors import as_features, rated_or_browsed, residual_targets
-from recmodels.models.svdpp.gibbs import Side, draw_precision
+from recmodels.models.svdpp.gibbs import Side, draw_precision, draw_regressions
 from recmodels.ops.least_squares import normal_equations, solve_and_draw
 from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.ops.state import learned
@@ -80,15 +80,13 @@ class Mixture(nn.Module):
         targets, features = residual_targets(ratings, self.cluster_items.flatten(0, 1), reliability)
         prior = self.means[self.labels] + users.implicit_term
         confidence, noise = self.noise_precision * users.reliability, torch.randn_like(prior)
-        errors = targets.row_sums(targets.values.square())
-        for tile, gram, rhs in normal_equations(targets, features):
-            precision = self.precisions[self.labels[tile]]
-            pull = (precision * prior[tile, None]).sum(2).addcmul_(confidence[tile, None], rhs)
-            precision.addcmul_(gram, confidence[tile, None, None])
-            users.expected[tile], draw = solve_and_draw(precision, pull, noise[tile])
-            users.vectors[tile] = draw
-            errors[tile] += (draw * ((gram * draw[:, None]).sum(2) - 2 * rhs)).sum(1)
-        users.draw_reliability(self.noise_precision * errors.clamp_(min=0))
+        pull = torch.empty_like(prior)
+        for cluster, precision in enumerate(self.precisions):
+            pull = torch.where(self.labels[:, None] == cluster, prior @ precision, pull)
+        users.expected, users.vectors, errors = draw_regressions(
+            targets, features, confidence, lambda tile: self.precisions[self.labels[tile]], pull, noise
+        )
+        users.draw_reliability(self.noise_precision * errors)
 
     def _draw_user_priors(self) -> None:
         users, (clusters, width) = self.users, self.means.shape

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -20,6 +21,7 @@ from recmodels.models.neighbours.search import CANDIDATES, Clusters, nearest
 from recmodels.models.neighbours.similarity import cosine
 from recmodels.models.neighbours.stages import Search
 from recmodels.models.neighbours.votes import list_table, user_votes, votes_on_pairs
+from recmodels.models.svdpp.factors import exported
 from recmodels.models.svdpp.model import SVDpp, default_rank
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import learned
@@ -152,9 +154,7 @@ class KMeansSVDpp(Model):
         return {"group": labels, "user": users, "membership": torch.ones_like(self.user_means)}
 
     def tables(self, scale: Scale) -> dict[str, Table]:
-        def columns(vectors: Tensor) -> Table:
-            return {"bias": vectors[:, 0] * scale.std, "f": vectors[:, 1:] * scale.std**0.5}
-
+        columns = partial(exported, scale=scale)
         factors, (n_users, n_items) = self.factors, self.centred.shape
         copies = torch.arange(factors.clusters * n_items)
         centres = cluster_means(factors.users, factors.labels, factors.clusters)

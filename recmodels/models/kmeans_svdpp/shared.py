@@ -1,5 +1,6 @@
 """The stages that run the chain: the clusters take shape, and then the sweeps are averaged."""
 
+import torch
 from torch import Tensor
 
 from recmodels.models.base import Metrics, Stage
@@ -7,6 +8,7 @@ from recmodels.models.kmeans_svdpp.factors import ClusterFactors
 from recmodels.models.kmeans_svdpp.mixture import Mixture
 from recmodels.models.kmeans_svdpp.rows import STABLE
 from recmodels.models.neighbours.clustering import cluster_metrics
+from recmodels.models.svdpp.gibbs import best_turn
 from recmodels.ops.state import learned
 
 _WARM_UP = 5  # sweeps before the first reassignment, and before averaging
@@ -61,15 +63,19 @@ class Averaging(Stage):
         if epoch % _SWEEPS_PER_REASSIGNMENT == 0:
             self.costs.lerp_(mixture.draw_labels(), 1 / (1 + epoch // _SWEEPS_PER_REASSIGNMENT))
             self.factors.labels = self.costs.argmin(1)
+        count, turn = epoch + 1 - _WARM_UP, torch.eye(len(users.mean), device=users.mean.device)
+        if count > 1:
+            turn = best_turn(
+                users.agreement(self.factors.users) + items.agreement(self.factors.items.mean(0))
+            )
         latest: dict[str, Tensor] = {
-            "users": users.expected,
-            "items": mixture.expected_items,
-            "implicit": users.implicit[None],
-            "prior_mean": mixture.means,
-            "prior_precision": mixture.precisions,
+            "users": users.expected @ turn,
+            "items": mixture.expected_items @ turn,
+            "implicit": users.implicit[None] @ turn,
+            "prior_mean": mixture.means @ turn,
+            "prior_precision": turn.T @ mixture.precisions @ turn,
             "rating_precision": mixture.noise_precision * users.reliability.median() * items.reliability,
         }
-        count = epoch + 1 - _WARM_UP
         for name, value in latest.items():
             mean = getattr(self.factors, name).lerp(value, 1 / count) if count > 1 else value.clone()
             setattr(self.factors, name, mean.contiguous())

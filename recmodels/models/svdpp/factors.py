@@ -6,7 +6,8 @@ Every vector is [bias, factors...], so that one regression fits both.
 import torch
 from torch import Tensor, nn
 
-from recmodels.data.indexed import TrainingData
+from recmodels.data.indexed import Scale, TrainingData
+from recmodels.models.base import Table
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import learned
 
@@ -33,6 +34,11 @@ def as_features(vectors: Tensor) -> Tensor:
     features = vectors.clone()
     features[:, 0] = 1
     return features
+
+
+def exported(vectors: Tensor, scale: Scale) -> Table:
+    """In the user's rating units, with the scale split evenly between the two sides of the dot product."""
+    return {"bias": vectors[:, 0] * scale.std, "f": vectors[:, 1:] * scale.std**0.5}
 
 
 def residual_targets(ratings: SparseRows, others: Tensor, precision: Tensor) -> tuple[SparseRows, Tensor]:

@@ -1,5 +1,7 @@
 """Bayesian SVD++ by blocked Gibbs sampling (after Rendle, Zhang and Koren 2019)."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.distributions import Gamma
@@ -22,6 +24,30 @@ FIRST_PRECISION, FIRST_IMPLICIT_PRECISION, FIRST_NOISE_PRECISION = 25.0, 10.0, 2
 def draw_precision(count: Tensor | float, squares: Tensor) -> Tensor:
     """The precision of `count` zero-mean values whose squares sum to `squares`. Priors add to both."""
     return Gamma(count / 2, squares / 2, validate_args=False).sample()
+
+
+def draw_regressions(
+    targets: SparseRows,
+    features: Tensor,
+    confidence: Tensor,
+    prior_precision: Callable[[slice], Tensor],
+    prior_pull: Tensor,
+    noise: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's Bayesian regression on `features`: its posterior mean, a draw, and that draw's squared error.
+
+    `confidence` is the precision of a row's targets, and `prior_pull` its prior's precision times its mean.
+    """
+    errors = targets.row_sums(targets.values.square())
+    expected, drawn = torch.empty_like(noise), torch.empty_like(noise)
+    for tile, gram, rhs in normal_equations(targets, features):
+        precision = prior_precision(tile).addcmul(gram, confidence[tile, None, None])
+        pull = prior_pull[tile].addcmul(rhs, confidence[tile, None])
+        expected[tile], draw = solve_and_draw(precision, pull, noise[tile])
+        drawn[tile] = draw
+        # |t - X z|^2 follows from the normal equations, with no second pass over the ratings.
+        errors[tile] += (draw * (gram.mul_(draw[:, None]).sum(2) - 2 * rhs)).sum(1)
+    return expected, drawn, errors.clamp_(min=0)
 
 
 def best_turn(agreement: Tensor) -> Tensor:
@@ -72,22 +98,13 @@ class Side(nn.Module):
         """Draw every row given the other side. Returns each row's squared error, weighted by the other side."""
         targets, features = residual_targets(self.ratings, other.vectors, other.reliability)
         pull = (self.precision * (self.mean + self.implicit_term))[self.share]
-        confidence = (noise_precision * self.reliability)[self.share, None]
-        noise = torch.randn_like(self.vectors)[self.share]
-        errors = targets.row_sums(targets.values.square())
-        expected, drawn = torch.empty_like(noise), torch.empty_like(noise)
-        for tile, gram, rhs in normal_equations(targets, features):
-            precision = gram * confidence[tile, None]
-            precision.diagonal(dim1=1, dim2=2).add_(self.precision)
-            expected[tile], draw = solve_and_draw(
-                precision, pull[tile].addcmul(confidence[tile], rhs), noise[tile]
-            )
-            drawn[tile] = draw
-            # |t - X z|^2 follows from the normal equations, with no second pass over the ratings.
-            errors[tile] += (draw * ((gram * draw[:, None]).sum(2) - 2 * rhs)).sum(1)
-        n_rows = len(self.vectors)
-        self.expected, self.vectors = join_shares(expected, n_rows), join_shares(drawn, n_rows)
-        return join_shares(errors.clamp_(min=0), n_rows)
+        confidence, noise = (
+            (noise_precision * self.reliability)[self.share],
+            torch.randn_like(self.vectors)[self.share],
+        )
+        shares = draw_regressions(targets, features, confidence, lambda _: self.precision.diag(), pull, noise)
+        self.expected, self.vectors, errors = (join_shares(share, len(self.vectors)) for share in shares)
+        return errors
 
     def draw_reliability(self, scaled_errors: Tensor) -> None:
         self.reliability = draw_precision(

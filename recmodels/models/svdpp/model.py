@@ -10,7 +10,7 @@ from torch import Tensor
 from recmodels.data.indexed import Scale, TrainingData
 from recmodels.models.base import Model, Stage, Table
 from recmodels.models.svdpp.descent import GradientDescent
-from recmodels.models.svdpp.factors import Factors, as_features, implicit_weights, residual_targets
+from recmodels.models.svdpp.factors import Factors, as_features, exported, implicit_weights, residual_targets
 from recmodels.models.svdpp.gibbs import GibbsSampler
 from recmodels.ops.least_squares import normal_equations, solve
 from recmodels.ops.sparse import SparseRows, pair_dots
@@ -108,11 +108,11 @@ class SVDpp(Model):
         return self.factors.items[:, 1:]
 
     def tables(self, scale: Scale) -> dict[str, Table]:
-        def table(key: str, vectors: Tensor) -> Table:
-            bias, factors = vectors[:, 0] * scale.std, vectors[:, 1:] * scale.std**0.5
-            return {key: torch.arange(len(vectors)), "bias": bias, "f": factors}
-
-        return {"users": table("user", self.factors.users), "items": table("item", self.factors.items)}
+        users, items = self.factors.users, self.factors.items
+        return {
+            "users": {"user": torch.arange(len(users)), **exported(users, scale)},
+            "items": {"item": torch.arange(len(items)), **exported(items, scale)},
+        }
 
 
 def default_rank(n_ratings: int) -> int:

@@ -1,0 +1,30 @@
+# Each target sets up its own environment in .venv. With no NVIDIA driver, set TORCH to skip the CUDA download.
+PYTHON ?= python3
+TORCH ?= torch
+BIN := .venv/bin
+
+.PHONY: demo test lint benchmark
+
+demo: .venv/.installed
+	$(BIN)/python train.py
+
+test: .venv/.installed-test
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+lint: .venv/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/.installed-peers
+	$(BIN)/python -m benchmarks
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q "$(TORCH)" -e .
+	touch $@
+
+.venv/.installed-%: .venv/.installed
+	$(BIN)/pip install -q -e ".[$*]"
+	touch $@

@@ -219,8 +219,7 @@ def each_setting():
 
 def outcome(name, settings):
     model = fit(name, trainer={"max_epochs": 12}, exposure="none", **settings)
-    groups = model.model.groups() or {}
-    return scores(model).tolist(), [column.tolist() for column in groups.values()]
+    return scores(model).tolist(), [table.to_numpy().tolist() for table in model.factors().values()]
 
 
 @pytest.mark.parametrize(("name", "entry"), list(each_setting()))

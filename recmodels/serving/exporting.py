@@ -10,7 +10,7 @@ import numpy as np
 from recmodels.atomic import replacing
 from recmodels.data.preparation import Catalogue
 from recmodels.data.writing import write_table
-from recmodels.errors import unknown_name
+from recmodels.errors import require, unknown_name
 from recmodels.models.base import Table
 from recmodels.serving.frames import table_frame, vocabulary_of
 from recmodels.serving.saving import tensor_bytes
@@ -35,12 +35,29 @@ def export(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path, format
     description = _description(name, scorer, catalogue) | {
         "files": {file: list(table) for file, table in files.items()}
     }
+    earlier = _exported_before(folder)
+    for file_name in {*files, "export.json"} - earlier:
+        require(
+            not (folder / file_name).exists(),
+            f"{folder / file_name} is not from an export. Choose another folder.",
+        )
+    if left_over := earlier - {*files, "export.json"}:
+        description["earlier_files"] = sorted(left_over)
     # No file takes its place until all are written, and export.json goes last.
     with ExitStack() as drafts:
         draft = drafts.enter_context(replacing(folder / "export.json"))
         draft.write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
         for file_name, table in files.items():
             _write(table, catalogue, drafts.enter_context(replacing(folder / file_name)))
+
+
+def _exported_before(folder: Path) -> set[str]:
+    """The files that may be replaced. A user's own items.csv is not among them."""
+    try:
+        description = json.loads((folder / "export.json").read_bytes())
+        return {"export.json", *description["files"], *description.get("earlier_files", ())}
+    except (OSError, ValueError, LookupError, TypeError):
+        return set()
 
 
 def _description(name: str, scorer: Scorer, catalogue: Catalogue) -> dict[str, object]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from recmodels.atomic import replacing, set_aside
@@ -84,7 +85,15 @@ def load(folder: Path) -> tuple[str, Scorer, Catalogue]:
         return manifest["name"], scorer, catalogue
     except UserError:
         raise
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RuntimeError,
+        SafetensorError,
+    ) as error:
         raise UserError(f"The model in {folder} is damaged: {error}") from error
 
 

@@ -117,6 +117,15 @@ def test_saving_never_replaces_other_files(model, saved):
     assert (saved / "notes.txt").read_text() == "mine"
 
 
+def test_an_export_replaces_earlier_exports_but_no_other_file(model, tmp_path):
+    (tmp_path / "items.csv").write_text("mine")
+    for format in "parquet", "npz", "parquet":
+        model.export(tmp_path, format)
+    with pytest.raises(recmodels.UserError, match=r"items.csv is not from an export"):
+        model.export(tmp_path, "csv")
+    assert (tmp_path / "items.csv").read_text() == "mine"
+
+
 def disk_full(*arguments, **options):
     raise OSError(errno.ENOSPC, "No space left on device")
 

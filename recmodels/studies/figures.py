@@ -1,11 +1,14 @@
 """A study's results as figures and as a short table."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
+from recmodels.atomic import replacing
 from recmodels.studies.plan import VERSIONS
 
 _LABELS = {
@@ -39,6 +42,14 @@ def summary(means: pd.DataFrame, axis: str, metric: str) -> pd.DataFrame:
     table = means.pivot_table(metric, keys, axis, sort=False)[points].add_prefix(f"{axis}=")
     table.insert(0, "metric", metric)
     return table.reset_index().rename_axis(columns=None)
+
+
+def save(means: pd.DataFrame, axis: str, metric: str, title: str, path: Path) -> None:
+    if metric in means:
+        with replacing(path) as draft:
+            draw(means, axis, metric, title).savefig(draft, dpi=130)
+    else:  # clicks have no RMSE, and an overwritten study's figure must not stand in for it
+        path.unlink(missing_ok=True)
 
 
 def draw(means: pd.DataFrame, axis: str, metric: str, title: str) -> Figure:

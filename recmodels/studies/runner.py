@@ -13,7 +13,6 @@ import pandas as pd
 import yaml
 from tqdm import tqdm
 
-from recmodels.atomic import replacing
 from recmodels.data.preparation import folds
 from recmodels.data.writing import printable, write_table
 from recmodels.errors import require, unknown_name
@@ -75,13 +74,8 @@ def run_study(study: Mapping[str, Any], job: Job, parent: Path = Path("runs")) -
         results = pd.DataFrame(rows)
         means = figures.over_folds(results, definition.axis)
         for metric in definition.metrics:
-            path = folder / f"{name}_{metric}.png"
-            if metric not in means:  # clicks have no RMSE
-                path.unlink(missing_ok=True)
-                continue
-            figure = figures.draw(means, definition.axis, metric, f"{definition.title}\n{_data_label(job)}")
-            with replacing(path) as draft:
-                figure.savefig(draft, dpi=130)
+            title = f"{definition.title}\n{_data_label(job)}"
+            figures.save(means, definition.axis, metric, title, folder / f"{name}_{metric}.png")
         run_folder.write_text(config, _resolved(study, job, arms, definition.axis, skipped))
         write_table(results, table)  # last, since it marks the study as finished
     log.info("Wrote %s, and figures beside it.", table)

@@ -20,6 +20,7 @@ from recmodels.cli.overrides import for_hydra
 from recmodels.errors import UserError, require
 from recmodels.models.presets import CONF
 from recmodels.training.job import Job
+from recmodels.training.processes import asks_for_one_device
 from recmodels.training.run import Result, run
 
 log = logging.getLogger(__name__)
@@ -28,11 +29,15 @@ log = logging.getLogger(__name__)
 def compose_and_train(arguments: list[str]) -> None:
     # Hydra reads sys.argv, and so does Lightning to start DDP's processes; each must find its own form there.
     command_line = sys.argv
+    failures: list[str] = []
 
     @hydra.main(str(CONF), "config", version_base="1.3")
     def job(config: DictConfig) -> None:
         sys.argv = command_line
-        train(config)
+        try:
+            train(config)
+        except (UserError, OSError, OmegaConfBaseException) as error:  # a sweep's other jobs still run
+            failures.append(f"{_sweep_subfolder()}: {error}" if _is_sweep() else str(error))
 
     sys.argv = [command_line[0], *for_hydra(arguments)]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise errors, where it would print its own tracebacks
@@ -44,16 +49,16 @@ def compose_and_train(arguments: list[str]) -> None:
         ) from error
     finally:
         sys.argv = command_line
+    require(not failures, "\n".join(failures))
 
 
 def train(config: DictConfig) -> None:
     plain = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
     study, parent = plain.pop("experiment", None), Path("runs")
-    if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
-        trainer, parent = plain["trainer"], Path(HydraConfig.get().sweep.dir)
+    if _is_sweep():
+        parent = Path(HydraConfig.get().sweep.dir)
         require(
-            trainer["devices"] == 1
-            or (isinstance(trainer["devices"], list) and len(trainer["devices"]) == 1),
+            asks_for_one_device(plain["trainer"]),
             "A sweep runs each job on one device. Set trainer.devices=1, or start the runs one by one.",
         )
         if plain["output_dir"] and not OmegaConf.is_interpolation(config, "output_dir"):
@@ -67,11 +72,17 @@ def train(config: DictConfig) -> None:
         _report(job.name, result)
 
 
+def _is_sweep() -> bool:
+    return HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+
+
 def _sweep_subfolder() -> str:
     """The job's number and its swept values, such as `3-r_crbm-seed=1`: the same again when a sweep is resumed."""
     settings = HydraConfig.get()
     swept = {
-        argument.lstrip("+").partition("=")[0] for argument in sys.argv if re.search(r"=.*[,(]", argument)
+        argument.lstrip("+").partition("=")[0]
+        for argument in sys.argv
+        if re.search(r"=[^\[{]*[,(]", argument)
     }
     values = [
         override.lstrip("+")

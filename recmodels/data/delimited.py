@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 
@@ -20,6 +21,7 @@ from recmodels.data.table import Table
 from recmodels.errors import UserError
 
 LONGEST_LINE = 2**20  # bytes
+_PIECE = 2**19  # bytes that stay in the cache
 _REPEATING = pa.dictionary(pa.int32(), pa.string())  # far smaller than one string per row
 _INTEGERS = {"user": pa.uint32(), "item": pa.uint32(), "time": pa.int64()}
 
@@ -138,12 +140,14 @@ def _require_short_lines(text: Bytes) -> None:
 def _has_leading_zero(text: bytes | memoryview, separator: str) -> bool:
     """Whether a cell may start like 007 or 0x1F, which as an integer would become another id."""
     everything = np.frombuffer(text, dtype=np.uint8)
-    for start in range(0, len(everything), 2**17):  # pieces that stay in the cache
-        piece = everything[start : start + 2**17 + 2]
+
+    def has_one(start: int) -> bool:
+        piece = everything[start : start + _PIECE + 2]
         before, zero = piece[:-2], (piece[1:-1] == ord("0")) & (piece[2:] >= ord("0"))
-        if (zero & ((before <= ord(",")) | (before == ord(separator)))).any():
-            return True
-    return re.match(rb"0[0-9xX]", text) is not None
+        return bool((zero & ((before <= ord(",")) | (before == ord(separator)))).any())
+
+    with ThreadPoolExecutor(2) as pool:
+        return bool(re.match(rb"0[0-9xX]", text)) or any(pool.map(has_one, range(0, len(everything), _PIECE)))
 
 
 def _tidied(text: memoryview, separator: str, quoted: bool) -> bytes | memoryview:

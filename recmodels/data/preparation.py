@@ -110,6 +110,11 @@ def indexed_as(data: Interactions, users: Ids, items: Ids) -> Rows:
     )
 
 
+def latest_only(data: Interactions) -> Interactions:
+    """Without the earlier rows of any repeated pair."""
+    return replace(data, rows=data.rows[latest_per_pair(data.rows, len(data.items))[0]])
+
+
 def _trained_first(trained: Tensor, count: int) -> tuple[Tensor, Tensor, int]:
     """The old index at each new place, the new place of each old index, and how many are trained."""
     is_untrained = torch.bincount(trained, minlength=count) == 0

@@ -78,10 +78,14 @@ def _from_numbers(table: Table, numbers: np.ndarray, time_format: str | None) ->
         numbers = np.rint((numbers - _EXCEL_1970) * 86_400)
     elif unit == "ns":
         numbers = numbers // 1000 if numbers.dtype.kind == "i" else numbers / 1000
-    valid = (_YEAR_1 // step <= numbers) & (numbers < _YEAR_10000 // step)
-    micros = (numbers if valid.all() else np.where(valid, numbers, 0)) * step
-    times = (micros if micros.dtype.kind == "i" else micros.round().astype(np.int64)).view("datetime64[us]")
-    times[~valid] = _NO_TIME
+    first, last = _YEAR_1 // step, _YEAR_10000 // step
+    if numbers.dtype.kind == "i" and first <= numbers.min() and numbers.max() < last:
+        is_ours = table.separator and numbers.flags.writeable  # not a view of the user's DataFrame
+        times = np.multiply(numbers, step, out=numbers if is_ours else None).view("datetime64[us]")
+    else:
+        valid = (first <= numbers) & (numbers < last)
+        times = (np.where(valid, numbers, 0) * step).round().astype(np.int64).view("datetime64[us]")
+        times[~valid] = _NO_TIME
     return times, "Excel days" if unit == "excel" else f"epoch {unit}"
 
 

@@ -30,15 +30,17 @@ def validated(table: Table, layout: Layout, rules: Rules) -> tuple[pd.DataFrame,
         raise NoRows("there are no rows.")
     id_roles = [role for role in table.cells if role not in (*_NUMBERS, "time")]
     with ThreadPoolExecutor() as pool:
-        values = dict(zip(id_roles, pool.map(partial(parse_ids, table), id_roles), strict=True))
-    used = [f"{role} = {table.label(role)}" for role in table.cells]
-    for role in _NUMBERS:
-        if role in table.cells:
-            values[role] = parse_numbers(table, role, rules.scale if role == "rating" else None)
-    if "time" in table.cells:
-        values["time"], reading = parse_times(table, rules.time_format)
-        used[-1] += f" ({reading})"
-    frame = pd.DataFrame(values, copy=False)
+        ids = pool.map(partial(parse_ids, table), id_roles)  # while this thread does the other columns
+        used = [f"{role} = {table.label(role)}" for role in table.cells]
+        values = {
+            role: parse_numbers(table, role, rules.scale if role == "rating" else None)
+            for role in _NUMBERS
+            if role in table.cells
+        }
+        if "time" in table.cells:
+            values["time"], reading = parse_times(table, rules.time_format)
+            used[-1] += f" ({reading})"
+        frame = pd.DataFrame(dict(zip(id_roles, ids, strict=True)) | values, copy=False)
     _check_values(frame, table, layout, rules.scale)
 
     note = f"Columns{'' if table.header else ', by position from 0'}: {', '.join(used)}"

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recmodels.data.ids import clean_id
 from recmodels.data.table import Table
@@ -23,13 +24,6 @@ def distinct_cells(table: Table, role: str) -> tuple[np.ndarray, pd.Index]:
     column = table.cells[role]
     if table.separator and isinstance(column.dtype, pd.CategoricalDtype):
         return column.array.codes, column.array.categories
-    if column.dtype.kind in "iu" and not column.hasnans:
-        numbers = column.to_numpy()
-        if numbers.min() >= 0 and numbers.max() < len(numbers):  # a lookup table beats hashing
-            present = np.zeros(len(numbers), dtype=bool)
-            present[numbers] = True
-            present = present[: int(numbers.max()) + 1]
-            return (present.cumsum(dtype=np.int32) - 1)[numbers], pd.Index(np.flatnonzero(present))
     try:
         return pd.factorize(column)
     except (TypeError, pa.ArrowException) as error:
@@ -43,6 +37,12 @@ def by_row(values: np.ndarray, codes: np.ndarray, missing: object) -> np.ndarray
 
 def parse_ids(table: Table, role: str) -> pd.Categorical:
     """Clean text, with sorted categories, and missing where the cell is blank."""
+    column = table.cells[role]
+    if column.dtype.kind in "iu" and not column.hasnans:
+        numbers = pa.table([pa.array(column)], [role])[role]
+        low, high = pc.min_max(numbers).as_py().values()
+        if low >= 0 and high < len(numbers):
+            return _small_integer_ids([chunk.to_numpy() for chunk in numbers.chunks], high)
     codes, cells = distinct_cells(table, role)
     texts = (
         list(map(str, cells.tolist())) if cells.dtype.kind in "iu" else _clean_ids(table, role, codes, cells)
@@ -50,6 +50,18 @@ def parse_ids(table: Table, role: str) -> pd.Categorical:
     categories = pd.Index(sorted(set(texts) - {""}), dtype=object)
     places = pd.Categorical.from_codes(categories.get_indexer(pd.Index(texts, dtype=object)), categories)
     return pd.Categorical.from_codes(by_row(places.codes, codes, -1), dtype=places.dtype, validate=False)
+
+
+def _small_integer_ids(chunks: list[np.ndarray], largest: int) -> pd.Categorical:
+    """The usual case in large files, where a lookup table beats hashing. Each chunk stays in the cache."""
+    present = np.zeros(largest + 1, dtype=bool)
+    for chunk in chunks:
+        present[chunk.astype(np.intp)] = True
+    places = pd.Categorical(pd.Index(list(map(str, np.flatnonzero(present).tolist())), dtype=object))
+    lookup = np.zeros(len(present), dtype=places.codes.dtype)
+    lookup[present] = places.codes
+    codes = np.concatenate([lookup[chunk.astype(np.intp)] for chunk in chunks])
+    return pd.Categorical.from_codes(codes, dtype=places.dtype, validate=False)
 
 
 def _clean_ids(table: Table, role: str, codes: np.ndarray, distinct: pd.Index) -> list[str]:

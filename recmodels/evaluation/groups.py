@@ -8,8 +8,7 @@ from torch import Tensor
 
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
-from recmodels.data.preparation import indexed_as
-from recmodels.data.splits import latest_per_pair
+from recmodels.data.preparation import indexed_as, latest_only
 from recmodels.errors import require
 from recmodels.evaluation.groupings import Grouping
 from recmodels.evaluation.ranking import discounts, ndcg
@@ -64,9 +63,7 @@ def member_metrics(
     """
     scorer, catalogue = recommender.scorer, recommender.catalogue
     n_users, device = groups.served.n_rows, scorer.device
-    rows = indexed_as(test, catalogue.users, catalogue.items)[
-        latest_per_pair(test.rows, len(test.items))[0]
-    ].to(device)
+    rows = indexed_as(latest_only(test), catalogue.users, catalogue.items).to(device)
     rows = rows[scorer.is_modelled(rows.users, rows.items) & (rows.users < n_users)]
     rated = scorer.model.scores_ratings and rows.ratings is not None
     wanted = _matrix(rows, (n_users, scorer.n_items))

@@ -10,9 +10,8 @@ from torch.nn.functional import pad
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
-from recmodels.data.preparation import indexed_as
+from recmodels.data.preparation import indexed_as, latest_only
 from recmodels.data.reading import Source, read
-from recmodels.data.splits import latest_per_pair
 from recmodels.evaluation.ranking import RANKING_METRICS
 from recmodels.ops.top_k import NONE
 from recmodels.serving.ranking import Ranker
@@ -34,13 +33,12 @@ class Evaluation(Settings):
 def evaluate(recommender: Recommender, test: Source | Interactions, **settings: Any) -> dict[str, float]:
     """Flat metrics such as `test/rmse` and `test/ndcg@10`. Unknown users and items count, with their fallbacks."""
     options, catalogue, scorer = Evaluation.of(settings), recommender.catalogue, recommender.scorer
-    data = test if isinstance(test, Interactions) else read(test)
-    latest = latest_per_pair(data.rows, len(data.items))[0]
-    rows = indexed_as(data, catalogue.users, catalogue.items)[latest].to(scorer.device)
-    owners = data.rows.users[latest].to(scorer.device)  # unlike `rows.users`, these tell unknown users apart
+    data = latest_only(test if isinstance(test, Interactions) else read(test))
+    rows = indexed_as(data, catalogue.users, catalogue.items).to(scorer.device)
+    owners = data.rows.users.to(scorer.device)  # unlike `rows.users`, these tell unknown users apart
 
     metrics = (
-        _error_metrics(recommender, rows) if scorer.model.scores_ratings and rows.ratings is not None else {}
+        error_metrics(recommender, rows) if scorer.model.scores_ratings and rows.ratings is not None else {}
     )
     metrics["fallback_share"] = (~scorer.is_modelled(rows.users, rows.items)).double().mean()
     if rows.ratings is not None:
@@ -61,7 +59,7 @@ def evaluate(recommender: Recommender, test: Source | Interactions, **settings: 
     return {f"test/{name}": float(value) for name, value in metrics.items()}
 
 
-def _error_metrics(recommender: Recommender, rows: Rows) -> dict[str, Tensor]:
+def error_metrics(recommender: Recommender, rows: Rows) -> dict[str, Tensor]:
     scorer = recommender.scorer
     metrics: dict[str, Tensor] = {}
     assert rows.ratings is not None

@@ -4,9 +4,8 @@ import logging
 
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.interactions import Interactions
-from recmodels.data.preparation import Catalogue
+from recmodels.data.preparation import Catalogue, latest_only
 from recmodels.data.reading import Source, read_history
-from recmodels.data.splits import latest_per_pair
 from recmodels.errors import require
 from recmodels.ops.sparse import SparseRows
 
@@ -18,7 +17,7 @@ def read_histories(
 ) -> tuple[list[str], SparseRows]:
     """Whose histories they are, and a row for each. Items that were not in training are dropped."""
     data = source if isinstance(source, Interactions) else read_history(source)
-    rows = data.rows[latest_per_pair(data.rows, len(data.items))[0]]
+    rows = latest_only(data).rows
     require(
         rows.ratings is not None or not needs_ratings or not len(rows),
         "This model needs a rating column in the history.",

@@ -26,7 +26,7 @@ from recmodels.studies.trial import Trial
 from recmodels.training import run_folder
 from recmodels.training.job import Job
 from recmodels.training.loop import check_needs
-from recmodels.training.processes import plan_devices
+from recmodels.training.processes import asks_for_one_device, plan_devices
 from recmodels.training.run import loop_of
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def run_study(study: Mapping[str, Any], job: Job, parent: Path = Path("runs")) -
         job = replace(job, split=replace(job.split, kind=study["split"]))
 
     with ExitStack() as stack:
-        stack.enter_context(tile_budget(int(options.tile_mb * 2**20) if options.tile_mb else None))
+        stack.enter_context(tile_budget(options.tile_bytes))
         trials = _trials(job, with_tags=any("tags" in arm.build().needs for arm in arms))
         first = next(trials)
         arms = _supported(arms, first)
@@ -83,14 +83,14 @@ def run_study(study: Mapping[str, Any], job: Job, parent: Path = Path("runs")) -
 
 
 def _refuse_what_only_runs_use(job: Job) -> None:
-    devices, defaults = job.trainer["devices"], yaml.safe_load((CONF / "config.yaml").read_bytes())
+    defaults = yaml.safe_load((CONF / "config.yaml").read_bytes())
     require(
         (job.name, job.model_settings) == ("svdpp", asdict(build("svdpp").settings)),
         "A study chooses its own models, so model= and model.KEY= do not apply. "
         "Use experiment.models=[...], experiment.paper.KEY= and experiment.ours.KEY=.",
     )
     require(
-        (devices == 1 or (isinstance(devices, list) and len(devices) == 1)) and job.trainer["num_nodes"] == 1,
+        asks_for_one_device(job.trainer),
         "A study runs on one device. Set trainer.devices=1 and trainer.num_nodes=1.",
     )
     for key in "resume", "checkpoint_seconds":

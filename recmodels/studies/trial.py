@@ -12,9 +12,9 @@ from lightning import Callback
 
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
-from recmodels.data.preparation import Fold, indexed_as
-from recmodels.data.splits import latest_per_pair
+from recmodels.data.preparation import Fold, indexed_as, latest_only
 from recmodels.errors import UserError, require
+from recmodels.evaluation.report import error_metrics
 from recmodels.models.base import Model
 from recmodels.models.bias import Bias
 from recmodels.ops.devices import shrinking_tiles
@@ -41,18 +41,14 @@ class Trial:
 
     def errors(self, model: Model) -> dict[str, float]:
         """On every test row, with a run's fallback for unknown ids. The model may still be training."""
-        yardstick, rows = self.yardstick, self._test_rows
-        assert rows.ratings is not None
-        scorer = Scorer(model, yardstick.scorer.popular, yardstick.scorer.bias, None)
-        predictions = {
-            "": scorer.score_pairs(rows.users, rows.items, rows.times),
-            "bias_": scorer.fallback_pairs(rows.users, rows.items),
+        fallbacks = self.yardstick.scorer
+        recommender = Recommender(
+            "study", Scorer(model, fallbacks.popular, fallbacks.bias, None), self.fold.catalogue
+        )
+        metrics = error_metrics(recommender, self._test_rows)
+        return {
+            name.replace("/", "_"): float(metrics[name]) for name in ("rmse", "mae", "bias/rmse", "bias/mae")
         }
-        metrics: dict[str, torch.Tensor] = {}
-        for prefix, scores in predictions.items():
-            errors = yardstick.in_user_units(scores).double() - rows.ratings
-            metrics |= {f"{prefix}rmse": errors.square().mean().sqrt(), f"{prefix}mae": errors.abs().mean()}
-        return {name: float(value) for name, value in metrics.items()}
 
     def record(self, arm: Arm, **measured: Any) -> None:
         self.rows.append({"version": arm.version, "model": arm.label} | measured)
@@ -82,5 +78,4 @@ class Trial:
         require(
             test.rows.ratings is not None, "This study measures errors, and data.test_path has no ratings."
         )
-        latest = latest_per_pair(test.rows, len(test.items))[0]
-        return indexed_as(test, catalogue.users, catalogue.items)[latest].to(self.device)
+        return indexed_as(latest_only(test), catalogue.users, catalogue.items).to(self.device)

@@ -43,6 +43,10 @@ class RunOptions(Settings):
     checkpoint_seconds: float = setting(at_least=0)
     tile_mb: float | None = setting(above=0)
 
+    @property
+    def tile_bytes(self) -> int | None:
+        return int(self.tile_mb * 2**20) if self.tile_mb else None
+
 
 @dataclass(frozen=True)
 class Job:

@@ -12,6 +12,11 @@ from recmodels.ops.devices import choose_device
 from recmodels.training.loop import quiet_lightning
 
 
+def asks_for_one_device(trainer: Mapping[str, Any]) -> bool:
+    devices = trainer["devices"]
+    return (len(devices) if isinstance(devices, list) else devices) == trainer["num_nodes"] == 1
+
+
 def plan_devices(trainer: Mapping[str, Any], shards_users: bool) -> Callable[[], torch.device]:
     """Check Lightning's device options. Calling the result gives this process's device.
 

@@ -76,7 +76,7 @@ def run(job: Job, parent: Path = Path("runs")) -> Result | None:
             log.info(note)
 
     with ExitStack() as stack:
-        stack.enter_context(tile_budget(options.tile_mb and int(options.tile_mb * 2**20)))  # type: ignore[arg-type]
+        stack.enter_context(tile_budget(options.tile_bytes))
         parts = folds(data, job.split, options.seed, test)
         first = next(parts)
         check_needs(model, first.training)

@@ -152,6 +152,13 @@ def test_a_mistake_is_one_message_and_leaves_nothing_behind(command, arguments, 
     assert not list(Path().iterdir())
 
 
+def test_a_failed_job_is_reported_once_and_the_sweep_goes_on(command, ratings, capsys):
+    with pytest.raises(SystemExit, match=r"^error: 0-tag_r_crbm: This model needs tags"):
+        command("train", "-m", ratings, "model=tag_r_crbm,bias", "output_dir=runs")
+    assert "Error executing" not in capsys.readouterr().err
+    assert recmodels.load("runs/1-bias").name == "bias"
+
+
 def test_divergence_names_the_epoch_and_saves_no_model(command, ratings):
     with pytest.raises(SystemExit, match=r"diverged in epoch 1 .* Lower model.learning_rate"):
         command("train", ratings, "model.solver=adam", "model.learning_rate=1e30", "output_dir=run")

@@ -1,6 +1,7 @@
-"""Growth from 1M to 10M ratings, memory on a wide table, and top-10 lists for everyone. All data is generated."""
+"""On generated data: growth from 1M to 10M ratings, memory on a wide table, and lists for everyone."""
 
 import argparse
+import sys
 from collections import defaultdict
 from typing import Any
 
@@ -62,7 +63,10 @@ def wide_fit(name: str) -> dict[str, object]:
 
 
 def wide(models: list[str]) -> None:
-    rows = [in_fresh_process(wide_fit, name) for name in models or preset_names()]
+    rows = []
+    for name in models or preset_names():
+        rows.append(in_fresh_process(wide_fit, name))
+        print(rows[-1], file=sys.stderr)
     show("40,000 users x 60,000 items, 600K ratings, two epochs a stage", rows)
 
 

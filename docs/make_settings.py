@@ -29,22 +29,22 @@ def _table(prefix: str, settings: type[Settings]) -> str:
         bounds = "".join(f", {name} {limit}" for name, limit in entry.metadata["bounds"].items())
         when = f" With {_assignments(entry.metadata['when'])}." if entry.metadata["when"] else ""
         meaning = entry.metadata["meaning"].replace("|", r"\|") + when
-        lines.append(
-            f"| `{prefix}{entry.name}` | `{_shown(entry.default)}` | {describe_type(hints[entry.name])}{bounds} | {meaning} |"
-        )
+        values = describe_type(hints[entry.name]) + bounds
+        lines.append(f"| `{prefix}{entry.name}` | `{_shown(entry.default)}` | {values} | {meaning} |")
     return "\n".join(lines) if fields(settings) else "No settings."
 
 
 def page() -> str:
     config = (CONF / "config.yaml").read_text(encoding="utf-8")
     run_keys = config[config.index("\ndata:") : config.index("\nhydra:")].strip()
+    others = ", ".join(f"`{name}`" for name in TRAINER_OPTIONS if name != "max_epochs")
     parts = [
         "# Settings",
         "<!-- Written by `python -m docs.make_settings`. -->",
-        "Give any of these to `recmodels train` as `KEY=VALUE`. `recmodels.fit` takes a model's settings by name.",
+        "Give these to `recmodels train` as `KEY=VALUE`. `recmodels.fit` takes a model's own by name.",
         "## The run",
         f"```yaml\n{run_keys}\n```",
-        f"`trainer.` also takes {', '.join(f'`{name}`' for name in TRAINER_OPTIONS if name != 'max_epochs')}.",
+        f"`trainer.` also takes {others}.",
         "## Splits and metrics",
         "`split=KIND` is short for `split.kind=KIND`.",
         _table("split.", Split),

@@ -33,7 +33,7 @@ def setting(
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Subclasses declare fields with `setting`, typed int, float, bool, str, Literal, or any of those | None."""
+    """Subclasses declare fields with `setting`, typed int, float, bool, str or Literal, perhaps | None."""
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:

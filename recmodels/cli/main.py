@@ -14,7 +14,7 @@ usage: recmodels train [-m] [KEY=VALUE ...]
 
 Train a model, test it, and save it in a run folder. With no arguments: svdpp on generated demo data.
 
-  model=NAME            svdpp, kmeans_svdpp, r_crbm, tag_r_crbm, dpf, tucker, dgd, wpa_fcm, item_knn, ease, ...
+  model=NAME            svdpp, kmeans_svdpp, r_crbm, tag_r_crbm, dpf, tucker, dgd, wpa_fcm, ease, ...
   model.SETTING=VALUE   such as model.rank=32
   data.path=FILE        your table of user, item[, rating][, time]; or data=ml-1m for a MovieLens preset
   data.test_path=FILE   also tags_path, genome_path, trust_path, items_path (titles) and events_path

@@ -36,5 +36,5 @@ def _override(key: str, value: str, is_sweep: bool) -> str:
         if key != "output_dir":  # which may be built from other keys, as in runs/${seed}
             choices = [choice.replace("${", r"\${") for choice in choices]
         value = ",".join(QuotedString(choice, Quote.single).with_quotes() for choice in choices)
-    # Defaults live in the Settings classes, not in conf/, so every key may be added. They refuse unknown ones.
+    # Defaults live in the Settings classes, so any key may be added here. Those classes refuse unknown ones.
     return f"{key}={value}" if key.startswith("hydra.") else f"++{key}={value}"

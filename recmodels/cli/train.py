@@ -77,7 +77,7 @@ def _is_sweep() -> bool:
 
 
 def _sweep_subfolder() -> str:
-    """The job's number and its swept values, such as `3-r_crbm-seed=1`: the same again when a sweep is resumed."""
+    """The job's number and swept values, as in `3-r_crbm-seed=1`. A resumed sweep gets the same names."""
     settings = HydraConfig.get()
     swept = {
         argument.lstrip("+").partition("=")[0]

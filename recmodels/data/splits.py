@@ -30,7 +30,7 @@ class Split(Settings):
 
 
 def latest_per_pair(rows: Rows, n_items: int) -> tuple[Tensor, Tensor]:
-    """The positions, in file order, of each pair's latest row; and for every row, its pair's place among them."""
+    """The position of each pair's latest row, in file order; and each row's pair, as a place among those."""
     order = _in_time_order(rows)
     keys, by_pair = rows.pair_keys(n_items)[order].sort(stable=True)
     order = order[by_pair]

@@ -1,6 +1,6 @@
 """Top-N metrics with binary relevance. Each takes all users at once and returns a value per user.
 
-`hits` is (users, k): whether the item at each place is relevant. `n_relevant` counts each user's relevant items.
+`hits` is (users, k): whether each listed item is relevant. `n_relevant` counts a user's relevant items.
 """
 
 import torch

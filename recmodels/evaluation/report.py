@@ -31,7 +31,7 @@ class Evaluation(Settings):
 
 
 def evaluate(recommender: Recommender, test: Source | Interactions, **settings: Any) -> dict[str, float]:
-    """Flat metrics such as `test/rmse` and `test/ndcg@10`. Unknown users and items count, with their fallbacks."""
+    """Flat metrics such as `test/rmse` and `test/ndcg@10`. Unknown ids count, with their fallbacks."""
     options, catalogue, scorer = Evaluation.of(settings), recommender.catalogue, recommender.scorer
     data = latest_only(test if isinstance(test, Interactions) else read(test))
     rows = indexed_as(data, catalogue.users, catalogue.items).to(scorer.device)

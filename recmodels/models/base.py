@@ -117,7 +117,7 @@ class Model(nn.Module, ABC):
         """What was learned, for export: `users` and `items`, and any others."""
 
     def score_histories(self, histories: SparseRows) -> Tensor | None:
-        """As `score_users`, for new users given as rows like those of `TrainingData.matrix`; None if unable."""
+        """As `score_users`, for new users in the form of `TrainingData.matrix`; None if unable."""
         return None
 
     def deviation(self, users: Tensor, items: Tensor) -> Tensor | None:

@@ -25,7 +25,8 @@ def choose_device(wanted: torch.device | str) -> torch.device:
         return torch.device("cpu")
     require(
         torch.cuda.is_available(),
-        "A GPU was asked for, but PyTorch finds none. Use the CPU, or check the driver and that torch is a CUDA build.",
+        "A GPU was asked for, but PyTorch finds none. "
+        "Use the CPU, or check the driver and that torch is a CUDA build.",
     )
     index = int(number) if number else torch.cuda.current_device()
     require(
@@ -50,5 +51,6 @@ def shrinking_tiles(job: Callable[[], Result]) -> Result:
             if process_count() > 1:  # the other processes would not start again
                 break
     raise UserError(
-        f"{shortage}. Lower tile_mb or the model's size (model.rank, model.hidden), or set trainer.accelerator=cpu."
+        f"{shortage}. Lower tile_mb or the model's size (model.rank, model.hidden), "
+        "or set trainer.accelerator=cpu."
     )

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 def learned(value: Tensor | None = None) -> Tensor:
-    """Declare a buffer, empty until training assigns to it. It is saved, checkpointed and moved with its module."""
+    """Declare a buffer, empty until training assigns to it. It is saved and moved with its module."""
     return nn.Buffer(torch.empty(0) if value is None else value)
 
 

@@ -45,5 +45,6 @@ def require_memory(n_bytes: float, device: torch.device, what: str, remedy: str)
         free = psutil.virtual_memory().available
     require(
         n_bytes <= free,
-        f"{what} needs about {n_bytes / 2**30:,.1f} GB on {device}, where {free / 2**30:,.1f} GB is free. {remedy}",
+        f"{what} needs about {n_bytes / 2**30:,.1f} GB on {device}, "
+        f"where {free / 2**30:,.1f} GB is free. {remedy}",
     )

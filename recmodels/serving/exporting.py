@@ -72,7 +72,8 @@ def _description(name: str, scorer: Scorer, catalogue: Catalogue) -> dict[str, o
     if scorer.exposure is not None:
         description |= {
             "exposure_formula": f"in the exposure_ tables: {scorer.exposure.formula}",
-            "relevance_formula": "max(exposure, min_exposure) * normal_cdf((score - global_mean) / rating_noise)",
+            "relevance_formula": "max(exposure, min_exposure) "
+            "* normal_cdf((score - global_mean) / rating_noise)",
             "min_exposure": MIN_EXPOSURE,
             "rating_noise": RATING_NOISE * scale.std,
         }

@@ -43,7 +43,8 @@ class Recommender:
         self.to(scorer.device)
 
     def __repr__(self) -> str:
-        return f"<Recommender {self.name}: {len(self.catalogue.users):,} users, {len(self.catalogue.items):,} items>"
+        users, items = self.catalogue.users, self.catalogue.items
+        return f"<Recommender {self.name}: {len(users):,} users, {len(items):,} items>"
 
     @property
     def model(self) -> Model:

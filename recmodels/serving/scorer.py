@@ -16,7 +16,7 @@ from recmodels.ops.sparse import SparseRows
 
 RankBy = Literal["relevance", "rating"]
 
-# P(liked) is the chance that a rating beats the mean, when it strays this far (standardized) from its prediction.
+# P(liked) is the chance that a rating beats the mean, given this much (standardized) noise.
 RATING_NOISE = 0.8
 # Items with no evidence of exposure keep this much, so that they are still ordered by P(liked).
 MIN_EXPOSURE = 1e-6

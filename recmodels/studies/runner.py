@@ -50,11 +50,7 @@ def run_study(study: Mapping[str, Any], job: Job, parent: Path = Path("runs")) -
         first = next(trials)
         arms = _supported(arms, first)
         skipped = _report_skips(first, anything_left=bool(arms))
-        folder = (
-            Path(options.output_dir).expanduser()
-            if options.output_dir
-            else run_folder.new_folder(parent, name)
-        )
+        folder = run_folder.given_or_new(options.output_dir, parent, name)
         table, config = folder / f"{name}.csv", folder / f"{name}.yaml"
         stack.enter_context(run_folder.claimed(folder, resume=False, overwrite=options.overwrite))
         require(

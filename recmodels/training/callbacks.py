@@ -25,7 +25,7 @@ class EpochEnd(Callback):
 
 
 class Interruption(Callback):
-    """Lets Ctrl-C or SIGTERM finish the epoch, so that the state saved is whole. A second signal ends it now."""
+    """Lets Ctrl-C or SIGTERM finish the epoch, so that a whole state is saved. A second signal ends it."""
 
     def __init__(self) -> None:
         self.requested = False

@@ -103,7 +103,7 @@ class Job:
         }
 
     def read_data(self, with_tags: bool) -> tuple[Interactions, Interactions | None]:
-        """The data and its separate test table. A preset's tags and genome are large, so are read only on request."""
+        """The data and any separate test table. A preset's large tag files are read only on request."""
         config, source = self.data, self.data["source"]
         options = {name: config[name] for name in _READER_OPTIONS}
         sides = {name: config[f"{name}_path"] for name in _SIDE_TABLES if config[f"{name}_path"]}

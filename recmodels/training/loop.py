@@ -31,7 +31,8 @@ TRAINER_OPTIONS = (
     ),
 )
 _REMEDIES: dict[Need, str] = {
-    "ratings": "needs ratings, and the data has no rating column. For clicks, use ease, ials, dpf, dgd or popular.",
+    "ratings": "needs ratings, and the data has no rating column. "
+    "For clicks, use ease, ials, dpf, dgd or popular.",
     "times": "needs a time column, and the data has none. Add one, or set model.periods=1.",
     "tags": "needs tags. Set data.tags_path, or pass tags= to recmodels.read.",
     "trust": "needs trust links. Set data.trust_path, or pass trust= to recmodels.read.",

@@ -1,5 +1,6 @@
-"""One process per device, started and connected by Lightning's DDP strategy. `ops.shards` keeps them in step."""
+"""A process per device, started and connected by Lightning's DDP. `ops.shards` keeps them in step."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +16,12 @@ from recmodels.training.loop import quiet_lightning
 def asks_for_one_device(trainer: Mapping[str, Any]) -> bool:
     devices = trainer["devices"]
     return (len(devices) if isinstance(devices, list) else devices) == trainer["num_nodes"] == 1
+
+
+def is_first_process(trainer: Mapping[str, Any]) -> bool:
+    """Known before the processes connect, from what their launcher set. A run on one device is alone."""
+    ranks = (os.environ.get(name, "0") for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+    return asks_for_one_device(trainer) or all(rank == "0" for rank in ranks)
 
 
 def plan_devices(trainer: Mapping[str, Any], shards_users: bool) -> Callable[[], torch.device]:
@@ -36,7 +43,8 @@ def plan_devices(trainer: Mapping[str, Any], shards_users: bool) -> Callable[[],
     is_alone = len(chosen) * nodes == 1
     require(
         is_alone or shards_users,
-        "This model trains on one device: set trainer.devices=1. svdpp, the RBMs, dpf and tucker can use several.",
+        "This model trains on one device: set trainer.devices=1. "
+        "svdpp, the RBMs, dpf and tucker can use several.",
     )
 
     def start() -> torch.device:

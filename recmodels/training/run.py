@@ -26,12 +26,12 @@ from recmodels.training.board import Board
 from recmodels.training.fitting import fit_fold
 from recmodels.training.job import Job, flattened
 from recmodels.training.loop import Loop, check_needs
-from recmodels.training.processes import plan_devices
+from recmodels.training.processes import is_first_process, plan_devices
 from recmodels.training.run_folder import CHECKPOINTS, CONFIG, EVENTS, METRICS, MODEL
 
 log = logging.getLogger(__name__)
 
-# Lightning starts the other processes of a DDP run from the same command line. They learn the folder from this.
+# Lightning starts a DDP run's other processes from the same command line. This tells them the folder.
 _FOLDER_VARIABLE = "RECMODELS_RUN_FOLDER"
 _OWN_TRAINER_KEYS = (
     "accelerator",
@@ -62,14 +62,12 @@ def loop_of(job: Job) -> Loop:
 
 
 def run(job: Job, parent: Path = Path("runs")) -> Result | None:
-    """Without an `output_dir`, the run gets a new folder in `parent`. A DDP run's other processes return None."""
+    """With no `output_dir`, the run gets a new folder in `parent`. DDP's other processes return None."""
     model, options, loop = job.build_model(), job.options, loop_of(job)
     require(
         options.output_dir or not options.resume, "resume=true needs the output_dir of the run to go on with."
     )
-    is_first = all(
-        os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
-    )
+    is_first = is_first_process(job.trainer)
     data, test = job.read_data(with_tags="tags" in model.needs)
     if is_first:
         for note in data.notes + (test.notes if test else ()):
@@ -82,11 +80,7 @@ def run(job: Job, parent: Path = Path("runs")) -> Result | None:
         check_needs(model, first.training)
         start_processes = plan_devices(job.trainer, model.shards_users)
         if is_first:
-            folder = (
-                Path(options.output_dir).expanduser()
-                if options.output_dir
-                else run_folder.new_folder(parent, job.name)
-            )
+            folder = run_folder.given_or_new(options.output_dir, parent, job.name)
             stack.enter_context(
                 run_folder.claimed(folder, resume=options.resume, overwrite=options.overwrite)
             )
@@ -106,10 +100,8 @@ def run(job: Job, parent: Path = Path("runs")) -> Result | None:
                     runner.train(fold, f"fold-{number}")[1]
                     for number, fold in enumerate(chain([first], parts), 1)
                 ]
-                metrics, first = (
-                    _mean_and_spread(scores),
-                    next(folds(data)),
-                )  # the saved model learns from every row
+                metrics = _mean_and_spread(scores)
+                first = next(folds(data))  # the saved model learns from every row
             recommender, own_metrics = runner.train(first)
         except KeyboardInterrupt:
             where = shlex.quote(f"output_dir={folder}")

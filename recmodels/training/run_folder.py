@@ -28,6 +28,10 @@ _OWNER = ".recmodels-run"  # marks the folder as ours, and is locked while a run
 _IDENTITY = "run.json"
 
 
+def given_or_new(output_dir: str | None, parent: Path, name: str) -> Path:
+    return Path(output_dir).expanduser() if output_dir else new_folder(parent, name)
+
+
 def new_folder(parent: Path, name: str) -> Path:
     """A folder that did not exist, even for runs started in the same second."""
     parent.mkdir(parents=True, exist_ok=True)
@@ -44,7 +48,7 @@ def new_folder(parent: Path, name: str) -> Path:
 
 @contextmanager
 def claimed(folder: Path, *, resume: bool, overwrite: bool) -> Iterator[None]:
-    """Hold `folder` for one run. An overwritten run's model and metrics stay until their successors are whole."""
+    """Hold `folder` for one run. An overwritten run's results stay until their successors are whole."""
     require(not (resume and overwrite), "Set resume=true or overwrite=true, not both.")
     require(folder.is_dir() or not folder.exists(), f"output_dir {folder} is a file.")
     if not (folder / _OWNER).exists():
@@ -73,7 +77,8 @@ def claimed(folder: Path, *, resume: bool, overwrite: bool) -> Iterator[None]:
         if resume:
             require(
                 not is_finished or (folder / CHECKPOINTS / _IDENTITY).exists(),
-                f"{folder} holds a finished run with no checkpoints. Choose another output_dir, or set overwrite=true.",
+                f"{folder} holds a finished run with no checkpoints. "
+                "Choose another output_dir, or set overwrite=true.",
             )
         else:
             shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)

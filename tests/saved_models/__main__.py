@@ -1,4 +1,4 @@
-"""Saves a tiny model, on generated data, for each listed preset that has none yet. Existing ones must never change."""
+"""Saves a tiny model of generated data for each listed preset that has none. Existing ones never change."""
 
 from pathlib import Path
 

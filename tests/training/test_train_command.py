@@ -159,6 +159,12 @@ def test_a_failed_job_is_reported_once_and_the_sweep_goes_on(command, ratings, c
     assert recmodels.load("runs/1-bias").name == "bias"
 
 
+def test_a_run_on_one_device_saves_whatever_rank_a_launcher_gave_it(command, ratings, monkeypatch):
+    monkeypatch.setenv("SLURM_PROCID", "3")
+    command("train", ratings, "model=bias", "output_dir=run")
+    assert recmodels.load("run").name == "bias"
+
+
 def test_divergence_names_the_epoch_and_saves_no_model(command, ratings):
     with pytest.raises(SystemExit, match=r"diverged in epoch 1 .* Lower model.learning_rate"):
         command("train", ratings, "model.solver=adam", "model.learning_rate=1e30", "output_dir=run")

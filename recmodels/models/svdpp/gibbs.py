@@ -34,7 +34,7 @@ def draw_regressions(
     prior_pull: Tensor,
     noise: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's Bayesian regression on `features`: its posterior mean, a draw, and that draw's squared error.
+    """Each row's Bayesian regression on `features`: the posterior mean, a draw, and its squared error.
 
     `confidence` is the precision of a row's targets, and `prior_pull` its prior's precision times its mean.
     """
@@ -95,7 +95,7 @@ class Side(nn.Module):
         self.implicit_term = learned(torch.zeros_like(self.vectors))  # A Y
 
     def draw_vectors(self, other: "Side", noise_precision: Tensor) -> Tensor:
-        """Draw every row given the other side. Returns each row's squared error, weighted by the other side."""
+        """Draw every row given the other side. Returns its squared error, weighted by that side."""
         targets, features = residual_targets(self.ratings, other.vectors, other.reliability)
         pull = (self.precision * (self.mean + self.implicit_term))[self.share]
         confidence, noise = (

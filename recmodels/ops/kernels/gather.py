@@ -82,7 +82,7 @@ def row_sums_kernel(
 def row_sums(
     offsets: Tensor, columns: Tensor, values: Tensor, table: Tensor, with_gram: bool
 ) -> tuple[Tensor, Tensor]:
-    """Per row, `sum value * x` and (if asked, else empty) `sum x x^T`, where x is the entry's row of `table`."""
+    """Per row, `sum value * x` and (if asked, else empty) `sum x x^T`, with x an entry's row of `table`."""
     n_rows, width = len(offsets) - 1, table.shape[1]
     cuts = torch.arange(0, len(columns), CHUNK, device=table.device, dtype=offsets.dtype)
     cut_rows = torch.searchsorted(offsets, cuts, right=True, out_int32=True) - 1
@@ -95,7 +95,8 @@ def row_sums(
         for carries, programs in (True, len(cuts)), (False, n_rows):
             row_sums_kernel[programs, triton.cdiv(width, lanes)](
                 *inputs, cut_rows, carried_sums, carried_grams, sums, grams, width,
-                CARRIES=carries, WITH_GRAM=with_gram, CHUNK=CHUNK, ENTRIES=32, LANES=lanes, num_warps=lanes // 16,
+                CARRIES=carries, WITH_GRAM=with_gram, CHUNK=CHUNK, ENTRIES=32, LANES=lanes,
+                num_warps=lanes // 16,
             )  # fmt: skip
     return sums, grams
 

@@ -47,7 +47,8 @@ from triton.compiler import ASTSource
 for path, types, constants, warps in json.loads(sys.argv[1]):
     module, name = path.split(":")
     kernel = getattr(importlib.import_module(f"recmodels.ops.kernels.{module}"), name)
-    signature = dict.fromkeys(kernel.arg_names, "*fp32") | types | dict.fromkeys(constants, "constexpr")
+    signature = {arg: types.get(arg, "*fp32") for arg in kernel.arg_names}
+    signature |= dict.fromkeys(constants, "constexpr")
     source = ASTSource(kernel, signature, constants)
     assert triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": warps}).asm["cubin"]
 """

@@ -15,6 +15,8 @@ from tqdm import tqdm
 from recmodels.atomic import replacing
 from recmodels.training.stage_module import StageModule
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
 
 class EpochEnd(Callback):
     """Closes each epoch. It comes first among the callbacks, since Lightning calls them before the module."""
@@ -29,13 +31,14 @@ class Interruption(Callback):
 
     def __init__(self) -> None:
         self.requested = False
-        self._earlier: dict[int, Any] = {}
+        is_main_thread = (
+            threading.current_thread() is threading.main_thread()
+        )  # the only one that gets signals
+        self._earlier = {kind: signal.getsignal(kind) for kind in _STOP_SIGNALS if is_main_thread}
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self._earlier = {
-                kind: signal.signal(kind, self._request) for kind in (signal.SIGINT, signal.SIGTERM)
-            }
+        for kind in self._earlier:  # only now, to come after Lightning's own handlers
+            signal.signal(kind, self._request)
 
     def _request(self, kind: int, frame: FrameType | None) -> None:
         if self.requested:
@@ -48,7 +51,7 @@ class Interruption(Callback):
 
     def release(self) -> None:
         for kind, handler in self._earlier.items():
-            signal.signal(kind, handler)
+            signal.signal(kind, signal.SIG_DFL if handler is None else handler)
 
 
 class Checkpoint(Callback):

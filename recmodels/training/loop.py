@@ -113,6 +113,8 @@ class Loop:
             )
             try:
                 trainer.fit(module, range(stage.steps), _OneBatch(validation) if validation else None)
+            except SystemExit:  # Lightning's answer to a signal, which would end a notebook's kernel
+                raise KeyboardInterrupt from None
             finally:
                 interruption.release()
         if interruption.requested:

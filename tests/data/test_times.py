@@ -91,7 +91,7 @@ def test_two_readings_need_the_setting(times_of, cells, time_format, first):
         (["2023-03-04", "now"], "line 3.*not a time"),
         (["2023-03-04", "2023-02-30"], "line 3.*not a time"),
         (["20230304", "20231301"], "line 3.*not a time"),
-        (["2023-03-04 09:30 EST", "2023-05-25 18:05 PDT"], "not a time"),
+        (["2023-03-04 09:30 EST", "2023-05-25 18:05 PDT"], "data.time_format"),
         (["", ""], r"data.columns='\{time: null\}'"),
     ],
 )

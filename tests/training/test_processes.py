@@ -51,6 +51,13 @@ def test_a_stopped_run_resumes_to_the_same_model(command, kind):
     )
 
 
+def test_fitting_leaves_the_callers_signal_handlers():
+    kinds = signal.SIGINT, signal.SIGTERM
+    before = [*map(signal.getsignal, kinds)]
+    recmodels.fit("bias", recmodels.generate())
+    assert [*map(signal.getsignal, kinds)] == before
+
+
 @pytest.mark.parametrize("model", ["svdpp", "svdpp model.solver=adam", "r_crbm", "dpf", "tucker"])
 def test_two_processes_match_one(command, model):
     settings = [*f"model={model}".split(), "trainer.max_epochs=20", "trainer.accelerator=cpu"]

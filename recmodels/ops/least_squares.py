@@ -1,6 +1,7 @@
 """One small least-squares problem per row of a sparse matrix, all solved at once."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from recmodels.ops import kernels
+from recmodels.ops.packing import Packing
 from recmodels.ops.sparse import SparseRows, bag_sums
 from recmodels.ops.tiles import budget, tiles
 
 # Inflating the diagonal by more than float32's rounding error keeps a near-singular matrix factorizable.
 JITTER = 1e-5
+_BUCKET_RATIO = 1.25  # padding adds at most a quarter to a row
 
 
 def normal_equations(rows: SparseRows, features: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -22,10 +25,8 @@ def normal_equations(rows: SparseRows, features: Tensor) -> Iterator[tuple[slice
     """
     width = features.shape[1]
     is_fused = kernels.run_on(features) and width <= kernels.MAX_WIDTH
-    has_few_columns = 2 * features.numel() * width <= budget(rows.device)
-    grams = (
-        _Products(features).grams if has_few_columns and not is_fused else partial(_grams_by_degree, features)
-    )
+    by_products = not is_fused and 2 * features.numel() * width <= budget(rows.device)
+    grams = _grams_by_products(features) if by_products else partial(_grams_by_degree, features)
     for tile in tiles(rows.n_rows, 16 * width**2, rows.device):
         part = rows[tile]
         if is_fused:
@@ -37,23 +38,11 @@ def normal_equations(rows: SparseRows, features: Tensor) -> Iterator[tuple[slice
         yield tile, gram, rhs
 
 
-class _Products:
-    """The upper triangle of every x x^T. With few enough columns, summing these beats multiplying."""
-
-    def __init__(self, features: Tensor) -> None:
-        self.width = width = features.shape[1]
-        first, second = torch.triu_indices(width, width, device=features.device)
-        self.table = torch.cat([features[:, k, None] * features[:, k:] for k in range(width)], dim=1)
-        self.places = first.new_empty(width, width)
-        self.places[first, second] = self.places[second, first] = torch.arange(
-            len(first), device=first.device
-        )
-
-    def grams(self, rows: SparseRows) -> Tensor:
-        triangles = bag_sums(rows.columns, rows.offsets, self.table)
-        return triangles.gather(1, self.places.view(1, -1).expand(rows.n_rows, -1)).view(
-            -1, self.width, self.width
-        )
+def _grams_by_products(features: Tensor) -> Callable[[SparseRows], Tensor]:
+    """With few enough columns, summing each one's precomputed x x^T beats multiplying."""
+    packing = Packing(features.shape[1], features.device)
+    products = packing.outer(features)
+    return lambda rows: packing.unpack(bag_sums(rows.columns, rows.offsets, products))
 
 
 def _grams_by_degree(features: Tensor, rows: SparseRows) -> Tensor:
@@ -64,9 +53,8 @@ def _grams_by_degree(features: Tensor, rows: SparseRows) -> Tensor:
         return grams
     padded = pad(features, (0, 0, 0, 1))
     degrees = rows.degrees()
-    lengths = (
-        (1.25 ** (degrees.clamp(min=1).double().log() / 0.2231435).ceil()).ceil().long().maximum(degrees)
-    )
+    bucket_numbers = (degrees.clamp(min=1).double().log() / math.log(_BUCKET_RATIO)).ceil()
+    lengths = (_BUCKET_RATIO**bucket_numbers).ceil().long().maximum(degrees)
     for length in lengths.unique().tolist():
         bucket = (lengths == length).nonzero()[:, 0]
         places = torch.arange(length, device=device, dtype=torch.int32)

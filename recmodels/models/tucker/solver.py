@@ -21,9 +21,9 @@ from torch.nn.functional import pad
 from recmodels.models.base import Metrics, Stage
 from recmodels.models.tucker.core import SliceErrors, solve_core
 from recmodels.models.tucker.factors import Cells, TuckerFactors
-from recmodels.models.tucker.packing import Packing
 from recmodels.models.tucker.start import start
 from recmodels.ops.hosvd import Triple
+from recmodels.ops.packing import Packing
 from recmodels.ops.shards import join_shares, own_share, sum_over_processes
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import learned

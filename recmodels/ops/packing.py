@@ -24,7 +24,7 @@ class Packing:
 
     def outer(self, vectors: Tensor) -> Tensor:
         """Each vector's packed product with itself."""
-        return _take(vectors, self.rows) * _take(vectors, self.columns)
+        return torch.cat([vectors[:, k, None] * vectors[:, k:] for k in range(len(self.places))], dim=1)
 
     def sandwich(self, slices: Tensor, result: Packing) -> Tensor:
         """The matrix from packed M_t, side by side, to the packed sum_t slices[t] @ M_t @ slices[t].T."""

@@ -80,6 +80,10 @@ class SparseRows(nn.Module):
         """The same entries, each set to 1."""
         return self.with_values(torch.ones_like(self.values))
 
+    def numbered(self) -> SparseRows:
+        """The same entries, each set to its position: rearranged, they then say where they came from."""
+        return self.with_values(torch.arange(self.n_entries, dtype=torch.int32, device=self.device))
+
     def transposed(self) -> SparseRows:
         order = self.columns.argsort(stable=True)
         offsets = offsets_of(torch.bincount(self.columns, minlength=self.n_columns))

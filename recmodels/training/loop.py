@@ -20,15 +20,18 @@ from recmodels.training.stage_module import StageModule, reseed
 
 # The options of lightning.Trainer that mean something for stages, which update their own weights.
 TRAINER_OPTIONS = (
-    *("max_epochs", "min_epochs", "max_steps", "max_time", "limit_train_batches", "limit_val_batches"),
-    *(
-        "check_val_every_n_epoch",
-        "fast_dev_run",
-        "deterministic",
-        "profiler",
-        "precision",
-        "log_every_n_steps",
-    ),
+    "max_epochs",
+    "min_epochs",
+    "max_steps",
+    "max_time",
+    "limit_train_batches",
+    "limit_val_batches",
+    "check_val_every_n_epoch",
+    "fast_dev_run",
+    "deterministic",
+    "profiler",
+    "precision",
+    "log_every_n_steps",
 )
 _REMEDIES: dict[Need, str] = {
     "ratings": "needs ratings, and the data has no rating column. "
@@ -99,9 +102,8 @@ class Loop:
                 devices=[device.index] if device.type == "cuda" else 1,
                 max_epochs=epochs_left,
                 callbacks=callbacks,
-                plugins=[
-                    LightningEnvironment()
-                ],  # a cluster's processes are connected already; see processes.py
+                # A cluster's processes are connected already; see processes.py.
+                plugins=[LightningEnvironment()],
                 logger=False,
                 enable_checkpointing=False,
                 enable_progress_bar=False,

@@ -45,9 +45,7 @@ class _Stretch:
         columns = (rows // n_users * n_items + cells % n_items).int()
         self.by_user = SparseRows(offsets, columns, counts, length * n_items)
         # Its values say where each entry is in `by_user`.
-        self.by_item = self.by_user.with_values(
-            torch.arange(len(cells), device=cells.device).int()
-        ).transposed()
+        self.by_item = self.by_user.numbered().transposed()
 
     def share(self, users: Tensor, items: Tensor) -> Tensor:
         """Replace these periods' factors by the counts that fall to each. Returns sum(count * log rate)."""

@@ -33,8 +33,7 @@ class Evidence:
 
     def _rearranged(self, change: Callable[[SparseRows], SparseRows]) -> Evidence:
         ratings = self.ratings
-        places = torch.arange(ratings.n_entries, dtype=torch.int32, device=ratings.device)
-        moved = change(ratings.with_values(places))
+        moved = change(ratings.numbered())
         changed = moved.with_values(ratings.values.index_select(0, moved.values))
         # The rated flags are often the ratings matrix itself, and then stay so.
         flags = tuple(changed if kind is ratings else change(kind) for kind in self.flags)

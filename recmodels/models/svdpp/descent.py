@@ -31,8 +31,7 @@ class Block:
     @classmethod
     def of(cls, users: Tensor, ratings: SparseRows, weights: SparseRows) -> "Block":
         ratings, weights = ratings[users], weights[users]
-        positions = torch.arange(ratings.n_entries, device=users.device, dtype=torch.int32)
-        return cls(users, ratings, ratings.with_values(positions).transposed(), weights, weights.transposed())
+        return cls(users, ratings, ratings.numbered().transposed(), weights, weights.transposed())
 
 
 class GradientDescent(Stage):

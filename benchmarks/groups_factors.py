@@ -8,7 +8,7 @@ from typing import Any
 import recmodels
 from benchmarks.groups_dated_data import by_time, lastfm_events, movietweetings
 from benchmarks.harness import ml100k, show
-from recmodels.data.reading import Source
+from recmodels.data.io.reading import Source
 
 POISSON_FORMS: dict[str, dict[str, Any]] = {
     "one period": {"periods": 1},

@@ -6,7 +6,7 @@ python -m benchmarks.groups_quality
 import recmodels
 from benchmarks.groups_dated_data import by_time, lastfm_events, movielens
 from benchmarks.harness import ml100k, show
-from recmodels.data.reading import Source
+from recmodels.data.io.reading import Source
 from recmodels.evaluation.groupings import discovered, lgm, orm, random_groups
 from recmodels.evaluation.groups import compare_groupings
 from recmodels.serving.strategies import Strategy

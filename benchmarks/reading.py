@@ -15,7 +15,7 @@ import pyarrow.csv
 
 from benchmarks.harness import SHAPES, in_fresh_process, show
 from recmodels.data.generator import generate
-from recmodels.data.reading import read
+from recmodels.data.io.reading import read
 
 READERS = {"pandas.read_csv": pd.read_csv, "recmodels.read": read}
 

@@ -12,7 +12,7 @@ from recmodels.errors import UserError
 
 if TYPE_CHECKING:
     from recmodels.data.generator import generate
-    from recmodels.data.reading import read
+    from recmodels.data.io.reading import read
     from recmodels.evaluation.report import evaluate
     from recmodels.serving.recommender import Recommender, load
     from recmodels.training.fitting import fit
@@ -26,7 +26,7 @@ _HOMES = {
     "fit": "training.fitting",
     "generate": "data.generator",
     "load": "serving.recommender",
-    "read": "data.reading",
+    "read": "data.io.reading",
 }
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import pandas as pd
 
 from recmodels.cli.output import emit
-from recmodels.data.reading import read, read_history, read_items
-from recmodels.data.writing import unescape_formula
+from recmodels.data.io.reading import read, read_history, read_items
+from recmodels.data.io.writing import unescape_formula
 from recmodels.errors import require
 from recmodels.evaluation.report import evaluate
 from recmodels.ops.devices import choose_device, shrinking_tiles

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from recmodels.data.writing import printable, write_csv, write_table
+from recmodels.data.io.writing import printable, write_csv, write_table
 
 _TERMINAL_ROWS = 2000
 

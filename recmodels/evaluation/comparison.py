@@ -9,7 +9,7 @@ import yaml
 from matplotlib.figure import Figure
 
 from recmodels.atomic import replacing
-from recmodels.data.writing import printable
+from recmodels.data.io.writing import printable
 from recmodels.errors import UserError, require
 
 _SHOWN = r"test/(rmse|mae|ndcg@\d+|recall@\d+)$|fit_seconds$"

@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
+from recmodels.data.io.reading import Source, read
 from recmodels.data.preparation import indexed_as, latest_only
-from recmodels.data.reading import Source, read
 from recmodels.evaluation.ranking import RANKING_METRICS
 from recmodels.ops.top_k import NONE
 from recmodels.serving.ranking import Ranker

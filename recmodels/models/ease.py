@@ -9,8 +9,9 @@ from torch import Tensor
 
 from recmodels.data.indexed import Scale, TrainingData
 from recmodels.models.base import Metrics, Model, Need, Stage, Table
+from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.tiles import require_memory, tiles
+from recmodels.ops.tiles import tiles
 from recmodels.settings import Settings, setting
 
 

@@ -4,10 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-import psutil
 import torch
-
-from recmodels.errors import require
 
 # Small tiles suit a CPU's caches; a GPU needs large ones to stay busy.
 _CPU_BUDGET = 96 * 2**20
@@ -34,17 +31,3 @@ def tiles(n_rows: int, bytes_per_row: int, device: torch.device) -> Iterator[sli
     height = max(1, budget(device) // max(1, bytes_per_row))
     for start in range(0, max(1, n_rows), height):
         yield slice(start, min(start + height, n_rows))
-
-
-def require_memory(n_bytes: float, device: torch.device, what: str, remedy: str) -> None:
-    """Refuse beforehand an allocation that tiles cannot shrink and the device cannot hold."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + cached
-    else:
-        free = psutil.virtual_memory().available
-    require(
-        n_bytes <= free,
-        f"{what} needs about {n_bytes / 2**30:,.1f} GB on {device}, "
-        f"where {free / 2**30:,.1f} GB is free. {remedy}",
-    )

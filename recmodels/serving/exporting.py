@@ -8,8 +8,8 @@ from typing import Literal, get_args
 import numpy as np
 
 from recmodels.atomic import replacing
+from recmodels.data.io.writing import write_table
 from recmodels.data.preparation import Catalogue
-from recmodels.data.writing import write_table
 from recmodels.errors import require, unknown_name
 from recmodels.models.base import Table
 from recmodels.serving.frames import table_frame, vocabulary_of

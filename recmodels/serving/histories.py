@@ -4,8 +4,8 @@ import logging
 
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.interactions import Interactions
+from recmodels.data.io.reading import Source, read_history
 from recmodels.data.preparation import Catalogue, latest_only
-from recmodels.data.reading import Source, read_history
 from recmodels.errors import require
 from recmodels.ops.sparse import SparseRows
 

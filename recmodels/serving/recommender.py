@@ -13,8 +13,8 @@ from torch import Tensor
 
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.interactions import Interactions
+from recmodels.data.io.reading import Source, read_pairs
 from recmodels.data.preparation import Catalogue
-from recmodels.data.reading import Source, read_pairs
 from recmodels.errors import UserError, require
 from recmodels.models.base import Model, Table
 from recmodels.ops.sparse import SparseRows

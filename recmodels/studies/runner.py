@@ -13,8 +13,8 @@ import pandas as pd
 import yaml
 from tqdm import tqdm
 
+from recmodels.data.io.writing import printable, write_table
 from recmodels.data.preparation import folds
-from recmodels.data.writing import printable, write_table
 from recmodels.errors import require, unknown_name
 from recmodels.evaluation.report import Evaluation
 from recmodels.models.presets import CONF, build

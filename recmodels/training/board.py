@@ -10,7 +10,7 @@ from lightning import Callback, Trainer
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from recmodels.data.writing import printable
+from recmodels.data.io.writing import printable
 from recmodels.serving.recommender import Recommender
 from recmodels.training.charts import draw
 from recmodels.training.hparams import hparams_summaries

@@ -7,8 +7,8 @@ from typing import Any, Literal, get_args
 import torch
 
 from recmodels.data.interactions import Interactions
+from recmodels.data.io.reading import Source, read
 from recmodels.data.preparation import Fold, folds
-from recmodels.data.reading import Source, read
 from recmodels.errors import unknown_name
 from recmodels.models.base import Model
 from recmodels.models.bias import Bias

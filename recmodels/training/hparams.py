@@ -7,7 +7,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 from torch.utils.tensorboard.summary import hparams
 
-from recmodels.data.writing import printable
+from recmodels.data.io.writing import printable
 from recmodels.models.registry import FAMILIES
 
 _FIRST_SETTINGS = ("data", "model.name", "model.rank", "model.epochs", "seed")

@@ -7,8 +7,8 @@ from typing import Any
 
 from recmodels.data.generator import generate
 from recmodels.data.interactions import Interactions
-from recmodels.data.movielens import read_movielens
-from recmodels.data.reading import read
+from recmodels.data.io.movielens import read_movielens
+from recmodels.data.io.reading import read
 from recmodels.data.side_data import with_min_tags
 from recmodels.data.splits import Split
 from recmodels.errors import require, unknown_name

@@ -2,7 +2,7 @@
 
 import pytest
 
-from recmodels.data.reading import read_history, read_items, read_pairs
+from recmodels.data.io.reading import read_history, read_items, read_pairs
 
 
 @pytest.fixture

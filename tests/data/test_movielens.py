@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 
-from recmodels.data.movielens import RELEASES, read_movielens
+from recmodels.data.io.movielens import RELEASES, read_movielens
 from recmodels.errors import UserError
 
 COLONS = {"ratings.dat": "1::7::4::978300760\n", "movies.dat": "7::Été, L' (1995)::Drama|War\n"}

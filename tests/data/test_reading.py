@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from recmodels.data import files
-from recmodels.data.reading import read, read_pairs
+from recmodels.data.io import files
+from recmodels.data.io.reading import read, read_pairs
 from recmodels.errors import UserError
 
 CLEAN = "user,item,rating\nmia,Crème,4.5\nmia,Old Town,2\nléo,Crème,3\n"

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from recmodels.data.reading import read
-from recmodels.data.writing import write_table
+from recmodels.data.io.reading import read
+from recmodels.data.io.writing import write_table
 from recmodels.errors import UserError
 
 

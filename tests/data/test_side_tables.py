@@ -1,6 +1,6 @@
 import pytest
 
-from recmodels.data.reading import read
+from recmodels.data.io.reading import read
 from recmodels.errors import UserError
 
 

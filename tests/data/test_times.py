@@ -3,7 +3,7 @@ from datetime import date, datetime
 import pandas as pd
 import pytest
 
-from recmodels.data.reading import read
+from recmodels.data.io.reading import read
 from recmodels.errors import UserError
 
 DAYS = [datetime(2023, 3, 4), datetime(2023, 5, 25)]

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recmodels.data.writing import escape_formula, printable, unescape_formula, write_csv, write_table
+from recmodels.data.io.writing import escape_formula, printable, unescape_formula, write_csv, write_table
 from recmodels.errors import UserError
 
 

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 
 from recmodels import UserError
 from recmodels.ops.least_squares import normal_equations, solve_and_draw
+from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.tiles import require_memory, tile_budget
+from recmodels.ops.tiles import tile_budget
 from tests.support import ragged_matrix
 
 matrices = st.builds(ragged_matrix, st.integers(1, 12), st.integers(1, 30), st.integers(0, 99))

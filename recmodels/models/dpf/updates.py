@@ -12,9 +12,10 @@ from recmodels.data.indexed import Rows, TrainingData
 from recmodels.models.base import Metrics, Stage
 from recmodels.models.dpf.start import MOST_TOPICS, item_topics
 from recmodels.models.dpf.walks import Walks
+from recmodels.ops.memory import require_memory
 from recmodels.ops.shards import own_share, sum_over_processes
 from recmodels.ops.sparse import SparseRows, offsets_of
-from recmodels.ops.tiles import require_memory, tiles
+from recmodels.ops.tiles import tiles
 
 if TYPE_CHECKING:
     from recmodels.models.dpf.model import DynamicPoisson

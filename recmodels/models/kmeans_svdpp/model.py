@@ -23,9 +23,10 @@ from recmodels.models.neighbours.stages import Search
 from recmodels.models.neighbours.votes import list_table, user_votes, votes_on_pairs
 from recmodels.models.svdpp.factors import exported
 from recmodels.models.svdpp.model import SVDpp, default_rank
+from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import learned
-from recmodels.ops.tiles import require_memory, tiles
+from recmodels.ops.tiles import tiles
 from recmodels.settings import Settings, setting
 
 

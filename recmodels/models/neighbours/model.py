@@ -16,8 +16,9 @@ from recmodels.models.neighbours.settings import NeighbourSettings
 from recmodels.models.neighbours.similarity import cosine, dense_cosine, directions, pearson
 from recmodels.models.neighbours.stages import Projection, Search, Subspace
 from recmodels.models.neighbours.votes import Votes, item_votes, list_table, user_votes, votes_on_pairs
+from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
-from recmodels.ops.tiles import require_memory, tiles
+from recmodels.ops.tiles import tiles
 
 _SPARE_DIRECTIONS = 16
 _SPARSE_PASSES = 5  # these are cheap, and give the passes over filled rows their start

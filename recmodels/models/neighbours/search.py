@@ -7,8 +7,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, offsets_of
-from recmodels.ops.tiles import require_memory, tiles
+from recmodels.ops.tiles import tiles
 
 Matrix = TypeVar("Matrix", SparseRows, Tensor)
 

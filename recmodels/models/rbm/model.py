@@ -18,8 +18,9 @@ from recmodels.models.rbm.tags import counted
 from recmodels.models.rbm.training import ContrastiveDivergence
 from recmodels.models.rbm.trust import blending_matrix, trusted_friends
 from recmodels.models.rbm.units import RealUnits, SoftmaxUnits
+from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
-from recmodels.ops.tiles import require_memory, tiles
+from recmodels.ops.tiles import tiles
 
 _TABLES = {"user": ("users", "items"), "item": ("items", "users")}  # of a machine's cases, and of its units
 _CHART_UNITS = 100

@@ -8,8 +8,9 @@ from torch.nn.functional import normalize
 
 from recmodels.data.indexed import Rows, Tags, TrainingData
 from recmodels.models.rbm.tags import counted_relevance, relevance, tf_idf
+from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
-from recmodels.ops.tiles import require_memory, tiles
+from recmodels.ops.tiles import tiles
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from recmodels.models.svdpp.descent import GradientDescent
 from recmodels.models.svdpp.factors import Factors, as_features, exported, implicit_weights, residual_targets
 from recmodels.models.svdpp.gibbs import GibbsSampler
 from recmodels.ops.least_squares import normal_equations, solve
+from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
-from recmodels.ops.tiles import require_memory
 from recmodels.settings import Settings, setting
 
 _ADAM = {"solver": "adam"}

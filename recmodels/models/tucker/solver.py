@@ -23,11 +23,12 @@ from recmodels.models.tucker.core import SliceErrors, solve_core
 from recmodels.models.tucker.factors import Cells, TuckerFactors
 from recmodels.models.tucker.start import start
 from recmodels.ops.hosvd import Triple
+from recmodels.ops.memory import require_memory
 from recmodels.ops.packing import Packing
 from recmodels.ops.shards import join_shares, own_share, sum_over_processes
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import learned
-from recmodels.ops.tiles import require_memory, tiles
+from recmodels.ops.tiles import tiles
 
 _WARM_UP = 3  # epochs with the core held: solved against factors that mean nothing yet, it would vanish
 _FIRST_NOISE, _LEAST_NOISE = 0.4, 1e-3

@@ -11,15 +11,15 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
-from recmodels.data import columns as layouts
-from recmodels.data.columns import Choices, Layout
 from recmodels.data.ids import Ids
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
-from recmodels.data.sources import Source, as_path, open_table
-from recmodels.data.table import NoRows
-from recmodels.data.validation import Rules, counted, validated
-from recmodels.data.writing import printable
+from recmodels.data.io import columns as layouts
+from recmodels.data.io.columns import Choices, Layout
+from recmodels.data.io.sources import Source, as_path, open_table
+from recmodels.data.io.table import NoRows
+from recmodels.data.io.validation import Rules, counted, validated
+from recmodels.data.io.writing import printable
 from recmodels.errors import UserError, require
 
 

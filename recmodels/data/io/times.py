@@ -10,8 +10,8 @@ import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 
 from recmodels.data.indexed import SECOND
-from recmodels.data.table import Table
-from recmodels.data.values import ROUNDED, by_row, distinct_cells
+from recmodels.data.io.table import Table
+from recmodels.data.io.values import ROUNDED, by_row, distinct_cells
 from recmodels.errors import UserError, require
 
 # Microseconds in each unit, once nanoseconds are divided and Excel's days are rounded to seconds.

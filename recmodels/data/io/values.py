@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recmodels.data.ids import clean_id
-from recmodels.data.table import Table
-from recmodels.data.writing import unescape_formula
+from recmodels.data.io.table import Table
+from recmodels.data.io.writing import unescape_formula
 from recmodels.errors import UserError
 
 LONGEST_ID = 4096  # characters

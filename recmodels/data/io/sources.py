@@ -12,10 +12,10 @@ from typing import TypeAlias
 import pandas as pd
 import pyarrow as pa
 
-from recmodels.data.columns import Layout
-from recmodels.data.delimited import read_delimited
-from recmodels.data.files import Bytes, as_utf8, require_memory, unpacked
-from recmodels.data.table import Table
+from recmodels.data.io.columns import Layout
+from recmodels.data.io.delimited import read_delimited
+from recmodels.data.io.files import Bytes, as_utf8, require_memory, unpacked
+from recmodels.data.io.table import Table
 from recmodels.errors import UserError, require
 
 Source: TypeAlias = str | os.PathLike[str] | zipfile.Path | pd.DataFrame

@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from recmodels.data.columns import Layout
-from recmodels.data.files import Bytes
-from recmodels.data.header import BLANK, COLONS, HEAD_LINES, QUOTED_CELL, SEPARATORS, read_head, shown
-from recmodels.data.table import Table
+from recmodels.data.io.columns import Layout
+from recmodels.data.io.files import Bytes
+from recmodels.data.io.header import BLANK, COLONS, HEAD_LINES, QUOTED_CELL, SEPARATORS, read_head, shown
+from recmodels.data.io.table import Table
 from recmodels.errors import UserError
 
 LONGEST_LINE = 2**20  # bytes

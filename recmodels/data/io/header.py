@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from itertools import pairwise
 
-from recmodels.data.columns import Layout, is_known_header
-from recmodels.data.table import NoRows
+from recmodels.data.io.columns import Layout, is_known_header
+from recmodels.data.io.table import NoRows
 from recmodels.errors import UserError, require
 
 HEAD_LINES = 50  # where the header is looked for

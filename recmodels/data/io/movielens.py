@@ -15,7 +15,7 @@ from rich.console import Console
 
 from recmodels.atomic import replacing
 from recmodels.data.interactions import Interactions
-from recmodels.data.reading import read
+from recmodels.data.io.reading import read
 from recmodels.errors import UserError, unknown_name
 
 GROUPLENS = "https://files.grouplens.org/datasets/movielens/"

@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from recmodels.data.columns import Layout
-from recmodels.data.table import NoRows, Table
-from recmodels.data.times import parse_times
-from recmodels.data.values import parse_ids, parse_numbers
+from recmodels.data.io.columns import Layout
+from recmodels.data.io.table import NoRows, Table
+from recmodels.data.io.times import parse_times
+from recmodels.data.io.values import parse_ids, parse_numbers
 from recmodels.errors import UserError, require
 
 _NUMBERS = ("rating", "relevance", "weight")

@@ -1,0 +1,108 @@
+"""The commands, their flags and their help."""
+
+import argparse
+
+TRAIN_HELP = """\
+usage: recmodels train [-m] [KEY=VALUE ...]
+
+Train a model, test it, and save it in a run folder. With no arguments: svdpp on generated demo data.
+
+  model=NAME            svdpp, kmeans_svdpp, r_crbm, tag_r_crbm, dpf, tucker, dgd, wpa_fcm, ease, ...
+  model.SETTING=VALUE   such as model.rank=32
+  data.path=FILE        your table of user, item[, rating][, time]; or data=ml-1m for a MovieLens preset
+  data.test_path=FILE   also tags_path, genome_path, trust_path, items_path (titles) and events_path
+  split=KIND            random, temporal, last, kfold or none
+  output_dir=FOLDER     by default a new folder in runs/; with resume=true, go on with a stopped run
+  trainer.NAME=VALUE    Lightning's options, such as accelerator, devices and max_epochs
+  seed=N
+  experiment=NAME       one of the papers' studies
+  -m model=a,b seed=0,1 a Hydra sweep: one run for each combination
+  --cfg job             print the composed config and stop
+
+docs/settings.md lists every setting."""
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(prog="recmodels", description="Train recommender models, and use them.")
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands.add_parser("train", help="train, test and save a model")
+
+    def command(
+        name: str, summary: str, *, runs: str | None = None, prints: bool = True
+    ) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        sub.add_argument("run", nargs=runs, metavar="RUN", help="a run folder, or its model/ folder")
+        if prints:
+            sub.add_argument(
+                "--output", metavar="FILE", help="write .csv, .jsonl or .parquet instead of printing"
+            )
+        if not runs:
+            sub.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+        return sub
+
+    def reads_a_table(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument(
+            "--columns", metavar="ROLE=HEADER,...", help="as data.columns, such as user=Customer,item=SKU"
+        )
+        sub.add_argument("--time-format", metavar="PATTERN", help="as data.time_format")
+
+    recommend = command("recommend", "list the best unseen items for users or a group")
+    whom = recommend.add_mutually_exclusive_group(required=True)
+    whom.add_argument("--user", nargs="+", action="extend", metavar="ID")
+    whom.add_argument("--all", action="store_true", help="every user")
+    whom.add_argument("--history", metavar="FILE", help="new users, from a table of [user,] item[, rating]")
+    whom.add_argument("--group", metavar="ID,ID,...", help="one list for these users together")
+    whom.add_argument(
+        "--all-groups", action="store_true", help="one list for each group that the model found"
+    )
+    recommend.add_argument("-k", type=int, default=10, help="items per list (default 10)")
+    recommend.add_argument(
+        "--rank-by",
+        choices=["relevance", "rating"],
+        default="relevance",
+        help="relevance is exposure x P(liked)",
+    )
+    recommend.add_argument(
+        "--strategy", choices=["average", "least_misery"], default="average", help="for groups"
+    )
+    recommend.add_argument(
+        "--include-seen", action="store_true", help="for groups: allow what a member has seen"
+    )
+    recommend.add_argument("--candidates", metavar="FILE", help="choose only among the items in this table")
+    recommend.add_argument("--exclude", metavar="FILE", help="never the items in this table")
+    recommend.add_argument(
+        "--explain",
+        type=int,
+        nargs="?",
+        const=3,
+        default=0,
+        metavar="N",
+        help="name the N history items that count most",
+    )
+    reads_a_table(recommend)
+
+    predict = command("predict", "score the user, item pairs in a table")
+    predict.add_argument("pairs", metavar="PAIRS")
+    reads_a_table(predict)
+
+    similar = command("similar", "list the items most like one item")
+    similar.add_argument("--item", required=True, metavar="ID")
+    similar.add_argument("-k", type=int, default=10)
+
+    command("groups", "list each user's clusters or groups")
+
+    evaluate = command("evaluate", "measure errors and ranking on a table of test rows")
+    evaluate.add_argument("file", metavar="FILE")
+    evaluate.add_argument("-k", type=int, default=10)
+    evaluate.add_argument(
+        "--relevant-from", type=float, metavar="RATING", help="default: the median training rating"
+    )
+    reads_a_table(evaluate)
+
+    export = command("export", "write the learned factors, keyed by id", prints=False)
+    export.add_argument("folder", metavar="FOLDER")
+    export.add_argument("--format", choices=["parquet", "npz", "safetensors", "csv"], default="parquet")
+
+    compare = command("compare", "set runs side by side in a table and a plot", runs="+")
+    compare.add_argument("--plot", default="compare.png", metavar="FILE", help="default compare.png")
+    return root

@@ -3,19 +3,25 @@ PYTHON ?= python3
 TORCH ?= torch
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint kernels gpu-check benchmark
 
 demo: .venv/.installed
 	$(BIN)/python train.py
 
 test: .venv/.installed-test
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not compiles"
 
 lint: .venv/.installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+kernels: .venv/.installed-test
+	$(BIN)/pytest -q -n auto --maxprocesses 5 -m compiles
+
+gpu-check: .venv/.installed-test
+	$(BIN)/python -m benchmarks.gpu_check
 
 benchmark: .venv/.installed-peers
 	$(BIN)/python -m benchmarks

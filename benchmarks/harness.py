@@ -72,9 +72,12 @@ def in_fresh_process(job: Callable[..., Result], *arguments: Any) -> Result:
         return pool.submit(job, *arguments).result()
 
 
-def show(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
-    hardware = (
+def hardware() -> str:
+    return (
         torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     )
+
+
+def show(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
     table = pd.DataFrame(rows).to_string(index=False, na_rep="", float_format=lambda value: f"{value:.4g}")
-    print(f"\n{title} ({hardware})\n{table}", flush=True)
+    print(f"\n{title} ({hardware()})\n{table}", flush=True)

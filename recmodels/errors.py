@@ -18,3 +18,10 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> UserError:
     choices = sorted(known)
     hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, choices, n=1))
     return UserError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices) or 'none'}.")
+
+
+def first_line(error: BaseException) -> str:
+    """What another library's error says, short enough to quote. Wrappers are passed over for their cause."""
+    if error.__cause__ is not None:
+        return first_line(error.__cause__)
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

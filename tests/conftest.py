@@ -3,6 +3,7 @@ import logging
 import os
 import signal
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import settings
 from torch.utils._pytree import tree_map_only
 
 from recmodels.cli.main import main
-from recmodels.ops import kernels
+from recmodels.ops import kernels, least_squares, sparse
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -23,6 +24,18 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers fill the cores already.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "compiles: compiles the kernels for a card, which takes a while")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests of the kernels use a GPU if there is one, so `-m cuda` should then choose them."""
+    for item in items if torch.cuda.is_available() else ():
+        if {"with_kernels", "first_use"} & set(item.fixturenames):
+            item.add_marker("cuda")
 
 
 def pytest_runtest_setup(item):
@@ -41,14 +54,27 @@ def with_kernels(monkeypatch):
     pytest.importorskip("triton")
 
     def call(function, *arguments):
-        if torch.cuda.is_available():
-            on_gpu = [copy.deepcopy(part).to("cuda") if hasattr(part, "to") else part for part in arguments]
-            return tree_map_only(torch.Tensor, torch.Tensor.cpu, function(*on_gpu))
-        with monkeypatch.context() as patch:
-            patch.setattr(kernels, "run_on", lambda tensor: True)
-            return function(*arguments)
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        moved = [copy.deepcopy(part).to(device) if hasattr(part, "to") else part for part in arguments]
+        with monkeypatch.context() as patch:  # a kernel that fails must not fall back
+            for module in sparse, least_squares:
+                patch.setattr(module, "suit", lambda tensor: True)
+            patch.setattr(kernels.Kernel, "runs_on", lambda *arguments, **options: True)
+            return tree_map_only(torch.Tensor, torch.Tensor.cpu, function(*moved))
 
     return call
+
+
+@pytest.fixture
+def host_waits():
+    """Gives the number of times so far that the host has waited for the GPU."""
+    if simulator := sys.modules.get("pretend_gpu"):  # a pytest plugin that stands in for a card
+        yield simulator.syncs.total
+        return
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        yield lambda: sum("called a synchronizing" in str(warning.message) for warning in caught)
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.fixture

@@ -1,10 +1,5 @@
 """Small builders that many tests use."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pandas as pd
 import torch
 
@@ -37,30 +32,3 @@ def ragged_matrix(n_rows, n_columns, seed=0):
     return SparseRows.from_pairs(
         rows, columns, torch.randn(len(rows), generator=generator), (n_rows, n_columns)
     )
-
-
-_COMPILE = """
-import importlib, json, sys, triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-
-for path, types, constants, warps in json.loads(sys.argv[1]):
-    module, name = path.split(":")
-    kernel = getattr(importlib.import_module(f"recmodels.ops.kernels.{module}"), name)
-    signature = {arg: types.get(arg, "*fp32") for arg in kernel.arg_names}
-    signature |= dict.fromkeys(constants, "constexpr")
-    source = ASTSource(kernel, signature, constants)
-    assert triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": warps}).asm["cubin"]
-"""
-
-
-def compile_for_sm90(*kernels):
-    """Each is ("module:kernel", types of the arguments that are not *fp32, constants, warps).
-
-    It takes a process of its own, since this one may have imported Triton as an interpreter.
-    """
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run(
-        [sys.executable, "-c", _COMPILE, json.dumps(kernels)], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-3000:]

@@ -245,10 +245,21 @@ def test_cuda_agrees_with_the_cpu(name, tmp_path):
     )
 
     # The two devices draw different random numbers, so trained models agree only in quality.
-    fold = next(folds(recmodels.generate(), Split()))
-    results = [
-        recmodels.evaluate(fit_fold(name, build(name), fold, Loop(), torch.device(device)), fold.test)
-        for device in ("cpu", "cuda:0")
-    ]
-    for metric in {"test/rmse", "test/ndcg@10"} & results[0].keys():
-        assert results[1][metric] == pytest.approx(results[0][metric], abs=0.03)
+    fold, loop = next(folds(recmodels.generate(), Split())), Loop(0, {"max_epochs": 8})
+    expected = recmodels.evaluate(fit_fold(name, build(name), fold, loop, torch.device("cpu")), fold.test)
+    on_gpu = fit_fold(name, build(name), fold, loop, torch.device("cuda:0"))
+    metrics = recmodels.evaluate(on_gpu, fold.test)
+    for metric in {"test/rmse", "test/ndcg@10"} & expected.keys():
+        assert metrics[metric] == pytest.approx(expected[metric], abs=0.03)
+
+    on_gpu.save(tmp_path / "trained")
+    on_gpu.export(tmp_path / "factors")
+    np.testing.assert_allclose(
+        scores(recmodels.load(tmp_path / "trained")), scores(on_gpu), atol=2e-3, rtol=2e-3
+    )
+    assert len(on_gpu.recommend([1, "nobody"], exclude=[3])) == 20
+    assert len(on_gpu.recommend_group([1, 2], strategy="least_misery")) == 10
+    if name != "popular":
+        assert len(on_gpu.similar(3)) == 10
+    if read_preset(name)[0] not in ("dpf", "tucker", "dgd"):
+        assert len(on_gpu.recommend_from_history(FRAME[:5].assign(user="new"), explain=1)) == 10

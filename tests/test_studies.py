@@ -171,7 +171,7 @@ def test_never_replaces_a_study_or_a_run_unless_asked(train):
         ("model.rank=3", "chooses its own models"),
         ("model=ease", "chooses its own models"),
         ("trainer.devices=2", "one device"),
-        ("trainer.accelerator=tpu", "cpu or cuda"),
+        ("trainer.accelerator=tpu", "auto, cpu, cuda"),
         ("resume=true", "no checkpoints"),
         ("evaluation.k=5", "evaluation"),
         ("split=none", "needs test rows"),

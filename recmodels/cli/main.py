@@ -29,7 +29,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _dispatch(arguments: list[str]) -> None:
-    if arguments[:1] != ["train"]:
+    if arguments == ["doctor"]:
+        from recmodels.cli.doctor import examine
+
+        examine()
+    elif arguments[:1] != ["train"]:
         options = parser().parse_args(arguments)
         from recmodels.cli.commands import execute
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from recmodels.errors import require
 from recmodels.ops.distances import Density, Gaps, Metric, densities, nearest_earlier
+from recmodels.ops.precision import full_precision
 
 _CUTOFF_SAMPLE = 1500  # points, which give a million pairs
 
@@ -75,6 +76,7 @@ def density_peaks(
     return graph.cut(clusters)
 
 
+@full_precision()
 def decision_graph(
     points: Tensor,
     *,

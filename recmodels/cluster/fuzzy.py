@@ -13,6 +13,7 @@ from torch.nn.functional import normalize
 
 from recmodels.cluster.centres import Start, centred, squared_distances, squared_lengths, starting_centres
 from recmodels.errors import require
+from recmodels.ops.precision import full_precision
 from recmodels.ops.tiles import tiles
 
 _NEGLIGIBLE = -60.0  # a log weight; anything smaller would only make slow, subnormal numbers
@@ -28,6 +29,7 @@ class FuzzyPartition(NamedTuple):
         return self.memberships.argmax(1)
 
 
+@full_precision()
 def fuzzy_cmeans(
     points: Tensor,
     clusters: int,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from recmodels.cluster.centres import Start, centred, squared_distances, starting_centres
+from recmodels.ops.precision import full_precision
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.tiles import tiles
 
@@ -16,6 +17,7 @@ class Partition(NamedTuple):
     inertia: Tensor  # the sum of squared distances from points to their centres
 
 
+@full_precision()
 def kmeans(
     points: Tensor, clusters: int, *, start: Start | Tensor = "k-means++", iterations: int = 300
 ) -> Partition:

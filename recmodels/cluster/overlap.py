@@ -8,6 +8,7 @@ from torch.nn.functional import normalize
 
 from recmodels.cluster.kmeans import cluster_means, membership_matrix
 from recmodels.errors import require
+from recmodels.ops.precision import full_precision
 from recmodels.ops.tiles import tiles
 
 
@@ -19,6 +20,7 @@ class Overlap:
     linked: Tensor  # for each point: it has a link at all
 
 
+@full_precision()
 def overlap(
     points: Tensor,
     labels: Tensor,

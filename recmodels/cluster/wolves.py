@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from recmodels.cluster.centres import centred
 from recmodels.cluster.fuzzy import objectives, safe_fuzzifier
 from recmodels.errors import require
+from recmodels.ops.precision import full_precision
 from recmodels.ops.state import learned
 
 WOLVES, GENERATIONS, SCOUT_STEPS = 50, 12, 3  # N, k_max and T_max, by default
@@ -22,6 +23,7 @@ _PATIENCE, _PROGRESS = 5, 1e-3  # stalled: that many generations in a row each g
 _JUDGES = 2048  # fitness is measured on at most this many points
 
 
+@full_precision()
 def wolf_pack(
     points: Tensor,
     clusters: int,

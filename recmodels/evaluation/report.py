@@ -13,6 +13,7 @@ from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read
 from recmodels.data.preparation import indexed_as, latest_only
 from recmodels.evaluation.ranking import RANKING_METRICS
+from recmodels.ops.precision import full_precision
 from recmodels.ops.top_k import NONE
 from recmodels.serving.ranking import Ranker
 from recmodels.serving.recommender import Recommender
@@ -30,6 +31,7 @@ class Evaluation(Settings):
     )
 
 
+@full_precision()
 def evaluate(recommender: Recommender, test: Source | Interactions, **settings: Any) -> dict[str, float]:
     """Flat metrics such as `test/rmse` and `test/ndcg@10`. Unknown ids count, with their fallbacks."""
     options, catalogue, scorer = Evaluation.of(settings), recommender.catalogue, recommender.scorer

@@ -1,12 +1,16 @@
 """Choosing a device, and coping with its memory."""
 
 import logging
-from collections.abc import Callable
-from typing import TypeVar
+import re
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
-from recmodels.errors import UserError, require
+from recmodels.errors import UserError, first_line, require
+from recmodels.ops.memory import CPU
 from recmodels.ops.shards import process_count
 from recmodels.ops.tiles import budget, tile_budget
 
@@ -15,25 +19,55 @@ Result = TypeVar("Result")
 
 
 def choose_device(wanted: torch.device | str) -> torch.device:
-    """`auto`, `cpu`, `gpu`, `cuda` or `cuda:N`."""
-    name = {"auto": "cuda" if torch.cuda.is_available() else "cpu", "gpu": "cuda"}.get(
-        str(wanted), str(wanted)
-    )
-    kind, _, number = name.partition(":")
-    require(kind in ("cpu", "cuda"), f"recmodels runs on cpu or cuda, not on {name!r}.")
-    if kind == "cpu":
-        return torch.device("cpu")
+    """`auto`, `cpu`, `gpu`, `cuda` or `cuda:N`. `auto` is the current GPU, if there is one that works."""
+    name = re.fullmatch(r"auto|cpu(?::\d+)?|(?:gpu|cuda)(?::(\d+))?", str(wanted))
+    if name is None:
+        raise UserError(f"recmodels runs on auto, cpu, cuda or cuda:N, not on {str(wanted)!r}.")
+    if name[0].startswith("cpu") or (name[0] == "auto" and not torch.cuda.is_available()):
+        return CPU
     require(
-        torch.cuda.is_available(),
-        "A GPU was asked for, but PyTorch finds none. "
-        "Use the CPU, or check the driver and that torch is a CUDA build.",
+        torch.cuda.is_available(), "A GPU was asked for, but PyTorch finds none. `recmodels doctor` says why."
     )
-    index = int(number) if number else torch.cuda.current_device()
-    require(
-        index < torch.cuda.device_count(),
-        f"GPU {index} was asked for, but there are {torch.cuda.device_count()}.",
-    )
-    return torch.device("cuda", index)
+    index, count = int(name[1] or torch.cuda.current_device()), torch.cuda.device_count()
+    require(index < count, f"GPU {index} was asked for, but there are {count}, counted from 0.")
+    device = torch.device("cuda", index)
+    if fault := device_fault(device):
+        require(name[0] == "auto", f"{fault} Use the CPU, or a build of PyTorch for this card.")
+        log.warning("%s The CPU is used instead.", fault)
+        return CPU
+    return device
+
+
+def device_fault(device: torch.device) -> str | None:
+    """PyTorch also lists the cards that are too old or too new for its build, or that another job holds."""
+    try:
+        torch.ones(1, device=device).add_(1).item()
+    except RuntimeError as error:
+        return f"PyTorch cannot compute on {device} ({first_line(error)})."
+    return None
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether tensor cores take it. Cards before Ampere only emulate it."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def made_current(device: torch.device) -> AbstractContextManager[object]:
+    """Inside the block, a GPU is the current one. Afterwards the caller's is again."""
+    return torch.cuda.device(device.index if device.type == "cuda" else -1)
+
+
+def on_host(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The same values, with tensors on the CPU. One copy brings all, so the host waits once."""
+    remote = {name: value for name, value in values.items() if isinstance(value, Tensor) and value.is_cuda}
+    if not remote:
+        return dict(values)
+    joined = torch.cat([value.detach().flatten().double() for value in remote.values()]).cpu()
+    parts = joined.split([value.numel() for value in remote.values()])
+    return {
+        **values,
+        **{name: part.view(remote[name].shape) for name, part in zip(remote, parts, strict=True)},
+    }
 
 
 def shrinking_tiles(job: Callable[[], Result]) -> Result:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from recmodels.ops import kernels
+from recmodels.ops.kernels import MAX_WIDTH, Kernel, suit
 from recmodels.ops.packing import Packing
-from recmodels.ops.sparse import SparseRows, bag_sums
+from recmodels.ops.sparse import SparseRows, bag_sums, ragged_example
 from recmodels.ops.tiles import budget, tiles
 
 # Inflating the diagonal by more than float32's rounding error keeps a near-singular matrix factorizable.
@@ -24,17 +24,12 @@ def normal_equations(rows: SparseRows, features: Tensor) -> Iterator[tuple[slice
     The sums run over the row's entries, and `x_c` is `features[c]`. The caller may overwrite G and h.
     """
     width = features.shape[1]
-    is_fused = kernels.run_on(features) and width <= kernels.MAX_WIDTH
+    is_fused = width <= MAX_WIDTH and _EQUATIONS.runs_on(features)
     by_products = not is_fused and 2 * features.numel() * width <= budget(rows.device)
     grams = _grams_by_products(features) if by_products else partial(_grams_by_degree, features)
     for tile in tiles(rows.n_rows, 16 * width**2, rows.device):
         part = rows[tile]
-        if is_fused:
-            from recmodels.ops.kernels import gather
-
-            rhs, gram = gather.row_sums(part.offsets, part.columns, part.values, features, with_gram=True)
-        else:
-            rhs, gram = part @ features, grams(part)
+        rhs, gram = _EQUATIONS(part, features, True) if is_fused else (part @ features, grams(part))
         yield tile, gram, rhs
 
 
@@ -53,10 +48,7 @@ def _grams_by_degree(features: Tensor, rows: SparseRows) -> Tensor:
         return grams
     padded = pad(features, (0, 0, 0, 1))
     degrees = rows.degrees()
-    bucket_numbers = (degrees.clamp(min=1).double().log() / math.log(_BUCKET_RATIO)).ceil()
-    lengths = (_BUCKET_RATIO**bucket_numbers).ceil().long().maximum(degrees)
-    for length in lengths.unique().tolist():
-        bucket = (lengths == length).nonzero()[:, 0]
+    for length, bucket in rows.planned("buckets", lambda: _buckets(rows)):
         places = torch.arange(length, device=device, dtype=torch.int32)
         for tile in tiles(len(bucket), 64 * length * width, device):
             chosen = bucket[tile]
@@ -65,6 +57,15 @@ def _grams_by_degree(features: Tensor, rows: SparseRows) -> Tensor:
             gathered = padded.index_select(0, columns.flatten()).view(len(chosen), length, width)
             grams[chosen] = gathered.mT @ gathered
     return grams
+
+
+def _buckets(rows: SparseRows) -> list[tuple[int, Tensor]]:
+    """Each padded length, and the rows that have it."""
+    degrees = rows.host_offsets().diff()
+    numbers = (degrees.clamp(min=1).double().log() / math.log(_BUCKET_RATIO)).ceil()
+    lengths, order = (_BUCKET_RATIO**numbers).ceil().long().maximum(degrees).sort(stable=True)
+    distinct, sizes = lengths.unique_consecutive(return_counts=True)
+    return list(zip(distinct.tolist(), order.to(rows.device).split(sizes.tolist()), strict=True))
 
 
 def solve(precision: Tensor, rhs: Tensor) -> Tensor:
@@ -77,13 +78,32 @@ def solve_and_draw(precision: Tensor, rhs: Tensor, noise: Tensor) -> tuple[Tenso
 
     Overwrites `precision`.
     """
-    if kernels.run_on(rhs) and rhs.shape[1] <= kernels.MAX_WIDTH:
-        from recmodels.ops.kernels import cholesky
+    is_fused = rhs.shape[1] <= MAX_WIDTH and suit(precision) and _SOLVE.runs_on(rhs)
+    return (_SOLVE if is_fused else _solve_and_draw)(precision, rhs, noise, JITTER)
 
-        return cholesky.solve_and_draw(precision, rhs, noise, JITTER)
-    precision.diagonal(dim1=1, dim2=2).mul_(1 + JITTER)
+
+def _solve_and_draw(precision: Tensor, rhs: Tensor, noise: Tensor, jitter: float) -> tuple[Tensor, Tensor]:
+    precision.diagonal(dim1=1, dim2=2).mul_(1 + jitter)
     lower = torch.linalg.cholesky_ex(precision.mT).L  # LAPACK's column order saves a transposing copy
     halfway = torch.linalg.solve_triangular(lower, rhs[..., None], upper=False)[..., 0]
     both = torch.stack([halfway, halfway + noise], dim=1).mT
     mean, draw = torch.linalg.solve_triangular(lower.mT, both, upper=True).unbind(2)
     return mean, draw
+
+
+def _systems_example(n_rows: int, width: int, generator: torch.Generator) -> tuple[object, ...]:
+    root = torch.randn(n_rows // 3, width, width, generator=generator)
+    rhs, noise = torch.randn(2, len(root), width, generator=generator)
+    return root @ root.mT / width + torch.eye(width), rhs, noise, JITTER
+
+
+_EQUATIONS = Kernel(
+    "normal equations",
+    "gather.row_sums",
+    lambda rows, features, _: (
+        bag_sums(rows.columns, rows.offsets, features, rows.values),
+        _grams_by_degree(features, rows),
+    ),
+    lambda *sizes: (*ragged_example(*sizes), True),
+)
+_SOLVE = Kernel("Cholesky solve and draw", "cholesky.solve_and_draw", _solve_and_draw, _systems_example)

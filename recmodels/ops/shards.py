@@ -4,6 +4,7 @@ All processes hold the same data, seed and state. Each computes statistics for i
 and `sum_over_processes` makes them whole, so the copies never drift apart.
 """
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -27,6 +28,14 @@ def sum_over_processes(statistic: Tensor) -> Tensor:
         statistic = statistic.contiguous()
         dist.all_reduce(statistic)
     return statistic
+
+
+def any_process(wishes: list[bool], device: torch.device) -> list[bool]:
+    """For each wish, whether any process has it. All must then act on it."""
+    if process_count() == 1:
+        return wishes
+    votes = torch.stack([torch.full((), float(wish), device=device) for wish in wishes])
+    return sum_over_processes(votes).bool().tolist()
 
 
 def join_shares(share: Tensor, n_rows: int) -> Tensor:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, pad
 
-from recmodels.ops import kernels
+from recmodels.ops.kernels import Kernel, suit
 from recmodels.ops.state import learned
 from recmodels.ops.tiles import tiles
+
+Plan = TypeVar("Plan")
 
 
 class SparseRows(nn.Module):
@@ -26,18 +30,33 @@ class SparseRows(nn.Module):
         columns: Tensor | None = None,
         values: Tensor | None = None,
         n_columns: int = 0,
+        plans: dict[Hashable, Any] | None = None,
     ) -> None:
         super().__init__()
         self.offsets = learned(offsets)  # int32; row r holds entries offsets[r]:offsets[r + 1]
         self.columns = learned(columns)  # int32
         self.values = learned(values)
         self.n_columns = n_columns
+        self.plans = {} if plans is None else plans
+
+    def _apply(self, *arguments: Any, **options: Any) -> SparseRows:
+        self.plans = {}
+        return super()._apply(*arguments, **options)
+
+    def planned(self, key: Hashable, plan: Callable[[], Plan]) -> Plan:
+        """Remember what follows from where the entries are, so that only the first step waits for a GPU."""
+        if key not in self.plans:
+            self.plans[key] = plan()
+        return self.plans[key]
+
+    def host_offsets(self) -> Tensor:
+        return self.planned("host offsets", self.offsets.cpu)
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.n_columns)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.n_columns = int(state)
+        self.n_columns, self.plans = int(state), {}
 
     @classmethod
     def from_pairs(
@@ -74,7 +93,7 @@ class SparseRows(nn.Module):
         return torch.repeat_interleave(self.degrees().long(), output_size=self.n_entries)
 
     def with_values(self, values: Tensor) -> SparseRows:
-        return SparseRows(self.offsets, self.columns, values, self.n_columns)
+        return SparseRows(self.offsets, self.columns, values, self.n_columns, self.plans)
 
     def flags(self) -> SparseRows:
         """The same entries, each set to 1."""
@@ -95,16 +114,19 @@ class SparseRows(nn.Module):
             start, stop, _ = rows.indices(self.n_rows)
             if stop - start == self.n_rows:
                 return self
-            offsets = self.offsets[start : stop + 1]
-            first, last = offsets[[0, -1]].tolist()
-            return SparseRows(
-                offsets - first, self.columns[first:last], self.values[first:last], self.n_columns
-            )
+            own, offsets, plans = self.planned(("rows", start, stop), lambda: self._stretch(start, stop))
+            return SparseRows(offsets, self.columns[own], self.values[own], self.n_columns, plans)
         degrees = self.offsets[rows + 1] - self.offsets[rows]
         offsets = offsets_of(degrees)
         entries = torch.repeat_interleave(self.offsets[rows] - offsets[:-1], degrees)
         entries += torch.arange(len(entries), device=self.device, dtype=entries.dtype)
         return SparseRows(offsets, self.columns[entries], self.values[entries], self.n_columns)
+
+    def _stretch(self, start: int, stop: int) -> tuple[slice, Tensor, dict[Hashable, Any]]:
+        """The entries of consecutive rows, their offsets, and their first plan."""
+        on_host = self.host_offsets()[start : stop + 1]
+        first, last = int(on_host[0]), int(on_host[-1])
+        return slice(first, last), self.offsets[start : stop + 1] - first, {"host offsets": on_host - first}
 
     def dense(self) -> Tensor:
         """Every cell, with gaps as 0. Meant for a tile: `matrix[rows].dense()`."""
@@ -116,11 +138,7 @@ class SparseRows(nn.Module):
         """The product with an (n_columns, width) matrix."""
         if not dense.shape[1]:
             return dense.new_zeros(self.n_rows, 0)
-        if kernels.run_on(dense):
-            from recmodels.ops.kernels import gather
-
-            return gather.row_sums(self.offsets, self.columns, self.values, dense, with_gram=False)[0]
-        return bag_sums(self.columns, self.offsets, dense, self.values)
+        return _PRODUCT(self, dense)[0] if _PRODUCT.runs_on(dense) else _product(self, dense)
 
     def row_sums(self, entries: Tensor | None = None) -> Tensor:
         """Sum a value per entry, by default the stored one, over each row."""
@@ -129,7 +147,7 @@ class SparseRows(nn.Module):
 
     def sampled_product(self, left: Tensor, right: Tensor) -> Tensor:
         """`left @ right.T` at the stored entries only. No gradient flows through it."""
-        if kernels.run_on(left) or not (self.n_entries and left.shape[1]):
+        if not (self.n_entries and left.shape[1]) or _PAIR_DOTS.runs_on(left):
             return pair_dots(left, self.entry_rows(), right, self.columns)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # PyTorch announces that its sparse tensors are in beta
@@ -153,12 +171,17 @@ def bag_sums(indices: Tensor, offsets: Tensor, table: Tensor, weights: Tensor | 
     )
 
 
+def _product(matrix: SparseRows, dense: Tensor) -> Tensor:
+    return bag_sums(matrix.columns, matrix.offsets, dense, matrix.values)
+
+
 def pair_dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor) -> Tensor:
     """`left[left_rows[n]] . right[right_rows[n]]` for each n."""
-    if kernels.run_on(left):
-        from recmodels.ops.kernels import gather
+    is_fused = suit(right) and _PAIR_DOTS.runs_on(left)
+    return (_PAIR_DOTS if is_fused else _pair_dots)(left, left_rows, right, right_rows)
 
-        return gather.pair_dots(left, left_rows, right, right_rows)
+
+def _pair_dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor) -> Tensor:
     return torch.cat(
         [
             torch.linalg.vecdot(
@@ -167,3 +190,23 @@ def pair_dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor
             for tile in tiles(len(left_rows), 48 * left.shape[1], left.device)
         ]
     )
+
+
+def ragged_example(n_rows: int, width: int, generator: torch.Generator) -> tuple[SparseRows, Tensor]:
+    """A matrix and a table for its columns. The first row is empty, and a kernel must cut the last."""
+    degrees, n_columns = torch.randint(60, (n_rows,), generator=generator), max(1100, n_rows // 4)
+    degrees[0], degrees[-1] = 0, 1100
+    count = int(degrees.sum())
+    columns = torch.randint(n_columns, (count,), generator=generator, dtype=torch.int32)
+    matrix = SparseRows(offsets_of(degrees), columns, torch.randn(count, generator=generator), n_columns)
+    return matrix, torch.randn(n_columns, width, generator=generator)
+
+
+def _pair_dots_example(n_rows: int, width: int, generator: torch.Generator) -> tuple[Tensor, ...]:
+    left, right = torch.randn(2, n_rows, width, generator=generator)
+    left_rows, right_rows = torch.randint(n_rows, (2, 50 * n_rows), generator=generator)
+    return left, left_rows, right, right_rows
+
+
+_PRODUCT = Kernel("sparse product", "gather.row_sums", _product, ragged_example)
+_PAIR_DOTS = Kernel("dot products of pairs", "gather.pair_dots", _pair_dots, _pair_dots_example)

@@ -17,6 +17,8 @@ from recmodels.data.io.reading import Source, read_pairs
 from recmodels.data.preparation import Catalogue
 from recmodels.errors import UserError, require
 from recmodels.models.base import Model, Table
+from recmodels.ops.devices import choose_device
+from recmodels.ops.precision import full_precision
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.top_k import NONE, top_k
 from recmodels.serving import exporting, saving
@@ -40,7 +42,8 @@ class Recommender:
 
     def __init__(self, name: str, scorer: Scorer, catalogue: Catalogue) -> None:
         self.name, self.scorer, self.catalogue = name, scorer, catalogue
-        self.to(scorer.device)
+        for matrix in catalogue.seen, catalogue.held_out:
+            matrix.to(scorer.device)
 
     def __repr__(self) -> str:
         users, items = self.catalogue.users, self.catalogue.items
@@ -51,10 +54,12 @@ class Recommender:
         return self.scorer.model
 
     def to(self, device: torch.device | str) -> Self:
+        device = choose_device(device)
         for module in self.scorer, self.catalogue.seen, self.catalogue.held_out:
             module.to(device)
         return self
 
+    @full_precision()
     def predict(self, pairs: Source, **reader_options: Any) -> pd.DataFrame:
         """`user, item, score, source` for each row of `pairs`, and `std` where the model has one."""
         table, catalogue, device = read_pairs(pairs, **reader_options), self.catalogue, self.scorer.device
@@ -81,6 +86,7 @@ class Recommender:
             else result
         )
 
+    @full_precision()
     def recommend(
         self,
         users: Iterable[Any] | str | int | None = None,
@@ -113,6 +119,7 @@ class Recommender:
             )
         return frame
 
+    @full_precision()
     def recommend_from_history(
         self,
         history: Source | Interactions,
@@ -142,6 +149,7 @@ class Recommender:
             frame.assign(**self._reasons(ranker, histories, modelled, lists, explain)) if explain else frame
         )
 
+    @full_precision()
     def recommend_group(
         self,
         members: Iterable[Any] | None = None,
@@ -172,6 +180,7 @@ class Recommender:
             )
         return self._frame(ranker.for_groups(torch.zeros_like(users), users, strategy), rank_by)
 
+    @full_precision()
     def similar(self, item: Any, k: int = 10) -> pd.DataFrame:
         """`item, score, rank` for the items most like `item`."""
         require(k >= 1, f"k must be at least 1, not {k}.")
@@ -188,6 +197,7 @@ class Recommender:
         """`group, user, ...`: every membership in the clusters or groups that the model found."""
         return table_frame(self._memberships(), self.catalogue)
 
+    @full_precision()
     def factors(self) -> dict[str, pd.DataFrame]:
         """The tables that `export` writes, by name."""
         return {
@@ -195,6 +205,7 @@ class Recommender:
             for name, table in exporting.tables(self.scorer, self.catalogue).items()
         }
 
+    @full_precision()
     def export(self, folder: Path | str, format: exporting.Format = "parquet") -> None:
         exporting.export(self.name, self.scorer, self.catalogue, Path(folder), format)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from recmodels.data.io.writing import printable
+from recmodels.ops.devices import on_host
 from recmodels.serving.recommender import Recommender
 from recmodels.training.charts import draw
 from recmodels.training.hparams import hparams_summaries
@@ -40,15 +41,13 @@ class Board(Callback):
             self.writer.add_scalar(name, value, offset + epoch if name.startswith("val/") else epoch)
         self.writer.add_scalar(f"ratings_per_second/{module.stage.name}", module.n_rows / seconds, epoch)
         if epoch % max(1, module.stage.epochs // HISTOGRAMS_PER_STAGE) == 0:
-            for name, tensor in module.model.state_dict().items():
-                if tensor.ndim > 1:
-                    self._histogram(f"{module.stage.name}/{name}", tensor, epoch)
+            matrices = {name: tensor for name, tensor in module.model.state_dict().items() if tensor.ndim > 1}
+            self._histograms(f"{module.stage.name}/", matrices, epoch)
 
     def show_model(self, recommender: Recommender) -> None:
         model, catalogue = recommender.model, recommender.catalogue
         for table_name, table in model.tables(catalogue.scale).items():
-            for name, column in table.items():
-                self._histogram(f"final/{table_name}.{name}", column, 0)
+            self._histograms(f"final/{table_name}.", table, 0)
         for name, chart in model.charts().items():
             self.writer.add_figure(name, draw(name, chart), 0, close=False)
         vectors = model.item_vectors()
@@ -74,9 +73,12 @@ class Board(Callback):
     def close(self) -> None:
         self.writer.close()
 
-    def _histogram(self, tag: str, tensor: Tensor, step: int) -> None:
-        if tensor.is_floating_point():
-            values = tensor.flatten()[:: tensor.numel() // HISTOGRAM_VALUES + 1]
-            values = values[torch.isfinite(values)]
-            if len(values):
-                self.writer.add_histogram(tag, values, step, bins=48)
+    def _histograms(self, prefix: str, tensors: Mapping[str, Tensor], step: int) -> None:
+        samples = {
+            name: tensor.flatten()[:: tensor.numel() // HISTOGRAM_VALUES + 1]
+            for name, tensor in tensors.items()
+            if tensor.is_floating_point()
+        }
+        for name, sample in on_host(samples).items():
+            if len(values := sample[torch.isfinite(sample)]):
+                self.writer.add_histogram(prefix + name, values, step, bins=48)

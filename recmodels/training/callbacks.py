@@ -19,11 +19,10 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class EpochEnd(Callback):
-    """Closes each epoch. It comes first among the callbacks, since Lightning calls them before the module."""
+    """Closes each epoch. It comes before the callbacks that read its metrics; the module would come after."""
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        module.close_epoch()
-        trainer.should_stop |= module.stopped_early
+        trainer.should_stop = module.close_epoch(trainer.should_stop)
 
 
 class Interruption(Callback):
@@ -46,8 +45,7 @@ class Interruption(Callback):
         self.requested = True
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        if module.agreed(self.requested):
-            self.requested = trainer.should_stop = True
+        module.interrupted = self.requested
 
     def release(self) -> None:
         for kind, handler in self._earlier.items():

@@ -15,6 +15,7 @@ from recmodels.models.bias import Bias
 from recmodels.models.popular import Popular
 from recmodels.models.presets import build
 from recmodels.ops.devices import choose_device, shrinking_tiles
+from recmodels.ops.precision import full_precision
 from recmodels.serving.recommender import Recommender
 from recmodels.serving.scorer import Scorer
 from recmodels.training.loop import Loop, check_needs
@@ -25,6 +26,7 @@ Exposure = Literal["auto", "ease", "ials", "popular", "none"]
 EASE_ITEM_LIMIT = 30_000  # past this, the items that EASE can use as sources are too small a part
 
 
+@full_precision()
 def fit(
     name: str,
     data: Source | Interactions,

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,14 @@ from typing import Any
 import torch
 from lightning import Callback, Trainer
 from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.pytorch.callbacks import Timer
 
 from recmodels.data.indexed import Rows, TrainingData
 from recmodels.errors import UserError, require, unknown_name
 from recmodels.models.base import Model, Need
+from recmodels.ops.devices import made_current
+from recmodels.ops.precision import deterministic, full_precision
+from recmodels.ops.shards import process_count
 from recmodels.training.callbacks import Checkpoint, EpochEnd, Interruption, Progress
 from recmodels.training.stage_module import StageModule, reseed
 
@@ -72,7 +76,14 @@ class Loop:
         device = data.device
         model.to(device)
         devices = [device.index] if device.type == "cuda" else []
-        with torch.random.fork_rng(devices), torch.no_grad(), quiet_lightning():
+        with (
+            made_current(device),
+            full_precision(),
+            deterministic() if self.trainer.get("deterministic") else nullcontext(),
+            torch.random.fork_rng(devices),
+            torch.no_grad(),
+            quiet_lightning(),
+        ):
             reseed(device, self.seed, role)
             for number, stage in enumerate(model.stages(data)):
                 key = f"{role} {stage.name}".strip()
@@ -85,7 +96,7 @@ class Loop:
         self, module: StageModule, place: tuple[str, int], device: torch.device, validation: Rows | None
     ) -> None:
         stage, interruption = module.stage, Interruption()
-        callbacks = [EpochEnd(), *self.callbacks, interruption, *([Progress()] if self.progress else [])]
+        callbacks = [interruption, EpochEnd(), *self.callbacks, *([Progress()] if self.progress else [])]
         if self.checkpoints:
             path = self.checkpoints / "{}-{}.ckpt".format(*place)
             if path.exists():
@@ -94,6 +105,10 @@ class Loop:
                 callbacks.append(Checkpoint(path, self.checkpoint_seconds))
 
         options = dict(self.trainer)
+        options.pop("deterministic", None)
+        if duration := options.pop("max_time", None):
+            # Asked between epochs and before `EpochEnd`, so that all processes stop together.
+            callbacks.insert(0, Timer(duration, interval="epoch", verbose=False))
         cap = options.pop("max_epochs", None)
         epochs_left = (stage.epochs if cap in (None, -1) else min(stage.epochs, cap)) - module.epochs_done
         if epochs_left > 0 and not module.stopped_early:
@@ -119,7 +134,7 @@ class Loop:
                 raise KeyboardInterrupt from None
             finally:
                 interruption.release()
-        if interruption.requested:
+        if module.interrupted or (interruption.requested and process_count() == 1):
             raise KeyboardInterrupt
         stage.publish()
         if any(tensor.isnan().any() for tensor in module.model.state_dict().values()):

@@ -6,6 +6,11 @@ from typing import Any
 
 import torch
 from lightning import Fabric
+from lightning.fabric.plugins.environments import (
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from recmodels.errors import UserError, require
@@ -29,18 +34,26 @@ def plan_devices(trainer: Mapping[str, Any], shards_users: bool) -> Callable[[],
 
     With several devices, that call also starts a process for each, running the same command line.
     """
-    kind, devices, nodes = (
-        choose_device(trainer["accelerator"]).type,
-        trainer["devices"],
-        trainer["num_nodes"],
-    )
+    device, devices, nodes = choose_device(trainer["accelerator"]), trainer["devices"], trainer["num_nodes"]
+    if ":" in str(trainer["accelerator"]):
+        require(
+            devices == 1,
+            f"trainer.accelerator={trainer['accelerator']} names one device. "
+            "For several, set trainer.accelerator=cuda and list them, as in trainer.devices='[1,2]'.",
+        )
+    if devices == nodes == 1:
+        return lambda: device
     try:
         with quiet_lightning():
-            fabric = Fabric(accelerator=kind, devices=devices, num_nodes=nodes, strategy="ddp")
+            options: dict[str, Any] = {"accelerator": device.type, "devices": devices, "strategy": "ddp"}
+            chosen = Fabric(**options, plugins=[LightningEnvironment()]).strategy.parallel_devices  # type: ignore[attr-defined]
+            is_alone = len(chosen) * nodes == 1
+            plugins = [LightningEnvironment()] if is_alone else _environment(len(chosen), nodes)
+            fabric = Fabric(**options, num_nodes=nodes, plugins=plugins)
+    except UserError:
+        raise
     except (MisconfigurationException, TypeError, ValueError) as error:
-        raise UserError(f"trainer.devices={devices} does not work on {kind}: {error}") from error
-    chosen = fabric.strategy.parallel_devices  # type: ignore[attr-defined]
-    is_alone = len(chosen) * nodes == 1
+        raise UserError(f"trainer.devices={devices} does not work on {device.type}: {error}") from error
     require(
         is_alone or shards_users,
         "This model trains on one device: set trainer.devices=1. "
@@ -55,3 +68,19 @@ def plan_devices(trainer: Mapping[str, Any], shards_users: bool) -> Callable[[],
         return fabric.device
 
     return start
+
+
+def _environment(devices: int, nodes: int) -> list[Any]:
+    """Who starts the processes. Lightning finds that out, but under SLURM it trusts any count of tasks."""
+    if not SLURMEnvironment.detect() or TorchElasticEnvironment.detect():
+        return []
+    tasks = int(os.environ["SLURM_NTASKS"])
+    if tasks == nodes == 1:
+        return [LightningEnvironment()]
+    require(
+        tasks == devices * nodes,
+        f"SLURM runs {tasks} tasks, but this run has {devices * nodes} devices. "
+        f"Start it with srun --nodes={nodes} --ntasks-per-node={devices}.",
+    )
+    os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(devices))  # Lightning refuses --ntasks without it
+    return []

@@ -13,7 +13,8 @@ from torch import Tensor
 from recmodels.data.indexed import Rows, Scale
 from recmodels.errors import UserError
 from recmodels.models.base import Model, Stage
-from recmodels.ops.shards import sum_over_processes
+from recmodels.ops.devices import on_host
+from recmodels.ops.shards import any_process
 from recmodels.ops.state import restore
 
 
@@ -38,7 +39,7 @@ class StageModule(LightningModule):
         self.automatic_optimization = False
         self.scale, self.n_rows, self.key, self.seed = scale, n_rows, key, seed
         self.epochs_done = 0
-        self.stopped_early = False
+        self.stopped_early = self.interrupted = False
         self.metrics: dict[str, float] = {}  # of the latest epoch
         self._steps: dict[str, list[Tensor | float]] = defaultdict(list)
         self._best: dict[str, Any] | None = None
@@ -54,7 +55,7 @@ class StageModule(LightningModule):
     def training_step(self, batch: int) -> None:
         with torch.no_grad():
             for name, value in self.stage.step(self.epochs_done, batch).items():
-                self._steps[name].append(value)
+                self._steps[f"{self.stage.name}/{name}"].append(value)
         self.optimizers().step()  # type: ignore[union-attr]  # a no-op that advances Lightning's step count
 
     def validation_step(self, rows: Rows) -> None:
@@ -62,28 +63,25 @@ class StageModule(LightningModule):
         self.stage.publish()
         predicted = self.scale.unstandardize(self.model.score_pairs(rows.users, rows.items, rows.times))
         errors = predicted.clamp(self.scale.low, self.scale.high) - self.scale.unstandardize(rows.ratings)
-        self.metrics |= {
-            "val/rmse": float(errors.square().mean().sqrt()),
-            "val/mae": float(errors.abs().mean()),
-        }
+        self._steps["val/rmse"].append(errors.square().mean().sqrt())
+        self._steps["val/mae"].append(errors.abs().mean())
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch  # the data is on the device already
 
-    def close_epoch(self) -> None:
-        """Gather the epoch's metrics, and decide whether it was the last."""
-        stage = self.stage
+    def close_epoch(self, should_stop: bool) -> bool:
+        """Gather the epoch's metrics, and say whether it was the last. All processes say the same."""
         self.epochs_done += 1
-        self.metrics |= {
-            f"{stage.name}/{name}": float(sum(steps) / len(steps)) for name, steps in self._steps.items()
-        }
+        means = {name: sum(steps) / len(steps) for name, steps in self._steps.items()}
+        metrics = on_host(dict(sorted(means.items(), key=lambda pair: not pair[0].startswith("val/"))))
+        self.metrics = {name: float(value) for name, value in metrics.items()}
         if not all(map(math.isfinite, self.metrics.values())):
             raise self.divergence()
-        self.stopped_early = self.agreed(self._out_of_patience() or stage.converged())
-
-    def agreed(self, wanted: bool) -> bool:
-        """Whether any process wants something that all must then do."""
-        return bool(sum_over_processes(torch.tensor(float(wanted), device=self.device)))
+        is_done = self._out_of_patience() or self.stage.converged()
+        self.stopped_early, self.interrupted, should_stop = any_process(
+            [is_done, self.interrupted, should_stop], self.device
+        )
+        return self.stopped_early or self.interrupted or should_stop
 
     def divergence(self) -> UserError:
         stage = self.stage

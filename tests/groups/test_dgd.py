@@ -18,7 +18,7 @@ def separation(model):
 
 @pytest.fixture(scope="module")
 def rated():
-    return recmodels.fit("dgd", drifting_ratings()[800:], exposure="none")
+    return recmodels.fit("dgd", drifting_ratings()[800:], exposure="none", device="cpu")
 
 
 @pytest.mark.parametrize("generate", [opposite_drifts, rising_and_falling])

@@ -23,7 +23,9 @@ def trained(request):
     data = drifting_ratings(30, 40, 800)
     if request.param == "clicks":
         data = data.drop(columns="rating")
-    model = recmodels.fit("tucker" if "rating" in data else "dpf", data[200:], rank=3, exposure="none")
+    model = recmodels.fit(
+        "tucker" if "rating" in data else "dpf", data[200:], rank=3, exposure="none", device="cpu"
+    )
     return model, recmodels.read(data[:200])
 
 
@@ -75,7 +77,7 @@ def test_groupings_are_compared_on_the_same_users(trained):
 
 
 def test_lgm_and_orm_find_planted_blocks_and_random_groups_do_not():
-    model = recmodels.fit("ials", shared_users(n_shared=0)[0], rank=4)
+    model = recmodels.fit("ials", shared_users(n_shared=0)[0], rank=4, device="cpu")
     truth = model.catalogue.users.take(torch.arange(150)) % 3
     assert adjusted_rand_score(truth, lgm(model.model, 3).groups) == 1
     assert adjusted_rand_score(truth, orm(model.catalogue.seen, 3).groups) == 1

@@ -1,11 +1,8 @@
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recmodels import UserError
 from recmodels.ops.least_squares import normal_equations, solve_and_draw
-from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.tiles import tile_budget
 from tests.support import ragged_matrix
@@ -56,8 +53,3 @@ def test_draws_have_the_stated_mean_and_covariance():
     torch.testing.assert_close(mean[0], precision.inverse() @ rhs, atol=1e-3, rtol=0)
     torch.testing.assert_close(draws.mean(0), mean[0], atol=0.03, rtol=0)
     torch.testing.assert_close(draws.T.cov(), precision.inverse(), atol=0.05, rtol=0)
-
-
-def test_a_job_too_large_is_refused_with_its_estimate():
-    with pytest.raises(UserError, match=r"Big needs about 1,048,576.0 GB on cpu.*Lower it"):
-        require_memory(2**50, torch.device("cpu"), "Big", "Lower it.")

@@ -69,6 +69,44 @@ def test_two_processes_match_one(command, model):
     assert two[key] == pytest.approx(one[key], abs=0.003)
 
 
+SLOW_CLOCK = """
+import os, sys
+from lightning.pytorch.callbacks import Timer
+from recmodels.cli.main import main
+if os.environ.get("LOCAL_RANK") == "1":
+    Timer.time_elapsed = lambda *arguments: 0
+main(["train", *sys.argv[1:]])
+"""
+
+
+def test_a_time_limit_stops_all_processes_together(tmp_path):
+    (tmp_path / "skewed.py").write_text(SLOW_CLOCK)
+    settings = ["model.epochs=100000", "trainer.max_time=00:00:00:01", "trainer.devices=2", "output_dir=run"]
+    run(sys.executable, "skewed.py", "trainer.accelerator=cpu", *settings, cwd=tmp_path)
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["test/rmse"] < 1
+
+
+def test_one_slurm_task_starts_a_process_for_each_device(tmp_path):
+    slurm = {"SLURM_NTASKS": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_JOB_NAME": "job"}
+    (tmp_path / "counted.py").write_text(
+        SLOW_CLOCK + "import torch\nprint('processes:', torch.distributed.get_world_size())"
+    )
+    settings = ["trainer.accelerator=cpu", "trainer.devices=2", "trainer.max_epochs=1"]
+    assert (
+        "processes: 2"
+        in run(sys.executable, "counted.py", *settings, cwd=tmp_path, env=os.environ | slurm).stdout
+    )
+
+
+def test_several_slurm_tasks_suit_one_device_or_as_many(command, monkeypatch):
+    for name, value in {"SLURM_NTASKS": "4", "SLURM_PROCID": "2", "SLURM_JOB_NAME": "job"}.items():
+        monkeypatch.setenv(name, value)
+    command("train", "model=bias", "output_dir=run")
+    assert recmodels.load("run").name == "bias"
+    with pytest.raises(SystemExit, match=r"SLURM runs 4 tasks.*--ntasks-per-node=2"):
+        command("train", "trainer.accelerator=cpu", "trainer.devices=2")
+
+
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from recmodels.ops.devices import has_bfloat16
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.tiles import tiles
 
@@ -52,7 +53,7 @@ class Cells(ABC):
 
 def training_cells(matrix: SparseRows) -> Cells:
     """Whichever form suits the density and the device."""
-    if matrix.device.type == "cuda" and matrix.n_entries > _DENSE_FROM * matrix.n_rows * matrix.n_columns:
+    if has_bfloat16(matrix.device) and matrix.n_entries > _DENSE_FROM * matrix.n_rows * matrix.n_columns:
         # bfloat16 puts the products on tensor cores, and its rounding is far below the chain's own noise.
         return DenseCells(matrix, torch.bfloat16)
     return SparseCells(matrix)
@@ -129,7 +130,7 @@ class DenseCells(Cells):
         self._tiles: list[tuple[slice, slice, Tensor]] = []  # cases, entries, the entries' flat places
         for cases in tiles(matrix.n_rows, 4 * self.width, matrix.device):
             part = matrix[cases]
-            first = int(matrix.offsets[cases.start])
+            first = int(matrix.host_offsets()[cases.start])
             places = part.entry_rows() * self.width + part.columns
             self._tiles.append((cases, slice(first, first + part.n_entries), places))
 

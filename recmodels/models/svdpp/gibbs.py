@@ -10,6 +10,7 @@ from recmodels.data.indexed import TrainingData
 from recmodels.models.base import Metrics, Stage
 from recmodels.models.svdpp.factors import Factors, implicit_weights, rated_or_browsed, residual_targets
 from recmodels.ops.least_squares import normal_equations, solve_and_draw
+from recmodels.ops.rotation import nearest_rotation
 from recmodels.ops.shards import join_shares, own_share, sum_over_processes
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import learned
@@ -23,7 +24,7 @@ FIRST_PRECISION, FIRST_IMPLICIT_PRECISION, FIRST_NOISE_PRECISION = 25.0, 10.0, 2
 
 def draw_precision(count: Tensor | float, squares: Tensor) -> Tensor:
     """The precision of `count` zero-mean values whose squares sum to `squares`. Priors add to both."""
-    return Gamma(count / 2, squares / 2, validate_args=False).sample()
+    return Gamma((torch.zeros_like(squares) + count) / 2, squares / 2, validate_args=False).sample()
 
 
 def draw_regressions(
@@ -56,8 +57,7 @@ def best_turn(agreement: Tensor) -> Tensor:
     Turning both sides alike changes no prediction, so the chain wanders in that way. Averaged as they come,
     its draws would partly cancel, and more sweeps would give a worse model.
     """
-    left, _, right = torch.linalg.svd(agreement[1:, 1:].cpu().double().nan_to_num(0, 0, 0))
-    return torch.block_diag(torch.ones(1, 1), (left @ right).float()).to(agreement.device)
+    return torch.block_diag(agreement.new_ones(1, 1), nearest_rotation(agreement[1:, 1:]))
 
 
 class Side(nn.Module):

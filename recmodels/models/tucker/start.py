@@ -45,7 +45,7 @@ def start(factors: TuckerFactors, cells: Cells, ranks: Triple, from_hosvd: bool)
 
 def _damped_means(owners: Tensor, values: Tensor, count: int) -> Tensor:
     # In float64, so that the order in which a GPU adds does not show, and all processes start alike.
-    sums = torch.bincount(owners, values.double(), minlength=count)
+    sums = values.new_zeros(count, dtype=torch.float64).index_add_(0, owners, values.double())
     return sums.float() / (torch.bincount(owners, minlength=count) + _DAMPING)
 
 

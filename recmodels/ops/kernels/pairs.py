@@ -7,104 +7,112 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import pad
 
-BLOCK = 64
+from recmodels.ops.distances import Gaps
+from recmodels.ops.kernels import OPTIONS
 
-
-@triton.jit
-def _load_rows(
-    matrix: tl.tensor, rows: tl.tensor, n: tl.tensor, width: tl.tensor, LANES: tl.constexpr
-) -> tl.tensor:
-    lanes = tl.arange(0, LANES)
-    inside = (rows < n)[:, None] & (lanes < width)[None, :]
-    return tl.load(matrix + rows.to(tl.int64)[:, None] * width + lanes[None, :], inside, 0.0)
+# Rows, columns and coordinates at a time. More would not fit in the registers.
+BLOCK, COLUMNS, LANES = 64, 32, 16
 
 
 @triton.jit
+def _block(
+    left: tl.tensor, right: tl.tensor, top: tl.tensor, first: tl.tensor, trips: tl.tensor,
+    BLOCK: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    width, lanes = trips * LANES, tl.arange(0, LANES)[None, :]
+    left += (top + tl.arange(0, BLOCK)).to(tl.int64)[:, None] * width + lanes
+    right += (first + tl.arange(0, COLUMNS)).to(tl.int64)[:, None] * width + lanes
+    gaps = tl.zeros((BLOCK, COLUMNS), tl.float32)
+    trip = 0
+    while trip < trips:
+        own, others = tl.load(left + trip * LANES), tl.load(right + trip * LANES)
+        # Plain TF32 keeps three digits, and a short distance is the difference of two long ones.
+        gaps = tl.dot(own, tl.trans(others), gaps, input_precision="tf32x3")
+        trip += 1
+    return gaps
+
+
+@triton.jit(do_not_specialize=["n", "trips"])
 def densities_kernel(
     left: tl.tensor,
     right: tl.tensor,
     sums: tl.tensor,
     n: tl.tensor,
-    width: tl.tensor,
+    trips: tl.tensor,
     limit: tl.tensor,
     SQUARE: tl.constexpr,
     GAUSSIAN: tl.constexpr,
     BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    own = _load_rows(left, rows, n, width, LANES)
-    terms = tl.zeros((BLOCK, BLOCK), tl.float32)
+    top = tl.program_id(0) * BLOCK
+    rows = top + tl.arange(0, BLOCK)
+    terms = tl.zeros((BLOCK, COLUMNS), tl.float32)
     first = 0
     while first < n:
-        columns = first + tl.arange(0, BLOCK)
-        # Plain TF32 keeps three digits, and a short distance is the difference of two long ones.
-        gaps = tl.dot(own, tl.trans(_load_rows(right, columns, n, width, LANES)), input_precision="tf32x3")
+        columns = first + tl.arange(0, COLUMNS)
+        gaps = _block(left, right, top, first, trips, BLOCK, COLUMNS, LANES)
         squares = gaps * gaps if SQUARE else tl.maximum(gaps, 0.0)
         counted = (squares < limit * limit) & (columns < n)[None, :] & (rows[:, None] != columns[None, :])
         terms += tl.where(counted, tl.exp(-squares) if GAUSSIAN else 1.0, 0.0)
-        first += BLOCK
+        first += COLUMNS
     tl.store(sums + rows, tl.sum(terms, axis=1), rows < n)
 
 
-def densities(left: Tensor, right: Tensor, power: int, limit: float, gaussian: bool) -> Tensor:
-    """With d ** power = left @ right.T: the sum of exp(-d^2), or of 1, over other points with d < limit."""
-    sums = left.new_empty(len(left))
+def densities(gaps: Gaps, limit: float, power: int = 2, gaussian: bool = True) -> Tensor:
+    sums, left, right = gaps.left.new_empty(len(gaps)), _in_blocks(gaps.left), _in_blocks(gaps.right)
     with torch.cuda.device_of(left):
-        densities_kernel[(triton.cdiv(len(left), BLOCK),)](
-            left.contiguous(), right.contiguous(), sums, *left.shape, limit,
-            SQUARE=power == 1, GAUSSIAN=gaussian, BLOCK=BLOCK, LANES=_lanes(left),
+        densities_kernel[(len(left) // BLOCK,)](
+            left, right, sums, len(gaps), left.shape[1] // LANES, limit,
+            SQUARE=power == 1, GAUSSIAN=gaussian, BLOCK=BLOCK, COLUMNS=COLUMNS, LANES=LANES, **OPTIONS,
         )  # fmt: skip
     return sums
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["n", "trips"])
 def nearest_earlier_kernel(
     left: tl.tensor,
     right: tl.tensor,
     least: tl.tensor,
     nearest: tl.tensor,
     n: tl.tensor,
-    width: tl.tensor,
+    trips: tl.tensor,
     BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     # The last rows have the most work, so they go first.
     top = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK
     rows = top + tl.arange(0, BLOCK)
-    own = _load_rows(left, rows, n, width, LANES)
-    best = tl.full((BLOCK, BLOCK), float("inf"), tl.float32)
-    best_columns = tl.zeros((BLOCK, BLOCK), tl.int32)
+    best = tl.full((BLOCK, COLUMNS), float("inf"), tl.float32)
+    best_columns = tl.zeros((BLOCK, COLUMNS), tl.int32)
     first = 0
-    while first <= top:
-        columns = first + tl.arange(0, BLOCK)
-        gaps = tl.dot(own, tl.trans(_load_rows(right, columns, n, width, LANES)), input_precision="tf32x3")
+    while first < top + BLOCK:
+        columns = first + tl.arange(0, COLUMNS)
+        gaps = _block(left, right, top, first, trips, BLOCK, COLUMNS, LANES)
         better = (gaps < best) & (columns[None, :] < rows[:, None])
         best = tl.where(better, gaps, best)
         best_columns = tl.where(better, columns[None, :], best_columns)
-        first += BLOCK
+        first += COLUMNS
     lowest = tl.min(best, axis=1)
     tl.store(least + rows, lowest, rows < n)
     tl.store(nearest + rows, tl.min(tl.where(best == lowest[:, None], best_columns, n), axis=1), rows < n)
 
 
-def nearest_earlier(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's least entry of `left @ right.T` below the diagonal, and the first column that has it."""
-    least = left.new_empty(len(left))
+def nearest_earlier(gaps: Gaps) -> tuple[Tensor, Tensor]:
+    least, left, right = gaps.left.new_empty(len(gaps)), _in_blocks(gaps.left), _in_blocks(gaps.right)
     nearest = torch.empty_like(least, dtype=torch.int32)
     with torch.cuda.device_of(left):
-        nearest_earlier_kernel[(triton.cdiv(len(left), BLOCK),)](
-            left.contiguous(),
-            right.contiguous(),
-            least,
-            nearest,
-            *left.shape,
-            BLOCK=BLOCK,
-            LANES=_lanes(left),
-        )
+        nearest_earlier_kernel[(len(left) // BLOCK,)](
+            left, right, least, nearest, len(gaps), left.shape[1] // LANES,
+            BLOCK=BLOCK, COLUMNS=COLUMNS, LANES=LANES, **OPTIONS,
+        )  # fmt: skip
     return least, nearest.long()
 
 
-def _lanes(left: Tensor) -> int:
-    return max(16, triton.next_power_of_2(left.shape[1]))
+def _in_blocks(points: Tensor) -> Tensor:
+    """Padded with zeros, so that every load is whole and aligned."""
+    return pad(points, (0, -points.shape[1] % LANES, 0, -len(points) % BLOCK)).contiguous()

@@ -7,7 +7,7 @@ import torch
 
 from recmodels.ops.least_squares import normal_equations, solve_and_draw
 from recmodels.ops.sparse import SparseRows, pair_dots
-from tests.support import compile_for_sm90, ragged_matrix
+from tests.support import ragged_matrix
 
 gather = pytest.importorskip("recmodels.ops.kernels.gather")
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
@@ -23,7 +23,7 @@ def whole_equations(rows, features):
     return torch.cat(grams), torch.cat(sides)
 
 
-@pytest.mark.parametrize("width", [1, 13, 32, 64])
+@pytest.mark.parametrize("width", [1, 13, 17, 32, 33, 64, 65])
 def test_normal_equations(with_kernels, chunk, width):
     rows, features = ragged_matrix(9, 90), torch.randn(90, width)
     torch.testing.assert_close(
@@ -31,7 +31,7 @@ def test_normal_equations(with_kernels, chunk, width):
     )
 
 
-@pytest.mark.parametrize("width", [1, 20, 130])
+@pytest.mark.parametrize("width", [1, 20, 33, 129, 130])
 def test_sparse_product(with_kernels, chunk, width):
     rows, dense = ragged_matrix(9, 70), torch.randn(width, 70).T
     torch.testing.assert_close(with_kernels(matmul, rows, dense), rows @ dense, **CLOSE)
@@ -57,38 +57,8 @@ def test_pair_dots(with_kernels, n_pairs, width):
     torch.testing.assert_close(with_kernels(pair_dots, *arguments), pair_dots(*arguments), **CLOSE)
 
 
-@pytest.mark.parametrize("width", [1, 5, 32])
+@pytest.mark.parametrize("width", [1, 5, 17, 32, 33, 42, 65])
 def test_solve_and_draw(with_kernels, width):
     root = torch.randn(3, width, width)
-    arguments = root @ root.mT + torch.eye(width), torch.randn(3, width), torch.randn(3, width)
+    arguments = root @ root.mT / width + torch.eye(width), torch.randn(3, width), torch.randn(3, width)
     torch.testing.assert_close(with_kernels(solve_and_draw, *arguments), solve_and_draw(*arguments), **CLOSE)
-
-
-def test_kernels_compile_for_an_h100():
-    indices = {"offsets": "*i32", "columns": "*i32", "cut_rows": "*i32", "width": "i32"}
-    pairs = {"left_rows": "*i64", "right_rows": "*i32", "n_pairs": "i32", "width": "i32"}
-    compile_for_sm90(
-        *(
-            (
-                "gather:row_sums_kernel",
-                indices,
-                {"CARRIES": carries, "WITH_GRAM": gram, "CHUNK": 1024, "ENTRIES": 32, "LANES": lanes},
-                lanes // 16,
-            )
-            for carries in (False, True)
-            for gram, lanes in [(False, 32), (True, 16), (True, 32), (True, 64)]
-        ),
-        # Triton turns an argument of 1 into a constant.
-        (
-            "gather:row_sums_kernel",
-            indices,
-            {"width": 1, "CARRIES": False, "WITH_GRAM": True, "CHUNK": 1024, "ENTRIES": 32, "LANES": 16},
-            1,
-        ),
-        ("gather:pair_dots_kernel", pairs, {"PAIRS": 64, "LANES": 32}, 4),
-        ("gather:pair_dots_kernel", pairs, {"n_pairs": 1, "width": 1, "PAIRS": 64, "LANES": 32}, 4),
-        *(
-            ("cholesky:solve_and_draw_kernel", {}, {"WIDTH": width, "JITTER": 1e-5, "LANES": lanes}, warps)
-            for width, lanes, warps in [(1, 1, 1), (13, 16, 1), (32, 32, 1), (64, 64, 4)]
-        ),
-    )

@@ -1,0 +1,52 @@
+"""Full float32 arithmetic, whatever the caller has chosen for their own networks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import torch
+
+from recmodels.process_state import shared_by_threads
+
+_CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
+_HAS_BACKEND_PRECISION = torch.__version__ >= "2.9"
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """A block or a function in float32. TF32 and autocast keep three digits, too few for a factorization."""
+    with _float32_everywhere(), ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+@shared_by_threads
+def _float32_everywhere() -> Iterator[None]:
+    # From PyTorch 2.9, each back end has its own setting too. If one was set, the overall one cannot be read.
+    matmuls = (getattr(backend, "matmul", None) for backend in (torch.backends.cuda, torch.backends.mkldnn))
+    own = [(matmul, matmul.fp32_precision) for matmul in matmuls if matmul and _HAS_BACKEND_PRECISION]
+    overall, dtype = "highest", torch.get_default_dtype()
+    with suppress(RuntimeError):
+        overall = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    torch.set_default_dtype(torch.float32)
+    yield
+    torch.set_default_dtype(dtype)
+    torch.set_float32_matmul_precision(overall)
+    for matmul, precision in own:
+        matmul.fp32_precision = precision
+
+
+@shared_by_threads
+def deterministic() -> Iterator[None]:
+    """Use only the algorithms that give the same bits in every run."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    was_set = _CUBLAS_WORKSPACE in os.environ
+    os.environ.setdefault(_CUBLAS_WORKSPACE, ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+    if not was_set:
+        del os.environ[_CUBLAS_WORKSPACE]

@@ -1,0 +1,68 @@
+import os
+import sys
+
+import pytest
+import torch
+
+from recmodels.cli import doctor
+from recmodels.models.ials import ImplicitALS
+from recmodels.models.presets import read_preset
+from recmodels.models.registry import FAMILIES
+from recmodels.ops.kernels import KERNELS, Kernel
+
+ALL_PRESETS = doctor.PRESETS
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(doctor, "PRESETS", ("bias", "ials"))
+    monkeypatch.setattr(doctor, "_KERNEL_ROWS", (6,))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def test_it_tries_every_family():
+    assert {read_preset(name)[0] for name in ALL_PRESETS} == set(FAMILIES)
+
+
+def test_a_sound_machine_passes(command, monkeypatch):
+    monkeypatch.setattr(doctor, "_cards_of_driver", str)
+    printed = command("doctor").out
+    assert all(text in printed for text in [torch.__version__, *KERNELS, "ials", "No fault found"])
+
+
+def test_a_model_that_is_wrong_is_a_fault(command, monkeypatch):
+    right = ImplicitALS.score_users
+    monkeypatch.setattr(ImplicitALS, "score_users", lambda model, users: -right(model, users))
+    with pytest.raises(SystemExit, match=r"ials has ndcg@10 0.0\d+ on cpu, worse than popular"):
+        command("doctor")
+
+
+@pytest.mark.cuda
+def test_a_kernel_that_is_wrong_is_a_fault(command, monkeypatch):
+    monkeypatch.setattr(doctor, "PRESETS", ("popular",))
+    monkeypatch.setenv("RECMODELS_KERNELS", "1")
+    right = Kernel.disagreement
+    monkeypatch.setattr(
+        Kernel, "disagreement", lambda kernel, *sizes: right(kernel, *sizes) + (kernel.job == "densities")
+    )
+    with pytest.raises(SystemExit, match=r"faults.\nThe kernel pairs.densities gives wrong results[^\n]*$"):
+        command("doctor")
+
+
+def old_driver():
+    raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040).")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the stand-in for nvidia-smi is a shell script")
+@pytest.mark.parametrize(
+    ("cuda", "reason"), [(None, "CPU-only build"), ("12.8", "too old.*Update the driver")]
+)
+def test_it_says_why_a_gpu_that_is_there_is_not_used(command, monkeypatch, tmp_path, cuda, reason):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho Tesla T4, 470.82\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", old_driver)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    with pytest.raises(SystemExit, match=f"reports Tesla T4, 470.82, but PyTorch uses no GPU.*{reason}"):
+        command("doctor")

@@ -1,0 +1,55 @@
+"""`python compiling.py ARCH` compiles each kernel for a card that need not be there, and prints its costs.
+
+It takes a process of its own, since a test's process may have imported Triton as an interpreter.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from recmodels.ops import distances, least_squares  # noqa: F401 (they declare the kernels)
+from recmodels.ops.kernels import KERNELS
+
+WIDTHS = {
+    "sparse product": [1, 32, 33, 130],
+    "normal equations": [1, 16, 32, 33, 64, 65],
+    "Cholesky solve and draw": [1, 11, 32, 33, 64, 65],
+}
+CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+
+
+def costs(compiled):
+    with tempfile.NamedTemporaryFile() as binary:
+        Path(binary.name).write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output([CUOBJDUMP, "-res-usage", binary.name], text=True)
+    return {
+        "shared_bytes": compiled.metadata.shared,
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "instructions": compiled.metadata.num_warps
+        * len(re.findall(r"^\s+[a-z@].*;", compiled.asm["ptx"], re.M)),
+    }
+
+
+if __name__ == "__main__":
+    target, launch, launches = GPUTarget("cuda", int(sys.argv[1]), 32), JITFunction.run, []
+    driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        )
+    )
+    JITFunction.run = lambda *arguments, **options: launches.append(
+        launch(*arguments, **options | {"warmup": True})
+    )
+    for job, kernel in KERNELS.items():
+        for width in WIDTHS.get(job, [65]):
+            kernel(*kernel.arguments(torch.device("cpu"), 6, width))
+            print(json.dumps({"job": job, "width": width, **costs(launches[-1])}))

@@ -1,0 +1,33 @@
+"""The kernels compile for each generation of card, and fit it."""
+
+import io
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from recmodels.ops.kernels import KERNELS
+
+SHARED_KB = {75: 64, 86: 99, 89: 99, 90: 227, 120: 99}
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_kernels_compile_and_fit(arch):
+    pytest.importorskip("triton", minversion="3.3" if arch == 120 else None)
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = Path(__file__).with_name("compiling.py")
+    done = subprocess.run(
+        [sys.executable, script, str(arch)], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    costs = pd.read_json(io.StringIO(done.stdout), lines=True).set_index(["job", "width"])
+
+    assert set(costs.index.get_level_values("job")) >= set(KERNELS)
+    assert costs.shared_bytes.max() <= 1024 * SHARED_KB[arch]
+    assert costs.spilled_bytes.max() == 0, costs
+    for job in "sparse product", "normal equations", "Cholesky solve and draw":
+        assert costs.instructions[job, 33] < 1.7 * costs.instructions[job, 32], costs

@@ -1,0 +1,84 @@
+"""A kernel that cannot run, or is wrong, gives way to PyTorch with one message."""
+
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import recmodels
+from recmodels.ops import kernels, least_squares, sparse
+
+gather = pytest.importorskip("recmodels.ops.kernels.gather")
+cholesky = pytest.importorskip("recmodels.ops.kernels.cholesky")
+FRAME = recmodels.generate(users=6, items=6, ratings=24).to_frame()
+
+
+@pytest.fixture(autouse=True)
+def first_use(monkeypatch):
+    """Kernels are on and unproven. With no GPU, they run in Triton's interpreter."""
+    monkeypatch.delenv("RECMODELS_KERNELS", raising=False)
+    for kernel in kernels.KERNELS.values():
+        monkeypatch.setattr(kernel, "_proven", set())
+        monkeypatch.setattr(kernel, "_faults", {})
+    if not torch.cuda.is_available():
+        for module in kernels, sparse, least_squares:
+            monkeypatch.setattr(module, "suit", lambda tensor: kernels.are_enabled())
+
+
+def no_compiler(monkeypatch):
+    def launch(*arguments, **options):
+        raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
+
+    monkeypatch.setattr(type(gather.row_sums_kernel), "run", launch)
+
+
+def no_triton(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    for module in gather, cholesky:
+        monkeypatch.delitem(sys.modules, module.__name__)
+
+
+def wrong_sums(monkeypatch):
+    right = gather.row_sums
+    monkeypatch.setattr(gather, "row_sums", lambda *arguments: [1.01 * part for part in right(*arguments)])
+
+
+def unwritten_draws(monkeypatch):
+    monkeypatch.setattr(cholesky, "solve_and_draw", lambda _, rhs, *rest: (rhs * torch.nan, rhs * torch.nan))
+
+
+def scores():
+    return recmodels.fit("svdpp", FRAME, rank=2, epochs=1, exposure="none").predict(FRAME).score
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (no_compiler, "Failed to find C compiler"),
+        (no_triton, "import of triton"),
+        (wrong_sums, "gather.row_sums gives wrong results"),
+        (unwritten_draws, "cholesky.solve_and_draw gives wrong results"),
+    ],
+)
+def test_training_gives_the_right_model_and_one_message(monkeypatch, caplog, damage, message):
+    with monkeypatch.context() as patch:
+        patch.setenv("RECMODELS_KERNELS", "0")
+        expected = scores()
+    damage(monkeypatch)
+    np.testing.assert_allclose(scores(), expected, atol=1e-3)
+    (line,) = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert message in line
+    assert "\n" not in line
+
+
+def test_a_sound_kernel_is_checked_once_and_then_used(monkeypatch, caplog):
+    sizes, right = [], gather.pair_dots
+    monkeypatch.setattr(gather, "pair_dots", lambda *parts: sizes.append(len(parts[1])) or right(*parts))
+    table, rows = torch.ones(3, 5), torch.arange(3)
+    if torch.cuda.is_available():
+        table, rows = table.cuda(), rows.cuda()
+    for _ in range(2):
+        assert sparse.pair_dots(table, rows, table, rows).tolist() == [5, 5, 5]
+    assert sizes[1:] == [3, 3]
+    assert not caplog.records

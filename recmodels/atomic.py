@@ -2,42 +2,132 @@
 
 import os
 import shutil
+import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+STAGING = ".replacing"  # in a folder, while its files are being replaced
 
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Yield a scratch path for a file or a folder, and move it to `target` once the block has succeeded."""
+    """Yield a scratch path for a file or a new folder, and move it to `target` if the block succeeds."""
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
         draft = Path(scratch, target.name)
         yield draft
-        for path in draft.iterdir() if draft.is_dir() else [draft]:
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-        if draft.is_dir() and target.is_dir():
-            _swap_folder(draft, target)
-        else:
-            draft.replace(target)
+        _flush(draft)
+        draft.replace(target)
 
 
-def set_aside(folder: Path) -> Path:
-    """Where `folder` waits during the two renames that replace it, and so after a kill between them."""
-    folder = folder.resolve()
-    return folder.with_name(f".{folder.name}.previous")
+@contextmanager
+def replacing_files(folder: Path, obsolete: Iterable[str] = ()) -> Iterator[Path]:
+    """Yield an empty folder. All that is written in it then takes its place in `folder` at one instant.
+
+    At that instant the `obsolete` files and subfolders go. Whatever else is in `folder` stays.
+
+    No file system renames several files at once. So each file first becomes a symbolic link to its own old
+    content, through one shared link; that link turns to the new content; and the links become files again.
+    A kill may leave links, but to one whole version. Where there are no links, files are renamed one by one.
+    """
+    if not folder.exists():
+        with replacing(folder) as draft:
+            draft.mkdir()
+            yield draft
+        return
+    with _locked(folder):
+        _settle(folder)
+        new = folder / STAGING / "new"
+        try:
+            new.mkdir(parents=True)
+            yield new
+            _flush(new)
+            names = {file.relative_to(new) for file in _files(new)}
+            names |= {file.relative_to(folder) for name in obsolete for file in _files(folder / name)}
+            (_switch if _has_links(folder / STAGING) else _rename_each)(folder, sorted(names))
+        finally:
+            _settle(folder)
 
 
-def _swap_folder(draft: Path, target: Path) -> None:
-    previous = set_aside(target)
-    shutil.rmtree(previous, ignore_errors=True)
-    target.rename(previous)
+def _switch(folder: Path, names: list[Path]) -> None:
+    staging = folder / STAGING
+    _point(staging / "current", staging / "old", staging)
+    for name in names:
+        if (folder / name).exists():
+            (staging / "old" / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / "old" / name).hardlink_to((folder / name).resolve())
+        _point(folder / name, staging / "current" / name, staging)
+    _point(staging / "current", staging / "new", staging)
+
+
+def _point(link: Path, target: Path, scratch: Path) -> None:
+    link.parent.mkdir(parents=True, exist_ok=True)
+    (scratch / "link").symlink_to(
+        os.path.relpath(scratch.resolve() / target.relative_to(scratch), link.parent.resolve())
+    )
+    (scratch / "link").replace(link)
+
+
+def _settle(folder: Path) -> None:
+    """Turn the links of a replacement, finished or not, into the files that they lead to."""
+    staging = folder / STAGING
+    if not staging.exists():
+        return
+    versions = staging / "old", staging / "new"
+    for name in {file.relative_to(version) for version in versions for file in _files(version)}:
+        link = folder / name
+        if link.is_symlink() and STAGING in link.readlink().parts:
+            if link.exists():
+                link.resolve().replace(link)
+            else:
+                link.unlink()
+    shutil.rmtree(staging)
+
+
+def _has_links(staging: Path) -> bool:
+    (staging / "probe").touch()
     try:
-        draft.rename(target)
-    except BaseException:
-        previous.rename(target)
-        raise
-    shutil.rmtree(previous)
+        (staging / "hard").hardlink_to(staging / "probe")
+        (staging / "soft").symlink_to("probe")
+    except OSError:
+        return False
+    return True
+
+
+def _rename_each(folder: Path, names: list[Path]) -> None:
+    for name in names:
+        if (draft := folder / STAGING / "new" / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            draft.replace(folder / name)
+        else:
+            (folder / name).unlink()
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Writers take turns, where the file system lets a folder be locked."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(handle)
+
+
+def _files(path: Path) -> list[Path]:
+    return [file for file in (path, *path.rglob("*")) if file.is_file()]
+
+
+def _flush(draft: Path) -> None:
+    for path in _files(draft):
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from recmodels.arguments import checked
 from recmodels.errors import require
 from recmodels.ops.distances import Density, Gaps, Metric, densities, nearest_earlier
 from recmodels.ops.precision import full_precision
@@ -54,6 +55,7 @@ class Peaks:
     graph: DecisionGraph
 
 
+@checked
 def density_peaks(
     points: Tensor,
     clusters: int | None = None,
@@ -76,6 +78,7 @@ def density_peaks(
     return graph.cut(clusters)
 
 
+@checked
 @full_precision()
 def decision_graph(
     points: Tensor,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from recmodels.arguments import checked
 from recmodels.cluster.centres import Start, centred, squared_distances, squared_lengths, starting_centres
 from recmodels.errors import require
 from recmodels.ops.precision import full_precision
@@ -29,6 +30,7 @@ class FuzzyPartition(NamedTuple):
         return self.memberships.argmax(1)
 
 
+@checked
 @full_precision()
 def fuzzy_cmeans(
     points: Tensor,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from recmodels.arguments import checked
 from recmodels.cluster.centres import Start, centred, squared_distances, starting_centres
 from recmodels.ops.precision import full_precision
 from recmodels.ops.sparse import SparseRows
@@ -17,6 +18,7 @@ class Partition(NamedTuple):
     inertia: Tensor  # the sum of squared distances from points to their centres
 
 
+@checked
 @full_precision()
 def kmeans(
     points: Tensor, clusters: int, *, start: Start | Tensor = "k-means++", iterations: int = 300

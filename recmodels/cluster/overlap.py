@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from recmodels.arguments import checked
 from recmodels.cluster.kmeans import cluster_means, membership_matrix
 from recmodels.errors import require
 from recmodels.ops.precision import full_precision
@@ -20,6 +21,7 @@ class Overlap:
     linked: Tensor  # for each point: it has a link at all
 
 
+@checked
 @full_precision()
 def overlap(
     points: Tensor,

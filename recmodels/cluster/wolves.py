@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from recmodels.arguments import checked
 from recmodels.cluster.centres import centred
 from recmodels.cluster.fuzzy import objectives, safe_fuzzifier
 from recmodels.errors import require
@@ -23,6 +24,7 @@ _PATIENCE, _PROGRESS = 5, 1e-3  # stalled: that many generations in a row each g
 _JUDGES = 2048  # fitness is measured on at most this many points
 
 
+@checked
 @full_precision()
 def wolf_pack(
     points: Tensor,

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from recmodels.arguments import checked
 from recmodels.data.ids import Ids
 from recmodels.data.indexed import DAY, Rows
 from recmodels.data.interactions import Interactions
@@ -44,6 +45,7 @@ class Planted:
         return (self.user_groups[:, :, None] == np.arange(len(self.centres))).any(axis=1)
 
 
+@checked
 def generate(
     users: int = 600,
     items: int = 400,

@@ -38,6 +38,11 @@ class Rows(OnDevice):
         columns = (getattr(self, column.name) for column in fields(self))
         return Rows(*(None if column is None else column[chosen] for column in columns))  # type: ignore[arg-type]
 
+    def then(self, later: Rows) -> Rows:
+        """These rows followed by others with the same columns."""
+        pairs = ((getattr(self, column.name), getattr(later, column.name)) for column in fields(self))
+        return Rows(*(None if pair[0] is None else torch.cat(pair) for pair in pairs))  # type: ignore[arg-type]
+
     def pair_keys(self, n_items: int) -> Tensor:
         """One int64 per row, equal where user and item are."""
         return self.users * n_items + self.items
@@ -84,6 +89,11 @@ class Scale:
     def standardize(self, ratings: Tensor) -> Tensor:
         return ((ratings.double() - self.mean) / self.std).float()
 
+    @property
+    def zero(self) -> float:
+        """What a rating of 0 is once standardized, to the last bit."""
+        return float(self.standardize(torch.zeros(())))
+
     def unstandardize(self, scores: Tensor) -> Tensor:
         return scores.double() * self.std + self.mean
 
@@ -109,6 +119,17 @@ class TrainingData(OnDevice):
     @property
     def device(self) -> torch.device:
         return self.rows.users.device
+
+    def clicks(self) -> TrainingData:
+        """The data as a click model takes it: a label or a count of 0 or less is no click.
+
+        Users and items may then have no row. `rows` has each pair with a click, and no ratings.
+        """
+        events, rows = self.events, replace(self.rows, ratings=None)
+        if events.ratings is not None and not (is_click := events.ratings > 0).all():
+            events = events[is_click]
+            rows = rows[torch.isin(rows.pair_keys(self.n_items), events.pair_keys(self.n_items))]
+        return replace(self, rows=rows, events=events)
 
     def matrix(self) -> SparseRows:
         """Users x items, with entries in the order of `rows`: standardized ratings, or 1 for each click."""

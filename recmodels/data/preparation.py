@@ -10,7 +10,7 @@ from recmodels.data.ids import UNKNOWN, Ids
 from recmodels.data.indexed import Rows, Scale, TrainingData
 from recmodels.data.interactions import Interactions
 from recmodels.data.side_data import with_side_data
-from recmodels.data.splits import Split, held_out_masks, latest_per_pair, validation_mask
+from recmodels.data.splits import Split, held_out_masks, horizons, latest_per_pair, validation_mask
 from recmodels.errors import require
 from recmodels.ops.sparse import SparseRows
 
@@ -39,6 +39,8 @@ class Fold:
     validation: Rows | None
     test: Interactions | None
     notes: tuple[str, ...]
+    overlap_rows: int  # left out of `test`, because their pairs are trained on
+    is_whole: bool  # whether `training` has every row of the data
 
     def summary(self) -> str:
         sizes = {
@@ -54,25 +56,17 @@ def folds(
 ) -> Iterator[Fold]:
     """Prepare each fold of `split`; all but kfold have one. A separate `test` table replaces the split's."""
     require(len(data.rows), "The data has no rows.")
-    latest, pair_of_row = latest_per_pair(data.rows, len(data.items))
-    pairs = data.rows if len(latest) == len(data.rows) else data.rows[latest]
-    for is_test in held_out_masks(pairs, ALL_ROWS if test else split, seed):
-        is_validation = torch.zeros_like(is_test)
-        if split.validation and split.kind != "none" and pairs.ratings is not None:
-            is_validation[~is_test] = validation_mask(pairs[~is_test], split.validation, seed)
-        own_test = Interactions(data.users, data.items, pairs[is_test]) if is_test.any() else None
-        yield _prepare(data, pairs, pair_of_row, is_test, is_validation, test or own_test)
+    for is_test in held_out_masks(data.rows, len(data.items), ALL_ROWS if test else split, seed):
+        yield _prepare(data, is_test, test, 0 if split.kind == "none" else split.validation, seed)
 
 
 def _prepare(
-    data: Interactions,
-    pairs: Rows,
-    pair_of_row: Tensor,
-    is_test: Tensor,
-    is_validation: Tensor,
-    test: Interactions | None,
+    data: Interactions, is_test: Tensor, given_test: Interactions | None, validation_share: float, seed: int
 ) -> Fold:
-    is_training = ~(is_test | is_validation)
+    past = data.rows[~is_test] if is_test.any() else data.rows
+    pairs, pair_of_row = latest_per_pair(past, len(data.items))
+    is_validation = validation_mask(pairs, 0 if pairs.ratings is None else validation_share, seed)
+    is_training = ~is_validation
     user_order, new_user, n_users = _trained_first(pairs.users[is_training], len(data.users))
     item_order, new_item, n_items = _trained_first(pairs.items[is_training], len(data.items))
     users, items = data.users[user_order], data.items[item_order[:n_items]]
@@ -89,17 +83,42 @@ def _prepare(
         rows = rows[rows.items < n_items]
         return SparseRows.from_pairs(rows.users, rows.items, rows.ratings, (len(users), n_items))
 
-    seen, held_out = matrix(pairs[~is_test]), matrix(pairs[is_test])
     rows = renumbered(pairs[is_training])
     rows = rows[rows.pair_keys(n_items).argsort(stable=True)]
-    events = rows if pairs is data.rows else renumbered(data.rows[is_training[pair_of_row]])
+    events = rows if pairs is past else renumbered(past[is_training[pair_of_row]])
     training = TrainingData(n_users, n_items, standardized(rows), events, scale)
     validation = standardized(renumbered(pairs[is_validation])) if is_validation.any() else None
 
-    hidden = [part for part in (validation, test and indexed_as(test, users, items)) if part]
-    training, notes = with_side_data(training, data, users, items, hidden)
+    own_test = Interactions(data.users, data.items, data.rows[is_test])
+    seen, held_out = matrix(pairs), matrix(latest_only(own_test).rows)
     catalogue = Catalogue(users, items, scale, seen, held_out, _titles(data, items))
-    return Fold(catalogue, training, validation, test, notes)
+    test, overlap_rows = unseen_part(given_test or own_test, catalogue, may_be_empty=not given_test)
+
+    future = horizons(rows, indexed_as(given_test or own_test, users, items), len(users))
+    hidden = [part for part in (validation, indexed_as(test, users, items)) if part]
+    training, notes = with_side_data(training, data, users, items, hidden, future)
+    if overlap_rows:
+        left = f"{len(test.rows):,} are left to test on" if len(test.rows) else "none is left to test on"
+        notes += (f"Test rows whose user and item are also in training: {overlap_rows:,}; {left}",)
+    is_whole = past is data.rows and not validation
+    return Fold(
+        catalogue, training, validation, test if len(test.rows) else None, notes, overlap_rows, is_whole
+    )
+
+
+def unseen_part(
+    test: Interactions, catalogue: Catalogue, may_be_empty: bool = False
+) -> tuple[Interactions, int]:
+    """The latest test row of each pair that the model has not seen, and the count of rows that it has."""
+    rows, seen = indexed_as(test, catalogue.users, catalogue.items), catalogue.seen
+    is_seen = seen.has(rows.users.to(seen.device), rows.items.to(seen.device)).cpu()
+    require(
+        may_be_empty or not is_seen.all(),
+        f"All {len(rows):,} test rows are also training rows, so nothing is left to measure. "
+        "Test on rows that the model has not learned from. "
+        "A run's saved model learns from all of data.path, unless refit=false.",
+    )
+    return latest_only(replace(test, rows=test.rows[~is_seen])), int(is_seen.sum())
 
 
 def indexed_as(data: Interactions, users: Ids, items: Ids) -> Rows:
@@ -112,7 +131,7 @@ def indexed_as(data: Interactions, users: Ids, items: Ids) -> Rows:
 
 def latest_only(data: Interactions) -> Interactions:
     """Without the earlier rows of any repeated pair."""
-    return replace(data, rows=data.rows[latest_per_pair(data.rows, len(data.items))[0]])
+    return replace(data, rows=latest_per_pair(data.rows, len(data.items))[0])
 
 
 def _trained_first(trained: Tensor, count: int) -> tuple[Tensor, Tensor, int]:

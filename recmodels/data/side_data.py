@@ -13,11 +13,17 @@ from recmodels.errors import require
 
 
 def with_side_data(
-    training: TrainingData, data: Interactions, users: Ids, items: Ids, hidden: list[Rows]
+    training: TrainingData,
+    data: Interactions,
+    users: Ids,
+    items: Ids,
+    hidden: list[Rows],
+    horizons: Tensor | None,
 ) -> tuple[TrainingData, tuple[str, ...]]:
     """Add the side tables of `data`, and say how much of each was used.
 
-    Only trained users and items are kept. A tag or a visit on a `hidden` pair would leak it, so those go too.
+    Only trained users and items are kept. A tag or a visit on a `hidden` pair would leak it, so those go too,
+    as do the dated rows from their user's horizon on.
     """
     n_items, notes = training.n_items, []
 
@@ -25,9 +31,14 @@ def with_side_data(
         found = users.find(column)
         return found.masked_fill(found >= training.n_users, UNKNOWN)
 
+    def is_past(table: pd.DataFrame, owners: Tensor) -> Tensor:
+        if horizons is None or "time" not in table:
+            return torch.ones(len(table), dtype=torch.bool)
+        return torch.tensor(table["time"].to_numpy("datetime64[us]").view("int64")) < horizons[owners]
+
     def usable_pairs(table: pd.DataFrame) -> tuple[Rows, Tensor]:
         rows = Rows(trained_users(table["user"]), items.find(table["item"]))
-        usable = _known(rows)
+        usable = _known(rows) & is_past(table, rows.users)
         for part in hidden:
             usable &= ~torch.isin(rows.pair_keys(n_items), part[_known(part)].pair_keys(n_items))
         return rows[usable], usable
@@ -62,7 +73,8 @@ def with_side_data(
             note("Distinct tags found in the genome", torch.isin(tags.tags.unique(), genome.tags.unique()))
 
     if data.trust is not None:
-        links = data.trust.drop_duplicates(["user", "trusted"], keep="last")
+        links = data.trust[is_past(data.trust, trained_users(data.trust["user"])).numpy()]
+        links = links.drop_duplicates(["user", "trusted"], keep="last")
         sources, targets = trained_users(links["user"]), trained_users(links["trusted"])
         kept = (sources != UNKNOWN) & (targets != UNKNOWN) & (sources != targets)
         training = replace(

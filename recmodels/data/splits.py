@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Rows
 from recmodels.errors import require
 from recmodels.settings import Settings, setting
@@ -29,20 +30,20 @@ class Split(Settings):
     )
 
 
-def latest_per_pair(rows: Rows, n_items: int) -> tuple[Tensor, Tensor]:
-    """The position of each pair's latest row, in file order; and each row's pair, as a place among those."""
+def latest_per_pair(rows: Rows, n_items: int) -> tuple[Rows, Tensor]:
+    """Each pair's latest row, in file order; and each row's pair, as a place among those."""
+    keys = rows.pair_keys(n_items)
+    if np.diff(np.sort(keys.numpy())).all():
+        return rows, torch.arange(len(rows))
     order = _in_time_order(rows)
-    keys, by_pair = rows.pair_keys(n_items)[order].sort(stable=True)
+    keys, by_pair = keys[order].sort(stable=True)
     order = order[by_pair]
     is_last = torch.ones(len(rows), dtype=torch.bool)
     is_last[:-1] = keys[:-1] != keys[1:]
-    if is_last.all():
-        everything = torch.arange(len(rows))
-        return everything, everything
     latest, by_position = order[is_last].sort()
     pair_of_row = torch.empty_like(order)
     pair_of_row[order] = by_position.argsort()[is_last.cumsum(0) - is_last.long()]
-    return latest, pair_of_row
+    return rows[latest], pair_of_row
 
 
 def _in_time_order(rows: Rows) -> Tensor:
@@ -65,26 +66,62 @@ def _last_of_each(owners: Tensor, order: Tensor) -> Tensor:
     return order[places[places >= 0]]
 
 
-def held_out_masks(rows: Rows, split: Split, seed: int) -> Iterator[Tensor]:
-    """One mask of test rows per fold, over rows with distinct pairs."""
-    n_rows = len(rows)
-    n_test = math.floor(n_rows * split.test + 1e-9)
-    if split.kind in ("temporal", "last"):
+def held_out_masks(rows: Rows, n_items: int, split: Split, seed: int) -> Iterator[Tensor]:
+    """One mask of test rows per fold.
+
+    Splits by time cut the events as they happened, so that the future cannot decide what is trained on.
+    Random splits keep all the rows of a pair together.
+    """
+    if split.kind == "none":
+        yield torch.zeros(len(rows), dtype=torch.bool)
+    elif split.kind in ("temporal", "last"):
         require(rows.times is not None, f"split={split.kind} needs a time column. Use split=random.")
-    match split.kind:
-        case "none":
-            yield torch.zeros(n_rows, dtype=torch.bool)
-        case "random":
-            yield _mask(n_rows, _shuffled(n_rows, seed)[:n_test])
-        case "temporal":
-            yield _mask(n_rows, _in_time_order(rows)[n_rows - n_test :])
-        case "last":
-            last = _last_of_each(rows.users, _in_time_order(rows))
-            yield _mask(n_rows, last[torch.bincount(rows.users)[rows.users[last]] > 1])
-        case "kfold":
-            require(split.folds <= n_rows, f"split.folds={split.folds} is more than the {n_rows} rows.")
-            for fold in _shuffled(n_rows, seed).tensor_split(split.folds):
-                yield _mask(n_rows, fold)
+        yield _latest(rows, split.test) if split.kind == "temporal" else _each_users_last(rows)
+    else:
+        pairs, pair_of_row = latest_per_pair(rows, n_items)
+        order = _shuffled(len(pairs), seed)
+        if split.kind == "kfold":
+            require(
+                split.folds <= len(pairs), f"split.folds={split.folds} is more than the {len(pairs)} rows."
+            )
+        parts = (
+            order.tensor_split(split.folds) if split.kind == "kfold" else [order[: _part(pairs, split.test)]]
+        )
+        for part in parts:
+            yield _mask(len(pairs), part)[pair_of_row]
+
+
+def _part(rows: Rows, share: float) -> int:
+    return math.floor(len(rows) * share + 1e-9)
+
+
+def _latest(rows: Rows, share: float) -> Tensor:
+    """Rows with equal times stay together, on the side that leaves the share nearer to the one asked for."""
+    assert rows.times is not None
+    if not (count := _part(rows, share)):
+        return torch.zeros(len(rows), dtype=torch.bool)
+    cut = rows.times.kthvalue(len(rows) - count + 1).values
+    sides = [
+        is_test for is_test in (rows.times >= cut, rows.times > cut) if is_test.any() and not is_test.all()
+    ]
+    require(sides, "All rows have the same time, so they cannot be split by time. Use split=random.")
+    return min(sides, key=lambda is_test: abs(int(is_test.sum()) - count))
+
+
+def _each_users_last(rows: Rows) -> Tensor:
+    last = _last_of_each(rows.users, _in_time_order(rows))
+    return _mask(len(rows), last[torch.bincount(rows.users)[rows.users[last]] > 1])
+
+
+def horizons(past: Rows, test: Rows, n_users: int) -> Tensor | None:
+    """For each user, the time at which the future begins. None unless the rows were split by time."""
+    if past.times is None or test.times is None or not len(test):
+        return None
+    if test.times.min() >= past.times.max():
+        return test.times.min().repeat(n_users)
+    known, never = test.users != UNKNOWN, torch.full((n_users,), torch.iinfo(torch.int64).max)
+    starts = never.scatter_reduce_(0, test.users[known], test.times[known], "amin")
+    return starts if (past.times <= starts[past.users]).all() else None
 
 
 def validation_mask(rows: Rows, share: float, seed: int) -> Tensor:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from recmodels.arguments import checked
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read
-from recmodels.data.preparation import indexed_as, latest_only
+from recmodels.data.preparation import indexed_as, unseen_part
 from recmodels.evaluation.ranking import RANKING_METRICS
 from recmodels.ops.precision import full_precision
 from recmodels.ops.top_k import NONE
@@ -31,11 +32,15 @@ class Evaluation(Settings):
     )
 
 
+@checked
 @full_precision()
 def evaluate(recommender: Recommender, test: Source | Interactions, **settings: Any) -> dict[str, float]:
-    """Flat metrics such as `test/rmse` and `test/ndcg@10`. Unknown ids count, with their fallbacks."""
+    """Flat metrics such as `test/rmse` and `test/ndcg@10`. Unknown ids count, with their fallbacks.
+
+    Rows that the model has learned from are left out, and counted in `test/overlap_rows`.
+    """
     options, catalogue, scorer = Evaluation.of(settings), recommender.catalogue, recommender.scorer
-    data = latest_only(test if isinstance(test, Interactions) else read(test))
+    data, overlap_rows = unseen_part(test if isinstance(test, Interactions) else read(test), catalogue)
     rows = indexed_as(data, catalogue.users, catalogue.items).to(scorer.device)
     owners = data.rows.users.to(scorer.device)  # unlike `rows.users`, these tell unknown users apart
 
@@ -44,21 +49,25 @@ def evaluate(recommender: Recommender, test: Source | Interactions, **settings: 
     )
     metrics["fallback_share"] = (~scorer.is_modelled(rows.users, rows.items)).double().mean()
     if rows.ratings is not None:
-        threshold = catalogue.scale.median if options.relevant_from is None else options.relevant_from
-        relevant = rows.ratings >= threshold
+        scale, threshold = catalogue.scale, options.relevant_from
+        relevant = rows.ratings >= (scale.median if threshold is None else threshold)
+        if threshold is None and scale.high > 0:  # where most labels are 0, so is the median
+            relevant &= rows.ratings > 0
         rows, owners = rows[relevant], owners[relevant]
     if len(rows):
         orders: dict[str, tuple[Scorer, RankBy]] = {"": (scorer, "relevance")}
         if scorer.model.scores_ratings:
             orders["by_rating/"] = scorer, "rating"
-        orders["popular/"] = Scorer(scorer.popular, scorer.popular, None, None), "relevance"
+        orders["popular/"] = Scorer(scorer.popular, scorer.popular, None, None, scorer.scale), "relevance"
         for prefix, (ranked_by, rank_by) in orders.items():
             ranker = Ranker(ranked_by, options.k, rank_by, [catalogue.seen])
             metrics |= {
                 f"{prefix}{name}@{options.k}": value
                 for name, value in _list_metrics(ranker, rows, owners).items()
             }
-    return {f"test/{name}": float(value) for name, value in metrics.items()}
+    return {
+        f"test/{name}": float(value) for name, value in (metrics | {"overlap_rows": overlap_rows}).items()
+    }
 
 
 def error_metrics(recommender: Recommender, rows: Rows) -> dict[str, Tensor]:
@@ -90,6 +99,8 @@ def _list_metrics(ranker: Ranker, relevant: Rows, owners: Tensor) -> dict[str, T
     lists = ranker.for_users(torch.empty_like(n_relevant).scatter_(0, places, relevant.users)).items
     wanted = (places * n_items + relevant.items)[relevant.items != UNKNOWN]
     offered = torch.arange(len(lists), device=lists.device)[:, None] * n_items + lists
-    hits = pad(torch.isin(offered, wanted) & (lists != NONE), (0, ranker.k - lists.shape[1]))
+    length = min(ranker.k, max(n_items, int(n_relevant.max())))  # later places can only be misses
+    hits = pad(torch.isin(offered, wanted) & (lists != NONE), (0, length - lists.shape[1]))
     metrics = {name: metric(hits, n_relevant).mean() for name, metric in RANKING_METRICS.items()}
+    metrics["precision"] *= length / ranker.k
     return metrics | {"coverage": torch.tensor(len(lists[lists != NONE].unique()) / n_items)}

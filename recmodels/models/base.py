@@ -91,6 +91,9 @@ class Model(nn.Module, ABC):
         """Whether scores are standardized ratings, as opposed to intensities that only rank."""
         return "ratings" in self.needs
 
+    def predicts_ratings(self, data: TrainingData) -> bool:
+        return self.scores_ratings
+
     @property
     def shards_users(self) -> bool:
         """Whether every stage keeps several processes in step (see `ops.shards`)."""

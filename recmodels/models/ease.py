@@ -71,7 +71,10 @@ class EASE(Model):
         history, weights = self.history, self.incoming
         return {
             "users": {"user": torch.arange(history.n_rows), "count": history.degrees()},
-            "items": {"item": torch.arange(history.n_columns), "count": torch.bincount(history.columns)},
+            "items": {
+                "item": torch.arange(history.n_columns),
+                "count": torch.bincount(history.columns, minlength=history.n_columns),
+            },
             "history": {"user": history.entry_rows(), "item": history.columns},
             "weights": {"from_item": weights.columns, "item": weights.entry_rows(), "weight": weights.values},
         }

@@ -128,6 +128,17 @@ class SparseRows(nn.Module):
         first, last = int(on_host[0]), int(on_host[-1])
         return slice(first, last), self.offsets[start : stop + 1] - first, {"host offsets": on_host - first}
 
+    def has(self, rows: Tensor, columns: Tensor) -> Tensor:
+        """Whether each cell has an entry. Columns must ascend within a row; a negative index has none."""
+        keys, wanted = self.entry_rows() * self.n_columns + self.columns, rows * self.n_columns + columns
+        is_stored = torch.searchsorted(keys, wanted, right=True) > torch.searchsorted(keys, wanted)
+        return is_stored & (rows >= 0) & (columns >= 0)
+
+    def where(self, kept: Tensor) -> SparseRows:
+        """Only the entries at which `kept` is true."""
+        offsets = offsets_of(kept)[self.offsets]
+        return SparseRows(offsets, self.columns[kept], self.values[kept], self.n_columns)
+
     def dense(self) -> Tensor:
         """Every cell, with gaps as 0. Meant for a tile: `matrix[rows].dense()`."""
         cells = self.values.new_zeros(self.shape)

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from recmodels.atomic import replacing
+from recmodels.atomic import replacing_files
 from recmodels.data.io.writing import write_table
 from recmodels.data.preparation import Catalogue
 from recmodels.errors import require, unknown_name
@@ -29,33 +29,33 @@ def tables(scorer: Scorer, catalogue: Catalogue) -> dict[str, Table]:
 
 
 def export(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path, format: Format) -> None:
-    if format not in get_args(Format):
-        raise unknown_name("export format", format, get_args(Format))
     files = {f"{table_name}.{format}": table for table_name, table in tables(scorer, catalogue).items()}
     description = _description(name, scorer, catalogue) | {
         "files": {file: list(table) for file, table in files.items()}
     }
+    require(folder.is_dir() or not folder.exists(), f"Cannot export to {folder}: it is a file.")
     earlier = _exported_before(folder)
     for file_name in {*files, "export.json"} - earlier:
         require(
             not (folder / file_name).exists(),
             f"{folder / file_name} is not from an export. Choose another folder.",
         )
-    if left_over := earlier - {*files, "export.json"}:
+    # Tables in another format are a separate export. One left in this format would pass for the new model's.
+    obsolete = {file_name for file_name in earlier if Path(file_name).suffix == f".{format}"}
+    if left_over := earlier - {*obsolete, "export.json"}:
         description["earlier_files"] = sorted(left_over)
-    # No file takes its place until all are written, and export.json goes last.
-    with ExitStack() as drafts:
-        draft = drafts.enter_context(replacing(folder / "export.json"))
-        draft.write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
+    with replacing_files(folder, obsolete) as draft:
+        (draft / "export.json").write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
         for file_name, table in files.items():
-            _write(table, catalogue, drafts.enter_context(replacing(folder / file_name)))
+            _write(table, catalogue, draft / file_name)
 
 
 def _exported_before(folder: Path) -> set[str]:
     """The files that may be replaced. A user's own items.csv is not among them."""
     try:
         description = json.loads((folder / "export.json").read_bytes())
-        return {"export.json", *description["files"], *description.get("earlier_files", ())}
+        names = {"export.json", *description["files"], *description.get("earlier_files", ())}
+        return names & {path.name for path in folder.iterdir()}
     except (OSError, ValueError, LookupError, TypeError):
         return set()
 

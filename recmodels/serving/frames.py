@@ -30,13 +30,6 @@ def vocabulary_of(column: str, catalogue: Catalogue) -> Ids | None:
     return {"user": catalogue.users, "item": catalogue.items}.get(column.rpartition("_")[2])
 
 
-def as_list(ids: Any) -> list[Any]:
-    """One id, or any collection of them."""
-    if isinstance(ids, str) or not isinstance(ids, Iterable):
-        return [ids]
-    return ids.tolist() if hasattr(ids, "tolist") else list(ids)
-
-
 def echoed(values: Iterable[Any], like: Ids) -> np.ndarray:
     """Ids that the caller gave, cleaned: integers where they and the vocabulary `like` all are, else text."""
     column = values if isinstance(values, pd.Series) else pd.Index(list(values), dtype=object)

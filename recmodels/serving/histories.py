@@ -1,7 +1,11 @@
-"""New users' histories, in a trained model's numbering."""
+"""Histories, in a trained model's numbering."""
 
 import logging
 
+import torch
+
+from recmodels.data.indexed import Rows
+from recmodels.data.splits import latest_per_pair
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read_history
@@ -15,7 +19,10 @@ log = logging.getLogger(__name__)
 def read_histories(
     source: Source | Interactions, catalogue: Catalogue, needs_ratings: bool
 ) -> tuple[list[str], SparseRows]:
-    """Whose histories they are, and a row for each. Items that were not in training are dropped."""
+    """Whose histories they are, and a row for each, valued as in `Catalogue.seen`.
+
+    A known user's row also has what they had in training. Items that were not in training are dropped.
+    """
     data = source if isinstance(source, Interactions) else read_history(source)
     rows = latest_only(data).rows
     require(
@@ -26,8 +33,15 @@ def read_histories(
     known = items != UNKNOWN
     if not known.all():
         log.warning("Ignored %d history rows whose items were not in training.", (~known).sum())
-    values = None
-    if needs_ratings and rows.ratings is not None:
-        values = catalogue.scale.standardize(rows.ratings[known])
+    ratings = (
+        torch.full((len(rows),), max(1.0, catalogue.scale.median)) if rows.ratings is None else rows.ratings
+    )
+    given = Rows(rows.users, items, catalogue.scale.standardize(ratings))[known]
+
+    users = catalogue.users.find(data.users.texts)
+    returning = (users != UNKNOWN).nonzero()[:, 0]
+    earlier = catalogue.seen[users[returning].to(catalogue.seen.device)].to("cpu")
+    joined = Rows(returning[earlier.entry_rows()], earlier.columns.long(), earlier.values).then(given)
+    joined = latest_per_pair(joined, len(catalogue.items))[0]
     shape = len(data.users), len(catalogue.items)
-    return list(data.users.texts), SparseRows.from_pairs(rows.users[known], items[known], values, shape)
+    return list(data.users.texts), SparseRows.from_pairs(joined.users, joined.items, joined.ratings, shape)

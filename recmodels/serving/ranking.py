@@ -11,6 +11,7 @@ from recmodels.errors import require
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.tiles import tiles
 from recmodels.ops.top_k import NONE, ban, top_k
+from recmodels.serving.requests import ItemFilter
 from recmodels.serving.scorer import RankBy, Scorer, Signals
 from recmodels.serving.strategies import GroupScores, Strategy
 
@@ -29,14 +30,11 @@ class Ranker:
     k: int
     rank_by: RankBy
     seen: Sequence[SparseRows]  # users x items: never recommended
-    allowed: Tensor | None = None  # a mask over items
-
-    def __post_init__(self) -> None:
-        require(self.k >= 1, f"k must be at least 1, not {self.k}.")
+    filters: Sequence[ItemFilter] = ()  # their rows follow the users, histories or members that are given
 
     def for_users(self, users: Tensor) -> Lists:
         def scores(tile: slice) -> Tensor:
-            return self._ban_seen(self.scorer.signals(users[tile], self.rank_by).order(), users[tile])
+            return self._restricted(self.scorer.signals(users[tile], self.rank_by).order(), users, tile)
 
         return self._lists(len(users), scores)
 
@@ -45,7 +43,7 @@ class Ranker:
 
         def scores(tile: slice) -> Tensor:
             order = self.scorer.history_signals(histories[tile], self.rank_by).order()
-            return self._ban_seen(ban(order, histories[tile]), users[tile])
+            return self._restricted(ban(order, histories[tile]), users, tile)
 
         return self._lists(len(users), scores)
 
@@ -54,7 +52,7 @@ class Ranker:
         scorer = self.scorer
 
         def scores(tile: slice) -> Tensor:
-            inside = (groups >= tile.start) & (groups < tile.stop)
+            inside = ((groups >= tile.start) & (groups < tile.stop)).nonzero()[:, 0]
             places, users = groups[inside] - tile.start, members[inside]
             shape = (tile.stop - tile.start, scorer.n_items, scorer.device)
             ratings, exposure = GroupScores(strategy, *shape), GroupScores("average", *shape)
@@ -64,7 +62,9 @@ class Ranker:
                 ratings.add(places[part], signals.scores)
                 if signals.exposure is not None:
                     exposure.add(places[part], signals.exposure)
-                vetoes.add(places[part], self._ban_seen(torch.zeros_like(signals.scores), users[part]))
+                vetoes.add(
+                    places[part], self._restricted(torch.zeros_like(signals.scores), members, inside[part])
+                )
             combined = Signals(ratings.result(), None if signals.exposure is None else exposure.result())
             return combined.order() + vetoes.result()
 
@@ -86,7 +86,11 @@ class Ranker:
         largest, entries = torch.cat(losses).T.topk(min(count, length), dim=1)
         return history.columns[entries].masked_fill(largest <= 0, NONE)
 
-    def _ban_seen(self, scores: Tensor, users: Tensor) -> Tensor:
+    def _restricted(self, scores: Tensor, users: Tensor, chosen: slice | Tensor) -> Tensor:
+        """Rule out, in place, what the `chosen` ones of `users` have seen, and what their filters refuse."""
+        for item_filter in self.filters:
+            item_filter.apply(scores, chosen)
+        users = users[chosen]
         places = (users != UNKNOWN).nonzero()[:, 0]
         for matrix in self.seen:
             rows = matrix[users[places]]
@@ -94,10 +98,8 @@ class Ranker:
         return scores
 
     def _lists(self, n_lists: int, score_tile: Callable[[slice], Tensor]) -> Lists:
-        parts = []
-        for tile in tiles(n_lists, self.scorer.bytes_per_user, self.scorer.device):
-            scores = score_tile(tile)
-            if self.allowed is not None:
-                scores.masked_fill_(~self.allowed, -torch.inf)
-            parts.append(top_k(scores, self.k))
+        parts = [
+            top_k(score_tile(tile), self.k)
+            for tile in tiles(n_lists, self.scorer.bytes_per_user, self.scorer.device)
+        ]
         return Lists(*(torch.cat(column) for column in zip(*parts, strict=True)))

@@ -9,8 +9,10 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from recmodels.arguments import checked
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read_pairs
@@ -22,21 +24,24 @@ from recmodels.ops.precision import full_precision
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.top_k import NONE, top_k
 from recmodels.serving import exporting, saving
-from recmodels.serving.frames import as_list, echoed, sources, table_frame
+from recmodels.serving.frames import echoed, sources, table_frame
 from recmodels.serving.histories import read_histories
 from recmodels.serving.ranking import Lists, Ranker
+from recmodels.serving.requests import as_ids, item_filters
 from recmodels.serving.scorer import RankBy, Scorer
 from recmodels.serving.strategies import Strategy
 
 log = logging.getLogger(__name__)
-Items = Iterable[Any] | None
+# An id, several, a table of [user,] item or its path, or a mapping from users to their items.
+Items = Any
 
 
 class Recommender:
     """What `recmodels.fit` and `recmodels.load` return.
 
     Every list leaves out what its user has already rated or clicked, is limited to `candidates` if given,
-    and leaves out `exclude`. A rating model ranks by relevance, which is exposure x P(liked), unless
+    and leaves out `exclude`; each is ids, a table or its path, or a dict by user. A table with a user column
+    applies to each user apart. A rating model ranks by relevance, which is exposure x P(liked), unless
     `rank_by="rating"`. Unknown users and items get a fallback, marked in the `source` column.
     """
 
@@ -59,6 +64,7 @@ class Recommender:
             module.to(device)
         return self
 
+    @checked
     @full_precision()
     def predict(self, pairs: Source, **reader_options: Any) -> pd.DataFrame:
         """`user, item, score, source` for each row of `pairs`, and `std` where the model has one."""
@@ -86,23 +92,25 @@ class Recommender:
             else result
         )
 
+    @checked
     @full_precision()
     def recommend(
         self,
-        users: Iterable[Any] | str | int | None = None,
-        k: int = 10,
+        users: Any = None,
+        k: PositiveInt = 10,
         *,
         rank_by: RankBy = "relevance",
         candidates: Items = None,
         exclude: Items = None,
-        explain: int = 0,
+        explain: NonNegativeInt = 0,
     ) -> pd.DataFrame:
         """`user, item, score, rank, source` for the given users, or for all.
 
         With `explain=n`, the columns `because_1`... name the n items of the user's history that count most.
         """
-        catalogue, ranker = self.catalogue, self._ranker(k, rank_by, candidates, exclude)
-        names = catalogue.users.texts if users is None else as_list(users)
+        catalogue = self.catalogue
+        names = catalogue.users.texts if users is None else as_ids("users", users)
+        ranker = self._ranker(k, rank_by, names, candidates, exclude)
         found = self._find_users(names)
         modelled = self.scorer.is_trained(found)
         if users is not None and not modelled.all():
@@ -119,28 +127,32 @@ class Recommender:
             )
         return frame
 
+    @checked
     @full_precision()
     def recommend_from_history(
         self,
         history: Source | Interactions,
-        k: int = 10,
+        k: PositiveInt = 10,
         *,
         rank_by: RankBy = "relevance",
         candidates: Items = None,
         exclude: Items = None,
-        explain: int = 0,
+        explain: NonNegativeInt = 0,
     ) -> pd.DataFrame:
-        """As `recommend`, for the users in a table of `item[, rating][, user]`, without retraining."""
+        """As `recommend`, for the users in a table of `item[, rating][, user]`, without retraining.
+
+        A user whom the model knows keeps their trained history, and the table adds to it.
+        """
         names, histories = read_histories(history, self.catalogue, self.model.scores_ratings)
         histories.to(self.scorer.device)
-        modelled = histories.degrees() > 0
+        modelled = self.scorer.is_informative(histories)
         if not modelled.all():
             log.warning(
                 "No known item in %d of %d histories: they get the fallback list.",
                 (~modelled).sum(),
                 len(names),
             )
-        ranker = self._ranker(k, rank_by, candidates, exclude)
+        ranker = self._ranker(k, rank_by, names, candidates, exclude)
         lists = ranker.for_histories(histories, self._find_users(names))
         frame = self._frame(
             lists, rank_by, user=echoed(names, self.catalogue.users), source=sources(modelled)
@@ -149,11 +161,12 @@ class Recommender:
             frame.assign(**self._reasons(ranker, histories, modelled, lists, explain)) if explain else frame
         )
 
+    @checked
     @full_precision()
     def recommend_group(
         self,
-        members: Iterable[Any] | None = None,
-        k: int = 10,
+        members: Any = None,
+        k: PositiveInt = 10,
         *,
         strategy: Strategy = "average",
         rank_by: RankBy = "relevance",
@@ -162,14 +175,18 @@ class Recommender:
         include_seen: bool = False,
     ) -> pd.DataFrame:
         """`item, score, rank` for one group; or with no `members`, for each of `groups()`, led by `group`."""
-        ranker = self._ranker(k, rank_by, candidates, exclude)
-        ranker = replace(ranker, seen=()) if include_seen else ranker
+
+        def ranker(users: Any) -> Ranker:
+            strict = self._ranker(k, rank_by, users, candidates, exclude)
+            return replace(strict, seen=()) if include_seen else strict
+
         if members is None:
             table = self._memberships()
             names, groups = table["group"].to(self.scorer.device).unique(return_inverse=True)
-            lists = ranker.for_groups(groups, table["user"].to(self.scorer.device), strategy)
+            users = table["user"].to(self.scorer.device)
+            lists = ranker(self.catalogue.users.take(users)).for_groups(groups, users, strategy)
             return self._frame(lists, rank_by, group=names.cpu().numpy())
-        given = pd.unique(echoed(as_list(members), self.catalogue.users))
+        given = pd.unique(echoed(as_ids("members", members), self.catalogue.users))
         require(len(given), "A group needs at least one member.")
         users = self._find_users(given)
         strangers = given[~self.scorer.is_trained(users).cpu().numpy()]
@@ -178,13 +195,15 @@ class Recommender:
                 "No training rows for %s: each counts as an average user.",
                 ", ".join(map(repr, strangers.tolist())),
             )
-        return self._frame(ranker.for_groups(torch.zeros_like(users), users, strategy), rank_by)
+        return self._frame(ranker(given).for_groups(torch.zeros_like(users), users, strategy), rank_by)
 
+    @checked
     @full_precision()
-    def similar(self, item: Any, k: int = 10) -> pd.DataFrame:
+    def similar(self, item: Any, k: PositiveInt = 10) -> pd.DataFrame:
         """`item, score, rank` for the items most like `item`."""
-        require(k >= 1, f"k must be at least 1, not {k}.")
-        index = int(self.catalogue.items.find([item]))
+        given = as_ids("item", item)
+        require(len(given) == 1, f"item takes one id, not {len(given)}.")
+        index = int(self.catalogue.items.find(given))
         require(index != UNKNOWN, f"The item {item!r} was not in training.")
         for model in filter(None, (self.model, self.scorer.exposure)):
             affinities = model.item_affinities(index)
@@ -197,6 +216,7 @@ class Recommender:
         """`group, user, ...`: every membership in the clusters or groups that the model found."""
         return table_frame(self._memberships(), self.catalogue)
 
+    @checked
     @full_precision()
     def factors(self) -> dict[str, pd.DataFrame]:
         """The tables that `export` writes, by name."""
@@ -205,10 +225,12 @@ class Recommender:
             for name, table in exporting.tables(self.scorer, self.catalogue).items()
         }
 
+    @checked
     @full_precision()
     def export(self, folder: Path | str, format: exporting.Format = "parquet") -> None:
         exporting.export(self.name, self.scorer, self.catalogue, Path(folder), format)
 
+    @checked
     def save(self, folder: Path | str) -> None:
         saving.save(self.name, self.scorer, self.catalogue, Path(folder))
 
@@ -230,15 +252,12 @@ class Recommender:
             raise UserError(f"{self.name} finds no groups. dgd, kmeans_svdpp and wpa_fcm do.")
         return table
 
-    def _ranker(self, k: int, rank_by: RankBy, candidates: Items, exclude: Items) -> Ranker:
-        def mask(items: Iterable[Any]) -> Tensor:
-            return torch.isin(torch.arange(self.scorer.n_items), self.catalogue.items.find(as_list(items)))
-
-        allowed = None
-        if candidates is not None or exclude is not None:
-            allowed = ~mask([] if exclude is None else exclude)
-            allowed = (allowed if candidates is None else allowed & mask(candidates)).to(self.scorer.device)
-        return Ranker(self.scorer, k, rank_by, (self.catalogue.seen, self.catalogue.held_out), allowed)
+    def _ranker(self, k: int, rank_by: RankBy, users: Any, candidates: Items, exclude: Items) -> Ranker:
+        catalogue = self.catalogue
+        filters = item_filters(
+            users, catalogue.items, self.scorer.device, candidates=candidates, exclude=exclude
+        )
+        return Ranker(self.scorer, k, rank_by, (catalogue.seen, catalogue.held_out), filters)
 
     def _frame(self, lists: Lists, rank_by: RankBy | None = None, **labels: np.ndarray) -> pd.DataFrame:
         """One row per listed item. Of the per-list `labels`, the first leads and the others follow `rank`."""
@@ -256,7 +275,7 @@ class Recommender:
     def _reasons(
         self, ranker: Ranker, histories: SparseRows, modelled: Tensor, lists: Lists, count: int
     ) -> dict[str, Any]:
-        require(count > 0, f"explain must be a number of items, not {count}.")
+        count = min(count, self.scorer.n_items)
         reasons = torch.full((*lists.items.shape, count), NONE, device=self.scorer.device)
         for row in modelled.nonzero()[:, 0].tolist():  # each user's history is a batch of its own
             found = ranker.contributors(histories[row : row + 1], lists.items[row], count)
@@ -269,6 +288,7 @@ class Recommender:
         }
 
 
+@checked
 def load(folder: Path | str, device: torch.device | str = "cpu") -> Recommender:
     """Open a saved model, or the model of a run folder."""
     return Recommender(*saving.load(Path(folder))).to(device)

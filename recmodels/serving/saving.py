@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from recmodels.atomic import replacing, set_aside
+from recmodels.atomic import STAGING, replacing_files
 from recmodels.data.ids import Ids
 from recmodels.data.indexed import Scale
 from recmodels.data.preparation import Catalogue
@@ -23,12 +25,13 @@ from recmodels.ops.state import restore
 from recmodels.serving.scorer import Scorer
 
 FORMAT_VERSION = 1
-MANIFEST, TENSORS, IDS = "manifest.json", "tensors.safetensors", "ids.json"
+_READ_ATTEMPTS = 8
+FILES = MANIFEST, TENSORS, IDS = "manifest.json", "tensors.safetensors", "ids.json"
 
 
 def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path) -> None:
     # Replacing the folder must never take anything else with it.
-    is_ours = folder.is_dir() and {path.name for path in folder.iterdir()} <= {MANIFEST, TENSORS, IDS}
+    is_ours = folder.is_dir() and {path.name for path in folder.iterdir()} <= {*FILES, STAGING}
     require(
         is_ours or not folder.exists(),
         f"{folder} holds something other than a saved model. Choose another folder.",
@@ -48,39 +51,26 @@ def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path) -> None:
             for role, part in scorer.parts().items()
         },
     }
-    with replacing(folder) as draft:
-        draft.mkdir()
-        (draft / TENSORS).write_bytes(tensor_bytes(state))
-        (draft / IDS).write_text(json.dumps(ids), encoding="utf-8")
-        manifest["sha256"] = _digests(draft, manifest)
-        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+    contents = {TENSORS: tensor_bytes(state), IDS: json.dumps(ids).encode()}
+    manifest["sha256"] = _digests(manifest, contents)
+    contents[MANIFEST] = json.dumps(manifest, indent=2).encode() + b"\n"
+    with replacing_files(folder) as draft:
+        for file_name, content in contents.items():
+            (draft / file_name).write_bytes(content)
 
 
 def load(folder: Path) -> tuple[str, Scorer, Catalogue]:
-    folder = find_model(folder)
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        version = manifest["format_version"]
-        require(
-            version <= FORMAT_VERSION,
-            f"The model in {folder} has format version {version}, and this recmodels reads up to "
-            f"{FORMAT_VERSION}. Upgrade recmodels.",
-        )
-        recorded = manifest.pop("sha256")
-        for file_name, digest in _digests(folder, manifest).items():
-            require(
-                digest == recorded[file_name],
-                f"{folder / file_name} is truncated or was altered since it was saved.",
-            )
-        ids = json.loads((folder / IDS).read_bytes())
+        manifest, contents = _read_whole(folder)
+        ids = json.loads(contents[IDS])
         parts: dict[str, Any] = {"bias": None, "exposure": None}
         parts |= {
             role: family_class(part["family"])(**part["settings"]) for role, part in manifest["parts"].items()
         }
-        scorer, seen, held_out = Scorer(**parts), SparseRows(), SparseRows()
-        restore(_everything(scorer, seen, held_out), safetensors.torch.load_file(folder / TENSORS))
+        scorer, seen, held_out = Scorer(**parts, scale=Scale(**manifest["scale"])), SparseRows(), SparseRows()
+        restore(_everything(scorer, seen, held_out), safetensors.torch.load(contents[TENSORS]))
         catalogue = Catalogue(
-            Ids(ids["users"]), Ids(ids["items"]), Scale(**manifest["scale"]), seen, held_out, ids["titles"]
+            Ids(ids["users"]), Ids(ids["items"]), scorer.scale, seen, held_out, ids["titles"]
         )
         return manifest["name"], scorer, catalogue
     except UserError:
@@ -97,8 +87,33 @@ def load(folder: Path) -> tuple[str, Scorer, Catalogue]:
         raise UserError(f"The model in {folder} is damaged: {error}") from error
 
 
+def _read_whole(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The manifest and the other files. A save may come between two reads, so a mismatch is retried."""
+    for _ in range(_READ_ATTEMPTS):
+        with suppress(OSError, UserError):
+            return _read(find_model(folder))
+        time.sleep(0.01)
+    return _read(find_model(folder))
+
+
+def _read(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
+    with ExitStack() as stack:  # all are opened first, since an open file keeps its content
+        manifest = json.load(stack.enter_context((folder / MANIFEST).open("rb")))
+        files = {name: stack.enter_context((folder / name).open("rb")) for name in (TENSORS, IDS)}
+        contents = {name: file.read() for name, file in files.items()}
+    require(
+        manifest["format_version"] <= FORMAT_VERSION,
+        f"The model in {folder} has format version {manifest['format_version']}, "
+        f"and this recmodels reads up to {FORMAT_VERSION}. Upgrade recmodels.",
+    )
+    recorded = manifest.pop("sha256")
+    for name, digest in _digests(manifest, contents).items():
+        require(digest == recorded[name], f"{folder / name} is truncated or was altered since it was saved.")
+    return manifest, contents
+
+
 def find_model(folder: Path) -> Path:
-    for candidate in folder, folder / "model", set_aside(folder), set_aside(folder / "model"):
+    for candidate in folder, folder / "model":
         if (candidate / MANIFEST).is_file():
             return candidate
     hint = (
@@ -122,10 +137,7 @@ def _everything(scorer: Scorer, seen: SparseRows, held_out: SparseRows) -> nn.Mo
     return nn.ModuleDict({**scorer.parts(), "seen": seen, "held_out": held_out})
 
 
-def _digests(folder: Path, manifest: dict[str, Any]) -> dict[str, str]:
+def _digests(manifest: dict[str, Any], contents: dict[str, bytes]) -> dict[str, str]:
     """The manifest is hashed by content, so that a change of line ends or indentation does no harm."""
-    digests = {MANIFEST: hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()}
-    for file_name in TENSORS, IDS:
-        with (folder / file_name).open("rb") as file:
-            digests[file_name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digests
+    everything = {MANIFEST: json.dumps(manifest, sort_keys=True).encode(), **contents}
+    return {name: hashlib.sha256(content).hexdigest() for name, content in everything.items()}

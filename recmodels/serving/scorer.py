@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from recmodels.data.ids import UNKNOWN
+from recmodels.data.indexed import Scale
 from recmodels.errors import UserError, require, unknown_name
 from recmodels.models.base import Model
 from recmodels.models.bias import Bias
@@ -43,9 +44,12 @@ class Scorer(nn.Module):
     Indices may be `UNKNOWN`, or those of users who have no training row.
     """
 
-    def __init__(self, model: Model, popular: Popular, bias: Bias | None, exposure: Model | None) -> None:
+    def __init__(
+        self, model: Model, popular: Popular, bias: Bias | None, exposure: Model | None, scale: Scale
+    ) -> None:
         super().__init__()
         self.model, self.popular, self.bias, self.exposure = model, popular, bias, exposure
+        self.scale = scale
 
     def parts(self) -> dict[str, Model]:
         return {role: part for role, part in self.named_children() if isinstance(part, Model)}
@@ -64,7 +68,10 @@ class Scorer(nn.Module):
         return 24 * self.n_items
 
     def is_trained(self, users: Tensor) -> Tensor:
-        return (users != UNKNOWN) & (users < len(self.popular.activity))
+        """A click model knows nothing of a user whose rows were all rejections."""
+        activity = self.popular.activity
+        is_known = (users != UNKNOWN) & (users < len(activity))
+        return is_known if self.model.scores_ratings else is_known & (activity[users * is_known] > 0)
 
     def is_modelled(self, users: Tensor, items: Tensor) -> Tensor:
         return self.is_trained(users) & (items != UNKNOWN)
@@ -100,10 +107,11 @@ class Scorer(nn.Module):
         return self._signals(trained, lambda model: model.score_users(users[trained]), rank_by)
 
     def history_signals(self, histories: SparseRows, rank_by: RankBy) -> Signals:
-        informative = histories.degrees() > 0
+        informative = self.is_informative(histories)
+        histories = histories[informative.nonzero()[:, 0]]
 
         def fold_in(model: Model) -> Tensor:
-            scores = model.score_histories(histories[informative.nonzero()[:, 0]])
+            scores = model.score_histories(histories if model.scores_ratings else self._clicks(histories))
             if scores is None:
                 raise UserError(
                     "This model cannot score a history without retraining. "
@@ -113,9 +121,14 @@ class Scorer(nn.Module):
 
         return self._signals(informative, fold_in, rank_by)
 
+    def is_informative(self, histories: SparseRows) -> Tensor:
+        return (histories if self.model.scores_ratings else self._clicks(histories)).degrees() > 0
+
+    def _clicks(self, histories: SparseRows) -> SparseRows:
+        """As `TrainingData.clicks`. On a scale with nothing above 0, every rating shows exposure."""
+        return histories.where(histories.values > self.scale.zero) if self.scale.high > 0 else histories
+
     def _signals(self, known: Tensor, score_known: Callable[[Model], Tensor], rank_by: RankBy) -> Signals:
-        if rank_by not in get_args(RankBy):
-            raise unknown_name("order", rank_by, get_args(RankBy))
         require(
             rank_by != "rating" or self.model.scores_ratings,
             "This model predicts no ratings, so it cannot rank by rating.",

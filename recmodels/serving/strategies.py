@@ -14,8 +14,6 @@ class GroupScores:
     """Combines members' rows of scores into one row per group. Members may arrive a tile at a time."""
 
     def __init__(self, strategy: Strategy, n_groups: int, n_items: int, device: torch.device) -> None:
-        if strategy not in get_args(Strategy):
-            raise unknown_name("strategy", strategy, get_args(Strategy))
         self.averages = strategy == "average"
         self._combined = torch.full((n_groups, n_items), 0.0 if self.averages else torch.inf, device=device)
         self._sizes = torch.zeros(n_groups, 1, device=device)

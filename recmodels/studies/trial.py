@@ -43,7 +43,9 @@ class Trial:
         """On every test row, with a run's fallback for unknown ids. The model may still be training."""
         fallbacks = self.yardstick.scorer
         recommender = Recommender(
-            "study", Scorer(model, fallbacks.popular, fallbacks.bias, None), self.fold.catalogue
+            "study",
+            Scorer(model, fallbacks.popular, fallbacks.bias, None, fallbacks.scale),
+            self.fold.catalogue,
         )
         metrics = error_metrics(recommender, self._test_rows)
         return {
@@ -78,4 +80,4 @@ class Trial:
         require(
             test.rows.ratings is not None, "This study measures errors, and data.test_path has no ratings."
         )
-        return indexed_as(latest_only(test), catalogue.users, catalogue.items).to(self.device)
+        return indexed_as(test, catalogue.users, catalogue.items).to(self.device)

@@ -6,10 +6,11 @@ from typing import Any, Literal, get_args
 
 import torch
 
+from recmodels.arguments import checked
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read
 from recmodels.data.preparation import Fold, folds
-from recmodels.errors import unknown_name
+from recmodels.errors import require, unknown_name
 from recmodels.models.base import Model
 from recmodels.models.bias import Bias
 from recmodels.models.popular import Popular
@@ -26,6 +27,7 @@ Exposure = Literal["auto", "ease", "ials", "popular", "none"]
 EASE_ITEM_LIMIT = 30_000  # past this, the items that EASE can use as sources are too small a part
 
 
+@checked
 @full_precision()
 def fit(
     name: str,
@@ -53,17 +55,23 @@ def fit_fold(
     name: str, model: Model, fold: Fold, loop: Loop, device: torch.device, exposure: Exposure = "auto"
 ) -> Recommender:
     """Train the model and, beside it, its fallbacks and the exposure model that orders its lists."""
-    if exposure not in get_args(Exposure):
-        raise unknown_name("exposure model", exposure, get_args(Exposure))
     check_needs(model, fold.training)
     for note in fold.notes:
         log.info(note)
     data, validation = fold.training.to(device), fold.validation and fold.validation.to(device)
-    loop.train(model, data, validation)
+    clicks = data.clicks()
+    rates = model.predicts_ratings(data)
+    require(
+        rates or len(clicks.rows),
+        f"{name} learns from clicks, and no row has a value above 0. "
+        "If every row is a click, ignore that column with data.columns.rating=null.",
+    )
+    clicks = clicks if len(clicks.rows) else data  # any rating still shows exposure
+    loop.train(model, data if rates else clicks, validation)
 
-    scorer = Scorer(model, Popular(), None, None)
+    scorer = Scorer(model, Popular(), None, None, data.scale)
     quiet = Loop(loop.seed)
-    quiet.train(scorer.popular, data)
+    quiet.train(scorer.popular, clicks)
     if model.scores_ratings:
         scorer.bias = Bias()
         quiet.train(scorer.bias, data)
@@ -71,5 +79,5 @@ def fit_fold(
             exposure = "ease" if data.n_items <= EASE_ITEM_LIMIT else "ials"
         if exposure != "none":
             scorer.exposure = build(exposure)
-            loop.train(scorer.exposure, data, role="exposure")
+            loop.train(scorer.exposure, clicks, role="exposure")
     return Recommender(name, scorer, fold.catalogue)

@@ -52,6 +52,9 @@ class DynamicGroups(Model):
     def scores_ratings(self) -> bool:
         return bool(self.rated)
 
+    def predicts_ratings(self, data: TrainingData) -> bool:
+        return data.rows.ratings is not None
+
     @property
     def formula(self) -> str:  # type: ignore[override]
         if not self.scores_ratings:

@@ -87,13 +87,17 @@ class VariationalUpdates(Stage):
         topics = item_topics(events.items, visits, data.n_items, settings.rank)
         log_rank = math.log(topics.shape[1])
 
-        def start(owners: Tensor, log_shares: Tensor) -> Walks:
-            activity = torch.bincount(owners) / len(owners) * (self.total / n_periods).sqrt()
+        def start(owners: Tensor, count: int, log_shares: Tensor) -> Walks:
+            activity = (
+                torch.bincount(owners, minlength=count).clamp(min=0.5)
+                / len(owners)
+                * (self.total / n_periods).sqrt()
+            )
             mean = activity.log()[:, None] + log_shares + log_rank / 2
             return Walks(mean.repeat(n_periods, 1, 1), settings.spread, settings.walk, settings.bursts)
 
-        self.users = start(events.users, torch.full_like(topics[0], -log_rank))
-        self.items = start(events.items, topics)
+        self.users = start(events.users, data.n_users, torch.full_like(topics[0], -log_rank))
+        self.items = start(events.items, data.n_items, topics)
 
         share = own_share(data.n_users)
         own = (events.users >= share.start) & (events.users < share.stop)

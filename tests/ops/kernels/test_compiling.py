@@ -17,7 +17,7 @@ SHARED_KB = {75: 64, 86: 99, 89: 99, 90: 227, 120: 99}
 @pytest.mark.compiles
 @pytest.mark.parametrize("arch", SHARED_KB)
 def test_kernels_compile_and_fit(arch):
-    pytest.importorskip("triton", minversion="3.3" if arch == 120 else None)
+    pytest.importorskip("triton", minversion="3.6")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compiling.py")
     done = subprocess.run(

@@ -30,7 +30,7 @@ def no_compiler(monkeypatch):
     def launch(*arguments, **options):
         raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
 
-    monkeypatch.setattr(type(gather.row_sums_kernel), "run", launch)
+    monkeypatch.setattr(type(gather.row_sums_kernel), "__getitem__", lambda kernel, grid: launch)
 
 
 def no_triton(monkeypatch):

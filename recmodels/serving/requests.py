@@ -1,0 +1,99 @@
+"""What a caller passes to say for whom a list is, and which items it may hold."""
+
+import logging
+import os
+from uuid import UUID
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Number
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from recmodels.data.ids import UNKNOWN, Ids, clean_id
+from recmodels.data.io.reading import is_source, read_item_filter
+from recmodels.errors import UserError, require
+from recmodels.ops.sparse import SparseRows
+from recmodels.ops.top_k import ban
+
+log = logging.getLogger(__name__)
+
+_FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet", ".xlsx", ".gz", ".zip")
+
+
+def as_ids(name: str, given: Any) -> list[Any]:
+    """One id, or a flat collection of them."""
+    require(
+        not (is_source(given) or isinstance(given, Mapping)),
+        f"{name} takes an id or a list of ids, not a {type(given).__name__}. Of a table, pass one column.",
+    )
+    given = given.tolist() if hasattr(given, "tolist") else given
+    ids = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    for kind in set(map(type, ids)):
+        if kind in (bool, np.bool_) or not issubclass(kind, str | Number | UUID):
+            raise UserError(f"{name} takes ids, which are text or numbers, but it holds a {kind.__name__}.")
+    return ids
+
+
+@dataclass(frozen=True)
+class ItemFilter:
+    """The `candidates` or the `exclude` of a request: a row of items for each user, or one for all."""
+
+    items: SparseRows
+    is_shared: bool
+    keeps: bool  # whether these are the items to keep
+
+    def apply(self, scores: Tensor, users: slice | Tensor) -> Tensor:
+        """Rule out, in place, items in the rows of `scores`, which are for these places in the request."""
+        if self.is_shared or self.keeps:
+            listed = (self.items if self.is_shared else self.items[users]).flags().dense() > 0
+            return scores.masked_fill_(listed != self.keeps, -torch.inf)
+        return ban(scores, self.items[users])
+
+
+def item_filters(users: Sequence[Any], items: Ids, device: torch.device, **given: Any) -> list[ItemFilter]:
+    """From `candidates=` and `exclude=`: ids, a table or its path, or a mapping from users to ids."""
+    filters = []
+    for name, table in (
+        (name, _table(name, value, items)) for name, value in given.items() if value is not None
+    ):
+        columns = items.find(table["item"])
+        if len(columns) and (columns == UNKNOWN).all():
+            log.warning("None of the %d items in %s was in training.", len(columns), name)
+        rows, places = torch.zeros_like(columns), torch.zeros(1, dtype=torch.int64)
+        if "user" in table:
+            asked = Ids(dict.fromkeys(map(clean_id, users)))
+            rows, places = asked.find(table["user"]), asked.find(users)
+        known = (rows != UNKNOWN) & (columns != UNKNOWN)
+        keys = (rows[known] * len(items) + columns[known]).unique()
+        matrix = SparseRows.from_pairs(
+            keys // len(items), keys % len(items), None, (len(places), len(items))
+        )[places]
+        if name == "candidates" and "user" in table and not matrix.degrees().all():
+            log.warning(
+                "No candidates for %d of %d users: their lists are empty.",
+                (matrix.degrees() == 0).sum(),
+                len(users),
+            )
+        filters.append(ItemFilter(matrix.to(device), "user" not in table, keeps=name == "candidates"))
+    return filters
+
+
+def _table(name: str, given: Any, items: Ids) -> pd.DataFrame:
+    if isinstance(given, Mapping):
+        lists = {user: as_ids(f"{name}[{user!r}]", given[user]) for user in as_ids(name, list(given))}
+        pairs = [(user, item) for user, listed in lists.items() for item in listed]
+        return pd.DataFrame(pairs, columns=["user", "item"], dtype=object)
+    if is_source(given) or (isinstance(given, str) and _names_a_file(given, items)):
+        return read_item_filter(given)
+    return pd.DataFrame({"item": as_ids(name, given)}, dtype=object)
+
+
+def _names_a_file(text: str, items: Ids) -> bool:
+    """An item's id wins. A file that is missing must not pass for an unknown item."""
+    exists = os.path.exists(text)  # noqa: PTH110 (Path.exists raises on long text)
+    return bool(items.find([text]) == UNKNOWN) and (exists or text.lower().endswith(_FILE_SUFFIXES))

@@ -1,6 +1,6 @@
-"""Time and memory from a CSV file of generated ratings to indexed tensors, beside `pandas.read_csv`.
+"""Time and memory from files of generated ratings to indexed tensors, beside `pandas.read_csv`.
 
-python -m benchmarks.reading [--shape ml-10m] [--shuffle]
+python -m benchmarks.reading [--shape ml-10m] [--shuffle] [--repeats 3]
 """
 
 import argparse
@@ -12,22 +12,34 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet
 
 from benchmarks.harness import SHAPES, in_fresh_process, show
 from recmodels.data.generator import generate
 from recmodels.data.io.reading import read
 
+INTEGERS, TEXTS, SHARDS = "integer-ids.csv", "text-ids.csv", "text-ids-parquet"
 READERS = {"pandas.read_csv": pd.read_csv, "recmodels.read": read}
+CASES = [*((name, reader) for name in (INTEGERS, TEXTS) for reader in READERS), (SHARDS, "recmodels.read")]
 
 
-def write_ratings(path: Path, shape: str, shuffle: bool) -> int:
-    """In MovieLens's form: integer ids, ratings with a decimal point, and epoch seconds."""
+def write_ratings(folder: Path, shape: str, shuffle: bool) -> int:
+    """In MovieLens's form, with ratings that have a decimal point and epoch seconds; then with text ids."""
     frame = generate(*SHAPES[shape], side_tables=False).to_frame()
     frame["rating"] -= 0.5
     frame["time"] = frame["time"].astype("datetime64[s]").astype("int64")
     if shuffle:
         frame = frame.sample(frac=1, random_state=0)
-    pyarrow.csv.write_csv(pa.Table.from_pandas(frame, preserve_index=False), path)
+    pyarrow.csv.write_csv(pa.Table.from_pandas(frame, preserve_index=False), folder / INTEGERS)
+
+    for role in "user", "item":
+        codes, numbers = pd.factorize(frame[role])
+        frame[role] = pd.Index([f"{role[0]}{number * 2654435761 % 16**10:010X}" for number in numbers])[codes]
+    table = pa.Table.from_pandas(frame, preserve_index=False)
+    pyarrow.csv.write_csv(table, folder / TEXTS, pyarrow.csv.WriteOptions(quoting_style="none"))
+    (folder / SHARDS).mkdir()
+    for start in range(0, len(table), 10**6):
+        pyarrow.parquet.write_table(table.slice(start, 10**6), folder / SHARDS / f"part-{start}.parquet")
     return len(frame)
 
 
@@ -45,18 +57,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="ml-10m")
     parser.add_argument("--shuffle", action="store_true", help="rows in random order, not by user")
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "ratings.csv")
-        count = in_fresh_process(write_ratings, path, options.shape, options.shuffle)
+        count = in_fresh_process(write_ratings, Path(folder), options.shape, options.shuffle)
         runs = [
-            {"reader": name} | in_fresh_process(measure, name, path) for _ in range(3) for name in READERS
+            {"source": name, "reader": reader} | in_fresh_process(measure, reader, Path(folder, name))
+            for _ in range(options.repeats)
+            for name, reader in CASES
         ]
-    results = (
-        pd.DataFrame(runs).groupby("reader").agg({"seconds": "min", "CPU seconds": "min", "peak GB": "max"})
-    )
-    results["time / pandas"] = results["seconds"] / results["seconds"]["pandas.read_csv"]
-    show(f"Reading {count:,} generated ratings, best of three", results.reset_index().to_dict("records"))
+    best = {"seconds": "min", "CPU seconds": "min", "peak GB": "max"}
+    results = pd.DataFrame(runs).groupby(["source", "reader"]).agg(best).reset_index()
+    by_pandas = results[results["reader"] == "pandas.read_csv"].set_index("source")["seconds"]
+    results["time / pandas"] = results["seconds"] / results["source"].replace(SHARDS, TEXTS).map(by_pandas)
+    show(f"Reading {count:,} generated ratings, best of {options.repeats}", results.to_dict("records"))
 
 
 if __name__ == "__main__":

@@ -8,16 +8,23 @@ defaults:
   - override hydra/hydra_logging: none
 
 data:
-  path: null            # user, item[, rating][, time]
+  path: null            # user, item[, rating][, time]: a file, or a folder or glob of shards
   test_path: null       # test on this file, and train on all of data.path
-  tags_path: null       # user, item, tag
+  tags_path: null       # user, item, tag[, time]
   genome_path: null     # item, tag, relevance
-  trust_path: null      # user, trusted[, weight]
+  trust_path: null      # user, trusted[, weight][, time]
   items_path: null      # item, title
-  events_path: null     # user, item: browsed or saved
+  events_path: null     # user, item[, time]: browsed or saved
   columns: {}           # headers or positions, as in data.columns.user=Customer
+  tags_columns: {}      # the same for each side table
+  genome_columns: {}
+  trust_columns: {}
+  items_columns: {}
+  events_columns: {}
+  layout: rows          # rows; lists, of a user and then their items; or matrix, with a column per item
   time_format: null     # a strptime pattern, or s, ms, us, ns or excel
   scale: null           # [lowest, highest]; a rating outside it is an error
+  missing: null         # the value or values that mean unrated; their rows are dropped and counted
   drop_invalid: false   # drop and count unreadable rows instead of stopping
   min_tags: null        # keep only the users with at least this many tags
 

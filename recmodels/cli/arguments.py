@@ -10,6 +10,7 @@ Train a model, test it, and save it in a run folder. With no arguments: svdpp on
   model=NAME            svdpp, kmeans_svdpp, r_crbm, tag_r_crbm, dpf, tucker, dgd, wpa_fcm, ease, ...
   model.SETTING=VALUE   such as model.rank=32
   data.path=FILE        your table of user, item[, rating][, time]; or data=ml-1m for a MovieLens preset
+  data.layout=KIND      rows, lists or matrix; also data.columns, data.missing and data.time_format
   data.test_path=FILE   also tags_path, genome_path, trust_path, items_path (titles) and events_path
   split=KIND            random, temporal, last, kfold or none
   output_dir=FOLDER     by default a new folder in runs/; with resume=true, go on with a stopped run
@@ -40,11 +41,20 @@ def parser() -> argparse.ArgumentParser:
             sub.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
         return sub
 
-    def reads_a_table(sub: argparse.ArgumentParser) -> None:
+    def reads_a_table(sub: argparse.ArgumentParser, *, ratings: bool = True) -> None:
         sub.add_argument(
             "--columns", metavar="ROLE=HEADER,...", help="as data.columns, such as user=Customer,item=SKU"
         )
         sub.add_argument("--time-format", metavar="PATTERN", help="as data.time_format")
+        sub.add_argument("--layout", choices=["rows", "lists", "matrix"], help="as data.layout")
+        if ratings:
+            sub.add_argument(
+                "--missing", nargs="+", action="extend", metavar="VALUE", help="what means unrated"
+            )
+            sub.add_argument("--scale", nargs=2, type=float, metavar=("LOW", "HIGH"), help="as data.scale")
+            sub.add_argument(
+                "--drop-invalid", action="store_true", help="drop the rows with an unreadable cell"
+            )
 
     recommend = command("recommend", "list the best unseen items for users or a group")
     whom = recommend.add_mutually_exclusive_group(required=True)
@@ -83,7 +93,7 @@ def parser() -> argparse.ArgumentParser:
 
     predict = command("predict", "score the user, item pairs in a table")
     predict.add_argument("pairs", metavar="PAIRS")
-    reads_a_table(predict)
+    reads_a_table(predict, ratings=False)
 
     similar = command("similar", "list the items most like one item")
     similar.add_argument("--item", required=True, metavar="ID")

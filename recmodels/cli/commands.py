@@ -10,6 +10,8 @@ from typing import Any
 import pandas as pd
 
 from recmodels.cli.output import emit
+from recmodels.data.interactions import Interactions
+from recmodels.data.io.advice import advice_for
 from recmodels.data.io.reading import read, read_history, read_items
 from recmodels.data.io.writing import unescape_formula
 from recmodels.errors import require
@@ -20,6 +22,7 @@ from recmodels.serving.recommender import Recommender, load
 log = logging.getLogger(__name__)
 
 
+@advice_for("command")
 def execute(options: Namespace) -> None:
     if options.command == "compare":
         emit(_compare(options), options.output)
@@ -54,6 +57,7 @@ def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:
     require(not options.include_seen, "--include-seen works for groups only.")
     if options.history:
         history = read_history(options.history, **_reader_options(options))
+        _report_dropped(history)
         return model.recommend_from_history(history, explain=options.explain, **shared)
     users = None if options.all else [unescape_formula(name) for name in options.user]
     return model.recommend(users, explain=options.explain, **shared)
@@ -61,6 +65,7 @@ def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:
 
 def _evaluate(model: Recommender, options: Namespace) -> pd.DataFrame:
     test = read(options.file, **_reader_options(options))
+    _report_dropped(test)
     metrics = evaluate(model, test, k=options.k, relevant_from=options.relevant_from)
     return pd.DataFrame(metrics.items(), columns=["metric", "value"])
 
@@ -74,13 +79,20 @@ def _compare(options: Namespace) -> pd.DataFrame:
     return table
 
 
+def _report_dropped(data: Interactions) -> None:
+    for note in data.notes:
+        if note.lstrip().startswith("Dropped"):
+            log.info("%s", note.strip())
+
+
 def _reader_options(options: Namespace) -> dict[str, Any]:
     columns: dict[str, int | str | None] = {}
     for choice in options.columns.split(",") if options.columns else ():
         role, equals, header = (part.strip() for part in choice.partition("="))
         require(equals, f"--columns takes ROLE=HEADER, as in user=Customer,item=SKU, not {choice!r}.")
         columns[role] = int(header) if header.isdecimal() else None if header == "null" else header
-    return {"columns": columns, "time_format": options.time_format}
+    names = "layout", "time_format", "scale", "missing", "drop_invalid"
+    return {"columns": columns} | {name: vars(options)[name] for name in names if vars(options).get(name)}
 
 
 _TABLES: dict[str, Callable[[Recommender, Namespace], pd.DataFrame]] = {

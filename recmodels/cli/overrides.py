@@ -11,7 +11,7 @@ from recmodels.models.presets import CONF
 _GROUPS = ("model", "data", "split", "experiment")
 _OVERRIDE = re.compile(r"\+{0,2}(?P<key>[\w.]+)=(?P<value>.*)", re.DOTALL)
 _PATH_KEY = re.compile(r"data\.\w*path|output_dir")
-_TEXT_KEY = re.compile(r"data\.time_format|data\.columns\.\w+")
+_TEXT_KEY = re.compile(r"data\.time_format|data\.\w*columns\.\w+")
 
 
 def for_hydra(arguments: list[str]) -> list[str]:

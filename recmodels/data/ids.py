@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 UNKNOWN = -1
+_LOOKALIKES = str.maketrans("\xa0\u2007\u202f", "   ", "\ufeff")  # no-break spaces; a byte-order mark goes
 
 
 def clean_id(value: Any) -> str:
-    """Ids are text, trimmed and NFC. `7`, `7.0` and `"7"` are one id; `"07"` is another."""
+    """Ids are trimmed NFC text with plain spaces. `7`, `7.0` and `"7"` are one id; `"07"` is another."""
     if isinstance(value, float | np.floating) and float(value).is_integer():
         value = int(value)
-    return unicodedata.normalize("NFC", str(value).strip())
+    return unicodedata.normalize("NFC", str(value).translate(_LOOKALIKES).strip())
 
 
 class Ids:

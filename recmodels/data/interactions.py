@@ -1,6 +1,6 @@
 """What the reader and the generator return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pandas as pd
 
@@ -13,22 +13,27 @@ class Interactions:
     """A validated table of ratings or clicks, with its side tables.
 
     The id and tag columns of the side tables are categoricals of clean text (see `Ids`). They may name
-    users and items that `rows` does not.
+    users and items that `rows` does not. Their times are datetime64[us] in UTC.
     """
 
     users: Ids
     items: Ids
     rows: Rows  # in file order, repeated pairs included
     scale: tuple[float, float] | None = None  # as declared by the user
-    tags: pd.DataFrame | None = None  # user, item, tag
+    tags: pd.DataFrame | None = None  # user, item, tag[, time]
     genome: pd.DataFrame | None = None  # item, tag, relevance
-    trust: pd.DataFrame | None = None  # user, trusted, weight
-    browsed: pd.DataFrame | None = None  # user, item
+    trust: pd.DataFrame | None = None  # user, trusted, weight[, time]
+    browsed: pd.DataFrame | None = None  # user, item[, time]
     titles: pd.DataFrame | None = None  # item, title
     notes: tuple[str, ...] = ()  # what the reader understood, for the user to check
+    hints: dict[str, str] = field(default_factory=dict)  # by role
 
     def __repr__(self) -> str:
         return "\n".join(self.notes) or f"{len(self.rows):,} rows"
+
+    def hint(self, role: str) -> str:
+        """For a missing `rating` or `time`, a sentence on the unused columns that could be it, or nothing."""
+        return self.hints.get(role, "")
 
     def to_frame(self) -> pd.DataFrame:
         """The rows as `user`, `item`, and where present `rating` and `time`."""

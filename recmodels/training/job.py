@@ -7,6 +7,8 @@ from typing import Any
 
 from recmodels.data.generator import generate
 from recmodels.data.interactions import Interactions
+from recmodels.data.io.advice import advice_for
+from recmodels.data.io.columns import SIDE_TABLES
 from recmodels.data.io.movielens import read_movielens
 from recmodels.data.io.reading import read
 from recmodels.data.side_data import with_min_tags
@@ -18,8 +20,7 @@ from recmodels.models.presets import build
 from recmodels.settings import Settings, setting
 from recmodels.training.fitting import Exposure
 
-_SIDE_TABLES = ("tags", "genome", "trust", "items", "events")
-_READER_OPTIONS = ("columns", "time_format", "scale", "drop_invalid")
+_READER_OPTIONS = ("columns", "layout", "time_format", "scale", "missing", "drop_invalid")
 _DATA_KEYS = (
     "source",
     "generate",
@@ -27,7 +28,7 @@ _DATA_KEYS = (
     "test_path",
     "min_tags",
     *_READER_OPTIONS,
-    *(f"{name}_path" for name in _SIDE_TABLES),
+    *(f"{name}_{key}" for name in SIDE_TABLES for key in ("path", "columns")),
 )
 
 
@@ -102,11 +103,13 @@ class Job:
             **asdict(self.options),
         }
 
+    @advice_for("train")
     def read_data(self, with_tags: bool) -> tuple[Interactions, Interactions | None]:
         """The data and any separate test table. A preset's large tag files are read only on request."""
         config, source = self.data, self.data["source"]
         options = {name: config[name] for name in _READER_OPTIONS}
-        sides = {name: config[f"{name}_path"] for name in _SIDE_TABLES if config[f"{name}_path"]}
+        sides = {name: config[f"{name}_path"] for name in SIDE_TABLES if config[f"{name}_path"]}
+        sides |= {f"{name}_columns": config[f"{name}_columns"] for name in sides}
         if config["path"] is not None:
             require(source == "demo", f"data={source} and data.path both name the data. Drop one of them.")
             data = read(config["path"], **sides, **options)
@@ -118,8 +121,9 @@ class Job:
                 raise unknown_name("data.generate setting", key, known)
             data = generate(**config["generate"])
         else:
-            asked = {name: value for name, value in options.items() if value}
-            data = read_movielens(source, side_tables=with_tags or bool(config["min_tags"]), **sides, **asked)
+            data = read_movielens(
+                source, side_tables=with_tags or bool(config["min_tags"]), **sides, **options
+            )
         if config["min_tags"]:
             data = with_min_tags(data, config["min_tags"])
         return data, read(config["test_path"], **options) if config["test_path"] else None

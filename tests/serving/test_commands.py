@@ -1,3 +1,5 @@
+import re
+import shlex
 import sys
 from io import StringIO
 from pathlib import Path
@@ -85,3 +87,37 @@ def test_pairs_may_name_their_columns(table, model):
 def test_a_mistake_is_one_message(command, table, arguments, message):
     with pytest.raises(SystemExit, match=message):
         command(*arguments.split())
+
+
+def advised(command, *arguments):
+    """The first setting that the error of a command offers, as a shell would split it."""
+    with pytest.raises(SystemExit) as error:
+        command(*arguments)
+    return shlex.split(re.search(r"[sS]et (.*?)(\.( |$)| or )", str(error.value))[1])
+
+
+def test_advice_on_a_history_names_flags_that_work(command, table):
+    Path("history.csv").write_text("Book Id,ISBN,My Rating\n4,901,5\n5,902,0\n")
+    arguments = ["recommend", "run", "--history", "history.csv", "-k", 99]
+    flags = advised(command, *arguments)
+    assert flags == ["--columns", "item=Book Id"]
+    printed = command(*arguments, *flags, "--missing", 0)
+    assert "Dropped 1 unrated row" in printed.err
+    assert {"4", "5"} & set(pd.read_csv(StringIO(printed.out), dtype=str).item) == {"5"}
+
+
+@pytest.mark.parametrize(
+    ("header", "last_line"),
+    [
+        ("user,item,rating", "9,3,9999\n9,4,-999"),
+        ("user,item,rating", "9,3,"),
+        ("user,item,Score (x/5)?x", "9,3,4"),
+    ],
+)
+@pytest.mark.parametrize("name", ["train", "evaluate"])
+def test_advice_can_be_pasted(command, table, name, header, last_line):
+    lines = [f"{user},{item},{2 + (user + item) % 4}" for user in range(1, 9) for item in range(30, 38)]
+    Path("a.csv").write_text("\n".join([header, *lines, last_line]))
+    arguments = ["model=bias", "data.path=a.csv"] if name == "train" else ["run", "a.csv"]
+    printed = command(name, *arguments, *advised(command, name, *arguments))
+    assert "rmse" in (printed.out + printed.err).lower()

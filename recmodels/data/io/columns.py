@@ -1,13 +1,15 @@
-"""Which column of a table is the user, which the item, and so on."""
+"""The kinds of table, and the headers that name their columns."""
 
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from recmodels.errors import UserError, require, unknown_name
+from recmodels.data.io.advice import named, set_to
+from recmodels.errors import require, unknown_name
 
 Choices = Mapping[str, str | int | None]
+LAYOUTS = ("rows", "lists", "matrix")
 
 
 def _spelled(nouns: str, *suffixes: str) -> set[str]:
@@ -17,7 +19,7 @@ def _spelled(nouns: str, *suffixes: str) -> set[str]:
 _PEOPLE = "customer member reviewer visitor client account reader listener viewer profile shopper"
 _THINGS = "movie film product book artist song track anime game article business recipe video show joke app"
 _ID = ("id", "idx", "index", "key", "no", "number")
-_TITLES = _spelled(f"item {_THINGS}", "title", "name") | {"title"}
+TITLE_HEADERS = _spelled(f"item {_THINGS}", "title", "name") | {"title"}
 
 # The headers that stand for each role, the most telling first. Two of equal standing are an error.
 _HEADERS: dict[str, list[set[str]]] = {
@@ -33,7 +35,7 @@ _HEADERS: dict[str, list[set[str]]] = {
         _spelled("item items iid 物品 物品id 商品 商品id 电影 电影id"),
         _spelled(_THINGS, *_ID) | _spelled("isbn asin sku"),
         _spelled(_THINGS) | {"parentasin"},
-        _TITLES,
+        TITLE_HEADERS,
     ],
     "rating": [
         _spelled("rating ratings 评分"),
@@ -51,131 +53,99 @@ _HEADERS: dict[str, list[set[str]]] = {
     "relevance": [{"relevance"}, _spelled("score weight value")],
     "trusted": [_spelled("trusted trustee friend followee target trusteduser", "", "id")],
     "weight": [_spelled("weight trust trustvalue"), _spelled("value score rating")],
-    "title": [_TITLES, {"name"}],
+    "title": [TITLE_HEADERS, {"name"}],
     "tag_id": [{"tagid"}],
 }
 
 
-def _plain(header: str) -> str:
+def plain(header: str) -> str:
     """`User-ID`, `user_id:token` and `User ID (text)` are all `userid`."""
     header = unicodedata.normalize("NFKC", header).casefold()
-    return re.sub(r":(token|float)\s*$|\(.*\)|\[.*\]|[\W_]", "", header)
+    return re.sub(r":(token|float)(_seq)?\s*$|\(.*\)|\[.*\]|[\W_]", "", header)
 
 
 def is_known_header(cell: str) -> bool:
-    plain = _plain(cell)
-    return any(plain in names for ranks in _HEADERS.values() for names in ranks)
+    return any(plain(cell) in names for ranks in _HEADERS.values() for names in ranks)
 
 
 @dataclass(frozen=True)
-class Layout:
-    """The columns of one kind of table, in the order that they have when there is no header."""
+class Schema:
+    """The columns of one kind of table, and what the user said about them."""
 
-    required: tuple[str, ...]
+    roles: tuple[str, ...]  # in their order when there is no header
     optional: tuple[str, ...] = ()
+    setting: str | None = None  # the one that picks this table's columns
     chosen: Choices = field(default_factory=dict)  # role -> header, position, or None to go without
-    settable: bool = False  # whether `data.columns` applies
-    order: tuple[str, ...] = ()  # where an optional column comes before a required one
+    layout: str = "rows"
+    ignored: tuple[str, ...] = ()  # roles that keep their place, but are not read
 
     @property
-    def roles(self) -> tuple[str, ...]:
-        return self.order or self.required + self.optional
+    def required(self) -> list[str]:
+        return [role for role in self.roles if role not in self.optional]
+
+    @property
+    def is_side_table(self) -> bool:
+        return self.setting != "columns"
+
+    def awaits(self, role: str) -> bool:
+        """Whether it is left to the reader to find `role`."""
+        return role in self.roles and role not in {*self.chosen, *self.ignored}
+
+    def advice(self, **columns: object) -> str:
+        """The setting that adds `columns` to those already chosen."""
+        return set_to(str(self.setting), {**self.chosen, **columns})
 
     @property
     def remedy(self) -> str:
-        header = f"Start the table with the header {','.join(self.roles)}"
-        if not self.settable:
-            return f"{header}."
-        return (
-            f"{header}, or set data.columns, as in data.columns='{{user: NAME, item: NAME, rating: NAME}}'."
-        )
+        if self.setting is None:
+            return f"Start the table with a header that names its columns, such as {','.join(self.roles)}."
+        roles = self.required if self.is_side_table else self.roles
+        picks = self.advice(**{role: self.chosen.get(role, ...) for role in roles})
+        return f"Give the header or position of each column that it has in {picks}."
 
-    @property
-    def by_position(self) -> bool:
-        """Whether the user has given the place of every required column."""
-        return all(isinstance(self.chosen.get(role), int) for role in self.required)
-
-    def choosing(self, columns: Choices | None) -> "Layout":
-        columns = {} if columns is None else columns
-        require(isinstance(columns, Mapping), "data.columns must map roles to columns: {user: NAME, ...}.")
+    def choosing(self, columns: Choices | None, layout: str = "rows") -> "Schema":
+        columns, setting = {} if columns is None else columns, named(str(self.setting))
+        require(isinstance(columns, Mapping), f"{setting} must map roles to columns. {self.remedy}")
+        require(layout in LAYOUTS, f"{named('layout')} takes rows, lists or matrix, not {layout!r}.")
+        may_be_absent = (*self.optional, "user") if layout == "matrix" else self.optional
         for role, column in columns.items():
             if role not in self.roles:
-                raise unknown_name("key in data.columns", str(role), self.roles)
+                raise unknown_name(f"key in {setting}", str(role), self.roles)
             require(
-                type(column) in (str, int) or (column is None and role in self.optional),
-                f"data.columns.{role} must be a header or a position counted from 0, not {column!r}.",
+                type(column) in (str, int) or (column is None and role in may_be_absent),
+                f"The {role} in {setting} must be a header or a position counted from 0, not {column!r}.",
             )
-        return replace(self, chosen=dict(columns), settable=True)
+        return replace(self, chosen={**self.chosen, **columns}, layout=layout)
 
     def is_header(self, cells: Sequence[str]) -> bool:
         """Whether `cells` name all the required columns."""
-        return all(self._named(role, cells) for role in self.required)
+        by_name = replace(
+            self, chosen={role: name for role, name in self.chosen.items() if type(name) is str}
+        )
+        return all(by_name.places(role, cells) for role in self.required)
 
-    def positions(self, header: Sequence[str] | None, width: int) -> dict[str, int]:
-        """The position of each role that the table has."""
-        listing = f"The columns are: {', '.join(header)[:500]}." if header else "There is no header."
-        found: dict[str, int] = {}
-        for role, column in self.chosen.items():
-            if column is not None:
-                places = [column] if isinstance(column, int) else self._named(role, header or ())
-                require(
-                    len(places) == 1 and 0 <= places[0] < width,
-                    f"data.columns.{role} is {column!r}, which is not exactly one of the {width} columns. "
-                    + listing,
-                )
-                found[role] = places[0]
-        require(len(set(found.values())) == len(found), "data.columns gives one column two roles.")
-
-        moved = any(found.get(role, 0) >= len(self.required) for role in self.required)
-        if header is None and moved and width > len(found) and "rating" not in self.chosen:
-            raise UserError("with no header, data.columns must also give the rating's position, or null.")
-
-        for usual, role in enumerate(self.roles if width > 1 else self.required):
-            if role in self.chosen:
-                continue
-            if header is None:
-                places = [usual] if usual < width and not (moved and role in self.optional) else []
-            else:
-                places = self._named(role, header)
-            places = [place for place in places if place not in found.values()]
-            if header and len(places) > 1:
-                rivals = " and ".join(repr(header[place]) for place in places)
-                raise UserError(f"{rivals} could each be the {role} column. {self.remedy}")
-            require(places or role in self.optional, f"found no {role} column. {listing} {self.remedy}")
-            if places:
-                found[role] = places[0]
-        if header and "rating" in self.optional and "rating" not in {*found, *self.chosen}:
-            _require_no_likely_rating(
-                [cell for place, cell in enumerate(header) if place not in found.values()]
-            )
-        return {role: found[role] for role in self.roles if role in found}
-
-    def _named(self, role: str, header: Sequence[str]) -> list[int]:
-        chosen, plain = self.chosen.get(role), [_plain(cell) for cell in header]
-        if isinstance(chosen, str) and chosen in header:
+    def places(self, role: str, header: Sequence[str]) -> list[int]:
+        """The column that was chosen for `role`, or else those with the most telling name for it."""
+        chosen, plains = self.chosen.get(role), [plain(cell) for cell in header]
+        if isinstance(chosen, int):
+            return [chosen]
+        if chosen in header:
             return [place for place, cell in enumerate(header) if cell == chosen]
-        for names in [{_plain(chosen)} - {""}] if isinstance(chosen, str) else _HEADERS[role]:
-            if places := [place for place, cell in enumerate(plain) if cell in names]:
+        for names in [{plain(chosen)} - {""}] if isinstance(chosen, str) else _HEADERS[role]:
+            if places := [place for place, cell in enumerate(plains) if cell in names]:
                 return places
         return []
 
 
-def _require_no_likely_rating(unused: list[str]) -> None:
-    """Ratings under an unusual name must not be taken for clicks."""
-    for cell in unused:
-        require(
-            not re.search("rating|score|stars", _plain(cell)),
-            f"cannot tell whether {cell!r} is the rating. Set data.columns='{{rating: NAME}}' if so, "
-            "or '{rating: null}' if the rows are clicks.",
-        )
-
-
-RATINGS = Layout(("user", "item"), ("rating", "time"))
-HISTORY = Layout(("item",), ("user", "rating", "time"), order=RATINGS.roles)
-ITEM_LIST = Layout(("item",))
-EVENTS = Layout(("user", "item"))
-TAGS = Layout(("user", "item", "tag"))
-GENOME = Layout(("item", "tag", "relevance"))
-TAG_NAMES = Layout(("tag_id", "tag"))
-TRUST = Layout(("user", "trusted"), ("weight",))
-TITLES = Layout(("item", "title"))
+RATINGS = Schema(("user", "item", "rating", "time"), ("rating", "time"), "columns")
+PAIRS = replace(RATINGS, ignored=("rating",))
+HISTORY = replace(RATINGS, optional=("user", "rating", "time"))
+ITEM_FILTER = Schema(("user", "item"), ("user",))
+TAG_NAMES = Schema(("tag_id", "tag"))
+SIDE_TABLES = {
+    "tags": Schema(("user", "item", "tag", "time"), ("time",), "tags_columns"),
+    "genome": Schema(("item", "tag", "relevance"), (), "genome_columns"),
+    "trust": Schema(("user", "trusted", "weight", "time"), ("weight", "time"), "trust_columns"),
+    "items": Schema(("item", "title"), (), "items_columns"),
+    "events": Schema(("user", "item", "time"), ("time",), "events_columns"),
+}

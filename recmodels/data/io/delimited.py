@@ -1,128 +1,230 @@
-"""Delimited text. Arrow splits the rows; the rest is here so that a bad line is named, never misread."""
+"""Delimited text. Arrow splits a tidy file; any other goes line by line, so that a bad line is named."""
 
 import csv
-import io
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import islice
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, islice, pairwise
+from statistics import mode
 
-import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from recmodels.data.io.columns import Layout
+from recmodels.data.io.advice import set_to
+from recmodels.data.io.columns import RATINGS, Schema
 from recmodels.data.io.files import Bytes
-from recmodels.data.io.header import BLANK, COLONS, HEAD_LINES, QUOTED_CELL, SEPARATORS, read_head, shown
-from recmodels.data.io.table import Table
-from recmodels.errors import UserError
+from recmodels.data.io.header import (
+    BLANK,
+    COLONS,
+    COMMENT,
+    QUOTED_CELL,
+    SEPARATORS,
+    read_head,
+    require_no_data,
+    shown,
+)
+from recmodels.data.io.table import SAMPLE_ROWS, NoRows, Table, counted, mostly
+from recmodels.data.io.times import is_time
+from recmodels.errors import UserError, require
 
 LONGEST_LINE = 2**20  # bytes
-_PIECE = 2**19  # bytes that stay in the cache
+_BLOCK = 8 * LONGEST_LINE
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+_ESCAPED_CELL = r'"(?:[^"\\]|\\[\s\S])*"'
 _REPEATING = pa.dictionary(pa.int32(), pa.string())  # far smaller than one string per row
-_INTEGERS = {"user": pa.uint32(), "item": pa.uint32(), "time": pa.int64()}
 
 
-def read_delimited(text: Bytes, encoding: str, layout: Layout) -> Table:
+def read_delimited(text: Bytes, encoding: str, schema: Schema) -> Table:
     _require_short_lines(text)
-    lines = [line[0] for line in islice(re.finditer(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text), HEAD_LINES)]
-    head = read_head([line.decode(errors="replace") for line in lines], layout)
-    header, separator = head.header, head.separator
-    width = named = len(header or head.first_row)
-    if header and not any(header[len(head.first_row) :]) and not any(head.first_row[named:]):
-        width = len(head.first_row)  # separators trail the header alone, or the rows alone
-    positions = layout.positions(header and header[:width], min(width, named))
+    csv.field_size_limit(max(csv.field_size_limit(), 16 * LONGEST_LINE))
+    lines = [line[0] for line in islice(_LINE.finditer(text), SAMPLE_ROWS)]
+    head = read_head([line.decode(errors="replace") for line in lines], schema)
+    body = _Body.of(text, sum(map(len, lines[: head.lines_above])), head.separator, head.lines_above)
+    rows = list(islice((cells for _, cells in body.records() if "".join(cells).strip(BLANK)), SAMPLE_ROWS))
+    if not rows:
+        raise NoRows("there are no rows under the header.")
 
-    offset = sum(map(len, lines[: head.lines_above]))
-    quoted = separator != COLONS and text.find(b'"', offset) >= 0
-    rows = _tidied(memoryview(text)[offset:], separator, quoted)
-    quoted = quoted and _quotes_enclose_cells(rows, separator, head.lines_above)
-    body = _Body(rows, separator, quoted, head.lines_above, width, min(width, named))
+    form = f"{encoding} text split at {SEPARATORS[head.separator]}"
+    form += f", {counted(head.title_lines, 'title or comment line')} skipped" * bool(head.title_lines)
+    form += ", comments among the rows skipped" * body.has_comments
+    table = (
+        _lists(body, head.header) if schema.layout == "lists" else _columns(body, head.header, rows, schema)
+    )
+    return replace(table, form=form, separator=head.separator, encoding=encoding, has_index=head.has_index)
 
-    form = f"{encoding} text split at {SEPARATORS[separator]}"
-    if head.title_lines:
-        form += f", {head.title_lines} title line{'s' * (head.title_lines > 1)} skipped"
-    first = dict(enumerate(head.first_row))
-    integers = [role for role in _INTEGERS if first.get(positions.get(role, -1), "").isdigit()]
-    cells = body.cells(positions, integers if integers and not _has_leading_zero(rows, separator) else ())
-    return Table(cells, positions, header, form, body.locate, separator, encoding)
+
+def _columns(body: "_Body", header: list[str] | None, rows: list[list[str]], schema: Schema) -> Table:
+    # Separators may trail the header, the rows, or both.
+    length = max(mode(map(len, rows)), _filled(header or []))
+    width = min(length, len(header)) if header else length
+    if not header and schema.layout == "rows":
+        width = max(_filled(row[:length]) for row in rows)
+    header = header and header[:width]
+    sample = [[row[place].strip()[:200] for row in rows if place < len(row)] for place in range(width)]
+    title = (schema.places("title", header or ()) or [1]) if "title" in schema.roles else None
+    may_be_lists = not schema.is_side_table and (header is None or width == 2)
+    advice = f" If a line is a user and their items, set {set_to('layout', 'lists')}." * may_be_lists
+    grid = _Grid(body, sample, length, title == [width - 1] and body.separator == ",", advice)
+    list(islice(grid.rows(), SAMPLE_ROWS))  # uneven rows say more than columns that do not fit
+    return Table(header, sample, grid.load, grid.locate)
+
+
+def _lists(body: "_Body", header: list[str] | None) -> Table:
+    """Two columns: the first cell of each line, and a list of its other cells."""
+    is_of_pairs = header and any(RATINGS.places(role, header) for role in RATINGS.optional)
+    require(not is_of_pairs, f"its header names a rating or a time. Set {set_to('layout', 'rows')}.")
+    lines, users, items = [], [], []
+    for line, cells in body.records():
+        lines.append(line)
+        users.append("".join(cells[:1]))
+        items.append([cell for cell in cells[1:] if cell.strip()])
+    columns = [pa.chunked_array([users], pa.string()), pa.chunked_array([items], pa.list_(pa.string()))]
+    return Table(None, [[], []], lambda _: columns, lambda row: f"line {lines[row]}")
 
 
 @dataclass(frozen=True)
 class _Body:
-    """The rows under the header."""
+    """The text under the header, and how it is written."""
 
     text: bytes | memoryview
     separator: str
-    quoted: bool
     lines_above: int
-    width: int  # cells in each row
-    named: int  # the cells after these must be blank
+    has_comments: bool
+    is_padded: bool = False  # spaces come before cells
+    is_quoted: bool = False
+    escape: str | None = None
 
-    def cells(self, positions: dict[str, int], integers: Collection[str] = ()) -> dict[str, pd.Series]:
-        """The columns at `positions` as text, or faster, as integers if all the roles in `integers` are."""
-        unnamed = {str(place): _REPEATING for place in range(self.named, self.width)}
-        types = unnamed | {
-            str(place): _INTEGERS[role] if role in integers else pa.string() if role == "time" else _REPEATING
-            for role, place in positions.items()
+    @classmethod
+    def of(cls, whole: Bytes, offset: int, separator: str, lines_above: int) -> "_Body":
+        text = memoryview(whole)[offset:]
+        has_comments = whole.find(b"#", offset) >= 0 and _matches(text, rf"(?:^|[\r\n]){COMMENT}")
+        if separator == COLONS:
+            return cls(bytes(text).replace(b"::", COLONS.encode()), separator, lines_above, has_comments)
+        is_padded = separator == " " and _matches(text, r"(?:^|[ \r\n]) ")
+        body = cls(text, separator, lines_above, has_comments, is_padded)
+        return body._quoted() if whole.find(b'"', offset) >= 0 else body
+
+    def _quoted(self) -> "_Body":
+        """A parser would let a quote that never closes swallow the rows after it."""
+        ends, pad = f"{self.separator}\r\n", "" if self.separator == " " else " *"
+        cells = {
+            escape: f'(?:{pad}(?:{quoted}{pad}|[^ "{ends}][^{ends}]*|))'
+            for escape, quoted in ((None, QUOTED_CELL), ("\\", _ESCAPED_CELL))
         }
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(self.text),
-                pyarrow.csv.ReadOptions(
-                    column_names=list(map(str, range(self.width))), block_size=2**21 if integers else 2**24
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=self.separator,
-                    quote_char=self.quoted and '"',
-                    newlines_in_values=self.quoted,
-                    invalid_row_handler=lambda row: "error" if row.text.strip(BLANK) else "skip",
-                ),
-                pyarrow.csv.ConvertOptions(
-                    column_types=types, include_columns=list(types), check_utf8=False, null_values=[""]
-                ),
+        for escape, cell in cells.items():
+            if _matches(self.text, f"^(?:{cell}[{ends}])*{cell}$"):
+                is_padded = self.is_padded or (bool(pad) and _matches(self.text, f'(?:^|[{ends}]) +"'))
+                return replace(self, is_padded=is_padded, is_quoted=True, escape=escape)
+        if self.separator in "\t|":  # such files are often written with no quoting at all
+            return self
+        starts = [re.match(f"(?:{cell}[{ends}])*+".encode(), self.text) for cell in cells.values()]
+        line = self.lines_above + max(len((bytes(sound[0]) + b".").splitlines()) for sound in starts if sound)
+        raise UserError(
+            f"line {line} has a quote that does not close at the end of its cell. "
+            'Write a quote inside a quoted cell twice, as in "a ""b"" c".'
+        )
+
+    def pieces(self) -> list[pa.BufferReader]:
+        """Runs of whole lines. Quoted text stays in one, since a line may end inside a cell."""
+        steps = () if self.is_quoted else range(2 * _BLOCK, len(self.text) - _BLOCK, 2 * _BLOCK)
+        cuts = [0, *(next(_LINE.finditer(self.text, step)).end() for step in steps), len(self.text)]
+        return [pa.BufferReader(memoryview(self.text)[start:stop]) for start, stop in pairwise(cuts)]
+
+    def records(self, width: int = 0) -> Iterator[tuple[int, list[str]]]:
+        """The cells of each line that is no comment, with the line's number."""
+        lines = enumerate((line[0].decode() for line in _LINE.finditer(self.text)), self.lines_above + 1)
+        rest = (line for _, line in lines)  # a quoted cell may run on
+        for number, line in lines:
+            if self.has_comments and re.match(COMMENT, line):
+                require_no_data(line, number, self.separator, width)
+                continue
+            reader = csv.reader(
+                chain([line], rest),
+                delimiter=self.separator,
+                quoting=csv.QUOTE_MINIMAL if self.is_quoted else csv.QUOTE_NONE,
+                escapechar=self.escape,
+                skipinitialspace=self.is_padded,
             )
-        except pa.ArrowInvalid as error:
-            if integers:
-                return self.cells(positions)
-            raise self._ragged() from error
-        if any(cell.strip() for place in unnamed for cell in table[place].unique().to_pylist()):
-            raise self._ragged()
-        frame = table.to_pandas(types_mapper=lambda kind: None if kind == _REPEATING else pd.ArrowDtype(kind))
-        return {role: frame[str(place)] for role, place in positions.items()}
+            try:
+                yield number, next(reader)
+            except csv.Error as error:
+                raise UserError(
+                    f"a quoted cell runs on from line {number}. Look for a stray quote."
+                ) from error
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """A body whose rows must all have the same cells."""
+
+    body: _Body
+    sample: list[list[str]]
+    length: int  # of a usual row, with the blanks after trailing separators
+    ends_in_title: bool  # which may hold bare commas
+    advice: str
+
+    def load(self, places: Sequence[int]) -> list[pa.ChunkedArray]:
+        if not (self.body.has_comments or self.body.is_padded):
+            with suppress(pa.ArrowInvalid):
+                return self._split_by_arrow(places)
+        chunks: list[list[pa.Array]] = [[] for _ in places]
+        rows = self.rows()
+        while batch := list(islice(rows, 10_000)):
+            for column, place in zip(chunks, places, strict=True):
+                column.append(pa.array([cells[place] for _, cells in batch], pa.string()))
+        return [pa.chunked_array(column, pa.string()) for column in chunks]
+
+    def _split_by_arrow(self, places: Sequence[int]) -> list[pa.ChunkedArray]:
+        body, trailing = self.body, range(len(self.sample), self.length)
+        types = {str(at): pa.string() if mostly(is_time, self.sample[at]) else _REPEATING for at in places}
+        types |= {str(at): _REPEATING for at in trailing}
+        options = (
+            pyarrow.csv.ReadOptions(column_names=list(map(str, range(self.length))), block_size=_BLOCK),
+            pyarrow.csv.ParseOptions(
+                delimiter=body.separator,
+                quote_char=body.is_quoted and '"',
+                escape_char=body.escape or False,
+                newlines_in_values=body.is_quoted,
+                invalid_row_handler=lambda row: "error" if row.text.strip(BLANK) else "skip",
+            ),
+            pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types), check_utf8=False),
+        )
+        # Arrow's own threads would hold the whole file in memory a second time.
+        with ThreadPoolExecutor(pa.cpu_count()) as pool:
+            parts = pool.map(lambda piece: pyarrow.csv.open_csv(piece, *options).read_all(), body.pieces())
+            table = pa.concat_tables(parts)
+        if any(cell.strip() for at in trailing for cell in table[str(at)].unique().to_pylist()):
+            raise pa.ArrowInvalid("a cell after the last column")
+        return [table[str(at)] for at in places]
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Line by line. Of the empty rows it keeps those that Arrow does, so that both count alike."""
+        width, ends_blank = len(self.sample), not all(self.sample[-1])
+        for line, cells in self.body.records(width):
+            if len(cells) != self.length and not "".join(cells).strip(BLANK):
+                continue
+            # Where the last column may be blank, a spare blank cell may be a row that has shifted.
+            if len(cells) >= width >= _filled(cells) and (len(cells) == self.length or not ends_blank):
+                yield line, cells
+            elif len(cells) > width and self.ends_in_title:
+                yield line, [*cells[: width - 1], ",".join(cells[width - 1 : _filled(cells)])]
+            elif not cells[0].startswith("#"):
+                raise UserError(
+                    f"line {line} ({shown(self.body.separator.join(cells))}) does not have the "
+                    f"table's {width} cells, but {len(cells)}.{self.advice} If it is damaged, "
+                    "complete or delete it, or put quotes around a cell that holds the separator."
+                )
 
     def locate(self, row: int) -> str:
-        lines = (line for line, cells in self._records() if len(cells) == self.width)
-        return f"line {next(islice(lines, row, None))}"
+        return f"line {next(islice(self.rows(), row, None))[0]}"
 
-    def _records(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row with the line that it starts on. Slow, so only for errors."""
-        stream = io.TextIOWrapper(io.BytesIO(self.text), encoding="utf-8", newline="")
-        reader = csv.reader(
-            stream, delimiter=self.separator, quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
-        )
-        limit, line = csv.field_size_limit(2**31 - 1), 1
-        try:
-            for cells in reader:
-                yield self.lines_above + line, cells
-                line = reader.line_num + 1
-        finally:
-            csv.field_size_limit(limit)
 
-    def _ragged(self) -> UserError:
-        for line, cells in self._records():
-            if "".join(cells).strip(BLANK) and (
-                len(cells) != self.width or "".join(cells[self.named :]).strip()
-            ):
-                return UserError(
-                    f"line {line} ({shown(self.separator.join(cells))}) does not have the {self.named} cells "
-                    f"that the table starts with, but {len(cells)}. Complete or delete the line, or put "
-                    "quotes around a cell that holds the separator."
-                )
-        return UserError("a quoted cell runs over too many lines. Look for a stray quote.")
+def _filled(cells: list[str]) -> int:
+    """How many cells there are before the blanks at the end."""
+    return next((count for count in range(len(cells), 0, -1) if cells[count - 1].strip()), 0)
 
 
 def _require_short_lines(text: Bytes) -> None:
@@ -135,48 +237,6 @@ def _require_short_lines(text: Bytes) -> None:
             line = len(text[:start].splitlines()) + 1
             raise UserError(f"line {line} is longer than the limit of {LONGEST_LINE:,} bytes.")
         start = end + 1
-
-
-def _has_leading_zero(text: bytes | memoryview, separator: str) -> bool:
-    """Whether a cell may start like 007 or 0x1F, which as an integer would become another id."""
-    everything = np.frombuffer(text, dtype=np.uint8)
-
-    def has_one(start: int) -> bool:
-        piece = everything[start : start + _PIECE + 2]
-        before, zero = piece[:-2], (piece[1:-1] == ord("0")) & (piece[2:] >= ord("0"))
-        return bool((zero & ((before <= ord(",")) | (before == ord(separator)))).any())
-
-    with ThreadPoolExecutor(2) as pool:
-        return bool(re.match(rb"0[0-9xX]", text)) or any(pool.map(has_one, range(0, len(everything), _PIECE)))
-
-
-def _tidied(text: memoryview, separator: str, quoted: bool) -> bytes | memoryview:
-    """With a one-character separator, and no padding that would read as cells or hide an opening quote."""
-    if separator == COLONS:
-        return bytes(text).replace(b"::", COLONS.encode())
-    if separator == " " and _matches(text, r"(?:^|[ \r\n]) | (?:[\r\n]|$)"):
-        spare_spaces = r"(?<![^ \r\n]) +| +(?![^\r\n])"
-        return re.sub(f"({QUOTED_CELL})|{spare_spaces}".encode(), rb"\1", bytes(text))
-    if quoted and _matches(text, f'(?:^|[{separator}\r\n]) +"'):
-        return re.sub(f"(?<![^{separator}\r\n]) *({QUOTED_CELL})".encode(), rb"\1", bytes(text))
-    return text
-
-
-def _quotes_enclose_cells(text: bytes | memoryview, separator: str, lines_above: int) -> bool:
-    """Arrow would let a quote that never closes swallow the rows after it."""
-    ends = f"{separator}\r\n"
-    cell = f'(?:{QUOTED_CELL}{"" if separator == " " else " *"}|[^"{ends}][^{ends}]*|)'
-    if _matches(text, f"^(?:{cell}[{ends}])*{cell}$"):
-        return True
-    if separator in "\t|":  # such files are often written with no quoting at all
-        return False
-    sound = re.match(f"(?:{cell}[{ends}])*+".encode(), text)
-    assert sound is not None
-    line = lines_above + len((bytes(sound[0]) + b".").splitlines())
-    raise UserError(
-        f"line {line} has a quote that does not close at the end of its cell. "
-        'Write a quote inside a quoted cell twice, as in "a ""b"" c".'
-    )
 
 
 def _matches(text: bytes | memoryview, pattern: str) -> bool:

@@ -10,9 +10,9 @@ from typing import IO, TypeAlias
 
 import charset_normalizer
 import numpy as np
-import psutil
 
 from recmodels.errors import UserError, require
+from recmodels.ops.memory import CPU, require_memory
 
 Bytes: TypeAlias = bytes | mmap.mmap
 
@@ -25,12 +25,11 @@ _NOT_TEXT = "Text must be UTF-8, UTF-16 with a byte-order mark, or Windows-1252.
 
 
 def unpacked(path: Path | zipfile.Path) -> Bytes:
-    """The content of a file, or of the one file inside a gzip or zip archive."""
+    """The content of a file, or of the one file inside a gzip or zip archive. A workbook stays a zip."""
     try:
         require(path.exists(), "no such file.")
-        require(not path.is_dir(), "this is a folder. Name the file inside it.")
         size = path.stat().st_size if isinstance(path, Path) else path.root.getinfo(path.at).file_size
-        require_memory(size * MEMORY_PER_BYTE)
+        require_room(size * MEMORY_PER_BYTE)
         with path.open("rb") as file:
             mapped = isinstance(path, Path) and size >= MAPPED_FROM
             content: Bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if mapped else file.read()
@@ -38,7 +37,9 @@ def unpacked(path: Path | zipfile.Path) -> Bytes:
             return _within_limit(gzip.GzipFile(fileobj=io.BytesIO(content)), len(content))
         if content[:4] == b"PK\x03\x04":
             archive = zipfile.ZipFile(io.BytesIO(content))
-            return _within_limit(archive.open(_only_member(archive)), len(content))
+            if "[Content_Types].xml" not in archive.namelist():
+                return _within_limit(archive.open(_only_member(archive)), len(content))
+            _require_within_limit(sum(part.file_size for part in archive.infolist()), len(content))
     except UserError:
         raise
     except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
@@ -67,18 +68,12 @@ def _decoded(content: bytes) -> tuple[bytes, str]:
     raise UserError(f"its encoding is unknown. {_NOT_TEXT}")
 
 
-def require_memory(needed: int) -> None:
-    free = psutil.virtual_memory().available
-    require(
-        needed <= free,
-        f"reading it needs about {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free. "
-        "Use fewer rows or columns.",
-    )
+def require_room(n_bytes: int) -> None:
+    require_memory(n_bytes, CPU, "reading it", "Use fewer rows or columns.")
 
 
 def _only_member(archive: zipfile.ZipFile) -> str:
     names = archive.namelist()
-    require("[Content_Types].xml" not in names, "this is an Excel workbook. Save the sheet as CSV.")
     # macOS adds hidden files to the archives that it makes.
     files = [name for name in names if not name.endswith("/") and not Path(name).name.startswith(".")]
     require(
@@ -89,15 +84,19 @@ def _only_member(archive: zipfile.ZipFile) -> str:
 
 
 def _within_limit(stream: IO[bytes] | gzip.GzipFile, packed_size: int) -> bytes:
-    limit = max(ALWAYS_UNPACKED, MOST_PACKING * packed_size)
     content = io.BytesIO()
     with stream:
         while chunk := stream.read(2**24):
             content.write(chunk)
-            require(
-                content.tell() <= limit,
-                f"it unpacks to more than {limit // 2**20:,} MiB, the limit for an archive of its size. "
-                "If that is intended, unpack it first.",
-            )
-            require_memory(content.tell() * (MEMORY_PER_BYTE - 1))
+            _require_within_limit(content.tell(), packed_size)
     return content.getvalue()
+
+
+def _require_within_limit(size: int, packed_size: int) -> None:
+    limit = max(ALWAYS_UNPACKED, MOST_PACKING * packed_size)
+    require(
+        size <= limit,
+        f"it unpacks to more than {limit // 2**20:,} MiB, the limit for an archive of its size. "
+        "If that is intended, unpack it first, or save a workbook as CSV.",
+    )
+    require_room(size * (MEMORY_PER_BYTE - 1))

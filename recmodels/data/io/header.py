@@ -1,147 +1,191 @@
-"""The first lines of delimited text: title lines, the separator, and whether there is a header."""
+"""The first lines of delimited text: titles, comments, the separator, and whether there is a header."""
 
 import csv
 import re
 from dataclasses import dataclass
 from itertools import pairwise
 
-from recmodels.data.io.columns import Layout, is_known_header
-from recmodels.data.io.table import NoRows
+from recmodels.data.io.columns import ITEM_FILTER, Schema, is_known_header
+from recmodels.data.io.table import SAMPLE_ROWS, NoRows, is_number
 from recmodels.errors import UserError, require
 
-HEAD_LINES = 50  # where the header is looked for
 COLONS = "\x1f"  # stands in for "::", since parsers split at one character
 # In order of preference: a decimal comma or a space is more often part of a cell than a tab is.
 SEPARATORS = {"\t": "tabs", COLONS: "'::'", ";": "semicolons", ",": "commas", "|": "'|'", " ": "spaces"}
-BLANK = "".join(SEPARATORS) + ':"\r\n'  # all that an empty row may hold
+BLANK = "".join(SEPARATORS) + ':"\r\n\xa0'  # all that an empty row may hold
 QUOTED_CELL = r'"[^"]*(?:""[^"]*)*"'
+COMMENT = r"#+(?:[ \r\n]|$)"  # "#tag" and "#,user,item" are rows
 
 
 @dataclass(frozen=True)
 class Head:
     separator: str
     header: list[str] | None
-    first_row: list[str]
     lines_above: int  # the first row
     title_lines: int
+    has_index: bool = False
 
 
-def read_head(lines: list[str], layout: Layout) -> Head:
-    filled = {
-        number: line
-        for number, line in enumerate(lines)
-        if line.strip(BLANK) and not re.match(r'"?sep=.\W*$', line)  # Excel's hint
+def read_head(lines: list[str], schema: Schema) -> Head:
+    # "sep=;" is Excel's hint.
+    every = {
+        at: line for at, line in enumerate(lines) if line.strip(BLANK) and not re.match(r'"?sep=.\W*$', line)
     }
+    filled = {at: line for at, line in every.items() if not re.match(COMMENT, line)}
     if not filled:
-        require(len(lines) < HEAD_LINES, f"the first {HEAD_LINES} lines are empty.")
+        require(len(lines) < SAMPLE_ROWS, f"the first {SAMPLE_ROWS} lines hold no row.")
         raise NoRows("it is empty.")
-    named = _find_header(filled, layout)
-    start = min(filled) if named is None else named
-    # In a bare list of items a space or a comma is part of the id.
-    is_list = (
-        len(layout.required) == 1
-        and named is None
-        and (not layout.optional or is_known_header(filled[start]))
-    )
-    sample = list(filled.values()) if named is None else [filled[start]]
-    separator = "\t" if is_list else _separator(sample) or ","
-    rows = [_split(line, separator) for number, line in filled.items() if number >= start]
-    if len(rows[0]) < min(2, len(layout.required)):
-        raise UserError(f"line {start + 1} ({shown(filled[start])}) is not a row of a table. {layout.remedy}")
+    named = _find_header(filled, schema)
+    plain = [line for line in filled.values() if not line.startswith("#")] or list(filled.values())
+    separator = _table_separator(plain, schema) if named is None else _separator([filled[named]]) or ","
+    width = len(_split(plain[0] if named is None else filled[named], separator))
+    split = {at: _split(line, separator) for at, line in filled.items() if at >= (named or 0)}
+    rows = {at: cells for at, cells in split.items() if len(cells) == width or not filled[at].startswith("#")}
+    start = min(rows)
+    above = {at: line for at, line in every.items() if at < start}
+    for at, line in above.items():
+        require_no_data(line, at + 1, separator, width)
 
-    titles = sum(number < start for number in filled)
-    if named is None and not (
-        layout.is_header(rows[0]) if is_list else _starts_with_header(rows, start, layout)
-    ):
-        return Head(separator, None, rows[0], start, titles)
-    if len(rows) == 1:
-        raise NoRows("there are no rows under the header.")
-    return Head(separator, rows[0], rows[1], start + 1, titles)
+    first = rows[start]
+    has_index = width > 2 and first == ["", *map(str, range(width - 1))] and schema.layout == "rows"
+    if named is not None or has_index or _starts_with_header(list(rows.values()), start + 1, schema):
+        return Head(separator, None if has_index else first, start + 1, len(above), has_index)
+    for line in above.values():  # NumPy writes its header as a comment
+        names = re.sub(r"^#+ *(\w+: )?", "", line)
+        if len(header := _split(names, _separator([names]) or ",")) == width and schema.is_header(header):
+            return Head(separator, header, start, len(above) - 1)
+    return Head(separator, None, start, len(above))
 
 
 def shown(line: str) -> str:
     return repr(line.strip().replace(COLONS, "::")[:80])
 
 
+def require_no_data(line: str, number: int, separator: str, width: int) -> None:
+    """A title or a comment is about to be skipped, so it must not pass for a row."""
+    cells = _split(line, separator)
+    is_prose = line.startswith("#") and (separator == " " or f"{separator} " in line)
+    require(
+        is_prose or not (len(cells) == width and all(cells) and any(map(is_number, cells))),
+        f"line {number} ({shown(line)}) looks like data, but is a comment or is above the header. "
+        "Delete it; or put it under the header, with quotes around a first cell that starts with #.",
+    )
+
+
 def _separator(lines: list[str]) -> str | None:
-    lines = [re.sub("[\"']", "", re.sub(QUOTED_CELL, "x", line[:10_000])) for line in lines]
-    typical = lines[len(lines) // 2]
-    if typical.count("::") > 1 or "," not in typical:  # a lone "::" among commas is part of an id
+    """The one that the lines share."""
+    lines = [re.sub(QUOTED_CELL, "x", line[:10_000]).strip(" \r\n") for line in lines]
+    if not all(line.count("::") == 1 and "," in line for line in lines):  # else it is part of an id
         lines = [line.replace("::", COLONS) for line in lines]
-        typical = typical.replace("::", COLONS)
-    if re.match(r" *[^\s,]+ +[^\s,]+ +-?\d+,\d+(\s[^,]*)?$", typical):  # the rating has a decimal comma
-        return " "
-    # Lines that disagree are reported later, by number. Here they must not hand the choice to the space.
-    for sample, candidates in (
-        ("".join(lines), "".join(SEPARATORS).strip(" ")),
-        (typical, "".join(SEPARATORS)),
-    ):
-        sniffer = csv.Sniffer()
-        sniffer.preferred = list(SEPARATORS)
-        try:
-            return sniffer.sniff(sample.replace("\r", "\n"), candidates).delimiter
-        except csv.Error:
-            continue
-    return None
+    lines = [
+        re.sub(r"^([^\s,]+ +[^\s,]+ +-?\d+),(\d+(\s[^,]*)?)$", r"\1.\2", line) for line in lines
+    ]  # 1 2 4,5
+    # Each separator counts once a line, so that a row of another length is reported later, by its number.
+    sample = "\n".join("x" + "".join(mark for mark in SEPARATORS if mark in line) for line in lines)
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(SEPARATORS)
+    try:
+        return sniffer.sniff(sample, "".join(SEPARATORS)).delimiter
+    except csv.Error:
+        return None
+
+
+def _table_separator(lines: list[str], schema: Schema) -> str:
+    """Of a table with no header that names its columns. A bare list is split at tabs, which no id holds."""
+    if schema.layout == "lists":
+        lines = [line for line in lines if _separator([line])] or lines  # a user may have no items
+    separator = _separator(lines)
+    if schema == ITEM_FILTER:
+        return separator if separator and _are_pairs(lines, separator) else "\t"
+    if len(schema.required) == 1 and (separator is None or is_known_header(lines[0])):
+        return "\t"
+    if separator is None:
+        first = "; ".join(map(shown, lines[:3]))
+        raise UserError(
+            f"its first lines ({first}) do not share a separator. Use one on every line. {schema.remedy}"
+        )
+    return separator
+
+
+def _are_pairs(lines: list[str], separator: str) -> bool:
+    """Whether the lines hold a user and an item, and not one id such as `Old Mill` or `Sun, Moon`."""
+    rows = [_split(line, separator) for line in lines]
+    coded = [[bool(re.search(r"\d", cell)) for cell in row] for row in rows]
+    if is_known_header(lines[0]) or (separator == " " and not all(row[-1] for row in coded)):
+        return False
+    is_plain = all(map(all, coded)) or not (
+        separator == " " or any(f"{separator} " in line for line in lines)
+    )
+    require(
+        is_plain and all(len(row) == 2 for row in rows),
+        f"cannot tell whether a line such as {shown(lines[0])} is one item or several cells. Start the file "
+        "with the header item, or with one that names every column, such as user,item.",
+    )
+    return True
 
 
 def _split(line: str, separator: str) -> list[str]:
     line = line.strip(" \r\n")[: csv.field_size_limit()]
     if separator == COLONS:
-        return [cell.strip() for cell in line.split("::")]
+        return [cell.strip() for cell in line.replace(COLONS, "::").split("::")]
     return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 
-def _find_header(lines: dict[int, str], layout: Layout) -> int | None:
+def _find_header(lines: dict[int, str], schema: Schema) -> int | None:
     """The first line that names the required columns and is split like the line under it."""
-    for (start, line), (_, below) in pairwise([*lines.items(), (-1, "")]):
+    for (at, line), (_, below) in pairwise([*lines.items(), (-1, "")]):
         separator = _separator([line])
-        if separator is None or (below and '"' not in below and len(_split(below, separator)) == 1):
-            continue
-        if layout.is_header(header := _split(line, separator)):
-            _require_no_data({number: lines[number] for number in lines if number < start}, separator, header)
-            return start
+        if separator and schema.is_header(cells := _split(line, separator)):
+            under = len(_split(below, separator))
+            if not below or (under == len(cells) if line.startswith("#") else under > 1 or '"' in below):
+                return at
     return None
 
 
-def _require_no_data(titles: dict[int, str], separator: str, header: list[str]) -> None:
-    for number, line in titles.items():
-        cells = _split(line, separator)
-        require(
-            not (len(cells) == len(header) and all(cells) and any(map(_is_number, cells))),
-            f"line {number + 1} ({shown(line)}) looks like data, but is above the header. "
-            "Move the header to the top, or delete the lines above it.",
-        )
-
-
-def _is_number(cell: str) -> bool:
-    return re.fullmatch(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?", cell) is not None
-
-
-def _starts_with_header(rows: list[list[str]], start: int, layout: Layout) -> bool:
-    """Whether a first row that does not name the required columns is a header all the same."""
+def _starts_with_header(rows: list[list[str]], number: int, schema: Schema) -> bool:
+    """Whether a first row that `_find_header` passed over is a header all the same."""
     first = rows[0]
-    if any(isinstance(column, str) for column in layout.chosen.values()):
+    if any(isinstance(column, str) for column in schema.chosen.values()):
         return True
-    if first == [str(place) for place in range(len(first))]:  # as pandas writes for unnamed columns
-        require(
-            len(first) < 4 and all(cell.isdigit() for row in rows for cell in row[:2]),
-            f"line {start + 1} numbers the columns without naming them. Replace it with their names.",
+    if len(first) == 1:
+        return schema.is_header(first)
+    if schema.layout == "matrix":
+        return _heads_a_matrix(first, number, schema)
+    if schema.layout == "rows" and first == [str(place) for place in range(len(first))]:
+        require(  # pandas writes this for unnamed columns, but it is also how numbered ids start
+            len(first) < 4 and all(row[0] in ("0", "1") and row[-1][:1].isdigit() for row in rows[:2]),
+            f"line {number} numbers the columns without naming them. Put a header in its place, "
+            "or above it if it is data.",
         )
-    if any(map(_is_number, first)):
+    if any(map(is_number, first)):
         return False
     below = [[row[place] for row in rows[1:] if place < len(row)] for place in range(len(first))]
-    if any(map(is_known_header, first)) or any(cells and all(map(_is_number, cells)) for cells in below):
+    if any(map(is_known_header, first)) or any(cells and all(map(is_number, cells)) for cells in below):
         return True
     # Only words: the row is data if a cell comes again below, as "ann" does, or as "u1" does in "u2".
     recurs = any(
         cell and re.sub(r"\d+", "0", cell) in {re.sub(r"\d+", "0", other) for other in cells}
         for cell, cells in zip(first, below, strict=True)
     )
-    by_place = " Positions, as in data.columns='{user: 0, item: 1}', say that it is data." * layout.settable
+    is_placed = all(role in schema.chosen for role in schema.required)
     require(
-        recurs or layout.by_position,
-        f"cannot tell whether line {start + 1} ({', '.join(first)[:200]}) is a header or data. "
-        f"{layout.remedy}{by_place}",
+        recurs or is_placed or schema.layout == "lists",
+        f"cannot tell whether line {number} ({', '.join(first)[:200]}) is a header or data. "
+        f"{schema.remedy}{' Positions say that it is data.' if schema.setting else ''}",
+    )
+    return False
+
+
+def _heads_a_matrix(first: list[str], number: int, schema: Schema) -> bool:
+    corner, items = first[0], first[1:]
+    if not corner or any(map(is_known_header, first)) or first == [str(place) for place in range(len(first))]:
+        return True
+    could_be_ids = all(items) and len(set(items)) == len(items)
+    if could_be_ids and sum(not is_number(item) for item in items) > 1:
+        return True
+    require(
+        not (could_be_ids and all(item.isalnum() for item in items)) or schema.chosen.get("user") is not None,
+        f"cannot tell whether line {number} holds item ids or ratings. For ids, make its first cell the word "
+        f"user, above the users' ids. For ratings, set {schema.advice(user=0)}.",
     )
     return False

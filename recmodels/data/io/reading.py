@@ -1,10 +1,8 @@
 """The one reader, for ratings, pairs, histories and side tables. docs/input.md has its rules."""
 
-import os
-import zipfile
 from collections.abc import Sequence
-from dataclasses import replace
-from math import isfinite
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -12,17 +10,32 @@ import pyarrow as pa
 import torch
 
 from recmodels.data.ids import Ids
-from recmodels.data.indexed import Rows
+from recmodels.data.indexed import SECOND, Rows
 from recmodels.data.interactions import Interactions
-from recmodels.data.io import columns as layouts
-from recmodels.data.io.columns import Choices, Layout
-from recmodels.data.io.sources import Source, as_path, open_table
-from recmodels.data.io.table import NoRows
-from recmodels.data.io.validation import Rules, counted, validated
+from recmodels.data.io.advice import advice_for
+from recmodels.data.io.columns import (
+    HISTORY,
+    ITEM_FILTER,
+    PAIRS,
+    RATINGS,
+    SIDE_TABLES,
+    TAG_NAMES,
+    Choices,
+    Schema,
+)
+from recmodels.data.io.layouts import from_lists, from_matrix
+from recmodels.data.io.options import Options
+from recmodels.data.io.roles import assign_roles, hints
+from recmodels.data.io.sources import Source, as_path, is_source, open_table
+from recmodels.data.io.table import NoRows, counted
+from recmodels.data.io.validation import validated
 from recmodels.data.io.writing import printable
 from recmodels.errors import UserError, require
 
+__all__ = ["Source", "is_source", "read", "read_history", "read_item_filter", "read_items", "read_pairs"]
 
+
+@advice_for("read")
 def read(
     source: Source,
     *,
@@ -32,118 +45,158 @@ def read(
     items: Source | None = None,
     events: Source | None = None,
     columns: Choices | None = None,
+    layout: str = "rows",
     time_format: str | None = None,
     scale: Sequence[float] | None = None,
+    missing: float | str | Sequence[float | str] | None = None,
     drop_invalid: bool = False,
+    tags_columns: Choices | None = None,
+    genome_columns: Choices | None = None,
+    trust_columns: Choices | None = None,
+    items_columns: Choices | None = None,
+    events_columns: Choices | None = None,
 ) -> Interactions:
-    """Read ratings or clicks from a file or a DataFrame. The result's `notes` say what was understood.
+    """Read ratings or clicks. The result's `notes` say what was understood.
+
+    Each table is a file, a folder or glob of shards, a pandas, polars or Arrow table, or a SciPy matrix.
 
     Args:
         source: user, item, and optionally rating and time.
-        tags: user, item, tag.
+        tags: user, item, tag, and optionally time.
         genome: item, tag, relevance; or MovieLens's genome-scores.csv, with genome-tags.csv beside it.
-        trust: user, trusted, and optionally weight.
+        trust: user, trusted, and optionally weight and time.
         items: item, title.
-        events: user, item, for items that were browsed or saved.
+        events: user, item, and optionally time, for items that were browsed or saved.
         columns: The header or position of `user`, `item`, `rating` or `time` in `source`. None in place
-            of a header ignores the rating or the time.
+            of a header ignores the rating or the time. `tags_columns` and the like serve the side tables.
+        layout: `rows`, of one pair each; `lists`, of a user and their items; or a users x items `matrix`.
         time_format: A `strptime` pattern, or the unit of numeric times: s, ms, us, ns or excel.
         scale: The lowest and the highest rating. One outside it is an error.
+        missing: The value or values that mean "unrated". Their rows are dropped and counted.
         drop_invalid: Drop and count the rows with a blank or unreadable cell, instead of stopping.
     """
-    rules = Rules(time_format, _checked_scale(scale), bool(drop_invalid))
-    frame, notes = _read(source, layouts.RATINGS.choosing(columns), rules)
-    data = _indexed(frame, rules.scale)
-    del frame
-    notes += _summary(data)
-
-    sides = {}
-    for name, side, layout in [
-        ("tags", tags, layouts.TAGS),
-        ("genome", genome, layouts.GENOME),
-        ("trust", trust, layouts.TRUST),
-        ("titles", items, layouts.TITLES),
-        ("browsed", events, layouts.EVENTS),
+    options = Options.of(time_format, scale, missing, bool(drop_invalid))
+    data = _indexed(_read(source, RATINGS.choosing(columns, layout), options), options.scale)
+    notes, sides = [*data.notes, *_summary(data)], {}
+    for name, side, schema in [
+        ("tags", tags, SIDE_TABLES["tags"].choosing(tags_columns)),
+        ("genome", genome, SIDE_TABLES["genome"].choosing(genome_columns)),
+        ("trust", trust, SIDE_TABLES["trust"].choosing(trust_columns)),
+        ("titles", items, SIDE_TABLES["items"].choosing(items_columns)),
+        ("browsed", events, SIDE_TABLES["events"].choosing(events_columns)),
     ]:
         if side is not None:
-            sides[name], side_notes = _read(side, layout, rules)
-            notes += [*side_notes, _overlap(name, sides[name], data)]
+            table = _read_side(side, schema, options, data)
+            sides[name] = table.frame
+            notes += [*table.notes, _overlap(name, table.frame, data)]
     if genome is not None:
         sides["genome"] = _with_tag_names(sides["genome"], genome)
     if trust is not None and "weight" not in sides["trust"]:
-        sides["trust"]["weight"] = np.float32(1)
+        sides["trust"].insert(2, "weight", np.float32(1))
     if items is not None:
         sides["titles"] = sides["titles"].drop_duplicates("item", keep="last").astype({"title": object})
-    return replace(data, **sides, notes=tuple(map(printable, notes)))
+    return replace(data, **sides, notes=tuple(notes))
 
 
 def read_pairs(
-    source: Source, *, columns: Choices | None = None, time_format: str | None = None
+    source: Source, *, columns: Choices | None = None, layout: str = "rows", time_format: str | None = None
 ) -> pd.DataFrame:
     """`user`, `item` and, where the source has it, `time`: the same rows, in the same order."""
-    layout = layouts.RATINGS.choosing(columns)
-    without_ratings = replace(layout, chosen={**layout.chosen, "rating": None})
-    return _read_or_empty(source, without_ratings, Rules(time_format, drop_invalid=None))
+    return _read_or_empty(source, PAIRS.choosing(columns, layout), Options.of(time_format)).frame
 
 
 def read_history(
-    source: Source, *, columns: Choices | None = None, time_format: str | None = None
+    source: Source,
+    *,
+    columns: Choices | None = None,
+    layout: str = "rows",
+    time_format: str | None = None,
+    scale: Sequence[float] | None = None,
+    missing: float | str | Sequence[float | str] | None = None,
+    drop_invalid: bool = False,
 ) -> Interactions:
     """Like `read`, but the table may be empty, and without a user column it is that of the user `new`."""
-    frame = _read_or_empty(source, layouts.HISTORY.choosing(columns), Rules(time_format, drop_invalid=None))
-    if "user" not in frame:
-        frame["user"] = pd.Categorical(["new"] * len(frame), ["new"])
-    return _indexed(frame, None)
+    options = Options.of(time_format, scale, missing, bool(drop_invalid))
+    table = _read_or_empty(source, HISTORY.choosing(columns, layout), options)
+    if "user" not in table.frame:
+        table.frame["user"] = pd.Categorical(["new"] * len(table.frame), ["new"])
+    return _indexed(table, options.scale)
+
+
+def read_item_filter(source: Source) -> pd.DataFrame:
+    """`item`, and `user` where the table has one. It may be a bare list, with an id on each line."""
+    return _read_or_empty(source, ITEM_FILTER, Options()).frame
 
 
 def read_items(source: Source) -> list[str]:
     """A table's item column, or a bare list with an id on each line."""
-    return _read_or_empty(source, layouts.ITEM_LIST, Rules(drop_invalid=None))["item"].tolist()
+    return read_item_filter(source)["item"].tolist()
 
 
-def _read_or_empty(source: Source, layout: Layout, rules: Rules) -> pd.DataFrame:
+@dataclass(frozen=True)
+class _Reading:
+    frame: pd.DataFrame  # a column for each role that was found
+    notes: tuple[str, ...] = ()
+    hints: dict[str, str] = field(default_factory=dict)
+
+
+def _read(source: Source, schema: Schema, options: Options, items: Ids | None = None) -> _Reading:
+    name = str(source) if as_path(source) else f"the {'-'.join(schema.required)} table"
     try:
-        return _read(source, layout, rules)[0]
-    except NoRows:
-        return pd.DataFrame({role: pd.Categorical([]) for role in layout.required})
-
-
-def _read(source: Source, layout: Layout, rules: Rules) -> tuple[pd.DataFrame, list[str]]:
-    is_path = isinstance(source, str | os.PathLike | zipfile.Path)
-    name = str(source) if is_path else f"the {'-'.join(layout.required)} table"
-    try:
-        table = open_table(source, layout)
-        frame, notes = validated(table, layout, rules)
-    except (UserError, UnicodeError) as error:
+        table = open_table(source, schema)
+        if schema.layout != "rows":
+            table = (from_lists if schema.layout == "lists" else from_matrix)(table, schema, options)
+            schema = replace(schema, chosen={"rating": None} if "rating" in schema.chosen else {})
+        places = assign_roles(table, schema, bool(options.time_format), items)
+        frame, notes = validated(table, places, schema, options)
+    except UserError as error:
         raise type(error)(printable(f"Cannot read {name}: {error}")) from error
-    notes = [f"Read {name}: {table.form}", *(f"  {note}" for note in notes)]
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise UserError(
+            printable(f"Cannot read {name}: it is damaged or cannot be opened ({error}).")
+        ) from error
+    lines = [f"Read {name}: {table.form}", *(f"  {note}" for note in notes)]
+    sentences = {role: printable(hint) for role, hint in hints(table, schema, places).items()}
     del table
     pa.default_memory_pool().release_unused()
-    return frame, notes
+    return _Reading(frame, tuple(map(printable, lines)), sentences)
 
 
-def _checked_scale(scale: Sequence[float] | None) -> tuple[float, float] | None:
-    if scale is None:
-        return None
-    problem = f"data.scale must be the lowest and the highest rating, as in [1,5], not {scale!r}."
+def _read_or_empty(source: Source, schema: Schema, options: Options) -> _Reading:
     try:
-        low, high = map(float, scale)
-    except (TypeError, ValueError) as error:
-        raise UserError(problem) from error
-    require(isfinite(low) and isfinite(high) and low < high and not isinstance(scale, str), problem)
-    return low, high
+        return _read(source, schema, options)
+    except NoRows:
+        return _Reading(pd.DataFrame({role: pd.Categorical([]) for role in schema.required}))
 
 
-def _indexed(frame: pd.DataFrame, scale: tuple[float, float] | None) -> Interactions:
+def _read_side(source: Source, schema: Schema, options: Options, data: Interactions) -> _Reading:
+    """The ratings' `time_format` serves only for times that do not explain themselves."""
+    items, own = data.items if "title" in schema.roles else None, Options(drop_invalid=options.drop_invalid)
+    is_idle = "time" in schema.roles and "time" not in schema.chosen and data.rows.times is None
+    if data.rows.times is not None and data.rows.times.max() < 1e8 * SECOND:  # steps, not dates
+        return _read(source, schema, replace(own, time_format=options.time_format or "s"), items)
+    if is_idle or options.time_format:
+        with suppress(UserError):
+            return _read(source, schema, own, items)
+    if is_idle:  # with no times in the ratings, times that cannot be read are not missed
+        schema = schema.choosing({"time": None})
+    return _read(source, schema, replace(own, time_format=options.time_format), items)
+
+
+def _indexed(table: _Reading, scale: tuple[float, float] | None) -> Interactions:
+    frame = table.frame
     users, items = frame["user"].array, frame["item"].array
     user, item = (torch.from_numpy(ids.codes.astype(np.int64)) for ids in (users, items))
     ratings = _uncopied(frame["rating"], np.float32) if "rating" in frame else None
     times = _uncopied(frame["time"], np.int64) if "time" in frame else None
+    rows = Rows(user, item, ratings, times)
     return Interactions(
         Ids(users.categories.tolist()),
         Ids(items.categories.tolist()),
-        Rows(user, item, ratings, times),
+        rows,
         scale,
+        notes=table.notes,
+        hints=table.hints,
     )
 
 
@@ -195,13 +248,12 @@ def _overlap(name: str, side: pd.DataFrame, data: Interactions) -> str:
 def _with_tag_names(genome: pd.DataFrame, source: Source) -> pd.DataFrame:
     """MovieLens numbers the tags of its genome, and names them in a second file."""
     tags = genome["tag"].array
-    if isinstance(source, pd.DataFrame) or not tags.categories.str.isdigit().all():
-        return genome
-    if "genome-scores" not in (path := as_path(source)).name:
+    path = as_path(source)
+    if path is None or "genome-scores" not in path.name or not tags.categories.str.isdigit().all():
         return genome
     beside = path.parent / path.name.replace("genome-scores", "genome-tags")  # type: ignore[operator]
     require(beside.exists(), printable(f"{path} gives its tags as numbers. Put {beside.name} beside it."))
-    names = _read(beside, layouts.TAG_NAMES, Rules(drop_invalid=None))[0].drop_duplicates("tag_id")
+    names = _read(beside, TAG_NAMES, Options()).frame.drop_duplicates("tag_id")
     places = pd.Index(names["tag_id"].astype(object)).get_indexer(tags.categories)
     require((places >= 0).all(), printable(f"{beside} does not name every tag of {path}."))
     return genome.assign(tag=names["tag"].array.take(places[tags.codes]))

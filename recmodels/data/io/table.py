@@ -1,12 +1,16 @@
 """The cells of a table, before they are understood as ids, numbers or times."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from recmodels.errors import UserError
+from recmodels.errors import UserError, require
+
+SAMPLE_ROWS = 50  # where the header is looked for, and what columns are judged by
 
 
 class NoRows(UserError):
@@ -15,26 +19,98 @@ class NoRows(UserError):
 
 @dataclass(frozen=True)
 class Table:
-    cells: dict[str, pd.Series]  # by role
-    positions: dict[str, int]
     header: list[str] | None
-    form: str  # the format, in words
+    sample: list[list[str]]  # the first cells of each column, as text
+    load: Callable[[Sequence[int]], list[pa.ChunkedArray]]  # the whole columns at these positions
     locate: Callable[[int], str]  # where the user finds a row, as in "line 7"
+    form: str = ""  # the format, in words
     separator: str | None = None  # of delimited text
     encoding: str | None = None
+    has_index: bool = False  # pandas wrote a header of numbers, and an index as the first column
 
-    def label(self, role: str) -> str:
-        """What the user calls the column in this role."""
-        position = self.positions[role]
-        return self.header[position] if self.header else str(position)
+    @property
+    def width(self) -> int:
+        return len(self.sample)
 
-    def point_at(self, role: str, row: int) -> str:
-        cell = self.cells[role].iloc[row]
-        shown = "" if pd.isna(cell) is True else str(cell)[:60]
-        column = f"column {self.label(role)}" if self.header else f"the {role} column"
-        return f"{self.locate(row)}, {column} ({shown!r})"
+    def unused(self, places: dict[str, int]) -> list[int]:
+        return [at for at in range(self.width) if at not in places.values()]
 
-    def refuse(self, role: str, wrong_rows: np.ndarray | pd.Series, problem: str) -> None:
+    def label(self, place: int) -> str:
+        """What the user calls a column."""
+        return (self.header and self.header[place]) or str(place)
+
+
+@dataclass(frozen=True)
+class Column:
+    cells: pa.ChunkedArray
+    label: str
+    table: Table
+
+    def distinct(self) -> tuple[np.ndarray, pa.Array]:
+        """A code for each row, -1 where the cell is missing, and the cells that the codes stand for."""
+        kind = self.cells.type
+        require(
+            not pa.types.is_nested(kind), f"column {self.label} holds lists or objects, not single values."
+        )
+        encoded = self.cells.dictionary_encode().combine_chunks()
+        indices, cells = encoded.indices, encoded.dictionary
+        codes = (indices.fill_null(-1) if indices.null_count else indices).to_numpy()
+        if pa.types.is_dictionary(kind) and not self.table.separator:  # categories may go unused
+            used = np.zeros(len(cells) + 1, dtype=bool)
+            used[codes] = True
+            cells = cells.take(pa.array(np.arange(len(cells)), mask=~used[:-1]))
+        return codes, cells
+
+    def as_array(self, kind: pa.DataType) -> np.ndarray:
+        """A new array. A chunk at a time stays in the cache, and needs no second copy of the column."""
+        array, start = np.empty(len(self.cells), pa.array([], kind).to_numpy().dtype), 0
+        for chunk in self.cells.chunks:
+            array[start : start + len(chunk)] = chunk.cast(kind, safe=False).to_numpy(zero_copy_only=False)
+            start += len(chunk)
+        return array
+
+    def point_at(self, row: int) -> str:
+        return f"{self.table.locate(row)}, column {self.label} ({as_text(self.cells[row].as_py())[:60]!r})"
+
+    def refuse(self, wrong_rows: np.ndarray, problem: str) -> None:
         """Raise an error that points at the first of `wrong_rows`, if there is one."""
         if wrong_rows.any():
-            raise UserError(f"{self.point_at(role, int(wrong_rows.argmax()))} {problem}")
+            raise UserError(f"{self.point_at(int(wrong_rows.argmax()))} {problem}")
+
+
+def by_row(values: np.ndarray, codes: np.ndarray, missing: object) -> np.ndarray:
+    """Spread one value per distinct cell over the rows."""
+    return np.append(values, np.array([missing], dtype=values.dtype))[codes]
+
+
+def as_text(cell: object) -> str:
+    """A cell as a CSV file would hold it. A float that is too long to be exact looks rounded."""
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell)) if abs(cell) < 2**53 else f"{cell:.14E}"
+    return "" if pd.isna(cell) is True else str(cell).encode(errors="backslashreplace").decode()
+
+
+def is_number(cell: str) -> bool:
+    return re.fullmatch(r"[-+\u2212]?[.,]?\d[\d.,]*([eE][-+]?\d+)?", cell) is not None
+
+
+def is_fraction(cell: str) -> bool:
+    return re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", cell) is not None
+
+
+def mixes_separators(cell: str) -> bool:
+    """As `12 345` does in a file that was split at tabs."""
+    parts = re.split(r"[\s,;|]+", cell)
+    return len(parts) > 1 and all(re.search(r"\d", part) for part in parts)
+
+
+def mostly(test: Callable[[str], object], cells: Sequence[str]) -> bool:
+    """Whether more than half of the cells that are not blank pass `test`."""
+    passed = [bool(test(cell)) for cell in cells if cell]
+    return 2 * sum(passed) > len(passed)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

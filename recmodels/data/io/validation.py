@@ -1,121 +1,136 @@
 """From a table of cells to valid columns, or to an error that points at the first bad cell."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
+from math import ceil, floor, inf
 
 import numpy as np
 import pandas as pd
 
-from recmodels.data.io.columns import Layout
-from recmodels.data.io.table import NoRows, Table
+from recmodels.data.io.advice import named, set_to
+from recmodels.data.io.columns import Schema
+from recmodels.data.io.options import Options
+from recmodels.data.io.table import Column, NoRows, Table, as_text, counted
 from recmodels.data.io.times import parse_times
-from recmodels.data.io.values import parse_ids, parse_numbers
-from recmodels.errors import UserError, require
+from recmodels.data.io.values import is_unrated, parse_ids, parse_numbers
+from recmodels.errors import UserError
 
 _NUMBERS = ("rating", "relevance", "weight")
-_MAY_BE_BLANK = ["title", "tag"]  # an item may go without a title, and real tag files hold a few blanks
+_LABELS = ["title", "tag"]  # an item may go without a title, and real tag files hold a few blanks
+_MARKERS = [99, 999, 9999, 99_999, 999_999]  # by custom "no answer", however often they occur
 
 
-@dataclass(frozen=True)
-class Rules:
-    time_format: str | None = None
-    scale: tuple[float, float] | None = None
-    drop_invalid: bool | None = False  # None where every row must stay
-
-
-def validated(table: Table, layout: Layout, rules: Rules) -> tuple[pd.DataFrame, list[str]]:
-    """One column per role, with no gaps, and what was understood."""
-    if not len(table.cells[layout.required[0]]):
-        raise NoRows("there are no rows.")
-    id_roles = [role for role in table.cells if role not in (*_NUMBERS, "time")]
-    with ThreadPoolExecutor() as pool:
-        ids = pool.map(partial(parse_ids, table), id_roles)  # while this thread does the other columns
-        used = [f"{role} = {table.label(role)}" for role in table.cells]
-        values = {
-            role: parse_numbers(table, role, rules.scale if role == "rating" else None)
-            for role in _NUMBERS
-            if role in table.cells
-        }
-        if "time" in table.cells:
-            values["time"], reading = parse_times(table, rules.time_format)
-            used[-1] += f" ({reading})"
-        frame = pd.DataFrame(dict(zip(id_roles, ids, strict=True)) | values, copy=False)
-    _check_values(frame, table, layout, rules.scale)
-
-    note = f"Columns{'' if table.header else ', by position from 0'}: {', '.join(used)}"
-    if ignored := [
-        name for at, name in enumerate(table.header or ()) if name and at not in table.positions.values()
-    ]:
-        note += f"; ignored: {', '.join(ignored)[:200]}"
-    frame, dropped = _without_gaps(frame, table, layout, rules.drop_invalid)
-    require(len(frame), "there are no valid rows.")
-    return frame, [note, *dropped]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def _check_values(
-    frame: pd.DataFrame, table: Table, layout: Layout, scale: tuple[float, float] | None
-) -> None:
-    if table.header and table.separator and len(table.cells) == len(layout.required):
-        # With no column of numbers to give it away, a second header would pass for a row.
-        again = np.logical_and.reduce([frame[role] == table.label(role) for role in table.cells])
-        table.refuse(layout.required[0], again, "repeats the header. Delete the line.")
-    if "relevance" in frame:
-        table.refuse("relevance", (frame["relevance"] < 0) | (frame["relevance"] > 1), "is not from 0 to 1.")
-    if "weight" in frame:
-        table.refuse("weight", frame["weight"] < 0, "is negative. Keep only the links of trust.")
-    if "rating" in frame:
-        ratings = frame["rating"].to_numpy()
-        if scale:
-            low, high = np.array(scale, dtype=np.float32)
-            table.refuse(
-                "rating", (ratings < low) | (ratings > high), f"is outside data.scale, {low:g} to {high:g}."
-            )
-        elif table.header is None and "rating" not in layout.chosen and not (ratings < 1e7).any():
-            raise UserError(
-                f"{table.point_at('rating', 0)} does not look like a rating. Say what the column holds, with "
-                "data.columns='{time: 2}', '{rating: 2}' or '{rating: null}'."
-            )
-
-
-def _without_gaps(
-    frame: pd.DataFrame, table: Table, layout: Layout, drop_invalid: bool | None
+def validated(
+    table: Table, places: dict[str, int], schema: Schema, options: Options
 ) -> tuple[pd.DataFrame, list[str]]:
-    if not any(column.hasnans for _, column in frame.items()):
-        return frame, []
-    missing = frame.isna()
-    unusable = missing.any(axis=1).to_numpy() & ~_empty_rows(table, missing)
-    needed = missing.drop(columns=_MAY_BE_BLANK, errors="ignore")
+    """One column per role, with no gaps, and what was understood."""
+    wanted = sorted(set(places.values()))
+    cells = dict(zip(wanted, table.load(wanted), strict=True))
+    columns = {role: Column(cells[at], table.label(at), table) for role, at in places.items()}
+    if not len(cells[wanted[0]]):
+        raise NoRows("there are no rows.")
+    used = [f"{role} = {column.label}" for role, column in columns.items()]
+    with ThreadPoolExecutor() as pool:  # for the ids, while this thread does the other columns
+        ids = {
+            role: pool.submit(parse_ids, column, role not in _LABELS)
+            for role, column in columns.items()
+            if role not in (*_NUMBERS, "time")
+        }
+        values = {role: parse_numbers(columns[role], options.scale) for role in _NUMBERS if role in columns}
+        if "time" in columns:
+            values["time"], reading = parse_times(columns["time"], options.time_format)
+            used[-1] += f" ({reading})"
+        frame = pd.DataFrame({role: job.result() for role, job in ids.items()} | values, copy=False)
+
+    notes = [f"Columns{'' if table.header else ', by position from 0'}: {', '.join(used)}"]
+    if ignored := [table.label(at) for at in table.unused(places) if any(table.sample[at])]:
+        notes[0] += f"; ignored: {', '.join(ignored)[:200]}"
+    unrated = np.zeros(len(frame), dtype=bool)
+    if options.missing and "rating" in frame:
+        unrated = is_unrated(columns["rating"], values["rating"], options.missing)
+        frame["rating"] = np.where(unrated, np.float32("nan"), values["rating"])
+        notes += [f"Dropped {counted(unrated.sum(), 'unrated row')}"] if unrated.any() else []
+    _check_values(frame, columns, options)
+    if any(column.hasnans for _, column in frame.items()):
+        notes += _account_for_gaps(frame.isna(), unrated, columns, schema, options)
+        frame = frame.dropna(ignore_index=True)
+        for role in ids:
+            frame[role] = frame[role].cat.remove_unused_categories()
+    if not len(frame):
+        raise (NoRows if unrated.any() else UserError)("there are no valid rows.")
+    return frame, notes
+
+
+def _check_values(frame: pd.DataFrame, columns: dict[str, Column], options: Options) -> None:
+    first = next(iter(columns.values()))
+    if first.table.header and first.table.separator and not {*_NUMBERS, "time"} & columns.keys():
+        # With no column of numbers to give it away, a second header would pass for a row.
+        again = np.logical_and.reduce([frame[role] == column.label for role, column in columns.items()])
+        first.refuse(again, "repeats the header. Delete the line.")
+    if "relevance" in frame:
+        columns["relevance"].refuse(
+            (frame["relevance"] < 0) | (frame["relevance"] > 1), "is not from 0 to 1."
+        )
+    if "weight" in frame:
+        columns["weight"].refuse(frame["weight"] < 0, "is negative. Keep only the links of trust.")
+    if "rating" in frame:
+        _require_on_scale(columns["rating"], frame["rating"].to_numpy(), options)
+
+
+def _require_on_scale(column: Column, ratings: np.ndarray, options: Options) -> None:
+    low, high = np.array(options.scale or _plausible_range(ratings), dtype=np.float32)
+    outside = (ratings < low) | (ratings > high)
+    if not outside.any():
+        return
+    strays = [f"{value:.9g}" if value.is_integer() else str(value) for value in np.unique(ratings[outside])]
+    markers = [*options.missing, *strays[:20]]
+    drop = f"To drop such rows, set {set_to('missing', markers if markers[1:] else markers[0])}."
+    if options.scale:
+        column.refuse(outside, f"is outside {low:g} to {high:g}, the range in {named('scale')}. {drop}")
+    usual = f"{np.nanmin(ratings[~outside]):g} to {np.nanmax(ratings[~outside]):g}"
+    keep = f"If they are real, set {set_to('scale', [floor(np.nanmin(ratings)), ceil(np.nanmax(ratings))])}."
+    count = counted(outside.sum(), "row")
+    column.refuse(outside, f"is far outside the other ratings, {usual}; {count} in all. {drop} {keep}")
+
+
+def _plausible_range(ratings: np.ndarray) -> tuple[float, float]:
+    """Five times a scale that nearly all values follow. Counts, which pile up low, have no limit."""
+    sample = ratings[:: len(ratings) // 100_000 + 1]
+    sample = np.sort(sample[~np.isnan(sample) & ~np.isin(np.abs(sample), _MARKERS)])
+    if len(sample) < 4:
+        return -inf, inf
+    few = max(1, len(sample) // 20)
+    low, middle, high = map(float, sample[[few, len(sample) // 2, -few - 1]])
+    size = max(-low, high, 5)
+    piles_up_low = low >= 0 and (middle <= 1 or middle < high / 2.5) and not low < high <= 1
+    tail, far = ((np.abs(sample) > times * size).sum() for times in (2, 5))
+    return (-inf, inf) if piles_up_low or size > 100 or tail > 2 * far else (-5 * size, 5 * size)
+
+
+def _account_for_gaps(
+    gaps: pd.DataFrame, unrated: np.ndarray, columns: dict[str, Column], schema: Schema, options: Options
+) -> list[str]:
+    """Notes on the rows that are about to be dropped, or an error if they may not be."""
+    empty = gaps.all(axis=1).to_numpy(copy=True)
+    for column in columns.values():
+        empty[empty] = [not as_text(cell).strip() for cell in column.cells.filter(empty).to_pylist()]
+    unusable = gaps.any(axis=1).to_numpy() & ~empty & ~unrated
+    needed = gaps.drop(columns=_LABELS, errors="ignore")
     invalid = needed.any(axis=1).to_numpy() & unusable
 
     notes = []
     if invalid.any():
         row, count = int(invalid.argmax()), counted(invalid.sum(), "invalid row")
         role = needed.iloc[row].idxmax()
-        if not drop_invalid or needed[role].all():
+        is_hopeless = needed[role].all()
+        if not options.drop_invalid or is_hopeless:
             kind = "a finite number" if role in _NUMBERS else "a time" if role == "time" else "an id"
-            remedy = " data.time_format sets how times are read." if role == "time" else ""
-            if needed[role].all() and layout.settable and role in layout.optional:
-                remedy += f" To do without the column, set data.columns='{{{role}: null}}'."
-            if drop_invalid is False:
-                remedy += " Set data.drop_invalid=true to drop such rows."
-            raise UserError(f"{table.point_at(role, row)} is not {kind}; {count} in all.{remedy}")
-        notes.append(f"Dropped {count}, the first at {table.point_at(role, row)}")
+            remedy = f" {named('time_format')} sets how times are read." if role == "time" else ""
+            if role in schema.optional and schema.setting and (is_hopeless or schema.is_side_table):
+                remedy += f" To do without the column, set {schema.advice(**{role: None})}."
+            if options.drop_invalid is False and not is_hopeless:
+                remedy += f" To drop such rows, set {set_to('drop_invalid', True)}."
+            raise UserError(f"{columns[role].point_at(row)} is not {kind}; {count} in all.{remedy}")
+        notes.append(f"Dropped {count}, the first at {columns[role].point_at(row)}")
     if blank := (unusable & ~invalid).sum():
-        notes.append(f"Skipped {counted(blank, 'row')} with no {'title' if 'title' in frame else 'tag'}")
-    frame = frame[~missing.any(axis=1)].reset_index(drop=True)
-    for role, column in frame.select_dtypes("category").items():
-        frame[role] = column.cat.remove_unused_categories()
-    return frame, notes
-
-
-def _empty_rows(table: Table, missing: pd.DataFrame) -> np.ndarray:
-    empty = missing.all(axis=1).to_numpy(copy=True)
-    for column in table.cells.values():
-        cells = column.iloc[np.flatnonzero(empty)]
-        empty[empty] = (cells.isna() | (cells.astype(str).str.strip() == "")).to_numpy()
-    return empty
+        notes.append(f"Skipped {counted(blank, 'row')} with no {'title' if 'title' in columns else 'tag'}")
+    return notes

@@ -6,6 +6,8 @@ import pytest
 from recmodels.data.io.reading import read
 from recmodels.errors import UserError
 
+pytestmark = pytest.mark.usefixtures("as_train")
+
 DAYS = [datetime(2023, 3, 4), datetime(2023, 5, 25)]
 MOMENTS = [datetime(2023, 3, 4, 9, 30), datetime(2023, 5, 25, 18, 5)]
 
@@ -52,12 +54,18 @@ def test_spellings_of_days(times_of, pattern):
         ["2023-03-04 09:30:00 UTC", "2023-05-25 18:05:00 UTC"],
         ["3/4/23 9:30", "5/25/23 18:05"],
         ["3/4/2023 9:30 AM", "5/25/2023 6:05 PM"],
+        ["3/4/2023 9:30\u202fAM", "5/25/2023 6:05\u202fPM"],
         ["04-03-2023 09:30", "25-05-2023 18:05"],
         ["Sat, 04 Mar 2023 10:30:00 +0100", "Thu, 25 May 2023 20:05:00 +0200"],
     ],
 )
 def test_spellings_of_moments(times_of, cells):
     assert times_of(cells) == MOMENTS
+
+
+@pytest.mark.parametrize("march", ["Mar", "March"])
+def test_may_first_does_not_decide_how_months_are_spelled(times_of, march):
+    assert times_of(["25 May 2023", f"4 {march} 2023"]) == DAYS[::-1]
 
 
 def test_close_times_stay_apart(times_of):

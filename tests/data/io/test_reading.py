@@ -6,23 +6,22 @@ import re
 import unicodedata
 import zipfile
 from decimal import Decimal
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from recmodels.data.io import files
+from recmodels.data.io import delimited, files
 from recmodels.data.io.reading import read, read_pairs
 from recmodels.errors import UserError
+from recmodels.ops import memory
+from tests.data.io.support import rows
+
+pytestmark = pytest.mark.usefixtures("as_train")
 
 CLEAN = "user,item,rating\nmia,Crème,4.5\nmia,Old Town,2\nléo,Crème,3\n"
 ROWS = [["mia", "Crème", 4.5], ["mia", "Old Town", 2], ["léo", "Crème", 3]]
 BODY = CLEAN.split("\n", 1)[1]
-
-
-def rows(source, **options):
-    return read(source, **options).to_frame().to_numpy(dtype=object).tolist()
 
 
 def zipped(**members):
@@ -62,6 +61,15 @@ SAME_AS_CLEAN = {
     "separators trail every line": CLEAN.replace("\n", ",\n"),
     "separators trail the rows": "user,item,rating\n" + BODY.replace("\n", ",\n"),
     "separators trail the header": "user,item,rating,\n" + BODY,
+    "separators trail some rows": CLEAN.replace("4.5\n", "4.5,\n"),
+    "separators trail and no header": BODY.replace(",", "\t").replace("\n", "\t\n"),
+    "comments": "# made today\n#v2\n" + CLEAN.replace("2\n", "2\n# checked, twice, by us\n#\n#more\n"),
+    "comments and no header": "#v2\n# one two three\n" + BODY.replace(",", "\t") + "# end",
+    "comments among spaces": '# a b\nmia Crème 4.5\n# part 2\nmia "Old Town" 2\nléo Crème 3\n',
+    "header in a comment": "# item,user,rating\nCrème,mia,4.5\nOld Town,mia,2\nCrème,léo,3\n",
+    "columns in a comment": "# Fields: item user rating\nCrème;mia;4.5\nOld Town;mia;2\nCrème;léo;3",
+    "a column of numbers headed #": "#,user,item,rating\n1,mia,Crème,4.5\n2,mia,Old Town,2\n3,léo,Crème,3\n",
+    "no-break spaces": CLEAN.replace("Old Town", "Old\xa0Town\u202f").replace(",2", ",2\xa0"),
     "other names": "Customer ID,ISBN,Book-Rating\n" + BODY,
     "typed names": "user_id:token,item_id:token,rating:float\n" + BODY,
     "other order and columns": ",Stars,review,MOVIE_ID,userId\n"
@@ -82,18 +90,17 @@ def test_a_table_reads_the_same_however_it_is_saved(saved, form):
 REFUSED = {
     "empty": ("", "it is empty"),
     "header alone": ("user,item,rating\n", "no rows"),
-    "one column": ("mia\nleo\n", "line 1 .* is not a row of a table"),
+    "one column": ("mia\nleo\n", "do not share a separator"),
     "unknown header": ("who,what,how\n1,2,3\n", "who, what, how.*data.columns"),
     "unknown header over text ids": ("who,what,how\nmia,a,3\n", "who, what, how.*data.columns"),
     "half-known header": ("user,thing\nmia,a\nmia,b\n", "no item column.*user, thing"),
     "header or data": ("who,what\nmia,a\nmia,b\n", "whether line 1 .* is a header or data"),
     "numbered header": ("0,1,2\nmia,a,4\n", "line 1 numbers the columns"),
-    "rival columns": ("user,track_id,artist_id\n1,2,3\n", "'track_id' and 'artist_id'.*data.columns"),
+    "rival columns": ("user,track_id,artist_id\n1,2,3\n", "'track_id' or 'artist_id'.*data.columns"),
     "a rating by another name": ("user,item,rating_out_of_5\n1,2,3\n", "'rating_out_of_5'.*data.columns"),
-    "half a character": ('{"user":"\\ud83d","item":2}', "line 1.*half a character"),
-    "twin columns": ("user,item,rating,rating\n1,2,3,4\n", "could each be the rating"),
+    "twin columns": ("user,item,rating,rating\n1,2,3,4\n", "could be the rating.*rating: 2.*rating: 3"),
     "data above the header": ("leo,b,1\n" + CLEAN, "line 1 .* looks like data"),
-    "title above no header": ("Exported 2024\n1\t2\t3\n1\t3\t4\n", "line 1 .*Exported"),
+    "title above no header": ("Exported 2024\n1\t2\t3\n1\t3\t4\n", "Exported"),
     "second header": ("user,item\n1,2\nuser,item\n", "line 3.*repeats the header"),
     "short row": (CLEAN + "\nleo,b\n", "line 6 .* 3 cells"),
     "unquoted decimal comma": (CLEAN + "leo,b,4,5\n", "line 5 .* 3 cells"),
@@ -111,6 +118,14 @@ REFUSED = {
     "point of either kind": ("user;item;plays\n1;3;56\n1;2;1.234\n", "line 3.*thousands.*data.scale"),
     "blank id": ("user,item,rating\n1,2,3\n,4,5\n", "line 3, column user.*data.drop_invalid"),
     "id rounded by excel": ("user,isbn\n1,9.78032E+12\n", "line 2.*lost its last digits"),
+    "id rounded, with a comma": ("user;isbn\n1;9,78032E+12\n", "line 2.*lost its last digits"),
+    "id rounded, in lower case": ("user,isbn\n1,9.78e+12\n", "line 2.*lost its last digits"),
+    "id rounded to one digit": ("user,isbn\n1,1E+13\n", "line 2.*lost its last digits"),
+    "id rounded by a float": ("user,isbn\n1,1.2345678901234568e+18\n", "line 2.*lost its last digits"),
+    "a row or a comment": (CLEAN + "# leo,b,1\n", "line 5 .* looks like data, but is a comment"),
+    "a shifted row": ("user,item,note\n1,Up,\n2,Sun, Moon,\n", "line 3 "),
+    "separators differ by line": ("1,2,3\n1\t3\t4\n2;2;5\n", "do not share a separator"),
+    "numbered header over integers": ("0,1,2\n17,40,4\n", "line 1 numbers the columns"),
     "times in third place": ("1,2,1700000000\n1,3,1700000100\n", r"data.columns='\{time: 2\}'"),
     "dates in third place": ("1,2,2024-01-31\n1,3,2024-02-01\n", r"data.columns='\{time: 2\}'"),
     "gbk": ("user,item\n1,霸王别姬\n".encode("gbk"), "UTF-8"),
@@ -119,7 +134,7 @@ REFUSED = {
     "cut gzip": (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged"),
     "cut parquet": (b"PAR1 and no more", "damaged"),
     "zip of several": (zipped(a=CLEAN, b=CLEAN), r"2 files \(a, b\)"),
-    "workbook": (zipped(**{"[Content_Types].xml": ""}), "Excel workbook"),
+    "workbook": (zipped(**{"[Content_Types].xml": ""}), "workbook is damaged"),
     "json array": ('[{"user": 1, "item": 2}]', "JSON array"),
     "cut json": ('{"user":1,"item":2}\n{"user":1,', "line 2"),
     "json list for an id": ('{"user":[1],"item":2}', "lists or objects"),
@@ -148,6 +163,12 @@ def test_a_doubtful_file_is_refused_by_name(saved, form):
         ("user,item,rating\n1,2,x\n", {"columns": {"rating": None}}, [[1, 2]]),
         ("user_name,user_id,title,movieId,score,rating\na,1,b,2,9,3\n", {}, [[1, 2, 3]]),
         ("customer,product,rating\nuser,item,3\n", {}, [["user", "item", 3]]),
+        ('"1";"a \\"b\\";";"4"\n"2";"c";"5"\n', {}, [[1, 'a "b";', 4], [2, "c", 5]]),
+        ('1,"a\\",4\n2,"c\\d",5\n', {}, [[1, "a\\", 4], [2, "c\\d", 5]]),
+        ("#1,a,4\n#2,b,5\n", {}, [["#1", "a", 4], ["#2", "b", 5]]),
+        ('user,item\n"# 1","a\n# b"\n', {}, [["# 1", "a\n# b"]]),
+        ('user,isbn\n1,"=""007"""\n', {}, [[1, "007"]]),
+        ("user,item\n1,1e+05\n1,12e45678\n", {}, [[1, "100000"], [1, "12e45678"]]),
         ("1 2 4,5\n1 3 2,5\n", {}, [[1, 2, 4.5], [1, 3, 2.5]]),
         ("1,ns::a,4\n", {}, [[1, "ns::a", 4]]),
         ('1\t"Weird" Al\t4\n2\t"b\t5\n', {}, [[1, '"Weird" Al', 4], [2, '"b', 5]]),
@@ -168,20 +189,22 @@ def test_right_rows(saved, content, options, expected):
     [
         ({"columns": {"usr": 0}}, "Did you mean 'user'"),
         ({"columns": {"user": None}}, "must be a header or a position"),
-        ({"columns": {"user": "who"}}, "data.columns.user is 'who'"),
-        ({"columns": {"rating": 7}}, "data.columns.rating is 7"),
+        ({"columns": {"user": "who"}}, "user in data.columns is 'who'"),
+        ({"columns": {"rating": 7}}, "rating in data.columns is 7"),
         ({"columns": {"user": 0, "item": 0}}, "two roles"),
         ({"columns": {"user": 1, "item": 2}}, "rating's position"),
         ({"columns": ["user", "item"]}, "must map"),
-        ({"scale": (1, 4)}, "line 2.*outside data.scale"),
-        ({"scale": (1, 4), "drop_invalid": True}, "outside data.scale"),
+        ({"scale": (1, 4)}, "line 2.*outside 1 to 4.*data.scale"),
+        ({"scale": (1, 4), "drop_invalid": True}, "outside 1 to 4"),
         ({"scale": (5, 1)}, "lowest and the highest"),
+        ({"layout": "wide"}, "rows, lists or matrix"),
+        ({"missing": {"a": 1}}, "data.missing takes"),
         ({"scale": 5}, "lowest and the highest"),
     ],
 )
 def test_wrong_options(saved, options, message):
     with pytest.raises(UserError, match=message):
-        read(saved("1,2,3,4\n1,3,5,6\n"), **options)
+        read(saved("1,2,3,1700000000\n1,3,5,1700000001\n"), **options)
 
 
 @pytest.mark.parametrize(
@@ -194,10 +217,11 @@ def test_an_id_that_looks_like_another_stays_apart(saved, odd, separator):
     assert list(data.users.texts) == list(data.items.texts) == sorted(["7", "0", odd])
 
 
-@pytest.mark.parametrize("shift", range(4))
-def test_a_leading_zero_is_seen_far_into_a_file(saved, shift):
-    before = "7" * (shift + 1) + ",7\n" + "7,7\n" * (2**15 - 2)
-    assert list(read(saved(before + "7,07\n")).items.texts) == ["07", "7"]
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_file_that_is_read_in_pieces_loses_no_row(saved, monkeypatch, line_end):
+    monkeypatch.setattr(delimited, "_BLOCK", 32)
+    expected = [[row % 7, row, row % 5] for row in range(200)]
+    assert rows(saved("".join(f"{u},{i},{r}{line_end}" for u, i, r in expected))) == expected
 
 
 def test_notes_say_what_was_understood(saved):
@@ -231,7 +255,7 @@ def test_control_characters_never_reach_a_message(saved):
 
 
 def test_sources_that_are_no_table(tmp_path):
-    for source, message in [(tmp_path / "absent", "no such file"), (tmp_path, "folder"), ([1], "not list")]:
+    for source, message in [(tmp_path / "absent", "no such file"), (tmp_path, "folder"), ("", "empty")]:
         with pytest.raises(UserError, match=message):
             read(source)
 
@@ -244,7 +268,7 @@ def test_an_archive_that_unpacks_too_far_is_refused(saved, monkeypatch):
 
 
 def test_a_file_too_large_for_memory_is_refused(saved, monkeypatch):
-    monkeypatch.setattr(files.psutil, "virtual_memory", lambda: SimpleNamespace(available=100))
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 100)
     with pytest.raises(UserError, match=r"needs about .* GB"):
         read(saved(CLEAN))
 

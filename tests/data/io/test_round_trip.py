@@ -3,12 +3,17 @@
 import csv
 import gzip
 import io
+import re
 import unicodedata
 from datetime import datetime
 
+import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+import scipy.sparse
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from recmodels.data.io.reading import read
@@ -52,6 +57,10 @@ def read_back(source):
 def test_delimited_text(
     tmp_path_factory, table, separator, order, quoting, line_end, encoding, decimal, spelling, pack
 ):
+    # Unquoted, an id that starts like a comment is refused.
+    assume(
+        quoting == csv.QUOTE_ALL or not any(re.match("#+( |$)", cell) for row in table for cell in row[:2])
+    )
     lines = [("User ID", "movieId", "RATING", "time")]
     lines += [(u, i, str(r).replace(".", decimal), t.strftime(spelling)) for u, i, r, t in table]
     text = io.StringIO()
@@ -85,3 +94,73 @@ def test_what_we_write(tmp_path_factory, suffix, table):
         frame, source = source, tmp_path_factory.getbasetemp() / f"table{suffix}"
         write_table(frame, source)
     assert read_back(source) == table
+
+
+NAMES = ["user", "item", "rating", "time"]
+PLAIN = "ab01é"
+
+
+@settings(max_examples=60)
+@given(
+    table=tables('ab0 ,;"\\'),
+    separator=st.sampled_from(",;\t"),
+    trailing=st.booleans(),
+    comment_at=st.integers(0, 9),
+    space=st.sampled_from(" \xa0"),
+)
+def test_escaped_quotes_comments_and_trailing_separators(
+    tmp_path_factory, table, separator, trailing, comment_at, space
+):
+    def cell(value):
+        return '"' + re.sub(r'["\\]', r"\\\g<0>", str(value)).replace(" ", space) + '"'
+
+    table = [*table, ('a"b', "a", 1, datetime(2000, 1, 1))]  # shows that backslashes escape
+    lines = [separator.join(map(cell, row)) + separator * trailing for row in [NAMES, *table]]
+    lines.insert(comment_at, "# a note")
+    path = tmp_path_factory.getbasetemp() / "table.txt"
+    path.write_bytes("\n".join(lines).encode())
+    assert read_back(path) == table
+
+
+@given(table=tables(PLAIN), cut=st.integers(0, 8), suffix=st.sampled_from([".csv", ".parquet"]))
+def test_shards_and_tables_in_memory(tmp_path_factory, table, cut, suffix):
+    frame, folder = pd.DataFrame(table, columns=NAMES), tmp_path_factory.mktemp("shards")
+    write_table(frame[:cut], folder / f"part-2{suffix}")
+    write_table(frame[cut:], folder / f"part-10{suffix}")
+    for source in folder, folder / "part-*", pa.table(frame), pl.from_pandas(frame):
+        assert read_back(source) == table
+
+
+@given(table=tables(PLAIN + " ,"))
+def test_workbooks(tmp_path_factory, table):
+    path = tmp_path_factory.getbasetemp() / "table.xlsx"
+    pd.DataFrame(table, columns=NAMES).to_excel(path, index=False, startrow=2)
+    assert read_back(path) == table
+
+
+@given(
+    lists=st.dictionaries(
+        st.integers(0, 30), st.lists(st.integers(0, 30), min_size=1, max_size=5), min_size=1
+    ),
+    separator=st.sampled_from(",;\t |"),
+)
+def test_adjacency_lists(tmp_path_factory, lists, separator):
+    path = tmp_path_factory.getbasetemp() / "lists.txt"
+    path.write_text("".join(separator.join(map(str, [user, *items])) + "\n" for user, items in lists.items()))
+    pairs = [[user, item] for user, items in lists.items() for item in items]
+    assert read(path, layout="lists").to_frame().to_numpy().tolist() == pairs
+
+
+@given(
+    ratings=st.dictionaries(st.tuples(st.integers(0, 5), st.integers(0, 5)), st.integers(1, 5), min_size=1),
+    marker=st.sampled_from([None, 0, 99]),
+)
+def test_matrices(tmp_path_factory, ratings, marker):
+    expected = sorted([*pair, rating] for pair, rating in ratings.items())
+    wide = pd.DataFrame(expected, columns=NAMES[:3]).pivot(index="user", columns="item", values="rating")
+    wide = wide if marker is None else wide.fillna(marker)
+    wide.to_csv(path := tmp_path_factory.getbasetemp() / "matrix.csv")
+    for source in path, wide:
+        assert read(source, layout="matrix", missing=marker).to_frame().to_numpy().tolist() == expected
+    users, items, values = np.array(expected).T
+    assert read(scipy.sparse.csr_array((values, (users, items)))).to_frame().to_numpy().tolist() == expected

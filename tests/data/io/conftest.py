@@ -1,5 +1,7 @@
 import pytest
 
+from recmodels.data.io.advice import advice_for
+
 
 @pytest.fixture
 def saved(tmp_path):
@@ -7,7 +9,15 @@ def saved(tmp_path):
 
     def save(content, name="ratings.csv"):
         path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return path
 
     return save
+
+
+@pytest.fixture
+def as_train():
+    """Errors name settings as `recmodels train` takes them."""
+    with advice_for("train"):
+        yield

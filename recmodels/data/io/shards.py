@@ -1,0 +1,101 @@
+"""A folder or a glob of files that together hold one table."""
+
+import glob
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+
+from recmodels.data.io.table import NoRows, Table, as_text, counted
+from recmodels.errors import UserError, require
+
+
+def find_shards(path: Path) -> dict[str, Path]:
+    """The files that a folder or a glob stands for, by name, with part-2 before part-10."""
+    if not (path.is_dir() or (glob.has_magic(str(path)) and not path.exists())):
+        return {}
+    root = next(folder for folder in (path, *path.parents) if folder.is_dir())
+    matches = root.rglob("*") if path == root else root.glob(str(path.relative_to(root)))
+    files = {file.relative_to(root).as_posix(): file for file in matches if file.is_file()}
+    names = [name for name in files if not re.search(r"(^|/)[._]", name)]  # such as Spark's _SUCCESS
+    require(names, "the folder holds no file." if path == root else "no such file.")
+    return {
+        name: files[name]
+        for name in sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+    }
+
+
+def joined(shards: dict[str, Path], open_file: Callable[[Path], Table]) -> Table:
+    tables = {}
+    for name, path in shards.items():
+        try:
+            tables[name] = _with_partition(open_file(path), name)
+        except NoRows:
+            continue
+        except (UserError, pa.ArrowException) as error:
+            raise UserError(f"in {name}, {error}") from error
+    if not tables:
+        raise NoRows("there are no rows.")
+    (first_name, first), *_ = tables.items()
+    for name, table in tables.items():
+        require(
+            (table.header, table.width, table.separator) == (first.header, first.width, first.separator),
+            f"{name} does not have the columns and format of {first_name}. "
+            "Name one file, or only the parts of one table, as in part-*.csv.",
+        )
+    sizes: dict[str, int] = {}
+
+    def load(places: Sequence[int]) -> list[pa.ChunkedArray]:
+        parts = []
+        for name, table in tables.items():
+            try:
+                parts.append(table.load(places))
+            except (UserError, pa.ArrowException) as error:
+                raise UserError(f"in {name}, {error}") from error
+            sizes[name] = len(parts[-1][0])
+        return [_concatenated(column) for column in zip(*parts, strict=True)]
+
+    def locate(row: int) -> str:
+        ends = np.cumsum(list(sizes.values()))
+        name = list(sizes)[at := int(ends.searchsorted(row, side="right"))]
+        return f"{name}, {tables[name].locate(row - int(ends[at]) + sizes[name])}"
+
+    encoding = max((table.encoding or "" for table in tables.values()), key="Windows-1252".__eq__)
+    form = f"{counted(len(tables), 'file')} ({', '.join(tables)[:100]}), {first.form}"
+    return replace(first, load=load, locate=locate, form=form, encoding=encoding)
+
+
+def _with_partition(table: Table, name: str) -> Table:
+    """A folder such as date=2024-03-14 stands for a column that its files leave out."""
+    keys = {
+        key: unquote(cell)
+        for key, cell in re.findall(r"([^/=]+)=([^/]*)/", name)
+        if table.header and key not in table.header
+    }
+    cells = ["" if cell == "__HIVE_DEFAULT_PARTITION__" else cell for cell in keys.values()]
+
+    def load(places: Sequence[int]) -> list[pa.ChunkedArray]:
+        own = [at for at in places if at < table.width] or [0]
+        columns = dict(zip(own, table.load(own), strict=True))
+        for at, cell in enumerate(cells, table.width):
+            columns[at] = pa.chunked_array([pa.repeat(cell, len(columns[own[0]]))])
+        return [columns[at] for at in places]
+
+    header = table.header and [*table.header, *keys]
+    return replace(table, header=header, sample=[*table.sample, *([cell] for cell in cells)], load=load)
+
+
+def _concatenated(parts: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
+    """Shards may differ in a column's type. A float then becomes text as it would in a CSV file."""
+    if len({part.type for part in parts}) > 1:
+        parts = [
+            pa.chunked_array([list(map(as_text, part.to_pylist()))], pa.string())
+            if pa.types.is_floating(part.type)
+            else part.cast(pa.string())
+            for part in parts
+        ]
+    return pa.chunked_array([chunk for part in parts for chunk in part.chunks], parts[0].type)

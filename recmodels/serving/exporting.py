@@ -1,16 +1,15 @@
 """What a model learned, as tables that other tools read as they are."""
 
 import json
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 
 from recmodels.atomic import replacing_files
 from recmodels.data.io.writing import write_table
 from recmodels.data.preparation import Catalogue
-from recmodels.errors import require, unknown_name
+from recmodels.errors import require
 from recmodels.models.base import Table
 from recmodels.serving.frames import table_frame, vocabulary_of
 from recmodels.serving.saving import tensor_bytes

@@ -4,12 +4,12 @@ import logging
 
 import torch
 
-from recmodels.data.indexed import Rows
-from recmodels.data.splits import latest_per_pair
 from recmodels.data.ids import UNKNOWN
+from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read_history
 from recmodels.data.preparation import Catalogue, latest_only
+from recmodels.data.splits import latest_per_pair
 from recmodels.errors import require
 from recmodels.ops.sparse import SparseRows
 

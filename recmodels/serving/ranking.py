@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from recmodels.data.ids import UNKNOWN
-from recmodels.errors import require
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.tiles import tiles
 from recmodels.ops.top_k import NONE, ban, top_k

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Scale
-from recmodels.errors import UserError, require, unknown_name
+from recmodels.errors import UserError, require
 from recmodels.models.base import Model
 from recmodels.models.bias import Bias
 from recmodels.models.popular import Popular

@@ -1,11 +1,9 @@
 """How the scores of a group's members become the group's score."""
 
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
 from torch import Tensor
-
-from recmodels.errors import unknown_name
 
 Strategy = Literal["average", "least_misery"]
 

@@ -12,7 +12,7 @@ from lightning import Callback
 
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
-from recmodels.data.preparation import Fold, indexed_as, latest_only
+from recmodels.data.preparation import Fold, indexed_as
 from recmodels.errors import UserError, require
 from recmodels.evaluation.report import error_metrics
 from recmodels.models.base import Model

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import torch
 
@@ -10,7 +10,7 @@ from recmodels.arguments import checked
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read
 from recmodels.data.preparation import Fold, folds
-from recmodels.errors import require, unknown_name
+from recmodels.errors import require
 from recmodels.models.base import Model
 from recmodels.models.bias import Bias
 from recmodels.models.popular import Popular

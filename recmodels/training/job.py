@@ -109,7 +109,7 @@ class Job:
         config, source = self.data, self.data["source"]
         options = {name: config[name] for name in _READER_OPTIONS}
         sides = {name: config[f"{name}_path"] for name in SIDE_TABLES if config[f"{name}_path"]}
-        sides |= {f"{name}_columns": config[f"{name}_columns"] for name in sides}
+        sides |= {f"{name}_columns": config[f"{name}_columns"] for name in SIDE_TABLES}
         if config["path"] is not None:
             require(source == "demo", f"data={source} and data.path both name the data. Drop one of them.")
             data = read(config["path"], **sides, **options)

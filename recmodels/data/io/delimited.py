@@ -50,9 +50,8 @@ def read_delimited(text: Bytes, encoding: str, schema: Schema) -> Table:
     form = f"{encoding} text split at {SEPARATORS[head.separator]}"
     form += f", {counted(head.title_lines, 'title or comment line')} skipped" * bool(head.title_lines)
     form += ", comments among the rows skipped" * body.has_comments
-    table = (
-        _lists(body, head.header) if schema.layout == "lists" else _columns(body, head.header, rows, schema)
-    )
+    header = head.header
+    table = _lists(body, header, schema) if schema.layout == "lists" else _columns(body, header, rows, schema)
     return replace(table, form=form, separator=head.separator, encoding=encoding, has_index=head.has_index)
 
 
@@ -67,15 +66,21 @@ def _columns(body: "_Body", header: list[str] | None, rows: list[list[str]], sch
     title = (schema.places("title", header or ()) or [1]) if "title" in schema.roles else None
     may_be_lists = not schema.is_side_table and (header is None or width == 2)
     advice = f" If a line is a user and their items, set {set_to('layout', 'lists')}." * may_be_lists
-    grid = _Grid(body, sample, length, title == [width - 1] and body.separator == ",", advice)
+    kinds = [pa.string() if mostly(is_time, cells) else _REPEATING for cells in sample]
+    for place in schema.places("time", header or ()) or [3] * (schema == RATINGS and not header):
+        if 0 <= place < width and all(re.fullmatch(r"[1-9]\d{8,}", cell) for cell in sample[place]):
+            kinds[place] = pa.int64()  # epochs take half the time and memory that their text does
+    grid = _Grid(body, sample, kinds, length, title == [width - 1] and body.separator == ",", advice)
     list(islice(grid.rows(), SAMPLE_ROWS))  # uneven rows say more than columns that do not fit
     return Table(header, sample, grid.load, grid.locate)
 
 
-def _lists(body: "_Body", header: list[str] | None) -> Table:
+def _lists(body: "_Body", header: list[str] | None, schema: Schema) -> Table:
     """Two columns: the first cell of each line, and a list of its other cells."""
     is_of_pairs = header and any(RATINGS.places(role, header) for role in RATINGS.optional)
     require(not is_of_pairs, f"its header names a rating or a time. Set {set_to('layout', 'rows')}.")
+    user = schema.places("user", header or ())
+    require(user in ([], [0]), "with lists, the user must come first on each line.")
     lines, users, items = [], [], []
     for line, cells in body.records():
         lines.append(line)
@@ -139,7 +144,7 @@ class _Body:
         rest = (line for _, line in lines)  # a quoted cell may run on
         for number, line in lines:
             if self.has_comments and re.match(COMMENT, line):
-                require_no_data(line, number, self.separator, width)
+                require_no_data(line, number, self.separator, width, among_rows=True)
                 continue
             reader = csv.reader(
                 chain([line], rest),
@@ -162,6 +167,7 @@ class _Grid:
 
     body: _Body
     sample: list[list[str]]
+    kinds: list[pa.DataType]  # what Arrow reads each column as
     length: int  # of a usual row, with the blanks after trailing separators
     ends_in_title: bool  # which may hold bare commas
     advice: str
@@ -179,7 +185,7 @@ class _Grid:
 
     def _split_by_arrow(self, places: Sequence[int]) -> list[pa.ChunkedArray]:
         body, trailing = self.body, range(len(self.sample), self.length)
-        types = {str(at): pa.string() if mostly(is_time, self.sample[at]) else _REPEATING for at in places}
+        types = {str(at): self.kinds[at] for at in places}
         types |= {str(at): _REPEATING for at in trailing}
         options = (
             pyarrow.csv.ReadOptions(column_names=list(map(str, range(self.length))), block_size=_BLOCK),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from recmodels.data.io.columns import ITEM_FILTER, Schema, is_known_header
-from recmodels.data.io.table import SAMPLE_ROWS, NoRows, is_number
+from recmodels.data.io.table import SAMPLE_ROWS, NoRows, is_number, mixes_separators, mostly
 from recmodels.errors import UserError, require
 
 COLONS = "\x1f"  # stands in for "::", since parsers split at one character
@@ -15,6 +15,12 @@ SEPARATORS = {"\t": "tabs", COLONS: "'::'", ";": "semicolons", ",": "commas", "|
 BLANK = "".join(SEPARATORS) + ':"\r\n\xa0'  # all that an empty row may hold
 QUOTED_CELL = r'"[^"]*(?:""[^"]*)*"'
 COMMENT = r"#+(?:[ \r\n]|$)"  # "#tag" and "#,user,item" are rows
+_EXCEL_HINT = re.compile(r'"?sep=.\W*$')
+_DECIMAL_COMMA = re.compile(r"^([^\s,]+ +[^\s,]+ +-?\d+),(\d+(\s[^,]*)?)$")  # as in "1 2 4,5"
+_LIST_OR_TABLE = (
+    "cannot tell whether a line is one item or several cells. Start the file with the header item, "
+    "or with one that names every column, such as user,item."
+)
 
 
 @dataclass(frozen=True)
@@ -27,10 +33,7 @@ class Head:
 
 
 def read_head(lines: list[str], schema: Schema) -> Head:
-    # "sep=;" is Excel's hint.
-    every = {
-        at: line for at, line in enumerate(lines) if line.strip(BLANK) and not re.match(r'"?sep=.\W*$', line)
-    }
+    every = {at: line for at, line in enumerate(lines) if line.strip(BLANK) and not _EXCEL_HINT.match(line)}
     filled = {at: line for at, line in every.items() if not re.match(COMMENT, line)}
     if not filled:
         require(len(lines) < SAMPLE_ROWS, f"the first {SAMPLE_ROWS} lines hold no row.")
@@ -61,12 +64,13 @@ def shown(line: str) -> str:
     return repr(line.strip().replace(COLONS, "::")[:80])
 
 
-def require_no_data(line: str, number: int, separator: str, width: int) -> None:
+def require_no_data(line: str, number: int, separator: str, width: int, among_rows: bool = False) -> None:
     """A title or a comment is about to be skipped, so it must not pass for a row."""
     cells = _split(line, separator)
     is_prose = line.startswith("#") and (separator == " " or f"{separator} " in line)
+    is_like_a_row = len(cells) == width > 1 and all(cells) and (among_rows or any(map(is_number, cells)))
     require(
-        is_prose or not (len(cells) == width and all(cells) and any(map(is_number, cells))),
+        is_prose or not is_like_a_row,
         f"line {number} ({shown(line)}) looks like data, but is a comment or is above the header. "
         "Delete it; or put it under the header, with quotes around a first cell that starts with #.",
     )
@@ -77,9 +81,7 @@ def _separator(lines: list[str]) -> str | None:
     lines = [re.sub(QUOTED_CELL, "x", line[:10_000]).strip(" \r\n") for line in lines]
     if not all(line.count("::") == 1 and "," in line for line in lines):  # else it is part of an id
         lines = [line.replace("::", COLONS) for line in lines]
-    lines = [
-        re.sub(r"^([^\s,]+ +[^\s,]+ +-?\d+),(\d+(\s[^,]*)?)$", r"\1.\2", line) for line in lines
-    ]  # 1 2 4,5
+    lines = [_DECIMAL_COMMA.sub(r"\1.\2", line) for line in lines]
     # Each separator counts once a line, so that a row of another length is reported later, by its number.
     sample = "\n".join("x" + "".join(mark for mark in SEPARATORS if mark in line) for line in lines)
     sniffer = csv.Sniffer()
@@ -96,6 +98,7 @@ def _table_separator(lines: list[str], schema: Schema) -> str:
         lines = [line for line in lines if _separator([line])] or lines  # a user may have no items
     separator = _separator(lines)
     if schema == ITEM_FILTER:
+        require(separator or not mostly(mixes_separators, [line.strip() for line in lines]), _LIST_OR_TABLE)
         return separator if separator and _are_pairs(lines, separator) else "\t"
     if len(schema.required) == 1 and (separator is None or is_known_header(lines[0])):
         return "\t"
@@ -113,13 +116,9 @@ def _are_pairs(lines: list[str], separator: str) -> bool:
     coded = [[bool(re.search(r"\d", cell)) for cell in row] for row in rows]
     if is_known_header(lines[0]) or (separator == " " and not all(row[-1] for row in coded)):
         return False
-    is_plain = all(map(all, coded)) or not (
-        separator == " " or any(f"{separator} " in line for line in lines)
-    )
+    could_be_words = separator == " " or any(f"{separator} " in line for line in lines)
     require(
-        is_plain and all(len(row) == 2 for row in rows),
-        f"cannot tell whether a line such as {shown(lines[0])} is one item or several cells. Start the file "
-        "with the header item, or with one that names every column, such as user,item.",
+        {len(row) for row in rows} == {2} and (all(map(all, coded)) or not could_be_words), _LIST_OR_TABLE
     )
     return True
 

@@ -20,13 +20,11 @@ _NO_RATING = ("NA", "N/A", "nan", "null")  # what an empty cell of a matrix may 
 
 def from_lists(table: Table, schema: Schema, options: Options) -> Table:
     """Each row is a user and then their items: the rest of a line, or a column of lists."""
-    user, item = 0, table.width - 1
+    places = {"user": 0, "item": table.width - 1}
     if table.header:
-        chosen_places(table, schema)
-        user, item = (
-            [*schema.places("user", table.header), user][0],
-            [*schema.places("item", table.header), item][0],
-        )
+        places |= {role: at for role in places for at in schema.places(role, table.header)}
+        places |= chosen_places(table, schema)
+    user, item = places["user"], places["item"]
     users, lists = table.load([user, item])
     require(hasattr(lists.type, "value_field"), f"column {table.label(item)} holds no lists. {schema.remedy}")
     owners = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
@@ -40,10 +38,10 @@ def from_lists(table: Table, schema: Schema, options: Options) -> Table:
 
 def from_matrix(table: Table, schema: Schema, options: Options) -> Table:
     """Each row is a user, and each other column an item."""
-    chosen_places(table, schema)
+    chosen = chosen_places(table, schema)
     header, columns = table.header or [], table.load(range(table.width))
     unnamed = [at for at, name in enumerate(header) if not name]  # such as the index of a pivot table
-    user = None if schema.chosen.get("user", 0) is None else [*schema.places("user", header), *unnamed, 0][0]
+    user = [*schema.places("user", header), *unnamed, 0][0] if schema.awaits("user") else chosen.get("user")
     is_transposed = schema.awaits("user") and user in schema.places("item", header)
     require(not is_transposed, "its rows are items. Transpose it, so that each row is a user.")
     places = [at for at in range(table.width) if at != user and at not in unnamed]

@@ -2,7 +2,8 @@
 
 import glob
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
@@ -19,25 +20,28 @@ def find_shards(path: Path) -> dict[str, Path]:
     if not (path.is_dir() or (glob.has_magic(str(path)) and not path.exists())):
         return {}
     root = next(folder for folder in (path, *path.parents) if folder.is_dir())
-    matches = root.rglob("*") if path == root else root.glob(str(path.relative_to(root)))
-    files = {file.relative_to(root).as_posix(): file for file in matches if file.is_file()}
-    names = [name for name in files if not re.search(r"(^|/)[._]", name)]  # such as Spark's _SUCCESS
+    pattern = "**" if path == root else str(path.relative_to(root))
+    matches = map(Path, glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207 (it takes any pattern)
+    files = {match.as_posix(): root / match for match in matches if (root / match).is_file()}
+    names = [name for name in files if not re.search(r"(^|/)_", name)]  # such as Spark's _SUCCESS
     require(names, "the folder holds no file." if path == root else "no such file.")
-    return {
-        name: files[name]
-        for name in sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
-    }
+    names.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+    return {name: files[name] for name in names}
+
+
+@contextmanager
+def _within(shard: str) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, pa.ArrowException) as error:
+        raise UserError(f"in {shard}, {error}") from error
 
 
 def joined(shards: dict[str, Path], open_file: Callable[[Path], Table]) -> Table:
     tables = {}
     for name, path in shards.items():
-        try:
+        with _within(name), suppress(NoRows):
             tables[name] = _with_partition(open_file(path), name)
-        except NoRows:
-            continue
-        except (UserError, pa.ArrowException) as error:
-            raise UserError(f"in {name}, {error}") from error
     if not tables:
         raise NoRows("there are no rows.")
     (first_name, first), *_ = tables.items()
@@ -52,10 +56,8 @@ def joined(shards: dict[str, Path], open_file: Callable[[Path], Table]) -> Table
     def load(places: Sequence[int]) -> list[pa.ChunkedArray]:
         parts = []
         for name, table in tables.items():
-            try:
+            with _within(name):
                 parts.append(table.load(places))
-            except (UserError, pa.ArrowException) as error:
-                raise UserError(f"in {name}, {error}") from error
             sizes[name] = len(parts[-1][0])
         return [_concatenated(column) for column in zip(*parts, strict=True)]
 
@@ -64,7 +66,7 @@ def joined(shards: dict[str, Path], open_file: Callable[[Path], Table]) -> Table
         name = list(sizes)[at := int(ends.searchsorted(row, side="right"))]
         return f"{name}, {tables[name].locate(row - int(ends[at]) + sizes[name])}"
 
-    encoding = max((table.encoding or "" for table in tables.values()), key="Windows-1252".__eq__)
+    encoding = "Windows-1252" if "Windows-1252" in [table.encoding for table in tables.values()] else None
     form = f"{counted(len(tables), 'file')} ({', '.join(tables)[:100]}), {first.form}"
     return replace(first, load=load, locate=locate, form=form, encoding=encoding)
 

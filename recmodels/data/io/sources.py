@@ -16,7 +16,7 @@ from typing import Any, Protocol, TypeAlias
 import pandas as pd
 import pyarrow as pa
 
-from recmodels.data.io.columns import Schema
+from recmodels.data.io.columns import RATINGS, Schema
 from recmodels.data.io.delimited import read_delimited
 from recmodels.data.io.files import Bytes, as_utf8, require_room, unpacked
 from recmodels.data.io.shards import find_shards, joined
@@ -33,6 +33,7 @@ class SparseMatrix(Protocol):
 
 
 Source: TypeAlias = str | os.PathLike[str] | zipfile.Path | pd.DataFrame | ArrowTable | SparseMatrix
+_STAND_INS = {pa.string_view(): pa.large_string(), pa.float16(): pa.float32(), pa.null(): pa.string()}
 
 
 def is_source(value: object) -> bool:
@@ -102,11 +103,7 @@ def _plain_cells(column: pd.Series | pa.ChunkedArray) -> pa.ChunkedArray:
         is_coded = pa.types.is_dictionary(cells.type)
         kind = cells.type.value_type if is_coded else cells.type
         if not isinstance(kind, pa.BaseExtensionType):
-            kind = {
-                pa.string_view(): pa.large_string(),
-                pa.float16(): pa.float32(),
-                pa.null(): pa.string(),
-            }.get(kind, kind)
+            kind = _STAND_INS.get(kind, kind)
             return cells.cast(pa.dictionary(pa.int32(), kind) if is_coded else kind)
     values = column.tolist() if isinstance(column, pd.Series) else column.to_pylist()
     if any(isinstance(value, list | dict) for value in values):
@@ -117,8 +114,11 @@ def _plain_cells(column: pd.Series | pa.ChunkedArray) -> pa.ChunkedArray:
 def _from_frame(frame: pd.DataFrame, schema: Schema, form: str) -> Table:
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     names = [str(name) for name in frame.columns]
-    if schema.layout == "matrix" and not (isinstance(frame.index, pd.RangeIndex) and not levels):
-        frame = frame if schema.places("user", names) else frame.reset_index(names="user")
+    if schema.layout == "matrix" and (levels or not isinstance(frame.index, pd.RangeIndex)):
+        frame = frame.set_axis(frame.columns.get_level_values(-1), axis=1)  # a pivot table
+        if not RATINGS.places("user", names):
+            require(frame.index.nlevels == 1, "a matrix needs one index, of users.")
+            frame = frame.reset_index(names=levels or "user")
     elif levels and not schema.is_header(names):
         frame = frame.reset_index(levels)
     first_rows = [column.tolist() for _, column in frame.head(SAMPLE_ROWS).items()]
@@ -133,10 +133,7 @@ def _from_arrow(table: pa.Table, form: str) -> Table:
 def _from_sparse(matrix: SparseMatrix, schema: Schema) -> Table:
     """Ids are row and column numbers. As in SciPy, repeated entries add up and a stored zero is no entry."""
     entries = matrix.tocoo(copy=True)
-    require(
-        entries.ndim == 2 and entries.dtype.kind in "biuf",
-        "a sparse matrix must be 2-D, and of real numbers.",
-    )
+    require(entries.ndim == 2 and entries.dtype.kind in "biuf", "it must be 2-D, and hold real numbers.")
     require(schema.layout == "rows", "a sparse matrix needs no layout.")
     entries.sum_duplicates()
     entries.eliminate_zeros()
@@ -171,9 +168,10 @@ def _from_workbook(content: Bytes, schema: Schema) -> Table:
         raise UserError("this is a workbook. Run pip install python-calamine, or save it as CSV.") from error
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
-        sheets = [sheet for sheet in map(book.get_sheet_by_name, book.sheet_names) if sheet.height]
+        sheets = [book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names]
     except CalamineError as error:
         raise UserError(f"the workbook is damaged ({error}). Save the sheet as CSV.") from error
+    sheets = [sheet for sheet in sheets if sheet.height]
     names = ", ".join(sheet.name for sheet in sheets)
     require(len(sheets) < 2, f"the workbook has several sheets ({names}). Save the right one alone.")
     text = io.StringIO()

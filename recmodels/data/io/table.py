@@ -65,7 +65,8 @@ class Column:
         """A new array. A chunk at a time stays in the cache, and needs no second copy of the column."""
         array, start = np.empty(len(self.cells), pa.array([], kind).to_numpy().dtype), 0
         for chunk in self.cells.chunks:
-            array[start : start + len(chunk)] = chunk.cast(kind, safe=False).to_numpy(zero_copy_only=False)
+            cells = chunk.cast(kind, safe=kind == pa.int64())  # floats and times may be rounded
+            array[start : start + len(chunk)] = cells.to_numpy(zero_copy_only=False)
             start += len(chunk)
         return array
 

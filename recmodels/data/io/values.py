@@ -24,10 +24,8 @@ def parse_ids(column: Column, is_key: bool) -> pd.Categorical:
     codes, distinct = column.distinct()
     texts = pa.array(_clean_texts(column, codes, distinct, is_key), pa.large_string())
     categories = texts.filter(pc.not_equal(texts, "")).unique().sort()
-    places = pd.Categorical.from_codes(
-        pc.index_in(texts, categories).fill_null(-1).to_numpy(),
-        pd.Index(categories.to_pylist(), dtype=object),
-    )
+    found = pc.index_in(texts, categories).fill_null(-1).to_numpy()
+    places = pd.Categorical.from_codes(found, pd.Index(categories.to_pylist(), dtype=object))
     return pd.Categorical.from_codes(by_row(places.codes, codes, -1), dtype=places.dtype, validate=False)
 
 
@@ -36,9 +34,9 @@ def _clean_texts(column: Column, codes: np.ndarray, distinct: pa.Array, is_key: 
         if any(is_wrong):
             column.refuse(by_row(np.array(is_wrong), codes, False), problem)
 
-    if pa.types.is_integer(distinct.type) or (
-        distinct.type == pa.string() and pc.all(pc.match_substring_regex(distinct, r"^\w{1,99}$")).as_py()
-    ):
+    is_text = distinct.type == pa.string()
+    are_words = is_text and pc.all(pc.match_substring_regex(distinct, r"^\w{1,99}$")).as_py()
+    if are_words or pa.types.is_integer(distinct.type):
         return distinct.cast(pa.large_string())  # nothing to clean, as in most large files
     cells = distinct.to_pylist()
     raw = list(map(as_text, cells))

@@ -44,6 +44,13 @@ def test_matrices(saved, content, options, expected):
     assert rows(saved(content), layout="matrix", **options) == expected
 
 
+def test_a_pivot_table():
+    pairs = pd.DataFrame(NUMBERED, columns=["user", "item", "rating"])
+    assert rows(pairs.pivot(index="user", columns="item"), layout="matrix") == NUMBERED
+    with pytest.raises(UserError, match="rows are items"):
+        read(pairs.pivot(index="item", columns="user"), layout="matrix")
+
+
 def test_a_matrix_in_memory(tmp_path):
     wide = pd.DataFrame([[4, 2.5], [4, np.nan]])
     assert rows(wide, layout="matrix", columns={"user": None}) == NUMBERED
@@ -58,6 +65,7 @@ def test_a_matrix_in_memory(tmp_path):
     [
         ("lists", "1\t4,5\n2\t5,6,7\n", "different separators"),
         ("lists", "user,item,rating\n1,4,5\n", "data.layout=rows"),
+        ("lists", "item,users\n7,1,2\n", "user must come first"),
         ("lists", "1,4,5\n,6\n", "line 2, column user"),
         ("matrix", "4,2,2\n4,1,5\n", r"one id for each user.*\{user: null\}"),
         ("matrix", "who,7,9\nmia,4,5\n", "item ids or ratings"),

@@ -61,7 +61,9 @@ def test_a_filter_has_users_only_where_the_table_plainly_does(saved, text, expec
     assert list(table) == ["user", "item"][-len(expected[0]) :]
 
 
-@pytest.mark.parametrize("text", ["Sun, Moon\nSalt, Sea\n", "Apollo 13\nRoom 237\n", "1,7,4\n2,7,5\n"])
+@pytest.mark.parametrize(
+    "text", ["Sun, Moon\nSalt, Sea\n", "Apollo 13\nRoom 237\n", "1,7,4\n2,7,5\n", "1,7\n2,7\n9\n"]
+)
 def test_a_filter_that_could_be_a_list_or_a_table_is_refused(saved, text):
     with pytest.raises(UserError, match=r"one item or several cells.*header item"):
         read_item_filter(saved(text))

@@ -123,6 +123,7 @@ REFUSED = {
     "id rounded to one digit": ("user,isbn\n1,1E+13\n", "line 2.*lost its last digits"),
     "id rounded by a float": ("user,isbn\n1,1.2345678901234568e+18\n", "line 2.*lost its last digits"),
     "a row or a comment": (CLEAN + "# leo,b,1\n", "line 5 .* looks like data, but is a comment"),
+    "a click or a comment": ("user,item\n1,a\n# leo,b\n", "line 3 .* looks like data"),
     "a shifted row": ("user,item,note\n1,Up,\n2,Sun, Moon,\n", "line 3 "),
     "separators differ by line": ("1,2,3\n1\t3\t4\n2;2;5\n", "do not share a separator"),
     "numbered header over integers": ("0,1,2\n17,40,4\n", "line 1 numbers the columns"),

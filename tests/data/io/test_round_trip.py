@@ -23,7 +23,7 @@ from recmodels.errors import UserError
 
 def ids(alphabet):
     text = st.text(alphabet, min_size=1, max_size=6).map(
-        lambda text: unicodedata.normalize("NFC", text.strip())
+        lambda text: unicodedata.normalize("NFC", re.sub("[\xa0\u2007\u202f]", " ", text).strip())
     )
     return text.filter(bool) | st.integers(0, 20).map(str) | st.sampled_from(["007", "NA", "9" * 25])
 

@@ -81,6 +81,8 @@ def _separator(lines: list[str]) -> str | None:
     lines = [re.sub(QUOTED_CELL, "x", line[:10_000]).strip(" \r\n") for line in lines]
     if not all(line.count("::") == 1 and "," in line for line in lines):  # else it is part of an id
         lines = [line.replace("::", COLONS) for line in lines]
+    if len({line.count("|") for line in lines}) == 1 and lines[0].count("|") > 1:
+        lines = [line.replace(", ", " ") for line in lines]  # a comma in a title or a date
     lines = [_DECIMAL_COMMA.sub(r"\1.\2", line) for line in lines]
     # Each separator counts once a line, so that a row of another length is reported later, by its number.
     sample = "\n".join("x" + "".join(mark for mark in SEPARATORS if mark in line) for line in lines)

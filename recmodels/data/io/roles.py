@@ -94,7 +94,9 @@ def _by_position(given: Places, table: Table, schema: Schema, expects_times: boo
             continue
         if role == "time" and (schema.is_side_table or table.width == 3):
             found |= {role: times[0]} if len(times) == 1 else {}
-        elif role == "time" and usual in unused and usual not in times and not expects_times:
+        elif (
+            role == "time" and usual in unused and not (expects_times or _could_be_times(table.sample[usual]))
+        ):
             if any(map(schema.awaits, ("user", "item", "rating"))):
                 problems.append(f"column {usual} does not look like times")
         elif usual in unused and not (role == "weight" and usual in times):
@@ -104,6 +106,11 @@ def _by_position(given: Places, table: Table, schema: Schema, expects_times: boo
     if problems:
         raise _unclear(f"with no header, {', and '.join(problems)}.", table, schema)
     return found
+
+
+def _could_be_times(cells: list[str]) -> bool:
+    """Dates have too many spellings to list, and text that is no date is refused later. Numbers are not."""
+    return mostly(lambda cell: is_time(cell) or (re.search(r"\d\d", cell) and not is_number(cell)), cells)
 
 
 def _misfit(role: str, cells: list[str], table: Table, schema: Schema) -> str | None:

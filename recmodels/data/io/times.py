@@ -147,7 +147,7 @@ def _patterns(texts: pd.Series) -> list[str]:
         pattern = guess_datetime_format(re.sub(r"(?i)\d\d?(:[\d:.]+ ?)[ap]m\b", r"11\1AM", sample))
     if not pattern or "%Y" not in pattern or re.fullmatch(_ISO + r" ?(Z|[-+][\d:]+)?", text):
         return ["ISO8601"]
-    patterns = [pattern, re.sub(r"^(%[dm])(.)(%[dm])", r"\3\2\1", pattern)]
+    patterns = [pattern, re.sub(r"(%[dm])(.)(%[dm])(?=.*%Y)", r"\3\2\1", pattern)]
     if has_short_year and re.match(r"\d\d[-/]\d\d[-/]", text):
         patterns.append(re.sub(r"%.(.)%..%Y", r"%Y\1%m\1%d", pattern))
     return [pattern.replace("%Y", "%y") if has_short_year else pattern for pattern in dict.fromkeys(patterns)]

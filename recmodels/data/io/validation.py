@@ -1,5 +1,6 @@
 """From a table of cells to valid columns, or to an error that points at the first bad cell."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from math import ceil, floor, inf
 
@@ -77,6 +78,8 @@ def _check_values(frame: pd.DataFrame, columns: dict[str, Column], options: Opti
 
 
 def _require_on_scale(column: Column, ratings: np.ndarray, options: Options) -> None:
+    if not options.scale and re.search("plays|count", column.label, re.IGNORECASE):
+        return
     low, high = np.array(options.scale or _plausible_range(ratings), dtype=np.float32)
     outside = (ratings < low) | (ratings > high)
     if not outside.any():
@@ -95,15 +98,17 @@ def _require_on_scale(column: Column, ratings: np.ndarray, options: Options) -> 
 def _plausible_range(ratings: np.ndarray) -> tuple[float, float]:
     """Five times a scale that nearly all values follow. Counts, which pile up low, have no limit."""
     sample = ratings[:: len(ratings) // 100_000 + 1]
-    sample = np.sort(sample[~np.isnan(sample) & ~np.isin(np.abs(sample), _MARKERS)])
+    is_marker = np.isin(np.abs(sample), _MARKERS)
+    sample = np.sort(sample[~np.isnan(sample) & ~is_marker])
     if len(sample) < 4:
         return -inf, inf
     few = max(1, len(sample) // 20)
     low, middle, high = map(float, sample[[few, len(sample) // 2, -few - 1]])
     size = max(-low, high, 5)
     piles_up_low = low >= 0 and (middle <= 1 or middle < high / 2.5) and not low < high <= 1
-    tail, far = ((np.abs(sample) > times * size).sum() for times in (2, 5))
-    return (-inf, inf) if piles_up_low or size > 100 or tail > 2 * far else (-5 * size, 5 * size)
+    limit = size * (5 if len(sample) >= 50 or is_marker.any() else 20)  # a few counts may pass for a scale
+    tail, far = (np.abs(sample) > 2 * size).sum(), (np.abs(sample) > limit).sum()
+    return (-inf, inf) if piles_up_low or size > 100 or tail > 2 * far else (-limit, limit)
 
 
 def _account_for_gaps(

@@ -166,6 +166,7 @@ def test_a_doubtful_file_is_refused_by_name(saved, form):
         ("customer,product,rating\nuser,item,3\n", {}, [["user", "item", 3]]),
         ('"1";"a \\"b\\";";"4"\n"2";"c";"5"\n', {}, [[1, 'a "b";', 4], [2, "c", 5]]),
         ('1,"a\\",4\n2,"c\\d",5\n', {}, [[1, "a\\", 4], [2, "c\\d", 5]]),
+        ("1|Sun, Moon|4\n2|Salt, Sea|5\n", {}, [[1, "Sun, Moon", 4], [2, "Salt, Sea", 5]]),
         ("#1,a,4\n#2,b,5\n", {}, [["#1", "a", 4], ["#2", "b", 5]]),
         ('user,item\n"# 1","a\n# b"\n', {}, [["# 1", "a\n# b"]]),
         ('user,isbn\n1,"=""007"""\n', {}, [[1, "007"]]),

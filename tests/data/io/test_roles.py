@@ -47,6 +47,7 @@ def test_columns_that_do_not_fit_are_refused(saved, as_train, kind):
     [
         ("0,400,5\n1,410,3\n2,400,4\n", {}, 3),
         ("8,40,5,1700000000,web\n", {}, 4),
+        ("8,40,5,05Mar2022\n", {}, 4),
         ("8,40,5,1\n", {"time_format": "s"}, 4),
         ("8,40,5,1\n", {"columns": {"time": 3}}, 4),
         ("8,40,5,1\n", {"columns": {"user": 0, "item": 1, "rating": 2}}, 3),

@@ -63,6 +63,7 @@ def test_values_far_outside_the_scale_are_refused_until_settled(saved, usual, st
     "counts",
     [
         [1] * 500 + [800, 9999],
+        [5, 7, 2, 13, 6, 98],
         [1] * 300 + [2] * 200 + [5000],
         np.ceil(RANDOM.pareto(1, 5000) + 1),
         np.ceil(RANDOM.lognormal(1, 1.2, 5000)),
@@ -72,3 +73,8 @@ def test_values_far_outside_the_scale_are_refused_until_settled(saved, usual, st
 )
 def test_long_tails_are_kept(counts):
     assert read(rated(counts)).rows.ratings.max() == max(counts)
+
+
+def test_a_column_that_is_named_as_a_count_has_no_limit():
+    plays = rated([3, 4, 2, 5, 4, 9999]).rename(columns={"rating": "play_count"})
+    assert read(plays).rows.ratings.max() == 9999

@@ -11,6 +11,8 @@ import pyarrow as pa
 from recmodels.errors import UserError, require
 
 SAMPLE_ROWS = 50  # where the header is looked for, and what columns are judged by
+# For each chunk of a column, its rows' places among its own cells, and theirs among all. -1 is missing.
+Codes = list[tuple[np.ndarray, np.ndarray]]
 
 
 class NoRows(UserError):
@@ -46,20 +48,24 @@ class Column:
     label: str
     table: Table
 
-    def distinct(self) -> tuple[np.ndarray, pa.Array]:
-        """A code for each row, -1 where the cell is missing, and the cells that the codes stand for."""
+    def distinct(self) -> tuple[Codes, pa.Array]:
+        """The distinct cells, and where each row's is among them."""
         kind = self.cells.type
         require(
             not pa.types.is_nested(kind), f"column {self.label} holds lists or objects, not single values."
         )
-        encoded = self.cells.dictionary_encode().combine_chunks()
-        indices, cells = encoded.indices, encoded.dictionary
-        codes = (indices.fill_null(-1) if indices.null_count else indices).to_numpy()
-        if pa.types.is_dictionary(kind) and not self.table.separator:  # categories may go unused
-            used = np.zeros(len(cells) + 1, dtype=bool)
-            used[codes] = True
-            cells = cells.take(pa.array(np.arange(len(cells)), mask=~used[:-1]))
-        return codes, cells
+        is_coded = pa.types.is_dictionary(kind)
+        chunks = self.cells.chunks if is_coded else [self.cells.dictionary_encode().combine_chunks()]
+        rows = [
+            (part.indices.fill_null(-1) if part.indices.null_count else part.indices).to_numpy()
+            for part in chunks
+        ]
+        parts = [chunk.dictionary for chunk in chunks]
+        if is_coded and not self.table.separator:  # categories may go unused
+            parts = [_only_used(part, codes) for part, codes in zip(parts, rows, strict=True)]
+        merged = pa.concat_arrays(parts).dictionary_encode()
+        places = np.split(merged.indices.fill_null(-1).to_numpy(), np.cumsum(list(map(len, parts))))
+        return list(zip(rows, places, strict=False)), merged.dictionary
 
     def as_array(self, kind: pa.DataType) -> np.ndarray:
         """A new array. A chunk at a time stays in the cache, and needs no second copy of the column."""
@@ -79,9 +85,20 @@ class Column:
             raise UserError(f"{self.point_at(int(wrong_rows.argmax()))} {problem}")
 
 
-def by_row(values: np.ndarray, codes: np.ndarray, missing: object) -> np.ndarray:
+def _only_used(cells: pa.Array, codes: np.ndarray) -> pa.Array:
+    unused = np.ones(len(cells) + 1, dtype=bool)
+    unused[codes] = False
+    return cells.take(pa.array(np.arange(len(cells)), mask=unused[:-1]))
+
+
+def by_row(values: np.ndarray, codes: Codes, missing: object) -> np.ndarray:
     """Spread one value per distinct cell over the rows."""
-    return np.append(values, np.array([missing], dtype=values.dtype))[codes]
+    values = np.append(values, np.array([missing], dtype=values.dtype))
+    spread, start = np.empty(sum(len(rows) for rows, _ in codes), values.dtype), 0
+    for rows, places in codes:
+        values[np.append(places, -1)].take(rows, out=spread[start : start + len(rows)], mode="wrap")
+        start += len(rows)
+    return spread
 
 
 def as_text(cell: object) -> str:

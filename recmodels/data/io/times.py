@@ -3,6 +3,7 @@
 import re
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,7 @@ from pandas.tseries.api import guess_datetime_format
 
 from recmodels.data.indexed import SECOND
 from recmodels.data.io.advice import named, set_to
-from recmodels.data.io.table import Column, as_text, by_row
+from recmodels.data.io.table import Codes, Column, as_text, by_row
 from recmodels.errors import UserError
 
 # Microseconds in each unit, once nanoseconds are divided and Excel's days are rounded to seconds.
@@ -77,10 +78,9 @@ def parse_times(column: Column, time_format: str | None) -> tuple[np.ndarray, st
 def _from_numbers(column: Column, numbers: np.ndarray, time_format: str | None) -> tuple[np.ndarray, str]:
     unit = time_format or _reading_of_numbers(column, numbers)
     if unit not in UNITS:
-        codes, distinct = pd.factorize(numbers)
-        return _from_texts(
-            column, pd.Series([f"{number:.0f}" for number in distinct], dtype=object), codes, unit
-        )
+        codes, distinct = replace(column, cells=pa.chunked_array([numbers])).distinct()
+        texts = pd.Series([f"{number:.0f}" for number in distinct.to_pylist()], dtype=object)
+        return _from_texts(column, texts, codes, unit)
     step = UNITS[unit]
     if unit == "excel":
         numbers = np.rint((numbers - _EXCEL_1970) * 86_400)
@@ -119,7 +119,7 @@ def _reading_of_numbers(column: Column, numbers: np.ndarray) -> str:
 
 
 def _from_texts(
-    column: Column, texts: pd.Series, codes: np.ndarray, pattern: str | None
+    column: Column, texts: pd.Series, codes: Codes, pattern: str | None
 ) -> tuple[np.ndarray, str]:
     readings = {}
     for candidate in [pattern] if pattern else _patterns(texts.dropna()):

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from recmodels.data.ids import clean_id
 from recmodels.data.io.advice import named
-from recmodels.data.io.table import Column, as_text, by_row
+from recmodels.data.io.table import Codes, Column, as_text, by_row
 from recmodels.data.io.writing import unescape_formula
 
 LONGEST_ID = 4096  # characters
@@ -29,7 +29,7 @@ def parse_ids(column: Column, is_key: bool) -> pd.Categorical:
     return pd.Categorical.from_codes(by_row(places.codes, codes, -1), dtype=places.dtype, validate=False)
 
 
-def _clean_texts(column: Column, codes: np.ndarray, distinct: pa.Array, is_key: bool) -> list[str] | pa.Array:
+def _clean_texts(column: Column, codes: Codes, distinct: pa.Array, is_key: bool) -> list[str] | pa.Array:
     def refuse(is_wrong: list[bool], problem: str) -> None:
         if any(is_wrong):
             column.refuse(by_row(np.array(is_wrong), codes, False), problem)

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from recmodels.data.ids import clean_id
 from recmodels.data.io.advice import named
-from recmodels.data.io.table import Column, as_text, by_row
+from recmodels.data.io.table import Codes, Column, as_text, by_row
 from recmodels.data.io.writing import unescape_formula
 
 LONGEST_ID = 4096  # characters
@@ -24,21 +24,19 @@ def parse_ids(column: Column, is_key: bool) -> pd.Categorical:
     codes, distinct = column.distinct()
     texts = pa.array(_clean_texts(column, codes, distinct, is_key), pa.large_string())
     categories = texts.filter(pc.not_equal(texts, "")).unique().sort()
-    places = pd.Categorical.from_codes(
-        pc.index_in(texts, categories).fill_null(-1).to_numpy(),
-        pd.Index(categories.to_pylist(), dtype=object),
-    )
+    found = pc.index_in(texts, categories).fill_null(-1).to_numpy()
+    places = pd.Categorical.from_codes(found, pd.Index(categories.to_pylist(), dtype=object))
     return pd.Categorical.from_codes(by_row(places.codes, codes, -1), dtype=places.dtype, validate=False)
 
 
-def _clean_texts(column: Column, codes: np.ndarray, distinct: pa.Array, is_key: bool) -> list[str] | pa.Array:
+def _clean_texts(column: Column, codes: Codes, distinct: pa.Array, is_key: bool) -> list[str] | pa.Array:
     def refuse(is_wrong: list[bool], problem: str) -> None:
         if any(is_wrong):
             column.refuse(by_row(np.array(is_wrong), codes, False), problem)
 
-    if pa.types.is_integer(distinct.type) or (
-        distinct.type == pa.string() and pc.all(pc.match_substring_regex(distinct, r"^\w{1,99}$")).as_py()
-    ):
+    is_text = distinct.type == pa.string()
+    are_words = is_text and pc.all(pc.match_substring_regex(distinct, r"^\w{1,99}$")).as_py()
+    if are_words or pa.types.is_integer(distinct.type):
         return distinct.cast(pa.large_string())  # nothing to clean, as in most large files
     cells = distinct.to_pylist()
     raw = list(map(as_text, cells))

@@ -21,10 +21,10 @@ kernels: .venv/.installed-test
 	$(BIN)/pytest -q -n auto --maxprocesses 5 -m compiles
 
 gpu-check: .venv/.installed-test
-	$(BIN)/python -m benchmarks.gpu_check
+	$(BIN)/python -m benchmarks gpu-check
 
 benchmark: .venv/.installed-peers
-	$(BIN)/python -m benchmarks
+	for suite in svdpp-speed clustering-speed groups-peaks; do $(BIN)/python -m benchmarks $$suite || exit; done
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,1 +1,1 @@
-"""Scripts behind the figures in docs/. Run each as `python -m benchmarks.NAME`."""
+"""Scripts behind the figures in docs/. Run each as `python -m benchmarks NAME`."""

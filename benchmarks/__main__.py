@@ -1,39 +1,31 @@
-"""recmodels beside its peers, in one run. Writes a table and a plot per data set."""
+"""Every benchmark, by the name of its suite. Further arguments go to the suite."""
 
 import argparse
-import subprocess
+import ast
+import runpy
 import sys
 from pathlib import Path
 
-import pandas as pd
-
-from benchmarks import svdpp_speed
-from benchmarks.harness import SHAPES
+_SHARED = {"__init__", "__main__", "contenders", "groups_dated_data", "harness"}
+SUITES = {
+    path.stem.replace("_", "-"): path
+    for path in sorted(Path(__file__).parent.glob("*.py"))
+    if path.stem not in _SHARED
+}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    data_sets = ["ml-100k", *SHAPES]
-    parser.add_argument(
-        "--data",
-        nargs="+",
-        choices=data_sets,
-        default=["ml-100k", "ml-1m", "ml-20m", "netflix"],
-        help="all but ml-100k are generated",
+    summaries = (
+        f"  {name:20}{ast.get_docstring(ast.parse(path.read_bytes())).splitlines()[0]}"
+        for name, path in SUITES.items()
     )
-    parser.add_argument("--output", type=Path, default=Path("benchmark-results"))
-    parser.add_argument("--svdpp-only", action="store_true", help="leave out scikit-fuzzy and pydpc")
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="\n".join(["suites:", *summaries]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("suite", choices=SUITES, metavar="SUITE")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
-
-    options.output.mkdir(parents=True, exist_ok=True)
-    rows = []
-    for name in options.data:
-        rows += svdpp_speed.compare(name, options.output)
-        pd.DataFrame(rows).to_csv(options.output / "svdpp.csv", index=False)
-    svdpp_speed.start_up()
-    if not options.svdpp_only:
-        scripts = ("benchmarks.clustering_speed", "benchmarks.groups_peaks")
-        tables = "".join(
-            subprocess.check_output([sys.executable, "-m", script], text=True) for script in scripts
-        )
-        (options.output / "clustering.txt").write_text(tables, encoding="utf-8")
-        print(tables)
+    sys.argv[1:] = options.arguments
+    runpy.run_module(f"benchmarks.{SUITES[options.suite].stem}", run_name="__main__", alter_sys=True)

@@ -12,9 +12,10 @@ from torch import nn
 from benchmarks.harness import DEVICE, clock, timed
 from recmodels.data.indexed import Rows
 from recmodels.data.preparation import Fold
-from recmodels.models.presets import build
+from recmodels.models.registry import recipe
 from recmodels.training.fitting import fit_fold
 from recmodels.training.loop import Loop
+from recmodels.training.settings import TrainerSettings
 
 
 @dataclass
@@ -54,6 +55,7 @@ class _Curve(Callback):
         self.points: list[tuple[float, float]] = []
         self.start = clock()
 
+    @torch.no_grad()
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         if module.stage.validates:
             now = clock()
@@ -67,9 +69,9 @@ def ours(solver: str) -> Callable[[Task], Trial]:
     """The whole default fit, with its fallbacks and exposure model."""
 
     def fit(task: Task) -> Trial:
-        curve, model = _Curve(task), build("svdpp", solver=solver, rank=task.rank)
+        curve, model = _Curve(task), recipe("svdpp", solver=solver, rank=task.rank)
         fit_fold(
-            "svdpp", model, task.fold, Loop(0, {"max_epochs": task.max_epochs}, callbacks=[curve]), DEVICE
+            model, task.fold, Loop(0, TrainerSettings(max_epochs=task.max_epochs), callbacks=[curve]), DEVICE
         )
         seconds = clock() - curve.start
         times = [time for time, _ in curve.points]

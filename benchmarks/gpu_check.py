@@ -15,7 +15,7 @@ LIMIT = 530  # seconds
 STEPS = [
     (["-m", "recmodels", "doctor"], 0.25),
     (["-m", "pytest", "-q", "--tb=short", "-m", "cuda"], 0.65),
-    (["-m", "benchmarks.gpu_speed"], 1.0),
+    (["-m", "benchmarks", "gpu-speed"], 1.0),
 ]
 
 
@@ -47,7 +47,7 @@ def run(arguments: list[str], seconds: float, report: TextIO) -> bool:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks gpu-check", description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("benchmark-results/gpu-check.txt"))
     output, start = parser.parse_args().output, time.monotonic()
     output.parent.mkdir(parents=True, exist_ok=True)

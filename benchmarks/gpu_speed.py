@@ -14,9 +14,10 @@ from benchmarks.harness import DEVICE, SHAPES, hardware, peak_gb, timed
 from benchmarks.scaling import EpochTimes
 from recmodels.cluster.density_peaks import density_peaks
 from recmodels.data.preparation import folds
-from recmodels.models.presets import build
+from recmodels.models.registry import recipe
 from recmodels.training.fitting import fit_fold
 from recmodels.training.loop import Loop
+from recmodels.training.settings import TrainerSettings
 
 MODELS = [
     *(("svdpp", {"rank": rank}) for rank in (31, 32, 63)),
@@ -38,11 +39,13 @@ def main() -> None:
         for kernels in "10" if on_gpu else "0":
             with patch.dict(os.environ, RECMODELS_KERNELS=kernels):
                 times = EpochTimes()
-                Loop(0, {"max_epochs": 4}, callbacks=[times]).train(build(name, **settings), training)
+                Loop(0, TrainerSettings(max_epochs=4), callbacks=[times]).train(
+                    recipe(name, **settings), training
+                )
             seconds = np.median([*times.by_stage.values()][-1][1:])
             print(f"{name} {settings}, RECMODELS_KERNELS={kernels}: {1000 * seconds:.1f} ms an epoch")
 
-    model, seconds = timed(lambda: fit_fold("svdpp", build("svdpp"), fold, Loop(), DEVICE))
+    model, seconds = timed(lambda: fit_fold(recipe("svdpp"), fold, Loop(), DEVICE))
     print(f"The default fit: {seconds:.1f} s, with a peak so far of {peak_gb():.1f} GB")
     print(f"Top-10 lists for all {training.n_users:,} users: {timed(model.recommend)[1]:.2f} s")
     points = torch.randn(1_000_000 if on_gpu else 20_000, 12, device=DEVICE)

@@ -1,6 +1,6 @@
 """dpf and tucker beside their one-period forms.
 
-python -m benchmarks.groups_factors
+python -m benchmarks groups-factors
 """
 
 from typing import Any

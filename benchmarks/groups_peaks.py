@@ -1,6 +1,6 @@
 """Density peaks: accuracy on labelled shapes, time beside pydpc, and memory for many users.
 
-python -m benchmarks.groups_peaks [USERS]
+python -m benchmarks groups-peaks [USERS]
 """
 
 import sys

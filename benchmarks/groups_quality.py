@@ -1,6 +1,6 @@
 """dgd's groups beside the paper's form, LGM, ORM and random groups, with one predictor for all.
 
-python -m benchmarks.groups_quality
+python -m benchmarks groups-quality
 """
 
 import recmodels

@@ -1,6 +1,6 @@
 """RMSE of the RBM presets, and what tags and trust add.
 
-python -m benchmarks.rbm_accuracy [presets] [tags] [paper] [trust]
+python -m benchmarks rbm-accuracy [presets] [tags] [paper] [trust]
 """
 
 import sys
@@ -11,14 +11,14 @@ import pandas as pd
 
 import recmodels
 from benchmarks.harness import DEVICE, ml100k, real_data, show
-from benchmarks.rbm_tagged_data import generate_tagged
 from recmodels.data.interactions import Interactions
 from recmodels.data.preparation import Fold, folds
 from recmodels.data.side_data import with_min_tags
 from recmodels.data.splits import Split
-from recmodels.models.presets import build
+from recmodels.models.registry import recipe
 from recmodels.training.fitting import fit_fold
 from recmodels.training.loop import Loop
+from tests.models.rbm.tagged_data import generate_tagged
 
 SEEDS = (0, 1, 2)
 
@@ -26,7 +26,7 @@ SEEDS = (0, 1, 2)
 def rmse(name: str, fold: Fold, seed: int = 0, **settings: Any) -> float:
     assert fold.test is not None
     test = fold.test.to_frame()
-    model = fit_fold(name, build(name, **settings), fold, Loop(seed), DEVICE, exposure="none")
+    model = fit_fold(recipe(name, **settings), fold, Loop(seed), DEVICE, exposure="none")
     errors = model.predict(test[["user", "item"]]).score.to_numpy() - test.rating.to_numpy()
     return float(np.sqrt(np.mean(errors**2)))
 

@@ -1,6 +1,6 @@
 """Time and memory of an r_crbm epoch, on generated data.
 
-python -m benchmarks.rbm_speed [dense] [growth] [large]
+python -m benchmarks rbm-speed [dense] [growth] [large]
 """
 
 import sys
@@ -15,9 +15,9 @@ import recmodels
 from benchmarks.harness import DEVICE, SHAPES, best_time, in_fresh_process, peak_gb, show
 from recmodels.data.indexed import TrainingData
 from recmodels.data.preparation import folds
-from recmodels.models.presets import build
 from recmodels.models.rbm import training
 from recmodels.models.rbm.cells import DenseCells, SparseCells
+from recmodels.models.registry import recipe
 
 HIDDEN, BATCH = 64, 256
 
@@ -27,8 +27,10 @@ def generated(shape: str) -> TrainingData:
 
 
 def our_epoch(data: TrainingData, orientation: str) -> Callable[[], object]:
-    *_, stage = build("r_crbm", hidden=HIDDEN, orientation=orientation).stages(data)
-    return lambda: [stage.step(0, batch) for batch in range(stage.steps)]
+    model = recipe("r_crbm", hidden=HIDDEN, orientation=orientation).build(data.sizes).to(DEVICE)
+    *_, stage = model.requires_grad_(False).stages(data)
+    optimizer = stage.optimizer()
+    return lambda: [(stage.step(0, batch), optimizer.step()) for batch in range(stage.steps)]
 
 
 def plain_dense_epoch(data: TrainingData) -> Callable[[], object]:

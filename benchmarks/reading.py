@@ -1,6 +1,6 @@
 """Time and memory from files of generated ratings to indexed tensors, beside `pandas.read_csv`.
 
-python -m benchmarks.reading [--shape ml-10m] [--shuffle] [--repeats 3]
+python -m benchmarks reading [--shape ml-10m] [--shuffle] [--repeats 3]
 """
 
 import argparse

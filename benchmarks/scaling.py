@@ -11,8 +11,9 @@ from lightning import Callback, Trainer
 import recmodels
 from benchmarks.harness import DEVICE, SHAPES, clock, in_fresh_process, peak_gb, show, timed
 from recmodels.data.preparation import folds
-from recmodels.models.presets import build, preset_names
+from recmodels.models.registry import preset_names, recipe
 from recmodels.training.loop import Loop
+from recmodels.training.settings import TrainerSettings
 
 GROWN = {"svdpp": {"rank": 31}, "r_crbm": {}, "dpf": {"rank": 32}, "tucker": {}}
 
@@ -33,7 +34,7 @@ def epoch_cost(name: str, times_larger: int) -> tuple[float, float]:
     n_users, n_items, n_ratings = SHAPES["ml-1m"]
     data = recmodels.generate(n_users * times_larger, n_items, n_ratings * times_larger, side_tables=False)
     training, times = next(folds(data)).training.to(DEVICE), EpochTimes()
-    Loop(0, {"max_epochs": 4}, callbacks=[times]).train(build(name, **GROWN[name]), training)
+    Loop(0, TrainerSettings(max_epochs=4), callbacks=[times]).train(recipe(name, **GROWN[name]), training)
     return sum(float(np.median(seconds)) for seconds in times.by_stage.values()), peak_gb()
 
 

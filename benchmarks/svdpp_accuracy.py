@@ -6,7 +6,7 @@ import recmodels
 from benchmarks.harness import DEVICE, ml100k, real_data, show
 from recmodels.data.preparation import Fold, folds
 from recmodels.data.splits import Split
-from recmodels.models.presets import build
+from recmodels.models.registry import recipe
 from recmodels.training.fitting import fit_fold
 from recmodels.training.loop import Loop
 
@@ -36,7 +36,7 @@ def main() -> None:
     for data_name, parts in data_sets().items():
         for label, settings in MODELS.items():
             name = label.split()[0]
-            fits = (fit_fold(name, build(name, **settings), fold, Loop(), DEVICE) for fold in parts)
+            fits = (fit_fold(recipe(name, **settings), fold, Loop(), DEVICE) for fold in parts)
             scores = pd.DataFrame(
                 recmodels.evaluate(model, fold.test) for model, fold in zip(fits, parts, strict=True)
             )

@@ -1,10 +1,12 @@
 """SVD++ beside its peers, each in a fresh process: time per epoch, time to an RMSE, and memory."""
 
+import argparse
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
@@ -119,3 +121,22 @@ def start_up() -> None:
         for name, words in commands.items()
     ]
     show("Start-up", rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--data",
+        nargs="+",
+        choices=["ml-100k", *SHAPES],
+        default=["ml-100k", "ml-1m", "ml-20m", "netflix"],
+        help="all but ml-100k are generated",
+    )
+    parser.add_argument("--output", type=Path, default=Path("benchmark-results"))
+    options = parser.parse_args()
+    options.output.mkdir(parents=True, exist_ok=True)
+    results = []
+    for data_name in options.data:
+        results += compare(data_name, options.output)
+        pd.DataFrame(results).to_csv(options.output / "svdpp.csv", index=False)
+    start_up()

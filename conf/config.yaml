@@ -1,11 +1,11 @@
 defaults:
   - _self_
+  - optional defaults: run    # these two come from the Settings classes
+  - optional defaults/model@model: ${model}
   - model: svdpp        # any file in conf/model; change its settings with model.NAME=VALUE
   - data: demo          # or a MovieLens preset; data.path=FILE takes its place
   - split: random       # random, temporal, last, kfold or none
   - experiment: null    # a paper's study, in place of one run
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
 
 data:
   path: null            # user, item[, rating][, time]: a file, or a folder or glob of shards
@@ -28,8 +28,6 @@ data:
   drop_invalid: false   # drop and count unreadable rows instead of stopping
   min_tags: null        # keep only the users with at least this many tags
 
-evaluation: {}          # k, relevant_from
-
 trainer:                # options of lightning.Trainer; limits such as max_epochs apply to each stage
   accelerator: auto
   devices: 1
@@ -37,22 +35,14 @@ trainer:                # options of lightning.Trainer; limits such as max_epoch
   max_epochs: null
   enable_progress_bar: true
   enable_checkpointing: true
-  logger: true          # TensorBoard
+  logger: true          # TensorBoard; or, as well, loggers by _target_
+  callbacks: null       # Lightning callbacks, by _target_
 
 seed: 0
 exposure: auto          # what orders a rating model's lists: auto, ease, ials, popular or none
+refit: true             # after testing, train on every row and save that model
 output_dir: null        # null makes a new folder in runs/
 resume: false           # go on from the checkpoints in output_dir
 overwrite: false        # replace the run in output_dir
 checkpoint_seconds: 60
 tile_mb: null           # working memory per tile; null is 96 on a CPU and 1024 on a GPU
-
-hydra:
-  output_subdir: null
-  run:
-    dir: .
-  sweep:
-    dir: runs
-    subdir: .
-  job:
-    chdir: false

@@ -1,18 +1,19 @@
 """Writes settings.md from the Settings classes and conf/: `python -m docs.make_settings`."""
 
 import json
-from dataclasses import fields
 from pathlib import Path
-from typing import Any, get_type_hints
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
 from recmodels.data.splits import Split
 from recmodels.evaluation.report import Evaluation
-from recmodels.models.presets import CONF, preset_names, read_preset
-from recmodels.models.registry import FAMILIES
-from recmodels.settings import Settings, describe_type
-from recmodels.training.loop import TRAINER_OPTIONS
+from recmodels.models.registry import CONF, FAMILIES, preset_names, read_preset
+from recmodels.settings import Settings
+from recmodels.training.settings import TrainerSettings
 
 PAGE = Path(__file__).with_name("settings.md")
+_BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+_TYPES = {int: "a whole number", float: "a number", bool: "true or false", NoneType: "null"}
 
 
 def _assignments(values: dict[str, Any]) -> str:
@@ -23,28 +24,41 @@ def _shown(value: Any) -> str:
     return json.dumps(value).strip('"')
 
 
+def _values(hint: Any) -> str:
+    if get_origin(hint) in (Union, UnionType):
+        return " or ".join(map(_values, get_args(hint)))
+    return " or ".join(map(str, get_args(hint))) if get_origin(hint) is Literal else _TYPES[hint]
+
+
 def _table(prefix: str, settings: type[Settings]) -> str:
-    lines, hints = ["| Setting | Default | Values | Meaning |", "|---|---|---|---|"], get_type_hints(settings)
-    for entry in fields(settings):
-        bounds = "".join(f", {name} {limit}" for name, limit in entry.metadata["bounds"].items())
-        when = f" With {_assignments(entry.metadata['when'])}." if entry.metadata["when"] else ""
-        meaning = entry.metadata["meaning"].replace("|", r"\|") + when
-        values = describe_type(hints[entry.name]) + bounds
-        lines.append(f"| `{prefix}{entry.name}` | `{_shown(entry.default)}` | {values} | {meaning} |")
-    return "\n".join(lines) if fields(settings) else "No settings."
+    lines = ["| Setting | Default | Values | Meaning |", "|---|---|---|---|"]
+    for name, field in settings.model_fields.items():
+        limits = {
+            kind: getattr(bound, kind) for kind in _BOUNDS for bound in field.metadata if hasattr(bound, kind)
+        }
+        values = _values(field.annotation) + "".join(
+            f", {_BOUNDS[kind]} {limit}" for kind, limit in limits.items()
+        )
+        when = field.json_schema_extra["when"]
+        meaning = field.description.replace("|", r"\|") + (f" With {_assignments(when)}." if when else "")
+        lines.append(f"| `{prefix}{name}` | `{_shown(field.default)}` | {values} | {meaning} |")
+    return "\n".join(lines) if settings.model_fields else "No settings."
 
 
 def page() -> str:
     config = (CONF / "config.yaml").read_text(encoding="utf-8")
-    run_keys = config[config.index("\ndata:") : config.index("\nhydra:")].strip()
-    others = ", ".join(f"`{name}`" for name in TRAINER_OPTIONS if name != "max_epochs")
+    run_keys = config[config.index("\ndata:") :].strip()
+    trainer = [
+        f"| `trainer.{name}` | {field.description} |" for name, field in TrainerSettings.model_fields.items()
+    ]
     parts = [
         "# Settings",
         "<!-- Written by `python -m docs.make_settings`. -->",
         "Give these to `recmodels train` as `KEY=VALUE`. `recmodels.fit` takes a model's own by name.",
         "## The run",
         f"```yaml\n{run_keys}\n```",
-        f"`trainer.` also takes {others}.",
+        "`trainer.` also takes these, as does `fit(trainer={...})`.",
+        "\n".join(["| Setting | Meaning |", "|---|---|", *trainer]),
         "## Splits and metrics",
         "`split=KIND` is short for `split.kind=KIND`.",
         _table("split.", Split),

@@ -11,23 +11,32 @@ from typing import TYPE_CHECKING, Any
 from recmodels.errors import UserError
 
 if TYPE_CHECKING:
-    from recmodels.data.generator import generate
-    from recmodels.data.io.reading import read
-    from recmodels.evaluation.report import evaluate
-    from recmodels.serving.recommender import Recommender, load
-    from recmodels.training.fitting import fit
-
-__all__ = ["Recommender", "UserError", "evaluate", "fit", "generate", "load", "read"]
+    from recmodels.cli.main import main as main
+    from recmodels.data.generator import generate as generate
+    from recmodels.data.io.reading import read as read
+    from recmodels.evaluation.report import evaluate as evaluate
+    from recmodels.models.autograd import AutogradModel as AutogradModel
+    from recmodels.models.base import Model as Model
+    from recmodels.models.registry import register as register
+    from recmodels.serving.recommender import Recommender as Recommender
+    from recmodels.serving.recommender import load as load
+    from recmodels.training.fitting import fit as fit
 
 # Imported on first use, so that `--help` loads no torch and `recommend` no Lightning.
 _HOMES = {
+    "AutogradModel": "models.autograd",
+    "Model": "models.base",
     "Recommender": "serving.recommender",
     "evaluate": "evaluation.report",
     "fit": "training.fitting",
     "generate": "data.generator",
     "load": "serving.recommender",
+    "main": "cli.main",
     "read": "data.io.reading",
+    "register": "models.registry",
 }
+__all__ = ["UserError"]
+__all__ += list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,13 +1,15 @@
 """Checking the arguments of public functions against their annotations."""
 
 import inspect
+import re
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar, get_args, get_type_hints
 
 import numpy as np
 from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
 
 from recmodels.errors import UserError
 
@@ -15,6 +17,16 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 STRICT = ConfigDict(strict=True, arbitrary_types_allowed=True)
+_WORDING = {
+    "Input should be ": "",
+    "greater than or equal to": "at least",
+    "less than or equal to": "at most",
+    "greater than": "above",
+    "less than": "below",
+    "a valid integer": "a whole number",
+    "a valid": "a",
+    "an instance of": "a",
+}
 
 
 def checked(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -37,7 +49,7 @@ def checked(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
             try:
                 adapter(name).validate_python((value,))
             except ValidationError as error:
-                raise UserError(explained(name, error)) from None
+                raise UserError(explained(name, error.errors())) from None
         return function(*bound.args, **bound.kwargs)
 
     return call
@@ -47,10 +59,13 @@ def plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
 
 
-def explained(name: str, error: ValidationError) -> str:
+def explained(name: str, problems: Sequence[ErrorDetails]) -> str:
     """pydantic's findings about one value, as one sentence."""
-    problems = error.errors()
-    wanted = dict.fromkeys(problem["msg"].removeprefix("Input should be ") for problem in problems)
+    if problems[0]["type"] == "missing":
+        return f"{name} must be set."
+    wanted = dict.fromkeys(
+        re.sub("|".join(_WORDING), lambda found: _WORDING[found[0]], one["msg"]) for one in problems
+    )
     value = problems[0]["input"]
     shown = (
         reprlib.repr(value) if isinstance(value, str | int | float | None) else f"a {type(value).__name__}"

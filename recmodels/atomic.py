@@ -39,7 +39,7 @@ def replacing_files(folder: Path, obsolete: Iterable[str] = ()) -> Iterator[Path
             yield draft
         return
     with _locked(folder):
-        _settle(folder)
+        settle(folder)
         new = folder / STAGING / "new"
         try:
             new.mkdir(parents=True)
@@ -49,7 +49,7 @@ def replacing_files(folder: Path, obsolete: Iterable[str] = ()) -> Iterator[Path
             names |= {file.relative_to(folder) for name in obsolete for file in _files(folder / name)}
             (_switch if _has_links(folder / STAGING) else _rename_each)(folder, sorted(names))
         finally:
-            _settle(folder)
+            settle(folder)
 
 
 def _switch(folder: Path, names: list[Path]) -> None:
@@ -71,7 +71,7 @@ def _point(link: Path, target: Path, scratch: Path) -> None:
     (scratch / "link").replace(link)
 
 
-def _settle(folder: Path) -> None:
+def settle(folder: Path) -> None:
     """Turn the links of a replacement, finished or not, into the files that they lead to."""
     staging = folder / STAGING
     if not staging.exists():

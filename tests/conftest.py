@@ -12,7 +12,8 @@ from hypothesis import settings
 from torch.utils._pytree import tree_map_only
 
 from recmodels.cli.main import main
-from recmodels.ops import kernels, least_squares, sparse
+from recmodels.models.registry import REGISTERED
+from recmodels.ops import kernels
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -24,10 +25,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers fill the cores already.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "compiles: compiles the kernels for a card, which takes a while")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -48,6 +45,19 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_model_stays_registered():
+    yield
+    REGISTERED.clear()
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    """As in the library's own calls of a model. Tests of gradients turn them on."""
+    with torch.no_grad():
+        yield
+
+
 @pytest.fixture
 def with_kernels(monkeypatch):
     """Calls a function with its tensors on the kernels' path: on the GPU, or else in Triton's interpreter."""
@@ -57,8 +67,6 @@ def with_kernels(monkeypatch):
         device = "cuda" if torch.cuda.is_available() else "cpu"
         moved = [copy.deepcopy(part).to(device) if hasattr(part, "to") else part for part in arguments]
         with monkeypatch.context() as patch:  # a kernel that fails must not fall back
-            for module in sparse, least_squares:
-                patch.setattr(module, "suit", lambda tensor: True)
             patch.setattr(kernels.Kernel, "runs_on", lambda *arguments, **options: True)
             return tree_map_only(torch.Tensor, torch.Tensor.cpu, function(*moved))
 

@@ -1,5 +1,7 @@
 """Small builders that many tests use."""
 
+import itertools
+
 import pandas as pd
 import torch
 
@@ -32,3 +34,14 @@ def ragged_matrix(n_rows, n_columns, seed=0):
     return SparseRows.from_pairs(
         rows, columns, torch.randn(len(rows), generator=generator), (n_rows, n_columns)
     )
+
+
+def step_through(stage, epochs):
+    """Run a stage without Lightning, at a constant learning rate. Returns each step's metrics."""
+    optimizer, history = stage.optimizer(), []
+    for epoch, batch in itertools.product(range(epochs), range(stage.steps)):
+        history.append(stage.step(epoch, batch))
+        if optimizer:
+            optimizer.step()
+    stage.publish()
+    return history

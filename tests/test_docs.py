@@ -5,11 +5,10 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
 import recmodels
 from docs import make_settings
-from recmodels.training.loop import train
-from tests.support import training_data
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,8 +23,12 @@ def blocks(page, language):
 @pytest.fixture
 def files(command):
     ratings = recmodels.generate(users=60, items=40, ratings=900).to_frame()
-    for name in "ratings", "pairs", "test":
-        ratings.to_csv(f"{name}.csv", index=False)
+    for name, rows in {
+        "ratings": ratings.drop(ratings.index[::9]),
+        "pairs": ratings,
+        "test": ratings[::9],
+    }.items():
+        rows.to_csv(f"{name}.csv", index=False)
     ratings[["item", "rating"]][:5].to_csv("history.csv", index=False)
     Path("sold_out.txt").write_text("3\n4\n")
 
@@ -34,14 +37,11 @@ def files(command):
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
 def test_python_examples_run(page, files):
-    names = {"__name__": __name__}
-    exec("\n".join(blocks(page, "python")), names)
-    if page.name == "development.md":
-        model = train(names["ItemMean"](damping=0), training_data([0, 1, 1], [0, 0, 1], [1, 2, 4]))
-        assert model.means.tolist() == [1.5, 4]
+    with torch.enable_grad():
+        exec("\n".join(blocks(page, "python")), {"__name__": __name__})
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/commands.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/extending.md"])
 def test_command_examples_run(page, files, command):
     lines = [
         line

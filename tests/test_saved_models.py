@@ -6,8 +6,7 @@ import pandas as pd
 import pytest
 
 import recmodels
-from recmodels.models.presets import read_preset
-from recmodels.models.registry import FAMILIES
+from recmodels.models.registry import FAMILIES, read_preset
 
 PRESETS = {
     **{name: {"rank": 2} for name in ("svdpp", "kmeans_svdpp", "dpf", "ials")},

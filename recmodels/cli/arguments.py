@@ -13,12 +13,15 @@ Train a model, test it, and save it in a run folder. With no arguments: svdpp on
   data.layout=KIND      rows, lists or matrix; also data.columns, data.missing and data.time_format
   data.test_path=FILE   also tags_path, genome_path, trust_path, items_path (titles) and events_path
   split=KIND            random, temporal, last, kfold or none
+  refit=false           save the tested model, instead of training again on every row
   output_dir=FOLDER     by default a new folder in runs/; with resume=true, go on with a stopped run
   trainer.NAME=VALUE    Lightning's options, such as accelerator, devices and max_epochs
   seed=N
   experiment=NAME       one of the papers' studies
   -m model=a,b seed=0,1 a Hydra sweep: one run for each combination
-  --cfg job             print the composed config and stop
+  --cfg job             print every setting and stop
+  --config-dir FOLDER   more presets, as in FOLDER/model/NAME.yaml
+  --config-path RUN --config-name config   repeat a run
 
 docs/settings.md lists every setting."""
 
@@ -27,6 +30,8 @@ def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(prog="recmodels", description="Train recommender models, and use them.")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands.add_parser("train", help="train, test and save a model")
+    summary = "check and time this machine's devices"
+    commands.add_parser("doctor", help=summary, description=summary)
 
     def command(
         name: str, summary: str, *, runs: str | None = None, prints: bool = True
@@ -78,8 +83,8 @@ def parser() -> argparse.ArgumentParser:
     recommend.add_argument(
         "--include-seen", action="store_true", help="for groups: allow what a member has seen"
     )
-    recommend.add_argument("--candidates", metavar="FILE", help="choose only among the items in this table")
-    recommend.add_argument("--exclude", metavar="FILE", help="never the items in this table")
+    recommend.add_argument("--candidates", metavar="FILE", help="choose only among these [user,] item rows")
+    recommend.add_argument("--exclude", metavar="FILE", help="never these [user,] item rows")
     recommend.add_argument(
         "--explain",
         type=int,

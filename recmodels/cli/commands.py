@@ -12,7 +12,7 @@ import pandas as pd
 from recmodels.cli.output import emit
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.advice import advice_for
-from recmodels.data.io.reading import read, read_history, read_items
+from recmodels.data.io.reading import read, read_history
 from recmodels.data.io.writing import unescape_formula
 from recmodels.errors import require
 from recmodels.evaluation.report import evaluate
@@ -39,8 +39,8 @@ def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:
     shared: dict[str, Any] = {
         "k": options.k,
         "rank_by": options.rank_by,
-        "candidates": read_items(options.candidates) if options.candidates else None,
-        "exclude": read_items(options.exclude) if options.exclude else None,
+        "candidates": options.candidates and Path(options.candidates),
+        "exclude": options.exclude and Path(options.exclude),
     }
     if options.group is not None or options.all_groups:
         require(not options.explain, "--explain works for single users, not for groups.")

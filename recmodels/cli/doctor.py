@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 import time
+from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from importlib import metadata
@@ -19,13 +20,14 @@ from recmodels.data.preparation import Fold, folds
 from recmodels.data.splits import Split
 from recmodels.errors import first_line, require
 from recmodels.evaluation.report import evaluate
-from recmodels.models.presets import build
+from recmodels.models.registry import recipe
 from recmodels.ops import kernels
 from recmodels.ops.devices import device_fault
 from recmodels.ops.memory import CPU, free_bytes
 from recmodels.ops.precision import full_precision
 from recmodels.training.fitting import fit_fold
 from recmodels.training.loop import Loop
+from recmodels.training.settings import TrainerSettings
 
 PRESETS = (
     *("svdpp", "kmeans_svdpp", "r_crbm", "crbm", "dpf", "tucker", "dgd", "wpa_fcm"),
@@ -37,7 +39,7 @@ _KERNEL_WIDTH, _KERNEL_ROWS, _LONG_ENOUGH = 32, (64, 512, 4096, 32_768), 0.02
 
 
 @full_precision()
-def examine() -> None:
+def execute(options: Namespace) -> None:
     """Print each finding as it is made. Faults are raised together at the end."""
     faults: list[str] = []
     print_table(_versions(), "Versions")
@@ -130,8 +132,8 @@ def _model_row(name: str, fold: Fold, devices: list[torch.device], faults: list[
     for device in devices:
         try:
             for epochs in [None] if device == CPU else [1, None]:  # the first fit compiles the kernels
-                loop = Loop(trainer={"max_epochs": epochs})
-                model, seconds = _timed(partial(fit_fold, name, build(name), fold, loop, device), device)
+                loop = Loop(trainer=TrainerSettings(max_epochs=epochs))
+                model, seconds = _timed(partial(fit_fold, recipe(name), fold, loop, device), device)
             metrics = evaluate(model, fold.test)
         except Exception as error:  # whatever it is, the other models should still be tried
             faults.append(f"{name} fails on {device}: {first_line(error)}")

@@ -5,42 +5,67 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from importlib import import_module
+from typing import Any, TextIO
 
 from recmodels.cli.arguments import TRAIN_HELP, parser
 from recmodels.errors import UserError
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """The `recmodels` command. Called from your own file, it also knows the models that you registered."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     messages = logging.getLogger("recmodels")
-    messages.handlers, messages.propagate = [logging.StreamHandler()], False
+    messages.handlers, messages.propagate = [logging.StreamHandler(_Unread(sys.stderr))], False
     messages.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _dispatch(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # a reader such as `head` has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard(sys.stdout)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
+    except MemoryError:
+        sys.exit("error: The machine ran out of memory, or a limit such as ulimit -v was reached.")
     except KeyboardInterrupt as interruption:
         print(f"\n{interruption}", file=sys.stderr)
         sys.exit(130)
 
 
 def _dispatch(arguments: list[str]) -> None:
-    if arguments == ["doctor"]:
-        from recmodels.cli.doctor import examine
-
-        examine()
-    elif arguments[:1] != ["train"]:
+    if arguments[:1] != ["train"]:
         options = parser().parse_args(arguments)
-        from recmodels.cli.commands import execute
-
-        execute(options)
+        import_module(f"recmodels.cli.{'doctor' if options.command == 'doctor' else 'commands'}").execute(
+            options
+        )
     elif {"-h", "--help"} & set(arguments):
         print(TRAIN_HELP)
     else:
         from recmodels.cli.train import compose_and_train
 
-        compose_and_train(arguments[1:])
+        with redirect_stdout(_Unread(sys.stdout)), redirect_stderr(_Unread(sys.stderr)):
+            compose_and_train(arguments[1:])
+
+
+class _Unread:
+    """A stream whose reader, such as `head`, may leave without ending the training."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except BrokenPipeError:
+            _discard(self._stream)
+        return len(text)
+
+
+def _discard(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

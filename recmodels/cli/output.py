@@ -59,7 +59,7 @@ def beside_yardsticks(name: str, metrics: Mapping[str, float]) -> pd.DataFrame:
         if not key.endswith("_std"):
             whose, _, metric = key.removeprefix("test/").rpartition("/")
             spread = f" +- {metrics[f'{key}_std']:.4f}" if f"{key}_std" in metrics else ""
-            columns[headings[whose]][metric] = f"{value:.4f}{spread}"
+            columns[headings[whose]][metric] = f"{value:.{0 if key.endswith('_rows') else 4}f}{spread}"
     return (
         pd.DataFrame({heading: cells for heading, cells in columns.items() if cells})
         .rename_axis("metric")

@@ -10,18 +10,18 @@ from typing import Any, cast
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
+from hydra.errors import HydraException, InstantiationException
 from hydra.types import RunMode
+from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from recmodels.cli.hydra_setup import for_hydra
 from recmodels.cli.output import beside_yardsticks, print_table
-from recmodels.cli.overrides import for_hydra
-from recmodels.errors import UserError, require
-from recmodels.models.presets import CONF
-from recmodels.training.job import Job
-from recmodels.training.processes import asks_for_one_device
-from recmodels.training.run import Result, run
+from recmodels.errors import UserError, first_line, require
+from recmodels.models.registry import CONF
+from recmodels.runs.job import Job
+from recmodels.runs.run import Result, run
 
 log = logging.getLogger(__name__)
 
@@ -57,19 +57,33 @@ def train(config: DictConfig) -> None:
     study, parent = plain.pop("experiment", None), Path("runs")
     if _is_sweep():
         parent = Path(HydraConfig.get().sweep.dir)
-        require(
-            asks_for_one_device(plain["trainer"]),
-            "A sweep runs each job on one device. Set trainer.devices=1, or start the runs one by one.",
-        )
         if plain["output_dir"] and not OmegaConf.is_interpolation(config, "output_dir"):
             plain["output_dir"] = str(Path(plain["output_dir"], _sweep_subfolder()))
-    job = Job.of(plain)
+    job = Job.of(plain, _with_objects(config.trainer))
+    require(
+        job.trainer.has_one_device or not _is_sweep(),
+        "A sweep runs each job on one device. Set trainer.devices=1, or start the runs one by one.",
+    )
     if study:
         from recmodels.studies.runner import run_study
 
         print_table(run_study(study, job, parent), study["name"])
     elif result := run(job, parent):
-        _report(job.name, result)
+        _report(job.recipe.name, result)
+
+
+def _with_objects(trainer: DictConfig) -> dict[str, Any]:
+    """Build each `_target_`. Callbacks and loggers may come as a list, or as a mapping from any names."""
+    if "" not in sys.path:
+        sys.path.append("")  # a callback may be in a file of the current folder
+    try:
+        built = instantiate(trainer, _convert_="all")
+    except InstantiationException as error:
+        raise UserError(f"Cannot build a callback or a logger: {first_line(error)}") from error
+    named = {
+        key: list(built[key].values()) for key in ("callbacks", "logger") if isinstance(built.get(key), dict)
+    }
+    return built | named
 
 
 def _is_sweep() -> bool:

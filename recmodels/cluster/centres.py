@@ -6,7 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from recmodels.errors import require, unknown_name
+from recmodels.errors import require
+from recmodels.ops import random
 
 Start = Literal["k-means++", "random"]
 
@@ -26,13 +27,19 @@ def squared_distances(points: Tensor, centres: Tensor, lengths: Tensor | None = 
     return distances.add_(lengths).add_(squared_lengths(centres)[..., None]).clamp_(min=0)
 
 
+def require_cluster_count(
+    clusters: int, count: int, things: str = "points", setting: str = "clusters"
+) -> None:
+    require(
+        1 <= clusters <= count,
+        f"Cannot make {clusters} clusters of {count} {things}. Set {setting} from 1 to {count}.",
+    )
+
+
 def centred(points: Tensor, clusters: int) -> tuple[Tensor, Tensor]:
     """Check that `points` can form `clusters`. Return them less their mean, and that mean."""
     require(points.ndim == 2, f"Points must be a matrix with a row each, not of shape {tuple(points.shape)}.")
-    require(
-        1 <= clusters <= len(points),
-        f"Cannot make {clusters} clusters of {len(points)} points. Set clusters from 1 to {len(points)}.",
-    )
+    require_cluster_count(clusters, len(points))
     points = points if points.is_floating_point() else points.float()
     mean = points.mean(0)
     require(mean.isfinite().all(), "Points must be finite.")
@@ -48,20 +55,21 @@ def starting_centres(
         require(start.shape == shape, f"start must have shape {shape}, not {tuple(start.shape)}.")
         return start.to(points) - origin
     if start == "random":
-        return points[torch.randperm(len(points), device=points.device)[:clusters]]
-    if start == "k-means++":
-        return _spread_centres(points, clusters)
-    raise unknown_name("start", start, ["k-means++", "random"])
+        return points[random.permutation(len(points), points.device)[:clusters]]
+    return _spread_centres(points, clusters)
 
 
 def _spread_centres(points: Tensor, clusters: int) -> Tensor:
     """Greedy k-means++ (Arthur and Vassilvitskii 2007): draw a few by squared distance and keep the best."""
     lengths = squared_lengths(points)
-    chosen = [torch.randint(len(points), (1,), device=points.device)]
+    chosen = [random.integers(len(points), 1, points.device)]
     nearest = squared_distances(points, points[chosen[0]], lengths)[0]
     for _ in range(1, clusters):
         # The floor keeps the draw defined once every point lies on a centre.
-        trials = torch.multinomial(nearest.double() + 1e-300, 2 + int(math.log(clusters)), replacement=True)
+        chances, count = nearest.double() + 1e-300, 2 + int(math.log(clusters))
+        trials = torch.multinomial(
+            chances, count, replacement=True, generator=random.generator(points.device)
+        )
         outcomes = squared_distances(points, points[trials], lengths).minimum(nearest)
         best = outcomes.sum(1).argmin(0, keepdim=True)
         chosen.append(trials[best])

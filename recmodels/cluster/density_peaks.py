@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from recmodels.arguments import checked
+from recmodels.cluster.centres import require_cluster_count
 from recmodels.errors import require
 from recmodels.ops.distances import Density, Gaps, Metric, densities, nearest_earlier
 from recmodels.ops.precision import full_precision
@@ -35,9 +36,7 @@ class DecisionGraph:
     def cut(self, clusters: int) -> Peaks:
         """Make the top candidates centres, and let the others follow their leaders, by pointer jumping."""
         n = len(self.rho)
-        require(
-            1 <= clusters <= n, f"Cannot make {clusters} clusters of {n} points. Set clusters from 1 to {n}."
-        )
+        require_cluster_count(clusters, n)
         centres = self.candidates[:clusters]
         leaders = self.leaders.index_put((centres,), centres)
         for _ in range(n.bit_length()):

@@ -57,22 +57,22 @@ def overlap(
         home = labels[tile, None]
         links = torch.threshold_(unit @ unit[tile].T, link, 0)
         links[tile].fill_diagonal_(0)
-        pull = (members @ links).T
-        strength[tile], at_home[tile] = pull.sum(1), pull.gather(1, home)[:, 0]
+        weight_to = (members @ links).T
+        strength[tile], at_home[tile] = weight_to.sum(1), weight_to.gather(1, home)[:, 0]
         near = ((members @ torch.threshold_(links, 1 - cutoff, 0)).T > 0).scatter_(1, home, False)
         border[tile] = near.any(1)
 
-        eligible = near if within_cutoff else (pull > 0).scatter_(1, home, False)
+        eligible = near if within_cutoff else (weight_to > 0).scatter_(1, home, False)
         if affinity:
             usual = torch.threshold_(means[labels[tile]] @ means.T, link, 0)
             mean_at_home = at_home[tile, None] / (sizes[home] - 1).clamp(min=1)
-            eligible &= pull / sizes - usual >= affinity * (mean_at_home - usual)
+            eligible &= weight_to / sizes - usual >= affinity * (mean_at_home - usual)
         point, cluster = eligible.nonzero().unbind(1)
-        found.append((point + tile.start, cluster, pull[point, cluster]))
+        found.append((point + tile.start, cluster, weight_to[point, cluster]))
 
-    point, cluster, pull = map(torch.cat, zip(*found, strict=True))
+    point, cluster, weight_to = map(torch.cat, zip(*found, strict=True))
     inner, total = (
         members.row_sums(weights[members.columns].double())[cluster] for weights in (at_home, strength)
     )
-    joins = (inner + 2 * pull) / (total + strength[point]) ** alpha > inner / total**alpha
+    joins = (inner + 2 * weight_to) / (total + strength[point]) ** alpha > inner / total**alpha
     return Overlap(point[joins], cluster[joins], border.index_fill_(0, point[joins], True), strength > 0)

@@ -12,8 +12,9 @@ from recmodels.arguments import checked
 from recmodels.cluster.centres import centred
 from recmodels.cluster.fuzzy import objectives, safe_fuzzifier
 from recmodels.errors import require
+from recmodels.ops import random
 from recmodels.ops.precision import full_precision
-from recmodels.ops.state import learned
+from recmodels.ops.state import buffer
 
 WOLVES, GENERATIONS, SCOUT_STEPS = 50, 12, 3  # N, k_max and T_max, by default
 SCOUT_RATIO = 4  # alpha: the best N / (alpha + 1) to N / alpha wolves after the leader scout
@@ -68,15 +69,15 @@ class WolfPack(nn.Module):
         self.clusters, self.scout_steps, self.literal = clusters, scout_steps, literal
         # The siege multiplies two lengths, so it would depend on the points' unit if they had one.
         self.unit = float(points.square().mean().sqrt()) or 1.0
-        judges = torch.randperm(len(points), device=points.device)[: max(_JUDGES, clusters)]
+        judges = random.permutation(len(points), points.device)[: max(_JUDGES, clusters)]
         self.points = points[judges] / self.unit
         self.weight = self.unit**2 * len(points) / len(judges)
         self.low, self.high = self.points.aminmax(dim=0)
         self.step = (self.high - self.low) / STEPS_ACROSS  # step_a = step_b / 2 = 2 step_c
-        self.positions = learned(self._newborn(wolves))  # (wolves, clusters, width)
-        self.fitness = learned(self._fitness(self.positions))
-        self.idle = learned(torch.zeros((), dtype=torch.int64, device=points.device))
-        self.evaluations = learned(torch.tensor(wolves, device=points.device))
+        self.positions = buffer(self._newborn(wolves))  # (wolves, clusters, width)
+        self.fitness = buffer(self._fitness(self.positions))
+        self.idle = buffer(torch.zeros((), dtype=torch.int64, device=points.device))
+        self.evaluations = buffer(torch.tensor(wolves, device=points.device))
         self._rank()
 
     def leader(self) -> Tensor:
@@ -136,9 +137,9 @@ class WolfPack(nn.Module):
 
     def _newborn(self, count: int) -> Tensor:
         if self.literal:
-            shares = self.points.new_empty(count, self.clusters, len(self.low)).uniform_()
+            shares = random.uniform_like(self.low.expand(count, self.clusters, -1))
             return self.low + shares * (self.high - self.low)
-        lots = torch.rand(count, len(self.points), device=self.points.device)
+        lots = random.uniform_like(self.points[:, 0].expand(count, -1))
         return self.points[lots.topk(self.clusters).indices]
 
     def _fitness(self, positions: Tensor) -> Tensor:
@@ -168,7 +169,7 @@ def scouting_trials(positions: Tensor, step: Tensor, diagonal: bool) -> Tensor:
         len(positions), -1, *positions.shape[1:]
     )
     if not diagonal:
-        moves = moves.where(torch.rand(moves.shape, device=moves.device) < 0.5, -moves)
+        moves = moves.where(random.uniform_like(moves) < 0.5, -moves)
     return positions[:, None] + moves
 
 
@@ -179,7 +180,7 @@ def run_toward(positions: Tensor, leader: Tensor, stride: Tensor) -> Tensor:
 
 def siege_trials(positions: Tensor, leader: Tensor, step: Tensor) -> Tensor:
     """x + uniform(-1, 1) step_c |leader - x|."""
-    return positions + torch.empty_like(positions).uniform_(-1, 1) * step * (leader - positions).abs()
+    return positions + random.uniform_like(positions, -1, 1) * step * (leader - positions).abs()
 
 
 def matched(positions: Tensor, leader: Tensor) -> Tensor:
@@ -200,4 +201,4 @@ def matched(positions: Tensor, leader: Tensor) -> Tensor:
 def _between(low: float, high: float) -> int:
     """A random whole number from `low` to `high`, and at least 1."""
     least = math.ceil(low)
-    return int(torch.randint(least, max(least, math.floor(high)) + 1, ()))
+    return least + int(random.integers(max(0, math.floor(high) - least) + 1, 1))

@@ -99,6 +99,16 @@ class Scale:
 
 
 @dataclass(frozen=True)
+class Sizes:
+    """What a model's constructor needs to know of the data."""
+
+    users: int
+    items: int
+    rows: int
+    has_ratings: bool = True
+
+
+@dataclass(frozen=True)
 class TrainingData(OnDevice):
     """Everything that a model may learn from. Each user and each item has at least one of `rows`."""
 
@@ -117,16 +127,21 @@ class TrainingData(OnDevice):
         return self.n_users, self.n_items
 
     @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.n_users, self.n_items, len(self.rows), self.rows.ratings is not None)
+
+    @property
     def device(self) -> torch.device:
         return self.rows.users.device
 
     def clicks(self) -> TrainingData:
         """The data as a click model takes it: a label or a count of 0 or less is no click.
 
-        Users and items may then have no row. `rows` has each pair with a click, and no ratings.
+        `rows` has each pair with a click, and no ratings. Users and items may then have no row. If no
+        value is above 0, they are ratings on a scale that ends there, and each still counts.
         """
         events, rows = self.events, replace(self.rows, ratings=None)
-        if events.ratings is not None and not (is_click := events.ratings > 0).all():
+        if events.ratings is not None and (is_click := events.ratings > 0).any() and not is_click.all():
             events = events[is_click]
             rows = rows[torch.isin(rows.pair_keys(self.n_items), events.pair_keys(self.n_items))]
         return replace(self, rows=rows, events=events)

@@ -27,6 +27,7 @@ class Interactions:
     titles: pd.DataFrame | None = None  # item, title
     notes: tuple[str, ...] = ()  # what the reader understood, for the user to check
     hints: dict[str, str] = field(default_factory=dict)  # by role
+    is_anonymous: bool = False  # a history with no user column, whose user is nobody known
 
     def __repr__(self) -> str:
         return "\n".join(self.notes) or f"{len(self.rows):,} rows"

@@ -31,6 +31,9 @@ class Catalogue:
     held_out: SparseRows  # the table's other rows: never recommended, but ranked when evaluating
     titles: list[str] | None = None
 
+    def to(self, device: torch.device) -> "Catalogue":
+        return replace(self, seen=self.seen.to(device), held_out=self.held_out.to(device))
+
 
 @dataclass(frozen=True)
 class Fold:
@@ -56,6 +59,10 @@ def folds(
 ) -> Iterator[Fold]:
     """Prepare each fold of `split`; all but kfold have one. A separate `test` table replaces the split's."""
     require(len(data.rows), "The data has no rows.")
+    require(
+        data.rows.times is not None or split.kind not in ("temporal", "last"),
+        f"split={split.kind} needs a time column. {data.hint('time') or 'Use split=random.'}",
+    )
     for is_test in held_out_masks(data.rows, len(data.items), ALL_ROWS if test else split, seed):
         yield _prepare(data, is_test, test, 0 if split.kind == "none" else split.validation, seed)
 
@@ -104,6 +111,20 @@ def _prepare(
     return Fold(
         catalogue, training, validation, test if len(test.rows) else None, notes, overlap_rows, is_whole
     )
+
+
+def with_validation(fold: Fold, validation: Interactions) -> Fold:
+    """Validate on those of the given ratings whose user and item are trained, and whose pair is not."""
+    catalogue, training = fold.catalogue, fold.training
+    require(
+        validation.rows.ratings is not None and training.rows.ratings is not None,
+        "Validation measures the error of ratings, so both tables need a rating column.",
+    )
+    rows = indexed_as(unseen_part(validation, catalogue)[0], catalogue.users, catalogue.items)
+    rows = rows[(rows.users != UNKNOWN) & (rows.users < training.n_users) & (rows.items != UNKNOWN)]
+    require(len(rows), "No validation row has both a user and an item that are in training.")
+    assert rows.ratings is not None
+    return replace(fold, validation=replace(rows, ratings=catalogue.scale.standardize(rows.ratings)))
 
 
 def unseen_part(

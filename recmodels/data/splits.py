@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -18,15 +17,14 @@ from recmodels.settings import Settings, setting
 MIN_VALIDATION_ROWS, MAX_VALIDATION_ROWS = 100, 100_000
 
 
-@dataclass(frozen=True, kw_only=True)
 class Split(Settings):
     kind: Literal["random", "temporal", "last", "kfold", "none"] = setting(
         "random", "Test on random rows, the latest rows, each user's last row, each fold in turn, or nothing."
     )
-    test: float = setting(0.2, "Share of rows to test on, for random and temporal.", above=0, below=1)
-    folds: int = setting(5, "Number of folds, for kfold.", at_least=2)
+    test: float = setting(0.2, "Share of rows to test on, for random and temporal.", gt=0, lt=1)
+    folds: int = setting(5, "Number of folds, for kfold.", ge=2)
     validation: float = setting(
-        0.01, "Share of the other rows kept for validation curves and early stopping.", at_least=0, below=1
+        0.01, "Share of the other rows kept for validation curves and early stopping.", ge=0, lt=1
     )
 
 
@@ -75,7 +73,6 @@ def held_out_masks(rows: Rows, n_items: int, split: Split, seed: int) -> Iterato
     if split.kind == "none":
         yield torch.zeros(len(rows), dtype=torch.bool)
     elif split.kind in ("temporal", "last"):
-        require(rows.times is not None, f"split={split.kind} needs a time column. Use split=random.")
         yield _latest(rows, split.test) if split.kind == "temporal" else _each_users_last(rows)
     else:
         pairs, pair_of_row = latest_per_pair(rows, n_items)

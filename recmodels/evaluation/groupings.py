@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from recmodels.cluster.centres import require_cluster_count
 from recmodels.cluster.kmeans import kmeans
 from recmodels.data.indexed import Scale
-from recmodels.errors import UserError, require
+from recmodels.errors import UserError
 from recmodels.models.base import Model
+from recmodels.ops import random
 from recmodels.ops.sparse import SparseRows
 
 _BLOCK_ROUNDS = 5
@@ -43,7 +45,7 @@ def discovered(model: Model, *, overlap: bool = True) -> Grouping:
 
 def random_groups(n_users: int, clusters: int, seed: int = 0) -> Grouping:
     """Groups of equal size, to within one."""
-    _check_count(clusters, n_users)
+    require_cluster_count(clusters, n_users, "users")
     return Grouping.of_labels(
         torch.randperm(n_users, generator=torch.Generator().manual_seed(seed)) % clusters
     )
@@ -54,9 +56,8 @@ def lgm(static: Model, clusters: int, seed: int = 0) -> Grouping:
     factors = static.tables(Scale())["users"].get("f")
     if factors is None:
         raise UserError("LGM needs a model with user factors, such as svdpp or ials.")
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        return Grouping.of_labels(kmeans(factors.cpu(), clusters).labels)
+    with random.seeded(seed, device=torch.device("cpu")):
+        return Grouping.of_labels(kmeans(factors.detach().cpu(), clusters).labels)
 
 
 def orm(seen: SparseRows, clusters: int) -> Grouping:
@@ -65,7 +66,7 @@ def orm(seen: SparseRows, clusters: int) -> Grouping:
     A block starts from the items of the most active user who is not yet covered. It then takes, in turn, an
     equal share of the uncovered users, those most like its items, and the items that most of them have.
     """
-    _check_count(clusters, seen.n_rows)
+    require_cluster_count(clusters, seen.n_rows, "users")
     by_user = seen.flags()
     by_item, degrees = by_user.transposed(), by_user.degrees().float()
     labels = torch.full((seen.n_rows,), -1, device=seen.device)
@@ -84,7 +85,3 @@ def orm(seen: SparseRows, clusters: int) -> Grouping:
 
 def _indicator(chosen: Tensor, count: int) -> Tensor:
     return torch.zeros(count, 1, device=chosen.device).index_fill_(0, chosen, 1)
-
-
-def _check_count(clusters: int, n_users: int) -> None:
-    require(1 <= clusters <= n_users, f"Cannot make {clusters} groups of {n_users} users.")

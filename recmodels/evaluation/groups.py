@@ -49,6 +49,7 @@ def subgroups(grouping: Grouping, n_users: int, size: int | None, seed: int = 0)
     )
 
 
+@torch.no_grad()
 def member_metrics(
     recommender: Recommender,
     test: Interactions,

@@ -1,6 +1,5 @@
 """All the metrics of a model on a test table, beside those of the yardsticks."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,22 +23,22 @@ from recmodels.settings import Settings, setting
 Z_90 = 1.6448536  # 90 % of a normal distribution lies within this many standard deviations
 
 
-@dataclass(frozen=True, kw_only=True)
 class Evaluation(Settings):
-    k: int = setting(10, "Length of the lists that are scored.", at_least=1)
+    k: int = setting(10, "Length of the lists that are scored.", ge=1)
     relevant_from: float | None = setting(
         None, "The lowest test rating that counts as relevant; null is the median training rating."
     )
 
 
 @checked
+@torch.no_grad()
 @full_precision()
 def evaluate(recommender: Recommender, test: Source | Interactions, **settings: Any) -> dict[str, float]:
     """Flat metrics such as `test/rmse` and `test/ndcg@10`. Unknown ids count, with their fallbacks.
 
     Rows that the model has learned from are left out, and counted in `test/overlap_rows`.
     """
-    options, catalogue, scorer = Evaluation.of(settings), recommender.catalogue, recommender.scorer
+    options, catalogue, scorer = Evaluation(**settings), recommender.catalogue, recommender.scorer
     data, overlap_rows = unseen_part(test if isinstance(test, Interactions) else read(test), catalogue)
     rows = indexed_as(data, catalogue.users, catalogue.items).to(scorer.device)
     owners = data.rows.users.to(scorer.device)  # unlike `rows.users`, these tell unknown users apart
@@ -58,7 +57,7 @@ def evaluate(recommender: Recommender, test: Source | Interactions, **settings: 
         orders: dict[str, tuple[Scorer, RankBy]] = {"": (scorer, "relevance")}
         if scorer.model.scores_ratings:
             orders["by_rating/"] = scorer, "rating"
-        orders["popular/"] = Scorer(scorer.popular, scorer.popular, None, None, scorer.scale), "relevance"
+        orders["popular/"] = Scorer(scorer.scale, scorer.popular, scorer.popular), "relevance"
         for prefix, (ranked_by, rank_by) in orders.items():
             ranker = Ranker(ranked_by, options.k, rank_by, [catalogue.seen])
             metrics |= {
@@ -70,6 +69,7 @@ def evaluate(recommender: Recommender, test: Source | Interactions, **settings: 
     }
 
 
+@torch.no_grad()
 def error_metrics(recommender: Recommender, rows: Rows) -> dict[str, Tensor]:
     scorer = recommender.scorer
     metrics: dict[str, Tensor] = {}

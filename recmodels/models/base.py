@@ -8,12 +8,14 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from recmodels.data.indexed import Scale, TrainingData
+from recmodels.data.indexed import Scale, Sizes, TrainingData
+from recmodels.ops import random
+from recmodels.ops.memory import CPU, require_memory
 from recmodels.ops.sparse import SparseRows
+from recmodels.ops.state import Resizable
 from recmodels.settings import Settings
 
 Metrics = Mapping[str, Tensor | float]
-Need = Literal["ratings", "times", "tags", "trust"]
 
 # Columns of equal length. Those named `user` or `item`, or ending in `_user` or `_item`, hold indices and
 # reach the user as ids. A matrix named `f` becomes the columns f0, f1, ...
@@ -31,85 +33,77 @@ class Chart:
     marked: Tensor | None = None  # indices of points to highlight
 
 
-class Stage(nn.Module, ABC):
-    """One iterative part of training, which the Lightning loop runs, logs, checkpoints and resumes.
+class Stage(Resizable, ABC):
+    """A solver: it holds a part of a model and improves it in place, while Lightning runs the loop.
 
-    Whatever changes between epochs must be a buffer or parameter of the stage or of its model, or be in
-    `optimizer`. Hold what never changes, such as the data, in plain attributes or through `hold`, so that it
-    stays out of checkpoints. Draw random numbers from torch's global generator: the loop seeds every epoch.
-    Steps run with gradients off.
+    Whatever else changes between epochs must be a buffer of the stage, so that it is checkpointed. Draw
+    random numbers through `ops.random`, which is seeded for every step. Steps run with gradients off.
     """
 
-    name: str  # in the progress bar and TensorBoard; distinct within a model
-    epochs: int
     steps: int = 1  # per epoch
-    optimizer: torch.optim.Optimizer | None = None
-    validates: bool = False  # the model can score pairs after any epoch's `publish`
     patience: int | None = None  # epochs without a better validation error before the best one is restored
     remedy: str = "Check the ratings for huge outliers."  # shown if a metric stops being finite
 
-    def hold(self, **modules: nn.Module) -> None:
-        """Keep modules, such as the model or a `SparseRows`, as attributes that are not the stage's state."""
-        vars(self).update(modules)
+    def __init__(self, name: str, epochs: int = 1, validates: bool = False) -> None:
+        """`name` is distinct within a model. If it `validates`, the model can score after any `publish`."""
+        super().__init__()
+        self.name, self.epochs, self.validates = name, epochs, validates
 
     @abstractmethod
     def step(self, epoch: int, batch: int) -> Metrics:
-        """Do one of the epoch's `steps`. Each metric is averaged over the epoch and logged."""
+        """Update the model, or set the gradients for `optimizer`. Each metric is averaged over the epoch."""
+
+    def optimizer(self) -> torch.optim.Optimizer | None:
+        """A new optimizer, which the loop steps after each `step`."""
+        return None
+
+    def decay(self, progress: float) -> float:
+        """The share of the optimizer's learning rate that is left, as `progress` goes from 0 to 1."""
+        return 1.0
 
     def converged(self) -> bool:
         """Asked after each epoch; True ends the stage early."""
         return False
 
     def publish(self) -> None:
-        """Write the current estimate into the model. Called before validation and when the stage ends.
+        """Write into the model whatever `step` does not. Called before validation and when the stage ends.
 
         A stage may be cut short after any epoch. Calling this must not alter the course of training.
         """
 
 
-class Model(nn.Module, ABC):
-    """A method that learns from indices and scores them.
+class Model(Resizable, ABC):
+    """A method that learns from indices and scores them. It is built from its settings and the data's sizes.
 
     Ids, rating scales, clipping, unknown users, seen items, top-N lists and groups are handled outside.
-    Declare with `learned()` or `SparseRows()` all that scoring needs, and nothing that only training needs.
     """
 
     Settings: ClassVar[type[Settings]] = Settings
+    learns_from: ClassVar[Literal["ratings", "clicks", "either"]] = "ratings"
+    takes_times: ClassVar[bool] = False  # as a third argument of `forward`
+    shards_users: ClassVar[bool] = False  # every stage keeps several processes in step; see `ops.shards`
+    draws_globally: ClassVar[bool] = False  # it uses PyTorch's own random numbers; see `ops.random`
     formula: str  # how a score follows from `tables`; goes into export.json
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, settings: Any, sizes: Sizes) -> None:
         super().__init__()
-        self.settings: Any = self.Settings.of(settings)
+        self.settings, self.sizes = settings, sizes
+        # Whether scores are standardized ratings, as opposed to intensities that only rank.
+        self.scores_ratings = self.learns_from == "ratings" or (
+            self.learns_from == "either" and sizes.has_ratings
+        )
 
-    @property
-    def needs(self) -> set[Need]:
-        """What the data must have."""
-        return {"ratings"}
-
-    @property
-    def scores_ratings(self) -> bool:
-        """Whether scores are standardized ratings, as opposed to intensities that only rank."""
-        return "ratings" in self.needs
-
-    def predicts_ratings(self, data: TrainingData) -> bool:
-        return self.scores_ratings
-
-    @property
-    def shards_users(self) -> bool:
-        """Whether every stage keeps several processes in step (see `ops.shards`)."""
-        return False
+    @abstractmethod
+    def forward(self, users: Tensor, items: Tensor) -> Tensor:
+        """One differentiable score, (n,), for each of the (n,) int64 `users` and `items`."""
 
     @abstractmethod
     def stages(self, data: TrainingData) -> Iterator[Stage]:
-        """Yield the stages in order. Each has finished by the time that the code after its `yield` runs.
+        """Yield the solvers in order. Each has finished by the time that the code after its `yield` runs.
 
         A resumed run replays this code and restores each stage as it is yielded, so the code between
         stages may depend only on the data, the settings, the model and earlier stages' state.
         """
-
-    @abstractmethod
-    def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
-        """One score per pair, for any number of pairs."""
 
     @abstractmethod
     def score_users(self, users: Tensor) -> Tensor:
@@ -118,6 +112,10 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def tables(self, scale: Scale) -> dict[str, Table]:
         """What was learned, for export: `users` and `items`, and any others."""
+
+    def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
+        """`forward`, for any number of pairs."""
+        return self(users, items, times) if self.takes_times else self(users, items)
 
     def score_histories(self, histories: SparseRows) -> Tensor | None:
         """As `score_users`, for new users in the form of `TrainingData.matrix`; None if unable."""
@@ -142,3 +140,17 @@ class Model(nn.Module, ABC):
 
     def charts(self) -> dict[str, Chart]:
         return {}
+
+
+def embedding(n_rows: int, width: int, std: float = 0.1) -> nn.Embedding:
+    """A table of small random vectors, drawn through `ops.random`."""
+    require_memory(8 * n_rows * width, CPU, f"A table of {n_rows:,} x {width:,}", "Lower model.rank.")
+    return nn.Embedding.from_pretrained(std * random.normal(n_rows, width), freeze=False)
+
+
+def keyed(users: Table, items: Table) -> dict[str, Table]:
+    """The `users` and `items` tables, from columns that have a row for each."""
+    return {
+        f"{side}s": {side: torch.arange(len(next(iter(columns.values())))), **columns}
+        for side, columns in (("user", users), ("item", items))
+    }

@@ -1,44 +1,37 @@
 """The bias baseline: a yardstick, the fallback for unknown ids, and the start of several other models."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from recmodels.data.indexed import Scale, TrainingData
-from recmodels.models.base import Metrics, Model, Stage, Table
+from recmodels.data.indexed import Scale, Sizes, TrainingData
+from recmodels.models.base import Metrics, Model, Stage, Table, keyed
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.state import learned
 from recmodels.settings import Settings, setting
 
 
-@dataclass(frozen=True, kw_only=True)
 class BiasSettings(Settings):
-    damping: float = setting(5.0, "Imaginary average ratings added to each user and item.", at_least=0)
-    epochs: int = setting(8, "Rounds of alternating least squares.", at_least=1)
+    damping: float = setting(5.0, "Imaginary average ratings added to each user and item.", ge=0)
+    epochs: int = setting(8, "Rounds of alternating least squares.", ge=1)
 
 
 class Bias(Model):
     """r_ui = b_u + b_i, by alternating damped means."""
 
     Settings = BiasSettings
-    settings: BiasSettings
     formula = "global_mean + users.bias + items.bias"
 
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.user_bias = learned()
-        self.item_bias = learned()
+    def __init__(self, settings: BiasSettings, sizes: Sizes) -> None:
+        super().__init__(settings, sizes)
+        self.user_bias = nn.Parameter(torch.zeros(sizes.users))
+        self.item_bias = nn.Parameter(torch.zeros(sizes.items))
+
+    def forward(self, users: Tensor, items: Tensor) -> Tensor:
+        return self.user_bias[users] + self.item_bias[items]
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
-        self.user_bias = torch.zeros(data.n_users, device=data.device)
-        self.item_bias = torch.zeros(data.n_items, device=data.device)
         yield _AlternatingMeans(self, data.matrix())
-
-    def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
-        return self.user_bias[users] + self.item_bias[items]
 
     def score_users(self, users: Tensor) -> Tensor:
         return self.user_bias[users, None] + self.item_bias
@@ -57,10 +50,7 @@ class Bias(Model):
         return ratings.with_values(ratings.values - baseline)
 
     def tables(self, scale: Scale) -> dict[str, Table]:
-        return {
-            "users": {"user": torch.arange(len(self.user_bias)), "bias": self.user_bias * scale.std},
-            "items": {"item": torch.arange(len(self.item_bias)), "bias": self.item_bias * scale.std},
-        }
+        return keyed({"bias": self.user_bias * scale.std}, {"bias": self.item_bias * scale.std})
 
 
 def _damped_means(ratings: SparseRows, column_bias: Tensor, damping: float) -> Tensor:
@@ -69,18 +59,12 @@ def _damped_means(ratings: SparseRows, column_bias: Tensor, damping: float) -> T
 
 
 class _AlternatingMeans(Stage):
-    name = "bias"
-    model: Bias
-    by_user: SparseRows
-    by_item: SparseRows
-
     def __init__(self, model: Bias, ratings: SparseRows) -> None:
-        super().__init__()
-        self.hold(model=model, by_user=ratings, by_item=ratings.transposed())
-        self.epochs = model.settings.epochs
+        super().__init__("bias", model.settings.epochs)
+        self.model, self.by_user, self.by_item = model, ratings, ratings.transposed()
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        model, before = self.model, self.model.user_bias
-        model.item_bias = _damped_means(self.by_item, model.user_bias, model.settings.damping)
-        model.user_bias = model.fold_in(self.by_user)
+        model, before = self.model, self.model.user_bias.clone()
+        model.item_bias.copy_(_damped_means(self.by_item, model.user_bias, model.settings.damping))
+        model.user_bias.copy_(model.fold_in(self.by_user))
         return {"change": (model.user_bias - before).abs().mean()}

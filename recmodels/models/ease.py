@@ -1,26 +1,24 @@
 """EASE (Steck 2019): one ridge regression per item, on who picked the other items."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from recmodels.data.indexed import Scale, TrainingData
-from recmodels.models.base import Metrics, Model, Need, Stage, Table
+from recmodels.data.indexed import Scale, Sizes, TrainingData
+from recmodels.models.base import Metrics, Model, Stage, Table, keyed
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows
+from recmodels.ops.state import SparseBuffer
 from recmodels.ops.tiles import tiles
 from recmodels.settings import Settings, setting
 
 
-@dataclass(frozen=True, kw_only=True)
 class EASESettings(Settings):
-    penalty: float = setting(400.0, "L2 penalty on the weights.", above=0)
-    weights_per_item: int = setting(400, "How many of each item's strongest weights are kept.", at_least=1)
+    penalty: float = setting(400.0, "L2 penalty on the weights.", gt=0)
+    weights_per_item: int = setting(400, "How many of each item's strongest weights are kept.", ge=1)
     source_items: int = setting(
-        8000, "Only this many of the most popular items predict others; memory is its square.", at_least=1
+        8000, "Only this many of the most popular items predict others; memory is its square.", ge=1
     )
 
 
@@ -32,23 +30,19 @@ class EASE(Model):
     """
 
     Settings = EASESettings
-    settings: EASESettings
+    learns_from = "clicks"
     formula = "sum of weights.weight over the rows whose from_item is in the user's history"
 
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.history = SparseRows()
-        self.incoming = SparseRows()  # W transposed
-
-    @property
-    def needs(self) -> set[Need]:
-        return set()
+    def __init__(self, settings: EASESettings, sizes: Sizes) -> None:
+        super().__init__(settings, sizes)
+        self.history = SparseBuffer(sizes.users, sizes.items)
+        self.incoming = SparseBuffer(sizes.items, sizes.items, trainable=True)  # W transposed
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
-        self.history = data.matrix().flags()
+        self.history.store(data.matrix().flags())
         yield _Inversion(self)
 
-    def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
+    def forward(self, users: Tensor, items: Tensor) -> Tensor:
         distinct, places = users.unique(return_inverse=True)
         scores = torch.empty(len(users), device=users.device)
         for tile in tiles(len(distinct), 12 * self.history.n_columns, users.device):
@@ -57,40 +51,32 @@ class EASE(Model):
         return scores
 
     def score_users(self, users: Tensor) -> Tensor:
-        return self.score_histories(self.history[users])
+        return self.score_histories(self.history.matrix[users])
 
     def score_histories(self, histories: SparseRows) -> Tensor:
-        return (self.incoming @ histories.flags().dense().T).T.contiguous()
+        return (self.incoming.matrix @ histories.flags().dense().T).T.contiguous()
 
     def item_affinities(self, item: int) -> Tensor:
-        chosen = torch.zeros(self.incoming.n_columns, 1, device=self.incoming.device)
+        chosen = torch.zeros(self.sizes.items, 1, device=self.incoming.values.device)
         chosen[item] = 1
-        return (self.incoming @ chosen)[:, 0]
+        return (self.incoming.matrix @ chosen)[:, 0]
 
     def tables(self, scale: Scale) -> dict[str, Table]:
-        history, weights = self.history, self.incoming
-        return {
-            "users": {"user": torch.arange(history.n_rows), "count": history.degrees()},
-            "items": {
-                "item": torch.arange(history.n_columns),
-                "count": torch.bincount(history.columns, minlength=history.n_columns),
-            },
+        history, weights = self.history.matrix, self.incoming.matrix
+        counts = torch.bincount(history.columns, minlength=history.n_columns)
+        return keyed({"count": history.degrees()}, {"count": counts}) | {
             "history": {"user": history.entry_rows(), "item": history.columns},
             "weights": {"from_item": weights.columns, "item": weights.entry_rows(), "weight": weights.values},
         }
 
 
 class _Inversion(Stage):
-    name = "ease"
-    epochs = 1
-    model: EASE
-
     def __init__(self, model: EASE) -> None:
-        super().__init__()
-        self.hold(model=model)
+        super().__init__("ease")
+        self.model = model
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        settings, by_item = self.model.settings, self.model.history.transposed()
+        settings, by_item = self.model.settings, self.model.history.matrix.transposed()
         n_items, n_users = by_item.shape
         sources = by_item.degrees().argsort(descending=True, stable=True)[: settings.source_items]
         require_memory(12 * len(sources) ** 2, by_item.device, "EASE", "Lower source_items.")
@@ -111,9 +97,8 @@ class _Inversion(Stage):
             targets.append(to_all.abs().topk(kept, dim=1, sorted=False).indices)
             strongest.append(to_all.gather(1, targets[-1]))
         values = torch.cat(strongest).flatten()
-        self.model.incoming = SparseRows.from_pairs(
-            torch.cat(targets).flatten(), sources.repeat_interleave(kept), values, (n_items, n_items)
-        )
+        cells = torch.cat(targets).flatten(), sources.repeat_interleave(kept)
+        self.model.incoming.store(SparseRows.from_pairs(*cells, values, (n_items, n_items)))
         return {"mean_weight": values.abs().mean()}
 
 

@@ -1,26 +1,23 @@
 """Implicit alternating least squares (Hu, Koren and Volinsky 2008), for catalogues too large for EASE."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from recmodels.data.indexed import Scale, TrainingData
-from recmodels.models.base import Metrics, Model, Need, Stage, Table
+from recmodels.data.indexed import Scale, Sizes, TrainingData
+from recmodels.models.base import Metrics, Model, Stage, Table, embedding, keyed
 from recmodels.ops.least_squares import normal_equations, solve
+from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
-from recmodels.ops.state import learned
 from recmodels.settings import Settings, setting
 
 
-@dataclass(frozen=True, kw_only=True)
 class ImplicitALSSettings(Settings):
-    rank: int = setting(32, "Number of factors.", at_least=1)
-    penalty: float = setting(40.0, "L2 penalty on the factors.", above=0)
-    confidence: float = setting(3.0, "Extra weight of a picked cell over an empty one.", at_least=0)
-    epochs: int = setting(10, "Rounds of alternating least squares.", at_least=1)
+    rank: int = setting(32, "Number of factors.", ge=1)
+    penalty: float = setting(40.0, "L2 penalty on the factors.", gt=0)
+    confidence: float = setting(3.0, "Extra weight of a picked cell over an empty one.", ge=0)
+    epochs: int = setting(10, "Rounds of alternating least squares.", ge=1)
 
 
 class ImplicitALS(Model):
@@ -30,20 +27,22 @@ class ImplicitALS(Model):
     """
 
     Settings = ImplicitALSSettings
-    settings: ImplicitALSSettings
+    learns_from = "clicks"
     formula = "dot(users.f, items.f)"
 
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.user_factors = learned()
-        self.item_factors = learned()
+    def __init__(self, settings: ImplicitALSSettings, sizes: Sizes) -> None:
+        super().__init__(settings, sizes)
+        rank = settings.rank
+        self.user_factors, self.item_factors = embedding(sizes.users, rank), embedding(sizes.items, rank)
 
-    @property
-    def needs(self) -> set[Need]:
-        return set()
+    def forward(self, users: Tensor, items: Tensor) -> Tensor:
+        return pair_dots(self.user_factors.weight, users, self.item_factors.weight, items)
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
-        self.item_factors = 0.1 * torch.randn(data.n_items, self.settings.rank, device=data.device)
+        rank = self.settings.rank
+        require_memory(
+            8 * (sum(data.shape) + 3 * rank) * rank, data.device, f"ials of rank {rank}", "Lower model.rank."
+        )
         yield _Alternation(self, data.matrix().flags())
 
     def best_factors(self, picks: SparseRows, others: Tensor) -> Tensor:
@@ -58,40 +57,29 @@ class ImplicitALS(Model):
             ]
         )
 
-    def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
-        return pair_dots(self.user_factors, users, self.item_factors, items)
-
     def score_users(self, users: Tensor) -> Tensor:
-        return self.user_factors[users] @ self.item_factors.T
+        return self.user_factors(users) @ self.item_vectors().T
 
     def score_histories(self, histories: SparseRows) -> Tensor:
-        return self.best_factors(histories.flags(), self.item_factors) @ self.item_factors.T
+        return self.best_factors(histories.flags(), self.item_vectors()) @ self.item_vectors().T
 
     def item_vectors(self) -> Tensor:
-        return self.item_factors
+        return self.item_factors.weight
 
     def tables(self, scale: Scale) -> dict[str, Table]:
-        return {
-            "users": {"user": torch.arange(len(self.user_factors)), "f": self.user_factors},
-            "items": {"item": torch.arange(len(self.item_factors)), "f": self.item_factors},
-        }
+        return keyed({"f": self.user_factors.weight}, {"f": self.item_factors.weight})
 
 
 class _Alternation(Stage):
-    name = "ials"
-    model: ImplicitALS
-    by_user: SparseRows
-    by_item: SparseRows
-
     def __init__(self, model: ImplicitALS, picks: SparseRows) -> None:
-        super().__init__()
-        self.hold(model=model, by_user=picks, by_item=picks.transposed())
-        self.epochs = model.settings.epochs
+        super().__init__("ials", model.settings.epochs)
+        self.model, self.by_user, self.by_item = model, picks, picks.transposed()
 
     def step(self, epoch: int, batch: int) -> Metrics:
         model, confidence = self.model, self.model.settings.confidence
-        model.user_factors = users = model.best_factors(self.by_user, model.item_factors)
-        model.item_factors = items = model.best_factors(self.by_item, users)
+        users, items = model.user_factors.weight, model.item_factors.weight
+        users.copy_(model.best_factors(self.by_user, items))
+        items.copy_(model.best_factors(self.by_item, users))
         picked = self.by_user.sampled_product(users, items)
         all_cells = ((users.T @ users) * (items.T @ items)).sum()
         error = all_cells + ((1 + confidence) * (1 - picked).square() - picked.square()).sum()

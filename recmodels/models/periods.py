@@ -1,6 +1,5 @@
 """Cutting time into periods."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -8,24 +7,23 @@ import torch
 from torch import Tensor, nn
 
 from recmodels.data.indexed import DAY, Rows
-from recmodels.models.base import Need, Table
-from recmodels.ops.state import learned
+from recmodels.models.base import Table
+from recmodels.ops.state import store, zeros
 from recmodels.settings import Settings, setting
 
 _NUMPY_UNITS = {"day": "D", "week": "W", "month": "M", "quarter": "3M", "year": "Y"}
 
 
-@dataclass(frozen=True, kw_only=True)
 class PeriodSettings(Settings):
     periods: int = setting(
-        8, "Periods with about equal numbers of rows. With 1, the data needs no times.", at_least=1
+        8, "Periods with about equal numbers of rows. With 1, the data needs no times.", ge=1
     )
     period_length: Literal["year", "quarter", "month", "week", "day"] | None = setting(
         None, "Use calendar periods (UTC) of this length instead."
     )
 
     @property
-    def needs(self) -> set[Need]:
+    def needs(self) -> set[str]:
         return {"times"} if self.periods > 1 or self.period_length else set()
 
 
@@ -34,18 +32,18 @@ class Periods(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.starts = learned()
+        self.starts = zeros(1, dtype=torch.int64)
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def cut(self, rows: Rows, settings: PeriodSettings) -> None:
-        if rows.times is None:
-            self.starts = rows.users.new_zeros(1)
-        elif settings.period_length:
-            self.starts = _calendar_starts(rows.times, settings.period_length)
-        else:
-            self.starts = _even_starts(rows.times, settings.periods)
+        if rows.times is not None:
+            length, count = settings.period_length, settings.periods
+            store(
+                self.starts,
+                _calendar_starts(rows.times, length) if length else _even_starts(rows.times, count),
+            )
 
     def of(self, times: Tensor | None, count: int) -> Tensor:
         """The period of each of `count` times. Without times, the last period."""

@@ -1,6 +1,14 @@
-"""The model classes, by the family name that presets and saved models use."""
+"""Models by name. A preset, such as a file in conf/model, names a family and the settings that it changes."""
 
-from recmodels.errors import unknown_name
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from recmodels.data.indexed import Sizes
+from recmodels.errors import UserError, require, unknown_name
 from recmodels.models.base import Model
 from recmodels.models.bias import Bias
 from recmodels.models.dgd.model import DynamicGroups
@@ -12,8 +20,14 @@ from recmodels.models.neighbours.model import Neighbours
 from recmodels.models.popular import Popular
 from recmodels.models.rbm.model import RBM
 from recmodels.models.svdpp.model import SVDpp
-from recmodels.models.tucker import Tucker
+from recmodels.models.tucker.model import Tucker
+from recmodels.settings import Settings
 
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries conf/ inside the package; a checkout keeps it beside it.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+# By the name that presets and saved models use.
 FAMILIES: dict[str, type[Model]] = {
     "svdpp": SVDpp,
     "kmeans_svdpp": KMeansSVDpp,
@@ -27,13 +41,83 @@ FAMILIES: dict[str, type[Model]] = {
     "ease": EASE,
     "ials": ImplicitALS,
 }
+REGISTERED: dict[str, type[Model]] = {}  # users' own, each both a family and its one preset
+
+
+def register(name: str, family: type[Model]) -> None:
+    """Make a model of your own known by `name`: to `fit` and the command, and for saving and loading.
+
+    >>> recmodels.register("mine", MyModel)
+    """
+    _require_model(family)
+    require(
+        isinstance(name, str) and re.fullmatch(r"\w+", name), f"A model's name is one word, not {name!r}."
+    )
+    is_built_in = name in FAMILIES or (CONF / "model" / f"{name}.yaml").exists()
+    require(not is_built_in, f"{name!r} is a built-in model. Choose another name.")
+    REGISTERED[name] = family
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that it takes to build a model, but for the data's sizes."""
+
+    name: str
+    family: type[Model]
+    settings: Settings
+
+    @property
+    def needs(self) -> set[str]:
+        return self.settings.needs | ({"ratings"} if self.family.learns_from == "ratings" else set())
+
+    def build(self, sizes: Sizes) -> Model:
+        return self.family(self.settings, sizes)
+
+
+def recipe(model: str | type[Model], /, **settings: Any) -> Recipe:
+    """From a preset's name or a model's class, and any settings to change."""
+    if isinstance(model, str):
+        family, preset = read_preset(model)
+        return Recipe(model, family_class(family), family_class(family).Settings(**preset | settings))
+    _require_model(model)
+    return Recipe(model.__name__, model, model.Settings(**settings))
+
+
+def preset_names() -> list[str]:
+    return sorted([*REGISTERED, *(path.stem for path in (CONF / "model").glob("*.yaml"))])
+
+
+def read_preset(name: str) -> tuple[str, dict[str, Any]]:
+    """The preset's family and settings."""
+    if name in REGISTERED:
+        return name, {}
+    if name not in preset_names():
+        raise unknown_name("model", name, preset_names())
+    preset = yaml.safe_load((CONF / "model" / f"{name}.yaml").read_text(encoding="utf-8"))
+    del preset["name"]
+    return preset.pop("family"), preset
 
 
 def family_class(family: str) -> type[Model]:
-    if family not in FAMILIES:
-        raise unknown_name("model family", family, FAMILIES)
-    return FAMILIES[family]
+    if family not in FAMILIES | REGISTERED:
+        raise UserError(
+            f"Unknown model family {family!r}. "
+            f"If it is your own, call recmodels.register({family!r}, ITS_CLASS) first. "
+            f"Built in are: {', '.join(FAMILIES)}."
+        )
+    return (FAMILIES | REGISTERED)[family]
 
 
-def family_of(model: Model) -> str:
-    return next(family for family, kind in FAMILIES.items() if type(model) is kind)
+def family_name(kind: type[Model]) -> str:
+    names = {family: name for name, family in (REGISTERED | FAMILIES).items()}
+    require(
+        kind in names, f"A saved model names no code. Call recmodels.register(NAME, {kind.__name__}) first."
+    )
+    return names[kind]
+
+
+def _require_model(family: object) -> None:
+    require(
+        isinstance(family, type) and issubclass(family, Model),
+        f"A model is a name or a subclass of recmodels.AutogradModel or recmodels.Model, not {family!r}.",
+    )

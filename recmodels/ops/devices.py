@@ -16,6 +16,7 @@ from recmodels.ops.tiles import budget, tile_budget
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
+_SMALLER = "Lower tile_mb or the model's size (model.rank, model.hidden)"
 
 
 def choose_device(wanted: torch.device | str) -> torch.device:
@@ -84,7 +85,12 @@ def shrinking_tiles(job: Callable[[], Result]) -> Result:
             shortage = ". ".join(str(error).split(". ")[:3])
             if process_count() > 1:  # the other processes would not start again
                 break
-    raise UserError(
-        f"{shortage}. Lower tile_mb or the model's size (model.rank, model.hidden), "
-        "or set trainer.accelerator=cpu."
-    )
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and not re.search(
+                "can't allocate memory|bad_alloc", str(error)
+            ):
+                raise
+            raise UserError(
+                f"The machine ran out of memory, or a limit such as ulimit -v was reached. {_SMALLER}."
+            ) from error
+    raise UserError(f"{shortage}. {_SMALLER}, or set trainer.accelerator=cpu.")

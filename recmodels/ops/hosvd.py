@@ -1,13 +1,12 @@
 """The truncated higher-order SVD of a sparse tensor (De Lathauwer, De Moor and Vandewalle 2000)."""
 
-import torch
 from torch import Tensor
 
 from recmodels.ops.sparse import SparseRows
+from recmodels.ops.subspace import left_singular_vectors
 from recmodels.ops.tiles import tiles
 
 Triple = tuple[int, int, int]
-_OVERSAMPLING = 10
 
 
 def hosvd(
@@ -31,14 +30,3 @@ def hosvd(
         a, b, c = (factor[index[tile]] for factor, index in zip(factors, cells, strict=True))
         core.addmm_((a * values[tile, None]).T, (b[:, :, None] * c[:, None]).flatten(1))
     return core.view(ranks), factors
-
-
-def left_singular_vectors(matrix: SparseRows, rank: int, iterations: int) -> Tensor:
-    """By subspace iteration on matrix @ matrix.T, which is exact once the subspace is the whole space."""
-    transposed, width = matrix.transposed(), min(matrix.n_rows, rank + _OVERSAMPLING)
-    image = torch.randn(matrix.n_rows, width, dtype=matrix.values.dtype, device=matrix.device)
-    for _ in range(iterations if width < matrix.n_rows else 1):
-        basis = torch.linalg.qr(image).Q
-        image = matrix @ (transposed @ basis)
-    rotation = torch.linalg.eigh((basis.T @ image).double()).eigenvectors.flip(1)[:, :rank]
-    return torch.nn.functional.pad(basis @ rotation.to(basis.dtype), (0, rank - rotation.shape[1]))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from recmodels.ops.kernels import MAX_WIDTH, Kernel, suit
+from recmodels.ops.kernels import MAX_WIDTH, Kernel, is_tracked
 from recmodels.ops.packing import Packing
 from recmodels.ops.sparse import SparseRows, bag_sums, ragged_example
 from recmodels.ops.tiles import budget, tiles
@@ -78,7 +78,7 @@ def solve_and_draw(precision: Tensor, rhs: Tensor, noise: Tensor) -> tuple[Tenso
 
     Overwrites `precision`.
     """
-    is_fused = rhs.shape[1] <= MAX_WIDTH and suit(precision) and _SOLVE.runs_on(rhs)
+    is_fused = rhs.shape[1] <= MAX_WIDTH and not is_tracked(precision) and _SOLVE.runs_on(rhs)
     return (_SOLVE if is_fused else _solve_and_draw)(precision, rhs, noise, JITTER)
 
 

@@ -4,44 +4,31 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from recmodels.ops.kernels import Kernel, suit
-from recmodels.ops.state import learned
+from recmodels.ops.kernels import Kernel, is_tracked
 from recmodels.ops.tiles import tiles
 
 Plan = TypeVar("Plan")
 
+with warnings.catch_warnings(action="ignore"):  # the first sparse tensor announces that they are in beta
+    torch.eye(1).to_sparse_csr()
 
-class SparseRows(nn.Module):
-    """A CSR matrix in which a stored zero is a value, not a gap.
 
-    It is a module so that a model can keep one: `self.ratings = SparseRows()` declares it empty, and
-    whatever is assigned later is saved and moved with the model. Treat its tensors as read-only.
-    """
+@dataclass(frozen=True, eq=False)
+class SparseRows:
+    """A CSR matrix in which a stored zero is a value, not a gap. Treat its tensors as read-only."""
 
-    def __init__(
-        self,
-        offsets: Tensor | None = None,
-        columns: Tensor | None = None,
-        values: Tensor | None = None,
-        n_columns: int = 0,
-        plans: dict[Hashable, Any] | None = None,
-    ) -> None:
-        super().__init__()
-        self.offsets = learned(offsets)  # int32; row r holds entries offsets[r]:offsets[r + 1]
-        self.columns = learned(columns)  # int32
-        self.values = learned(values)
-        self.n_columns = n_columns
-        self.plans = {} if plans is None else plans
-
-    def _apply(self, *arguments: Any, **options: Any) -> SparseRows:
-        self.plans = {}
-        return super()._apply(*arguments, **options)
+    offsets: Tensor  # int32; row r holds entries offsets[r]:offsets[r + 1]
+    columns: Tensor  # int32
+    values: Tensor
+    n_columns: int
+    plans: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     def planned(self, key: Hashable, plan: Callable[[], Plan]) -> Plan:
         """Remember what follows from where the entries are, so that only the first step waits for a GPU."""
@@ -52,11 +39,10 @@ class SparseRows(nn.Module):
     def host_offsets(self) -> Tensor:
         return self.planned("host offsets", self.offsets.cpu)
 
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.n_columns)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.n_columns, self.plans = int(state), {}
+    def to(self, device: torch.device | str) -> SparseRows:
+        return SparseRows(
+            self.offsets.to(device), self.columns.to(device), self.values.to(device), self.n_columns
+        )
 
     @classmethod
     def from_pairs(
@@ -149,7 +135,8 @@ class SparseRows(nn.Module):
         """The product with an (n_columns, width) matrix."""
         if not dense.shape[1]:
             return dense.new_zeros(self.n_rows, 0)
-        return _PRODUCT(self, dense)[0] if _PRODUCT.runs_on(dense) else _product(self, dense)
+        is_fused = not is_tracked(self.values) and _PRODUCT.runs_on(dense)
+        return _PRODUCT(self, dense)[0] if is_fused else _product(self, dense)
 
     def row_sums(self, entries: Tensor | None = None) -> Tensor:
         """Sum a value per entry, by default the stored one, over each row."""
@@ -160,12 +147,10 @@ class SparseRows(nn.Module):
         """`left @ right.T` at the stored entries only. No gradient flows through it."""
         if not (self.n_entries and left.shape[1]) or _PAIR_DOTS.runs_on(left):
             return pair_dots(left, self.entry_rows(), right, self.columns)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # PyTorch announces that its sparse tensors are in beta
-            zeros = left.new_zeros(self.n_entries)
-            pattern = torch.sparse_csr_tensor(
-                self.offsets, self.columns, zeros, self.shape, check_invariants=False
-            )
+        zeros = left.new_zeros(self.n_entries)
+        pattern = torch.sparse_csr_tensor(
+            self.offsets, self.columns, zeros, self.shape, check_invariants=False
+        )
         return torch.sparse.sampled_addmm(
             pattern, left.detach().contiguous(), right.detach().contiguous().T
         ).values()
@@ -188,7 +173,7 @@ def _product(matrix: SparseRows, dense: Tensor) -> Tensor:
 
 def pair_dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor) -> Tensor:
     """`left[left_rows[n]] . right[right_rows[n]]` for each n."""
-    is_fused = suit(right) and _PAIR_DOTS.runs_on(left)
+    is_fused = not is_tracked(right) and _PAIR_DOTS.runs_on(left)
     return (_PAIR_DOTS if is_fused else _pair_dots)(left, left_rows, right, right_rows)
 
 

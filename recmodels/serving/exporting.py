@@ -89,7 +89,7 @@ def _write(table: Table, catalogue: Catalogue, path: Path) -> None:
         for name, values in table.items()
         if (known := vocabulary_of(name, catalogue))
     }
-    numbers = {name: values for name, values in table.items() if name not in ids}
+    numbers = {name: values.detach() for name, values in table.items() if name not in ids}
     if path.suffix == ".npz":
         arrays = {
             name: column.astype(str) if column.dtype == object else column for name, column in ids.items()

@@ -16,7 +16,7 @@ def table_frame(table: Table, catalogue: Catalogue) -> pd.DataFrame:
     """Turn index columns into ids, and spread each matrix over numbered columns."""
     columns: dict[str, Any] = {}
     for name, values in table.items():
-        ids = vocabulary_of(name, catalogue)
+        ids, values = vocabulary_of(name, catalogue), values.detach()
         if ids is not None:
             columns[name] = ids.take(values)
         elif values.ndim == 1:

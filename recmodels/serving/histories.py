@@ -1,8 +1,10 @@
 """Histories, in a trained model's numbering."""
 
 import logging
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Rows
@@ -17,13 +19,13 @@ log = logging.getLogger(__name__)
 
 
 def read_histories(
-    source: Source | Interactions, catalogue: Catalogue, needs_ratings: bool
-) -> tuple[list[str], SparseRows]:
-    """Whose histories they are, and a row for each, valued as in `Catalogue.seen`.
+    source: Source | Interactions, catalogue: Catalogue, needs_ratings: bool, **reader_options: Any
+) -> tuple[list[str], Tensor, SparseRows]:
+    """Whose histories they are, by id and by index, and a row for each, valued as in `Catalogue.seen`.
 
     A known user's row also has what they had in training. Items that were not in training are dropped.
     """
-    data = source if isinstance(source, Interactions) else read_history(source)
+    data = source if isinstance(source, Interactions) else read_history(source, **reader_options)
     rows = latest_only(data).rows
     require(
         rows.ratings is not None or not needs_ratings or not len(rows),
@@ -38,10 +40,14 @@ def read_histories(
     )
     given = Rows(rows.users, items, catalogue.scale.standardize(ratings))[known]
 
-    users = catalogue.users.find(data.users.texts)
+    users = torch.tensor([UNKNOWN]) if data.is_anonymous else catalogue.users.find(data.users.texts)
     returning = (users != UNKNOWN).nonzero()[:, 0]
     earlier = catalogue.seen[users[returning].to(catalogue.seen.device)].to("cpu")
     joined = Rows(returning[earlier.entry_rows()], earlier.columns.long(), earlier.values).then(given)
     joined = latest_per_pair(joined, len(catalogue.items))[0]
     shape = len(data.users), len(catalogue.items)
-    return list(data.users.texts), SparseRows.from_pairs(joined.users, joined.items, joined.ratings, shape)
+    return (
+        list(data.users.texts),
+        users,
+        SparseRows.from_pairs(joined.users, joined.items, joined.ratings, shape),
+    )

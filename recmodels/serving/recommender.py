@@ -1,10 +1,10 @@
 """A trained model as its user sees it: DataFrames in and out, in the user's own ids."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,8 +12,8 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from recmodels.arguments import checked
-from recmodels.data.ids import UNKNOWN
+from recmodels.arguments import Parameters, Result, checked
+from recmodels.data.ids import UNKNOWN, Ids
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read_pairs
 from recmodels.data.preparation import Catalogue
@@ -36,6 +36,10 @@ log = logging.getLogger(__name__)
 Items = Any
 
 
+def _public(method: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    return checked(torch.no_grad()(full_precision()(method)))
+
+
 class Recommender:
     """What `recmodels.fit` and `recmodels.load` return.
 
@@ -46,9 +50,7 @@ class Recommender:
     """
 
     def __init__(self, name: str, scorer: Scorer, catalogue: Catalogue) -> None:
-        self.name, self.scorer, self.catalogue = name, scorer, catalogue
-        for matrix in catalogue.seen, catalogue.held_out:
-            matrix.to(scorer.device)
+        self.name, self.scorer, self._catalogue = name, scorer, catalogue
 
     def __repr__(self) -> str:
         users, items = self.catalogue.users, self.catalogue.items
@@ -56,16 +58,41 @@ class Recommender:
 
     @property
     def model(self) -> Model:
+        """The `nn.Module`. Whatever changes its parameters changes what this recommender returns."""
         return self.scorer.model
 
-    def to(self, device: torch.device | str) -> Self:
-        device = choose_device(device)
-        for module in self.scorer, self.catalogue.seen, self.catalogue.held_out:
-            module.to(device)
-        return self
+    @property
+    def catalogue(self) -> Catalogue:
+        if self._catalogue.seen.device != self.scorer.device:
+            self._catalogue = self._catalogue.to(self.scorer.device)
+        return self._catalogue
 
     @checked
-    @full_precision()
+    def to(self, device: torch.device | str) -> "Recommender":
+        """Move to auto, cpu, cuda or cuda:N, in place."""
+        self.scorer.to(choose_device(device))
+        return self
+
+    def user_indices(self, users: Any) -> Tensor:
+        """The (n,) int64 rows of these users in `model`, on its device.
+
+        >>> model.model(model.user_indices(["ann"]), model.item_indices([7]))
+        """
+        return self._indices("user", users, self.catalogue.users, self.model.sizes.users)
+
+    def item_indices(self, items: Any) -> Tensor:
+        """As `user_indices`, for items."""
+        return self._indices("item", items, self.catalogue.items, self.model.sizes.items)
+
+    def _indices(self, kind: str, given: Any, known: Ids, n_trained: int) -> Tensor:
+        found = known.find(ids := as_ids(f"{kind}s", given))
+        for place in ((found == UNKNOWN) | (found >= n_trained)).nonzero()[:1, 0].tolist():
+            raise UserError(
+                f"The {kind} {ids[place]!r} was not in training, so the module has no row for it."
+            )
+        return found.to(self.scorer.device)
+
+    @_public
     def predict(self, pairs: Source, **reader_options: Any) -> pd.DataFrame:
         """`user, item, score, source` for each row of `pairs`, and `std` where the model has one."""
         table, catalogue, device = read_pairs(pairs, **reader_options), self.catalogue, self.scorer.device
@@ -92,8 +119,7 @@ class Recommender:
             else result
         )
 
-    @checked
-    @full_precision()
+    @_public
     def recommend(
         self,
         users: Any = None,
@@ -127,8 +153,7 @@ class Recommender:
             )
         return frame
 
-    @checked
-    @full_precision()
+    @_public
     def recommend_from_history(
         self,
         history: Source | Interactions,
@@ -138,13 +163,16 @@ class Recommender:
         candidates: Items = None,
         exclude: Items = None,
         explain: NonNegativeInt = 0,
+        **reader_options: Any,
     ) -> pd.DataFrame:
         """As `recommend`, for the users in a table of `item[, rating][, user]`, without retraining.
 
         A user whom the model knows keeps their trained history, and the table adds to it.
         """
-        names, histories = read_histories(history, self.catalogue, self.model.scores_ratings)
-        histories.to(self.scorer.device)
+        names, users, histories = read_histories(
+            history, self.catalogue, self.model.scores_ratings, **reader_options
+        )
+        histories = histories.to(self.scorer.device)
         modelled = self.scorer.is_informative(histories)
         if not modelled.all():
             log.warning(
@@ -153,7 +181,7 @@ class Recommender:
                 len(names),
             )
         ranker = self._ranker(k, rank_by, names, candidates, exclude)
-        lists = ranker.for_histories(histories, self._find_users(names))
+        lists = ranker.for_histories(histories, users.to(self.scorer.device))
         frame = self._frame(
             lists, rank_by, user=echoed(names, self.catalogue.users), source=sources(modelled)
         )
@@ -161,8 +189,7 @@ class Recommender:
             frame.assign(**self._reasons(ranker, histories, modelled, lists, explain)) if explain else frame
         )
 
-    @checked
-    @full_precision()
+    @_public
     def recommend_group(
         self,
         members: Any = None,
@@ -197,8 +224,7 @@ class Recommender:
             )
         return self._frame(ranker(given).for_groups(torch.zeros_like(users), users, strategy), rank_by)
 
-    @checked
-    @full_precision()
+    @_public
     def similar(self, item: Any, k: PositiveInt = 10) -> pd.DataFrame:
         """`item, score, rank` for the items most like `item`."""
         given = as_ids("item", item)
@@ -216,8 +242,7 @@ class Recommender:
         """`group, user, ...`: every membership in the clusters or groups that the model found."""
         return table_frame(self._memberships(), self.catalogue)
 
-    @checked
-    @full_precision()
+    @_public
     def factors(self) -> dict[str, pd.DataFrame]:
         """The tables that `export` writes, by name."""
         return {
@@ -225,8 +250,7 @@ class Recommender:
             for name, table in exporting.tables(self.scorer, self.catalogue).items()
         }
 
-    @checked
-    @full_precision()
+    @_public
     def export(self, folder: Path | str, format: exporting.Format = "parquet") -> None:
         exporting.export(self.name, self.scorer, self.catalogue, Path(folder), format)
 
@@ -289,6 +313,7 @@ class Recommender:
 
 
 @checked
+@full_precision()
 def load(folder: Path | str, device: torch.device | str = "cpu") -> Recommender:
     """Open a saved model, or the model of a run folder."""
     return Recommender(*saving.load(Path(folder))).to(device)

@@ -16,15 +16,17 @@ from torch import Tensor, nn
 
 from recmodels.atomic import STAGING, replacing_files
 from recmodels.data.ids import Ids
-from recmodels.data.indexed import Scale
+from recmodels.data.indexed import Scale, Sizes
 from recmodels.data.preparation import Catalogue
 from recmodels.errors import UserError, require
-from recmodels.models.registry import family_class, family_of
-from recmodels.ops.sparse import SparseRows
-from recmodels.ops.state import restore
+from recmodels.models.base import Model
+from recmodels.models.registry import family_class, family_name
+from recmodels.ops import random
+from recmodels.ops.memory import CPU
+from recmodels.ops.state import SparseBuffer
+from recmodels.serving.migrations import FORMAT_VERSION, migrate
 from recmodels.serving.scorer import Scorer
 
-FORMAT_VERSION = 1
 _READ_ATTEMPTS = 8
 FILES = MANIFEST, TENSORS, IDS = "manifest.json", "tensors.safetensors", "ids.json"
 
@@ -36,7 +38,9 @@ def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path) -> None:
         is_ours or not folder.exists(),
         f"{folder} holds something other than a saved model. Choose another folder.",
     )
-    state = _everything(scorer, catalogue.seen, catalogue.held_out).state_dict()
+    everything = _everything(scorer.parts(), *catalogue.seen.shape)
+    everything.seen.store(catalogue.seen)
+    everything.held_out.store(catalogue.held_out)
     ids = {
         "users": list(catalogue.users.texts),
         "items": list(catalogue.items.texts),
@@ -46,12 +50,13 @@ def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path) -> None:
         "format_version": FORMAT_VERSION,
         "name": name,
         "scale": asdict(catalogue.scale),
+        "sizes": asdict(scorer.model.sizes),
         "parts": {
-            role: {"family": family_of(part), "settings": asdict(part.settings)}
+            role: {"family": family_name(type(part)), "settings": part.settings.model_dump()}
             for role, part in scorer.parts().items()
         },
     }
-    contents = {TENSORS: tensor_bytes(state), IDS: json.dumps(ids).encode()}
+    contents = {TENSORS: tensor_bytes(everything.state_dict()), IDS: json.dumps(ids).encode()}
     manifest["sha256"] = _digests(manifest, contents)
     contents[MANIFEST] = json.dumps(manifest, indent=2).encode() + b"\n"
     with replacing_files(folder) as draft:
@@ -62,13 +67,15 @@ def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path) -> None:
 def load(folder: Path) -> tuple[str, Scorer, Catalogue]:
     try:
         manifest, contents = _read_whole(folder)
-        ids = json.loads(contents[IDS])
-        parts: dict[str, Any] = {"bias": None, "exposure": None}
-        parts |= {
-            role: family_class(part["family"])(**part["settings"]) for role, part in manifest["parts"].items()
+        ids, state = json.loads(contents[IDS]), safetensors.torch.load(contents[TENSORS])
+        migrate(manifest, state)
+        parts = {
+            role: _build(**part, sizes=Sizes(**manifest["sizes"])) for role, part in manifest["parts"].items()
         }
-        scorer, seen, held_out = Scorer(**parts, scale=Scale(**manifest["scale"])), SparseRows(), SparseRows()
-        restore(_everything(scorer, seen, held_out), safetensors.torch.load(contents[TENSORS]))
+        everything = _everything(parts, len(ids["users"]), len(ids["items"]))
+        everything.load_state_dict(state)
+        scorer = Scorer(Scale(**manifest["scale"]), **parts).eval()
+        seen, held_out = everything.seen.matrix, everything.held_out.matrix
         catalogue = Catalogue(
             Ids(ids["users"]), Ids(ids["items"]), scorer.scale, seen, held_out, ids["titles"]
         )
@@ -133,8 +140,14 @@ def tensor_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None 
     return safetensors.torch.save(copies, metadata)
 
 
-def _everything(scorer: Scorer, seen: SparseRows, held_out: SparseRows) -> nn.Module:
-    return nn.ModuleDict({**scorer.parts(), "seen": seen, "held_out": held_out})
+def _build(family: str, settings: dict[str, Any], sizes: Sizes) -> Model:
+    kind = family_class(family)
+    with random.seeded(device=CPU, borrow=kind.draws_globally):  # leaves the caller's random state alone
+        return kind(kind.Settings(**settings), sizes)
+
+
+def _everything(parts: Mapping[str, Model], n_users: int, n_items: int) -> Any:
+    return nn.ModuleDict({**parts, **{name: SparseBuffer(n_users, n_items) for name in ("seen", "held_out")}})
 
 
 def _digests(manifest: dict[str, Any], contents: dict[str, bytes]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -44,12 +44,14 @@ class Scorer(nn.Module):
     Indices may be `UNKNOWN`, or those of users who have no training row.
     """
 
+    popular: Popular
+    bias: Bias | None
+
     def __init__(
-        self, model: Model, popular: Popular, bias: Bias | None, exposure: Model | None, scale: Scale
+        self, scale: Scale, model: Model, popular: Any, bias: Any = None, exposure: Model | None = None
     ) -> None:
         super().__init__()
-        self.model, self.popular, self.bias, self.exposure = model, popular, bias, exposure
-        self.scale = scale
+        self.scale, self.model, self.popular, self.bias, self.exposure = scale, model, popular, bias, exposure
 
     def parts(self) -> dict[str, Model]:
         return {role: part for role, part in self.named_children() if isinstance(part, Model)}

@@ -52,7 +52,7 @@ class Study:
             ]
         for arm in arms:
             try:
-                arm.build()
+                arm.recipe()
             except UserError as error:
                 raise UserError(f"In the experiment's settings for {arm}: {error}") from error
         return arms, grid

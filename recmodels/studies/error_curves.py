@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,20 +19,21 @@ _TIMINGS = 3
 def by_hidden_units(trial: Trial, arm: Arm, hidden: Sequence[int]) -> None:
     for count in hidden:
         with trial.skipping(arm, hidden=count):
-            trial.record(arm, hidden=count, **trial.errors(trial.fit(arm.build(hidden=count)).model))
+            trial.record(arm, hidden=count, **trial.errors(trial.fit(arm.recipe(hidden=count)).model))
 
 
 def by_epoch(trial: Trial, arm: Arm) -> None:
     trial.errors(trial.yardstick.model)  # fits the fallback now, and not inside another model's loop
-    trial.fit(arm.build(), _ErrorsAfterEachEpoch(trial, arm))
+    trial.fit(arm.recipe(), _ErrorsAfterEachEpoch(trial, arm))
 
 
+@torch.no_grad()
 def by_neighbours(trial: Trial, arm: Arm, neighbours: Sequence[int]) -> None:
     """K acts only in the last search and in the votes, so one fit serves every K."""
-    model = trial.fit(arm.build(neighbours=neighbours[0])).model
+    model = trial.fit(arm.recipe(neighbours=neighbours[0])).model
     assert isinstance(model, Neighbours | KMeansSVDpp)
     for count in neighbours:
-        model.settings = replace(model.settings, neighbours=count)
+        model.settings = model.settings.model_copy(update={"neighbours": count})
         model.search_neighbours()
         trial.record(arm, neighbours=count, **trial.errors(model))
 
@@ -41,12 +41,13 @@ def by_neighbours(trial: Trial, arm: Arm, neighbours: Sequence[int]) -> None:
 def by_clusters(trial: Trial, arm: Arm, clusters: Sequence[int]) -> None:
     for count in clusters:
         with trial.skipping(arm, clusters=count):
-            model = trial.fit(arm.build(clusters=count)).model
+            model = trial.fit(arm.recipe(clusters=count)).model
             assert isinstance(model, Neighbours | KMeansSVDpp)
             seconds = min(_search_seconds(model) for _ in range(_TIMINGS))
             trial.record(arm, clusters=count, **trial.errors(model), search_seconds=seconds)
 
 
+@torch.no_grad()
 def _search_seconds(model: Neighbours | KMeansSVDpp) -> float:
     start = time.perf_counter()
     model.search_neighbours().values.sum().item()  # waits for a GPU to finish
@@ -61,4 +62,4 @@ class _ErrorsAfterEachEpoch(Callback):
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         if isinstance(module.stage, ContrastiveDivergence):
             module.stage.publish()
-            self.trial.record(self.arm, epoch=module.epochs_done, **self.trial.errors(module.model))
+            self.trial.record(self.arm, epoch=module.progress.epochs, **self.trial.errors(module.model))

@@ -9,7 +9,7 @@ from torch import Tensor
 from recmodels.errors import require
 from recmodels.evaluation.groupings import Grouping, discovered, lgm, orm, random_groups
 from recmodels.evaluation.groups import compare_groupings
-from recmodels.models.presets import build
+from recmodels.models.registry import recipe
 from recmodels.serving.recommender import Recommender
 from recmodels.serving.strategies import Strategy
 from recmodels.studies.plan import Arm
@@ -20,9 +20,9 @@ _DRAWS = 5  # deals of each group into subgroups
 
 def against_other_groups(trial: Trial, arm: Arm, size: Sequence[int], strategies: Sequence[Strategy]) -> None:
     """The other methods make as many groups as dgd, and dgd's predictor scores for them all."""
-    dgd, seed = trial.fit(arm.build()), trial.loop.seed
+    dgd, seed = trial.fit(arm.recipe()), trial.loop.seed
     found, seen = discovered(dgd.model), dgd.catalogue.seen[: trial.fold.training.n_users]
-    static = trial.fit(build("svdpp" if dgd.model.scores_ratings else "ials"))
+    static = trial.fit(recipe("svdpp" if dgd.model.scores_ratings else "ials"))
     groupings = {
         arm.label: found,
         "LGM": lgm(static.model, found.n_groups, seed),
@@ -36,7 +36,7 @@ def with_and_without_overlap(
     trial: Trial, arm: Arm, size: Sequence[int], strategies: Sequence[Strategy]
 ) -> None:
     """For the users who are in several groups."""
-    dgd = trial.fit(arm.build())
+    dgd = trial.fit(arm.recipe())
     groupings = {
         "all their groups": discovered(dgd.model),
         "home group only": discovered(dgd.model, overlap=False),

@@ -1,13 +1,11 @@
 """A study's config, checked, and the models that it asks for."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from recmodels.errors import require, unknown_name
-from recmodels.models.base import Model
-from recmodels.models.presets import build, preset_names, read_preset
-from recmodels.models.registry import family_class
+from recmodels.models.registry import Recipe, family_class, preset_names, read_preset, recipe
 
 VERSIONS = {"paper": "The paper's settings", "ours": "Our settings"}
 
@@ -28,8 +26,8 @@ class Arm:
     def __str__(self) -> str:
         return f"{self.label} ({self.version})"
 
-    def build(self, **changes: Any) -> Model:
-        return build(self.preset, **{**self.settings, **changes})
+    def recipe(self, **changes: Any) -> Recipe:
+        return recipe(self.preset, **{**self.settings, **changes})
 
 
 def arms_of(config: Mapping[str, Any], families: tuple[str, ...], shared: Mapping[str, Any]) -> list[Arm]:
@@ -78,7 +76,7 @@ def _listed(config: Mapping[str, Any], key: str) -> list[Any]:
 
 
 def _setting_names(name: str) -> set[str]:
-    return {entry.name for entry in fields(family_class(read_preset(name)[0]).Settings)}
+    return set(family_class(read_preset(name)[0]).Settings.model_fields)
 
 
 def _as_published(name: str) -> tuple[str, dict[str, Any]]:

@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,19 +15,20 @@ from tqdm import tqdm
 
 from recmodels.data.io.writing import printable, write_table
 from recmodels.data.preparation import folds
+from recmodels.data.splits import Split
 from recmodels.errors import require, unknown_name
 from recmodels.evaluation.report import Evaluation
-from recmodels.models.presets import CONF, build
+from recmodels.models.registry import CONF, recipe
 from recmodels.ops.tiles import tile_budget
+from recmodels.runs import folder as run_folder
+from recmodels.runs.job import Job
+from recmodels.runs.processes import plan_devices
 from recmodels.studies import figures
 from recmodels.studies.definitions import STUDIES
 from recmodels.studies.plan import Arm
 from recmodels.studies.trial import Trial
-from recmodels.training import run_folder
-from recmodels.training.job import Job
-from recmodels.training.loop import check_needs
-from recmodels.training.processes import asks_for_one_device, plan_devices
-from recmodels.training.run import loop_of
+from recmodels.training.fitting import check_needs
+from recmodels.training.loop import Loop
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +43,11 @@ def run_study(study: Mapping[str, Any], job: Job, parent: Path = Path("runs")) -
     arms, grid = definition.plan(study)
     _refuse_what_only_runs_use(job)
     if "split" in study and not job.data["test_path"]:
-        job = replace(job, split=replace(job.split, kind=study["split"]))
+        job = replace(job, split=Split(**job.split.model_dump() | {"kind": study["split"]}))
 
     with ExitStack() as stack:
         stack.enter_context(tile_budget(options.tile_bytes))
-        trials = _trials(job, with_tags=any("tags" in arm.build().needs for arm in arms))
+        trials = _trials(job, with_tags=any("tags" in arm.recipe().needs for arm in arms))
         first = next(trials)
         arms = _supported(arms, first)
         skipped = _report_skips(first, anything_left=bool(arms))
@@ -81,12 +82,12 @@ def run_study(study: Mapping[str, Any], job: Job, parent: Path = Path("runs")) -
 def _refuse_what_only_runs_use(job: Job) -> None:
     defaults = yaml.safe_load((CONF / "config.yaml").read_bytes())
     require(
-        (job.name, job.model_settings) == ("svdpp", asdict(build("svdpp").settings)),
+        job.recipe == recipe("svdpp"),
         "A study chooses its own models, so model= and model.KEY= do not apply. "
         "Use experiment.models=[...], experiment.paper.KEY= and experiment.ours.KEY=.",
     )
     require(
-        asks_for_one_device(job.trainer),
+        job.trainer.has_one_device,
         "A study runs on one device. Set trainer.devices=1 and trainer.num_nodes=1.",
     )
     for key in "resume", "checkpoint_seconds":
@@ -96,7 +97,8 @@ def _refuse_what_only_runs_use(job: Job) -> None:
 
 
 def _trials(job: Job, with_tags: bool) -> Iterator[Trial]:
-    loop, device = loop_of(job), plan_devices(job.trainer, shards_users=False)()
+    loop = Loop(job.options.seed, job.trainer, job.trainer.enable_progress_bar)
+    device = plan_devices(job.trainer, shards_users=False)()
     data, test = job.read_data(with_tags)
     for number, fold in enumerate(folds(data, job.split, job.options.seed, test)):
         require(fold.test, "A study needs test rows. Set data.test_path, or a split that holds some out.")
@@ -111,7 +113,7 @@ def _supported(arms: Sequence[Arm], trial: Trial) -> list[Arm]:
     kept = []
     for arm in arms:
         with trial.skipping(arm):
-            check_needs(arm.build(), trial.fold.training)
+            check_needs(arm.recipe(), trial.fold)
             kept.append(arm)
     return kept
 
@@ -151,7 +153,6 @@ def _resolved(study: Mapping[str, Any], job: Job, arms: Sequence[Arm], axis: str
     used = ("data", "split", "trainer", "seed", "tile_mb")
     config = {"experiment": dict(study)} | {key: job.resolved()[key] for key in used}
     config["models"] = {
-        str(arm): {key: value for key, value in asdict(arm.build().settings).items() if key != axis}
-        for arm in arms
+        str(arm): {key: value for key, value in arm.recipe().settings if key != axis} for arm in arms
     }
     return yaml.safe_dump(config | {"skipped": skipped}, sort_keys=False, allow_unicode=True)

@@ -16,7 +16,7 @@ from recmodels.data.preparation import Fold, indexed_as
 from recmodels.errors import UserError, require
 from recmodels.evaluation.report import error_metrics
 from recmodels.models.base import Model
-from recmodels.models.bias import Bias
+from recmodels.models.registry import Recipe, recipe
 from recmodels.ops.devices import shrinking_tiles
 from recmodels.serving.recommender import Recommender
 from recmodels.serving.scorer import Scorer
@@ -34,17 +34,17 @@ class Trial:
     rows: list[dict[str, Any]] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # what, and why
 
-    def fit(self, model: Model, *callbacks: Callback) -> Recommender:
-        """Train `model` as a run would, but with no exposure model: no study ranks by it."""
+    def fit(self, plan: Recipe, *callbacks: Callback) -> Recommender:
+        """Train a model as a run would, but with no exposure model: no study ranks by it."""
         loop, fold = replace(self.loop, progress=False, callbacks=callbacks), replace(self.fold, notes=())
-        return shrinking_tiles(lambda: fit_fold("study", model, fold, loop, self.device, exposure="none"))
+        return shrinking_tiles(lambda: fit_fold(plan, fold, loop, self.device, exposure="none"))
 
     def errors(self, model: Model) -> dict[str, float]:
         """On every test row, with a run's fallback for unknown ids. The model may still be training."""
         fallbacks = self.yardstick.scorer
         recommender = Recommender(
             "study",
-            Scorer(model, fallbacks.popular, fallbacks.bias, None, fallbacks.scale),
+            Scorer(fallbacks.scale, model, fallbacks.popular, fallbacks.bias),
             self.fold.catalogue,
         )
         metrics = error_metrics(recommender, self._test_rows)
@@ -72,7 +72,7 @@ class Trial:
 
     @cached_property
     def yardstick(self) -> Recommender:
-        return self.fit(Bias())
+        return self.fit(recipe("bias"))
 
     @cached_property
     def _test_rows(self) -> Rows:

@@ -1,1 +1,1 @@
-"""The one Lightning loop, and the run folder that it fills."""
+"""The one Lightning loop, and what it shows and saves."""

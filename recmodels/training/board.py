@@ -1,12 +1,12 @@
 """What TensorBoard shows of a run."""
 
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Callback, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
@@ -22,28 +22,28 @@ PROJECTED_ITEMS = 10_000  # the most popular; the projector runs in the browser
 
 
 class Board(Callback):
-    """Curves, throughput and histograms while training; then the finished model and its metrics."""
+    """Beside its `logger`'s curves: histograms while training, then the finished model and its metrics."""
 
     def __init__(self, folder: Path) -> None:
-        self.writer = SummaryWriter(str(folder), flush_secs=5, max_queue=1000)
-        self._stage_offsets: dict[str, int] = {}  # stages share the validation curves, one after another
-        self._validated_epochs = 0
+        self.logger = TensorBoardLogger(
+            folder, name="", version="", default_hp_metric=False, flush_secs=5, max_queue=1000
+        )
 
-    def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
-        self._started = time.perf_counter()
+    @property
+    def writer(self) -> SummaryWriter:
+        return self.logger.experiment
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        epoch, seconds = module.epochs_done, time.perf_counter() - self._started
-        offset = self._stage_offsets.setdefault(module.key, self._validated_epochs)
-        for name, value in module.metrics.items():
-            if name.startswith("val/"):
-                self._validated_epochs = offset + epoch
-            self.writer.add_scalar(name, value, offset + epoch if name.startswith("val/") else epoch)
-        self.writer.add_scalar(f"ratings_per_second/{module.stage.name}", module.n_rows / seconds, epoch)
+        epoch = module.progress.epochs
         if epoch % max(1, module.stage.epochs // HISTOGRAMS_PER_STAGE) == 0:
-            matrices = {name: tensor for name, tensor in module.model.state_dict().items() if tensor.ndim > 1}
+            matrices = {
+                name.removesuffix(".weight"): tensor
+                for name, tensor in module.model.state_dict().items()
+                if tensor.ndim > 1
+            }
             self._histograms(f"{module.stage.name}/", matrices, epoch)
 
+    @torch.no_grad()
     def show_model(self, recommender: Recommender) -> None:
         model, catalogue = recommender.model, recommender.catalogue
         for table_name, table in model.tables(catalogue.scale).items():
@@ -61,7 +61,7 @@ class Board(Callback):
                 for item in shown.tolist()
             ]
             self.writer.add_embedding(
-                vectors.cpu()[shown], labels, tag="items", metadata_header=["title", "item"]
+                vectors.detach().cpu()[shown], labels, tag="items", metadata_header=["title", "item"]
             )
 
     def show_result(self, settings: Mapping[str, Any], metrics: Mapping[str, float]) -> None:
@@ -75,7 +75,7 @@ class Board(Callback):
 
     def _histograms(self, prefix: str, tensors: Mapping[str, Tensor], step: int) -> None:
         samples = {
-            name: tensor.flatten()[:: tensor.numel() // HISTOGRAM_VALUES + 1]
+            name: tensor.detach().flatten()[:: tensor.numel() // HISTOGRAM_VALUES + 1]
             for name, tensor in tensors.items()
             if tensor.is_floating_point()
         }

@@ -1,5 +1,6 @@
 """What happens between epochs: stopping, checkpoints and the progress bar."""
 
+import copy
 import signal
 import sys
 import threading
@@ -8,95 +9,125 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import torch
 from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from tqdm import tqdm
 
-from recmodels.atomic import replacing
-from recmodels.training.stage_module import StageModule
+from recmodels.ops.shards import any_process
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+GRACE_SECONDS = 10.0  # for the epoch to end, after a signal
 
 
 class EpochEnd(Callback):
-    """Closes each epoch. It comes before the callbacks that read its metrics; the module would come after."""
+    """First among the callbacks, so that the others see the epoch's metrics."""
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        trainer.should_stop = module.close_epoch(trainer.should_stop)
+        module.close_epoch()
 
 
-class Interruption(Callback):
-    """Lets Ctrl-C or SIGTERM finish the epoch, so that a whole state is saved. A second signal ends it."""
+class BestEpoch(Callback):
+    """Early stopping that, unlike Lightning's, goes back to the best weights."""
 
-    def __init__(self) -> None:
-        self.requested = False
-        is_main_thread = (
-            threading.current_thread() is threading.main_thread()
-        )  # the only one that gets signals
-        self._earlier = {kind: signal.getsignal(kind) for kind in _STOP_SIGNALS if is_main_thread}
+    def __init__(self, patience: int) -> None:
+        self.patience = patience
+        self.best: dict[str, Any] = {"error": float("inf")}
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        if (error := module.metrics.get("val/rmse")) is None:
+            return
+        epoch = module.progress.epochs
+        if error < self.best["error"]:
+            self.best = {"error": error, "epoch": epoch, "weights": copy.deepcopy(module.state_dict())}
+        # A small validation set wavers; only a clear loss is worth giving up the later epochs for.
+        elif epoch - self.best["epoch"] >= self.patience and error >= 1.005 * self.best["error"]:
+            module.load_state_dict(self.best["weights"])
+            module.progress.kept_epoch, trainer.should_stop = self.best["epoch"], True
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.best
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.best = state_dict
+
+
+class Stopping(Checkpoint):
+    """Decides, for all processes at once, whether an epoch was the last, and saves the stage to resume from.
+
+    It saves by elapsed time, since an epoch may take a millisecond or a minute. Ctrl-C or SIGTERM lets the
+    epoch finish, so that a whole state is saved; a second signal, or a long epoch, ends it at once.
+    """
+
+    def __init__(self, path: Path | None, every_seconds: float, time_limit: float | None) -> None:
+        self.path, self.every_seconds, self.time_limit = path, every_seconds, time_limit
+        self._alarm: threading.Timer | None = None
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        for kind in self._earlier:  # only now, to come after Lightning's own handlers
-            signal.signal(kind, self._request)
+        self._started = self._saved_at = time.monotonic()
+        if self.path and threading.current_thread() is threading.main_thread():
+            for kind in STOP_SIGNALS:  # only now, to come after Lightning's own handlers
+                signal.signal(kind, self._on_signal)
 
-    def _request(self, kind: int, frame: FrameType | None) -> None:
-        if self.requested:
+    def _on_signal(self, kind: int, frame: FrameType | None) -> None:
+        if self._alarm:
             raise KeyboardInterrupt
-        self.requested = True
+        self._alarm = threading.Timer(GRACE_SECONDS, signal.raise_signal, [kind])
+        self._alarm.daemon = True
+        self._alarm.start()
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        module.interrupted = self.requested
-
-    def release(self) -> None:
-        for kind, handler in self._earlier.items():
-            signal.signal(kind, signal.SIG_DFL if handler is None else handler)
-
-
-class Checkpoint(Callback):
-    """Saves a stage by elapsed time, since an epoch may take a millisecond or a minute, and when it ends."""
-
-    def __init__(self, path: Path, every_seconds: float) -> None:
-        self.path, self.every_seconds = path, every_seconds
-        self._saved_at = time.monotonic()
-
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        """Later stages were built on this one as it stood, so its going on outdates their checkpoints."""
-        role, number = self.path.stem.split("-")
-        for path in self.path.parent.glob(f"{role}-*.ckpt"):
-            if int(path.stem.split("-")[1]) > int(number):
-                path.unlink()
-
-    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        if time.monotonic() - self._saved_at >= self.every_seconds:
-            self._save(module)
+        progress, now = module.progress, time.monotonic()
+        is_late = self.time_limit is not None and now - self._started >= self.time_limit
+        wishes = [trainer.should_stop, module.stage.converged(), is_late, self._alarm is not None]
+        is_stopped, has_converged, is_late, is_interrupted = any_process(wishes, module.device)
+        progress.is_finished = is_stopped or has_converged
+        progress.kept_epoch = progress.kept_epoch or (progress.epochs if is_stopped else None)
+        trainer.should_stop = progress.is_finished or is_late
+        if is_interrupted or now - self._saved_at >= self.every_seconds:
+            self._save(trainer)
+        if is_interrupted:
+            raise KeyboardInterrupt
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
-        self._save(module)
+        self._save(trainer)
+        if self._alarm:  # the signal came after the last epoch's end
+            raise KeyboardInterrupt
 
-    def _save(self, module: StageModule) -> None:
-        with replacing(self.path) as draft, draft.open("wb") as file:
-            torch.save(module.snapshot(), file)
-        self._saved_at = time.monotonic()
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+
+    def _save(self, trainer: Trainer) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        if self.path:
+            trainer.save_checkpoint(self.path, weights_only=False)
+            self._saved_at = time.monotonic()
 
 
-class Progress(Callback):
-    """One bar per stage, on standard error."""
+class EpochBar(ProgressBar):
+    """One bar per stage, on standard error. Lightning's own counts steps, of which most epochs have one."""
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self._bar = tqdm(
             desc=module.key,
-            initial=module.epochs_done,
-            total=module.epochs_done + trainer.max_epochs,
+            initial=module.progress.epochs,
+            total=trainer.max_epochs,
             unit="epoch",
-            file=sys.stderr,
             mininterval=0.1 if sys.stderr.isatty() else 10,
         )
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        shown = {name.removeprefix(f"{module.stage.name}/"): value for name, value in module.metrics.items()}
-        self._bar.set_postfix(
-            {name: f"{value:.4g}" for name, value in list(shown.items())[:3]}, refresh=False
-        )
+        names = [
+            name
+            for prefix in ("val/rmse", f"{module.stage.name}/")
+            for name in module.metrics
+            if name.startswith(prefix)
+        ]
+        shown = {
+            name.removeprefix(f"{module.stage.name}/"): f"{module.metrics[name]:.4g}" for name in names[:3]
+        }
+        self._bar.set_postfix(shown, refresh=False)
         self._bar.update()
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:

@@ -7,7 +7,7 @@ from recmodels.models.base import Chart
 
 def draw(title: str, chart: Chart) -> Figure:
     figure = Figure(figsize=(6, 4), layout="constrained")
-    axes, values = figure.subplots(), chart.values.cpu().numpy()
+    axes, values = figure.subplots(), chart.values.detach().cpu().numpy()
     match chart.kind:
         case "bars":
             axes.bar(range(len(values)), values)

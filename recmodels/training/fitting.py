@@ -1,4 +1,4 @@
-"""From a prepared fold to a Recommender."""
+"""From data to a Recommender."""
 
 import logging
 from collections.abc import Mapping
@@ -9,31 +9,38 @@ import torch
 from recmodels.arguments import checked
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read
-from recmodels.data.preparation import Fold, folds
+from recmodels.data.preparation import Fold, folds, with_validation
 from recmodels.errors import require
 from recmodels.models.base import Model
-from recmodels.models.bias import Bias
-from recmodels.models.popular import Popular
-from recmodels.models.presets import build
+from recmodels.models.registry import Recipe, recipe
 from recmodels.ops.devices import choose_device, shrinking_tiles
 from recmodels.ops.precision import full_precision
 from recmodels.serving.recommender import Recommender
 from recmodels.serving.scorer import Scorer
-from recmodels.training.loop import Loop, check_needs
+from recmodels.training.loop import Loop, train
+from recmodels.training.settings import TrainerSettings
 
 log = logging.getLogger(__name__)
 
 Exposure = Literal["auto", "ease", "ials", "popular", "none"]
 EASE_ITEM_LIMIT = 30_000  # past this, the items that EASE can use as sources are too small a part
+_REMEDIES = {
+    "ratings": "needs ratings, and the data has no rating column. "
+    "For clicks, use ease, ials, dpf, dgd or popular.",
+    "times": "needs a time column, and the data has none. Add one, or set model.periods=1.",
+    "tags": "needs tags. Set data.tags_path, or pass tags= to recmodels.read.",
+    "trust": "needs trust links. Set data.trust_path, or pass trust= to recmodels.read.",
+}
 
 
 @checked
 @full_precision()
 def fit(
-    name: str,
+    model: str | type[Model],
     data: Source | Interactions,
     /,
     *,
+    validation: Source | Interactions | None = None,
     seed: int = 0,
     exposure: Exposure = "auto",
     device: torch.device | str = "auto",
@@ -41,43 +48,60 @@ def fit(
     progress: bool = False,
     **settings: Any,
 ) -> Recommender:
-    """Train the model called `name` on every row of `data`, on the GPU if there is one. Writes no files.
+    """Train a model on every row of `data`. It writes no files, and changes no global setting.
 
-    `settings` are the model's own, such as `rank=32`; `trainer` holds options of `lightning.Trainer`.
+    Args:
+        model: A preset's name, such as "svdpp", or the class of a model of your own.
+        data: What `read` returns, or anything that it reads.
+        validation: Other ratings, on which `val/rmse` and `val/mae` are logged after each epoch.
+        seed: The same seed gives the same model.
+        exposure: The model that orders a rating model's lists.
+        device: auto, cpu, cuda or cuda:N.
+        trainer: Options of `lightning.Trainer`, such as `callbacks`, `logger` and `max_epochs`.
+        progress: Show a bar for each stage.
+        settings: The model's own, such as `rank=32`.
+
+    >>> model = recmodels.fit("svdpp", "ratings.csv", rank=32)
     """
-    model = build(name, **settings)
-    fold = next(folds(data if isinstance(data, Interactions) else read(data)))
-    loop = Loop(seed, trainer or {}, progress)
-    return shrinking_tiles(lambda: fit_fold(name, model, fold, loop, choose_device(device), exposure))
+    plan, loop = recipe(model, **settings), Loop(seed, TrainerSettings(**trainer or {}), progress)
+    data = _read(data)
+    fold = next(folds(data))
+    check_needs(plan, fold, data)
+    fold = fold if validation is None else with_validation(fold, _read(validation))
+    return shrinking_tiles(lambda: fit_fold(plan, fold, loop, choose_device(device), exposure))
+
+
+def _read(data: Source | Interactions) -> Interactions:
+    return data if isinstance(data, Interactions) else read(data)
+
+
+def check_needs(plan: Recipe, fold: Fold, source: Interactions | None = None) -> None:
+    """The `source` of the fold can name the unused columns that could be what is missing."""
+    data = fold.training
+    present = {"ratings": data.rows.ratings, "times": data.rows.times, "tags": data.tags, "trust": data.trust}
+    for need in sorted(plan.needs):
+        hint = source.hint(need.removesuffix("s")) if source and need in ("ratings", "times") else ""
+        require(present[need] is not None, f"This model {_REMEDIES[need]} {hint}".strip())
+    require(
+        plan.family.learns_from != "clicks" or data.events.ratings is None or (data.events.ratings > 0).any(),
+        f"{plan.name} learns from clicks, and no row has a value above 0. "
+        "If every row is a click, ignore that column with data.columns.rating=null.",
+    )
 
 
 def fit_fold(
-    name: str, model: Model, fold: Fold, loop: Loop, device: torch.device, exposure: Exposure = "auto"
+    plan: Recipe, fold: Fold, loop: Loop, device: torch.device, exposure: Exposure = "auto"
 ) -> Recommender:
     """Train the model and, beside it, its fallbacks and the exposure model that orders its lists."""
-    check_needs(model, fold.training)
+    check_needs(plan, fold)
     for note in fold.notes:
         log.info(note)
     data, validation = fold.training.to(device), fold.validation and fold.validation.to(device)
-    clicks = data.clicks()
-    rates = model.predicts_ratings(data)
-    require(
-        rates or len(clicks.rows),
-        f"{name} learns from clicks, and no row has a value above 0. "
-        "If every row is a click, ignore that column with data.columns.rating=null.",
-    )
-    clicks = clicks if len(clicks.rows) else data  # any rating still shows exposure
-    loop.train(model, data if rates else clicks, validation)
-
-    scorer = Scorer(model, Popular(), None, None, data.scale)
-    quiet = Loop(loop.seed)
-    quiet.train(scorer.popular, clicks)
-    if model.scores_ratings:
-        scorer.bias = Bias()
-        quiet.train(scorer.bias, data)
+    parts = {"model": loop.train(plan, data, validation), "popular": train(recipe("popular"), data)}
+    if parts["model"].scores_ratings:
+        parts["bias"] = train(recipe("bias"), data)
         if exposure == "auto":
             exposure = "ease" if data.n_items <= EASE_ITEM_LIMIT else "ials"
         if exposure != "none":
-            scorer.exposure = build(exposure)
-            loop.train(scorer.exposure, clicks, role="exposure")
-    return Recommender(name, scorer, fold.catalogue)
+            parts["exposure"] = loop.train(recipe(exposure), data, role="exposure")
+    return Recommender(plan.name, Scorer(data.scale, **parts), fold.catalogue)

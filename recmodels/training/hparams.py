@@ -1,7 +1,7 @@
 """A run's row in TensorBoard's HParams tab. `SummaryWriter.add_hparams` would start a second run for it."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_args
 
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
@@ -17,9 +17,9 @@ _FIRST_METRICS = ("test/rmse", "test/ndcg@10", "fit_seconds", "test/mae", "test/
 def hparams_summaries(settings: Mapping[str, Any], metric_names: Iterable[str]) -> list[Summary]:
     # TensorBoard takes its columns from any one run, so each run names those of every model.
     is_number = {name: type(value) in (int, float) for name, value in settings.items()} | {
-        f"model.{name}": bool({int, float} & {hint, *get_args(hint)})
+        f"model.{name}": bool({int, float} & {field.annotation, *get_args(field.annotation)})
         for model in FAMILIES.values()
-        for name, hint in get_type_hints(model.Settings).items()
+        for name, field in model.Settings.model_fields.items()
     }
     layout = api_pb2.Experiment()
     for name, numeric in is_number.items():

@@ -1,156 +1,195 @@
 """The one training loop: each stage of a model, in turn, under a Lightning Trainer."""
 
+import itertools
 import logging
+import signal
+import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from lightning import Callback, Trainer
 from lightning.fabric.plugins.environments import LightningEnvironment
-from lightning.pytorch.callbacks import Timer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from recmodels.data.indexed import Rows, TrainingData
-from recmodels.errors import UserError, require, unknown_name
-from recmodels.models.base import Model, Need
+from recmodels.errors import UserError, require
+from recmodels.models.base import Model
+from recmodels.models.registry import Recipe
+from recmodels.ops import random
 from recmodels.ops.devices import made_current
 from recmodels.ops.precision import deterministic, full_precision
-from recmodels.ops.shards import process_count
-from recmodels.training.callbacks import Checkpoint, EpochEnd, Interruption, Progress
-from recmodels.training.stage_module import StageModule, reseed
+from recmodels.process_state import shared_by_threads
+from recmodels.training.callbacks import STOP_SIGNALS, BestEpoch, EpochBar, EpochEnd, Stopping
+from recmodels.training.checkpoints import CheckedFiles
+from recmodels.training.settings import TrainerSettings
+from recmodels.training.stage_module import Progress, StageModule
 
-# The options of lightning.Trainer that mean something for stages, which update their own weights.
-TRAINER_OPTIONS = (
+log = logging.getLogger(__name__)
+
+_PASSED_ON = TrainerSettings.model_fields.keys() - {
     "max_epochs",
-    "min_epochs",
-    "max_steps",
     "max_time",
-    "limit_train_batches",
-    "limit_val_batches",
-    "check_val_every_n_epoch",
-    "fast_dev_run",
     "deterministic",
-    "profiler",
-    "precision",
-    "log_every_n_steps",
-)
-_REMEDIES: dict[Need, str] = {
-    "ratings": "needs ratings, and the data has no rating column. "
-    "For clicks, use ease, ials, dpf, dgd or popular.",
-    "times": "needs a time column, and the data has none. Add one, or set model.periods=1.",
-    "tags": "needs tags. Set data.tags_path, or pass tags= to recmodels.read.",
-    "trust": "needs trust links. Set data.trust_path, or pass trust= to recmodels.read.",
+    "callbacks",
+    "logger",
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Loop:
     """How stages are run. With the defaults nothing is shown or written."""
 
     seed: int = 0
-    trainer: Mapping[str, Any] = field(default_factory=dict)  # for lightning.Trainer; limits apply per stage
+    trainer: TrainerSettings = field(default_factory=TrainerSettings)  # its callbacks see the main model only
     progress: bool = False
-    callbacks: Sequence[Callback] = ()
+    callbacks: Sequence[Callback] = ()  # these see every stage, as do all loggers
+    loggers: Sequence[Logger] = ()
     checkpoints: Path | None = None  # stages found here are resumed
     checkpoint_seconds: float | None = 60.0  # None writes no checkpoint
+    epoch_limits: Mapping[str, int] = field(default_factory=dict)  # by stage
+    # What was done so far: by stage, and in the parts of the run before it was resumed.
+    done: dict[str, Progress] = field(default_factory=dict, init=False)
+    earlier_seconds: float = field(default=0.0, init=False)
 
-    def __post_init__(self) -> None:
-        for name in self.trainer.keys() - TRAINER_OPTIONS:
-            raise unknown_name("trainer setting", name, TRAINER_OPTIONS)
-        cap = self.trainer.get("max_epochs")
-        require(
-            cap in (None, -1) or (type(cap) is int and cap >= 1),
-            f"trainer.max_epochs must be at least 1, not {cap!r}.",
-        )
-        require(
-            self.trainer.get("precision") in (None, 32, "32", "32-true"),
-            "trainer.precision must be 32: the Cholesky factorizations fail in half precision.",
-        )
-
-    def train(self, model: Model, data: TrainingData, validation: Rows | None = None, role: str = "") -> None:
-        """Train `model` in place, on the device that `data` is on. `role` tells a run's models apart."""
-        check_needs(model, data)
-        device = data.device
-        model.to(device)
-        devices = [device.index] if device.type == "cuda" else []
+    def train(
+        self, recipe: Recipe, data: TrainingData, validation: Rows | None = None, role: str = ""
+    ) -> Model:
+        """Build a model and train it, on the device that `data` is on. `role` tells a run's models apart."""
+        device, validated_epochs = data.device, 0
+        theirs = _Callbacks([] if role else self.trainer.callback_list, validation)
         with (
             made_current(device),
             full_precision(),
-            deterministic() if self.trainer.get("deterministic") else nullcontext(),
-            torch.random.fork_rng(devices),
+            deterministic() if self.trainer.deterministic else nullcontext(),
+            torch.inference_mode(False),
             torch.no_grad(),
             quiet_lightning(),
         ):
-            reseed(device, self.seed, role)
-            for number, stage in enumerate(model.stages(data)):
-                key = f"{role} {stage.name}".strip()
-                module = StageModule(model, stage, data.scale, len(data.rows), key, self.seed)
-                validates = stage.validates and model.scores_ratings
-                self._run(module, (role or "model", number), device, validation if validates else None)
-                reseed(device, self.seed, role, number)
+            with random.seeded(self.seed, role, device=device, borrow=recipe.family.draws_globally):
+                model = recipe.build(data.sizes).to(device)
+            stages = model.stages(data if model.scores_ratings else data.clicks())
+            for number in itertools.count():
+                with random.seeded(self.seed, role, number, device=device, borrow=model.draws_globally):
+                    if (stage := next(stages, None)) is None:
+                        break
+                rows = validation if stage.validates and model.scores_ratings else None
+                callbacks = [*self.callbacks, *theirs.for_stage(stage.name, rows)]
+                loggers = [*self.loggers, *self.trainer.logger_list]
+                key, is_watched = f"{role} {stage.name}".strip(), bool(callbacks or loggers)
+                module = StageModule(model, stage, data, key, self.seed, validated_epochs, is_watched)
+                self._run(module, rows, callbacks, loggers, role or "model", number)
+                validated_epochs += module.progress.epochs if rows else 0
+        theirs.report_unused()
+        return model.eval()
 
     def _run(
-        self, module: StageModule, place: tuple[str, int], device: torch.device, validation: Rows | None
+        self,
+        module: StageModule,
+        validation: Rows | None,
+        callbacks: list[Callback],
+        loggers: list[Logger],
+        role: str,
+        number: int,
     ) -> None:
-        stage, interruption = module.stage, Interruption()
-        callbacks = [interruption, EpochEnd(), *self.callbacks, *([Progress()] if self.progress else [])]
-        if self.checkpoints:
-            path = self.checkpoints / "{}-{}.ckpt".format(*place)
-            if path.exists():
-                module.resume(_read_checkpoint(path, device))
-            if self.checkpoint_seconds is not None:
-                callbacks.append(Checkpoint(path, self.checkpoint_seconds))
+        stage, options = module.stage, self.trainer
+        path = self.checkpoints and self.checkpoints / f"{role}-{number}.ckpt"
+        resumed = path if path and path.exists() else None
+        if resumed:
+            checkpoint = CheckedFiles().load_checkpoint(resumed)
+            module.load_state_dict(checkpoint["state_dict"])
+            module.on_load_checkpoint(checkpoint)
+            self.earlier_seconds += module.progress.seconds
 
-        options = dict(self.trainer)
-        options.pop("deterministic", None)
-        if duration := options.pop("max_time", None):
-            # Asked between epochs and before `EpochEnd`, so that all processes stop together.
-            callbacks.insert(0, Timer(duration, interval="epoch", verbose=False))
-        cap = options.pop("max_epochs", None)
-        epochs_left = (stage.epochs if cap in (None, -1) else min(stage.epochs, cap)) - module.epochs_done
-        if epochs_left > 0 and not module.stopped_early:
-            trainer = Trainer(
-                accelerator=device.type,
-                devices=[device.index] if device.type == "cuda" else 1,
-                max_epochs=epochs_left,
-                callbacks=callbacks,
-                # A cluster's processes are connected already; see processes.py.
-                plugins=[LightningEnvironment()],
-                logger=False,
-                enable_checkpointing=False,
-                enable_progress_bar=False,
-                enable_model_summary=False,
-                # Inference mode would poison the tensors that `publish` leaves in the model.
-                inference_mode=False,
-                num_sanity_val_steps=0,
-                **options,
-            )
-            try:
-                trainer.fit(module, range(stage.steps), _OneBatch(validation) if validation else None)
-            except SystemExit:  # Lightning's answer to a signal, which would end a notebook's kernel
-                raise KeyboardInterrupt from None
-            finally:
-                interruption.release()
-        if module.interrupted or (interruption.requested and process_count() == 1):
-            raise KeyboardInterrupt
+        limits = stage.epochs, options.max_epochs, self.epoch_limits.get(module.key)
+        epochs = min(limit for limit in limits if limit and limit > 0)
+        if module.progress.epochs < epochs and not module.progress.is_finished:
+            saved = None if self.checkpoint_seconds is None else path
+            # Later stages were built on this one as it stood, so its going on outdates their checkpoints.
+            for later in saved.parent.glob(f"{role}-*.ckpt") if saved else ():
+                if int(later.stem.split("-")[1]) > number:
+                    later.unlink()
+            has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+            with _handlers_kept(), torch.no_grad():  # Lightning turns gradients on, and leaves them so
+                Trainer(
+                    accelerator=module.device.type,
+                    devices=[module.device.index] if module.device.type == "cuda" else 1,
+                    strategy=_InPlace(module.device, checkpoint_io=CheckedFiles()),
+                    plugins=[LightningEnvironment()],  # a cluster's processes are connected already
+                    max_epochs=epochs,
+                    callbacks=[
+                        EpochEnd(),
+                        *([BestEpoch(stage.patience)] if stage.patience and validation else []),
+                        *([EpochBar()] if self.progress and not has_own_bar else []),
+                        *callbacks,
+                        Stopping(saved, self.checkpoint_seconds or 0, options.seconds),
+                    ],
+                    logger=loggers or False,
+                    enable_progress_bar=self.progress or has_own_bar,
+                    enable_model_summary=False,
+                    inference_mode=False,  # it would poison the tensors that `publish` leaves in a stage
+                    num_sanity_val_steps=0,
+                    **{name: value for name, value in options if name in _PASSED_ON and value is not None},
+                ).fit(module, range(stage.steps), validation and _OneBatch(validation), ckpt_path=resumed)
         stage.publish()
         if any(tensor.isnan().any() for tensor in module.model.state_dict().values()):
-            raise module.divergence()
+            raise module.divergence(module.progress.epochs)
+        self.done[module.key] = module.progress
 
 
-def train(model: Model, data: TrainingData, seed: int = 0) -> Model:
+def train(recipe: Recipe, data: TrainingData, seed: int = 0) -> Model:
     """Train quietly, with no validation."""
-    Loop(seed).train(model, data)
-    return model
+    return Loop(seed).train(recipe, data)
 
 
-def check_needs(model: Model, data: TrainingData) -> None:
-    present = {"ratings": data.rows.ratings, "times": data.rows.times, "tags": data.tags, "trust": data.trust}
-    for need in sorted(model.needs):
-        require(present[need] is not None, f"This model {_REMEDIES[need]}")
+class _Callbacks:
+    """The user's callbacks. One that monitors a metric goes only to the stages that log it."""
+
+    def __init__(self, callbacks: list[Callback], validation: Rows | None) -> None:
+        self.monitors = [(callback, getattr(callback, "monitor", None)) for callback in callbacks]
+        self.unused = {monitor for _, monitor in self.monitors if monitor}
+        for monitor in self.unused:
+            require(
+                validation or not monitor.startswith("val/"),
+                f"A callback monitors {monitor}, but there are no validation ratings. "
+                "Pass validation= to fit, or raise split.validation.",
+            )
+
+    def for_stage(self, name: str, validation: Rows | None) -> list[Callback]:
+        prefixes = (f"{name}/", "val/") if validation else f"{name}/"
+        self.unused = {monitor for monitor in self.unused if not monitor.startswith(prefixes)}
+        chosen = [
+            callback
+            for callback, monitor in self.monitors
+            if not monitor or monitor.startswith(prefixes) or "/" not in monitor
+        ]
+        for stopper in (callback for callback in chosen if isinstance(callback, EarlyStopping)):
+            # It must not judge this stage by an earlier one's best.
+            stopper.wait_count, stopper.best_score = (
+                0,
+                torch.tensor(torch.inf if stopper.mode == "min" else -torch.inf),
+            )
+        return chosen
+
+    def report_unused(self) -> None:
+        for monitor in (monitor for monitor in self.unused if "/" in monitor):
+            log.warning("A callback monitors %s, which no stage of this model logs.", monitor)
+
+
+class _InPlace(SingleDeviceStrategy):
+    """The model is on its device before a stage, and must stay there for the next."""
+
+    def model_to_device(self) -> None:
+        pass
+
+    def teardown(self) -> None:
+        pass
 
 
 @dataclass(frozen=True)
@@ -166,16 +205,23 @@ class _OneBatch:
         yield self.rows
 
 
-def _read_checkpoint(path: Path, device: torch.device) -> dict[str, Any]:
-    try:
-        return torch.load(path, map_location=device, weights_only=True)
-    except Exception as error:  # torch reports damage through many types
-        raise UserError(
-            f"The checkpoint {path} is damaged. Delete it and those after it, and resume."
-        ) from error
-
-
 @contextmanager
+def _handlers_kept() -> Iterator[None]:
+    """Lightning answers a signal by exiting, which would end a notebook's kernel, and then ignores Ctrl-C."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    earlier = {kind: signal.getsignal(kind) for kind in STOP_SIGNALS if is_main_thread}
+    try:
+        yield
+    except SystemExit:
+        raise KeyboardInterrupt from None
+    except MisconfigurationException as error:
+        raise UserError(f"Lightning refuses the trainer settings: {error}") from error
+    finally:
+        for kind, handler in earlier.items():
+            signal.signal(kind, signal.SIG_DFL if handler is None else handler)
+
+
+@shared_by_threads
 def quiet_lightning() -> Iterator[None]:
     """Lightning greets every Trainer with tips, and warns of choices that are deliberate here."""
     loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
@@ -184,8 +230,6 @@ def quiet_lightning() -> Iterator[None]:
         warnings.filterwarnings("ignore", module=r"lightning\.")
         for logger in loggers:
             logger.setLevel(logging.ERROR)
-        try:
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+        yield
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)

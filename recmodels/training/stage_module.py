@@ -1,130 +1,128 @@
 """The one LightningModule, which runs any stage of any model."""
 
-import copy
 import math
-import zlib
+import time
 from collections import defaultdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from lightning import LightningModule
 from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 
-from recmodels.data.indexed import Rows, Scale
+from recmodels.data.indexed import Rows, TrainingData
 from recmodels.errors import UserError
 from recmodels.models.base import Model, Stage
+from recmodels.ops import random
 from recmodels.ops.devices import on_host
-from recmodels.ops.shards import any_process
-from recmodels.ops.state import restore
 
 
-def reseed(device: torch.device, *place: object) -> None:
-    """Seed by position in the run, so that a resumed run draws what an unbroken one would."""
-    seed = zlib.crc32(repr(place).encode())
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+@dataclass
+class Progress:
+    """How far a stage has come. It is part of the stage's checkpoint."""
+
+    epochs: int = 0
+    seconds: float = 0.0
+    is_finished: bool = False  # before its last epoch, for a reason other than a limit
+    kept_epoch: int | None = None  # the epoch whose weights stand, if a callback stopped it early
 
 
 class StageModule(LightningModule):
-    """Steps a stage, validates it, stops it early, and captures all that is needed to resume it."""
+    """Steps `stage`, a solver of `model`. It logs `STAGE/METRIC`, and any `val/rmse` and `val/mae`."""
 
-    model: Model
-    stage: Stage
-
-    def __init__(self, model: Model, stage: Stage, scale: Scale, n_rows: int, key: str, seed: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        stage: Stage,
+        data: TrainingData,
+        key: str,
+        seed: int,
+        validated_epochs: int,
+        is_watched: bool,
+    ) -> None:
         super().__init__()
-        # Left unregistered: Lightning would move them back to the CPU after every stage.
-        vars(self).update(model=model, stage=stage)
+        self.to(data.device)
+        self.model, self.stage, self.key, self.seed = model, stage, key, seed
+        self.scale, self.n_rows = data.scale, len(data.rows)
+        self.validated_epochs = (
+            validated_epochs  # of earlier stages, whose validation curve this one continues
+        )
+        self.is_watched = is_watched  # by a logger or a callback; logging costs as much as a small epoch
         self.automatic_optimization = False
-        self.scale, self.n_rows, self.key, self.seed = scale, n_rows, key, seed
-        self.epochs_done = 0
-        self.stopped_early = self.interrupted = False
+        self.progress = Progress()
         self.metrics: dict[str, float] = {}  # of the latest epoch
-        self._steps: dict[str, list[Tensor | float]] = defaultdict(list)
-        self._best: dict[str, Any] | None = None
+        self._pending: dict[str, list[Tensor | float]] = defaultdict(list)
 
-    def configure_optimizers(self) -> None:
-        """Stages step their own optimizers, and many have none."""
+    def configure_optimizers(self) -> Any:
+        stage, optimizer = self.stage, self.stage.optimizer()
+        if optimizer is None:
+            return None
+        return [optimizer], [
+            LambdaLR(optimizer, lambda step: stage.decay(step / (stage.epochs * stage.steps)))
+        ]
 
     def on_train_epoch_start(self) -> None:
-        reseed(self.device, self.seed, self.key, self.epochs_done)
-        self.metrics = {}
-        self._steps.clear()
+        self.metrics, self._started = {}, time.perf_counter()
 
     def training_step(self, batch: int) -> None:
-        with torch.no_grad():
-            for name, value in self.stage.step(self.epochs_done, batch).items():
-                self._steps[f"{self.stage.name}/{name}"].append(value)
-        self.optimizers().step()  # type: ignore[union-attr]  # a no-op that advances Lightning's step count
+        place = self.seed, self.key, self.progress.epochs, batch
+        with torch.no_grad(), random.seeded(*place, device=self.device, borrow=self.model.draws_globally):
+            for name, value in self.stage.step(self.progress.epochs, batch).items():
+                self._pending[f"{self.stage.name}/{name}"].append(value)
+        optimizer: Any = self.optimizers()
+        optimizer.step()  # with no optimizer, this only advances Lightning's count of steps
+        optimizer.zero_grad()
+        if schedule := self.lr_schedulers():
+            schedule.step()  # type: ignore[union-attr]
 
     def validation_step(self, rows: Rows) -> None:
         assert rows.ratings is not None
         self.stage.publish()
         predicted = self.scale.unstandardize(self.model.score_pairs(rows.users, rows.items, rows.times))
         errors = predicted.clamp(self.scale.low, self.scale.high) - self.scale.unstandardize(rows.ratings)
-        self._steps["val/rmse"].append(errors.square().mean().sqrt())
-        self._steps["val/mae"].append(errors.abs().mean())
+        self._pending["val/rmse"].append(errors.square().mean().sqrt())
+        self._pending["val/mae"].append(errors.abs().mean())
+
+    def on_validation_epoch_end(self) -> None:
+        self._fetch()
+        self._log("val/", self.validated_epochs + self.progress.epochs + 1)
+
+    def close_epoch(self) -> None:
+        """Called before any callback sees the end of the epoch, which is before the module's own hook."""
+        self._fetch()
+        seconds = time.perf_counter() - self._started
+        self.progress.epochs += 1
+        self.progress.seconds += seconds
+        self.metrics[f"ratings_per_second/{self.stage.name}"] = self.n_rows / seconds
+        self._log((f"{self.stage.name}/", "ratings_per_second/"), self.progress.epochs)
+
+    def _fetch(self) -> None:
+        """All the epoch's metrics in one copy, which is the only time that the host waits for the device."""
+        means = on_host({name: sum(values) / len(values) for name, values in self._pending.items()})
+        self._pending.clear()
+        self.metrics |= {name: float(value) for name, value in means.items()}
+        if not all(map(math.isfinite, self.metrics.values())):
+            raise self.divergence(self.progress.epochs + 1)
+
+    def _log(self, prefixes: str | tuple[str, ...], step: int) -> None:
+        values = {name: value for name, value in self.metrics.items() if name.startswith(prefixes)}
+        if self.is_watched:
+            # Lightning would copy a plain number to the device and back.
+            self.log_dict(
+                {name: torch.tensor(float(value)) for name, value in (values | {"step": step}).items()}
+            )
+
+    def divergence(self, epoch: int) -> UserError:
+        return UserError(
+            f"Training diverged in epoch {epoch} of stage {self.stage.name}. {self.stage.remedy}"
+        )
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch  # the data is on the device already
 
-    def close_epoch(self, should_stop: bool) -> bool:
-        """Gather the epoch's metrics, and say whether it was the last. All processes say the same."""
-        self.epochs_done += 1
-        means = {name: sum(steps) / len(steps) for name, steps in self._steps.items()}
-        metrics = on_host(dict(sorted(means.items(), key=lambda pair: not pair[0].startswith("val/"))))
-        self.metrics = {name: float(value) for name, value in metrics.items()}
-        if not all(map(math.isfinite, self.metrics.values())):
-            raise self.divergence()
-        is_done = self._out_of_patience() or self.stage.converged()
-        self.stopped_early, self.interrupted, should_stop = any_process(
-            [is_done, self.interrupted, should_stop], self.device
-        )
-        return self.stopped_early or self.interrupted or should_stop
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["progress"] = asdict(self.progress)
 
-    def divergence(self) -> UserError:
-        stage = self.stage
-        return UserError(
-            f"Training diverged in epoch {self.epochs_done} of stage {stage.name}. {stage.remedy}"
-        )
-
-    def _out_of_patience(self) -> bool:
-        error, patience = self.metrics.get("val/rmse"), self.stage.patience
-        if error is None or patience is None:
-            return False
-        if self._best is None or error < self._best["error"]:
-            self._best = {
-                "error": error,
-                "epoch": self.epochs_done,
-                "weights": copy.deepcopy(self._weights()),
-            }
-        # A small validation set wavers; only a clear loss is worth giving up the later epochs for.
-        if self.epochs_done - self._best["epoch"] < patience or error < 1.005 * self._best["error"]:
-            return False
-        self._restore_weights(self._best["weights"])
-        return True
-
-    def _weights(self) -> dict[str, Any]:
-        return {"model": self.model.state_dict(), "stage": self.stage.state_dict()}
-
-    def _restore_weights(self, weights: dict[str, Any]) -> None:
-        restore(self.model, weights["model"])
-        restore(self.stage, weights["stage"])
-
-    def snapshot(self) -> dict[str, Any]:
-        optimizer = self.stage.optimizer
-        return {
-            "weights": self._weights(),
-            "optimizer": optimizer.state_dict() if optimizer else None,
-            "epochs_done": self.epochs_done,
-            "stopped_early": self.stopped_early,
-            "best": self._best,
-        }
-
-    def resume(self, snapshot: dict[str, Any]) -> None:
-        self._restore_weights(snapshot["weights"])
-        if self.stage.optimizer:
-            self.stage.optimizer.load_state_dict(snapshot["optimizer"])
-        self.epochs_done, self.stopped_early = snapshot["epochs_done"], snapshot["stopped_early"]
-        self._best = snapshot["best"]
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.progress = Progress(**checkpoint["progress"])

@@ -6,8 +6,7 @@ import torch
 
 from recmodels.cli import doctor
 from recmodels.models.ials import ImplicitALS
-from recmodels.models.presets import read_preset
-from recmodels.models.registry import FAMILIES
+from recmodels.models.registry import FAMILIES, read_preset
 from recmodels.ops.kernels import KERNELS, Kernel
 
 ALL_PRESETS = doctor.PRESETS

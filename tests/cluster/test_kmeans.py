@@ -51,7 +51,7 @@ def test_no_cluster_is_empty_even_among_repeated_points(values, start, data):
         (torch.zeros(5), {}, "matrix"),
         (torch.full((5, 2), torch.nan), {}, "finite"),
         (torch.zeros(5, 2), {"start": torch.zeros(2, 2)}, "shape"),
-        (torch.zeros(5, 2), {"start": "best"}, "Unknown start"),
+        (torch.zeros(5, 2), {"start": "best"}, "start must be 'k-means"),
     ],
 )
 def test_bad_input_is_named(points, options, message):

@@ -1,6 +1,8 @@
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import recmodels
 from recmodels.data.preparation import folds
@@ -80,8 +82,9 @@ def test_no_repeat_of_a_held_out_pair_reaches_training():
 
 def test_tags_and_visits_on_held_out_pairs_do_not_reach_training():
     frame = DATA.to_frame()
-    data = recmodels.read(frame, tags=frame[["user", "item"]].assign(tag="x"), events=frame[["user", "item"]])
-    for fold in next(folds(data, Split())), next(folds(data, test=recmodels.read(frame[:50]))):
+    sides = {"tags": frame[["user", "item"]].assign(tag="x"), "events": frame[["user", "item"]]}
+    data, tested = recmodels.read(frame[frame.index % 99 > 0], **sides), recmodels.read(frame[::99])
+    for fold in next(folds(recmodels.read(frame, **sides), Split())), next(folds(data, test=tested)):
         trained = pairs_in(fold.training.rows, fold.catalogue) - held_out(fold)
         assert (
             pairs_in(fold.training.tags, fold.catalogue)
@@ -100,3 +103,41 @@ def test_tags_match_the_genome_in_any_case():
     assert (fold.training.genome.tags.tolist(), fold.training.genome.relevance.tolist()) == ([0], [0.75])
     assert "Distinct tags found in the genome: 1 of 2" in fold.notes
     assert list(with_min_tags(data, 2).to_frame().user) == ["bo"]
+
+
+def dated(*rows):
+    return recmodels.read(
+        table(*[(*row[:2], f"2024-03-{row[2]:02}") for row in rows], columns=("user", "item", "date"))
+    )
+
+
+@pytest.mark.parametrize("split", [Split(kind="temporal", test=0.4), Split(kind="last")])
+def test_a_pair_that_recurs_in_the_future_is_still_trained_on(split):
+    data = dated(("al", "milk", 1), ("bo", "tea", 2), ("cy", "jam", 3), ("al", "milk", 8), ("bo", "jam", 9))
+    fold = next(folds(data, split))
+    assert pairs_in(fold.training.events, fold.catalogue) == {("al", "milk"), ("bo", "tea"), ("cy", "jam")}
+    assert fold.training.events.times.max() == data.rows.times[2]
+    assert (held_out(fold), fold.overlap_rows) == ({("bo", "jam")}, 1)
+
+
+@given(st.lists(st.integers(1, 4), min_size=5, max_size=30).filter(lambda days: len(set(days)) > 1))
+def test_equal_times_stay_on_one_side_of_the_cut(days):
+    fold = next(folds(dated(*[(f"u{n}", "x", day) for n, day in enumerate(days)]), Split(kind="temporal")))
+    assert fold.training.rows.times.max() < fold.test.rows.times.min()
+
+
+@pytest.mark.parametrize("kind", ["temporal", "last", "given"])
+def test_dated_side_rows_from_the_future_do_not_reach_training(kind):
+    frame = DATA.to_frame().sort_values("time")
+    side = frame.drop(columns="rating").assign(item=frame.item.iloc[0])
+    past = frame[:-5000] if kind == "given" else frame
+    trust = side.assign(trusted=side.user.to_numpy()[::-1]).drop(columns="item")
+    data = recmodels.read(past, tags=side.assign(tag="x"), events=side, trust=trust)
+    test = recmodels.read(frame[-5000:]) if kind == "given" else None
+    fold = next(folds(data, Split(kind="random" if test else kind, validation=0), test=test))
+
+    future = fold.test.to_frame()
+    cuts = side.user.map(future.set_index("user").time) if kind == "last" else future.time.min()
+    allowed = side[(side.time < cuts) & ~side.user.isin(future[future.item == side.item.iloc[0]].user)]
+    assert len(fold.training.tags.users) == len(allowed) < len(side)
+    assert len(fold.training.trust.users) <= len(trust[side.time < cuts].drop_duplicates(["user", "trusted"]))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from recmodels.models.presets import build
+from recmodels.models.registry import recipe
 from recmodels.training.loop import train
 from tests.support import training_data
 
@@ -21,7 +21,7 @@ def ridge(features, targets, penalty):
 @pytest.mark.parametrize(("n_users", "n_sources"), [(40, 12), (7, 12), (40, 5)])
 def test_ease_is_a_ridge_regression_of_each_item_on_the_other_sources(n_users, n_sources):
     data, cells = clicks(n_users, 12)
-    model = train(build("ease", penalty=3, source_items=n_sources), data)
+    model = train(recipe("ease", penalty=3, source_items=n_sources), data)
     sources = cells.sum(0).argsort(descending=True, stable=True)[:n_sources]
     for item, scores in enumerate(model.score_users(torch.arange(n_users)).T):
         others = cells[:, sources[sources != item]]
@@ -32,22 +32,22 @@ def test_ease_is_a_ridge_regression_of_each_item_on_the_other_sources(n_users, n
 
 def test_ials_solves_the_weighted_problem_over_all_cells():
     data, cells = clicks(30, 12)
-    model = train(build("ials", rank=4, penalty=0.5, confidence=3), data)
-    for item, factors in enumerate(model.item_factors):
+    model = train(recipe("ials", rank=4, penalty=0.5, confidence=3), data)
+    for item, factors in enumerate(model.item_factors.weight):
         root = (1 + 3 * cells[:, item]).sqrt()
-        expected = ridge(model.user_factors.double() * root[:, None], cells[:, item] * root, 0.5)
+        expected = ridge(model.user_factors.weight.double() * root[:, None], cells[:, item] * root, 0.5)
         torch.testing.assert_close(factors.double(), expected, atol=1e-3, rtol=0)
 
 
 def test_biases_are_the_ridge_solution():
     users, items = clicks(20, 9)[1].nonzero().T
     ratings = torch.randn(len(users))
-    model = train(build("bias", damping=2, epochs=200), training_data(users, items, ratings))
+    model = train(recipe("bias", damping=2, epochs=200), training_data(users, items, ratings))
     design = torch.cat([torch.eye(20)[users], torch.eye(9)[items]], dim=1).double()
     found = torch.cat([model.user_bias, model.item_bias]).double()
     torch.testing.assert_close(found, ridge(design, ratings.double(), 2), atol=1e-4, rtol=0)
 
 
 def test_popularity_is_the_share_of_users():
-    model = train(build("popular"), training_data([0, 1, 1, 2], [0, 0, 1, 0]))
+    model = train(recipe("popular"), training_data([0, 1, 1, 2], [0, 0, 1, 0]))
     assert model.score_users(torch.tensor([2]))[0].tolist() == pytest.approx([1, 1 / 3])

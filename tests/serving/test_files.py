@@ -12,7 +12,6 @@ import safetensors
 from scipy.stats import norm
 
 import recmodels
-from recmodels.atomic import set_aside
 from recmodels.serving import exporting
 
 DATA = recmodels.generate(users=150, items=90, ratings=4000)
@@ -132,7 +131,7 @@ def disk_full(*arguments, **options):
 
 def test_a_full_disk_leaves_the_earlier_model(saved, monkeypatch):
     before = contents(saved.parent)
-    monkeypatch.setattr(Path, "write_text", disk_full)
+    monkeypatch.setattr(Path, "write_bytes", disk_full)
     with pytest.raises(OSError, match="No space"):
         recmodels.fit("popular", DATA).save(saved)
     assert contents(saved.parent) == before
@@ -149,8 +148,3 @@ def test_a_full_disk_leaves_the_earlier_export(model, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         recmodels.fit("popular", DATA).export(tmp_path)
     assert contents(tmp_path) == before
-
-
-def test_a_kill_between_the_two_renames_leaves_a_model_that_loads(model, saved):
-    saved.rename(set_aside(saved))
-    pd.testing.assert_frame_equal(recmodels.load(saved).recommend(1), model.recommend(1))

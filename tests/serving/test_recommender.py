@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import recmodels
+from recmodels.cluster.kmeans import kmeans
 from recmodels.data.preparation import folds
 from recmodels.data.splits import Split
-from recmodels.models.presets import build
+from recmodels.models.registry import recipe
 from recmodels.ops.tiles import tile_budget
 from recmodels.training.fitting import fit_fold
 from recmodels.training.loop import Loop
@@ -43,7 +44,7 @@ def test_held_out_rows_are_never_recommended_even_to_an_untrained_user():
     )
     frame = pd.concat([FRAME, late])
     fold = next(folds(recmodels.read(frame), Split(kind="temporal")))
-    model = fit_fold("bias", build("bias"), fold, Loop(), torch.device("cpu"))
+    model = fit_fold(recipe("bias"), fold, Loop(), torch.device("cpu"))
     lists = model.recommend(k=100)
     assert lists.merge(frame, on=["user", "item"]).empty
     assert set(lists[lists.user == 999].source) == {"fallback"}
@@ -141,16 +142,33 @@ def test_similar_items_are_the_nearest_by_cosine(model):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda model: model.recommend(1, k=0), "k must be at least 1"),
-        (lambda model: model.recommend(1, rank_by="price"), "Unknown order"),
+        (lambda model: model.recommend(1, k=0), "k must be above 0"),
+        (lambda model: model.recommend(1, k=2.5), "k must be a whole number"),
+        (lambda model: model.recommend(FRAME), "users takes an id or a list of ids, not a DataFrame"),
+        (lambda model: model.recommend_group({1: 2}), "members takes an id"),
+        (lambda model: model.similar([1, 2]), "item takes one id"),
+        (lambda model: model.save(7), "folder must be"),
+        (lambda model: model.export("out", format="xml"), "format must be 'parquet'"),
+        (lambda model: model.user_indices([1, "nobody"]), "user 'nobody' was not in training"),
+        (lambda model: recmodels.evaluate("run", FRAME), "recommender must be a Recommender"),
+        (lambda model: recmodels.fit("svdpp", [1, 2]), "list"),
+        (lambda model: recmodels.fit(FRAME, "svdpp"), "model must be"),
+        (
+            lambda model: recmodels.fit("svdpp", DATA, trainer={"callbacks": [print]}),
+            "callbacks must be a Callback",
+        ),
+        (lambda model: recmodels.fit("ials", DATA, rank=10**6), "needs about .* Lower model.rank"),
+        (lambda model: recmodels.generate(users="many"), "users must be a whole number"),
+        (lambda model: kmeans(np.zeros((5, 2)), 2), "points must be a Tensor, not a ndarray"),
+        (lambda model: model.recommend(1, rank_by="price"), "rank_by must be 'relevance' or 'rating'"),
         (lambda model: model.recommend_group([]), "at least one member"),
-        (lambda model: model.recommend_group([1], strategy="vote"), "Unknown strategy"),
+        (lambda model: model.recommend_group([1], strategy="vote"), "strategy must be"),
         (lambda model: model.recommend_from_history(pd.DataFrame({"item": [1]})), "needs a rating column"),
         (lambda model: model.similar("nothing"), "was not in training"),
         (lambda model: model.groups(), "finds no groups"),
         (lambda model: recmodels.fit("svdpp", FRAME[["user", "item"]]), "For clicks, use ease"),
         (lambda model: recmodels.fit("svdpp", DATA, rank=0), "rank must be at least 1"),
-        (lambda model: recmodels.fit("svdpp", DATA, rank="big"), "rank must be a whole number or null"),
+        (lambda model: recmodels.fit("svdpp", DATA, rank="big"), "rank must be a whole number"),
         (lambda model: recmodels.fit("svdpp", DATA, rank=10**6), "needs about .* Lower model.rank"),
     ],
 )

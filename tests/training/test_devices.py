@@ -11,12 +11,13 @@ from lightning import Callback
 import recmodels
 from recmodels.data.preparation import folds
 from recmodels.data.splits import Split
-from recmodels.models.presets import build
 from recmodels.models.rbm.cells import DenseCells, SparseCells, training_cells
+from recmodels.models.registry import recipe
 from recmodels.ops import devices
 from recmodels.ops.tiles import tile_budget
 from recmodels.training.board import Board
 from recmodels.training.loop import Loop
+from recmodels.training.settings import TrainerSettings
 from tests.support import ragged_matrix
 
 DATA = recmodels.generate(users=90, items=60, ratings=1800)
@@ -45,9 +46,10 @@ class Marks(Callback):
 )
 def test_an_epoch_waits_for_the_gpu_at_most_twice(host_waits, tmp_path, name, settings, tile_bytes):
     fold, marks = next(folds(DATA, Split(validation=0.1))), Marks(host_waits)
+    board = Board(tmp_path)
     with tile_budget(tile_bytes):
-        loop = Loop(progress=True, callbacks=[marks, Board(tmp_path)])
-        loop.train(build(name, epochs=6, **settings), fold.training.to("cuda"), fold.validation.to("cuda"))
+        loop = Loop(progress=True, callbacks=[marks, board], loggers=[board.logger])
+        loop.train(recipe(name, epochs=6, **settings), fold.training.to("cuda"), fold.validation.to("cuda"))
     # The first epoch also checks the kernels and plans the tiles.
     waits = [after - before for counts in marks.by_stage.values() for before, after in pairwise(counts[1:])]
     assert 1 <= max(waits) <= 2
@@ -93,8 +95,8 @@ def test_bfloat16_is_used_only_where_the_card_has_it(monkeypatch, capability, fo
 @pytest.mark.parametrize("name", ["tucker", "dgd"])
 def test_deterministic_holds_during_the_fit_only(name, device):
     marks, environment = Marks(torch.are_deterministic_algorithms_enabled), dict(os.environ)
-    Loop(0, SHORT | {"deterministic": True}, callbacks=[marks]).train(
-        build(name), next(folds(DATA)).training.to(device)
+    Loop(0, TrainerSettings(**SHORT | {"deterministic": True}), callbacks=[marks]).train(
+        recipe(name), next(folds(DATA)).training.to(device)
     )
     assert all(all(flags) for flags in marks.by_stage.values())
     assert not torch.are_deterministic_algorithms_enabled()
@@ -112,7 +114,9 @@ def test_the_callers_autocast_and_tf32_spoil_nothing_and_stay(name):
     try:
         with torch.autocast("cpu"):
             np.testing.assert_allclose(results(), expected, atol=1e-5)
-            Loop(0, SHORT, callbacks=[marks]).train(build(name), next(folds(DATA)).training)
+            Loop(0, TrainerSettings(**SHORT), callbacks=[marks]).train(
+                recipe(name), next(folds(DATA)).training
+            )
             assert torch.is_autocast_enabled("cpu")
         assert torch.get_float32_matmul_precision() == "medium"
     finally:

@@ -32,7 +32,7 @@ from recmodels.data.io.validation import validated
 from recmodels.data.io.writing import printable
 from recmodels.errors import UserError, require
 
-__all__ = ["Source", "is_source", "read", "read_history", "read_item_filter", "read_items", "read_pairs"]
+__all__ = ["Source", "is_source", "read", "read_history", "read_item_filter", "read_pairs"]
 
 
 @advice_for("read")
@@ -118,19 +118,14 @@ def read_history(
     """Like `read`, but the table may be empty, and without a user column it is that of the user `new`."""
     options = Options.of(time_format, scale, missing, bool(drop_invalid))
     table = _read_or_empty(source, HISTORY.choosing(columns, layout), options)
-    if "user" not in table.frame:
+    if is_anonymous := "user" not in table.frame:
         table.frame["user"] = pd.Categorical(["new"] * len(table.frame), ["new"])
-    return _indexed(table, options.scale)
+    return replace(_indexed(table, options.scale), is_anonymous=is_anonymous)
 
 
 def read_item_filter(source: Source) -> pd.DataFrame:
     """`item`, and `user` where the table has one. It may be a bare list, with an id on each line."""
     return _read_or_empty(source, ITEM_FILTER, Options()).frame
-
-
-def read_items(source: Source) -> list[str]:
-    """A table's item column, or a bare list with an id on each line."""
-    return read_item_filter(source)["item"].tolist()
 
 
 @dataclass(frozen=True)

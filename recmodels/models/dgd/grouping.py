@@ -11,25 +11,21 @@ from recmodels.cluster.kmeans import cluster_means, membership_matrix, nearest_c
 from recmodels.cluster.overlap import overlap
 from recmodels.models.base import Metrics, Stage, Table
 from recmodels.models.dgd.settings import GroupSettings
-from recmodels.ops.state import learned
+from recmodels.ops.state import store, zeros
 
 _CLEAR_DROP = 3.0  # in rho * delta; smaller ones turn up by chance
 _TIGHT = 0.8  # the mean similarity of users to their group's mean
 
 
 class Groups(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, n_users: int) -> None:
         super().__init__()
-        self.home = learned()
-        self.centres = learned()
-        self.rho = learned()
-        self.delta = learned()
-        self.cutoff = learned()
-        self.stand_apart = learned()
-        self.guests = learned()  # with `hosts`: the users in further groups, and those groups
-        self.hosts = learned()
-        self.border = learned()
-        self.linked = learned()
+        self.home, self.centres = zeros(n_users, dtype=torch.int64), zeros(0, dtype=torch.int64)
+        self.rho, self.delta, self.cutoff = zeros(n_users), zeros(n_users), zeros()
+        self.stand_apart = zeros(dtype=torch.bool)
+        # The users in further groups, and those groups.
+        self.guests, self.hosts = zeros(0, dtype=torch.int64), zeros(0, dtype=torch.int64)
+        self.border, self.linked = zeros(n_users, dtype=torch.bool), zeros(n_users, dtype=torch.bool)
 
     def memberships(self) -> Table:
         everyone = torch.arange(len(self.home), device=self.home.device)
@@ -46,18 +42,14 @@ class Groups(nn.Module):
 
 
 class _Grouping(Stage):
-    epochs = 1
-    groups: Groups
-
-    def __init__(self, groups: Groups, tastes: Tensor, settings: GroupSettings) -> None:
-        super().__init__()
-        self.hold(groups=groups)
-        self.tastes, self.settings = normalize(tastes, dim=1), settings
+    def __init__(
+        self, name: str, epochs: int, groups: Groups, tastes: Tensor, settings: GroupSettings
+    ) -> None:
+        super().__init__(name, epochs)
+        self.groups, self.tastes, self.settings = groups, normalize(tastes, dim=1), settings
 
 
 class FindPeaks(_Grouping):
-    name = "peaks"
-
     def step(self, epoch: int, batch: int) -> Metrics:
         groups, settings = self.groups, self.settings
         graph = decision_graph(
@@ -70,9 +62,12 @@ class FindPeaks(_Grouping):
         n_users, clear = len(self.tastes), self._clear_count(graph)
         by_size = settings.group_size and max(1, round(n_users / settings.group_size))
         peaks = graph.cut(settings.clusters or by_size or clear or round(math.sqrt(n_users / 2)))
-        groups.home, groups.centres = peaks.labels, peaks.centres.clone()
-        groups.rho, groups.delta, groups.cutoff = graph.rho, graph.delta, self.tastes.new_tensor(graph.cutoff)
-        groups.stand_apart = self.tastes.new_tensor(clear is not None, dtype=torch.bool)
+        store(groups.home, peaks.labels)
+        store(groups.centres, peaks.centres)
+        store(groups.rho, graph.rho)
+        store(groups.delta, graph.delta)
+        groups.cutoff.fill_(graph.cutoff)
+        groups.stand_apart.fill_(clear is not None)
         return {"groups": len(peaks.centres), "cutoff": graph.cutoff}
 
     def _clear_count(self, graph: DecisionGraph) -> int | None:
@@ -87,19 +82,13 @@ class FindPeaks(_Grouping):
 class Refine(_Grouping):
     """Move each user to the group whose mean taste is nearest. Centres stay, so no group empties."""
 
-    name = "refine"
-
-    def __init__(self, groups: Groups, tastes: Tensor, settings: GroupSettings) -> None:
-        super().__init__(groups, tastes, settings)
-        self.epochs = settings.refine
-        self.moved = learned(tastes.new_ones(()))
-
     def step(self, epoch: int, batch: int) -> Metrics:
         groups = self.groups
         means = cluster_means(self.tastes, groups.home, len(groups.centres))
         distances, home = nearest_centres(self.tastes, normalize(means, dim=1))
         home[groups.centres] = groups.home[groups.centres]
-        self.moved, groups.home = (home != groups.home).float().mean(), home
+        self.moved = (home != groups.home).float().mean()
+        store(groups.home, home)
         return {"moved": self.moved, "distance": distances.mean() / 2}
 
     def converged(self) -> bool:
@@ -107,8 +96,6 @@ class Refine(_Grouping):
 
 
 class ShareBorders(_Grouping):
-    name = "overlap"
-
     def step(self, epoch: int, batch: int) -> Metrics:
         groups, settings = self.groups, self.settings
         # In one cloud everybody leans to several groups, and admitting them all would blur the groups.
@@ -122,9 +109,11 @@ class ShareBorders(_Grouping):
             affinity=usual if settings.affinity is None else settings.affinity,
             within_cutoff=settings.overlap != "linked",
         )
-        kept = slice(0 if settings.overlap == "none" else None)
-        groups.guests, groups.hosts = found.points[kept].clone(), found.clusters[kept].clone()
-        groups.border, groups.linked = found.border, found.linked
+        if settings.overlap != "none":
+            store(groups.guests, found.points)
+            store(groups.hosts, found.clusters)
+        store(groups.border, found.border)
+        store(groups.linked, found.linked)
         return {
             "border_share": found.border.float().mean(),
             "groups_per_user": 1 + len(groups.guests) / len(groups.home),

@@ -1,23 +1,21 @@
 """Dynamic group discovery by density peaks (Wang and Xiao)."""
 
 from collections.abc import Iterator
-from dataclasses import fields
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from recmodels.cluster.centres import require_cluster_count
 from recmodels.cluster.kmeans import cluster_means
-from recmodels.data.indexed import Scale, TrainingData
-from recmodels.errors import require
-from recmodels.models.base import Chart, Model, Need, Stage, Table
+from recmodels.data.indexed import Scale, Sizes, TrainingData
+from recmodels.models.base import Chart, Model, Stage, Table
 from recmodels.models.dgd.grouping import FindPeaks, Groups, Refine, ShareBorders
-from recmodels.models.dgd.predictor import RatingPredictor, completion
+from recmodels.models.dgd.predictor import RatingPredictor
 from recmodels.models.dgd.preferences import preference_cells
 from recmodels.models.dgd.settings import GroupSettings
-from recmodels.models.dpf import DynamicPoisson, PoissonSettings
+from recmodels.models.dpf.model import DynamicPoisson
 from recmodels.models.tucker.factors import TuckerFactors, slice_vectors
-from recmodels.ops.state import learned
+from recmodels.models.tucker.solver import AlternatingSolves
 
 
 class DynamicGroups(Model):
@@ -32,28 +30,15 @@ class DynamicGroups(Model):
     """
 
     Settings = GroupSettings
-    settings: GroupSettings
+    learns_from, takes_times = "either", True
 
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.poisson = DynamicPoisson(
-            **{entry.name: getattr(self.settings, entry.name) for entry in fields(PoissonSettings)}
-        )
-        self.preferences = TuckerFactors()
-        self.predictor = RatingPredictor(self.settings)
-        self.found = Groups()
-        self.rated = learned(torch.tensor(False))
-
-    @property
-    def needs(self) -> set[Need]:
-        return self.settings.needs
-
-    @property
-    def scores_ratings(self) -> bool:
-        return bool(self.rated)
-
-    def predicts_ratings(self, data: TrainingData) -> bool:
-        return data.rows.ratings is not None
+    def __init__(self, settings: GroupSettings, sizes: Sizes) -> None:
+        super().__init__(settings, sizes)
+        require_cluster_count(settings.clusters or 1, sizes.users, "users", "model.clusters")
+        self.poisson = DynamicPoisson(settings, sizes)
+        self.preferences = TuckerFactors(sizes, settings.tucker_ranks)
+        self.predictor = RatingPredictor(settings, sizes) if self.scores_ratings else None
+        self.found = Groups(sizes.users)
 
     @property
     def formula(self) -> str:  # type: ignore[override]
@@ -67,42 +52,41 @@ class DynamicGroups(Model):
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
         settings, periods = self.settings, self.poisson.periods
-        require(
-            (settings.clusters or 1) <= data.n_users,
-            f"Cannot make {settings.clusters} groups of {data.n_users} users. Lower clusters.",
-        )
-        self.rated = torch.tensor(data.rows.ratings is not None, device=data.device)
         yield from self.poisson.stages(data)
         cells = preference_cells(self.poisson, data.events, settings.unobserved, settings.activity)
-        yield completion("tucker", self.preferences, cells, settings)
+        yield AlternatingSolves("tucker", settings.tucker_epochs, False, self.preferences, cells)
         del cells
-        if self.scores_ratings:
+        if self.predictor:
             yield from self.predictor.stages(data, periods.of(data.rows.times, len(data.rows)), len(periods))
         tastes = self.tastes()
-        yield FindPeaks(self.found, tastes, settings)
+        yield FindPeaks("peaks", 1, self.found, tastes, settings)
         if settings.refine:
-            yield Refine(self.found, tastes, settings)
-        yield ShareBorders(self.found, tastes, settings)
+            yield Refine("refine", settings.refine, self.found, tastes, settings)
+        yield ShareBorders("overlap", 1, self.found, tastes, settings)
 
     def tastes(self) -> Tensor:
         """A row per user, such that the cosine is the similarity."""
         settings, factors, weights = self.settings, self.preferences, self.poisson.period_weights()
         tastes = slice_vectors(
-            factors.users, factors.slices(), factors.items, weights, centre=settings.centre_items
+            factors.users.weight,
+            factors.slices(),
+            factors.items.weight,
+            weights,
+            centre=settings.centre_items,
         )
-        if self.scores_ratings and settings.rating_weight:
+        if self.predictor and settings.rating_weight:
             tastes = torch.cat([tastes, settings.rating_weight * self.predictor.user_vectors(weights)], 1)
         # Someone halfway between two opposite groups is at the origin, where they would resemble neither.
         length = tastes.square().sum(1).mean().sqrt().clamp(min=1e-6)
         return torch.cat([tastes, (settings.common_ground * length).expand(len(tastes), 1)], 1)
 
-    def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
-        if self.scores_ratings:
-            return self.predictor.score_pairs(users, items, self.poisson.periods.of(times, len(users)))
-        return self.poisson.score_pairs(users, items, times)
+    def forward(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
+        if self.predictor:
+            return self.predictor(users, items, self.poisson.periods.of(times, len(users)))
+        return self.poisson(users, items, times)
 
     def score_users(self, users: Tensor) -> Tensor:
-        return (self.predictor if self.scores_ratings else self.poisson).score_users(users)
+        return (self.predictor or self.poisson).score_users(users)
 
     def item_vectors(self) -> Tensor:
         return self.poisson.item_vectors()
@@ -116,9 +100,7 @@ class DynamicGroups(Model):
         tables["periods"] = self.poisson.periods.table() | tables["periods"]
         tables |= {f"poisson_{name}": table for name, table in self.poisson.tables(scale).items()}
         return (
-            tables
-            | {"memberships": self.groups()}
-            | (self.predictor.tables(scale) if self.scores_ratings else {})
+            tables | {"memberships": self.groups()} | (self.predictor.tables(scale) if self.predictor else {})
         )
 
     def charts(self) -> dict[str, Chart]:

@@ -5,48 +5,38 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from recmodels.data.indexed import Scale, TrainingData
+from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Stage, Table
 from recmodels.models.dgd.settings import GroupSettings
 from recmodels.models.svdpp.model import SVDpp
+from recmodels.models.svdpp.settings import SVDppSettings
 from recmodels.models.tucker.factors import Cells, TuckerFactors, slice_vectors
 from recmodels.models.tucker.solver import AlternatingSolves
-
-
-def completion(name: str, factors: TuckerFactors, cells: Cells, settings: GroupSettings) -> Stage:
-    ranks = (settings.tucker_rank, settings.tucker_rank, settings.period_rank)
-    stage = AlternatingSolves(factors, cells, ranks, penalty=None, from_hosvd=True)
-    stage.name, stage.epochs = name, settings.tucker_epochs
-    return stage
+from recmodels.ops.state import store
 
 
 class RatingPredictor(nn.Module):
     """r_uit = SVD++(u, i) + Tucker(u, i, t): the most accurate static model, and the drift that it leaves."""
 
-    def __init__(self, settings: GroupSettings) -> None:
+    def __init__(self, settings: GroupSettings, sizes: Sizes) -> None:
         super().__init__()
         self.settings = settings
-        self.static = SVDpp() if settings.predictor == "svdpp" else None
-        self.drift = TuckerFactors()
+        self.static = SVDpp(SVDppSettings(), sizes) if settings.predictor == "svdpp" else None
+        self.drift = TuckerFactors(sizes, settings.tucker_ranks)
 
     def stages(self, data: TrainingData, periods: Tensor, n_periods: int) -> Iterator[Stage]:
         rows, residuals = data.rows, data.rows.ratings
         assert residuals is not None
         if self.static is not None:
-            self.drift = TuckerFactors().to(data.device)
+            store(self.drift.periods, torch.ones(n_periods, 1))  # SVD++ is validated beside a drift of 0
             yield from self.static.stages(data)
-            residuals = residuals - self.static.score_pairs(rows.users, rows.items)
+            residuals = residuals - self.static(rows.users, rows.items)
         cells = Cells(rows.users, rows.items, periods, residuals, (*data.shape, n_periods))
-        stage = completion("ratings", self.drift, cells, self.settings)
-        stage.validates = True
-        yield stage
+        yield AlternatingSolves("ratings", self.settings.tucker_epochs, True, self.drift, cells)
 
-    def score_pairs(self, users: Tensor, items: Tensor, periods: Tensor) -> Tensor:
-        if self.static is None:
-            return self.drift.at(users, items, periods)
-        static = self.static.score_pairs(users, items)
-        # SVD++ is validated before there is any drift.
-        return static + self.drift.at(users, items, periods) if len(self.drift.core) else static
+    def forward(self, users: Tensor, items: Tensor, periods: Tensor) -> Tensor:
+        scores = self.drift(users, items, periods)
+        return scores if self.static is None else scores + self.static(users, items)
 
     def score_users(self, users: Tensor) -> Tensor:
         scores = self.drift.latest(users)
@@ -54,7 +44,7 @@ class RatingPredictor(nn.Module):
 
     def user_vectors(self, weights: Tensor) -> Tensor:
         """As `slice_vectors`, for the sum of both parts."""
-        users, slices, items = self.drift.users, self.drift.slices(), self.drift.items
+        users, slices, items = self.drift.users.weight, self.drift.slices(), self.drift.items.weight
         if self.static is not None:
             tables = self.static.tables(Scale())
             static_users, static_items = tables["users"]["f"], tables["items"]["f"]

@@ -3,8 +3,9 @@
 import torch
 
 from recmodels.data.indexed import Rows
-from recmodels.models.dpf import DynamicPoisson
+from recmodels.models.dpf.model import DynamicPoisson
 from recmodels.models.tucker.factors import Cells
+from recmodels.ops import random
 
 _LEAST_CELLS_PER_USER = 20
 
@@ -20,7 +21,7 @@ def preference_cells(poisson: DynamicPoisson, events: Rows, unobserved: float, a
     count = round(unobserved * max(len(events), _LEAST_CELLS_PER_USER * n_users))
 
     def draw(high: int) -> torch.Tensor:
-        return torch.randint(high, (count,), device=device)
+        return random.integers(high, count, device)
 
     users = torch.cat([events.users, draw(n_users)])
     items = torch.cat([events.items, events.items[draw(len(events))]])

@@ -1,52 +1,48 @@
-from dataclasses import dataclass
 from typing import Literal
 
 from recmodels.errors import require
-from recmodels.models.dpf import PoissonSettings
+from recmodels.models.dpf.settings import PoissonSettings
 from recmodels.settings import setting
 
 
-@dataclass(frozen=True, kw_only=True)
 class GroupSettings(PoissonSettings):
     """Those of `dpf`, for the first stage, and then those of the later stages in order."""
 
     recency: float = setting(
         0.0,
         "In similarities and mean rates, each period weighs 1 - recency times the next.",
-        at_least=0,
-        at_most=1,
+        ge=0,
+        le=1,
     )
-    tucker_rank: int = setting(10, "User and item factors of the Tucker stages.", at_least=1)
-    period_rank: int = setting(4, "Period factors of the Tucker stages.", at_least=1)
-    tucker_epochs: int = setting(15, "Rounds of each Tucker stage.", at_least=1)
+    tucker_rank: int = setting(10, "User and item factors of the Tucker stages.", ge=1)
+    period_rank: int = setting(4, "Period factors of the Tucker stages.", ge=1)
+    tucker_epochs: int = setting(15, "Rounds of each Tucker stage.", ge=1)
     unobserved: float = setting(
-        1.0, "Random cells whose preferences Tucker also fits, per observed cell.", at_least=0, at_most=100
+        1.0, "Random cells whose preferences Tucker also fits, per observed cell.", ge=0, le=100
     )
     activity: float = setting(
-        0.5, "How much it counts when a user is active, beside what they choose.", at_least=0, at_most=1
+        0.5, "How much it counts when a user is active, beside what they choose.", ge=0, le=1
     )
     predictor: Literal["svdpp", "tucker"] = setting(
         "svdpp", "What predicts ratings: SVD++ plus a Tucker model of its residuals, or Tucker alone."
     )
     rating_weight: float = setting(
-        10.0, "How much predicted ratings count in the similarity, beside preferences.", at_least=0
+        10.0, "How much predicted ratings count in the similarity, beside preferences.", ge=0
     )
     centre_items: bool = setting(True, "Remove what all users share before correlating them.")
     common_ground: float = setting(
         0.5,
         "A part added to all tastes, as a share of their typical length. Near-average users are alike by it.",
-        at_least=0,
+        ge=0,
     )
-    link: float = setting(0.27, "The similarity above which two users are linked.", at_least=0, below=1)
-    quantile: float = setting(0.02, "The share of pairs that are within d_c.", above=0, below=1)
+    link: float = setting(0.27, "The similarity above which two users are linked.", ge=0, lt=1)
+    quantile: float = setting(0.02, "The share of pairs that are within d_c.", gt=0, lt=1)
     density: Literal["gaussian", "count"] = setting(
         "gaussian", "A smooth density, or the count of users within d_c."
     )
-    clusters: int | None = setting(
-        None, "Number of groups; null reads it from the decision graph.", at_least=1
-    )
-    group_size: int | None = setting(None, "Instead of clusters, the average size of a group.", at_least=1)
-    refine: int = setting(30, "Most rounds of moving users to the group nearest their taste.", at_least=0)
+    clusters: int | None = setting(None, "Number of groups; null reads it from the decision graph.", ge=1)
+    group_size: int | None = setting(None, "Instead of clusters, the average size of a group.", ge=1)
+    refine: int = setting(30, "Most rounds of moving users to the group nearest their taste.", ge=0)
     overlap: Literal["linked", "border", "none"] = setting(
         "linked", "The further groups that a user may join: all that they link to, those within d_c, or none."
     )
@@ -54,13 +50,16 @@ class GroupSettings(PoissonSettings):
         None,
         "How far a user must lean to a group to join it, from 0 (as their own group does) to 1 (as much as "
         "to home); null is 0.45 where groups stand apart, else 0.8.",
-        at_least=0,
-        at_most=1,
+        ge=0,
+        le=1,
     )
     alpha: float = setting(
-        0.5, "Exponent of a group's fitness; a higher one admits fewer users.", above=0, at_most=10
+        0.5, "Exponent of a group's fitness; a higher one admits fewer users.", gt=0, le=10
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    @property
+    def tucker_ranks(self) -> tuple[int, int, int]:
+        return self.tucker_rank, self.tucker_rank, self.period_rank
+
+    def model_post_init(self, context: object) -> None:
         require(self.clusters is None or self.group_size is None, "Set clusters or group_size, not both.")

@@ -1,3 +1,1 @@
-from recmodels.models.dpf.model import DynamicPoisson, PoissonSettings
-
-__all__ = ["DynamicPoisson", "PoissonSettings"]
+"""Dynamic Poisson factorization."""

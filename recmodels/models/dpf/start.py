@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from recmodels.cluster.kmeans import kmeans
-from recmodels.ops.hosvd import left_singular_vectors
+from recmodels.ops import random
 from recmodels.ops.sparse import SparseRows
+from recmodels.ops.subspace import left_singular_vectors
 
 MOST_TOPICS = 24
 _MARGIN = 1.02
@@ -29,12 +30,14 @@ def item_topics(items: Tensor, visits: Tensor, n_items: int, rank: int | None) -
     # The first direction is popularity, and the last one marks the level of the noise.
     directions, strengths = _spectrum(items, visits, shape, (rank or MOST_TOPICS) + 2)
     if rank is None:
-        shuffled = items[torch.randperm(len(items), device=items.device)]
+        shuffled = items[random.permutation(len(items), items.device)]
         chance = _spectrum(shuffled, visits, shape, MOST_TOPICS + 2)[1][1]
         rank = min(MOST_TOPICS, max(1, int((strengths > _MARGIN * chance).sum())))
     places = normalize((directions * (strengths - strengths[rank + 1]))[:, 1 : rank + 1], dim=1)
     topics = kmeans(places, min(rank, n_items), iterations=10).centres
-    topics = torch.cat([topics, normalize(torch.randn(rank - len(topics), rank, device=items.device), dim=1)])
+    topics = torch.cat(
+        [topics, normalize(random.normal(rank - len(topics), rank, device=items.device), dim=1)]
+    )
     return (_SHARPNESS * places @ topics.T).log_softmax(1)
 
 

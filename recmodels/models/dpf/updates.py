@@ -1,24 +1,21 @@
 """Variational updates for dynamic Poisson factorization, at a cost that is linear in the events."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from recmodels.data.indexed import Rows, TrainingData
 from recmodels.models.base import Metrics, Stage
+from recmodels.models.dpf.settings import PoissonSettings
 from recmodels.models.dpf.start import MOST_TOPICS, item_topics
 from recmodels.models.dpf.walks import Walks
+from recmodels.models.periods import Periods
 from recmodels.ops.memory import require_memory
 from recmodels.ops.shards import own_share, sum_over_processes
 from recmodels.ops.sparse import SparseRows, offsets_of
+from recmodels.ops.state import store
 from recmodels.ops.tiles import tiles
-
-if TYPE_CHECKING:
-    from recmodels.models.dpf.model import DynamicPoisson
 
 _WARM_UP = 10  # epochs before the walks' size is learned
 _ERAS = 3  # for the start: few, so that a user has several events in each
@@ -65,16 +62,20 @@ class VariationalUpdates(Stage):
     Only events are visited: the rates of all cells, zeros included, sum to sum_tk (sum_u ...)(sum_i ...).
     """
 
-    name = "poisson"
     remedy = "Set counts=ranks, or lower spread."
-    model: DynamicPoisson
 
-    def __init__(self, model: DynamicPoisson, data: TrainingData) -> None:
-        super().__init__()
-        self.hold(model=model)
-        settings, events, n_periods = model.settings, data.events, len(model.periods)
-        self.epochs = settings.epochs
-        counts, periods = event_counts(events, settings.counts), model.periods.of(events.times, len(events))
+    def __init__(
+        self,
+        user_factors: Tensor,
+        item_factors: Tensor,
+        cuts: Periods,
+        data: TrainingData,
+        settings: PoissonSettings,
+    ) -> None:
+        super().__init__("poisson", settings.epochs)
+        self.user_factors, self.item_factors = user_factors, item_factors
+        events, n_periods = data.events, len(cuts)
+        counts, periods = event_counts(events, settings.counts), cuts.of(events.times, len(events))
         self.total = counts.sum()
 
         visits = events.users * _ERAS + periods * _ERAS // n_periods
@@ -122,5 +123,5 @@ class VariationalUpdates(Stage):
         return {"loss": loss, "user_walk": users.walk, "item_walk": items.walk}
 
     def publish(self) -> None:
-        self.model.user_factors = self.users.expected().transpose(0, 1).contiguous()
-        self.model.item_factors = self.items.expected().transpose(0, 1).contiguous()
+        store(self.user_factors, self.users.expected().transpose(0, 1))
+        store(self.item_factors, self.items.expected().transpose(0, 1))

@@ -3,31 +3,33 @@
 import torch
 from torch import Tensor, nn
 
+from recmodels.data.indexed import Sizes
+from recmodels.models.base import embedding
 from recmodels.models.svdpp.factors import as_features, implicit_weights, residual_targets
 from recmodels.ops.least_squares import JITTER, normal_equations
 from recmodels.ops.sparse import SparseRows, pair_dots
-from recmodels.ops.state import learned
+from recmodels.ops.state import zeros
 
 
 class ClusterFactors(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, sizes: Sizes, clusters: int, rank: int) -> None:
         super().__init__()
-        self.labels = learned()
-        self.users = learned()
-        self.items = learned()  # (clusters, items, width)
+        width = rank + 1
+        self.labels = zeros(sizes.users, dtype=torch.int64)
+        self.users = embedding(sizes.users, width)
+        self.items = nn.Parameter(torch.zeros(clusters, sizes.items, width))
         # For new users. In cluster c, z ~ Normal(prior_mean[c] + A @ implicit[c], prior_precision[c]^-1).
-        self.implicit = learned()  # (clusters, items, width), or (1, items, width) if they share it
-        self.prior_mean = learned()
-        self.prior_precision = learned()  # (clusters, width, width)
-        self.rating_precision = learned()  # by item, for a typical user
+        self.implicit = zeros(1, sizes.items, width)  # or a table for each cluster, if they share nothing
+        self.prior_mean, self.prior_precision = zeros(clusters, width), zeros(clusters, width, width)
+        self.rating_precision = zeros(sizes.items)  # for a typical user
 
     @property
     def clusters(self) -> int:
         return len(self.items)
 
-    def score_pairs(self, vectors: Tensor, labels: Tensor, rows: Tensor, items: Tensor) -> Tensor:
-        table, places = self.items.flatten(0, 1), labels[rows] * self.items.shape[1] + items
-        return pair_dots(vectors, rows, as_features(table), places) + table[places, 0]
+    def forward(self, users: Tensor, items: Tensor) -> Tensor:
+        table, places = self.items.flatten(0, 1), self.labels[users] * self.items.shape[1] + items
+        return pair_dots(self.users.weight, users, as_features(table), places) + table[places, 0]
 
     def score_rows(self, vectors: Tensor, labels: Tensor) -> Tensor:
         scores = vectors.new_empty(len(vectors), self.items.shape[1])
@@ -38,7 +40,7 @@ class ClusterFactors(nn.Module):
 
     def fold_in(self, histories: SparseRows) -> tuple[Tensor, Tensor]:
         """The most probable vector and cluster of new users."""
-        weights, typical = implicit_weights(histories), self.users.new_ones(histories.n_rows)
+        weights, typical = implicit_weights(histories), self.items.new_ones(histories.n_rows)
         fits = [
             fit_users(histories, items, self.rating_precision, typical, mean + weights @ implicit, precision)
             for items, implicit, mean, precision in zip(
@@ -78,14 +80,14 @@ def fit_users(
     The vector is integrated out of that probability. Terms that are the same for every cluster are dropped.
     """
     targets, features = residual_targets(ratings, items, item_precision)
-    pull = prior_mean @ prior_precision
-    costs = user_precision * targets.row_sums(targets.values.square()) + (pull * prior_mean).sum(1)
+    prior_rhs = prior_mean @ prior_precision
+    costs = user_precision * targets.row_sums(targets.values.square()) + (prior_rhs * prior_mean).sum(1)
     vectors = torch.empty_like(prior_mean)
     for tile, gram, rhs in normal_equations(targets, features):
         precision = gram.mul_(user_precision[tile, None, None]).add_(prior_precision)
         precision.diagonal(dim1=1, dim2=2).mul_(1 + JITTER)
         lower = torch.linalg.cholesky_ex(precision.mT).L
-        rhs = pull[tile].addcmul(user_precision[tile, None], rhs)
+        rhs = prior_rhs[tile].addcmul(user_precision[tile, None], rhs)
         halfway = torch.linalg.solve_triangular(lower, rhs[..., None], upper=False)
         vectors[tile] = torch.linalg.solve_triangular(lower.mT, halfway, upper=True)[..., 0]
         costs[tile] += 2 * lower.diagonal(dim1=1, dim2=2).log().sum(1) - halfway.square().sum((1, 2))

@@ -12,25 +12,25 @@ from recmodels.models.kmeans_svdpp.factors import ClusterFactors, placed
 from recmodels.models.kmeans_svdpp.rows import STABLE, Reassignment
 from recmodels.models.svdpp.factors import Factors
 from recmodels.models.svdpp.model import SVDpp
+from recmodels.models.svdpp.settings import SVDppSettings
+from recmodels.ops.state import store
 
 
 def independent_stages(
-    factors: ClusterFactors, data: TrainingData, clusters: int, rounds: int, svdpp: SVDpp
+    factors: ClusterFactors, data: TrainingData, rounds: int, settings: SVDppSettings
 ) -> Iterator[Stage]:
     """One `svdpp` fits all clusters at once, on data in which no two of them have an item in common."""
     for number in range(1, rounds + 2):
         separate, copies = _with_separate_items(data, factors.labels)
-        for stage in svdpp.stages(separate):
-            stage.name, stage.validates = f"{stage.name}_{number}", False
-            stage.add_module("estimate", svdpp.factors)  # so that it is checkpointed
-            yield stage
-        _unpack(factors, svdpp.factors, copies, clusters, data.n_items)
+        svdpp = SVDpp(settings, separate.sizes).to(data.device)
+        yield svdpp.solver(separate, f"{settings.solver}_{number}", validates=False)
+        _unpack(factors, svdpp.factors, copies)
         if number > rounds:
             return
-        before = factors.labels
+        before = factors.labels.clone()
         yield Reassignment(f"reassign_{number}", factors, epochs=1)
         if (factors.labels != before).float().mean() < STABLE:
-            factors.labels = before  # the factors were fitted to these
+            factors.labels.copy_(before)  # the factors were fitted to these
             return
 
 
@@ -48,13 +48,11 @@ def _with_separate_items(data: TrainingData, labels: Tensor) -> tuple[TrainingDa
     return TrainingData(data.n_users, len(copies), rows, rows, data.scale, browsed), copies
 
 
-def _unpack(factors: ClusterFactors, fitted: Factors, copies: Tensor, clusters: int, n_items: int) -> None:
-    blank = fitted.items.new_zeros(clusters, n_items, fitted.items.shape[1])
-    factors.users = fitted.users.clone()
-    factors.items = placed(fitted.items, copies, blank)
-    factors.implicit = placed(fitted.implicit, copies, blank)
-    factors.prior_mean = fitted.prior_mean.repeat(clusters, 1)
-    factors.prior_precision = fitted.prior_precision.diag().repeat(clusters, 1, 1)
-    factors.rating_precision = (fitted.user_precision.median() * fitted.item_precision.median()).repeat(
-        n_items
-    )
+def _unpack(factors: ClusterFactors, fitted: Factors, copies: Tensor) -> None:
+    blank = torch.zeros_like(factors.items)
+    factors.users.weight.copy_(fitted.users.weight)
+    factors.items.copy_(placed(fitted.items.weight, copies, blank))
+    store(factors.implicit, placed(fitted.implicit, copies, blank))
+    factors.prior_mean.copy_(fitted.prior_mean)
+    factors.prior_precision.copy_(fitted.prior_precision.diag())
+    factors.rating_precision.copy_(fitted.user_precision.median() * fitted.item_precision.median())

@@ -8,17 +8,17 @@ So clusters whose members agree about the items end up with nearly the same item
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Chi2
 from torch.nn.functional import one_hot
 
 from recmodels.data.indexed import TrainingData
 from recmodels.models.kmeans_svdpp.factors import by_cluster_and_item, fit_users, placed
 from recmodels.models.kmeans_svdpp.rows import nearest_labels
-from recmodels.models.svdpp.factors import as_features, rated_or_browsed, residual_targets
-from recmodels.models.svdpp.gibbs import Side, draw_precision, draw_regressions
+from recmodels.models.svdpp.factors import as_features, residual_targets
+from recmodels.models.svdpp.gibbs import both_sides, draw_precision, draw_regressions
+from recmodels.ops import random
 from recmodels.ops.least_squares import normal_equations, solve_and_draw
 from recmodels.ops.sparse import SparseRows, pair_dots
-from recmodels.ops.state import learned
+from recmodels.ops.state import buffer
 
 _FIRST_CLOSENESS = 20.0  # loose enough for clusters to grow apart
 _PRIOR_SQUARES = 1e-3  # small, so that clusters may become all but identical
@@ -27,23 +27,16 @@ _PRIOR_SQUARES = 1e-3  # small, so that clusters may become all but identical
 class Mixture(nn.Module):
     """The state of the chain."""
 
-    by_user: SparseRows
-    by_item: SparseRows
-
-    def __init__(self, data: TrainingData, labels: Tensor, clusters: int, rank: int) -> None:
+    def __init__(self, data: TrainingData, labels: Tensor, clusters: int, width: int) -> None:
         super().__init__()
-        by_user, touched, width = data.matrix(), rated_or_browsed(data), rank + 1
-        by_item = by_user.transposed()
-        vars(self).update(by_user=by_user, by_item=by_item)
-        self.users = Side(by_user, touched, width)
-        self.items = Side(by_item, by_item if data.browsed is None else touched.transposed(), width)
-        self.labels = learned(labels.clone())
-        self.noise_precision = learned(by_user.values.new_tensor(2.0))
-        self.cluster_items = learned(self.items.vectors.repeat(clusters, 1, 1))  # q_ci
-        self.expected_items = learned(self.cluster_items.clone())
-        self.closeness = learned(by_user.values.new_full((width,), _FIRST_CLOSENESS))  # tau
-        self.means = learned(by_user.values.new_zeros(clusters, width))  # m_c
-        self.precisions = learned(self.users.precision.diag().repeat(clusters, 1, 1))  # Lambda_c
+        self.by_user, self.by_item, self.users, self.items = both_sides(data, width)
+        self.labels = buffer(labels.clone())
+        self.noise_precision = buffer(self.by_user.values.new_tensor(2.0))
+        self.cluster_items = buffer(self.items.vectors.repeat(clusters, 1, 1))  # q_ci
+        self.expected_items = buffer(self.cluster_items.clone())
+        self.closeness = buffer(self.by_user.values.new_full((width,), _FIRST_CLOSENESS))  # tau
+        self.means = buffer(self.by_user.values.new_zeros(clusters, width))  # m_c
+        self.precisions = buffer(self.users.precision.diag().repeat(clusters, 1, 1))  # Lambda_c
         self._layout: tuple[Tensor, SparseRows, SparseRows] | None = None
 
     def draw_labels(self, temperature: float = 1.0) -> Tensor:
@@ -58,7 +51,7 @@ class Mixture(nn.Module):
         )
         costs = torch.stack([costs for _, costs in fits], dim=1)
         costs -= costs.amin(1, keepdim=True)
-        self.labels = nearest_labels(costs + temperature * torch.empty_like(costs).exponential_().log_())
+        self.labels = nearest_labels(costs + temperature * random.gamma(torch.ones_like(costs)).log_())
         return costs
 
     def sweep(self, adapt: bool = True) -> Tensor:
@@ -79,12 +72,12 @@ class Mixture(nn.Module):
         users, reliability = self.users, self.items.reliability.repeat(len(self.means))
         targets, features = residual_targets(ratings, self.cluster_items.flatten(0, 1), reliability)
         prior = self.means[self.labels] + users.implicit_term
-        confidence, noise = self.noise_precision * users.reliability, torch.randn_like(prior)
-        pull = torch.empty_like(prior)
+        confidence, noise = self.noise_precision * users.reliability, random.normal_like(prior)
+        prior_rhs = torch.empty_like(prior)
         for cluster, precision in enumerate(self.precisions):
-            pull = torch.where(self.labels[:, None] == cluster, prior @ precision, pull)
+            prior_rhs = torch.where(self.labels[:, None] == cluster, prior @ precision, prior_rhs)
         users.expected, users.vectors, errors = draw_regressions(
-            targets, features, confidence, lambda tile: self.precisions[self.labels[tile]], pull, noise
+            targets, features, confidence, lambda tile: self.precisions[self.labels[tile]], prior_rhs, noise
         )
         users.draw_reliability(self.noise_precision * errors)
 
@@ -103,7 +96,7 @@ class Mixture(nn.Module):
         scatter = torch.stack([(free.T * member) @ free for member in members])
         scatter += (strength / users.precision).diag() - counts[..., None] * means[:, None] * means[..., None]
         root = wishart_root(scatter, counts + strength + width)
-        noise = torch.randn_like(means) * counts.rsqrt()
+        noise = random.normal_like(means) * counts.rsqrt()
         self.means = (means + torch.linalg.solve(root.mT, noise[..., None])[..., 0]).float()
         self.precisions = (root @ root.mT).float()
 
@@ -113,8 +106,9 @@ class Mixture(nn.Module):
         offsets = self.cluster_items - items.vectors
         places = self.labels[by_item.columns] * by_item.n_rows + by_item.entry_rows()
         explained = pair_dots(offsets.flatten(0, 1), places, as_features(self.users.vectors), by_item.columns)
-        vars(items).update(ratings=by_item.with_values(by_item.values - explained))
-        errors = items.draw_vectors(self.users, self.noise_precision)
+        errors = items.draw_vectors(
+            by_item.with_values(by_item.values - explained), self.users, self.noise_precision
+        )
         items.draw_reliability(self.noise_precision * errors)
         error = (items.reliability * errors).sum()
         self.noise_precision = draw_precision(by_item.n_entries + 1, error + 1)
@@ -128,7 +122,7 @@ class Mixture(nn.Module):
         item = rated % shape[1]
         shared, confidence = items.vectors[item], self.noise_precision * items.reliability[item, None]
         noise, expected, offsets = (
-            torch.randn_like(shared),
+            random.normal_like(shared),
             torch.empty_like(shared),
             torch.empty_like(shared),
         )
@@ -146,7 +140,7 @@ class Mixture(nn.Module):
         if adapt:
             # Given the offsets, tau can only creep. Regressing the ratings on a stretch of each coordinate
             # moves both at once, so tau soon becomes large when the clusters do not differ.
-            stretch = solve_and_draw(stretch_gram[None], stretch_rhs[None], torch.randn_like(noise[:1]))[1]
+            stretch = solve_and_draw(stretch_gram[None], stretch_rhs[None], random.normal_like(noise[:1]))[1]
             offsets *= stretch
             self.closeness = draw_precision(len(rated) + 1, offsets.square().sum(0) + _PRIOR_SQUARES)
         self._recentre_shared_items(shared + offsets, rated)
@@ -156,16 +150,16 @@ class Mixture(nn.Module):
         items, blank = self.items, torch.zeros_like(self.cluster_items)
         counts = torch.bincount(rated % len(items.vectors), minlength=len(items.vectors))
         precision = items.precision + counts[:, None] * self.closeness
-        pull = items.precision * (items.mean + items.implicit_term)
-        pull += self.closeness * placed(drawn, rated, blank).sum(0)
-        items.vectors = pull / precision + torch.randn_like(pull) * precision.rsqrt()
-        unrated = items.vectors + torch.randn_like(blank) * self.closeness.rsqrt()
+        prior_rhs = items.precision * (items.mean + items.implicit_term)
+        prior_rhs += self.closeness * placed(drawn, rated, blank).sum(0)
+        items.vectors = prior_rhs / precision + random.normal_like(prior_rhs) * precision.rsqrt()
+        unrated = items.vectors + random.normal_like(blank) * self.closeness.rsqrt()
         self.cluster_items = placed(drawn, rated, unrated)
 
 
 def wishart_root(scatter: Tensor, freedom: Tensor) -> Tensor:
     """R such that R R^T is a draw from Wishart(scatter^-1, freedom), by Bartlett's decomposition."""
     steps = torch.arange(scatter.shape[-1], device=scatter.device)
-    diagonal = Chi2(freedom - steps, validate_args=False).sample().sqrt()
-    bartlett = torch.randn_like(scatter).tril_(-1) + diagonal.diag_embed()
+    diagonal = (2 * random.gamma((freedom - steps) / 2)).sqrt()
+    bartlett = random.normal_like(scatter).tril_(-1) + diagonal.diag_embed()
     return torch.linalg.solve_triangular(torch.linalg.cholesky(scatter).mT, bartlett, upper=True)

@@ -9,8 +9,9 @@ from recmodels.models.base import Metrics, Stage
 from recmodels.models.kmeans_svdpp.factors import ClusterFactors
 from recmodels.models.neighbours.clustering import cluster_metrics
 from recmodels.models.svdpp.factors import as_features
+from recmodels.ops import random
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.state import learned
+from recmodels.ops.state import buffer
 
 STABLE = 0.01  # the labels are stable when less than this share of them changes
 _TYPICAL_DISTANCE_COST = 8.0  # in nats
@@ -25,29 +26,22 @@ def nearest_labels(distances: Tensor) -> Tensor:
 class RatedKMeans(Stage):
     """Starts from random users. A centre's cell is the mean of the members who rated that item."""
 
-    name = "kmeans"
-    epochs = 20
-    factors: ClusterFactors
-    by_user: SparseRows
-    by_item: SparseRows
-
-    def __init__(self, factors: ClusterFactors, centred: SparseRows, clusters: int) -> None:
-        super().__init__()
-        self.hold(factors=factors, by_user=centred, by_item=centred.transposed())
+    def __init__(self, factors: ClusterFactors, centred: SparseRows) -> None:
+        super().__init__("kmeans", epochs=20)
+        self.factors, self.by_user, self.by_item = factors, centred, centred.transposed()
         self.norms = centred.row_sums(centred.values.square()).sqrt().clamp(min=1e-4)
-        first = torch.randperm(centred.n_rows, device=centred.device)[:clusters]
-        self.centres = learned(centred[first].dense().T.contiguous())  # (items, clusters)
-        self.moved = learned(self.norms.new_ones(()))
-        factors.labels = first.new_zeros(centred.n_rows)
+        first = random.permutation(centred.n_rows, centred.device)[: factors.clusters]
+        self.centres = buffer(centred[first].dense().T.contiguous())  # (items, clusters)
 
     def step(self, epoch: int, batch: int) -> Metrics:
         before, clusters = self.factors.labels, self.centres.shape[1]
         distances = 1 - self.by_user @ normalize(self.centres, dim=0) / self.norms[:, None]
-        self.factors.labels = labels = nearest_labels(distances)
+        labels = nearest_labels(distances)
         members = one_hot(labels, clusters).float()
         self.centres = self.by_item @ members / (self.by_item.flags() @ members).clamp(min=1)
         metrics = cluster_metrics(labels, before, clusters)
         self.moved = metrics["moved"]
+        self.factors.labels.copy_(labels)
         return {"distance": (distances * members).sum(1).mean(), **metrics}
 
     def converged(self) -> bool:
@@ -78,21 +72,17 @@ class Reassignment(Stage):
     clusters that explain those ratings about equally well.
     """
 
-    factors: ClusterFactors
-
     def __init__(self, name: str, factors: ClusterFactors, epochs: int, costs: Tensor | None = None) -> None:
-        super().__init__()
-        self.hold(factors=factors)
-        self.name, self.epochs, self.costs = name, epochs, costs
-        self.moved = learned(factors.users.new_ones(()))
+        super().__init__(name, epochs)
+        self.factors, self.costs = factors, costs
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        factors, before = self.factors, self.factors.labels
-        distances = completed_row_distances(factors.users, factors.items, before)
+        factors, before = self.factors, self.factors.labels.clone()
+        distances = completed_row_distances(factors.users.weight, factors.items, before)
         if self.costs is not None:
             typical = distances.gather(1, before[:, None]).mean().clamp(min=1e-6)
             distances = self.costs + _TYPICAL_DISTANCE_COST * distances / typical
-        factors.labels = nearest_labels(distances)
+        factors.labels.copy_(nearest_labels(distances))
         metrics = cluster_metrics(factors.labels, before, factors.clusters)
         self.moved = metrics["moved"]
         return metrics

@@ -1,15 +1,14 @@
 """The stages that run the chain: the clusters take shape, and then the sweeps are averaged."""
 
 import torch
-from torch import Tensor
 
 from recmodels.models.base import Metrics, Stage
 from recmodels.models.kmeans_svdpp.factors import ClusterFactors
 from recmodels.models.kmeans_svdpp.mixture import Mixture
 from recmodels.models.kmeans_svdpp.rows import STABLE
 from recmodels.models.neighbours.clustering import cluster_metrics
-from recmodels.models.svdpp.gibbs import best_turn
-from recmodels.ops.state import learned
+from recmodels.models.svdpp.gibbs import best_rotation
+from recmodels.ops.state import buffer
 
 _WARM_UP = 5  # sweeps before the first reassignment, and before averaging
 _HOTTEST = 4.0
@@ -24,12 +23,9 @@ class Annealing(Stage):
     together before they had found how they differ.
     """
 
-    name = "anneal"
-
     def __init__(self, mixture: Mixture, rounds: int) -> None:
-        super().__init__()
-        self.mixture, self.epochs = mixture, rounds
-        self.moved = learned(mixture.means.new_ones(()))
+        super().__init__("anneal", rounds)
+        self.mixture = mixture
 
     def step(self, epoch: int, batch: int) -> Metrics:
         mixture, before = self.mixture, self.mixture.labels
@@ -47,36 +43,30 @@ class Annealing(Stage):
 class Averaging(Stage):
     """The model is the running mean of the sweeps. `costs` is that of each user's cost in each cluster."""
 
-    name = "gibbs"
-    validates = True
-    factors: ClusterFactors
-
     def __init__(self, factors: ClusterFactors, mixture: Mixture, epochs: int) -> None:
-        super().__init__()
-        self.hold(factors=factors)
-        self.mixture, self.epochs = mixture, epochs
-        self.costs = learned(mixture.means.new_zeros(len(mixture.labels), len(mixture.means)))
+        super().__init__("gibbs", epochs, validates=True)
+        self.factors, self.mixture = factors, mixture
+        self.costs = buffer(mixture.means.new_zeros(len(mixture.labels), len(mixture.means)))
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        mixture, users, items = self.mixture, self.mixture.users, self.mixture.items
+        factors, mixture, users, items = self.factors, self.mixture, self.mixture.users, self.mixture.items
         loss = mixture.sweep()
         if epoch % _SWEEPS_PER_REASSIGNMENT == 0:
             self.costs.lerp_(mixture.draw_labels(), 1 / (1 + epoch // _SWEEPS_PER_REASSIGNMENT))
-            self.factors.labels = self.costs.argmin(1)
-        count, turn = epoch + 1 - _WARM_UP, torch.eye(len(users.mean), device=users.mean.device)
-        if count > 1:
-            turn = best_turn(
-                users.agreement(self.factors.users) + items.agreement(self.factors.items.mean(0))
+            factors.labels.copy_(self.costs.argmin(1))
+        weight, rotation = (
+            1 / max(1, epoch + 1 - _WARM_UP),
+            torch.eye(len(users.mean), device=users.mean.device),
+        )
+        if weight < 1:
+            rotation = best_rotation(
+                users.agreement(factors.users.weight) + items.agreement(factors.items.mean(0))
             )
-        latest: dict[str, Tensor] = {
-            "users": users.expected @ turn,
-            "items": mixture.expected_items @ turn,
-            "implicit": users.implicit[None] @ turn,
-            "prior_mean": mixture.means @ turn,
-            "prior_precision": turn.T @ mixture.precisions @ turn,
-            "rating_precision": mixture.noise_precision * users.reliability.median() * items.reliability,
-        }
-        for name, value in latest.items():
-            mean = getattr(self.factors, name).lerp(value, 1 / count) if count > 1 else value.clone()
-            setattr(self.factors, name, mean.contiguous())
+        factors.users.weight.lerp_(users.expected @ rotation, weight)
+        factors.items.lerp_(mixture.expected_items @ rotation, weight)
+        factors.implicit.lerp_(users.implicit @ rotation, weight)
+        factors.prior_mean.lerp_(mixture.means @ rotation, weight)
+        factors.prior_precision.lerp_(rotation.T @ mixture.precisions @ rotation, weight)
+        typical = mixture.noise_precision * users.reliability.median()
+        factors.rating_precision.lerp_(typical * items.reliability, weight)
         return {"loss": loss, "cluster_spread": mixture.closeness.reciprocal().mean().sqrt()}

@@ -7,21 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from recmodels.cluster.centres import starting_centres
+from recmodels.cluster.centres import require_cluster_count, starting_centres
 from recmodels.cluster.fuzzy import fuzzy_step, memberships, partition_coefficient, safe_fuzzifier
 from recmodels.cluster.kmeans import kmeans_step, nearest_centres
 from recmodels.cluster.wolves import WolfPack
-from recmodels.errors import require
 from recmodels.models.base import Chart, Metrics, Stage
 from recmodels.models.neighbours.settings import NeighbourSettings
-from recmodels.ops.state import learned
+from recmodels.ops.state import buffer, store, zeros
 
 
 def cluster_count(wanted: int | None, default: int, n_rows: int, rows: str) -> int:
-    require(
-        wanted is None or wanted <= n_rows,
-        f"Cannot make {wanted} clusters of {n_rows} {rows}. Set model.clusters to {n_rows} or fewer.",
-    )
+    require_cluster_count(wanted or 1, n_rows, rows, "model.clusters")
     return wanted or min(default, math.ceil(n_rows / 20))
 
 
@@ -41,9 +37,7 @@ class Clustering(nn.Module):
     def __init__(self, settings: NeighbourSettings) -> None:
         super().__init__()
         self.settings = settings
-        self.centres = learned()
-        self.memberships = learned()
-        self.fuzzifier = learned()
+        self.centres, self.memberships, self.fuzzifier = zeros(0, 0), zeros(0, 0), zeros(dtype=torch.float64)
 
     @property
     def crisp(self) -> bool:
@@ -53,8 +47,8 @@ class Clustering(nn.Module):
         settings = self.settings
         count = cluster_count(settings.clusters, 10, len(points), rows)
         fuzzifier = settings.fuzzifier or safe_fuzzifier(points)
-        self.fuzzifier = points.new_tensor(fuzzifier, dtype=torch.float64)
-        self.centres = starting_centres(points, count, "k-means++" if self.crisp else "random")
+        self.fuzzifier.fill_(fuzzifier)
+        store(self.centres, starting_centres(points, count, "k-means++" if self.crisp else "random"))
         if settings.clustering == "wolves" and count > 1:
             pack = WolfPack(
                 points,
@@ -65,8 +59,8 @@ class Clustering(nn.Module):
                 literal=settings.literal_pack,
             )
             yield _Hunt(self, pack)
-        self.memberships = self.assign(points)
-        yield _KMeans(self, points) if self.crisp else _FuzzyCMeans(self, points)
+        store(self.memberships, self.assign(points))
+        yield _KMeans("kmeans", self, points) if self.crisp else _FuzzyCMeans("fcm", self, points)
 
     def assign(self, points: Tensor) -> Tensor:
         """The memberships of any points."""
@@ -83,13 +77,9 @@ class Clustering(nn.Module):
 
 
 class _Hunt(Stage):
-    name = "wolves"
-    clustering: Clustering
-
     def __init__(self, clustering: Clustering, pack: WolfPack) -> None:
-        super().__init__()
-        self.hold(clustering=clustering)
-        self.pack, self.epochs = pack, clustering.settings.generations
+        super().__init__("wolves", clustering.settings.generations)
+        self.clustering, self.pack = clustering, pack
 
     def step(self, epoch: int, batch: int) -> Metrics:
         return {"leader_fitness": self.pack.generation(), "median_fitness": self.pack.fitness.median()}
@@ -98,42 +88,37 @@ class _Hunt(Stage):
         return self.pack.stalled()
 
     def publish(self) -> None:
-        self.clustering.centres = self.pack.leader()
+        self.clustering.centres.copy_(self.pack.leader())
 
 
 class _Refinement(Stage):
-    clustering: Clustering
-
-    def __init__(self, clustering: Clustering, points: Tensor) -> None:
-        super().__init__()
-        self.hold(clustering=clustering)
-        self.points, self.epochs = points, clustering.settings.epochs
-        self.objective = learned(points.new_tensor(-1, dtype=torch.float64))
-        self.settled = learned(points.new_tensor(False, dtype=torch.bool))
+    def __init__(self, name: str, clustering: Clustering, points: Tensor) -> None:
+        super().__init__(name, clustering.settings.epochs)
+        self.clustering, self.points = clustering, points
+        self.objective = buffer(points.new_tensor(-1, dtype=torch.float64))
 
     def converged(self) -> bool:
         return bool(self.settled)
 
 
 class _KMeans(_Refinement):
-    name = "kmeans"
-
     def step(self, epoch: int, batch: int) -> Metrics:
         clustering, before = self.clustering, self.clustering.homes()
-        clustering.centres, labels, self.objective = kmeans_step(self.points, clustering.centres)
-        clustering.memberships = one_hot(labels, len(clustering.centres)).float()
+        centres, labels, objective = kmeans_step(self.points, clustering.centres)
+        clustering.centres.copy_(centres)
+        clustering.memberships.copy_(one_hot(labels, len(centres)))
         self.settled = (labels == before).all() & (epoch > 0)
-        return {"J": self.objective, **cluster_metrics(labels, before, len(clustering.centres))}
+        return {"J": objective, **cluster_metrics(labels, before, len(centres))}
 
 
 class _FuzzyCMeans(_Refinement):
-    name = "fcm"
-
     def step(self, epoch: int, batch: int) -> Metrics:
         clustering, before = self.clustering, self.clustering.homes()
         centres, shares, objective = fuzzy_step(self.points, clustering.centres, float(clustering.fuzzifier))
         self.settled = (self.objective - objective).abs() <= clustering.settings.tolerance * objective
-        clustering.centres, clustering.memberships, self.objective = centres, shares.contiguous(), objective
+        clustering.centres.copy_(centres)
+        clustering.memberships.copy_(shares)
+        self.objective = objective
         return {
             "J": objective,
             "partition_coefficient": partition_coefficient(shares),
@@ -141,4 +126,4 @@ class _FuzzyCMeans(_Refinement):
         }
 
     def publish(self) -> None:
-        self.clustering.memberships = self.clustering.assign(self.points)
+        self.clustering.memberships.copy_(self.clustering.assign(self.points))

@@ -1,23 +1,24 @@
 """Neighbourhood models, from plain kNN to the wolf pack with fuzzy c-means (Wang and Li)."""
 
 from collections.abc import Iterator
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from recmodels.data.indexed import Scale, TrainingData
+from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Chart, Model, Stage, Table
-from recmodels.models.bias import Bias
+from recmodels.models.bias import Bias, BiasSettings
 from recmodels.models.neighbours.clustering import Clustering, size_chart
 from recmodels.models.neighbours.search import CANDIDATES, Clusters, damped_by_distance, nearest
 from recmodels.models.neighbours.settings import NeighbourSettings
 from recmodels.models.neighbours.similarity import cosine, dense_cosine, directions, pearson
 from recmodels.models.neighbours.stages import Projection, Search, Subspace
 from recmodels.models.neighbours.votes import Votes, item_votes, list_table, user_votes, votes_on_pairs
+from recmodels.ops import random
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
+from recmodels.ops.state import SparseBuffer
+from recmodels.ops.subspace import sparse_sweep
 from recmodels.ops.tiles import tiles
 
 _SPARE_DIRECTIONS = 16
@@ -37,21 +38,20 @@ class Neighbours(Model):
     """
 
     Settings = NeighbourSettings
-    settings: NeighbourSettings
     formula = (
         "global_mean + users.bias + items.bias + a damped mean of the neighbours' ratings less their own "
         "biases, weighted by the neighbour tables; this needs the training ratings too"
     )
 
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.bias = Bias(damping=0) if self.settings.baseline == "means" else Bias()
-        self.by_user = SparseRows()  # ratings less the baseline
-        self.by_item = SparseRows()  # what users vote: the same, less what `_with_filled_cells` adds back
-        self.item_lists = SparseRows()
-        self.user_lists = SparseRows()
-        self.subspace = Subspace()  # of the items' rows for `item`, else of the users'
-        self.clustering = Clustering(self.settings)
+    def __init__(self, settings: NeighbourSettings, sizes: Sizes) -> None:
+        super().__init__(settings, sizes)
+        users, items = sizes.users, sizes.items
+        self.bias = Bias(BiasSettings(damping=0) if settings.baseline == "means" else BiasSettings(), sizes)
+        self.by_user = SparseBuffer(users, items)  # ratings less the baseline
+        self.by_item = SparseBuffer(items, users)  # the same, less what `_with_filled_cells` adds back
+        self.item_lists, self.user_lists = SparseBuffer(items, items), SparseBuffer(users, users)
+        self.subspace = Subspace(*((items, users) if self._side == "item" else (users, items)), settings.rank)
+        self.clustering = Clustering(settings)
 
     @property
     def _side(self) -> str:
@@ -66,37 +66,37 @@ class Neighbours(Model):
         if settings.baseline == "biases":
             yield from self.bias.stages(data)
         else:
-            self.bias.item_bias = torch.zeros(data.n_items, device=data.device)
-            self.bias.user_bias = self.bias.fold_in(ratings)
-        self.by_user = self.bias.residuals(ratings)
-        by_item = self.by_user.transposed()
+            self.bias.user_bias.copy_(self.bias.fold_in(ratings))
+        self.by_user.store(by_user := self.bias.residuals(ratings))
+        by_item = by_user.transposed()
 
-        rows, columns = (by_item, self.by_user) if self._side == "item" else (self.by_user, by_item)
+        rows, columns = (by_item, by_user) if self._side == "item" else (by_user, by_item)
         width = min(settings.rank + _SPARE_DIRECTIONS, *data.shape)
         require_memory(24 * sum(data.shape) * width, data.device, "The projection", "Lower model.rank.")
-        start = torch.randn(rows.n_columns, width, device=data.device)
-        sweep = partial(_sparse_sweep, rows, columns)
-        yield (plain := Projection("projection", self.subspace, sweep, start, settings.rank, _SPARSE_PASSES))
+        guess = random.normal(rows.n_columns, width, device=data.device)
+        yield (
+            plain := Projection(
+                "projection", _SPARSE_PASSES, self.subspace, sparse_sweep(rows, columns), guess
+            )
+        )
         if settings.method == "filled":
             yield Search("fill_search", self._search_for_filling)
-            yield Projection(
-                "fill", self.subspace, self._filled_sweep, plain.guess, settings.rank, settings.fill_passes
-            )
+            yield Projection("fill", settings.fill_passes, self.subspace, self._filled_sweep, plain.guess)
             filled = by_item.sampled_product(self.subspace.basis, self.subspace.points)
             by_item = by_item.with_values(by_item.values - settings.fill_weight * filled)
         if self._side == "user":
-            self.by_item = by_item
+            self.by_item.store(by_item)
         if self._clustered:
             yield from self.clustering.stages(self.places(), f"{self._side}s")
         yield Search("search", self.search_neighbours)
 
     def search_neighbours(self) -> SparseRows:
         """Find and keep the neighbours that predict. This is the work that clusters save."""
+        lists, rows = self.user_lists, self.by_user.matrix
         if self._side == "item":
-            self.item_lists = self._search(self.by_user.transposed())
-            return self.item_lists
-        self.user_lists = self._search(self.by_user)
-        return self.user_lists
+            lists, rows = self.item_lists, rows.transposed()
+        lists.store(self._search(rows))
+        return lists.matrix
 
     def _search(self, rows: SparseRows, new: tuple[SparseRows, Tensor, Tensor] | None = None) -> SparseRows:
         """The neighbours of `rows`, or among them those of new users, given as (rows, points, biases)."""
@@ -119,8 +119,8 @@ class Neighbours(Model):
 
     def _search_for_filling(self) -> SparseRows:
         count = self.settings.candidates or max(CANDIDATES, self.settings.fill_neighbours)
-        self.item_lists = nearest(self._similarity, self.by_user.transposed(), count)
-        return self.item_lists
+        self.item_lists.store(nearest(self._similarity, self.by_user.matrix.transposed(), count))
+        return self.item_lists.matrix
 
     def _similarity(self, queries: SparseRows, candidates: SparseRows) -> tuple[Tensor, Tensor]:
         measure = cosine if self.settings.similarity == "cosine" else pearson
@@ -144,30 +144,34 @@ class Neighbours(Model):
         return self.settings.fill_neighbours if self.settings.method == "filled" else self.settings.neighbours
 
     def _from_items(self, rows: SparseRows) -> Tensor:
-        return item_votes(self.item_lists, rows, self._item_limit).mean(self.settings.damping)
+        return item_votes(self.item_lists.matrix, rows, self._item_limit).mean(self.settings.damping)
 
     def _filled_sweep(self, basis: Tensor) -> tuple[Tensor, Tensor]:
         points, back = [], torch.zeros_like(basis)
-        for tile in self._tiles(self.by_user.n_rows):
-            rows = self.by_user[tile]
+        for tile in self._tiles(self.sizes.users):
+            rows = self.by_user.matrix[tile]
             filled = _overwritten(self._from_items(rows), rows)
             points.append(filled @ basis)
             back.addmm_(filled.T, points[-1])
         return torch.cat(points), back
 
     def _tiles(self, n_users: int) -> Iterator[slice]:
-        return tiles(n_users, 32 * self.by_user.n_columns + 8 * self.by_user.n_rows, self.by_user.device)
+        return tiles(n_users, 32 * self.sizes.items + 8 * self.sizes.users, self.subspace.basis.device)
 
-    def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
-        settings, scores = self.settings, self.bias.score_pairs(users, items)
+    def forward(self, users: Tensor, items: Tensor) -> Tensor:
+        settings, scores = self.settings, self.bias(users, items)
         if self._item_share:
-            votes = votes_on_pairs(self.item_lists, items, self.by_user, users, self._item_limit)
+            votes = votes_on_pairs(
+                self.item_lists.matrix, items, self.by_user.matrix, users, self._item_limit
+            )
             scores.add_(votes.mean(settings.damping), alpha=self._item_share)
         if self._side == "user":
-            votes = votes_on_pairs(self.user_lists, users, self.by_item, items, settings.neighbours)
+            votes = votes_on_pairs(
+                self.user_lists.matrix, users, self.by_item.matrix, items, settings.neighbours
+            )
             if settings.method == "filled":
                 distinct, places = users.unique(return_inverse=True)
-                lists = self.user_lists[distinct]
+                lists = self.user_lists.matrix[distinct]
                 cells = pair_dots(lists @ self.subspace.points, places, self.subspace.basis, items)
                 votes = self._with_filled_cells(votes, cells, lists.row_sums()[places])
             scores.add_(votes.mean(settings.damping), alpha=1 - self._item_share)
@@ -177,9 +181,11 @@ class Neighbours(Model):
         scores = self.bias.score_users(users)
         for tile in self._tiles(len(users)):
             if self._item_share:
-                scores[tile].add_(self._from_items(self.by_user[users[tile]]), alpha=self._item_share)
+                scores[tile].add_(self._from_items(self.by_user.matrix[users[tile]]), alpha=self._item_share)
             if self._side == "user":
-                scores[tile].add_(self._from_users(self.user_lists[users[tile]]), alpha=1 - self._item_share)
+                scores[tile].add_(
+                    self._from_users(self.user_lists.matrix[users[tile]]), alpha=1 - self._item_share
+                )
         return scores
 
     def score_histories(self, histories: SparseRows) -> Tensor:
@@ -192,7 +198,7 @@ class Neighbours(Model):
                 scores[tile].add_(from_items := self._from_items(unfilled), alpha=self._item_share)
                 rows = _overwritten(from_items, unfilled)
             if method != "item":
-                lists = self._search(self.by_user, (unfilled, rows @ self.subspace.basis, bias[tile]))
+                lists = self._search(self.by_user.matrix, (unfilled, rows @ self.subspace.basis, bias[tile]))
                 scores[tile].add_(self._from_users(lists), alpha=1 - self._item_share)
         return scores
 
@@ -201,7 +207,7 @@ class Neighbours(Model):
         return {"item": 1, "user": 0, "filled": self.settings.fill_share}[self.settings.method]
 
     def _from_users(self, lists: SparseRows) -> Tensor:
-        votes = user_votes(lists, self.by_item, self.settings.neighbours)
+        votes = user_votes(lists, self.by_item.matrix, self.settings.neighbours)
         if self.settings.method == "filled":
             cells = self.subspace.basis @ (lists @ self.subspace.points).T
             votes = self._with_filled_cells(votes, cells.T, lists.row_sums()[:, None])
@@ -217,7 +223,7 @@ class Neighbours(Model):
         return points if self._side == "item" else self.subspace.basis * points.norm(dim=0)
 
     def item_affinities(self, item: int) -> Tensor:
-        by_item = self.by_user.transposed()
+        by_item = self.by_user.matrix.transposed()
         touched, similarity = self._similarity(by_item[item : item + 1], by_item)
         return similarity.new_zeros(by_item.n_rows).index_copy_(0, touched, similarity[:, 0])
 
@@ -236,9 +242,9 @@ class Neighbours(Model):
             tables[own] |= {"cluster": self.clustering.homes(), "membership": self.clustering.memberships}
             tables["centres"] = {"cluster": torch.arange(len(centres)), "f": centres}
         if self.settings.method != "user":
-            tables["item_neighbours"] = list_table(self.item_lists, "item")
+            tables["item_neighbours"] = list_table(self.item_lists.matrix, "item")
         if self.settings.method != "item":
-            tables["user_neighbours"] = list_table(self.user_lists, "user")
+            tables["user_neighbours"] = list_table(self.user_lists.matrix, "user")
         return tables
 
     def charts(self) -> dict[str, Chart]:
@@ -250,11 +256,6 @@ class Neighbours(Model):
             "cluster_sizes": size_chart(homes, shares.shape[1]),
             "memberships": Chart("image", shares[rows].T, f"{self._side}s, by home cluster", "cluster"),
         }
-
-
-def _sparse_sweep(rows: SparseRows, columns: SparseRows, basis: Tensor) -> tuple[Tensor, Tensor]:
-    points = rows @ basis
-    return points, columns @ points
 
 
 def _overwritten(cells: Tensor, known: SparseRows) -> Tensor:

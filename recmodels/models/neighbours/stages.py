@@ -2,58 +2,43 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor, nn
 
 from recmodels.models.base import Metrics, Stage
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.state import learned
-
-# Given V, returns X V and X^T X V, for rows X that need never be held whole.
-Sweep = Callable[[Tensor], tuple[Tensor, Tensor]]
+from recmodels.ops.state import buffer, zeros
+from recmodels.ops.subspace import Sweep, principal_axes
 
 
 class Subspace(nn.Module):
     """Rows as `points @ basis.T`. The basis is orthonormal, with the principal direction first."""
 
-    def __init__(self) -> None:
+    def __init__(self, n_rows: int, n_columns: int, rank: int) -> None:
         super().__init__()
-        self.points = learned()
-        self.basis = learned()
+        rank = min(rank, n_rows, n_columns)
+        self.points, self.basis = zeros(n_rows, rank), zeros(n_columns, rank)
 
 
 class Projection(Stage):
-    """Subspace iteration, one pass over the rows an epoch. Columns of `start` beyond `rank` speed it up."""
+    """Subspace iteration, one pass over the rows an epoch. Spare columns in `guess` speed it up."""
 
-    subspace: Subspace
-
-    def __init__(
-        self, name: str, subspace: Subspace, sweep: Sweep, start: Tensor, rank: int, epochs: int
-    ) -> None:
-        super().__init__()
-        self.hold(subspace=subspace)
-        self.name, self.sweep, self.rank, self.epochs = name, sweep, rank, epochs
-        self.guess = learned(start)
+    def __init__(self, name: str, epochs: int, subspace: Subspace, sweep: Sweep, guess: Tensor) -> None:
+        super().__init__(name, epochs)
+        self.subspace, self.sweep, self.guess = subspace, sweep, buffer(guess)
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        basis = torch.linalg.qr(self.guess).Q
-        points, guess = self.sweep(basis)
-        self.guess = guess.contiguous()
-        axes = torch.linalg.eigh(points.double().T @ points.double()).eigenvectors.flip(1)[:, : self.rank]
-        # Rounding error must not decide which way an axis points.
-        axes = (axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()).float()
-        self.subspace.points, self.subspace.basis = points @ axes, basis @ axes
-        return {"captured": self.subspace.points.square().sum(1).mean()}
+        points, basis, self.guess = principal_axes(self.sweep, self.guess, self.subspace.basis.shape[1])
+        self.subspace.points.copy_(points)
+        self.subspace.basis.copy_(basis)
+        return {"captured": points.square().sum(1).mean()}
 
 
 class Search(Stage):
     """The one pass that finds neighbours. `find` stores the lists in the model, and returns them."""
 
-    epochs = 1
-
     def __init__(self, name: str, find: Callable[[], SparseRows]) -> None:
-        super().__init__()
-        self.name, self.find = name, find
+        super().__init__(name)
+        self.find = find
 
     def step(self, epoch: int, batch: int) -> Metrics:
         lists = self.find()

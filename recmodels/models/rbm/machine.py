@@ -8,11 +8,12 @@ from torch.nn.functional import pad
 
 from recmodels.models.rbm.cases import Cases
 from recmodels.models.rbm.units import Units
+from recmodels.ops import random
 from recmodels.ops.least_squares import normal_equations, solve
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.state import learned
+from recmodels.ops.state import store, zeros
 
-PARAMETERS = ("weights", "flag_weights", "visible_bias", "hidden_bias")
+_START_SIZE = 0.02
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,19 @@ class Machine(nn.Module):
     input to v_i      = resting input + a_i + sum_j W_ij f_j
     """
 
-    def __init__(self, centre: float) -> None:
+    def __init__(self, n_cases: int, n_units: int, n_flags: int, hidden: int, centre: float) -> None:
         super().__init__()
         self.centre = centre
-        self.weights = learned()  # W: (channels, units, hidden)
-        self.flag_weights = learned()  # D: (kinds of flag, units, hidden)
-        self.visible_bias = learned()  # a: (channels, units)
-        self.hidden_bias = learned()  # b
-        self.features = learned()  # the mean of f for each training case
+        # W and a have a channel for each rating level of a softmax unit, which `restart` gives them.
+        self.weights = nn.Parameter(torch.zeros(1, n_units, hidden))
+        self.flag_weights = nn.Parameter(torch.zeros(n_flags, n_units, hidden))  # D
+        self.visible_bias = nn.Parameter(torch.zeros(1, n_units))
+        self.hidden_bias = nn.Parameter(torch.zeros(hidden))
+        self.features = zeros(n_cases, hidden)  # the mean of f for each training case
+
+    def restart(self, channels: int) -> None:
+        store(self.weights, _START_SIZE * random.normal_like(self.weights[:1].expand(channels, -1, -1)))
+        store(self.visible_bias, torch.zeros_like(self.weights[..., 0]))
 
     def infer(self, cases: Cases, units: Units) -> Tensor:
         """The mean of f for each case."""
@@ -52,16 +58,8 @@ class Machine(nn.Module):
         )
         return self._features(cases, hidden)
 
-    def case_vectors(self, features: Tensor) -> Tensor:
-        """[f, 1], with a channel axis. Its product with `unit_vectors` is a + W f."""
-        return pad(features, (0, 1), value=1.0)[None]
-
-    def unit_vectors(self, chosen: Tensor | slice) -> Tensor:
-        """[W, a]: (channels, chosen, hidden + 1)."""
-        return torch.cat([self.weights[:, chosen], self.visible_bias[:, chosen, None]], dim=2)
-
     def fit_units(self, ratings: SparseRows, baseline: Tensor, units: Units, weight_decay: float) -> Tensor:
-        """The `unit_vectors` of new units, from rows of their ratings in the training cases.
+        """[W, a] for new units, from rows of their ratings in the training cases.
 
         One Newton step from 0 with the features held fixed: for real units, a ridge regression.
         """
@@ -91,7 +89,7 @@ class Machine(nn.Module):
         data = units.encode(cases.ratings) - resting
         hidden = data_hidden = self._hidden_means(cases, bias, data)
         for step in range(steps):
-            chance = torch.rand(share.n_cases, hidden.shape[1], dtype=hidden.dtype, device=hidden.device)
+            chance = random.uniform_like(self.hidden_bias.expand(share.n_cases, -1))
             drawn = self._features(cases, (chance[share.cases] < hidden).to(hidden.dtype))
             means = units.mean(fixed_input + torch.stack([cells.dots(drawn, w) for w in self.weights]))
             if step == 0:
@@ -102,7 +100,7 @@ class Machine(nn.Module):
 
         features, data_features = self._features(cases, hidden), self._features(cases, data_hidden)
         change = hidden - data_hidden
-        gradients = {name: torch.empty_like(getattr(self, name)) for name in PARAMETERS}
+        gradients = {name: torch.empty_like(parameter) for name, parameter in self.named_parameters()}
         for channel, (after, before) in enumerate(zip(states, data, strict=True)):
             phases = zip(
                 cells.statistics(after, features), cells.statistics(before, data_features), strict=True
@@ -117,7 +115,7 @@ class Machine(nn.Module):
         return gradients, torch.stack([error, data_hidden.sum()])
 
     def _conditioned_bias(self, cases: Cases) -> Tensor:
-        bias = self.hidden_bias
+        bias: Tensor = self.hidden_bias
         for flags, weights in zip(cases.flags, self.flag_weights, strict=False):  # a history has no tags
             bias = torch.addcmul(bias, flags.scale, flags.cells.times(flags.cells.ones, weights))
         return bias

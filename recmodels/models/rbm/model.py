@@ -1,25 +1,25 @@
 """The RBM family (Salakhutdinov et al. 2007; Georgiev and Nakov 2013; Zhang, Wang and Hou 2019)."""
 
-from collections.abc import Iterable, Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from recmodels.data.indexed import Scale, TrainingData
-from recmodels.models.base import Chart, Model, Need, Stage, Table
+from recmodels.data.indexed import Scale, Sizes, TrainingData
+from recmodels.models.base import Chart, Model, Stage, Table
 from recmodels.models.rbm.baseline import Baseline
 from recmodels.models.rbm.cases import Cases, Evidence
 from recmodels.models.rbm.machine import Machine
 from recmodels.models.rbm.pseudo_ratings import min_max_ratings
-from recmodels.models.rbm.settings import RBMSettings
+from recmodels.models.rbm.settings import Orientation, RBMSettings
 from recmodels.models.rbm.tags import counted
 from recmodels.models.rbm.training import ContrastiveDivergence
-from recmodels.models.rbm.trust import blending_matrix, trusted_friends
+from recmodels.models.rbm.trust import friends_shares, trusted_friends
 from recmodels.models.rbm.units import RealUnits, SoftmaxUnits
-from recmodels.ops.memory import require_memory
+from recmodels.ops.memory import CPU, require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
+from recmodels.ops.state import SparseBuffer
 from recmodels.ops.tiles import tiles
 
 _TABLES = {"user": ("users", "items"), "item": ("items", "users")}  # of a machine's cases, and of its units
@@ -37,55 +37,49 @@ class RBM(Model):
     """
 
     Settings = RBMSettings
-    settings: RBMSettings
+    shards_users = True
 
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        chosen = self.settings
-        self.baseline = Baseline(chosen.baseline, chosen.pseudo_ratings == "calibrated")
+    def __init__(self, settings: RBMSettings, sizes: Sizes) -> None:
+        super().__init__(settings, sizes)
+        self.formula = _formula(settings)
+        self.baseline = Baseline(sizes, settings.baseline, settings.pseudo_ratings == "calibrated")
         self.units = (
-            SoftmaxUnits() if chosen.visible == "softmax" else RealUnits(chosen.visible == "gaussian")
+            SoftmaxUnits() if settings.visible == "softmax" else RealUnits(settings.visible == "gaussian")
         )
-        self.machines = {side: Machine(0.5 if chosen.centre else 0.0) for side in chosen.orientations}
-        for side, machine in self.machines.items():
-            self.add_module(f"by_{side}", machine)
-
-        self.formula = _formula(chosen)
-
-    @property
-    def needs(self) -> set[Need]:
-        settings = self.settings
-        uses_tags = settings.condition == "rated_and_tagged" or settings.pseudo_ratings != "none"
-        wanted: dict[Need, bool] = {"ratings": True, "tags": uses_tags, "trust": settings.trust}
-        return {need for need, is_wanted in wanted.items() if is_wanted}
+        self._require_memory(CPU)
+        n_flags = ("none", "rated", "rated_and_tagged").index(settings.condition)
+        for side in settings.orientations:
+            shape = (sizes.users, sizes.items) if side == "user" else (sizes.items, sizes.users)
+            self.add_module(
+                f"by_{side}", Machine(*shape, n_flags, settings.hidden, 0.5 if settings.centre else 0.0)
+            )
+        self.friends = SparseBuffer(sizes.users, sizes.users)
 
     @property
-    def shards_users(self) -> bool:
-        return True
+    def machines(self) -> dict[Orientation, Machine]:
+        return {side: getattr(self, f"by_{side}") for side in self.settings.orientations}
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
         settings = self.settings
         yield from self.baseline.stages(data, settings.tag_rank)
-        ratings = data.matrix()
-        baseline = self.baseline.score_pairs(data.rows.users, data.rows.items)
+        ratings, baseline = data.matrix(), self.baseline(data.rows.users, data.rows.items)
         self.units.fit(ratings.values, baseline)
-
-        n_units = sum(data.n_items if side == "user" else data.n_users for side in self.machines)
-        n_bytes = 20 * n_units * (self.units.channels + 2) * settings.hidden
-        require_memory(
-            n_bytes, data.device, f"An RBM of {settings.hidden} hidden units", "Lower model.hidden."
-        )
-
-        blend = None
+        self._require_memory(data.device)
         if settings.trust:
             assert data.trust is not None
             friends = trusted_friends(
                 data.trust, data.n_users, settings.trust_horizon, settings.trust_threshold, settings.friends
             )
-            blend = blending_matrix(friends, ratings.degrees(), settings.friend_weight)
-        after_publish = partial(self._blend_friends, *blend) if blend else lambda: None
-        by_user = self._evidence(data, ratings, baseline)
-        yield ContrastiveDivergence(self.machines, self.units, by_user, settings, after_publish)
+            self.friends.store(friends_shares(friends, ratings.degrees(), settings.friend_weight))
+        yield ContrastiveDivergence(
+            self.machines, self.units, self._evidence(data, ratings, baseline), settings
+        )
+
+    def _require_memory(self, device: torch.device) -> None:
+        hidden, sides = self.settings.hidden, self.settings.orientations
+        n_units = sum(self.sizes.items if side == "user" else self.sizes.users for side in sides)
+        n_bytes = 20 * n_units * (self.units.channels + 2) * hidden
+        require_memory(n_bytes, device, f"An RBM of {hidden} hidden units", "Lower model.hidden.")
 
     def _evidence(self, data: TrainingData, ratings: SparseRows, baseline: Tensor) -> Evidence:
         settings, rows = self.settings, data.rows
@@ -100,38 +94,45 @@ class RBM(Model):
             ratings = SparseRows.from_pairs(
                 users, items, torch.cat([ratings.values, pseudo.ratings]), data.shape
             )
-            baseline = self.baseline.score_pairs(ratings.entry_rows(), ratings.columns)
+            baseline = self.baseline(ratings.entry_rows(), ratings.columns)
         return Evidence(ratings, baseline, tuple(flags))
 
-    def _blend_friends(self, own: Tensor, friends: SparseRows) -> None:
-        """A unit's input is linear in the user's vector, so blending vectors blends predictions."""
+    def _vectors(self, side: Orientation) -> tuple[Tensor, Tensor]:
+        """One machine's (channels, users, width) and (channels, items, width), whose products are a + W f."""
+        machine = self.machines[side]
+        features, weights = machine.features[None], machine.weights[:]
+        if self.settings.trust:  # a unit's input is linear in the user's vector, so this blends predictions
+            features, weights = (
+                (self._blended(features), weights) if side == "user" else (features, self._blended(weights))
+            )
+        cases, units = (
+            pad(features, (0, 1), value=1.0),
+            torch.cat([weights, machine.visible_bias[..., None]], dim=2),
+        )
+        return (cases, units) if side == "user" else (units, cases)
 
-        def blended(by_user: Tensor) -> Tensor:
-            return own[:, None] * by_user + friends @ by_user
+    def _blended(self, by_user: Tensor) -> Tensor:
+        friends = self.friends.matrix
+        return torch.stack(
+            [(1 - friends.row_sums()[:, None]) * channel + friends @ channel for channel in by_user]
+        )
 
-        if machine := self.machines.get("user"):
-            machine.features = blended(machine.features)
-        if machine := self.machines.get("item"):
-            machine.weights = torch.stack([blended(channel) for channel in machine.weights])
-
-    def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
-        parts = tiles(len(users), 32 * self.units.channels, users.device)
-        return torch.cat([self._score_pairs(users[tile], items[tile]) for tile in parts])
-
-    def _score_pairs(self, users: Tensor, items: Tensor) -> Tensor:
-        inputs = []
-        for side, machine in self.machines.items():
-            cases, units = (users, items) if side == "user" else (items, users)
-            dots = [pair_dots(machine.features, cases, channel, units) for channel in machine.weights]
-            inputs.append(torch.stack(dots) + machine.visible_bias[:, units])
-        return self._mean_rating(self.baseline.score_pairs(users, items), inputs)
+    def forward(self, users: Tensor, items: Tensor) -> Tensor:
+        channels, scores = self.units.channels, []
+        machines = [[part.expand(channels, -1, -1) for part in self._vectors(side)] for side in self.machines]
+        for tile in tiles(len(users), 32 * channels, users.device):
+            inputs = (
+                torch.stack([pair_dots(left[k], users[tile], right[k], items[tile]) for k in range(channels)])
+                for left, right in machines
+            )
+            scores.append(self._mean_rating(self.baseline(users[tile], items[tile]), inputs))
+        return torch.cat(scores)
 
     def score_users(self, users: Tensor) -> Tensor:
-        vectors = [
-            machine.case_vectors(machine.features[users]) if side == "user" else machine.unit_vectors(users)
-            for side, machine in self.machines.items()
-        ]
-        return self._score_vectors(self.baseline.user_vectors(users), vectors)
+        by_user, by_item = zip(*map(self._vectors, self.machines), strict=True)
+        return self._score_vectors(
+            self.baseline.user_vectors(users), [part[:, users] for part in by_user], by_item
+        )
 
     def score_histories(self, histories: SparseRows) -> Tensor:
         """A new user is a new case of the user machine, and a new visible unit of the item machine."""
@@ -140,20 +141,18 @@ class RBM(Model):
         flags = () if settings.condition == "none" else (histories,)
         cases = Cases(Evidence(histories, baseline, flags), settings.normalize)
         vectors = [
-            machine.case_vectors(machine.infer(cases, self.units))
+            pad(machine.infer(cases, self.units), (0, 1), value=1.0)[None]
             if side == "user"
             else machine.fit_units(histories, baseline, self.units, settings.weight_decay)
             for side, machine in self.machines.items()
         ]
-        return self._score_vectors(base_vectors, vectors)
+        return self._score_vectors(base_vectors, vectors, [self._vectors(side)[1] for side in self.machines])
 
-    def _score_vectors(self, base_by_user: Tensor, by_user: list[Tensor]) -> Tensor:
+    def _score_vectors(
+        self, base_by_user: Tensor, by_user: Sequence[Tensor], by_item: Sequence[Tensor]
+    ) -> Tensor:
         """Score all items, from users' vectors for the baseline and for each machine."""
         base_by_item = self.baseline.item_vectors()
-        by_item = [
-            machine.unit_vectors(slice(None)) if side == "user" else machine.case_vectors(machine.features)
-            for side, machine in self.machines.items()
-        ]
         if isinstance(self.units, RealUnits):  # all is linear, so one product does it
             left = torch.cat([base_by_user, *(vectors[0] * self._worth() for vectors in by_user)], dim=1)
             return left @ torch.cat([base_by_item, *(vectors[0] for vectors in by_item)], dim=1).T
@@ -173,7 +172,7 @@ class RBM(Model):
         return self.units.spread / len(self.machines)
 
     def item_vectors(self) -> Tensor:
-        """The item's weights, as a pull on the rating, beside its hidden features, at equal size."""
+        """The item's weights, as an effect on the rating, beside its hidden features, at equal size."""
         parts = [
             self.units.decode(machine.weights) if side == "user" else machine.features
             for side, machine in self.machines.items()
@@ -183,15 +182,15 @@ class RBM(Model):
 
     def tables(self, scale: Scale) -> dict[str, Table]:
         tables = self.baseline.tables(scale)
-        for side, machine in self.machines.items():
+        for side in self.machines:
             cases, units = (tables[name] for name in _TABLES[side])
-            cases["hidden"] = machine.features
+            by_case, by_unit = self._vectors(side)[:: 1 if side == "user" else -1]
+            cases["hidden"], weights, bias = by_case[0, :, :-1], by_unit[..., :-1], by_unit[..., -1]
             if isinstance(self.units, RealUnits):
-                units["bias"] = units["bias"] + machine.visible_bias[0] * self._worth() * scale.std
-                units["weights"] = machine.weights[0] * self._worth() * scale.std
+                units["bias"] = units["bias"] + bias[0] * self._worth() * scale.std
+                units["weights"] = weights[0] * self._worth() * scale.std
             else:
-                units["level_bias"] = machine.visible_bias.T
-                units["weights"] = machine.weights.transpose(0, 1).flatten(1)
+                units["level_bias"], units["weights"] = bias.T, weights.transpose(0, 1).flatten(1)
         if isinstance(self.units, SoftmaxUnits):
             intercepts, slopes = self.units.resting_line()
             ratings = scale.unstandardize(self.units.levels).float()

@@ -8,15 +8,17 @@ from torch.nn.functional import normalize
 
 from recmodels.data.indexed import Rows, Tags, TrainingData
 from recmodels.models.rbm.tags import counted_relevance, relevance, tf_idf
+from recmodels.ops import random
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
+from recmodels.ops.subspace import principal_axes
 from recmodels.ops.tiles import tiles
 
 log = logging.getLogger(__name__)
 
 _MOST_IN_ALL = 10_000_000
 _FOLDS = 4
-_POWER_STEPS = 2
+_POWER_STEPS = 3
 _RANKS = (4, 8, 16, 64)
 # Candidates for k, where the likings of a user with n tag uses are n / (n + k) signal.
 _NOISE_IN_TAGS = (0.0, 1.0, 4.0, 16.0)
@@ -108,14 +110,16 @@ def contrast_factors(preferences: SparseRows, by_item: SparseRows, rank: int) ->
     def over_users(values: Tensor) -> Tensor:
         return (values - values.sum(dim=0) / has_tags.sum().clamp(min=1)) * has_tags
 
-    users = over_users(has_tags * torch.randn(len(has_tags), min(rank, n_tags), device=has_tags.device))
-    for _ in range(_POWER_STEPS):
-        items = by_item @ (users_by_tag @ users)
-        items = torch.linalg.qr(items - items.mean(dim=0)).Q
-        items = items - items.mean(dim=0)  # columns past the true rank are arbitrary
-        users = over_users(preferences @ (items_by_tag @ items))
-    axes = torch.linalg.eigh(users.T @ users).eigenvectors.flip(1)
-    return users @ axes / n_items**0.5, items @ axes * n_items**0.5
+    def sweep(items: Tensor) -> tuple[Tensor, Tensor]:
+        users = over_users(preferences @ (items_by_tag @ (items - items.mean(dim=0))))
+        back = by_item @ (users_by_tag @ users)
+        return users, back - back.mean(dim=0)
+
+    guess = random.normal(n_items, min(rank, n_tags), device=has_tags.device).to(has_tags.dtype)
+    users, items, _ = principal_axes(sweep, guess, rank, _POWER_STEPS)
+    return users / n_items**0.5, (
+        items - items.mean(dim=0)
+    ) * n_items**0.5  # columns past the rank are arbitrary
 
 
 def _directions(users: Tensor, rank: int) -> Tensor:

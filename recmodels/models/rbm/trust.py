@@ -42,14 +42,10 @@ def trusted_friends(trust: Trust, n_users: int, horizon: int, threshold: float, 
     return friends
 
 
-def blending_matrix(
-    friends: SparseRows, n_ratings: Tensor, friend_weight: float
-) -> tuple[Tensor, SparseRows]:
-    """The share that each user keeps, and the shares of their friends. Few ratings lean more on friends."""
+def friends_shares(friends: SparseRows, n_ratings: Tensor, friend_weight: float) -> SparseRows:
+    """Each friend's share of a user's blend; the rest is the user's own. Few ratings lean more on friends."""
     total = n_ratings + friend_weight * friends.row_sums()
-    return n_ratings / total, friends.with_values(
-        friend_weight * friends.values / total[friends.entry_rows()]
-    )
+    return friends.with_values(friend_weight * friends.values / total[friends.entry_rows()])
 
 
 def _source_tiles(links: SparseRows, horizon: int) -> Iterator[Tensor]:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from recmodels.errors import require
-from recmodels.ops.state import learned
+from recmodels.ops import random
+from recmodels.ops.state import buffer, zeros
 
 MOST_LEVELS = 25
 
@@ -22,7 +23,7 @@ _LEAST_SPREAD = 0.1
 class Units(nn.Module, ABC):
     def __init__(self) -> None:
         super().__init__()
-        self.spread = learned()
+        self.spread = buffer(torch.ones(()))
 
     @property
     def channels(self) -> int:
@@ -79,7 +80,7 @@ class RealUnits(Units):
         return inputs
 
     def noise(self, count: int, like: Tensor) -> Tensor:
-        return like.new_empty(count).normal_() if self.noisy else like.new_zeros(count)
+        return random.normal_like(like.new_empty(count)) if self.noisy else like.new_zeros(count)
 
     def sample(self, means: Tensor, noise: Tensor) -> Tensor:
         return means + noise
@@ -90,8 +91,7 @@ class SoftmaxUnits(Units):
 
     def __init__(self) -> None:
         super().__init__()
-        self.levels = learned()
-        self.log_shares = learned()
+        self.levels, self.log_shares = zeros(1), zeros(1)
 
     @property
     def channels(self) -> int:
@@ -131,7 +131,7 @@ class SoftmaxUnits(Units):
         return inputs.softmax(dim=0)
 
     def noise(self, count: int, like: Tensor) -> Tensor:
-        return like.new_empty(count).uniform_()
+        return random.uniform_like(like.new_empty(count))
 
     def sample(self, means: Tensor, noise: Tensor) -> Tensor:
         return _last_reached(noise >= pad(means[:-1].cumsum(dim=0), (0, 0, 1, 0)), means.dtype)

@@ -4,17 +4,19 @@ import math
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from recmodels.data.indexed import TrainingData
-from recmodels.models.base import Metrics, Stage
+from recmodels.models.base import Metrics, Stage, embedding
 from recmodels.models.svdpp.factors import Factors, as_features, implicit_weights, rated_or_browsed
+from recmodels.models.svdpp.settings import SVDppSettings
+from recmodels.ops import random
 from recmodels.ops.shards import own_share, sum_over_processes
 from recmodels.ops.sparse import SparseRows
 
 # A penalty per rating alone barely holds rows with few ratings, so each row is charged for this many more.
 EXTRA_RATINGS = 150
-BIAS_PENALTY = 5.0
+START_SIZE, BIAS_PENALTY = 0.02, 5.0
 IMPLICIT_PENALTY = 3.0  # on y, as a multiple of that on q
 
 
@@ -40,54 +42,41 @@ class GradientDescent(Stage):
     The gradient is written out as sparse products. Autograd would store a factor row per rating.
     """
 
-    name = "adam"
-    validates = True
-    patience = 10
-    remedy = "Lower model.learning_rate."
-    optimizer: torch.optim.Adam
-    factors: Factors
-    ratings: SparseRows
-    weights: SparseRows
+    patience, remedy = 10, "Lower model.learning_rate."
 
     def __init__(
-        self,
-        factors: Factors,
-        data: TrainingData,
-        rank: int,
-        epochs: int,
-        *,
-        learning_rate: float,
-        penalty: float,
-        blocks: int,
+        self, name: str, validates: bool, factors: Factors, data: TrainingData, settings: SVDppSettings
     ) -> None:
-        super().__init__()
-        self.hold(factors=factors, ratings=data.matrix(), weights=implicit_weights(rated_or_browsed(data)))
-        self.epochs, self.steps, self.learning_rate = epochs, min(blocks, data.n_users), learning_rate
-        shuffled = torch.randperm(data.n_users, device=data.device).tensor_split(self.steps)
+        super().__init__(name, settings.epochs or 40, validates)
+        self.factors, self.learning_rate = factors, settings.learning_rate
+        self.ratings, self.weights = data.matrix(), implicit_weights(rated_or_browsed(data))
+        self.steps, width = min(settings.blocks, data.n_users), factors.users.embedding_dim
+        shuffled = random.permutation(data.n_users, data.device).tensor_split(self.steps)
         self.blocks = [
             Block.of(users[own_share(len(users))], self.ratings, self.weights) for users in shuffled
         ]
 
-        def table(n_rows: int) -> nn.Embedding:
-            return nn.Embedding.from_pretrained(0.02 * torch.randn(n_rows, rank + 1, device=data.device))
-
         def penalties(degrees: Tensor) -> Tensor:
-            per_coordinate = (penalty * (degrees[:, None] + EXTRA_RATINGS)).repeat(1, rank + 1)
+            per_coordinate = (settings.penalty * (degrees[:, None] + EXTRA_RATINGS)).repeat(1, width)
             per_coordinate[:, 0] = BIAS_PENALTY
             return per_coordinate
 
-        self.p, self.q, self.y = table(data.n_users), table(data.n_items), table(data.n_items)
+        # The model keeps p + A y, so only q is its own table.
+        self.p, self.y = (embedding(count, width, START_SIZE).to(data.device) for count in data.shape)
+        self.q = factors.items
+        self.q.weight.copy_(START_SIZE * random.normal_like(self.q.weight))
         self.user_penalty = penalties(self.ratings.degrees())
         self.item_penalty = penalties(torch.bincount(data.rows.items))
         self.implicit_penalty = self.item_penalty[:, 1:2] * IMPLICIT_PENALTY
-        self.optimizer = torch.optim.Adam(self.parameters(), lr=learning_rate, fused=True)
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam([self.p.weight, self.q.weight, self.y.weight], self.learning_rate, fused=True)
+
+    def decay(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        progress = (epoch + batch / self.steps) / self.epochs
-        self.optimizer.param_groups[0]["lr"] = self.learning_rate * (1 + math.cos(math.pi * progress)) / 2
-        error = self.set_gradients(self.blocks[batch])
-        self.optimizer.step()
-        return {"loss": error * self.steps / self.ratings.n_entries}
+        return {"loss": self.set_gradients(self.blocks[batch]) * self.steps / self.ratings.n_entries}
 
     def set_gradients(self, block: Block) -> Tensor:
         """Set the gradient of half the block's loss, and return the block's squared error."""
@@ -113,11 +102,11 @@ class GradientDescent(Stage):
 
     def publish(self) -> None:
         factors, ratings = self.factors, self.ratings
-        factors.users = self.p.weight + self.weights @ self.y.weight
-        factors.items, factors.implicit = self.q.weight.data.clone(), self.y.weight.data.clone()
+        users = factors.users.weight.copy_(self.p.weight + self.weights @ self.y.weight)
+        factors.implicit.copy_(self.y.weight)
 
         # Laplace's approximation: a coordinate's variance is the noise over the loss's curvature along it.
-        user_features, item_features = as_features(factors.users), as_features(factors.items)
+        user_features, item_features = as_features(users), as_features(self.q.weight)
         user_fit = ratings.flags() @ item_features.square()
         item_fit = torch.zeros_like(item_features)
         for block in self.blocks:
@@ -126,10 +115,10 @@ class GradientDescent(Stage):
         item_fit = sum_over_processes(item_fit)
         user_curvature, item_curvature = user_fit + self.user_penalty, item_fit + self.item_penalty
         fitted = (user_fit / user_curvature).sum() + (item_fit / item_curvature).sum()
-        error = self._errors(ratings, factors.users, item_features).square().sum()
+        error = self._errors(ratings, users, item_features).square().sum()
         noise = (1 + error) / (1 + (ratings.n_entries - fitted).clamp(min=0))
-        factors.user_variance, factors.item_variance = noise / user_curvature, noise / item_curvature
-        factors.user_precision = (1 / noise).repeat(ratings.n_rows)
-        factors.item_precision = torch.ones(ratings.n_columns, device=ratings.device)
-        factors.prior_mean = torch.zeros_like(factors.users[0])
-        factors.prior_precision = self.user_penalty.mean(0) / noise
+        factors.user_variance.copy_(noise / user_curvature)
+        factors.item_variance.copy_(noise / item_curvature)
+        factors.user_precision.copy_(1 / noise)
+        factors.item_precision.fill_(1)
+        factors.prior_precision.copy_(self.user_penalty.mean(0) / noise)

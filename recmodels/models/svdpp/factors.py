@@ -6,27 +6,31 @@ Every vector is [bias, factors...], so that one regression fits both.
 import torch
 from torch import Tensor, nn
 
-from recmodels.data.indexed import Scale, TrainingData
-from recmodels.models.base import Table
-from recmodels.ops.sparse import SparseRows
-from recmodels.ops.state import learned
+from recmodels.data.indexed import Scale, Sizes, TrainingData
+from recmodels.models.base import Table, embedding
+from recmodels.ops.sparse import SparseRows, pair_dots
+from recmodels.ops.state import zeros
 
 
 class Factors(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, sizes: Sizes, rank: int) -> None:
         super().__init__()
-        self.users = learned()
-        self.items = learned()
-        # How unsure each coordinate is.
-        self.user_variance = learned()
-        self.item_variance = learned()
+        width = rank + 1
+        self.users, self.items = embedding(sizes.users, width), embedding(sizes.items, width)
+        # The posterior variance of each coordinate.
+        self.user_variance, self.item_variance = zeros(sizes.users, width), zeros(sizes.items, width)
         # The noise of a rating has the precision user_precision[u] * item_precision[i].
-        self.user_precision = learned()
-        self.item_precision = learned()
+        self.user_precision, self.item_precision = zeros(sizes.users), zeros(sizes.items)
         # A user's prior, kept for new users: Normal(prior_mean + A @ implicit, 1 / prior_precision).
-        self.implicit = learned()
-        self.prior_mean = learned()
-        self.prior_precision = learned()
+        self.implicit, self.prior_mean, self.prior_precision = (
+            zeros(sizes.items, width),
+            zeros(width),
+            zeros(width),
+        )
+
+    def forward(self, users: Tensor, items: Tensor) -> Tensor:
+        table = self.items.weight
+        return pair_dots(self.users.weight, users, as_features(table), items) + table[items, 0]
 
 
 def as_features(vectors: Tensor) -> Tensor:

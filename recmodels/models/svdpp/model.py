@@ -1,36 +1,19 @@
 """SVD++ (Koren 2008)."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from recmodels.data.indexed import Scale, TrainingData
-from recmodels.models.base import Model, Stage, Table
+from recmodels.data.indexed import Scale, Sizes, TrainingData
+from recmodels.models.base import Model, Stage, Table, keyed
 from recmodels.models.svdpp.descent import GradientDescent
 from recmodels.models.svdpp.factors import Factors, as_features, exported, implicit_weights, residual_targets
 from recmodels.models.svdpp.gibbs import GibbsSampler
+from recmodels.models.svdpp.settings import SVDppSettings, default_rank
 from recmodels.ops.least_squares import normal_equations, solve
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
-from recmodels.settings import Settings, setting
-
-_ADAM = {"solver": "adam"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class SVDppSettings(Settings):
-    rank: int | None = setting(None, "Number of factors; null is 15, 31 or 63, by data size.", at_least=1)
-    solver: Literal["gibbs", "adam"] = setting("gibbs", "Gibbs sampling, or the paper's gradient descent.")
-    epochs: int | None = setting(
-        None, "Passes over the ratings; null is 150 for gibbs, 40 for adam.", at_least=1
-    )
-    burn_in: int = setting(5, "First sweeps, left out of the average.", at_least=0, when={"solver": "gibbs"})
-    learning_rate: float = setting(0.02, "Adam's first step size; it falls to 0.", above=0, when=_ADAM)
-    penalty: float = setting(0.05, "L2 penalty on factors, per rating.", above=0, when=_ADAM)
-    blocks: int = setting(8, "Blocks of users, and so steps, in an epoch.", at_least=1, when=_ADAM)
 
 
 class SVDpp(Model):
@@ -41,53 +24,40 @@ class SVDpp(Model):
     """
 
     Settings = SVDppSettings
-    settings: SVDppSettings
+    shards_users = True
     formula = "global_mean + users.bias + items.bias + dot(users.f, items.f)"
 
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.factors = Factors()
+    def __init__(self, settings: SVDppSettings, sizes: Sizes) -> None:
+        super().__init__(settings, sizes)
+        self.factors = Factors(sizes, settings.rank or default_rank(sizes.rows))
 
-    @property
-    def shards_users(self) -> bool:
-        return True
+    def forward(self, users: Tensor, items: Tensor) -> Tensor:
+        return self.factors(users, items)
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
-        settings = self.settings
-        rank = settings.rank or default_rank(len(data.rows))
-        n_bytes = 48 * len(data.rows) + 64 * (data.n_users + data.n_items) * rank + 64 * rank**2
-        require_memory(n_bytes, data.device, f"SVD++ of rank {rank}", "Lower model.rank.")
-        if settings.solver == "gibbs":
-            yield GibbsSampler(self.factors, data, rank, settings.epochs or 150, settings.burn_in)
-        else:
-            yield GradientDescent(
-                self.factors,
-                data,
-                rank,
-                settings.epochs or 40,
-                learning_rate=settings.learning_rate,
-                penalty=settings.penalty,
-                blocks=settings.blocks,
-            )
+        yield self.solver(data, self.settings.solver, validates=True)
 
-    def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
-        factors = self.factors
-        return pair_dots(factors.users, users, as_features(factors.items), items) + factors.items[items, 0]
+    def solver(self, data: TrainingData, name: str, validates: bool) -> Stage:
+        sizes, rank = self.sizes, self.factors.users.embedding_dim - 1
+        n_bytes = 48 * sizes.rows + 64 * (sizes.users + sizes.items + rank) * rank
+        require_memory(n_bytes, data.device, f"SVD++ of rank {rank}", "Lower model.rank.")
+        kind = GibbsSampler if self.settings.solver == "gibbs" else GradientDescent
+        return kind(name, validates, self.factors, data, self.settings)
 
     def score_users(self, users: Tensor) -> Tensor:
-        return self._score_vectors(self.factors.users[users])
+        return self._score_vectors(self.factors.users(users))
 
     def score_histories(self, histories: SparseRows) -> Tensor:
         return self._score_vectors(self.fold_in(histories))
 
     def _score_vectors(self, vectors: Tensor) -> Tensor:
-        items = self.factors.items
+        items = self.factors.items.weight
         return torch.addmm(items[:, 0], vectors, as_features(items).T)
 
     def fold_in(self, histories: SparseRows) -> Tensor:
         """The most probable [b_u, z_u] of new users, with the items held fixed."""
         factors = self.factors
-        targets, features = residual_targets(histories, factors.items, factors.item_precision)
+        targets, features = residual_targets(histories, factors.items.weight, factors.item_precision)
         prior = factors.prior_mean + implicit_weights(histories) @ factors.implicit
         penalty = factors.prior_precision / factors.user_precision.median()
         return torch.cat(
@@ -100,21 +70,12 @@ class SVDpp(Model):
     def deviation(self, users: Tensor, items: Tensor) -> Tensor:
         factors = self.factors
         noise = 1 / (factors.user_precision[users] * factors.item_precision[items])
-        from_user = pair_dots(factors.user_variance, users, as_features(factors.items).square(), items)
-        from_item = pair_dots(as_features(factors.users).square(), users, factors.item_variance, items)
+        from_user = pair_dots(factors.user_variance, users, as_features(factors.items.weight).square(), items)
+        from_item = pair_dots(as_features(factors.users.weight).square(), users, factors.item_variance, items)
         return (noise + from_user + from_item).sqrt()
 
     def item_vectors(self) -> Tensor:
-        return self.factors.items[:, 1:]
+        return self.factors.items.weight[:, 1:]
 
     def tables(self, scale: Scale) -> dict[str, Table]:
-        users, items = self.factors.users, self.factors.items
-        return {
-            "users": {"user": torch.arange(len(users)), **exported(users, scale)},
-            "items": {"item": torch.arange(len(items)), **exported(items, scale)},
-        }
-
-
-def default_rank(n_ratings: int) -> int:
-    """With the bias, a power of two, which wastes no lane of a GPU kernel."""
-    return 15 if n_ratings < 300_000 else 31 if n_ratings < 8_000_000 else 63
+        return keyed(exported(self.factors.users.weight, scale), exported(self.factors.items.weight, scale))

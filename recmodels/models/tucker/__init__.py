@@ -1,3 +1,1 @@
-from recmodels.models.tucker.model import Tucker, TuckerSettings
-
-__all__ = ["Tucker", "TuckerSettings"]
+"""Tucker factorization of ratings over time."""

@@ -6,8 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from recmodels.models.base import Table
-from recmodels.ops.state import learned
+from recmodels.data.indexed import Sizes
+from recmodels.models.base import Table, keyed
+from recmodels.ops import random
+from recmodels.ops.hosvd import Triple
+from recmodels.ops.memory import CPU, require_memory
 from recmodels.ops.tiles import tiles
 
 
@@ -25,12 +28,19 @@ class Cells:
 class TuckerFactors(nn.Module):
     """F_uit = users[u] @ slices()[t] @ items[i]. A row of `users` or `items` is (1, factors..., bias)."""
 
-    def __init__(self) -> None:
+    def __init__(self, sizes: Sizes, ranks: Triple) -> None:
         super().__init__()
-        self.users = learned()
-        self.items = learned()
-        self.periods = learned()
-        self.core = learned()
+        self.ranks, (a, b, c) = ranks, ranks
+        n_bytes = 8 * (sizes.users * a + sizes.items * b + a * b * c)
+        require_memory(n_bytes, CPU, f"A Tucker factorization of ranks {ranks}", "Lower the ranks.")
+        self.users, self.items = (
+            nn.Embedding.from_pretrained(
+                bordered(random.normal(count, rank), torch.zeros(count)), freeze=False
+            )
+            for count, rank in ((sizes.users, a), (sizes.items, b))
+        )
+        # The data decides the number of periods, which also limits their rank.
+        self.periods, self.core = nn.Parameter(torch.ones(1, 1)), nn.Parameter(torch.zeros(a + 1, b + 1, 1))
 
     def slices(self) -> Tensor:
         """The core contracted with each period, and bordered so that each bias meets the other side's 1."""
@@ -38,10 +48,10 @@ class TuckerFactors(nn.Module):
         slices[:, -1, 0] = slices[:, 0, -1] = 1
         return slices
 
-    def at(self, users: Tensor, items: Tensor, periods: Tensor) -> Tensor:
+    def forward(self, users: Tensor, items: Tensor, periods: Tensor) -> Tensor:
         scores = []
         for tile in tiles(len(users), 16 * self.core[0].numel(), users.device):
-            left, right = self.users[users[tile]], self.items[items[tile]]
+            left, right = self.users(users[tile]), self.items(items[tile])
             contracted = (left[:, :-1] @ self.core.flatten(1)).unflatten(1, self.core.shape[1:])
             contracted *= right[:, :-1, None] * self.periods[periods[tile], None]
             scores.append(contracted.sum((1, 2)) + left[:, -1] + right[:, -1])
@@ -49,18 +59,20 @@ class TuckerFactors(nn.Module):
 
     def latest(self, users: Tensor) -> Tensor:
         """All items, in the last period."""
-        return self.users[users] @ self.slices()[-1] @ self.items.T
+        return self.users(users) @ self.slices()[-1] @ self.items.weight.T
 
     def tables(self, unit: float) -> dict[str, Table]:
         """The factors of `unit` * F."""
         a, b, c = torch.unravel_index(torch.arange(self.core.numel()), self.core.shape)
-        users, items = self.users, self.items
-        return {
-            "users": {"user": torch.arange(len(users)), "bias": users[:, -1] * unit, "f": users[:, :-1]},
-            "items": {"item": torch.arange(len(items)), "bias": items[:, -1] * unit, "f": items[:, :-1]},
+        sides = self.users.weight, self.items.weight
+        return keyed(*({"bias": rows[:, -1] * unit, "f": rows[:, :-1]} for rows in sides)) | {
             "periods": {"period": torch.arange(len(self.periods)), "f": self.periods},
             "core": {"a": a, "b": b, "c": c, "value": self.core.flatten() * unit},
         }
+
+
+def bordered(factors: Tensor, bias: Tensor) -> Tensor:
+    return pad(torch.cat([factors, bias[:, None]], 1), (1, 0), value=1)
 
 
 def slice_vectors(

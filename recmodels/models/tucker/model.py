@@ -1,27 +1,25 @@
 """Tucker factorization of the user x item x period tensor (Karatzoglou et al. 2010)."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor
 
-from recmodels.data.indexed import Scale, TrainingData
-from recmodels.models.base import Chart, Model, Need, Stage, Table
+from recmodels.data.indexed import Scale, Sizes, TrainingData
+from recmodels.models.base import Chart, Model, Stage, Table
 from recmodels.models.periods import Periods, PeriodSettings
 from recmodels.models.tucker.factors import Cells, TuckerFactors, slice_vectors
 from recmodels.models.tucker.solver import AlternatingSolves
 from recmodels.settings import setting
 
 
-@dataclass(frozen=True, kw_only=True)
 class TuckerSettings(PeriodSettings):
-    rank: int = setting(10, "Factors per user.", at_least=1)
-    item_rank: int | None = setting(None, "Factors per item; null takes rank.", at_least=1)
-    period_rank: int = setting(4, "Factors per period. The first is constant, so 1 ignores time.", at_least=1)
-    epochs: int = setting(25, "Rounds of alternating least squares.", at_least=1)
+    rank: int = setting(10, "Factors per user.", ge=1)
+    item_rank: int | None = setting(None, "Factors per item; null takes rank.", ge=1)
+    period_rank: int = setting(4, "Factors per period. The first is constant, so 1 ignores time.", ge=1)
+    epochs: int = setting(25, "Rounds of alternating least squares.", ge=1)
     penalty: float | None = setting(
-        None, "One Frobenius penalty on all factors and the core; null learns them.", at_least=0.001
+        None, "One Frobenius penalty on all factors and the core; null learns them.", ge=0.001
     )
     start: Literal["hosvd", "random"] = setting("hosvd", "Where the factors start.")
 
@@ -34,24 +32,21 @@ class Tucker(Model):
     """
 
     Settings = TuckerSettings
-    settings: TuckerSettings
+    takes_times = shards_users = True
     formula = (
         "global_mean + users.bias + items.bias + the sum over the rows of core of "
         "value * users.f[a] * items.f[b] * periods.f[c]"
     )
 
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
+    def __init__(self, settings: TuckerSettings, sizes: Sizes) -> None:
+        super().__init__(settings, sizes)
         self.periods = Periods()
-        self.factors = TuckerFactors()
+        self.factors = TuckerFactors(
+            sizes, (settings.rank, settings.item_rank or settings.rank, settings.period_rank)
+        )
 
-    @property
-    def needs(self) -> set[Need]:
-        return {"ratings", *self.settings.needs}
-
-    @property
-    def shards_users(self) -> bool:
-        return True
+    def forward(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
+        return self.factors(users, items, self.periods.of(times, len(users)))
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
         rows, settings = data.rows, self.settings
@@ -59,19 +54,17 @@ class Tucker(Model):
         self.periods.cut(rows, settings)
         periods = self.periods.of(rows.times, len(rows))
         cells = Cells(rows.users, rows.items, periods, rows.ratings, (*data.shape, len(self.periods)))
-        ranks = (settings.rank, settings.item_rank or settings.rank, settings.period_rank)
-        stage = AlternatingSolves(self.factors, cells, ranks, settings.penalty, settings.start == "hosvd")
-        stage.name, stage.epochs, stage.validates = "tucker", settings.epochs, True
-        yield stage
-
-    def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
-        return self.factors.at(users, items, self.periods.of(times, len(users)))
+        from_hosvd = settings.start == "hosvd"
+        yield AlternatingSolves(
+            "tucker", settings.epochs, True, self.factors, cells, settings.penalty, from_hosvd
+        )
 
     def score_users(self, users: Tensor) -> Tensor:
         return self.factors.latest(users)
 
     def item_vectors(self) -> Tensor:
-        return slice_vectors(self.factors.items, self.factors.slices().mT, self.factors.users, centre=True)
+        factors = self.factors
+        return slice_vectors(factors.items.weight, factors.slices().mT, factors.users.weight, centre=True)
 
     def tables(self, scale: Scale) -> dict[str, Table]:
         tables = self.factors.tables(scale.std)

@@ -22,12 +22,11 @@ from recmodels.models.base import Metrics, Stage
 from recmodels.models.tucker.core import SliceErrors, solve_core
 from recmodels.models.tucker.factors import Cells, TuckerFactors
 from recmodels.models.tucker.start import start
-from recmodels.ops.hosvd import Triple
 from recmodels.ops.memory import require_memory
 from recmodels.ops.packing import Packing
 from recmodels.ops.shards import join_shares, own_share, sum_over_processes
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.state import learned
+from recmodels.ops.state import buffer
 from recmodels.ops.tiles import tiles
 
 _WARM_UP = 3  # epochs with the core held: solved against factors that mean nothing yet, it would vanish
@@ -40,17 +39,21 @@ class AlternatingSolves(Stage):
     """Each epoch solves for the users, the core, the periods and the items in turn."""
 
     remedy = "Raise penalty, or leave it null."
-    factors: TuckerFactors
-    by_user: SparseRows  # (user, period) x item, for this process's users
-    by_item: SparseRows  # (item, period) x those users
 
     def __init__(
-        self, factors: TuckerFactors, cells: Cells, ranks: Triple, penalty: float | None, from_hosvd: bool
+        self,
+        name: str,
+        epochs: int,
+        validates: bool,
+        factors: TuckerFactors,
+        cells: Cells,
+        penalty: float | None = None,
+        from_hosvd: bool = True,
     ) -> None:
-        super().__init__()
+        super().__init__(name, epochs, validates)
         n_users, n_items, n_periods = cells.shape
         device = cells.values.device
-        ranks = (ranks[0], ranks[1], min(ranks[2], n_periods))
+        ranks = (*factors.ranks[:2], min(factors.ranks[2], n_periods))
         a, b = ranks[0] + 2, ranks[1] + 2
         require_memory(
             (a * b) ** 2 * (28 * n_periods + 24 * ranks[2] ** 2)
@@ -60,40 +63,45 @@ class AlternatingSolves(Stage):
             f"A Tucker factorization of ranks {ranks} over {n_periods:,} periods",
             "Lower the ranks, or use fewer periods.",
         )
-        self.penalty, self.n_cells = penalty, len(cells.values)
+        self.factors, self.penalty, self.n_cells = factors, penalty, len(cells.values)
         self.squares = cells.values.double().square().sum()
         self.user_packing, self.item_packing = Packing(a, device), Packing(b, device)
 
+        # (user, period) x item and (item, period) x user, for this process's users.
         self.share = share = own_share(n_users)
         own = (cells.users >= share.start) & (cells.users < share.stop)
         users, items, periods = cells.users[own] - share.start, cells.items[own], cells.periods[own]
         values, n_own = cells.values[own], share.stop - share.start
-        by_user = SparseRows.from_pairs(
+        self.by_user = SparseRows.from_pairs(
             users * n_periods + periods, items, values, (n_own * n_periods, n_items)
         )
-        by_item = SparseRows.from_pairs(
+        self.by_item = SparseRows.from_pairs(
             items * n_periods + periods, users, values, (n_items * n_periods, n_own)
         )
-        self.hold(factors=factors, by_user=by_user, by_item=by_item)
 
         start(factors, cells, ranks, from_hosvd)
-        self.item_moments = learned(self.item_packing.outer(factors.items))
-        self.noise = learned(torch.tensor(_FIRST_NOISE, device=device))
+        self.item_moments = buffer(self.item_packing.outer(factors.items.weight))
+        self.noise = buffer(torch.tensor(_FIRST_NOISE, device=device))
         # Cholesky factors of the priors' second moments.
-        self.user_prior, self.item_prior = learned(_first_prior(a, device)), learned(_first_prior(b, device))
+        self.user_prior, self.item_prior = (
+            buffer(_first_prior(a, device)),
+            buffer(_first_prior(b, device)),
+        )
 
     def step(self, epoch: int, batch: int) -> Metrics:
         factors, warm = self.factors, epoch >= _WARM_UP
-        factors.core = _absorb(self.user_prior, factors.core)
+        _absorb(self.user_prior, factors.core)
         user_moments, errors = self._solve_users()
         if warm:
-            factors.core, factors.periods = solve_core(errors, factors.periods, *self._core_penalties())
+            core, periods = solve_core(errors, factors.periods, *self._core_penalties())
+            factors.core.copy_(core)
+            factors.periods.copy_(periods)
         error = (errors.total(factors.core, factors.periods) / self.n_cells).float()
-        factors.core = _absorb(self.item_prior, factors.core.transpose(0, 1)).transpose(0, 1).contiguous()
+        _absorb(self.item_prior, factors.core.transpose(0, 1))
         self._solve_items(user_moments)
         if warm and self.penalty is None:
             self.noise = error.clamp(min=_LEAST_NOISE)
-            user_mean = sum_over_processes(user_moments.sum(0)) / len(factors.users)
+            user_mean = sum_over_processes(user_moments.sum(0)) / len(factors.users.weight)
             self.user_prior = torch.linalg.cholesky_ex(self.user_packing.unpack(user_mean)).L.contiguous()
             self.item_prior = torch.linalg.cholesky_ex(
                 self.item_packing.unpack(self.item_moments.mean(0))
@@ -119,7 +127,7 @@ class AlternatingSolves(Stage):
         grams = slices.new_zeros(own.width, n_periods * other.width, dtype=torch.float64)
         targets = slices.new_zeros(a, n_periods * b, dtype=torch.float64)
         solved = []
-        for squares, sums in self._sums(self.by_user, factors.items, self.item_moments):
+        for squares, sums in self._sums(self.by_user, factors.items.weight, self.item_moments):
             means, moments = self._solve_rows(
                 squares @ sandwich, sums @ slices.mT.flatten(0, 1), own, self.user_prior
             )
@@ -127,7 +135,7 @@ class AlternatingSolves(Stage):
             targets += means.T @ sums
             solved.append((means, moments))
         means, moments = map(torch.cat, zip(*solved, strict=True))
-        factors.users = join_shares(means, len(factors.users))
+        factors.users.weight.copy_(join_shares(means, len(factors.users.weight)))
 
         grams = other.unpack(sum_over_processes(grams).view(own.width, n_periods, -1))[own.places]
         targets = sum_over_processes(targets).view(a, n_periods, b)
@@ -140,11 +148,12 @@ class AlternatingSolves(Stage):
         slices = factors.slices()
         sandwich = self.user_packing.sandwich(slices.mT, own)
         solved = []
-        for squares, sums in self._sums(self.by_item, factors.users[self.share], user_moments):
+        for squares, sums in self._sums(self.by_item, factors.users.weight[self.share], user_moments):
             grams = sum_over_processes(squares @ sandwich)
             targets = sum_over_processes(sums @ slices.flatten(0, 1))
             solved.append(self._solve_rows(grams, targets, own, self.item_prior))
-        factors.items, self.item_moments = map(torch.cat, zip(*solved, strict=True))
+        means, self.item_moments = map(torch.cat, zip(*solved, strict=True))
+        factors.items.weight.copy_(means)
 
     def _sums(self, cells: SparseRows, means: Tensor, moments: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """For each tile of rows, with the periods side by side: the sums of y y^T and of r y."""
@@ -180,12 +189,11 @@ def _first_prior(size: int, device: torch.device) -> Tensor:
     return prior
 
 
-def _absorb(prior: Tensor, core: Tensor) -> Tensor:
+def _absorb(prior: Tensor, core: Tensor) -> None:
     """Move the mean and correlations of the first mode's prior into the core, before that mode is solved.
 
     The penalty can then stay a plain Frobenius norm, and the solves need not creep along directions that
     only trade one factor against another.
     """
-    core = torch.einsum("ax,abc->xbc", prior[:-1, :-1], core)
+    core.copy_(torch.einsum("ax,abc->xbc", prior[:-1, :-1], core))
     core[:, 0, 0] += prior[-1, :-1]
-    return core

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from recmodels.models.tucker.factors import Cells, TuckerFactors
+from recmodels.models.tucker.factors import Cells, TuckerFactors, bordered
+from recmodels.ops import random
 from recmodels.ops.hosvd import Triple, hosvd
+from recmodels.ops.state import store
 
 _DAMPING = 5
 _INTERACTION = 0.7  # the standard deviation that the core starts out giving F
@@ -24,12 +26,13 @@ def start(factors: TuckerFactors, cells: Cells, ranks: Triple, from_hosvd: bool)
             (cells.users, cells.items, cells.periods), residuals, cells.shape, ranks
         )
     else:
-        core = torch.randn(ranks, device=residuals.device)
+        core = random.normal(*ranks, device=residuals.device)
         users, items, periods = (
-            normalize(torch.randn(size, device=core.device), dim=0)
+            normalize(random.normal(*size, device=core.device), dim=0)
             for size in zip(cells.shape, ranks, strict=True)
         )
-    factors.users, factors.items = _bordered(users, user_bias), _bordered(items, item_bias)
+    factors.users.weight.copy_(bordered(users * math.sqrt(len(users)), user_bias))
+    factors.items.weight.copy_(bordered(items * math.sqrt(len(items)), item_bias))
 
     # Gaps counted as zeros, so the core's scale says nothing. Reset it, and split off the mean over time.
     slices = periods @ core.flatten(0, 1).T
@@ -38,16 +41,12 @@ def start(factors: TuckerFactors, cells: Cells, ranks: Triple, from_hosvd: bool)
     courses = torch.linalg.eigh((slices - constant) @ (slices - constant).T).eigenvectors.flip(1)[
         :, : ranks[2] - 1
     ]
-    factors.periods = pad(courses, (1, 0), value=1)
+    store(factors.periods, pad(courses, (1, 0), value=1))
     core = torch.cat([constant, courses.T @ (slices - constant)]).T.reshape(ranks)
-    factors.core = pad(core, (0, 0, 1, 0, 1, 0))
+    store(factors.core, pad(core, (0, 0, 1, 0, 1, 0)))
 
 
 def _damped_means(owners: Tensor, values: Tensor, count: int) -> Tensor:
     # In float64, so that the order in which a GPU adds does not show, and all processes start alike.
     sums = values.new_zeros(count, dtype=torch.float64).index_add_(0, owners, values.double())
     return sums.float() / (torch.bincount(owners, minlength=count) + _DAMPING)
-
-
-def _bordered(unit_columns: Tensor, bias: Tensor) -> Tensor:
-    return pad(torch.cat([unit_columns * math.sqrt(len(bias)), bias[:, None]], 1), (1, 0), value=1)

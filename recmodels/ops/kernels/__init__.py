@@ -38,9 +38,12 @@ def lanes_for(width: int) -> tuple[int, bool]:
 
 
 def suit(tensor: Tensor) -> bool:
-    """Whether kernels may work on `tensor`. They have no gradient."""
-    is_tracked = tensor.requires_grad and torch.is_grad_enabled()
-    return tensor.is_cuda and tensor.dtype == torch.float32 and not is_tracked and are_enabled()
+    return tensor.is_cuda and tensor.dtype == torch.float32 and not is_tracked(tensor) and are_enabled()
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether a gradient must flow to `tensor`. Kernels have none."""
+    return tensor.requires_grad and torch.is_grad_enabled()
 
 
 def are_enabled() -> bool:

@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from recmodels.data.io.reading import read_history, read_item_filter, read_items, read_pairs
+from recmodels.data.io.reading import read_history, read_item_filter, read_pairs
 from recmodels.errors import UserError
 
 
@@ -16,7 +16,7 @@ from recmodels.errors import UserError
     ],
 )
 def test_a_list_of_items_keeps_each_id_whole(saved, text):
-    assert read_items(saved(text)) == ["Old Mill", "Sun, Moon", "007"]
+    assert list(read_item_filter(saved(text))["item"]) == ["Old Mill", "Sun, Moon", "007"]
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_empty_tables_are_empty(saved, text):
     assert (
         len(read_history(saved(text)).rows)
         == len(read_pairs(saved(text)))
-        == len(read_items(saved(text)))
+        == len(read_item_filter(saved(text)))
         == 0
     )
 

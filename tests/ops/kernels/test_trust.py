@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import recmodels
-from recmodels.ops import kernels, least_squares, sparse
+from recmodels.ops import kernels, sparse
 
 gather = pytest.importorskip("recmodels.ops.kernels.gather")
 cholesky = pytest.importorskip("recmodels.ops.kernels.cholesky")
@@ -22,8 +22,7 @@ def first_use(monkeypatch):
         monkeypatch.setattr(kernel, "_proven", set())
         monkeypatch.setattr(kernel, "_faults", {})
     if not torch.cuda.is_available():
-        for module in kernels, sparse, least_squares:
-            monkeypatch.setattr(module, "suit", lambda tensor: kernels.are_enabled())
+        monkeypatch.setattr(kernels, "suit", lambda tensor: kernels.are_enabled())
 
 
 def no_compiler(monkeypatch):

@@ -1,0 +1,31 @@
+"""The settings of dynamic Poisson factorization."""
+
+from typing import Literal
+
+from recmodels.models.periods import PeriodSettings
+from recmodels.settings import setting
+
+
+class PoissonSettings(PeriodSettings):
+    rank: int | None = setting(None, "Factors per user and item; null counts the topics in the data.", ge=1)
+    epochs: int = setting(60, "Rounds of variational updates.", ge=1)
+    counts: Literal["ranks", "events", "values"] = setting(
+        "ranks",
+        "What a row with a value counts for: by its value's rank among all values, 1, or the value itself.",
+    )
+    spread: float = setting(2.0, "Prior standard deviation of the static log-factors.", ge=0.01, le=4)
+    walk: float | None = setting(
+        None,
+        "Standard deviation of a log-factor's step between periods; null learns it.",
+        ge=0.001,
+        le=2,
+    )
+    bursts: bool = setting(
+        True, "Give each user and item a level of activity in each period, apart from taste."
+    )
+    recency: float = setting(
+        0.3,
+        "In means over periods, each weighs 1 - recency times the next; 1 keeps the last.",
+        ge=0,
+        le=1,
+    )

@@ -1,0 +1,1 @@
+"""A job of the command: its config, its processes and its folder."""

@@ -1,0 +1,141 @@
+"""A composed config, checked, and the data that it names."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from recmodels.data.generator import generate
+from recmodels.data.interactions import Interactions
+from recmodels.data.io.advice import advice_for
+from recmodels.data.io.columns import SIDE_TABLES
+from recmodels.data.io.movielens import read_movielens
+from recmodels.data.io.reading import read
+from recmodels.data.side_data import with_min_tags
+from recmodels.data.splits import Split
+from recmodels.errors import require, unknown_name
+from recmodels.evaluation.report import Evaluation
+from recmodels.models.registry import Recipe, family_class, family_name
+from recmodels.runs.processes import RunTrainer
+from recmodels.settings import Settings, setting
+from recmodels.training.fitting import Exposure
+
+_READER_OPTIONS = ("columns", "layout", "time_format", "scale", "missing", "drop_invalid")
+_DATA_KEYS = (
+    "source",
+    "generate",
+    "path",
+    "test_path",
+    "min_tags",
+    *_READER_OPTIONS,
+    *(f"{name}_{key}" for name in SIDE_TABLES for key in ("path", "columns")),
+)
+
+
+class RunOptions(Settings):
+    """The top-level keys, whose defaults and meanings are in conf/config.yaml."""
+
+    seed: int = setting(ge=0)
+    exposure: Exposure
+    refit: bool
+    output_dir: str | None
+    resume: bool
+    overwrite: bool
+    checkpoint_seconds: float = setting(ge=0)
+    tile_mb: float | None = setting(gt=0)
+
+    @property
+    def tile_bytes(self) -> int | None:
+        return int(self.tile_mb * 2**20) if self.tile_mb else None
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    data: dict[str, Any]
+    split: Split
+    evaluation: Evaluation
+    trainer: RunTrainer
+    options: RunOptions
+    trainer_config: dict[str, Any]  # as it was given, with `_target_`s in place of objects
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], trainer: Mapping[str, Any]) -> "Job":
+        """From the plain form of what Hydra composes, and its `trainer` with the objects built."""
+        rest = dict(config)
+        model, data, split, evaluation, trainer_config = (
+            dict(rest.pop(key)) for key in ("model", "data", "split", "evaluation", "trainer")
+        )
+        require({"name", "family"} <= model.keys(), "A model's preset needs a name and a family.")
+        name, family = model.pop("name"), family_class(model.pop("family"))
+        for key in data.keys() - _DATA_KEYS:
+            raise unknown_name("data setting", key, _DATA_KEYS)
+        job = cls(
+            Recipe(name, family, family.Settings(**model)),
+            data,
+            Split(**split),
+            Evaluation(**evaluation),
+            RunTrainer(**trainer),
+            RunOptions(**rest),
+            trainer_config,
+        )
+        require(
+            not data["test_path"] or job.split.kind in ("random", "none"),
+            f"data.test_path gives the test rows, so split={job.split.kind} cannot. Drop one of them.",
+        )
+        return job
+
+    def resolved(self) -> dict[str, Any]:
+        """Every setting, defaults included, as a config that gives this job again."""
+        recipe = self.recipe
+        return {
+            "model": {
+                "name": recipe.name,
+                "family": family_name(recipe.family),
+                **recipe.settings.model_dump(),
+            },
+            "data": self.data,
+            "split": self.split.model_dump(),
+            "evaluation": self.evaluation.model_dump(),
+            "trainer": self.trainer_config,
+            **self.options.model_dump(),
+        } | {"resume": False, "overwrite": False}
+
+    def to_yaml(self) -> str:
+        text = yaml.safe_dump(self.resolved(), sort_keys=False, allow_unicode=True)
+        return text.replace("${", r"\${")  # which Hydra would interpolate
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that shape the trained model. Those of the reader show in the data's digest."""
+        config = self.resolved()
+        nested = {
+            f"{group}.{key}": value for group in ("model", "split") for key, value in config[group].items()
+        }
+        return nested | {key: config[key] for key in ("seed", "exposure")}
+
+    @advice_for("train")
+    def read_data(self, with_tags: bool) -> tuple[Interactions, Interactions | None]:
+        """The data and any separate test table. A preset's large tag files are read only on request."""
+        config, source = self.data, self.data["source"]
+        options = {name: config[name] for name in _READER_OPTIONS}
+        sides = {name: config[f"{name}_path"] for name in SIDE_TABLES if config[f"{name}_path"]}
+        sides |= {f"{name}_columns": config[f"{name}_columns"] for name in SIDE_TABLES}
+        if config["path"] is not None:
+            require(source == "demo", f"data={source} and data.path both name the data. Drop one of them.")
+            data = read(config["path"], **sides, **options)
+        elif source == "demo":
+            for key in config:
+                require(not (key.endswith("_path") and config[key]), f"data.{key} needs data.path too.")
+            known = inspect.signature(generate).parameters
+            for key in config["generate"].keys() - known:
+                raise unknown_name("data.generate setting", key, known)
+            data = generate(**config["generate"])
+        else:
+            data = read_movielens(
+                source, side_tables=with_tags or bool(config["min_tags"]), **sides, **options
+            )
+        if config["min_tags"]:
+            data = with_min_tags(data, config["min_tags"])
+        return data, read(config["test_path"], **options) if config["test_path"] else None

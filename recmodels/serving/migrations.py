@@ -1,0 +1,54 @@
+"""Bringing a saved model of an earlier format up to the current one. Nothing else knows the old formats."""
+
+import re
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recmodels.data.indexed import Sizes
+
+Manifest = dict[str, Any]
+State = dict[str, Tensor]
+
+# Tables that format 1 kept as plain tensors, and that are now the weights of an `nn.Embedding`.
+_EMBEDDINGS = {
+    "svdpp": r"factors\.(users|items)",
+    "tucker": r"factors\.(users|items)",
+    "kmeans_svdpp": r"factors\.users",
+    "ials": r"(user|item)_factors",
+    "dgd": r"(preferences|predictor\.drift|predictor\.static\.factors)\.(users|items)",
+}
+
+
+def _from_format_1(manifest: Manifest, state: State) -> None:
+    activity, n_items = state["popular.activity"], len(state["popular.share"])
+    has_ratings = "bias" in manifest["parts"]
+    manifest["sizes"] = asdict(Sizes(len(activity), n_items, int(activity.sum()), has_ratings))
+    for key in list(state):
+        role, _, name = key.partition(".")
+        family = manifest["parts"].get(role, {}).get("family")
+        is_unused = family == "dgd" and (
+            name == "rated" or (name.startswith("predictor.") and not has_ratings)
+        )
+        if is_unused or key.endswith("_extra_state"):
+            del state[key]
+        elif family in _EMBEDDINGS and re.fullmatch(_EMBEDDINGS[family], name):
+            state[f"{key}.weight"] = state.pop(key)
+    if manifest["parts"]["model"]["family"] == "rbm":
+        for side, count in ("user", len(activity)), ("item", n_items):
+            tags = f"model.baseline.{side}_tags"
+            state[tags] = state[tags].view(count, len(state[tags].flatten()) // count)
+        # Friends were blended into the weights, so none are left to blend.
+        state["model.friends.offsets"] = torch.zeros(len(activity) + 1, dtype=torch.int32)
+        state["model.friends.columns"], state["model.friends.values"] = torch.zeros(2, 0)
+
+
+_STEPS = [_from_format_1]
+FORMAT_VERSION = len(_STEPS) + 1
+
+
+def migrate(manifest: Manifest, state: State) -> None:
+    for step in _STEPS[manifest["format_version"] - 1 :]:
+        step(manifest, state)

@@ -1,0 +1,37 @@
+"""Lightning's checkpoints, written whole or not at all, with a checksum at the end of the file."""
+
+import hashlib
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from recmodels.atomic import replacing
+from recmodels.errors import UserError, require
+
+_DIGEST_BYTES = 32
+
+
+class CheckedFiles(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        content = io.BytesIO()
+        torch.save(checkpoint, content)
+        content.write(hashlib.sha256(content.getbuffer()).digest())
+        try:
+            with replacing(Path(path)) as draft:
+                draft.write_bytes(content.getbuffer())
+        except OSError as error:
+            raise UserError(
+                f"Cannot write the checkpoint {path}: {error.strerror}. The earlier one is whole."
+            ) from error
+
+    def load_checkpoint(self, path: Any, *arguments: Any, **options: Any) -> dict[str, Any]:
+        content = Path(path).read_bytes()
+        content, digest = content[:-_DIGEST_BYTES], content[-_DIGEST_BYTES:]
+        require(
+            hashlib.sha256(content).digest() == digest,
+            f"The checkpoint {path} is damaged. Delete it and those after it, and resume.",
+        )
+        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)

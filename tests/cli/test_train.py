@@ -1,0 +1,361 @@
+import json
+from io import StringIO
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import recmodels
+from recmodels.models.registry import CONF, preset_names, recipe
+from recmodels.runs import folder as run_folder
+from recmodels.training.checkpoints import CheckedFiles
+
+QUICK = "trainer.max_epochs=3"
+FRAME = recmodels.generate(users=60, items=40, ratings=900).to_frame()
+
+
+def metrics(folder):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+@pytest.fixture
+def ratings(tmp_path):
+    FRAME.to_csv(tmp_path / "ratings.csv", index=False)
+    return "data.path=ratings.csv"
+
+
+def test_the_demo_fills_a_run_folder_and_shows_results(command):
+    printed = command("train", "trainer.max_epochs=15")
+    (folder,) = Path("runs").iterdir()
+    assert {"model", "metrics.json", "config.yaml", "checkpoints", "tensorboard"} <= {
+        path.name for path in folder.iterdir()
+    }
+    assert metrics(folder)["test/rmse"] < metrics(folder)["test/bias/rmse"]
+    assert metrics(folder)["test/ndcg@10"] > metrics(folder)["test/popular/ndcg@10"]
+    assert yaml.safe_load((folder / "config.yaml").read_text())["model"]["solver"] == "gibbs"
+    assert "Sample recommendations" in printed.out
+    assert "Generated" in printed.err
+
+    events = EventAccumulator(str(folder / "tensorboard")).Reload()
+    assert [event.step for event in events.Scalars("val/rmse")] == [*range(1, 16)]
+    assert {"gibbs/loss", "ratings_per_second/gibbs", "test/rmse"} <= set(events.Tags()["scalars"])
+    assert {"gibbs/factors.items", "final/items.f"} <= set(events.Tags()["histograms"])
+    assert "_hparams_/session_start_info" in events.PluginTagToContent("hparams")
+    assert " no. " in next(folder.rglob("metadata.tsv")).read_text().splitlines()[1]
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_every_preset_trains_from_the_command_line(command, name):
+    sizes = [f"data.generate.{size}" for size in ("users=80", "items=50", "ratings=1500")]
+    command("train", f"model={name}", "trainer.max_epochs=1", "output_dir=run", *sizes)
+    assert recmodels.load("run").name == name
+
+
+@pytest.mark.parametrize(
+    "config",
+    [path for group in ("data", "split", "experiment") for path in sorted((CONF / group).glob("*.yaml"))],
+    ids=lambda path: path.stem,
+)
+def test_every_config_composes(command, config):
+    composed = yaml.safe_load(command("train", f"{config.parent.name}={config.stem}", "--cfg", "job").out)
+    assert config.stem in composed[config.parent.name].values()
+
+
+@pytest.mark.parametrize("name", ["my ratings (1), new=old.csv", "评分 [~é].csv", "1.10", "it's ${x}.csv"])
+def test_any_path_reaches_the_reader(command, name):
+    FRAME.to_csv(name, index=False)
+    command("train", "model=bias", f"data.path={name}", "output_dir=out (é), 2")
+    assert len(recmodels.load("out (é), 2").catalogue.users) == 60
+
+
+def test_reader_settings_reach_the_reader(command):
+    FRAME.assign(time=FRAME.time.dt.strftime("%d/%m/%Y %H:%M")).set_axis(
+        ["who is", "what", "stars", "on"], axis=1
+    ).to_csv("r.csv", index=False)
+    columns = ["data.columns.user=who is", "data.columns.item=1", "data.columns.time=on"]
+    command(
+        "train",
+        "model=bias",
+        "data.path=r.csv",
+        *columns,
+        "data.time_format=%d/%m/%Y %H:%M",
+        "split=last",
+        "data.scale=[0,10]",
+        "output_dir=run",
+    )
+    assert recmodels.load("run").catalogue.scale.high == 10
+
+
+def test_test_rows_are_scored_as_evaluate_scores_them_and_stay_unseen(command):
+    FRAME[FRAME.index % 5 > 0].to_csv("train.csv", index=False)
+    FRAME[::5].to_csv("test.csv", index=False)
+    command("train", "data.path=train.csv", "data.test_path=test.csv", QUICK, "refit=false", "output_dir=run")
+    evaluated = pd.read_csv(StringIO(command("evaluate", "run", "test.csv").out)).set_index("metric").value
+    assert evaluated.to_dict() == pytest.approx(
+        {key: value for key, value in metrics("run").items() if key != "fit_seconds"}
+    )
+    assert not recmodels.load("run").recommend().merge(FRAME[::5], on=["user", "item"]).empty
+
+
+def test_kfold_gives_mean_and_spread_and_a_model_of_every_row(command, ratings):
+    command("train", ratings, "model=bias", "split=kfold", "split.folds=3", "output_dir=run")
+    assert 0 < metrics("run")["test/rmse_std"] < metrics("run")["test/rmse"]
+    assert recmodels.load("run").catalogue.seen.n_entries == len(FRAME)
+
+
+@pytest.mark.parametrize("where", [[], ["output_dir=runs"]])
+def test_a_sweep_gives_distinct_runs_that_compare_lines_up(command, ratings, where):
+    command("train", "-m", ratings, "model=bias,ease", "seed=0,1", *where)
+    table = pd.read_csv(StringIO(command("compare", "runs").out))
+    assert sorted(zip(table.model, table.seed, strict=True)) == [
+        ("bias", 0),
+        ("bias", 1),
+        ("ease", 0),
+        ("ease", 1),
+    ]
+    assert table["test/ndcg@10"].tolist() == pytest.approx(
+        [metrics(run)["test/ndcg@10"] for run in table.run]
+    )
+    assert Path("compare.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["data.path=absent.csv"], "absent.csv"),
+        (["model=svdp"], "Unknown model 'svdp'. Did you mean 'svdpp'"),
+        (["model.rnak=3"], "Unknown setting 'rnak'. Did you mean 'rank'"),
+        (["model.solver=sgd"], "solver must be 'gibbs' or 'adam'"),
+        (["sede=3"], "Did you mean 'seed'"),
+        (["data.pth=a.csv"], "Did you mean 'path'"),
+        (["trainer.max_epoch=3"], "Did you mean 'max_epochs'"),
+        (["trainer.max_epochs=0"], "max_epochs must be above 0"),
+        (["trainer.max_time=5m"], "must be DD:HH:MM:SS"),
+        (["trainer.limit_train_batches=0"], "limit_train_batches must be above 0"),
+        (["trainer.profiler=foo"], "profiler must be 'simple'"),
+        (["trainer.logger={_target_: no.Such}"], "Cannot build a callback or a logger"),
+        (["trainer.precision=16-mixed"], "must be 32"),
+        (["split=future"], "Unknown split"),
+        (["ratings.csv"], "ratings.csv"),
+        (["seed=0,1"], "multirun"),
+        (["resume=true"], "needs the output_dir"),
+        (["data.tags_path=tags.csv"], "needs data.path"),
+        (["model=ease", "trainer.accelerator=cpu", "trainer.devices=2"], "trains on one device"),
+        pytest.param(
+            ["trainer.accelerator=gpu"],
+            "finds none",
+            marks=pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU"),
+        ),
+    ],
+)
+def test_a_mistake_is_one_message_and_leaves_nothing_behind(command, arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        command("train", *arguments)
+    assert not list(Path().iterdir())
+
+
+def test_a_failed_job_is_reported_once_and_the_sweep_goes_on(command, ratings, capsys):
+    with pytest.raises(SystemExit, match=r"^error: 0-tag_r_crbm: This model needs tags"):
+        command("train", "-m", ratings, "model=tag_r_crbm,bias", "output_dir=runs")
+    assert "Error executing" not in capsys.readouterr().err
+    assert recmodels.load("runs/1-bias").name == "bias"
+
+
+def test_a_run_on_one_device_saves_whatever_rank_a_launcher_gave_it(command, ratings, monkeypatch):
+    monkeypatch.setenv("SLURM_PROCID", "3")
+    command("train", ratings, "model=bias", "output_dir=run")
+    assert recmodels.load("run").name == "bias"
+
+
+def test_divergence_names_the_epoch_and_saves_no_model(command, ratings):
+    with pytest.raises(SystemExit, match=r"diverged in epoch 1 .* Lower model.learning_rate"):
+        command("train", ratings, "model.solver=adam", "model.learning_rate=1e30", "output_dir=run")
+    assert not Path("run/model").exists()
+
+
+def test_an_overfitting_stage_stops_early_at_its_best_epoch(command):
+    command(
+        "train",
+        "model.solver=adam",
+        "model.penalty=1e-4",
+        "model.rank=60",
+        "split.validation=0.1",
+        "output_dir=run",
+    )
+    tested, refitted = (
+        torch.load(f"run/checkpoints/{part}/model-0.ckpt")["progress"] for part in (".", "refit")
+    )
+    assert refitted["epochs"] == tested["kept_epoch"] < tested["epochs"]
+    curve = [event.value for event in EventAccumulator("run/tensorboard").Reload().Scalars("val/rmse")]
+    assert len(curve) < 40
+    assert abs(metrics("run")["test/rmse"] - min(curve)) < abs(metrics("run")["test/rmse"] - curve[-1])
+
+
+def test_a_finished_run_is_replaced_only_when_asked(command, ratings):
+    command("train", ratings, "model=bias", "output_dir=run")
+    with pytest.raises(SystemExit, match="holds a finished run"):
+        command("train", ratings, "model=ease", "output_dir=run")
+    with pytest.raises(SystemExit, match="diverged"):
+        command(
+            "train",
+            ratings,
+            "model.solver=adam",
+            "model.learning_rate=1e30",
+            "output_dir=run",
+            "overwrite=true",
+        )
+    assert recmodels.load("run").name == "bias"
+    command("train", ratings, "model=ease", "output_dir=run", "overwrite=true")
+    assert recmodels.load("run").name == "ease"
+
+
+def test_files_that_are_not_a_runs_are_never_replaced(command, ratings):
+    Path("config.yaml").write_text("mine")
+    with pytest.raises(SystemExit, match="not from a run"):
+        command("train", ratings, "output_dir=.", "overwrite=true")
+    assert Path("config.yaml").read_text() == "mine"
+
+
+def test_two_runs_never_share_a_folder(command, ratings):
+    assert len({run_folder.new_folder(Path("runs"), "svdpp") for _ in range(3)}) == 3
+    with (
+        run_folder.claimed(Path("run"), resume=False, overwrite=False),
+        pytest.raises(SystemExit, match="Another run"),
+    ):
+        command("train", ratings, "output_dir=run")
+
+
+@pytest.mark.parametrize("model", ["svdpp", "dgd"])
+def test_a_run_cut_short_goes_on_to_the_same_end(command, ratings, model):
+    for folder, *arguments in (
+        ["whole", "trainer.max_epochs=6"],
+        ["cut", QUICK],
+        ["cut", "trainer.max_epochs=6", "resume=true"],
+    ):
+        command("train", ratings, f"model={model}", f"output_dir={folder}", *arguments)
+    assert (
+        Path("cut/model/tensors.safetensors").read_bytes()
+        == Path("whole/model/tensors.safetensors").read_bytes()
+    )
+
+
+def test_resume_refuses_changes_by_name(command, ratings):
+    command("train", ratings, QUICK, "output_dir=run")
+    with pytest.raises(SystemExit, match=r"model.rank was null and is now 4; seed was 0 and is now 1"):
+        command("train", ratings, "output_dir=run", "resume=true", "model.rank=4", "seed=1")
+    Path("run/checkpoints/model-0.ckpt").write_bytes(b"half")
+    with pytest.raises(SystemExit, match=r"model-0.ckpt is damaged"):
+        command("train", ratings, "output_dir=run", "resume=true")
+    FRAME[1:].to_csv("ratings.csv", index=False)
+    with pytest.raises(SystemExit, match=r"the data in data.path has changed"):
+        command("train", ratings, "output_dir=run", "resume=true")
+
+
+@pytest.mark.parametrize("split", ["random", "temporal", "kfold"])
+def test_the_saved_model_learns_from_every_row_unless_refit_is_off(command, ratings, split):
+    for refit in "true", "false":
+        command("train", ratings, "model=bias", f"split={split}", f"refit={refit}", f"output_dir={refit}")
+    everything, tested = recmodels.load("true"), recmodels.load("false")
+    pd.testing.assert_frame_equal(everything.predict(FRAME), recmodels.fit("bias", FRAME).predict(FRAME))
+    assert tested.catalogue.seen.n_entries == pytest.approx(0.8 * len(FRAME), abs=1)
+    assert metrics("true")["test/rmse"] == metrics("false")["test/rmse"]
+
+
+def test_test_rows_that_were_trained_on_are_counted_and_not_scored(command):
+    FRAME[FRAME.index % 5 > 0].to_csv("train.csv", index=False)
+    for name, rows in {"clean": FRAME[::5], "mixed": FRAME}.items():
+        rows.to_csv(f"{name}.csv", index=False)
+        command(
+            "train", "model=bias", "data.path=train.csv", f"data.test_path={name}.csv", f"output_dir={name}"
+        )
+    clean, mixed = (
+        {key: value for key, value in metrics(run).items() if "seconds" not in key}
+        for run in ("clean", "mixed")
+    )
+    assert mixed == clean | {"test/overlap_rows": (FRAME.index % 5 > 0).sum()}
+    for arguments in (
+        ["train", "data.path=train.csv", "data.test_path=train.csv"],
+        ["evaluate", "clean", "train.csv"],
+    ):
+        with pytest.raises(SystemExit, match="test rows are also training rows"):
+            command(*arguments)
+
+
+def test_a_missing_column_names_the_unused_one_that_could_be_it(command):
+    FRAME.rename(columns={"rating": "feedback", "time": "when"}).to_csv("r.csv", index=False)
+    with pytest.raises(SystemExit, match=r"needs ratings.*feedback.*data.columns"):
+        command("train", "data.path=r.csv")
+    with pytest.raises(SystemExit, match=r"needs a time column.*when.*data.columns"):
+        command("train", "data.path=r.csv", "model=ease", "split=last")
+
+
+def test_a_checkpoint_with_one_changed_byte_and_an_empty_record_are_refused(command, ratings):
+    command("train", ratings, QUICK, "output_dir=run")
+    content = bytearray((path := Path("run/checkpoints/model-0.ckpt")).read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(SystemExit, match=r"model-0.ckpt is damaged"):
+        command("train", ratings, "output_dir=run", "resume=true")
+    Path("run/checkpoints/run.json").write_text("")
+    with pytest.raises(SystemExit, match=r"run.json is damaged"):
+        command("train", ratings, "output_dir=run", "resume=true")
+
+
+def test_a_full_disk_during_a_checkpoint_is_one_message(command, ratings, monkeypatch):
+    def full(path, content):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    with pytest.raises(SystemExit, match=r"Cannot write the checkpoint .* No space left"):
+        command("train", ratings, QUICK)
+
+
+def test_fit_seconds_counts_the_parts_before_a_resume(command, ratings):
+    command("train", ratings, QUICK, "output_dir=run")
+    checkpoint = CheckedFiles().load_checkpoint(path := "run/checkpoints/model-0.ckpt")
+    assert 0 < checkpoint["progress"]["seconds"] < metrics("run")["fit_seconds"]
+    checkpoint["progress"]["seconds"] = 5000.0
+    CheckedFiles().save_checkpoint(checkpoint, path)
+    command("train", ratings, "trainer.max_epochs=4", "output_dir=run", "resume=true")
+    assert metrics("run")["fit_seconds"] > 5000
+
+
+@pytest.mark.parametrize("name", ["svdpp", "crbm", "dgd_paper"])
+def test_the_composed_config_shows_every_setting(command, name):
+    composed = yaml.safe_load(command("train", f"model={name}", "--cfg", "job").out)
+    assert composed["model"].items() >= recipe(name).settings.model_dump().items()
+    assert (composed["split"]["test"], composed["evaluation"]["k"]) == (0.2, 10)
+
+
+def test_a_preset_in_the_users_folder_trains_and_its_run_replays(command):
+    FRAME.to_csv("my ${x}.csv", index=False)
+    Path("mine/model").mkdir(parents=True)
+    Path("mine/model/narrow.yaml").write_text("name: narrow\nfamily: svdpp\nrank: 2\n")
+    chosen = ["--config-dir", "mine", "model=narrow"]
+    assert "burn_in: 5" in command("train", *chosen, "--cfg", "job").out
+    command("train", *chosen, "data.path=my ${x}.csv", "split=last", "seed=4", QUICK, "output_dir=run")
+    command("train", "--config-path", "run", "--config-name", "config", "output_dir=again")
+    assert recmodels.load("again").model.factors.users.embedding_dim == 3
+    assert (
+        Path("again/model/tensors.safetensors").read_bytes()
+        == Path("run/model/tensors.safetensors").read_bytes()
+    )
+    assert {path.name for path in Path().iterdir()} == {"my ${x}.csv", "mine", "run", "again"}
+
+
+def test_callbacks_and_loggers_come_from_the_config(command):
+    command(
+        "train",
+        "+trainer.callbacks.stop._target_=lightning.pytorch.callbacks.EarlyStopping",
+        "+trainer.callbacks.stop.monitor=val/rmse",
+        "+trainer.callbacks.stop.min_delta=0.01",
+        "trainer.logger={_target_: lightning.pytorch.loggers.CSVLogger, save_dir: logs}",
+        "output_dir=run",
+    )
+    logged = pd.read_csv(next(Path("logs").rglob("metrics.csv")))
+    shown = EventAccumulator("run/tensorboard").Reload().Scalars("val/rmse")
+    assert 3 < len(shown) == logged["val/rmse"].count() < 30
+    assert logged["test/rmse"].max() == pytest.approx(metrics("run")["test/rmse"])

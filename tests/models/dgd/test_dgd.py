@@ -1,0 +1,101 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.metrics import adjusted_rand_score
+
+import recmodels
+from recmodels.evaluation.groupings import discovered, random_groups
+from recmodels.evaluation.groups import compare_groupings
+from tests.models.planted_groups import drifting_ratings, opposite_drifts, rising_and_falling, shared_users
+
+
+def separation(model):
+    """How well the home groups tell even users from odd ones."""
+    homes = model.groups().drop_duplicates("user")
+    return adjusted_rand_score(homes["user"] % 2, homes["group"])
+
+
+@pytest.fixture(scope="module")
+def rated():
+    return recmodels.fit("dgd", drifting_ratings()[800:], exposure="none", device="cpu")
+
+
+@pytest.mark.parametrize("generate", [opposite_drifts, rising_and_falling])
+def test_opposite_drifts_are_separated_where_static_factors_fail(generate):
+    assert separation(recmodels.fit("dgd", generate())) >= 0.95
+    assert separation(recmodels.fit("dgd", generate(), periods=1, clusters=2)) < 0.1
+
+
+def test_drift_in_ratings_is_separated_and_predicted(rated):
+    assert separation(rated) >= 0.95
+    assert recmodels.evaluate(rated, drifting_ratings()[:800])["test/rmse"] < 0.6
+
+
+def test_rating_similarity_is_pearson_over_all_predictions(rated):
+    predictor = rated.model.predictor
+    cells = torch.cartesian_prod(torch.arange(120), torch.arange(80), torch.arange(8))
+    tensor = predictor(*cells.T).view(120, -1)
+    unit = torch.nn.functional.normalize(predictor.user_vectors(torch.full((8,), 1 / 8)))
+    np.testing.assert_allclose(unit @ unit.T, np.corrcoef(tensor - tensor.mean(0)), atol=1e-3)
+
+
+@pytest.mark.parametrize("n_groups", [2, 3, 5])
+def test_users_planted_in_two_groups_are_found_in_both(n_groups):
+    data, truth = shared_users(n_groups)
+    groups = recmodels.fit("dgd", data).groups()
+    planted = groups.query("centre").set_index("group")["user"] % n_groups
+    found = np.zeros_like(truth)
+    found[groups["user"], planted[groups["group"]]] = True
+    right, shared = (found == truth).all(1), truth.sum(1) == 2
+    assert sorted(planted) == list(range(n_groups))
+    assert right[shared].mean() >= 0.8
+    assert right[~shared].mean() >= 0.98
+    assert groups["home"].equals(~groups["user"].duplicated())
+    assert groups.query("not home")["border"].all()
+
+
+def test_overlap_can_be_turned_off_and_size_sets_the_count():
+    groups = recmodels.fit("dgd", shared_users()[0], overlap="none", group_size=27).groups()
+    assert groups["user"].is_unique
+    assert groups["group"].nunique() == groups["centre"].sum() == 6
+
+
+def test_clicks_and_ratings_both_survive_saving(rated, tmp_path):
+    for name, model in {"rated": rated, "clicked": recmodels.fit("dgd", opposite_drifts(30, 40, 20))}.items():
+        model.save(tmp_path / name)
+        loaded = recmodels.load(tmp_path / name)
+        assert loaded.model.scores_ratings == (name == "rated")
+        pd.testing.assert_frame_equal(loaded.groups(), model.groups())
+        options = {"strategy": "least_misery", "include_seen": True}
+        pd.testing.assert_frame_equal(loaded.recommend_group(**options), model.recommend_group(**options))
+
+
+def test_charts_show_the_centres_and_each_groups_rising_or_falling_taste():
+    charts = recmodels.fit("dgd", opposite_drifts()).model.charts()
+    assert len(charts["decision graph"].marked) == 2
+    assert charts["group sizes"].values.tolist() == [60, 60]
+    tastes = charts["group taste over time"].values
+    assert ((tastes[:, -1] - tastes[:, 0]).abs() > 0.5).all()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"clusters": 21}, "clusters from 1 to 20"), ({"clusters": 2, "group_size": 5}, "not both")],
+)
+def test_impossible_counts_are_refused(settings, message):
+    with pytest.raises(recmodels.UserError, match=message):
+        recmodels.fit("dgd", opposite_drifts(20, 10, 10), **settings)
+
+
+def test_groups_beat_random_ones_on_movielens(ml100k):
+    model, test = (
+        recmodels.fit("dgd", ml100k / "u1.base", exposure="none"),
+        recmodels.read(ml100k / "u1.test"),
+    )
+    found = discovered(model.model)
+    groupings = {"dgd": found, "random": random_groups(943, found.n_groups)}
+    for size in 4, 16:
+        results = compare_groupings(model, test, groupings, size, draws=1)
+        assert results["dgd"]["ndcg"] > results["random"]["ndcg"] + 0.002
+    assert recmodels.evaluate(model, test)["test/rmse"] < 0.895

@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+import tensorly
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tensorly.decomposition import tucker
+
+import recmodels
+from recmodels.models.registry import recipe
+from recmodels.models.tucker.factors import slice_vectors
+from recmodels.ops.hosvd import hosvd
+from tests.models.planted_groups import drifting_ratings
+from tests.support import prepared, step_through
+
+
+@pytest.mark.parametrize(("shape", "ranks"), [((7, 6, 4), (3, 2, 2)), ((30, 25, 5), (4, 5, 3))])
+@pytest.mark.parametrize("density", [1.0, 0.4])
+def test_hosvd_agrees_with_tensorly(shape, ranks, density):
+    dense = torch.randn(shape, dtype=torch.float64) * (torch.rand(shape) < density)
+    cells = dense.nonzero(as_tuple=True)
+    core, factors = hosvd(cells, dense[cells], shape, ranks, iterations=40)
+    expected = tucker(dense.numpy(), rank=list(ranks), init="svd", n_iter_max=0).factors
+    for ours, theirs in zip(factors, expected, strict=True):
+        np.testing.assert_allclose(np.abs(ours.numpy().T @ theirs), np.eye(ours.shape[1]), atol=1e-6)
+    expected_core = tensorly.tenalg.multi_mode_dot(dense.numpy(), expected, transpose=True)
+    np.testing.assert_allclose(core.abs(), np.abs(expected_core), atol=1e-6)
+
+
+def test_hosvd_past_full_rank_is_exact():
+    dense = torch.randn(4, 3, 2)
+    core, factors = hosvd(dense.nonzero(as_tuple=True), dense.flatten(), (4, 3, 2), (6, 3, 5))
+    torch.testing.assert_close(torch.einsum("abc,ia,jb,kc->ijk", core, *factors), dense)
+
+
+@given(seed=st.integers(0, 99), n_periods=st.integers(1, 4), centre=st.booleans())
+def test_factor_space_pearson_equals_pearson_on_the_built_tensor(seed, n_periods, centre):
+    torch.manual_seed(seed)
+    users, slices, items = (
+        torch.randn(shape).double() + 0.5 for shape in [(9, 4), (n_periods, 4, 3), (12, 3)]
+    )
+    tensor = torch.einsum("ua,tab,ib->uti", users, slices, items).flatten(1)
+    unit = torch.nn.functional.normalize(slice_vectors(users, slices, items, centre=centre))
+    np.testing.assert_allclose(unit @ unit.T, np.corrcoef(tensor - centre * tensor.mean(0)), atol=1e-7)
+
+
+@torch.enable_grad()
+def test_a_given_penalty_ends_where_the_objective_is_flat():
+    data = prepared(drifting_ratings(14, 12, 150))
+    model = recipe("tucker", rank=2, item_rank=3, period_rank=2, penalty=2.0).build(data.sizes)
+    with torch.no_grad():
+        loss = step_through(next(model.stages(data)), 400)[-1]["loss"]
+    rows, factors = data.rows, model.factors
+    parts = [
+        part.detach().double().requires_grad_()
+        for part in (factors.users.weight, factors.items.weight, factors.periods, factors.core)
+    ]
+    users, items, periods, core = parts
+    u, i, c = users[rows.users], items[rows.items], periods[model.periods.of(rows.times, len(rows))]
+    predicted = torch.einsum("abc,na,nb,nc->n", core, u[:, :-1], i[:, :-1], c) + u[:, -1] + i[:, -1]
+    errors = (predicted - rows.ratings).square()
+    objective = errors.sum() + 2.0 * (
+        core.square().sum() + sum(part[:, 1:].square().sum() for part in parts[:3])
+    )
+    *of_factors, of_core = torch.autograd.grad(objective, parts)
+    assert max(of_core.abs().max(), *(gradient[:, 1:].abs().max() for gradient in of_factors)) < 0.01
+    assert float(loss) == pytest.approx(errors.mean().item(), rel=1e-3)
+    assert loss < 0.5
+    torch.testing.assert_close(
+        model.score_pairs(rows.users, rows.items, rows.times), predicted.float().detach()
+    )
+
+
+@pytest.mark.parametrize("start", ["hosvd", "random"])
+def test_beats_its_one_period_form_on_drifting_ratings(start):
+    data = drifting_ratings()
+
+    def rmse(**settings):
+        model = recmodels.fit("tucker", data[800:], exposure="none", start=start, **settings)
+        return recmodels.evaluate(model, data[:800])["test/rmse"]
+
+    assert rmse() < 0.5 < 0.9 < rmse(periods=1)
+
+
+def test_no_time_or_a_future_one_is_the_last_period_and_the_export_rebuilds_it():
+    data = drifting_ratings(40, 30, 900)
+    model, pairs = recmodels.fit("tucker", data, exposure="none"), data[["user", "item"]]
+    scores = model.predict(pairs)["score"]
+    assert scores.equals(model.predict(pairs.assign(time="2099-01-01"))["score"])
+    assert scores.corr(model.predict(pairs.assign(time=data["time"].min()))["score"]) < -0.8
+
+    tables, scale = model.factors(), model.catalogue.scale
+    users, items = (tables[f"{key}s"].set_index(key).loc[pairs[key]] for key in pairs)
+    u, i, c = (table.filter(regex=r"^f\d").to_numpy() for table in (users, items, tables["periods"]))
+    core = tables["core"]
+    rebuilt = (u[:, core["a"]] * i[:, core["b"]] * c[-1, core["c"]]) @ core["value"].to_numpy()
+    rebuilt = rebuilt + scale.mean + users["bias"].to_numpy() + items["bias"].to_numpy()
+    np.testing.assert_allclose(scores, rebuilt.clip(scale.low, scale.high), atol=1e-4)
+
+
+def test_ranks_that_cannot_fit_are_refused():
+    with pytest.raises(recmodels.UserError, match="Lower the ranks"):
+        recmodels.fit("tucker", drifting_ratings(20, 15, 150), rank=2000)
+
+
+def test_predicts_movielens(ml100k):
+    model = recmodels.fit("tucker", ml100k / "u1.base", exposure="none")
+    assert recmodels.evaluate(model, ml100k / "u1.test")["test/rmse"] <= 0.912

@@ -1,0 +1,204 @@
+"""What needs real processes: signals, DDP, imports and the built wheel."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import recmodels
+from recmodels.models.svdpp.gibbs import GibbsSampler
+from recmodels.ops.devices import shrinking_tiles
+from recmodels.ops.tiles import budget
+from recmodels.training import callbacks
+from tests.test_docs import blocks
+
+ROOT = Path(__file__).parents[2]
+TRAIN = [sys.executable, ROOT / "train.py", "trainer.accelerator=cpu"]
+
+
+def run(*arguments, **options):
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda kind: kind.name)
+def test_a_stopped_run_resumes_to_the_same_model(command, kind):
+    settings = ["model.epochs=120", "refit=false", "model.rank=4", "trainer.accelerator=cpu"]
+    with subprocess.Popen(
+        [*TRAIN, *settings, "output_dir=stopped", "checkpoint_seconds=0"], stderr=subprocess.PIPE, text=True
+    ) as process:
+        while not Path("stopped/checkpoints/model-0.ckpt").exists() and process.poll() is None:
+            time.sleep(0.005)
+        process.send_signal(kind)
+        message = process.stderr.read()
+    assert process.returncode != 0
+    assert not Path("stopped/model").exists()
+    if kind != signal.SIGKILL:
+        assert "resume=true output_dir=stopped" in message
+        assert "Traceback" not in message
+
+    with pytest.raises(SystemExit, match="unfinished run"):
+        command("train", *settings, "output_dir=stopped")
+    assert " 0/120" not in command("train", *settings, "output_dir=stopped", "resume=true").err
+    command("train", *settings, "output_dir=whole")
+    assert (
+        Path("stopped/model/tensors.safetensors").read_bytes()
+        == Path("whole/model/tensors.safetensors").read_bytes()
+    )
+
+
+def test_fitting_leaves_the_callers_signal_handlers():
+    kinds = signal.SIGINT, signal.SIGTERM
+    before = [*map(signal.getsignal, kinds)]
+    recmodels.fit("bias", recmodels.generate())
+    assert [*map(signal.getsignal, kinds)] == before
+
+
+@pytest.mark.parametrize("model", ["svdpp", "svdpp model.solver=adam", "r_crbm", "dpf", "tucker"])
+def test_two_processes_match_one(command, model):
+    settings = [*f"model={model}".split(), "trainer.max_epochs=20", "trainer.accelerator=cpu"]
+    run(*TRAIN, *settings, "trainer.devices=2")
+    command("train", *settings, "output_dir=one")
+    (folder,) = Path("runs").iterdir()
+    one, two = (json.loads((path / "metrics.json").read_text()) for path in (Path("one"), folder))
+    key = "test/ndcg@10" if model == "dpf" else "test/rmse"
+    assert two[key] == pytest.approx(one[key], abs=0.003)
+
+
+SLOW_CLOCK = """
+import os, sys
+from recmodels.training.settings import TrainerSettings
+from recmodels.cli.main import main
+if os.environ.get("LOCAL_RANK") == "1":
+    TrainerSettings.seconds = 1e9
+main(["train", *sys.argv[1:]])
+"""
+
+
+def test_a_time_limit_stops_all_processes_together(tmp_path):
+    (tmp_path / "skewed.py").write_text(SLOW_CLOCK)
+    settings = [
+        "model.epochs=100000",
+        "trainer.max_time=00:00:00:01",
+        "trainer.devices=2",
+        "output_dir=run",
+        "refit=false",
+    ]
+    run(sys.executable, "skewed.py", "trainer.accelerator=cpu", *settings, cwd=tmp_path)
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["test/rmse"] < 1
+
+
+def test_one_slurm_task_starts_a_process_for_each_device(tmp_path):
+    slurm = {"SLURM_NTASKS": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_JOB_NAME": "job"}
+    (tmp_path / "counted.py").write_text(
+        SLOW_CLOCK + "import torch\nprint('processes:', torch.distributed.get_world_size())"
+    )
+    settings = ["trainer.accelerator=cpu", "trainer.devices=2", "trainer.max_epochs=1"]
+    assert (
+        "processes: 2"
+        in run(sys.executable, "counted.py", *settings, cwd=tmp_path, env=os.environ | slurm).stdout
+    )
+
+
+def test_several_slurm_tasks_suit_one_device_or_as_many(command, monkeypatch):
+    for name, value in {"SLURM_NTASKS": "4", "SLURM_PROCID": "2", "SLURM_JOB_NAME": "job"}.items():
+        monkeypatch.setenv(name, value)
+    command("train", "model=bias", "output_dir=run")
+    assert recmodels.load("run").name == "bias"
+    with pytest.raises(SystemExit, match=r"SLURM runs 4 tasks.*--ntasks-per-node=2"):
+        command("train", "trainer.accelerator=cpu", "trainer.devices=2")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [
+        (["train", "--help"], {"torch", "pandas", "hydra"}),
+        (["recommend", "model", "--all"], {"lightning", "hydra", "matplotlib"}),
+    ],
+)
+def test_commands_import_only_what_they_need(tmp_path, arguments, unwanted):
+    recmodels.fit("svdpp", recmodels.generate(), epochs=1).save(tmp_path / "model")
+    trace = run(sys.executable, "-X", "importtime", "-m", "recmodels", *arguments, cwd=tmp_path).stderr
+    imported = {line.rpartition("|")[2].strip() for line in trace.splitlines()}
+    assert "recmodels.cli.main" in imported
+    assert not imported & unwanted
+
+
+def test_the_wheel_trains_and_recommends_from_another_folder(tmp_path):
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--target",
+        tmp_path / "site",
+        ROOT,
+    )
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    assert not (tmp_path / "site/conf").exists()
+    assert (
+        str(tmp_path)
+        in run(sys.executable, "-c", "import recmodels; print(recmodels.__file__)", **options).stdout
+    )
+    run(tmp_path / "site/bin/recmodels", "train", "trainer.max_epochs=2", "output_dir=run", **options)
+    listed = run(tmp_path / "site/bin/recmodels", "recommend", "run", "--user", "1", **options).stdout
+    assert listed.startswith("user,item,score,rank")
+
+    (source,) = [block for block in blocks(ROOT / "docs/extending.md", "python") if "recmodels.main" in block]
+    (tmp_path / "mine.py").write_text(source)
+    run(sys.executable, "mine.py", "train", "model=mine", "model.epochs=2", "output_dir=own", **options)
+    assert (
+        len(run(sys.executable, "mine.py", "recommend", "own", "--user", "1", **options).stdout.split("\n"))
+        == 12
+    )
+
+
+def test_a_reader_that_leaves_does_not_end_the_run(tmp_path):
+    with subprocess.Popen(
+        [*TRAIN, "trainer.max_epochs=3", "output_dir=run"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        cwd=tmp_path,
+    ) as process:
+        process.stdout.readline()
+        process.stdout.close()
+    assert process.returncode == 0
+    assert recmodels.load(tmp_path / "run").name == "svdpp"
+
+
+def test_a_signal_ends_an_epoch_that_would_not_end(command, monkeypatch):
+    def endless(stage, epoch, batch):
+        signal.raise_signal(signal.SIGTERM)
+        for _ in range(3000):
+            time.sleep(0.01)
+        raise AssertionError("the signal was ignored")
+
+    monkeypatch.setattr(callbacks, "GRACE_SECONDS", 0.05)
+    monkeypatch.setattr(GibbsSampler, "step", endless)
+    with pytest.raises(SystemExit, match="130"):
+        command("train")
+
+
+def test_running_out_of_gpu_memory_shrinks_the_tiles_and_then_gives_up():
+    def job(limit):
+        if budget(torch.device("cuda")) > limit:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 3.00 GiB")
+        return budget(torch.device("cuda"))
+
+    assert shrinking_tiles(lambda: job(2**28)) == 2**27
+    with pytest.raises(recmodels.UserError, match=r"Tried to allocate 3.00 GiB. Lower tile_mb"):
+        shrinking_tiles(lambda: job(0))
+
+
+def test_running_out_of_the_machines_memory_is_one_message():
+    with pytest.raises(recmodels.UserError, match="ran out of memory"):
+        shrinking_tiles(lambda: torch.empty(2**55))

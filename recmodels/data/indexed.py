@@ -12,6 +12,7 @@ from recmodels.ops.sparse import SparseRows
 
 SECOND = 1_000_000  # times are int64 microseconds since 1970, UTC
 DAY = 86_400 * SECOND
+LOPSIDED = 2 / 3  # the share of equal ratings past which their noise is far from normal
 
 
 class OnDevice:
@@ -106,6 +107,7 @@ class Sizes:
     items: int
     rows: int
     has_ratings: bool = True
+    is_lopsided: bool = False  # most of the ratings are equal, but not all
 
 
 @dataclass(frozen=True)
@@ -128,11 +130,21 @@ class TrainingData(OnDevice):
 
     @property
     def sizes(self) -> Sizes:
-        return Sizes(self.n_users, self.n_items, len(self.rows), self.rows.ratings is not None)
+        ratings = self.rows.ratings
+        commonest = 0 if ratings is None else int((ratings == ratings.median()).sum()) / len(ratings)
+        return Sizes(
+            self.n_users, self.n_items, len(self.rows), ratings is not None, LOPSIDED < commonest < 1
+        )
 
     @property
     def device(self) -> torch.device:
         return self.rows.users.device
+
+    def caution(self) -> float:
+        """A factor for penalties that assume normal noise. Lopsided ratings have heavier tails."""
+        if self.rows.ratings is None or not self.sizes.is_lopsided:
+            return 1.0
+        return max(1.0, float(self.rows.ratings.pow(4).mean() / 3) ** 0.5)
 
     def clicks(self) -> TrainingData:
         """The data as a click model takes it: a label or a count of 0 or less is no click.

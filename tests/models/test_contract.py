@@ -127,6 +127,24 @@ def test_rescaled_ratings_give_rescaled_predictions(name):
     np.testing.assert_allclose((scores(fit(name, rescaled)) + 50) / 20, scores(fitted(name)), atol=0.02)
 
 
+@cache
+def lopsided_error(name):
+    data = recmodels.generate(users=200, items=120, ratings=6000)
+    data = replace(data, rows=replace(data.rows, ratings=(data.rows.ratings >= 2.5).float()), scale=None)
+    liked = torch.rand(len(data.rows), generator=torch.Generator().manual_seed(0)) < 0.5
+    fold = next(
+        folds(replace(data, rows=replace(data.rows, ratings=data.rows.ratings.maximum(liked))), Split())
+    )
+    assert (fold.training.events.ratings == 1).float().mean() > 0.9
+    model = fit_fold(recipe(name), fold, Loop(), torch.device("cpu"), exposure="none")
+    return recmodels.evaluate(model, fold.test).get("test/rmse", 0)
+
+
+@pytest.mark.parametrize("name", [name for name in preset_names() if not name.endswith("_paper")])
+def test_on_lopsided_ratings_no_default_loses_to_the_biases(name):
+    assert lopsided_error(name) < lopsided_error("bias") + 0.002
+
+
 @every_model
 def test_one_epoch_gives_a_usable_model(name):
     assert np.isfinite(scores(fit(name, trainer={"max_epochs": 1}))).all()

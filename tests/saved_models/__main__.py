@@ -1,14 +1,18 @@
 """Saves a tiny model of generated data for each listed preset that has none. Existing ones never change."""
 
-from pathlib import Path
-
 import recmodels
-from tests.test_saved_models import PRESETS, behaviour
+from tests.test_saved_models import CURRENT, PRESETS, behaviour
 
 data = recmodels.generate(users=16, items=14, ratings=130, groups=2)
+lopsided = data.to_frame().assign(rating=lambda rows: rows.rating >= 3)
 for name, settings in PRESETS.items():
-    folder = Path(__file__).parent / name
+    folder = CURRENT / name
     if not folder.exists():
-        model = recmodels.fit(name, data, trainer={"max_epochs": 8}, **settings)
+        model = recmodels.fit(
+            name.removesuffix("-lopsided"),
+            lopsided if "-" in name else data,
+            trainer={"max_epochs": 8},
+            **settings,
+        )
         model.save(folder / "model")
         behaviour(model).to_csv(folder / "expected.csv", index=False)

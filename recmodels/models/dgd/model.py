@@ -42,11 +42,15 @@ class DynamicGroups(Model):
 
     @property
     def formula(self) -> str:  # type: ignore[override]
-        if not self.scores_ratings:
+        if not self.predictor:
             return f"in the poisson_ tables: {self.poisson.formula}"
+        static = (
+            f"(in the static_ tables: {self.predictor.static.formula})"
+            if self.predictor.static
+            else "global_mean"
+        )
         return (
-            "global_mean + (bias + bias + dot(f, f) of static_users and static_items, if present) "
-            "+ rating_users.bias + rating_items.bias + the sum over the rows of rating_core of "
+            f"{static} + rating_users.bias + rating_items.bias + the sum over the rows of rating_core of "
             "value * rating_users.f[a] * rating_items.f[b] * rating_periods.f[c]"
         )
 

@@ -32,7 +32,9 @@ class RatingPredictor(nn.Module):
             yield from self.static.stages(data)
             residuals = residuals - self.static(rows.users, rows.items)
         cells = Cells(rows.users, rows.items, periods, residuals, (*data.shape, n_periods))
-        yield AlternatingSolves("ratings", self.settings.tucker_epochs, True, self.drift, cells)
+        yield AlternatingSolves(
+            "ratings", self.settings.tucker_epochs, True, self.drift, cells, caution=data.caution()
+        )
 
     def forward(self, users: Tensor, items: Tensor, periods: Tensor) -> Tensor:
         scores = self.drift(users, items, periods)

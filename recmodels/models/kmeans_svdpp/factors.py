@@ -5,16 +5,17 @@ from torch import Tensor, nn
 
 from recmodels.data.indexed import Sizes
 from recmodels.models.base import embedding
-from recmodels.models.svdpp.factors import as_features, implicit_weights, residual_targets
+from recmodels.models.svdpp.factors import as_features, implicit_weights, residual_targets, scores_at
+from recmodels.models.svdpp.probit import FOLD_IN_ROUNDS, Probit, as_ratings
 from recmodels.ops.least_squares import JITTER, normal_equations
 from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.ops.state import zeros
 
 
 class ClusterFactors(nn.Module):
-    def __init__(self, sizes: Sizes, clusters: int, rank: int) -> None:
+    def __init__(self, sizes: Sizes, clusters: int, rank: int, probit: bool = False) -> None:
         super().__init__()
-        width = rank + 1
+        width, self.probit = rank + 1, Probit() if probit else None
         self.labels = zeros(sizes.users, dtype=torch.int64)
         self.users = embedding(sizes.users, width)
         self.items = nn.Parameter(torch.zeros(clusters, sizes.items, width))
@@ -29,17 +30,30 @@ class ClusterFactors(nn.Module):
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
         table, places = self.items.flatten(0, 1), self.labels[users] * self.items.shape[1] + items
-        return pair_dots(self.users.weight, users, as_features(table), places) + table[places, 0]
+        return as_ratings(
+            pair_dots(self.users.weight, users, as_features(table), places) + table[places, 0], self.probit
+        )
 
     def score_rows(self, vectors: Tensor, labels: Tensor) -> Tensor:
         scores = vectors.new_empty(len(vectors), self.items.shape[1])
         for cluster in labels.unique().tolist():
             members, items = labels == cluster, self.items[cluster]
             scores[members] = torch.addmm(items[:, 0], vectors[members], as_features(items).T)
-        return scores
+        return as_ratings(scores, self.probit)
 
     def fold_in(self, histories: SparseRows) -> tuple[Tensor, Tensor]:
         """The most probable vector and cluster of new users."""
+        if self.probit is None:
+            return self._regressed(histories)
+        scores = torch.zeros_like(histories.values)
+        for _ in range(FOLD_IN_ROUNDS):
+            vectors, labels = self._regressed(self.probit.expect(histories, scores))
+            scores = scores_at(
+                by_cluster_and_item(histories, labels, self.clusters), vectors, self.items.flatten(0, 1)
+            )
+        return vectors, labels
+
+    def _regressed(self, histories: SparseRows) -> tuple[Tensor, Tensor]:
         weights, typical = implicit_weights(histories), self.items.new_ones(histories.n_rows)
         fits = [
             fit_users(histories, items, self.rating_precision, typical, mean + weights @ implicit, precision)

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from recmodels.data.indexed import TrainingData
-from recmodels.models.kmeans_svdpp.factors import by_cluster_and_item, fit_users, placed
+from recmodels.models.kmeans_svdpp.factors import ClusterFactors, by_cluster_and_item, fit_users, placed
 from recmodels.models.kmeans_svdpp.rows import nearest_labels
-from recmodels.models.svdpp.factors import as_features, residual_targets
+from recmodels.models.svdpp.factors import as_features, residual_targets, scores_at
 from recmodels.models.svdpp.gibbs import both_sides, draw_precision, draw_regressions
 from recmodels.ops import random
 from recmodels.ops.least_squares import normal_equations, solve_and_draw
@@ -27,11 +27,15 @@ _PRIOR_SQUARES = 1e-3  # small, so that clusters may become all but identical
 class Mixture(nn.Module):
     """The state of the chain."""
 
-    def __init__(self, data: TrainingData, labels: Tensor, clusters: int, width: int) -> None:
+    def __init__(self, data: TrainingData, factors: ClusterFactors) -> None:
         super().__init__()
+        clusters, _, width = factors.items.shape
         self.by_user, self.by_item, self.users, self.items = both_sides(data, width)
-        self.labels = buffer(labels.clone())
-        self.noise_precision = buffer(self.by_user.values.new_tensor(2.0))
+        self.labels, self.probit = buffer(factors.labels.clone()), factors.probit
+        self.noise_precision = buffer(self.by_user.values.new_tensor(1.0 if self.probit else 2.0))
+        if self.probit:
+            self.probit.fit(self.by_user.values)
+            self.ratings, self.item_order = self.by_user.values, self.by_user.numbered().transposed().values
         self.cluster_items = buffer(self.items.vectors.repeat(clusters, 1, 1))  # q_ci
         self.expected_items = buffer(self.cluster_items.clone())
         self.closeness = buffer(self.by_user.values.new_full((width,), _FIRST_CLOSENESS))  # tau
@@ -58,8 +62,14 @@ class Mixture(nn.Module):
         """Draw all but the labels, and tau only if `adapt`. Returns the mean weighted squared error."""
         if self._layout is None or self._layout[0] is not self.labels:
             separate = by_cluster_and_item(self.by_user, self.labels, len(self.means))
-            self._layout = self.labels, separate, separate.transposed()
-        _, by_user, by_cluster_item = self._layout
+            self._layout = self.labels, separate, separate.numbered().transposed()
+        _, by_user, places = self._layout
+        if self.probit:  # the latent values stand in for the ratings until the next sweep
+            scores = scores_at(by_user, self.users.vectors, self.cluster_items.flatten(0, 1))
+            by_user = self.probit.draw(by_user.with_values(self.ratings), scores)
+            self.by_user = self.by_user.with_values(by_user.values)
+            self.by_item = self.by_item.with_values(by_user.values[self.item_order])
+        by_cluster_item = places.with_values(by_user.values.index_select(0, places.values))
         self._draw_users(by_user)
         self._draw_user_priors()
         error = self._draw_shared_items()
@@ -79,7 +89,8 @@ class Mixture(nn.Module):
         users.expected, users.vectors, errors = draw_regressions(
             targets, features, confidence, lambda tile: self.precisions[self.labels[tile]], prior_rhs, noise
         )
-        users.draw_reliability(self.noise_precision * errors)
+        if not self.probit:
+            users.draw_reliability(self.noise_precision * errors)
 
     def _draw_user_priors(self) -> None:
         users, (clusters, width) = self.users, self.means.shape
@@ -109,6 +120,8 @@ class Mixture(nn.Module):
         errors = items.draw_vectors(
             by_item.with_values(by_item.values - explained), self.users, self.noise_precision
         )
+        if self.probit:  # whose noise is 1
+            return errors.sum()
         items.draw_reliability(self.noise_precision * errors)
         error = (items.reliability * errors).sum()
         self.noise_precision = draw_precision(by_item.n_entries + 1, error + 1)

@@ -64,10 +64,6 @@ class KMeansSVDpp(Model):
     """
 
     Settings = KMeansSVDppSettings
-    formula = (
-        "global_mean + users.bias + cluster_items.bias + dot(users.f, cluster_items.f) in the user's "
-        "cluster, blended with the ratings of user_neighbours; items holds the clusters' average"
-    )
 
     def __init__(self, settings: KMeansSVDppSettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
@@ -76,7 +72,14 @@ class KMeansSVDpp(Model):
             cluster_count(settings.clusters, 4, users, "users"),
             settings.rank or default_rank(sizes.rows),
         )
-        self.factors = ClusterFactors(sizes, clusters, rank)
+        self.factors = ClusterFactors(
+            sizes, clusters, rank, sizes.is_lopsided and settings.item_factors == "shared"
+        )
+        score, probit = "users.bias + cluster_items.bias + dot(users.f, cluster_items.f)", self.factors.probit
+        self.formula = (
+            f"{probit.formula(score) if probit else f'global_mean + {score}'} in the user's cluster, "
+            "blended with the ratings of user_neighbours; items holds the clusters' average"
+        )
         self.user_means = zeros(users)
         # The ratings less their user's mean.
         self.centred, self.centred_by_item = SparseBuffer(users, items), SparseBuffer(items, users)
@@ -95,12 +98,14 @@ class KMeansSVDpp(Model):
         self.centred.store(centred)
         yield RatedKMeans(factors, centred)
         if settings.item_factors == "shared":
-            mixture = Mixture(data, factors.labels, factors.clusters, width)
+            mixture = Mixture(data, factors)
             yield Annealing(mixture, settings.rounds or 80)
             yield (averaging := Averaging(factors, mixture, settings.epochs or 80))
             yield Reassignment("reassign", factors, epochs=50, costs=averaging.costs)
         else:
-            svdpp = SVDppSettings(rank=width - 1, solver=settings.solver, epochs=settings.epochs or 40)
+            svdpp = SVDppSettings(
+                rank=width - 1, solver=settings.solver, likelihood="normal", epochs=settings.epochs or 40
+            )
             yield from independent_stages(factors, data, settings.rounds or 4, svdpp)
         self.centred_by_item.store(centred.transposed())
         yield Search("search", self.search_neighbours)
@@ -154,7 +159,8 @@ class KMeansSVDpp(Model):
         return {"group": labels, "user": users, "membership": torch.ones_like(self.user_means)}
 
     def tables(self, scale: Scale) -> dict[str, Table]:
-        columns = partial(exported, scale=scale)
+        probit = self.factors.probit
+        columns = partial(exported, scale=Scale() if probit else scale)
         factors, n_items = self.factors, self.sizes.items
         copies = torch.arange(factors.clusters * n_items)
         centres = cluster_means(factors.users.weight, factors.labels, factors.clusters)
@@ -167,6 +173,7 @@ class KMeansSVDpp(Model):
             },
             "centres": {"cluster": torch.arange(factors.clusters), **columns(centres)},
             "user_neighbours": list_table(self.user_lists.matrix, "user"),
+            **({"levels": probit.table(scale)} if probit else {}),
         }
 
     def charts(self) -> dict[str, Chart]:

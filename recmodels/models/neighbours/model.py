@@ -22,6 +22,7 @@ from recmodels.ops.subspace import sparse_sweep
 from recmodels.ops.tiles import tiles
 
 _SPARE_DIRECTIONS = 16
+_LOPSIDED_DAMPING = 12  # a rare rating is a large residual, so a few votes for it say less
 _SPARSE_PASSES = 5  # these are cheap, and give the passes over filled rows their start
 
 
@@ -46,6 +47,7 @@ class Neighbours(Model):
     def __init__(self, settings: NeighbourSettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
         users, items = sizes.users, sizes.items
+        self.damping = settings.damping * (_LOPSIDED_DAMPING if sizes.is_lopsided else 1)
         self.bias = Bias(BiasSettings(damping=0) if settings.baseline == "means" else BiasSettings(), sizes)
         self.by_user = SparseBuffer(users, items)  # ratings less the baseline
         self.by_item = SparseBuffer(items, users)  # the same, less what `_with_filled_cells` adds back
@@ -144,7 +146,7 @@ class Neighbours(Model):
         return self.settings.fill_neighbours if self.settings.method == "filled" else self.settings.neighbours
 
     def _from_items(self, rows: SparseRows) -> Tensor:
-        return item_votes(self.item_lists.matrix, rows, self._item_limit).mean(self.settings.damping)
+        return item_votes(self.item_lists.matrix, rows, self._item_limit).mean(self.damping)
 
     def _filled_sweep(self, basis: Tensor) -> tuple[Tensor, Tensor]:
         points, back = [], torch.zeros_like(basis)
@@ -164,7 +166,7 @@ class Neighbours(Model):
             votes = votes_on_pairs(
                 self.item_lists.matrix, items, self.by_user.matrix, users, self._item_limit
             )
-            scores.add_(votes.mean(settings.damping), alpha=self._item_share)
+            scores.add_(votes.mean(self.damping), alpha=self._item_share)
         if self._side == "user":
             votes = votes_on_pairs(
                 self.user_lists.matrix, users, self.by_item.matrix, items, settings.neighbours
@@ -174,7 +176,7 @@ class Neighbours(Model):
                 lists = self.user_lists.matrix[distinct]
                 cells = pair_dots(lists @ self.subspace.points, places, self.subspace.basis, items)
                 votes = self._with_filled_cells(votes, cells, lists.row_sums()[places])
-            scores.add_(votes.mean(settings.damping), alpha=1 - self._item_share)
+            scores.add_(votes.mean(self.damping), alpha=1 - self._item_share)
         return scores
 
     def score_users(self, users: Tensor) -> Tensor:
@@ -211,7 +213,7 @@ class Neighbours(Model):
         if self.settings.method == "filled":
             cells = self.subspace.basis @ (lists @ self.subspace.points).T
             votes = self._with_filled_cells(votes, cells.T, lists.row_sums()[:, None])
-        return votes.mean(self.settings.damping)
+        return votes.mean(self.damping)
 
     def _with_filled_cells(self, votes: Votes, cells: Tensor, weight: Tensor) -> Votes:
         """Let every neighbour vote a filled cell, which is linear in their points, so no row is built."""

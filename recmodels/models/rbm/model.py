@@ -64,6 +64,8 @@ class RBM(Model):
         yield from self.baseline.stages(data, settings.tag_rank)
         ratings, baseline = data.matrix(), self.baseline(data.rows.users, data.rows.items)
         self.units.fit(ratings.values, baseline)
+        if self.sizes.is_lopsided and isinstance(self.units, SoftmaxUnits):
+            self.units.calibrate(baseline)
         self._require_memory(data.device)
         if settings.trust:
             assert data.trust is not None

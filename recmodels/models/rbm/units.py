@@ -107,6 +107,23 @@ class SoftmaxUnits(Units):
         super().fit(ratings, baseline)
         self.levels, self.log_shares = levels, (counts / len(ratings)).log().to(levels.dtype)
 
+    def calibrate(self, baseline: Tensor) -> None:
+        """Find the `resting_line` whose mean is nearest to the baseline, with the levels' shares kept.
+
+        The line that normal noise gives is far too steep for a rare level that lies far from the mean.
+        """
+        levels, sample = self.levels[:, None], baseline.sort().values[:: len(baseline) // 4096 + 1]
+        precisions = torch.logspace(-2, 0.5, 26, device=levels.device)[:, None, None]
+        intercepts = self.log_shares[:, None].repeat(len(precisions), 1, 1)
+        for _ in range(20):  # iterative scaling, for each precision at once
+            chances = (intercepts + precisions * levels * sample).softmax(dim=1)
+            intercepts += self.log_shares[:, None] - chances.mean(dim=2, keepdim=True).clamp(min=1e-20).log()
+        best = (
+            ((chances * levels).sum(dim=1) - sample.clamp(levels[0], levels[-1])).square().sum(dim=1).argmin()
+        )
+        self.spread = precisions[best, 0, 0].rsqrt()
+        self.log_shares = (intercepts[best] - levels.square() * (1 - precisions[best]) / 2)[:, 0]
+
     def encode(self, ratings: Tensor) -> Tensor:
         """One-hot at the nearest level, since a new user's rating may fall between two."""
         edges = pad((self.levels[1:] + self.levels[:-1]) / 2, (1, 0), value=-torch.inf)

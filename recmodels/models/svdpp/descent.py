@@ -8,7 +8,7 @@ from torch import Tensor
 
 from recmodels.data.indexed import TrainingData
 from recmodels.models.base import Metrics, Stage, embedding
-from recmodels.models.svdpp.factors import Factors, as_features, implicit_weights, rated_or_browsed
+from recmodels.models.svdpp.factors import Factors, as_features, implicit_weights, rated_or_browsed, scores_at
 from recmodels.models.svdpp.settings import SVDppSettings
 from recmodels.ops import random
 from recmodels.ops.shards import own_share, sum_over_processes
@@ -65,8 +65,8 @@ class GradientDescent(Stage):
         self.p, self.y = (embedding(count, width, START_SIZE).to(data.device) for count in data.shape)
         self.q = factors.items
         self.q.weight.copy_(START_SIZE * random.normal_like(self.q.weight))
-        self.user_penalty = penalties(self.ratings.degrees())
-        self.item_penalty = penalties(torch.bincount(data.rows.items))
+        self.degrees = torch.cat([self.ratings.degrees(), torch.bincount(data.rows.items)])
+        self.user_penalty, self.item_penalty = penalties(self.degrees).split(data.shape)
         self.implicit_penalty = self.item_penalty[:, 1:2] * IMPLICIT_PENALTY
 
     def optimizer(self) -> torch.optim.Optimizer:
@@ -82,7 +82,7 @@ class GradientDescent(Stage):
         """Set the gradient of half the block's loss, and return the block's squared error."""
         p, q, y = self.p.weight, self.q.weight, self.y.weight
         z, features = p[block.users] + block.weights @ y, as_features(q)
-        errors = self._errors(block.ratings, z, features)
+        errors = scores_at(block.ratings, z, q) - block.ratings.values
         z_gradient = block.ratings.with_values(errors) @ features
         by_item = block.by_item.with_values(errors.index_select(0, block.by_item.values))
 
@@ -95,10 +95,6 @@ class GradientDescent(Stage):
         y.grad = sum_over_processes(block.weights_transposed @ z_gradient)
         y.grad.addcmul_(self.implicit_penalty, y, value=part)
         return sum_over_processes(errors.square().sum())
-
-    def _errors(self, ratings: SparseRows, z: Tensor, features: Tensor) -> Tensor:
-        item_bias = self.q.weight[:, 0].contiguous().index_select(0, ratings.columns)
-        return ratings.sampled_product(z, features) + item_bias - ratings.values
 
     def publish(self) -> None:
         factors, ratings = self.factors, self.ratings
@@ -114,9 +110,12 @@ class GradientDescent(Stage):
             item_fit += raters @ user_features[block.users].square()
         item_fit = sum_over_processes(item_fit)
         user_curvature, item_curvature = user_fit + self.user_penalty, item_fit + self.item_penalty
-        fitted = (user_fit / user_curvature).sum() + (item_fit / item_curvature).sum()
-        error = self._errors(ratings, users, item_features).square().sum()
+        # The degrees of freedom that the rows use up. A row cannot use more than it has ratings.
+        shares = torch.cat([user_fit / user_curvature, item_fit / item_curvature]).sum(1)
+        fitted = (shares * self.degrees / (shares + self.degrees)).sum()
+        error = (scores_at(ratings, users, self.q.weight) - ratings.values).square().sum()
         noise = (1 + error) / (1 + (ratings.n_entries - fitted).clamp(min=0))
+        noise = noise.clamp(max=1)  # the variance of all ratings
         factors.user_variance.copy_(noise / user_curvature)
         factors.item_variance.copy_(noise / item_curvature)
         factors.user_precision.copy_(1 / noise)

@@ -8,14 +8,15 @@ from torch import Tensor, nn
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Table, embedding
+from recmodels.models.svdpp.probit import Probit
 from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.ops.state import zeros
 
 
 class Factors(nn.Module):
-    def __init__(self, sizes: Sizes, rank: int) -> None:
+    def __init__(self, sizes: Sizes, rank: int, probit: bool = False) -> None:
         super().__init__()
-        width = rank + 1
+        width, self.probit = rank + 1, Probit() if probit else None
         self.users, self.items = embedding(sizes.users, width), embedding(sizes.items, width)
         # The posterior variance of each coordinate.
         self.user_variance, self.item_variance = zeros(sizes.users, width), zeros(sizes.items, width)
@@ -29,6 +30,7 @@ class Factors(nn.Module):
         )
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
+        """The score, which is the rating itself unless there is a `probit`."""
         table = self.items.weight
         return pair_dots(self.users.weight, users, as_features(table), items) + table[items, 0]
 
@@ -38,6 +40,12 @@ def as_features(vectors: Tensor) -> Tensor:
     features = vectors.clone()
     features[:, 0] = 1
     return features
+
+
+def scores_at(ratings: SparseRows, rows: Tensor, columns: Tensor) -> Tensor:
+    """The score of each entry, from the vectors of its row and of its column."""
+    column_bias = columns[:, 0].contiguous().index_select(0, ratings.columns)
+    return ratings.sampled_product(rows, as_features(columns)) + column_bias
 
 
 def exported(vectors: Tensor, scale: Scale) -> Table:

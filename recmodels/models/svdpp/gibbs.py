@@ -7,7 +7,13 @@ from torch import Tensor, nn
 
 from recmodels.data.indexed import TrainingData
 from recmodels.models.base import Metrics, Stage
-from recmodels.models.svdpp.factors import Factors, implicit_weights, rated_or_browsed, residual_targets
+from recmodels.models.svdpp.factors import (
+    Factors,
+    implicit_weights,
+    rated_or_browsed,
+    residual_targets,
+    scores_at,
+)
 from recmodels.models.svdpp.settings import SVDppSettings
 from recmodels.ops import random
 from recmodels.ops.least_squares import normal_equations, solve_and_draw
@@ -169,21 +175,31 @@ class GibbsSampler(Stage):
         self, name: str, validates: bool, factors: Factors, data: TrainingData, settings: SVDppSettings
     ) -> None:
         super().__init__(name, settings.epochs or 150, validates)
-        self.factors, self.burn_in = factors, settings.burn_in
+        # A chain of latent values takes longer to settle.
+        self.factors, self.burn_in = factors, max(settings.burn_in, self.epochs // 5 if factors.probit else 0)
         self.by_user, self.by_item, self.users, self.items = both_sides(data, factors.users.embedding_dim)
-        self.noise_precision = buffer(torch.full((), FIRST_NOISE_PRECISION, device=data.device))
+        first = FIRST_NOISE_PRECISION if factors.probit is None else 1.0
+        self.noise_precision = buffer(torch.full((), first, device=data.device))
+        if factors.probit:
+            factors.probit.fit(self.by_user.values)
 
     def step(self, epoch: int, batch: int) -> Metrics:
+        probit = self.factors.probit
         for ratings, side, other in (
             (self.by_user, self.users, self.items),
             (self.by_item, self.items, self.users),
         ):
-            errors = side.draw_vectors(ratings, other, self.noise_precision)
-            side.draw_reliability(self.noise_precision * errors)
+            targets = (
+                probit.draw(ratings, scores_at(ratings, side.vectors, other.vectors)) if probit else ratings
+            )
+            errors = side.draw_vectors(targets, other, self.noise_precision)
+            if not probit:  # whose noise is 1
+                side.draw_reliability(self.noise_precision * errors)
             side.draw_implicit()
             side.draw_priors()
         error = (self.items.reliability * errors).sum()
-        self.noise_precision = draw_precision(ratings.n_entries + 1, error + 1)
+        if not probit:
+            self.noise_precision = draw_precision(ratings.n_entries + 1, error + 1)
         self._average(weight=1 / max(1, epoch + 1 - self.burn_in))
         return {"loss": error / ratings.n_entries}
 

@@ -8,8 +8,16 @@ from torch import Tensor
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Model, Stage, Table, keyed
 from recmodels.models.svdpp.descent import GradientDescent
-from recmodels.models.svdpp.factors import Factors, as_features, exported, implicit_weights, residual_targets
+from recmodels.models.svdpp.factors import (
+    Factors,
+    as_features,
+    exported,
+    implicit_weights,
+    residual_targets,
+    scores_at,
+)
 from recmodels.models.svdpp.gibbs import GibbsSampler
+from recmodels.models.svdpp.probit import FOLD_IN_ROUNDS, as_ratings
 from recmodels.models.svdpp.settings import SVDppSettings, default_rank
 from recmodels.ops.least_squares import normal_equations, solve
 from recmodels.ops.memory import require_memory
@@ -25,14 +33,17 @@ class SVDpp(Model):
 
     Settings = SVDppSettings
     shards_users = True
-    formula = "global_mean + users.bias + items.bias + dot(users.f, items.f)"
 
     def __init__(self, settings: SVDppSettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
-        self.factors = Factors(sizes, settings.rank or default_rank(sizes.rows))
+        is_ordinal = sizes.is_lopsided if settings.likelihood == "auto" else settings.likelihood == "probit"
+        rank = settings.rank or default_rank(sizes.rows)
+        self.factors = Factors(sizes, rank, probit=is_ordinal and settings.solver == "gibbs")
+        score, probit = "users.bias + items.bias + dot(users.f, items.f)", self.factors.probit
+        self.formula = probit.formula(score) if probit else f"global_mean + {score}"
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
-        return self.factors(users, items)
+        return as_ratings(self.factors(users, items), self.factors.probit)
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
         yield self.solver(data, self.settings.solver, validates=True)
@@ -52,10 +63,19 @@ class SVDpp(Model):
 
     def _score_vectors(self, vectors: Tensor) -> Tensor:
         items = self.factors.items.weight
-        return torch.addmm(items[:, 0], vectors, as_features(items).T)
+        return as_ratings(torch.addmm(items[:, 0], vectors, as_features(items).T), self.factors.probit)
 
     def fold_in(self, histories: SparseRows) -> Tensor:
         """The most probable [b_u, z_u] of new users, with the items held fixed."""
+        items, probit = self.factors.items.weight, self.factors.probit
+        if probit is None:
+            return self._regressed(histories)
+        vectors = items.new_zeros(histories.n_rows, items.shape[1])
+        for _ in range(FOLD_IN_ROUNDS):
+            vectors = self._regressed(probit.expect(histories, scores_at(histories, vectors, items)))
+        return vectors
+
+    def _regressed(self, histories: SparseRows) -> Tensor:
         factors = self.factors
         targets, features = residual_targets(histories, factors.items.weight, factors.item_precision)
         prior = factors.prior_mean + implicit_weights(histories) @ factors.implicit
@@ -69,6 +89,8 @@ class SVDpp(Model):
 
     def deviation(self, users: Tensor, items: Tensor) -> Tensor:
         factors = self.factors
+        if factors.probit:
+            return factors.probit.deviation(factors(users, items))
         noise = 1 / (factors.user_precision[users] * factors.item_precision[items])
         from_user = pair_dots(factors.user_variance, users, as_features(factors.items.weight).square(), items)
         from_item = pair_dots(as_features(factors.users.weight).square(), users, factors.item_variance, items)
@@ -78,4 +100,6 @@ class SVDpp(Model):
         return self.factors.items.weight[:, 1:]
 
     def tables(self, scale: Scale) -> dict[str, Table]:
-        return keyed(exported(self.factors.users.weight, scale), exported(self.factors.items.weight, scale))
+        probit, sides = self.factors.probit, (self.factors.users.weight, self.factors.items.weight)
+        tables = keyed(*(exported(vectors, Scale() if probit else scale) for vectors in sides))
+        return tables | ({"levels": probit.table(scale)} if probit else {})

@@ -4,14 +4,19 @@ from typing import Literal
 
 from recmodels.settings import Settings, setting
 
-_ADAM = {"solver": "adam"}
+_GIBBS, _ADAM = {"solver": "gibbs"}, {"solver": "adam"}
 
 
 class SVDppSettings(Settings):
     rank: int | None = setting(None, "Number of factors; null is 15, 31 or 63, by data size.", ge=1)
     solver: Literal["gibbs", "adam"] = setting("gibbs", "Gibbs sampling, or the paper's gradient descent.")
     epochs: int | None = setting(None, "Passes over the ratings; null is 150 for gibbs, 40 for adam.", ge=1)
-    burn_in: int = setting(5, "First sweeps, left out of the average.", ge=0, when={"solver": "gibbs"})
+    burn_in: int = setting(5, "First sweeps, left out of the average.", ge=0, when=_GIBBS)
+    likelihood: Literal["auto", "normal", "probit"] = setting(
+        "auto",
+        "Normal noise, or ordered levels; auto takes those if over 2/3 of the ratings are equal.",
+        when=_GIBBS,
+    )
     learning_rate: float = setting(0.02, "Adam's first step size; it falls to 0.", gt=0, when=_ADAM)
     penalty: float = setting(0.05, "L2 penalty on factors, per rating.", gt=0, when=_ADAM)
     blocks: int = setting(8, "Blocks of users, and so steps, in an epoch.", ge=1, when=_ADAM)

@@ -56,7 +56,7 @@ class Tucker(Model):
         cells = Cells(rows.users, rows.items, periods, rows.ratings, (*data.shape, len(self.periods)))
         from_hosvd = settings.start == "hosvd"
         yield AlternatingSolves(
-            "tucker", settings.epochs, True, self.factors, cells, settings.penalty, from_hosvd
+            "tucker", settings.epochs, True, self.factors, cells, settings.penalty, from_hosvd, data.caution()
         )
 
     def score_users(self, users: Tensor) -> Tensor:

@@ -49,8 +49,11 @@ class AlternatingSolves(Stage):
         cells: Cells,
         penalty: float | None = None,
         from_hosvd: bool = True,
+        caution: float = 1.0,
     ) -> None:
+        """Learned penalties are multiplied by `caution`."""
         super().__init__(name, epochs, validates)
+        self.caution = caution
         n_users, n_items, n_periods = cells.shape
         device = cells.values.device
         ranks = (*factors.ranks[:2], min(factors.ranks[2], n_periods))
@@ -81,7 +84,7 @@ class AlternatingSolves(Stage):
 
         start(factors, cells, ranks, from_hosvd)
         self.item_moments = buffer(self.item_packing.outer(factors.items.weight))
-        self.noise = buffer(torch.tensor(_FIRST_NOISE, device=device))
+        self.noise = buffer(torch.tensor(caution * _FIRST_NOISE, device=device))
         # Cholesky factors of the priors' second moments.
         self.user_prior, self.item_prior = (
             buffer(_first_prior(a, device)),
@@ -100,7 +103,7 @@ class AlternatingSolves(Stage):
         _absorb(self.item_prior, factors.core.transpose(0, 1))
         self._solve_items(user_moments)
         if warm and self.penalty is None:
-            self.noise = error.clamp(min=_LEAST_NOISE)
+            self.noise = self.caution * error.clamp(min=_LEAST_NOISE)
             user_mean = sum_over_processes(user_moments.sum(0)) / len(factors.users.weight)
             self.user_prior = torch.linalg.cholesky_ex(self.user_packing.unpack(user_mean)).L.contiguous()
             self.item_prior = torch.linalg.cholesky_ex(

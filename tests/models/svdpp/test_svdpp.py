@@ -154,3 +154,13 @@ def test_folding_users_in_is_nearly_as_good_as_training_on_them(ml100k):
     folded = test.merge(without.recommend_from_history(known[known.user % 10 == 0], k=2000, rank_by="rating"))
     assert len(folded) == len(test)
     assert ((folded.score - folded.rating) ** 2).mean() ** 0.5 < trained + 0.02
+
+
+def test_one_user_with_thousands_of_items_leaves_the_others_intervals():
+    frame = recmodels.generate(users=100, items=80, ratings=3000).to_frame().drop(columns="time")
+    hoard = pd.DataFrame({"user": 999, "item": np.arange(1000, 5000), "rating": np.arange(4000) % 5 + 1})
+    usual, beside = (
+        recmodels.fit("svdpp", rows, solver="adam", exposure="none").predict(frame)["std"].median()
+        for rows in (frame, pd.concat([frame, hoard]))
+    )
+    assert beside < 2 * usual < 2

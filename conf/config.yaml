@@ -3,6 +3,7 @@ defaults:
   - optional defaults: run    # these two come from the Settings classes
   - optional defaults/model@model: ${model}
   - model: svdpp        # any file in conf/model; change its settings with model.NAME=VALUE
+  - exposure: auto      # what orders a rating model's lists: auto is hybrid; or ease, ials, popular, trending, none
   - data: demo          # or a MovieLens preset; data.path=FILE takes its place
   - split: random       # random, temporal, last, kfold or none
   - experiment: null    # a paper's study, in place of one run
@@ -39,7 +40,6 @@ trainer:                # options of lightning.Trainer; limits such as max_epoch
   callbacks: null       # Lightning callbacks, by _target_
 
 seed: 0
-exposure: auto          # what orders a rating model's lists: auto, ease, ials, popular or none
 refit: true             # after testing, train on every row and save that model
 output_dir: null        # null makes a new folder in runs/
 resume: false           # go on from the checkpoints in output_dir

@@ -15,7 +15,7 @@ SAVED = sorted(path.parent for path in FOLDER.rglob("expected.csv"))
 PRESETS = {
     **{name: {"rank": 2} for name in ("svdpp", "svdpp-lopsided", "kmeans_svdpp", "dpf", "ials")},
     **{name: {"hidden": 3} for name in ("crbm", "tag_r_crbm", "r_crbm_trust")},
-    **{name: {} for name in ("tucker", "dgd", "wpa_fcm", "item_knn", "bias", "popular", "ease")},
+    **{name: {} for name in ("tucker", "dgd", "wpa_fcm", "item_knn", "bias", "popular", "ease", "hybrid")},
 }
 
 

@@ -7,8 +7,9 @@ usage: recmodels train [-m] [KEY=VALUE ...]
 
 Train a model, test it, and save it in a run folder. With no arguments: svdpp on generated demo data.
 
-  model=NAME            svdpp, kmeans_svdpp, r_crbm, tag_r_crbm, dpf, tucker, dgd, wpa_fcm, ease, ...
+  model=NAME            svdpp, hybrid, kmeans_svdpp, r_crbm, tag_r_crbm, dpf, tucker, dgd, wpa_fcm, ...
   model.SETTING=VALUE   such as model.rank=32
+  exposure.SETTING=VALUE  of the hybrid that orders a rating model's lists; or exposure=ease, ials or none
   data.path=FILE        your table of user, item[, rating][, time]; or data=ml-1m for a MovieLens preset
   data.layout=KIND      rows, lists or matrix; also data.columns, data.missing and data.time_format
   data.test_path=FILE   also tags_path, genome_path, trust_path, items_path (titles) and events_path
@@ -65,7 +66,9 @@ def parser() -> argparse.ArgumentParser:
     whom = recommend.add_mutually_exclusive_group(required=True)
     whom.add_argument("--user", nargs="+", action="extend", metavar="ID")
     whom.add_argument("--all", action="store_true", help="every user")
-    whom.add_argument("--history", metavar="FILE", help="new users, from a table of [user,] item[, rating]")
+    whom.add_argument(
+        "--history", metavar="FILE", help="new users, from a table of [user,] item[, rating][, time]"
+    )
     whom.add_argument("--group", metavar="ID,ID,...", help="one list for these users together")
     whom.add_argument(
         "--all-groups", action="store_true", help="one list for each group that the model found"
@@ -75,13 +78,13 @@ def parser() -> argparse.ArgumentParser:
         "--rank-by",
         choices=["relevance", "rating"],
         default="relevance",
-        help="relevance is exposure x P(liked)",
+        help="relevance: likely to be picked, and then liked",
     )
     recommend.add_argument(
         "--strategy", choices=["average", "least_misery"], default="average", help="for groups"
     )
     recommend.add_argument(
-        "--include-seen", action="store_true", help="for groups: allow what a member has seen"
+        "--include-seen", action="store_true", help="allow what a user or a member has seen"
     )
     recommend.add_argument("--candidates", metavar="FILE", help="choose only among these [user,] item rows")
     recommend.add_argument("--exclude", metavar="FILE", help="never these [user,] item rows")

@@ -41,6 +41,7 @@ def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:
         "rank_by": options.rank_by,
         "candidates": options.candidates and Path(options.candidates),
         "exclude": options.exclude and Path(options.exclude),
+        "include_seen": options.include_seen,
     }
     if options.group is not None or options.all_groups:
         require(not options.explain, "--explain works for single users, not for groups.")
@@ -51,10 +52,7 @@ def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:
                 for name in next(csv.reader([options.group]), [])
                 if name.strip()
             ]
-        return model.recommend_group(
-            members, strategy=options.strategy, include_seen=options.include_seen, **shared
-        )
-    require(not options.include_seen, "--include-seen works for groups only.")
+        return model.recommend_group(members, strategy=options.strategy, **shared)
     if options.history:
         history = read_history(options.history, **_reader_options(options))
         _report_dropped(history)

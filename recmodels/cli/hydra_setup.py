@@ -11,6 +11,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from recmodels.data.splits import Split
 from recmodels.errors import require, unknown_name
 from recmodels.evaluation.report import Evaluation
+from recmodels.models.exposure import EXPOSURES, exposure_config, exposure_recipe
 from recmodels.models.registry import CONF, FAMILIES, REGISTERED
 
 _GROUPS = ("model", "data", "split", "experiment")
@@ -47,7 +48,9 @@ def for_hydra(arguments: list[str]) -> list[str]:
     given = {match["key"]: match["value"] for match in filter(None, map(_OVERRIDE.fullmatch, arguments))}
     overrides = [word for word in _NO_OUTPUT if word.partition("=")[0] not in given]
     for key, value in given.items():
-        if key in _GROUPS:
+        if key == "exposure" and groups["model"]:
+            overrides.append(_choice(key, value, list(EXPOSURES)))
+        elif key in _GROUPS:
             require(
                 groups[key], f"This config has no {key} presets. Change single keys, as in {key}.KEY=VALUE."
             )
@@ -62,6 +65,8 @@ def _store_defaults(presets: dict[str, Path]) -> None:
     store, families = ConfigStore.instance(), FAMILIES | REGISTERED
     split = Split().model_dump(exclude={"kind"})
     store.store("run", {"split": split, "evaluation": Evaluation().model_dump()}, "defaults", "_global_")
+    for name in EXPOSURES:
+        store.store(name, exposure_config(exposure_recipe(name)), "exposure")
     for name in REGISTERED:
         store.store(name, {"name": name, "family": name}, "model")
     chosen = {name: (yaml.safe_load(path.read_bytes()) or {}).get("family") for name, path in presets.items()}

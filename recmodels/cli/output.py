@@ -53,6 +53,7 @@ def beside_yardsticks(name: str, metrics: Mapping[str, float]) -> pd.DataFrame:
         "by_rating": f"{name} by rating",
         "bias": "bias yardstick",
         "popular": "popularity yardstick",
+        "trending": "trending yardstick",
     }
     columns: dict[str, dict[str, str]] = {heading: {} for heading in headings.values()}
     for key, value in metrics.items():

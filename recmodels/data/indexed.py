@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from recmodels.ops.sparse import SparseRows
 
 SECOND = 1_000_000  # times are int64 microseconds since 1970, UTC
 DAY = 86_400 * SECOND
+Cut = Literal["random", "temporal", "last"]
 LOPSIDED = 2 / 3  # the share of equal ratings past which their noise is far from normal
 
 
@@ -90,11 +91,6 @@ class Scale:
     def standardize(self, ratings: Tensor) -> Tensor:
         return ((ratings.double() - self.mean) / self.std).float()
 
-    @property
-    def zero(self) -> float:
-        """What a rating of 0 is once standardized, to the last bit."""
-        return float(self.standardize(torch.zeros(())))
-
     def unstandardize(self, scores: Tensor) -> Tensor:
         return scores.double() * self.std + self.mean
 
@@ -108,6 +104,8 @@ class Sizes:
     rows: int
     has_ratings: bool = True
     is_lopsided: bool = False  # most of the ratings are equal, but not all
+    has_times: bool = False
+    has_counts: bool = False  # ratings, counts or repeats, which tell some pairs from others
 
 
 @dataclass(frozen=True)
@@ -117,12 +115,13 @@ class TrainingData(OnDevice):
     n_users: int
     n_items: int
     rows: Rows  # one per pair, sorted by user and then item; ratings standardized
-    events: Rows  # the same pairs with their repeats, for count models; ratings as the user gave them
+    events: Rows  # the same pairs with their repeats, and ratings as given; if dated, in file order
     scale: Scale = Scale()
     browsed: Rows | None = None  # distinct pairs
     tags: Tags | None = None
     genome: Genome | None = None
     trust: Trust | None = None
+    cut: Cut = "random"  # how rows must be held out to stand for those that the model will meet
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -133,7 +132,12 @@ class TrainingData(OnDevice):
         ratings = self.rows.ratings
         commonest = 0 if ratings is None else int((ratings == ratings.median()).sum()) / len(ratings)
         return Sizes(
-            self.n_users, self.n_items, len(self.rows), ratings is not None, LOPSIDED < commonest < 1
+            *self.shape,
+            len(self.rows),
+            has_ratings=ratings is not None,
+            is_lopsided=LOPSIDED < commonest < 1,
+            has_times=self.rows.times is not None,
+            has_counts=self.events.ratings is not None or len(self.events) > len(self.rows),
         )
 
     @property
@@ -164,3 +168,14 @@ class TrainingData(OnDevice):
         offsets = torch.searchsorted(rows.users, torch.arange(self.n_users + 1, device=self.device))
         values = torch.ones(len(rows), device=self.device) if rows.ratings is None else rows.ratings
         return SparseRows(offsets.int(), rows.items.int(), values, self.n_items)
+
+    def counts(self) -> SparseRows:
+        """As `matrix`, with the sum of each pair's values as they were given, or its number of clicks."""
+        events = self.events
+        amounts = torch.ones(len(events), device=self.device) if events.ratings is None else events.ratings
+        totals = amounts.new_zeros(len(self.rows)).index_add_(0, self.pair_of_event(), amounts)
+        return self.matrix().with_values(totals)
+
+    def pair_of_event(self) -> Tensor:
+        """The place in `rows` of each of `events`."""
+        return torch.searchsorted(self.rows.pair_keys(self.n_items), self.events.pair_keys(self.n_items))

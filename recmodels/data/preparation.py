@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from recmodels.data.histories import Histories, places_in_time
 from recmodels.data.ids import UNKNOWN, Ids
 from recmodels.data.indexed import Rows, Scale, TrainingData
 from recmodels.data.interactions import Interactions
 from recmodels.data.side_data import with_side_data
-from recmodels.data.splits import Split, held_out_masks, horizons, latest_per_pair, validation_mask
+from recmodels.data.splits import Split, cut_like, held_out_masks, horizons, latest_per_pair, validation_mask
 from recmodels.errors import require
 from recmodels.ops.sparse import SparseRows
 
@@ -27,12 +28,17 @@ class Catalogue:
     users: Ids
     items: Ids
     scale: Scale
-    seen: SparseRows  # the training and validation rows, valued as in `TrainingData.matrix`
+    histories: Histories  # the training and validation rows
     held_out: SparseRows  # the table's other rows: never recommended, but ranked when evaluating
+    has_values: bool  # whether the rows had ratings or counts
     titles: list[str] | None = None
 
+    @property
+    def seen(self) -> SparseRows:
+        return self.histories.matrix
+
     def to(self, device: torch.device) -> "Catalogue":
-        return replace(self, seen=self.seen.to(device), held_out=self.held_out.to(device))
+        return replace(self, histories=self.histories.to(device), held_out=self.held_out.to(device))
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,14 @@ class Fold:
     notes: tuple[str, ...]
     overlap_rows: int  # left out of `test`, because their pairs are trained on
     is_whole: bool  # whether `training` has every row of the data
+    totals: Tensor  # for each entry of `catalogue.seen`, the sum over its pair's rows
+
+    def click_catalogue(self) -> Catalogue:
+        """Repeats add up for a click model, where a rating model takes the latest."""
+        histories = self.catalogue.histories
+        return replace(
+            self.catalogue, histories=replace(histories, matrix=histories.matrix.with_values(self.totals))
+        )
 
     def summary(self) -> str:
         sizes = {
@@ -64,15 +78,17 @@ def folds(
         f"split={split.kind} needs a time column. {data.hint('time') or 'Use split=random.'}",
     )
     for is_test in held_out_masks(data.rows, len(data.items), ALL_ROWS if test else split, seed):
-        yield _prepare(data, is_test, test, 0 if split.kind == "none" else split.validation, seed)
+        yield _prepare(data, is_test, test, split, seed)
 
 
 def _prepare(
-    data: Interactions, is_test: Tensor, given_test: Interactions | None, validation_share: float, seed: int
+    data: Interactions, is_test: Tensor, given_test: Interactions | None, split: Split, seed: int
 ) -> Fold:
     past = data.rows[~is_test] if is_test.any() else data.rows
     pairs, pair_of_row = latest_per_pair(past, len(data.items))
-    is_validation = validation_mask(pairs, 0 if pairs.ratings is None else validation_share, seed)
+    is_validation = validation_mask(
+        pairs, 0 if pairs.ratings is None or split.kind == "none" else split.validation, seed
+    )
     is_training = ~is_validation
     user_order, new_user, n_users = _trained_first(pairs.users[is_training], len(data.users))
     item_order, new_item, n_items = _trained_first(pairs.items[is_training], len(data.items))
@@ -85,23 +101,34 @@ def _prepare(
     def standardized(rows: Rows) -> Rows:
         return rows if rows.ratings is None else replace(rows, ratings=scale.standardize(rows.ratings))
 
-    def matrix(rows: Rows) -> SparseRows:
-        rows = standardized(renumbered(replace(rows, times=None)))
-        rows = rows[rows.items < n_items]
-        return SparseRows.from_pairs(rows.users, rows.items, rows.ratings, (len(users), n_items))
+    def histories(rows: Rows, values: Tensor) -> Histories:
+        rows, places = renumbered(Rows(rows.users, rows.items, values)), places_in_time(rows)
+        known = rows.items < n_items
+        return Histories.of(rows[known], places[known], (len(users), n_items))
 
     rows = renumbered(pairs[is_training])
     rows = rows[rows.pair_keys(n_items).argsort(stable=True)]
-    events = rows if pairs is past else renumbered(past[is_training[pair_of_row]])
+    events = rows if pairs is past and past.times is None else renumbered(past[is_training[pair_of_row]])
     training = TrainingData(n_users, n_items, standardized(rows), events, scale)
     validation = standardized(renumbered(pairs[is_validation])) if is_validation.any() else None
 
     own_test = Interactions(data.users, data.items, data.rows[is_test])
-    seen, held_out = matrix(pairs), matrix(latest_only(own_test).rows)
-    catalogue = Catalogue(users, items, scale, seen, held_out, _titles(data, items))
+    amounts = torch.ones(len(past)) if past.ratings is None else past.ratings.clamp(min=0)
+    totals = torch.zeros(len(pairs)).index_add_(0, pair_of_row, amounts)
+    seen, later = (
+        histories(pairs, totals if pairs.ratings is None else pairs.ratings),
+        latest_only(own_test).rows,
+    )
+    held_out = histories(later, torch.ones(len(later))).matrix
+    catalogue = Catalogue(
+        users, items, scale, seen, held_out, pairs.ratings is not None, _titles(data, items)
+    )
+    totals = (seen if pairs is past or pairs.ratings is None else histories(pairs, totals)).matrix.values
     test, overlap_rows = unseen_part(given_test or own_test, catalogue, may_be_empty=not given_test)
 
-    future = horizons(rows, indexed_as(given_test or own_test, users, items), len(users))
+    tested = indexed_as(given_test or own_test, users, items)
+    future = horizons(rows, tested, len(users))
+    training = replace(training, cut=cut_like(rows, tested, len(users), None if given_test else split))
     hidden = [part for part in (validation, indexed_as(test, users, items)) if part]
     training, notes = with_side_data(training, data, users, items, hidden, future)
     if overlap_rows:
@@ -109,7 +136,14 @@ def _prepare(
         notes += (f"Test rows whose user and item are also in training: {overlap_rows:,}; {left}",)
     is_whole = past is data.rows and not validation
     return Fold(
-        catalogue, training, validation, test if len(test.rows) else None, notes, overlap_rows, is_whole
+        catalogue,
+        training,
+        validation,
+        test if len(test.rows) else None,
+        notes,
+        overlap_rows,
+        is_whole,
+        totals,
     )
 
 
@@ -124,7 +158,10 @@ def with_validation(fold: Fold, validation: Interactions) -> Fold:
     rows = rows[(rows.users != UNKNOWN) & (rows.users < training.n_users) & (rows.items != UNKNOWN)]
     require(len(rows), "No validation row has both a user and an item that are in training.")
     assert rows.ratings is not None
-    return replace(fold, validation=replace(rows, ratings=catalogue.scale.standardize(rows.ratings)))
+    training = replace(training, cut=cut_like(training.rows, rows, training.n_users))
+    return replace(
+        fold, training=training, validation=replace(rows, ratings=catalogue.scale.standardize(rows.ratings))
+    )
 
 
 def unseen_part(

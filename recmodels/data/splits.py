@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from recmodels.data.ids import UNKNOWN
-from recmodels.data.indexed import Rows
+from recmodels.data.indexed import Cut, Rows
 from recmodels.errors import require
 from recmodels.settings import Settings, setting
 
@@ -119,6 +119,19 @@ def horizons(past: Rows, test: Rows, n_users: int) -> Tensor | None:
     known, never = test.users != UNKNOWN, torch.full((n_users,), torch.iinfo(torch.int64).max)
     starts = never.scatter_reduce_(0, test.users[known], test.times[known], "amin")
     return starts if (past.times <= starts[past.users]).all() else None
+
+
+def cut_like(past: Rows, test: Rows, n_users: int, split: Split | None = None) -> Cut:
+    """How the `test` rows were cut, by `split` if by any. With none, a model is for use in the future."""
+    if split and split.kind != "none":
+        return "random" if split.kind == "kfold" else split.kind
+    if not len(test):
+        return "random" if past.times is None else "temporal"
+    if (starts := horizons(past, test, n_users)) is None or past.times is None:
+        return "random"
+    if past.times.min() == past.times.max():  # one time for all rows says nothing
+        return "random"
+    return "temporal" if starts.min() >= past.times.max() else "last"
 
 
 def validation_mask(rows: Rows, share: float, seed: int) -> Tensor:

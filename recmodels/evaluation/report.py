@@ -57,7 +57,9 @@ def evaluate(recommender: Recommender, test: Source | Interactions, **settings: 
         orders: dict[str, tuple[Scorer, RankBy]] = {"": (scorer, "relevance")}
         if scorer.model.scores_ratings:
             orders["by_rating/"] = scorer, "rating"
-        orders["popular/"] = Scorer(scorer.scale, scorer.popular, scorer.popular), "relevance"
+        for name, yardstick in ("popular", scorer.popular), ("trending", scorer.trending):
+            if yardstick:
+                orders[f"{name}/"] = Scorer(scorer.scale, yardstick, scorer.popular), "relevance"
         for prefix, (ranked_by, rank_by) in orders.items():
             ranker = Ranker(ranked_by, options.k, rank_by, [catalogue.seen])
             metrics |= {

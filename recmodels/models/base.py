@@ -1,7 +1,7 @@
 """The contract between a model and the rest of the library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -13,6 +13,7 @@ from recmodels.ops import random
 from recmodels.ops.memory import CPU, require_memory
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import Resizable
+from recmodels.ops.tiles import tiles
 from recmodels.settings import Settings
 
 Metrics = Mapping[str, Tensor | float]
@@ -31,6 +32,7 @@ class Chart:
     x_label: str
     y_label: str
     marked: Tensor | None = None  # indices of points to highlight
+    labels: Sequence[str] = ()  # of bars
 
 
 class Stage(Resizable, ABC):
@@ -118,7 +120,14 @@ class Model(Resizable, ABC):
         return self(users, items, times) if self.takes_times else self(users, items)
 
     def score_histories(self, histories: SparseRows) -> Tensor | None:
-        """As `score_users`, for new users in the form of `TrainingData.matrix`; None if unable."""
+        """As `score_users`, for new users; None if unable.
+
+        A rating model gets standardized ratings. A click model gets counts, of which NaN is unknown.
+        """
+        return None
+
+    def score_newcomers(self) -> Tensor | None:
+        """A click model's own (n_items,) scores for a user with no history, if it has any."""
         return None
 
     def deviation(self, users: Tensor, items: Tensor) -> Tensor | None:
@@ -146,6 +155,16 @@ def embedding(n_rows: int, width: int, std: float = 0.1) -> nn.Embedding:
     """A table of small random vectors, drawn through `ops.random`."""
     require_memory(8 * n_rows * width, CPU, f"A table of {n_rows:,} x {width:,}", "Lower model.rank.")
     return nn.Embedding.from_pretrained(std * random.normal(n_rows, width), freeze=False)
+
+
+def picked_from_rows(model: Model, users: Tensor, items: Tensor) -> Tensor:
+    """`forward`, for a model whose score of one item costs about as much as that of all."""
+    distinct, places = users.unique(return_inverse=True)
+    scores = torch.empty(len(users), device=users.device)
+    for tile in tiles(len(distinct), 12 * model.sizes.items, users.device):
+        inside = (places >= tile.start) & (places < tile.stop)
+        scores[inside] = model.score_users(distinct[tile])[places[inside] - tile.start, items[inside]]
+    return scores
 
 
 def keyed(users: Table, items: Table) -> dict[str, Table]:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Metrics, Model, Stage, Table, keyed
+from recmodels.models.base import Metrics, Model, Stage, Table, keyed, picked_from_rows
+from recmodels.models.confidence import strengths
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import SparseBuffer
@@ -20,18 +21,22 @@ class EASESettings(Settings):
     source_items: int = setting(
         8000, "Only this many of the most popular items predict others; memory is its square.", ge=1
     )
+    counts: bool = setting(True, "Whether counts, ratings and repeated clicks weight a user's picks.")
 
 
 class EASE(Model):
-    """s_ui = sum_{j picked by u} W_ji, where W minimizes |X - X W|^2 + penalty |W|^2 with a zero diagonal.
+    """s_ui = sum_j x_uj W_ji, where W minimizes |X - X W|^2 + penalty |W|^2 with a zero diagonal.
 
+    x_ui is 0 unless u picked i, and then 1 or, with `counts`, the pick's strength (see `strengths`).
     With P = (X^T X + penalty I)^-1 over the source items, W_ji = -P_ji / P_ii. Any other item is
     predicted by plain ridge regression on the sources.
     """
 
     Settings = EASESettings
     learns_from = "clicks"
-    formula = "sum of weights.weight over the rows whose from_item is in the user's history"
+    formula = (
+        "sum of history.strength * weights.weight over the rows whose from_item is in the user's history"
+    )
 
     def __init__(self, settings: EASESettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
@@ -39,22 +44,20 @@ class EASE(Model):
         self.incoming = SparseBuffer(sizes.items, sizes.items, trainable=True)  # W transposed
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
-        self.history.store(data.matrix().flags())
+        self.history.store(data.counts())
         yield _Inversion(self)
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
-        distinct, places = users.unique(return_inverse=True)
-        scores = torch.empty(len(users), device=users.device)
-        for tile in tiles(len(distinct), 12 * self.history.n_columns, users.device):
-            inside = (places >= tile.start) & (places < tile.stop)
-            scores[inside] = self.score_users(distinct[tile])[places[inside] - tile.start, items[inside]]
-        return scores
+        return picked_from_rows(self, users, items)
 
     def score_users(self, users: Tensor) -> Tensor:
         return self.score_histories(self.history.matrix[users])
 
     def score_histories(self, histories: SparseRows) -> Tensor:
-        return (self.incoming.matrix @ histories.flags().dense().T).T.contiguous()
+        return (self.incoming.matrix @ self.picks(histories).dense().T).T.contiguous()
+
+    def picks(self, counts: SparseRows) -> SparseRows:
+        return strengths(counts) if self.settings.counts else counts.flags()
 
     def item_affinities(self, item: int) -> Tensor:
         chosen = torch.zeros(self.sizes.items, 1, device=self.incoming.values.device)
@@ -62,10 +65,10 @@ class EASE(Model):
         return (self.incoming.matrix @ chosen)[:, 0]
 
     def tables(self, scale: Scale) -> dict[str, Table]:
-        history, weights = self.history.matrix, self.incoming.matrix
+        history, weights = self.picks(self.history.matrix), self.incoming.matrix
         counts = torch.bincount(history.columns, minlength=history.n_columns)
         return keyed({"count": history.degrees()}, {"count": counts}) | {
-            "history": {"user": history.entry_rows(), "item": history.columns},
+            "history": {"user": history.entry_rows(), "item": history.columns, "strength": history.values},
             "weights": {"from_item": weights.columns, "item": weights.entry_rows(), "weight": weights.values},
         }
 
@@ -76,30 +79,39 @@ class _Inversion(Stage):
         self.model = model
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        settings, by_item = self.model.settings, self.model.history.matrix.transposed()
-        n_items, n_users = by_item.shape
-        sources = by_item.degrees().argsort(descending=True, stable=True)[: settings.source_items]
-        require_memory(12 * len(sources) ** 2, by_item.device, "EASE", "Lower source_items.")
-        by_source = by_item[sources]
-        inverse = _inverse_gram(by_source, settings.penalty)
-        user_sources = by_source.transposed()
+        model, settings = self.model, self.model.settings
+        by_item = model.picks(model.history.matrix).transposed()
+        sources, targets, weights = ease_weights(
+            by_item, settings.penalty, settings.source_items, settings.weights_per_item
+        )
+        cells = targets.flatten(), sources.repeat_interleave(targets.shape[1])
+        model.incoming.store(SparseRows.from_pairs(*cells, weights.flatten(), model.incoming.matrix.shape))
+        return {"mean_weight": weights.abs().mean()}
 
-        kept = min(settings.weights_per_item, n_items)
-        targets, strongest = [], []
-        for tile in tiles(len(sources), 16 * max(n_items, n_users), by_item.device):
-            weights = -inverse[tile] / inverse.diagonal()
-            weights.diagonal(tile.start).zero_()
-            if len(sources) < n_items:
-                to_all = (by_item @ (user_sources @ inverse[:, tile])).T.contiguous()
-            else:
-                to_all = torch.empty_like(weights)
-            to_all[:, sources] = weights
-            targets.append(to_all.abs().topk(kept, dim=1, sorted=False).indices)
-            strongest.append(to_all.gather(1, targets[-1]))
-        values = torch.cat(strongest).flatten()
-        cells = torch.cat(targets).flatten(), sources.repeat_interleave(kept)
-        self.model.incoming.store(SparseRows.from_pairs(*cells, values, (n_items, n_items)))
-        return {"mean_weight": values.abs().mean()}
+
+def ease_weights(
+    by_item: SparseRows, penalty: float, n_sources: int, kept: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The sources of an items x users matrix, and the targets and values of their strongest weights."""
+    n_items, n_users = by_item.shape
+    sources = by_item.degrees().argsort(descending=True, stable=True)[:n_sources]
+    require_memory(12 * len(sources) ** 2, by_item.device, "EASE", "Use fewer source items.")
+    by_source = by_item[sources]
+    inverse = _inverse_gram(by_source, penalty)
+    user_sources = by_source.transposed()
+
+    targets, strongest = [], []
+    for tile in tiles(len(sources), 16 * max(n_items, n_users), by_item.device):
+        weights = -inverse[tile] / inverse.diagonal()
+        weights.diagonal(tile.start).zero_()
+        if len(sources) < n_items:
+            to_all = (by_item @ (user_sources @ inverse[:, tile])).T.contiguous()
+        else:
+            to_all = torch.empty_like(weights)
+        to_all[:, sources] = weights
+        targets.append(to_all.abs().topk(min(kept, n_items), dim=1, sorted=False).indices)
+        strongest.append(to_all.gather(1, targets[-1]))
+    return sources, torch.cat(targets), torch.cat(strongest)
 
 
 def _inverse_gram(rows: SparseRows, penalty: float) -> Tensor:

@@ -1,5 +1,6 @@
-"""Implicit alternating least squares (Hu, Koren and Volinsky 2008), for catalogues too large for EASE."""
+"""Implicit alternating least squares (Hu, Koren and Volinsky 2008)."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -7,23 +8,31 @@ from torch import Tensor
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Metrics, Model, Stage, Table, embedding, keyed
-from recmodels.ops.least_squares import normal_equations, solve
+from recmodels.models.confidence import strengths
+from recmodels.ops.least_squares import JITTER, normal_equations, solve
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.settings import Settings, setting
 
+_CONJUGATE_STEPS = 4
+
 
 class ImplicitALSSettings(Settings):
-    rank: int = setting(32, "Number of factors.", ge=1)
+    rank: int | None = setting(None, "Number of factors; null is 32 to 128, by the data's size.", ge=1)
     penalty: float = setting(40.0, "L2 penalty on the factors.", gt=0)
-    confidence: float = setting(3.0, "Extra weight of a picked cell over an empty one.", ge=0)
+    confidence: float | None = setting(
+        None, "Extra weight of a picked cell over an empty one; null goes by the density.", ge=0
+    )
     epochs: int = setting(10, "Rounds of alternating least squares.", ge=1)
+    counts: bool = setting(True, "Whether counts, ratings and repeated clicks weight a user's picks.")
 
 
 class ImplicitALS(Model):
-    """s_ui = p_u . q_i, minimizing sum_ui (1 + confidence x_ui) (x_ui - s_ui)^2 + penalty (|P|^2 + |Q|^2).
+    """s_ui = p_u . q_i, where P and Q minimize
 
-    x_ui is 1 where the user rated or clicked the item, and 0 elsewhere.
+        sum_ui (1 + confidence x_ui) ([x_ui > 0] - s_ui)^2 + penalty (|P|^2 + |Q|^2).
+
+    x_ui is 0 unless u picked i, and then 1 or, with `counts`, the pick's strength (see `strengths`).
     """
 
     Settings = ImplicitALSSettings
@@ -31,8 +40,11 @@ class ImplicitALS(Model):
     formula = "dot(users.f, items.f)"
 
     def __init__(self, settings: ImplicitALSSettings, sizes: Sizes) -> None:
-        super().__init__(settings, sizes)
-        rank = settings.rank
+        rank = settings.rank or min(128, 32 * max(1, round(math.sqrt(min(sizes.users, sizes.items) / 1500))))
+        # The emptier the matrix, the more its picks must weigh to be heard.
+        usual = round(0.6 * math.sqrt(sizes.users * sizes.items / sizes.rows), 1)
+        confidence = usual if settings.confidence is None else settings.confidence
+        super().__init__(settings.model_copy(update={"rank": rank, "confidence": confidence}), sizes)
         self.user_factors, self.item_factors = embedding(sizes.users, rank), embedding(sizes.items, rank)
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
@@ -41,27 +53,24 @@ class ImplicitALS(Model):
     def stages(self, data: TrainingData) -> Iterator[Stage]:
         rank = self.settings.rank
         require_memory(
-            8 * (sum(data.shape) + 3 * rank) * rank, data.device, f"ials of rank {rank}", "Lower model.rank."
+            40 * (sum(data.shape) + rank) * rank, data.device, f"ials of rank {rank}", "Lower model.rank."
         )
-        yield _Alternation(self, data.matrix().flags())
+        self.user_factors.weight.zero_()
+        yield _Alternation(self, self.extra_weights(data.counts()))
 
-    def best_factors(self, picks: SparseRows, others: Tensor) -> Tensor:
-        """The optimal factors of each row of `picks`, given the factors of its columns."""
-        confidence = self.settings.confidence
-        shared = others.T @ others
-        shared.diagonal().add_(self.settings.penalty)
-        return torch.cat(
-            [
-                solve(gram.mul_(confidence).add_(shared), (1 + confidence) * rhs)
-                for _, gram, rhs in normal_equations(picks, others)
-            ]
-        )
+    def extra_weights(self, counts: SparseRows) -> SparseRows:
+        """confidence x_ui."""
+        picks = strengths(counts) if self.settings.counts else counts.flags()
+        return picks.with_values(self.settings.confidence * picks.values)
+
+    def fold_in(self, counts: SparseRows, others: Tensor) -> Tensor:
+        return best_factors(self.extra_weights(counts), others, self.settings.penalty)
 
     def score_users(self, users: Tensor) -> Tensor:
         return self.user_factors(users) @ self.item_vectors().T
 
     def score_histories(self, histories: SparseRows) -> Tensor:
-        return self.best_factors(histories.flags(), self.item_vectors()) @ self.item_vectors().T
+        return self.fold_in(histories, self.item_vectors()) @ self.item_vectors().T
 
     def item_vectors(self) -> Tensor:
         return self.item_factors.weight
@@ -70,17 +79,63 @@ class ImplicitALS(Model):
         return keyed({"f": self.user_factors.weight}, {"f": self.item_factors.weight})
 
 
+def best_factors(extra: SparseRows, others: Tensor, penalty: float) -> Tensor:
+    """For each row of extra weights e, the p that solves, given the factors Q of its columns,
+
+    (Q^T Q + penalty I + sum_i e_i q_i q_i^T) p = sum_i (1 + e_i) q_i.
+    """
+    shared, rhs = _shared_gram(others, penalty), extra.with_values(1 + extra.values) @ others
+    # With a column of its own for each entry, the weights can go into the features.
+    entries = SparseRows(extra.offsets, extra.numbered().values, extra.values, extra.n_entries)
+    features = others[extra.columns] * extra.values.sqrt()[:, None]
+    return torch.cat(
+        [solve(gram.add_(shared), rhs[tile]) for tile, gram, _ in normal_equations(entries, features)]
+    )
+
+
+def better_factors(start: Tensor, extra: SparseRows, others: Tensor, penalty: float, steps: int) -> Tensor:
+    """From `start` towards `best_factors` by conjugate gradients, whose cost is linear in the rank."""
+    # In the basis where the shared Gram matrix is the identity, a few steps are enough.
+    lower = torch.linalg.cholesky_ex(_shared_gram(others, penalty).double()).L
+    inverse = torch.linalg.inv_ex(lower).inverse.float()
+    whitened = others @ inverse.T
+
+    def times_gram(vectors: Tensor) -> Tensor:
+        return vectors + extra.with_values(extra.values * extra.sampled_product(vectors, whitened)) @ whitened
+
+    def ratio(above: Tensor, below: Tensor) -> Tensor:
+        return (above / below.clamp(min=1e-30))[:, None]
+
+    factors = start @ lower.float()
+    direction = residual = extra.with_values(1 + extra.values) @ whitened - times_gram(factors)
+    error = torch.linalg.vecdot(residual, residual)
+    for _ in range(steps):
+        image = times_gram(direction)
+        length = ratio(error, torch.linalg.vecdot(direction, image))
+        factors.addcmul_(length, direction)
+        residual = residual.addcmul(length, image, value=-1)
+        error, earlier = torch.linalg.vecdot(residual, residual), error
+        direction = residual.addcmul(ratio(error, earlier), direction)
+    return factors @ inverse
+
+
+def _shared_gram(factors: Tensor, penalty: float) -> Tensor:
+    gram = factors.T @ factors
+    gram.diagonal().mul_(1 + JITTER).add_(penalty)
+    return gram
+
+
 class _Alternation(Stage):
-    def __init__(self, model: ImplicitALS, picks: SparseRows) -> None:
+    def __init__(self, model: ImplicitALS, extra_weights: SparseRows) -> None:
         super().__init__("ials", model.settings.epochs)
-        self.model, self.by_user, self.by_item = model, picks, picks.transposed()
+        self.model, self.by_user, self.by_item = model, extra_weights, extra_weights.transposed()
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        model, confidence = self.model, self.model.settings.confidence
+        model, penalty = self.model, self.model.settings.penalty
         users, items = model.user_factors.weight, model.item_factors.weight
-        users.copy_(model.best_factors(self.by_user, items))
-        items.copy_(model.best_factors(self.by_item, users))
+        users.copy_(better_factors(users, self.by_user, items, penalty, _CONJUGATE_STEPS))
+        items.copy_(better_factors(items, self.by_item, users, penalty, _CONJUGATE_STEPS))
         picked = self.by_user.sampled_product(users, items)
         all_cells = ((users.T @ users) * (items.T @ items)).sum()
-        error = all_cells + ((1 + confidence) * (1 - picked).square() - picked.square()).sum()
+        error = all_cells + ((1 + self.by_user.values) * (1 - picked).square() - picked.square()).sum()
         return {"loss": error / len(picked)}

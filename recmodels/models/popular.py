@@ -1,4 +1,4 @@
-"""Popularity: the yardstick for top-N lists, and the list that unknown users get."""
+"""Popularity: the yardstick for top-N lists, of all time or of late."""
 
 from collections.abc import Iterator
 
@@ -9,16 +9,25 @@ from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Model, Stage, Table, keyed
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import zeros
-from recmodels.settings import Settings
+from recmodels.settings import Settings, setting
+
+
+class PopularSettings(Settings):
+    latest: float = setting(1.0, "Only this share of the rows counts, the latest.", gt=0, le=1)
+
+    @property
+    def needs(self) -> set[str]:
+        return {"times"} if self.latest < 1 else set()
 
 
 class Popular(Model):
-    """s_ui = the share of users who rated or clicked item i."""
+    """s_ui = the share of users who rated or clicked item i, in the `latest` rows. All rows break ties."""
 
+    Settings = PopularSettings
     learns_from = "clicks"
     formula = "items.share"
 
-    def __init__(self, settings: Settings, sizes: Sizes) -> None:
+    def __init__(self, settings: PopularSettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
         self.share, self.activity = zeros(sizes.items), zeros(sizes.users, dtype=torch.int64)
 
@@ -26,7 +35,11 @@ class Popular(Model):
         return self.share[items]
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
-        self.share.copy_(torch.bincount(data.rows.items, minlength=data.n_items) / data.n_users)
+        rows, latest = data.rows, self.settings.latest
+        self.share.copy_(torch.bincount(rows.items, minlength=data.n_items) / data.n_users)
+        if latest < 1 and rows.times is not None:
+            recent = rows.items[rows.times.argsort(stable=True)[-max(1, round(latest * len(rows))) :]]
+            self.share.copy_((torch.bincount(recent, minlength=data.n_items) + self.share / 2) / data.n_users)
         self.activity.copy_(torch.bincount(data.rows.users, minlength=data.n_users))
         yield from ()
 
@@ -35,6 +48,9 @@ class Popular(Model):
 
     def score_histories(self, histories: SparseRows) -> Tensor:
         return self.share.repeat(histories.n_rows, 1)
+
+    def score_newcomers(self) -> Tensor:
+        return self.share
 
     def tables(self, scale: Scale) -> dict[str, Table]:
         return keyed({"count": self.activity}, {"share": self.share})

@@ -14,6 +14,7 @@ from recmodels.models.bias import Bias
 from recmodels.models.dgd.model import DynamicGroups
 from recmodels.models.dpf.model import DynamicPoisson
 from recmodels.models.ease import EASE
+from recmodels.models.hybrid.model import Hybrid
 from recmodels.models.ials import ImplicitALS
 from recmodels.models.kmeans_svdpp.model import KMeansSVDpp
 from recmodels.models.neighbours.model import Neighbours
@@ -38,6 +39,7 @@ FAMILIES: dict[str, type[Model]] = {
     "neighbours": Neighbours,
     "bias": Bias,
     "popular": Popular,
+    "hybrid": Hybrid,
     "ease": EASE,
     "ials": ImplicitALS,
 }

@@ -17,10 +17,10 @@ from recmodels.data.side_data import with_min_tags
 from recmodels.data.splits import Split
 from recmodels.errors import require, unknown_name
 from recmodels.evaluation.report import Evaluation
+from recmodels.models.exposure import exposure_config, exposure_recipe
 from recmodels.models.registry import Recipe, family_class, family_name
 from recmodels.runs.processes import RunTrainer
 from recmodels.settings import Settings, setting
-from recmodels.training.fitting import Exposure
 
 _READER_OPTIONS = ("columns", "layout", "time_format", "scale", "missing", "drop_invalid")
 _DATA_KEYS = (
@@ -38,7 +38,6 @@ class RunOptions(Settings):
     """The top-level keys, whose defaults and meanings are in conf/config.yaml."""
 
     seed: int = setting(ge=0)
-    exposure: Exposure
     refit: bool
     output_dir: str | None
     resume: bool
@@ -54,6 +53,7 @@ class RunOptions(Settings):
 @dataclass(frozen=True)
 class Job:
     recipe: Recipe
+    exposure: dict[str, Any]
     data: dict[str, Any]
     split: Split
     evaluation: Evaluation
@@ -74,6 +74,7 @@ class Job:
             raise unknown_name("data setting", key, _DATA_KEYS)
         job = cls(
             Recipe(name, family, family.Settings(**model)),
+            exposure_config(exposure_recipe(rest.pop("exposure"))),
             data,
             Split(**split),
             Evaluation(**evaluation),
@@ -96,6 +97,7 @@ class Job:
                 "family": family_name(recipe.family),
                 **recipe.settings.model_dump(),
             },
+            "exposure": self.exposure,
             "data": self.data,
             "split": self.split.model_dump(),
             "evaluation": self.evaluation.model_dump(),
@@ -111,9 +113,11 @@ class Job:
         """The settings that shape the trained model. Those of the reader show in the data's digest."""
         config = self.resolved()
         nested = {
-            f"{group}.{key}": value for group in ("model", "split") for key, value in config[group].items()
+            f"{group}.{key}": value
+            for group in ("model", "exposure", "split")
+            for key, value in config[group].items()
         }
-        return nested | {key: config[key] for key in ("seed", "exposure")}
+        return nested | {"seed": config["seed"]}
 
     @advice_for("train")
     def read_data(self, with_tags: bool) -> tuple[Interactions, Interactions | None]:

@@ -160,7 +160,5 @@ class _Runner:
         job, start = self.job, time.perf_counter()
         if process_rank() == 0:
             log.info("Training %s on %s: %s", job.recipe.name, self.device, fold.summary())
-        recommender = shrinking_tiles(
-            lambda: fit_fold(job.recipe, fold, loop, self.device, job.options.exposure)
-        )
+        recommender = shrinking_tiles(lambda: fit_fold(job.recipe, fold, loop, self.device, job.exposure))
         return recommender, time.perf_counter() - start + loop.earlier_seconds

@@ -5,15 +5,19 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import torch
 
 from recmodels.atomic import replacing_files
 from recmodels.data.io.writing import write_table
 from recmodels.data.preparation import Catalogue
 from recmodels.errors import require
-from recmodels.models.base import Table
+from recmodels.models.base import Table, keyed
+from recmodels.models.hybrid.model import Hybrid
 from recmodels.serving.frames import table_frame, vocabulary_of
+from recmodels.serving.ranking import Ranker
+from recmodels.serving.retrieval import LIST_LENGTH, retrieval_vectors
 from recmodels.serving.saving import tensor_bytes
-from recmodels.serving.scorer import MIN_EXPOSURE, RATING_NOISE, Scorer
+from recmodels.serving.scorer import MIN_EXPOSURE, MIN_LIKED, RATING_NOISE, Scorer
 
 Format = Literal["parquet", "npz", "safetensors", "csv"]
 
@@ -24,6 +28,11 @@ def tables(scorer: Scorer, catalogue: Catalogue) -> dict[str, Table]:
         found |= {
             f"exposure_{name}": table for name, table in scorer.exposure.tables(catalogue.scale).items()
         }
+    if isinstance(hybrid := scorer.exposure or scorer.model, Hybrid):
+        ranker = Ranker(scorer, LIST_LENGTH, "relevance", (catalogue.seen, catalogue.held_out))
+        lists = ranker.for_users(torch.arange(hybrid.sizes.users, device=scorer.device)).items
+        vectors = keyed(*({"f": side} for side in retrieval_vectors(hybrid.item_vectors(), lists)))
+        found |= {f"retrieval_{name}": table for name, table in vectors.items()}
     return found
 
 
@@ -69,13 +78,17 @@ def _description(name: str, scorer: Scorer, catalogue: Catalogue) -> dict[str, o
     if scorer.model.scores_ratings:
         description |= {"rating_std": scale.std, "rating_low": scale.low, "rating_high": scale.high}
     if scorer.exposure is not None:
+        liked = "normal_cdf((score - global_mean) / rating_noise)"
         description |= {
             "exposure_formula": f"in the exposure_ tables: {scorer.exposure.formula}",
-            "relevance_formula": "max(exposure, min_exposure) "
-            "* normal_cdf((score - global_mean) / rating_noise)",
-            "min_exposure": MIN_EXPOSURE,
             "rating_noise": RATING_NOISE * scale.std,
         }
+        if isinstance(scorer.exposure, Hybrid):
+            description["relevance_formula"] = f"exposure + liking * log(max({liked}, {MIN_LIKED}))"
+            description["liking"] = scorer.exposure.settings.liking
+        else:
+            description["relevance_formula"] = f"max(exposure, min_exposure) * {liked}"
+            description["min_exposure"] = MIN_EXPOSURE
     return description
 
 

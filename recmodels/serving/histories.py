@@ -1,53 +1,60 @@
 """Histories, in a trained model's numbering."""
 
 import logging
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from recmodels.data.histories import Histories, places_in_time
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
-from recmodels.data.io.reading import Source, read_history
-from recmodels.data.preparation import Catalogue, latest_only
+from recmodels.data.preparation import Catalogue
 from recmodels.data.splits import latest_per_pair
-from recmodels.errors import require
-from recmodels.ops.sparse import SparseRows
 
 log = logging.getLogger(__name__)
 
 
-def read_histories(
-    source: Source | Interactions, catalogue: Catalogue, needs_ratings: bool, **reader_options: Any
-) -> tuple[list[str], Tensor, SparseRows]:
-    """Whose histories they are, by id and by index, and a row for each, valued as in `Catalogue.seen`.
+def joined_histories(data: Interactions, catalogue: Catalogue, sums: bool) -> tuple[Tensor, Histories]:
+    """The index of each user of `data`, and their history: what they had in training, and then their rows.
 
-    A known user's row also has what they had in training. Items that were not in training are dropped.
+    Items that were not in training are dropped. If `sums`, a repeated pair's values add up.
     """
-    data = source if isinstance(source, Interactions) else read_history(source, **reader_options)
-    rows = latest_only(data).rows
-    require(
-        rows.ratings is not None or not needs_ratings or not len(rows),
-        "This model needs a rating column in the history.",
-    )
-    items = catalogue.items.find(data.items.texts)[rows.items]
-    known = items != UNKNOWN
-    if not known.all():
+    rows = replace(data.rows, items=catalogue.items.find(data.items.texts)[data.rows.items])
+    if not (known := rows.items != UNKNOWN).all():
         log.warning("Ignored %d history rows whose items were not in training.", (~known).sum())
-    ratings = (
-        torch.full((len(rows),), max(1.0, catalogue.scale.median)) if rows.ratings is None else rows.ratings
-    )
-    given = Rows(rows.users, items, catalogue.scale.standardize(ratings))[known]
-
     users = torch.tensor([UNKNOWN]) if data.is_anonymous else catalogue.users.find(data.users.texts)
     returning = (users != UNKNOWN).nonzero()[:, 0]
-    earlier = catalogue.seen[users[returning].to(catalogue.seen.device)].to("cpu")
-    joined = Rows(returning[earlier.entry_rows()], earlier.columns.long(), earlier.values).then(given)
-    joined = latest_per_pair(joined, len(catalogue.items))[0]
-    shape = len(data.users), len(catalogue.items)
-    return (
-        list(data.users.texts),
-        users,
-        SparseRows.from_pairs(joined.users, joined.items, joined.ratings, shape),
+    earlier = catalogue.histories[users[returning].to(catalogue.seen.device)].to("cpu")
+    return users, extended(earlier, returning, rows[known], len(users), sums, catalogue.has_values)
+
+
+def extended(
+    earlier: Histories, owners: Tensor, later: Rows, n_users: int, sums: bool, has_values: bool
+) -> Histories:
+    """`earlier`, whose rows are those of `owners`, followed by the `later` rows.
+
+    Where training had no values, each row is one click. Where it had, a row without one keeps what its
+    pair had.
+    """
+    matrix, n_items = earlier.matrix, earlier.matrix.n_columns
+    values = torch.full((len(later),), torch.nan if has_values else 1.0)
+    if later.ratings is not None:
+        values = later.ratings if has_values else (later.ratings > 0).float()
+    first = int(earlier.places.max()) + 1 if matrix.n_entries else 0
+    # Places stand in for times from here on.
+    rows = Rows(owners[matrix.entry_rows()], matrix.columns.long(), matrix.values, earlier.places).then(
+        Rows(later.users, later.items, values, first + places_in_time(later))
     )
+    pairs, pair_of_row = latest_per_pair(rows, n_items)
+    assert rows.ratings is not None and pairs.times is not None
+    valued, merged = ~rows.ratings.isnan(), torch.full((len(pairs),), torch.nan)
+    if sums:
+        merged.scatter_reduce_(
+            0, pair_of_row[valued], rows.ratings[valued].clamp(min=0), "sum", include_self=False
+        )
+    else:
+        latest = latest_per_pair(replace(rows, users=pair_of_row, items=0 * pair_of_row)[valued], 1)[0]
+        merged[latest.users] = latest.ratings  # type: ignore[assignment]
+    return Histories.of(replace(pairs, ratings=merged), pairs.times, (n_users, n_items))

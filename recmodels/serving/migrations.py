@@ -1,5 +1,6 @@
 """Bringing a saved model of an earlier format up to the current one. Nothing else knows the old formats."""
 
+import math
 import re
 from dataclasses import asdict
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recmodels.data.indexed import Sizes
+from recmodels.data.indexed import Scale, Sizes
 
 Manifest = dict[str, Any]
 State = dict[str, Tensor]
@@ -24,14 +25,20 @@ _EMBEDDINGS = {
 
 def _from_format_1(manifest: Manifest, state: State) -> None:
     activity, n_items = state["popular.activity"], len(state["popular.share"])
-    has_ratings = "bias" in manifest["parts"]
+    scale, has_bias = Scale(**manifest["scale"]), "bias" in manifest["parts"]
+    has_ratings = has_bias or scale != Scale()
+    # Histories held standardized ratings, in no order.
+    digits = 5 - math.ceil(math.log10(scale.std))
+    state["seen.values"] = scale.unstandardize(state["seen.values"]).round(decimals=digits).float()
+    state["seen.places"] = torch.zeros_like(state["seen.columns"])
+    for part in manifest["parts"].values():
+        if part["family"] in ("ease", "ials"):
+            part["settings"]["counts"] = False
     manifest["sizes"] = asdict(Sizes(len(activity), n_items, int(activity.sum()), has_ratings))
     for key in list(state):
         role, _, name = key.partition(".")
         family = manifest["parts"].get(role, {}).get("family")
-        is_unused = family == "dgd" and (
-            name == "rated" or (name.startswith("predictor.") and not has_ratings)
-        )
+        is_unused = family == "dgd" and (name == "rated" or (name.startswith("predictor.") and not has_bias))
         if is_unused or key.endswith("_extra_state"):
             del state[key]
         elif family in _EMBEDDINGS and re.fullmatch(_EMBEDDINGS[family], name):

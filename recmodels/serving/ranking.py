@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from recmodels.data.histories import Histories
 from recmodels.data.ids import UNKNOWN
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.tiles import tiles
@@ -37,12 +38,12 @@ class Ranker:
 
         return self._lists(len(users), scores)
 
-    def for_histories(self, histories: SparseRows, users: Tensor) -> Lists:
+    def for_histories(self, histories: Histories, users: Tensor) -> Lists:
         """`users` says whose each history is, or `UNKNOWN`; what they saw in training is left out as well."""
 
         def scores(tile: slice) -> Tensor:
             order = self.scorer.history_signals(histories[tile], self.rank_by).order()
-            return self._restricted(ban(order, histories[tile]), users, tile)
+            return self._restricted(ban(order, histories.matrix[tile]) if self.seen else order, users, tile)
 
         return self._lists(len(users), scores)
 
@@ -55,35 +56,42 @@ class Ranker:
             places, users = groups[inside] - tile.start, members[inside]
             shape = (tile.stop - tile.start, scorer.n_items, scorer.device)
             ratings, exposure = GroupScores(strategy, *shape), GroupScores("average", *shape)
-            vetoes = GroupScores("least_misery", *shape)
+            vetoes, liking = (
+                GroupScores("least_misery", *shape),
+                GroupScores("average", shape[0], 1, shape[2]),
+            )
             for part in tiles(len(users), scorer.bytes_per_user, scorer.device):
                 signals = scorer.signals(users[part], self.rank_by)
-                ratings.add(places[part], signals.scores)
-                if signals.exposure is not None:
-                    exposure.add(places[part], signals.exposure)
+                parts = (ratings, signals.scores), (exposure, signals.exposure), (liking, signals.liking)
+                for group_part, own in parts:
+                    if own is not None:
+                        group_part.add(places[part], own)
                 vetoes.add(
                     places[part], self._restricted(torch.zeros_like(signals.scores), members, inside[part])
                 )
-            combined = Signals(ratings.result(), None if signals.exposure is None else exposure.result())
+            combined = Signals(
+                ratings.result(), *(None if own is None else part.result() for part, own in parts[1:])
+            )
             return combined.order() + vetoes.result()
 
         return self._lists(int(groups.max()) + 1, scores)
 
-    def contributors(self, history: SparseRows, items: Tensor, count: int) -> Tensor:
+    def contributors(self, history: Histories, items: Tensor, count: int) -> Tensor:
         """For each of `items`, the `count` items of a one-row history without which its score falls most."""
-        scorer, length = self.scorer, history.n_entries
+        scorer, matrix, length = self.scorer, history.matrix, history.matrix.n_entries
         whole = scorer.history_signals(history, self.rank_by).order()[:, items]
         losses = []
         for tile in tiles(length, scorer.bytes_per_user + 32 * length, scorer.device):
             everything = torch.arange(length, device=scorer.device)
             kept = everything[tile, None] != everything
             entries = kept.nonzero()[:, 1]
-            variants = SparseRows(
-                offsets_of(kept.sum(1)), history.columns[entries], history.values[entries], scorer.n_items
+            without = SparseRows(
+                offsets_of(kept.sum(1)), matrix.columns[entries], matrix.values[entries], scorer.n_items
             )
+            variants = Histories(without, history.places[entries])
             losses.append(whole - scorer.history_signals(variants, self.rank_by).order()[:, items])
         largest, entries = torch.cat(losses).T.topk(min(count, length), dim=1)
-        return history.columns[entries].masked_fill(largest <= 0, NONE)
+        return matrix.columns[entries].masked_fill(largest <= 0, NONE)
 
     def _restricted(self, scores: Tensor, users: Tensor, chosen: slice | Tensor) -> Tensor:
         """Rule out, in place, what the `chosen` ones of `users` have seen, and what their filters refuse."""

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +12,19 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from recmodels.arguments import Parameters, Result, checked
+from recmodels.data.histories import Histories
 from recmodels.data.ids import UNKNOWN, Ids
 from recmodels.data.interactions import Interactions
-from recmodels.data.io.reading import Source, read_pairs
+from recmodels.data.io.reading import Source, read_history, read_pairs
 from recmodels.data.preparation import Catalogue
 from recmodels.errors import UserError, require
 from recmodels.models.base import Model, Table
 from recmodels.ops.devices import choose_device
 from recmodels.ops.precision import full_precision
-from recmodels.ops.sparse import SparseRows
 from recmodels.ops.top_k import NONE, top_k
 from recmodels.serving import exporting, saving
 from recmodels.serving.frames import echoed, sources, table_frame
-from recmodels.serving.histories import read_histories
+from recmodels.serving.histories import joined_histories
 from recmodels.serving.ranking import Lists, Ranker
 from recmodels.serving.requests import as_ids, item_filters
 from recmodels.serving.scorer import RankBy, Scorer
@@ -43,10 +42,11 @@ def _public(method: Callable[Parameters, Result]) -> Callable[Parameters, Result
 class Recommender:
     """What `recmodels.fit` and `recmodels.load` return.
 
-    Every list leaves out what its user has already rated or clicked, is limited to `candidates` if given,
-    and leaves out `exclude`; each is ids, a table or its path, or a dict by user. A table with a user column
-    applies to each user apart. A rating model ranks by relevance, which is exposure x P(liked), unless
-    `rank_by="rating"`. Unknown users and items get a fallback, marked in the `source` column.
+    Every list leaves out what its user has already rated or clicked, unless `include_seen`. It is limited to
+    `candidates` if given, and leaves out `exclude`; each is ids, a table or its path, or a dict by user. A
+    table with a user column applies to each user apart. A rating model ranks by relevance, the chance that
+    an item is picked and then liked, unless `rank_by="rating"`.
+    Unknown users and items get a fallback, marked in the `source` column.
     """
 
     def __init__(self, name: str, scorer: Scorer, catalogue: Catalogue) -> None:
@@ -128,6 +128,7 @@ class Recommender:
         rank_by: RankBy = "relevance",
         candidates: Items = None,
         exclude: Items = None,
+        include_seen: bool = False,
         explain: NonNegativeInt = 0,
     ) -> pd.DataFrame:
         """`user, item, score, rank, source` for the given users, or for all.
@@ -136,7 +137,7 @@ class Recommender:
         """
         catalogue = self.catalogue
         names = catalogue.users.texts if users is None else as_ids("users", users)
-        ranker = self._ranker(k, rank_by, names, candidates, exclude)
+        ranker = self._ranker(k, rank_by, names, candidates, exclude, include_seen)
         found = self._find_users(names)
         modelled = self.scorer.is_trained(found)
         if users is not None and not modelled.all():
@@ -149,7 +150,7 @@ class Recommender:
         frame = self._frame(lists, rank_by, user=echoed(names, catalogue.users), source=sources(modelled))
         if explain:
             frame = frame.assign(
-                **self._reasons(ranker, catalogue.seen[found.clamp(min=0)], modelled, lists, explain)
+                **self._reasons(ranker, catalogue.histories[found.clamp(min=0)], modelled, lists, explain)
             )
         return frame
 
@@ -162,17 +163,17 @@ class Recommender:
         rank_by: RankBy = "relevance",
         candidates: Items = None,
         exclude: Items = None,
+        include_seen: bool = False,
         explain: NonNegativeInt = 0,
         **reader_options: Any,
     ) -> pd.DataFrame:
-        """As `recommend`, for the users in a table of `item[, rating][, user]`, without retraining.
+        """As `recommend`, for the users in a table of `[user,] item[, rating][, time]`, without retraining.
 
         A user whom the model knows keeps their trained history, and the table adds to it.
         """
-        names, users, histories = read_histories(
-            history, self.catalogue, self.model.scores_ratings, **reader_options
-        )
-        histories = histories.to(self.scorer.device)
+        data = history if isinstance(history, Interactions) else read_history(history, **reader_options)
+        users, histories = joined_histories(data, self.catalogue, sums=not self.model.scores_ratings)
+        names, histories = list(data.users.texts), histories.to(self.scorer.device)
         modelled = self.scorer.is_informative(histories)
         if not modelled.all():
             log.warning(
@@ -180,7 +181,7 @@ class Recommender:
                 (~modelled).sum(),
                 len(names),
             )
-        ranker = self._ranker(k, rank_by, names, candidates, exclude)
+        ranker = self._ranker(k, rank_by, names, candidates, exclude, include_seen)
         lists = ranker.for_histories(histories, users.to(self.scorer.device))
         frame = self._frame(
             lists, rank_by, user=echoed(names, self.catalogue.users), source=sources(modelled)
@@ -204,8 +205,7 @@ class Recommender:
         """`item, score, rank` for one group; or with no `members`, for each of `groups()`, led by `group`."""
 
         def ranker(users: Any) -> Ranker:
-            strict = self._ranker(k, rank_by, users, candidates, exclude)
-            return replace(strict, seen=()) if include_seen else strict
+            return self._ranker(k, rank_by, users, candidates, exclude, include_seen)
 
         if members is None:
             table = self._memberships()
@@ -276,12 +276,16 @@ class Recommender:
             raise UserError(f"{self.name} finds no groups. dgd, kmeans_svdpp and wpa_fcm do.")
         return table
 
-    def _ranker(self, k: int, rank_by: RankBy, users: Any, candidates: Items, exclude: Items) -> Ranker:
+    def _ranker(
+        self, k: int, rank_by: RankBy, users: Any, candidates: Items, exclude: Items, include_seen: bool
+    ) -> Ranker:
         catalogue = self.catalogue
         filters = item_filters(
             users, catalogue.items, self.scorer.device, candidates=candidates, exclude=exclude
         )
-        return Ranker(self.scorer, k, rank_by, (catalogue.seen, catalogue.held_out), filters)
+        return Ranker(
+            self.scorer, k, rank_by, () if include_seen else (catalogue.seen, catalogue.held_out), filters
+        )
 
     def _frame(self, lists: Lists, rank_by: RankBy | None = None, **labels: np.ndarray) -> pd.DataFrame:
         """One row per listed item. Of the per-list `labels`, the first leads and the others follow `rank`."""
@@ -297,7 +301,7 @@ class Recommender:
         return frame
 
     def _reasons(
-        self, ranker: Ranker, histories: SparseRows, modelled: Tensor, lists: Lists, count: int
+        self, ranker: Ranker, histories: Histories, modelled: Tensor, lists: Lists, count: int
     ) -> dict[str, Any]:
         count = min(count, self.scorer.n_items)
         reasons = torch.full((*lists.items.shape, count), NONE, device=self.scorer.device)

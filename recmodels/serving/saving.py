@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from recmodels.atomic import STAGING, replacing_files
+from recmodels.data.histories import HistoryBuffer
 from recmodels.data.ids import Ids
 from recmodels.data.indexed import Scale, Sizes
 from recmodels.data.preparation import Catalogue
@@ -39,7 +40,7 @@ def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path) -> None:
         f"{folder} holds something other than a saved model. Choose another folder.",
     )
     everything = _everything(scorer.parts(), *catalogue.seen.shape)
-    everything.seen.store(catalogue.seen)
+    everything.seen.keep(catalogue.histories)
     everything.held_out.store(catalogue.held_out)
     ids = {
         "users": list(catalogue.users.texts),
@@ -75,9 +76,15 @@ def load(folder: Path) -> tuple[str, Scorer, Catalogue]:
         everything = _everything(parts, len(ids["users"]), len(ids["items"]))
         everything.load_state_dict(state)
         scorer = Scorer(Scale(**manifest["scale"]), **parts).eval()
-        seen, held_out = everything.seen.matrix, everything.held_out.matrix
+        seen, held_out = everything.seen.histories, everything.held_out.matrix
         catalogue = Catalogue(
-            Ids(ids["users"]), Ids(ids["items"]), scorer.scale, seen, held_out, ids["titles"]
+            Ids(ids["users"]),
+            Ids(ids["items"]),
+            scorer.scale,
+            seen,
+            held_out,
+            scorer.model.sizes.has_ratings,
+            ids["titles"],
         )
         return manifest["name"], scorer, catalogue
     except UserError:
@@ -147,7 +154,9 @@ def _build(family: str, settings: dict[str, Any], sizes: Sizes) -> Model:
 
 
 def _everything(parts: Mapping[str, Model], n_users: int, n_items: int) -> Any:
-    return nn.ModuleDict({**parts, **{name: SparseBuffer(n_users, n_items) for name in ("seen", "held_out")}})
+    return nn.ModuleDict(
+        {**parts, "seen": HistoryBuffer(n_users, n_items), "held_out": SparseBuffer(n_users, n_items)}
+    )
 
 
 def _digests(manifest: dict[str, Any], contents: dict[str, bytes]) -> dict[str, str]:

@@ -7,11 +7,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from recmodels.data.histories import Histories
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Scale
 from recmodels.errors import UserError, require
 from recmodels.models.base import Model
 from recmodels.models.bias import Bias
+from recmodels.models.hybrid.model import Hybrid
 from recmodels.models.popular import Popular
 from recmodels.ops.sparse import SparseRows
 
@@ -21,6 +23,7 @@ RankBy = Literal["relevance", "rating"]
 RATING_NOISE = 0.8
 # Items with no evidence of exposure keep this much, so that they are still ordered by P(liked).
 MIN_EXPOSURE = 1e-6
+MIN_LIKED = 1e-20  # keeps the logarithm finite
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,16 @@ class Signals:
 
     scores: Tensor
     exposure: Tensor | None = None
+    liking: Tensor | None = None  # if exposure is a logarithm, each row's (n, 1) weight of log P(liked)
 
     def order(self) -> Tensor:
         """People must first pick an item up, and then like it."""
         if self.exposure is None:
             return self.scores
         liked = (self.scores * (-(0.5**0.5) / RATING_NOISE)).erfc_().mul_(0.5)
-        return liked.mul_(self.exposure.clamp(min=MIN_EXPOSURE))
+        if self.liking is None:
+            return liked.mul_(self.exposure.clamp(min=MIN_EXPOSURE))
+        return liked.clamp_(min=MIN_LIKED).log_().mul_(self.liking).add_(self.exposure)
 
 
 class Scorer(nn.Module):
@@ -46,12 +52,20 @@ class Scorer(nn.Module):
 
     popular: Popular
     bias: Bias | None
+    trending: Popular | None
 
     def __init__(
-        self, scale: Scale, model: Model, popular: Any, bias: Any = None, exposure: Model | None = None
+        self,
+        scale: Scale,
+        model: Model,
+        popular: Any,
+        bias: Any = None,
+        exposure: Model | None = None,
+        trending: Any = None,
     ) -> None:
         super().__init__()
-        self.scale, self.model, self.popular, self.bias, self.exposure = scale, model, popular, bias, exposure
+        self.scale, self.model, self.exposure = scale, model, exposure
+        self.popular, self.trending, self.bias = popular, trending, bias
 
     def parts(self) -> dict[str, Model]:
         return {role: part for role, part in self.named_children() if isinstance(part, Model)}
@@ -87,8 +101,10 @@ class Scorer(nn.Module):
         return scores
 
     def fallback_pairs(self, users: Tensor, items: Tensor) -> Tensor:
-        """The mean plus whichever biases are known; or, for a model of intensities, the item's popularity."""
-        item_part = self._anyones_scores()[items] * (items != UNKNOWN)
+        """The mean plus whichever biases are known; or, for a model of intensities, a newcomer's score."""
+        item_part = self._newcomers_scores(self.model)
+        least = item_part.min().clamp(max=0) if self.bias is None else 0.0
+        item_part = item_part[items].where(items != UNKNOWN, least)
         if self.bias is None:
             return item_part
         trained = self.is_trained(users)
@@ -108,27 +124,35 @@ class Scorer(nn.Module):
         trained = self.is_trained(users)
         return self._signals(trained, lambda model: model.score_users(users[trained]), rank_by)
 
-    def history_signals(self, histories: SparseRows, rank_by: RankBy) -> Signals:
+    def history_signals(self, histories: Histories, rank_by: RankBy) -> Signals:
         informative = self.is_informative(histories)
         histories = histories[informative.nonzero()[:, 0]]
 
         def fold_in(model: Model) -> Tensor:
-            scores = model.score_histories(histories if model.scores_ratings else self._clicks(histories))
-            if scores is None:
+            if isinstance(model, Hybrid):
+                return model.score_in_order(self.clicks(histories))
+            given = self.ratings(histories.matrix) if model.scores_ratings else self.clicks(histories).matrix
+            if (scores := model.score_histories(given)) is None:
                 raise UserError(
                     "This model cannot score a history without retraining. "
-                    "svdpp, the RBMs, the neighbourhood models, ease and ials can."
+                    "svdpp, hybrid, the RBMs, the neighbourhood models, ease and ials can."
                 )
             return scores
 
         return self._signals(informative, fold_in, rank_by)
 
-    def is_informative(self, histories: SparseRows) -> Tensor:
-        return (histories if self.model.scores_ratings else self._clicks(histories)).degrees() > 0
+    def is_informative(self, histories: Histories) -> Tensor:
+        return (histories if self.model.scores_ratings else self.clicks(histories)).matrix.degrees() > 0
 
-    def _clicks(self, histories: SparseRows) -> SparseRows:
+    def ratings(self, histories: SparseRows) -> SparseRows:
+        """Standardized. A bare click counts as the item's usual rating, so that only the choice tells."""
+        assert self.bias is not None
+        ratings = self.scale.standardize(histories.values)
+        return histories.with_values(ratings.where(~ratings.isnan(), self.bias.item_bias[histories.columns]))
+
+    def clicks(self, histories: Histories) -> Histories:
         """As `TrainingData.clicks`. On a scale with nothing above 0, every rating shows exposure."""
-        return histories.where(histories.values > self.scale.zero) if self.scale.high > 0 else histories
+        return histories.where(~(histories.matrix.values <= 0)) if self.scale.high > 0 else histories
 
     def _signals(self, known: Tensor, score_known: Callable[[Model], Tensor], rank_by: RankBy) -> Signals:
         require(
@@ -137,18 +161,23 @@ class Scorer(nn.Module):
         )
         n_known = int(known.sum())
 
-        def rows(model: Model, fallback: Tensor) -> Tensor:
+        def rows(model: Model) -> Tensor:
             if n_known == len(known) > 0:
                 return score_known(model)
-            scores = fallback.repeat(len(known), 1)
+            scores = self._newcomers_scores(model).repeat(len(known), 1)
             if n_known:
                 scores[known] = score_known(model)
             return scores
 
-        scores = rows(self.model, self._anyones_scores())
-        if self.exposure is None or rank_by == "rating":
-            return Signals(scores)
-        return Signals(scores, rows(self.exposure, self.popular.share))
+        exposure = self.exposure
+        if exposure is None or rank_by == "rating":
+            return Signals(rows(self.model))
+        # The hybrid's list for newcomers was fitted to what they liked, so it needs no more of that.
+        liking = exposure.settings.liking * known[:, None] if isinstance(exposure, Hybrid) else None
+        return Signals(rows(self.model), rows(exposure), liking)
 
-    def _anyones_scores(self) -> Tensor:
-        return self.popular.share if self.bias is None else self.bias.item_bias
+    def _newcomers_scores(self, model: Model) -> Tensor:
+        if self.bias is not None and model.scores_ratings:
+            return self.bias.item_bias
+        own = model.score_newcomers()
+        return (self.trending or self.popular).share if own is None else own

@@ -18,6 +18,7 @@ from recmodels.data.preparation import folds
 from recmodels.data.splits import Split
 from recmodels.errors import require, unknown_name
 from recmodels.evaluation.report import Evaluation
+from recmodels.models.exposure import exposure_config, exposure_recipe
 from recmodels.models.registry import CONF, recipe
 from recmodels.ops.tiles import tile_budget
 from recmodels.runs import folder as run_folder
@@ -92,7 +93,10 @@ def _refuse_what_only_runs_use(job: Job) -> None:
     )
     for key in "resume", "checkpoint_seconds":
         require(getattr(job.options, key) == defaults[key], f"A study keeps no checkpoints. Drop {key}=.")
-    require(job.options.exposure in ("auto", "none"), "A study fits no exposure model. Drop exposure=.")
+    require(
+        job.exposure in [exposure_config(exposure_recipe(name)) for name in ("auto", "none")],
+        "A study fits no exposure model. Drop exposure=.",
+    )
     require(job.evaluation == Evaluation(), "A study has its paper's metrics. Drop the evaluation settings.")
 
 

@@ -48,7 +48,11 @@ class Board(Callback):
         model, catalogue = recommender.model, recommender.catalogue
         for table_name, table in model.tables(catalogue.scale).items():
             self._histograms(f"final/{table_name}.", table, 0)
-        for name, chart in model.charts().items():
+        exposure = recommender.scorer.exposure
+        beside = {
+            f"exposure/{name}": chart for name, chart in (exposure.charts() if exposure else {}).items()
+        }
+        for name, chart in (model.charts() | beside).items():
             self.writer.add_figure(name, draw(name, chart), 0, close=False)
         vectors = model.item_vectors()
         if vectors is not None:

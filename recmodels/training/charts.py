@@ -11,6 +11,8 @@ def draw(title: str, chart: Chart) -> Figure:
     match chart.kind:
         case "bars":
             axes.bar(range(len(values)), values)
+            if chart.labels:
+                axes.set_xticks(range(len(values)), chart.labels, rotation=60, ha="right", parse_math=False)
         case "lines":
             axes.plot(values.T, marker=".")
         case "points":

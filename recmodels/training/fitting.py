@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -12,6 +12,7 @@ from recmodels.data.io.reading import Source, read
 from recmodels.data.preparation import Fold, folds, with_validation
 from recmodels.errors import require
 from recmodels.models.base import Model
+from recmodels.models.exposure import exposure_recipe
 from recmodels.models.registry import Recipe, recipe
 from recmodels.ops.devices import choose_device, shrinking_tiles
 from recmodels.ops.precision import full_precision
@@ -22,12 +23,12 @@ from recmodels.training.settings import TrainerSettings
 
 log = logging.getLogger(__name__)
 
-Exposure = Literal["auto", "ease", "ials", "popular", "none"]
-EASE_ITEM_LIMIT = 30_000  # past this, the items that EASE can use as sources are too small a part
+Exposure = str | Mapping[str, Any]
 _REMEDIES = {
     "ratings": "needs ratings, and the data has no rating column. "
-    "For clicks, use ease, ials, dpf, dgd or popular.",
-    "times": "needs a time column, and the data has none. Add one, or set model.periods=1.",
+    "For clicks, use hybrid, ease, ials, dpf, dgd or popular.",
+    "times": "needs a time column, and the data has none. "
+    "Add one; dpf, tucker and dgd can also take model.periods=1.",
     "tags": "needs tags. Set data.tags_path, or pass tags= to recmodels.read.",
     "trust": "needs trust links. Set data.trust_path, or pass trust= to recmodels.read.",
 }
@@ -55,7 +56,8 @@ def fit(
         data: What `read` returns, or anything that it reads.
         validation: Other ratings, on which `val/rmse` and `val/mae` are logged after each epoch.
         seed: The same seed gives the same model.
-        exposure: The model that orders a rating model's lists.
+        exposure: The model that orders a rating model's lists, by name; or the settings of the default, as
+            in `{"rank": 64}`, with any other's `name`.
         device: auto, cpu, cuda or cuda:N.
         trainer: Options of `lightning.Trainer`, such as `callbacks`, `logger` and `max_epochs`.
         progress: Show a bar for each stage.
@@ -64,6 +66,7 @@ def fit(
     >>> model = recmodels.fit("svdpp", "ratings.csv", rank=32)
     """
     plan, loop = recipe(model, **settings), Loop(seed, TrainerSettings(**trainer or {}), progress)
+    exposure_recipe(exposure)  # a mistake in it should not wait for the training
     data = _read(data)
     fold = next(folds(data))
     check_needs(plan, fold, data)
@@ -93,15 +96,19 @@ def fit_fold(
     plan: Recipe, fold: Fold, loop: Loop, device: torch.device, exposure: Exposure = "auto"
 ) -> Recommender:
     """Train the model and, beside it, its fallbacks and the exposure model that orders its lists."""
+    beside = exposure_recipe(exposure)
     check_needs(plan, fold)
+    if beside and beside.needs:
+        check_needs(beside, fold)
     for note in fold.notes:
         log.info(note)
     data, validation = fold.training.to(device), fold.validation and fold.validation.to(device)
     parts = {"model": loop.train(plan, data, validation), "popular": train(recipe("popular"), data)}
-    if parts["model"].scores_ratings:
-        parts["bias"] = train(recipe("bias"), data)
-        if exposure == "auto":
-            exposure = "ease" if data.n_items <= EASE_ITEM_LIMIT else "ials"
-        if exposure != "none":
-            parts["exposure"] = loop.train(recipe(exposure), data, role="exposure")
+    if data.rows.times is not None:
+        parts["trending"] = train(recipe("trending"), data)
+    if not parts["model"].scores_ratings:
+        return Recommender(plan.name, Scorer(data.scale, **parts), fold.click_catalogue())
+    parts["bias"] = train(recipe("bias"), data)
+    if beside:
+        parts["exposure"] = loop.train(beside, data, role="exposure")
     return Recommender(plan.name, Scorer(data.scale, **parts), fold.catalogue)

@@ -177,7 +177,7 @@ def test_the_state_loads_into_a_fresh_module_and_a_copy_is_its_own(name):
 @torch.enable_grad()
 def test_a_stock_optimizer_trains_the_module_further(name):
     model = copy.deepcopy(fitted(name))
-    if name == "popular":
+    if name in ("popular", "trending"):
         pytest.skip("it has no parameters")
     module, before = model.model, scores(model)
     users, items = model.user_indices(PAIRS.user), model.item_indices(PAIRS.item)
@@ -318,7 +318,7 @@ def test_cuda_agrees_with_the_cpu(name, tmp_path):
     )
     assert len(on_gpu.recommend([1, "nobody"], exclude=[3])) == 20
     assert len(on_gpu.recommend_group([1, 2], strategy="least_misery")) == 10
-    if name != "popular":
+    if name not in ("popular", "trending"):
         assert len(on_gpu.similar(3)) == 10
     if read_preset(name)[0] not in ("dpf", "tucker", "dgd"):
         assert len(on_gpu.recommend_from_history(FRAME[:5].assign(user="new"), explain=1)) == 10

@@ -80,10 +80,32 @@ def test_faiss_gives_the_top_ten_by_rating(model, tmp_path):
 def test_the_default_order_can_be_rebuilt_from_the_export(model, tmp_path):
     model.export(tmp_path)
     about, lists = json.loads((tmp_path / "export.json").read_text()), model.recommend(3)
+    assert about["relevance_formula"].startswith("exposure + liking * log(")
+    # The hybrid's own tests rebuild its score from its tables.
+    exposure = model.scorer.exposure(model.user_indices(lists.user), model.item_indices(lists.item)).cpu()
+    liked = norm.logcdf(
+        (model.predict(lists[["user", "item"]]).score - about["global_mean"]) / about["rating_noise"]
+    )
+    np.testing.assert_allclose(exposure.numpy() + about["liking"] * liked, lists.score, atol=0.05)
+
+
+def test_an_index_of_the_retrieval_vectors_finds_the_default_lists(model):
+    users, items = (model.factors()[f"retrieval_{side}s"].set_index(side) for side in ("user", "item"))
+    found = (users @ items.T).rank(axis=1, ascending=False).stack()
+    lists = model.recommend(k=5)
+    assert (found[list(zip(lists.user, lists.item, strict=True))] <= len(items) / 2).mean() > 0.8
+
+
+def test_an_order_by_ease_can_be_rebuilt_from_the_export(tmp_path):
+    model = recmodels.fit("svdpp", FRAME, epochs=10, exposure={"name": "ease", "penalty": 100})
+    assert model.scorer.exposure.settings.penalty == 100
+    model.export(tmp_path)
+    about, lists = json.loads((tmp_path / "export.json").read_text()), model.recommend(3)
     history, weights = (
         pd.read_parquet(tmp_path / f"exposure_{name}.parquet") for name in ("history", "weights")
     )
-    exposure = weights[weights.from_item.isin(history[history.user == 3].item)].groupby("item").weight.sum()
+    terms = weights.merge(history[history.user == 3].rename(columns={"item": "from_item"}))
+    exposure = (terms.weight * terms.strength).groupby(terms.item).sum()
     liked = norm.cdf(
         (model.predict(lists[["user", "item"]]).score - about["global_mean"]) / about["rating_noise"]
     )

@@ -104,7 +104,7 @@ def test_each_discovered_group_gets_its_members_list():
 
 
 @pytest.mark.parametrize(
-    "name", ["svdpp", "r_crbm", "crbm", "ease", "ials", "item_knn", "user_knn", "wpa_fcm"]
+    "name", ["svdpp", "r_crbm", "crbm", "hybrid", "ease", "ials", "item_knn", "user_knn", "wpa_fcm"]
 )
 def test_a_history_gets_much_the_same_list_as_the_trained_user(name):
     model, history = recmodels.fit(name, DATA, trainer={"max_epochs": 15}), FRAME[FRAME.user <= 20]
@@ -163,10 +163,11 @@ def test_similar_items_are_the_nearest_by_cosine(model):
         (lambda model: model.recommend(1, rank_by="price"), "rank_by must be 'relevance' or 'rating'"),
         (lambda model: model.recommend_group([]), "at least one member"),
         (lambda model: model.recommend_group([1], strategy="vote"), "strategy must be"),
-        (lambda model: model.recommend_from_history(pd.DataFrame({"item": [1]})), "needs a rating column"),
+        (lambda model: recmodels.fit("svdpp", DATA, exposure="eas"), "exposure 'eas'"),
+        (lambda model: recmodels.fit("svdpp", DATA, exposure={"rnak": 3}), "setting 'rnak'"),
         (lambda model: model.similar("nothing"), "was not in training"),
         (lambda model: model.groups(), "finds no groups"),
-        (lambda model: recmodels.fit("svdpp", FRAME[["user", "item"]]), "For clicks, use ease"),
+        (lambda model: recmodels.fit("svdpp", FRAME[["user", "item"]]), "For clicks, use hybrid"),
         (lambda model: recmodels.fit("svdpp", DATA, rank=0), "rank must be at least 1"),
         (lambda model: recmodels.fit("svdpp", DATA, rank="big"), "rank must be a whole number"),
         (lambda model: recmodels.fit("svdpp", DATA, rank=10**6), "needs about .* Lower model.rank"),

@@ -35,8 +35,8 @@ def test_many_distinct_ratings_share_levels_that_keep_their_mean():
     probit, ratings = Probit(), torch.cat([torch.zeros(800), torch.rand(200) ** -0.5])
     probit.fit(ratings)
     assert 5 < len(probit.levels) <= 24
-    assert probit.levels[torch.bucketize(ratings, probit.tops)].mean() == pytest.approx(
-        ratings.mean(), abs=1e-5
+    assert float(probit.levels[torch.bucketize(ratings, probit.tops)].mean()) == pytest.approx(
+        float(ratings.mean()), abs=1e-5
     )
 
 

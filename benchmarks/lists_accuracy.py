@@ -1,0 +1,172 @@
+"""Top-N lists on real data with default settings: accuracy, each signal's worth, retrieval and confidence."""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import torch
+
+import recmodels
+from benchmarks.harness import DEVICE, in_fresh_process, ml100k, peak_gb, real_data, show
+from recmodels.data.preparation import Fold, folds
+from recmodels.data.splits import Split
+from recmodels.models.hybrid.held_out import user_regression
+from recmodels.models.hybrid.timeline import Timeline
+from recmodels.models.registry import recipe
+from recmodels.serving.ranking import Ranker
+from recmodels.serving.recommender import Recommender
+from recmodels.serving.retrieval import LIST_LENGTH, retrieval_vectors
+from recmodels.training.fitting import fit_fold
+from recmodels.training.loop import Loop
+
+GOWALLA, PLAYS, U1 = "Gowalla, recall@20", "Last.fm plays, random", "ML-100K u1, no times"
+SAMPLED_USERS = 2000  # of the test users, when a signal's worth is measured
+
+
+def cut(source: object, kind: str) -> Fold:
+    return next(folds(recmodels.read(source), Split(kind=kind)))
+
+
+def given(train: object, test: object) -> Fold:
+    return next(folds(recmodels.read(train), Split(), test=recmodels.read(test)))
+
+
+def undated(name: str) -> pd.DataFrame:
+    return pd.read_csv(ml100k() / name, sep="\t", names=["user", "item", "rating"], usecols=range(3))
+
+
+def plays() -> pd.DataFrame:
+    return pd.read_csv(
+        real_data() / "lastfm/user_artists.dat", sep="\t", header=0, names=["user", "item", "rating"]
+    )
+
+
+# The model that is tested, and its rows.
+WORK: dict[str, tuple[str, Callable[[], Fold]]] = {
+    "ML-100K, by time": ("svdpp", lambda: cut(ml100k() / "u.data", "temporal")),
+    "MovieTweetings, by time": ("svdpp", lambda: cut(real_data() / "movietweetings/ratings.dat", "temporal")),
+    "ml-latest-small, by time": (
+        "svdpp",
+        lambda: cut(real_data() / "ml-latest-small/ratings.csv", "temporal"),
+    ),
+    "ML-100K, last row": ("svdpp", lambda: cut(ml100k() / "u.data", "last")),
+    "Amazon Beauty, last row": ("hybrid", lambda: cut(real_data() / "amazon-beauty/events.csv.gz", "last")),
+    U1: ("svdpp", lambda: given(undated("u1.base"), undated("u1.test"))),
+    "ml-latest-small, random": ("svdpp", lambda: cut(real_data() / "ml-latest-small/ratings.csv", "random")),
+    PLAYS: ("hybrid", lambda: cut(plays(), "random")),
+    GOWALLA: (
+        "hybrid",
+        lambda: given(*(real_data() / f"gowalla/{part}.csv.gz" for part in ("train", "test"))),
+    ),
+}
+
+
+def fitted(name: str, fold: Fold, **settings: object) -> Recommender:
+    return fit_fold(recipe(name, **settings), fold, Loop(), DEVICE)
+
+
+def quality(work: str, model: Recommender, fold: Fold) -> dict[str, float]:
+    """Of the model's lists, and of the yardsticks that were evaluated beside them."""
+    metric, k = ("recall", 20) if work == GOWALLA else ("ndcg", 10)
+    found = recmodels.evaluate(model, fold.test, k=k)
+    keys = {"lists": "test", "trending": "test/trending", "popular": "test/popular"}
+    return {name: found.get(f"{key}/{metric}@{k}", np.nan) for name, key in keys.items()}
+
+
+def measured(work: str) -> dict[str, object]:
+    name, fold = WORK[work][0], WORK[work][1]()
+    start = time.process_time()
+    model = fitted(name, fold)
+    cost = {"fit CPU s": time.process_time() - start, "peak GB": peak_gb()}
+    return {"work": work, "model": name, **quality(work, model, fold), **cost}
+
+
+def accuracy() -> None:
+    show("nDCG@10", [in_fresh_process(measured, work) for work in WORK])
+
+
+@torch.no_grad()
+def worth_of_signals(work: str) -> dict[str, float]:
+    """The change in quality, in per cent, when a signal's weight is held at 0 and the others are learned."""
+    name, fold = WORK[work][0], WORK[work][1]()
+    model, data, rows = fitted(name, fold), fold.training.to(DEVICE), fold.test.rows
+    hybrid = model.scorer.exposure or model.model
+    torch.manual_seed(0)
+    users = rows.users.unique()
+    users = users[model.scorer.is_trained(fold.catalogue.users.find(fold.test.users.texts)[users])]
+    rows = rows[torch.isin(rows.users, users[torch.randperm(len(users))[:SAMPLED_USERS]])]
+    fold = replace(fold, test=replace(fold.test, rows=rows))
+
+    names, weights = hybrid.signals.names, hybrid.weights
+    weights.fix(data.cut)
+    whole = user_regression(Timeline.of(data.clicks(), data.sizes), data.cut, weights, hybrid.settings)
+    found = {"learning": quality(work, model, fold)["lists"]}
+    for dropped in [*names, None]:
+        is_dropped = torch.tensor([name == dropped for name in names], device=DEVICE)
+        rest = replace(whole, prior=whole.prior * ~is_dropped, penalty=whole.penalty + 1e12 * is_dropped)
+        weights.of_users.copy_(rest.prior)
+        for _ in range(6):
+            weights.of_users.copy_(rest.improved(weights.of_users)[0])
+        found[dropped] = quality(work, model, fold)["lists"]
+    if hybrid.settings.liking:
+        hybrid.settings = hybrid.settings.model_copy(update={"liking": 0.0})
+        found["liking"] = quality(work, model, fold)["lists"]
+    with_all = found.pop(None)
+    return {name: round(100 * (value / with_all - 1), 1) for name, value in found.items()}
+
+
+def signals() -> None:
+    table = pd.DataFrame(
+        {work: worth_of_signals(work) for work in WORK if work != "ml-latest-small, by time"}
+    )
+    show("Change for known users without a signal, %", table.reset_index(names="without").to_dict("records"))
+
+
+@torch.no_grad()
+def retrieval() -> None:
+    """The exact inner-product search that FAISS's IndexFlatIP makes, with seen items left in."""
+    rows = []
+    for work in U1, "ML-100K, by time", PLAYS:
+        name, fold = WORK[work][0], WORK[work][1]()
+        model = fitted(name, fold)
+        users = torch.arange(0, fold.training.n_users, 1 + fold.training.n_users // 2000, device=DEVICE)
+        lists = Ranker(model.scorer, LIST_LENGTH, "relevance", [model.catalogue.seen]).for_users(users).items
+        user_vectors, item_vectors = retrieval_vectors(
+            (model.scorer.exposure or model.model).item_vectors(), lists
+        )
+        retrieved = (user_vectors @ item_vectors.T).topk(200).indices
+        rows.append(
+            {"work": work, "share": float((lists[:, :10, None] == retrieved[:, None]).any(2).float().mean())}
+        )
+    show("Share of the top 10 among 200 retrieved", rows)
+
+
+def confidence() -> None:
+    fold = WORK[PLAYS][1]()
+    events = fold.training.events
+    order = torch.from_numpy(np.random.default_rng(0).permutation(len(events)))
+    shuffled = replace(
+        fold, training=replace(fold.training, events=replace(events, ratings=events.ratings[order]))
+    )
+    parts = [(PLAYS, "as given", fold), (PLAYS, "shuffled", shuffled)]
+    parts += [(work, "as given", WORK[work][1]()) for work in (U1, GOWALLA)]
+    rows = []
+    for work, counts, part in parts:
+        found = {name: quality(work, fitted(name, part), part) for name in ("ials", "ease")}
+        lists = {name: figures["lists"] for name, figures in found.items()}
+        rows.append({"work": work, "counts": counts, **lists, "popular": found["ials"]["popular"]})
+    show("nDCG@10 of ials and ease", rows)
+
+
+def main() -> None:
+    """Arguments may name some of the tables."""
+    tables = {table.__name__: table for table in (accuracy, signals, retrieval, confidence)}
+    for name in [name for name in sys.argv[1:] if name in tables] or tables:
+        tables[name]()
+
+
+if __name__ == "__main__":
+    main()

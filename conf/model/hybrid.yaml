@@ -1,0 +1,2 @@
+name: hybrid
+family: hybrid

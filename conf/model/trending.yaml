@@ -1,0 +1,3 @@
+name: trending
+family: popular
+latest: 0.05

@@ -1,0 +1,1 @@
+"""Top-N lists from a few cheap signals, weighted on held-out rows."""

@@ -1,0 +1,50 @@
+"""The tables and the formula from which a score can be rebuilt."""
+
+import torch
+
+from recmodels.data.histories import Histories
+from recmodels.models.base import Table
+from recmodels.models.hybrid.signals import FAINT_GAIN, GAIN, MIN_RMS, Signals
+from recmodels.models.hybrid.weights import Weights
+
+
+def tables(ordered: Histories, signals: Signals, weights: Weights) -> dict[str, Table]:
+    histories, lengths = ordered.matrix, ordered.matrix.degrees()
+    found = {
+        "users": {
+            "user": torch.arange(histories.n_rows),
+            "count": lengths,
+            **{
+                f"{name}_weight": column
+                for name, column in zip(signals.names, weights(lengths).T, strict=True)
+            },
+        },
+        "items": {
+            "item": torch.arange(histories.n_columns),
+            "newcomer_score": (weights.of_newcomers @ signals.of_items)[0],
+            **dict(zip(signals.item_names, signals.of_items, strict=True)),
+            "damping": signals.damping,
+            **signals.tastes(),
+        },
+        "history": {
+            "user": histories.entry_rows(),
+            "item": histories.columns,
+            **signals.weightings(ordered),
+        },
+    }
+    for name, links in signals.matrices().items():
+        found[name] = dict(zip(("from_item", "item", "weight"), links.entries(), strict=True))
+    return found
+
+
+def formula(signals: Signals) -> str:
+    recipes = ", ".join(f"{name} = ({x}, {matrix})" for name, (x, matrix) in signals.recipes.items())
+    return (
+        f"sum of users.S_weight * S over the signals S. For {', '.join(signals.item_names)}, S is items.S. "
+        f"The others are (x, W): {recipes}. For those, S = sign(s) * log(1 + g * abs(s) / "
+        f"max({MIN_RMS}, root mean square of s over all items)), where g is {FAINT_GAIN} for "
+        f"faint_neighbours and otherwise {GAIN}, and s_i = sum of history.x * W_ji over the "
+        "items j of the user's history. W_ji is items.damping_j * dot(items.W_j, items.W_i) for taste and "
+        "broad_taste, and otherwise the weight in table W from_item j to item i, or 0. "
+        "A user with no history scores items.newcomer_score."
+    )

@@ -1,0 +1,41 @@
+"""Items x items matrices that keep only each item's strongest weights."""
+
+import torch
+from torch import Tensor, nn
+
+from recmodels.ops.state import store, zeros
+from recmodels.ops.tiles import tiles
+
+
+class Links(nn.Module):
+    """W, stored by source item in rows of one width, so that x W costs in proportion to the entries of x."""
+
+    def __init__(self, n_items: int) -> None:
+        super().__init__()
+        self.row_of_item = zeros(n_items, dtype=torch.int64)  # -1 for an item that is no source
+        self.targets = zeros(0, 0, dtype=torch.int32)  # (n_sources, width)
+        self.weights = zeros(0, 0)  # (n_sources, width); 0 fills a short row
+
+    def assign(self, sources: Tensor, targets: Tensor, weights: Tensor) -> None:
+        self.row_of_item.fill_(-1)
+        self.row_of_item[sources] = torch.arange(len(sources), device=sources.device)
+        store(self.targets, targets)
+        store(self.weights, weights)
+
+    def add_product(self, total: Tensor, users: Tensor, items: Tensor, values: Tensor) -> None:
+        """total += X W, where X holds `values` in the cells (`users`, `items`)."""
+        rows = self.row_of_item[items]
+        entries = ((rows >= 0) & (values != 0)).nonzero()[:, 0]
+        for tile in tiles(len(entries), 128 * self.targets.shape[1], total.device):
+            chosen = entries[tile]
+            sources = rows[chosen]
+            cells = self.targets.index_select(0, sources) + users[chosen, None] * total.shape[1]
+            terms = self.weights.index_select(0, sources).mul_(values[chosen, None])
+            total.view(-1).index_add_(0, cells.flatten(), terms.flatten())
+
+    def entries(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The source, target and weight of each link."""
+        sources = (self.row_of_item >= 0).nonzero()[:, 0]
+        rows = self.row_of_item[sources]
+        places, slots = self.weights[rows].nonzero().unbind(1)
+        return sources[places], self.targets[rows[places], slots], self.weights[rows[places], slots]

@@ -1,0 +1,88 @@
+"""The hybrid model."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from recmodels.data.histories import Histories, HistoryBuffer
+from recmodels.data.indexed import Scale, Sizes, TrainingData
+from recmodels.models.base import Chart, Model, Stage, Table, picked_from_rows
+from recmodels.models.hybrid import export
+from recmodels.models.hybrid.held_out import newcomer_regression, user_regression
+from recmodels.models.hybrid.settings import HybridSettings
+from recmodels.models.hybrid.signals import Signals
+from recmodels.models.hybrid.stages import FitSignals, LearnWeights
+from recmodels.models.hybrid.timeline import Timeline
+from recmodels.models.hybrid.weights import Weights, weighted_sum
+from recmodels.ops.sparse import SparseRows
+from recmodels.ops.tiles import tiles
+
+
+class Hybrid(Model):
+    """s_ui = sum_k w_k(length of u's history) signal_k(u, i): up to a constant, the log-odds that u picks i.
+
+    The signals are in `Signals` and `item_signals`. The weights are learned on held-out training rows.
+    """
+
+    Settings = HybridSettings
+    learns_from = "clicks"
+
+    def __init__(self, settings: HybridSettings, sizes: Sizes) -> None:
+        super().__init__(settings, sizes)
+        self.history, self.signals = (
+            HistoryBuffer(sizes.users, sizes.items),
+            Signals(sizes.items, sizes.has_times, sizes.has_counts),
+        )
+        self.weights = Weights(self.signals.names, self.signals.item_names)
+        self.formula = export.formula(self.signals)
+
+    def forward(self, users: Tensor, items: Tensor) -> Tensor:
+        return picked_from_rows(self, users, items)
+
+    def stages(self, data: TrainingData) -> Iterator[Stage]:
+        settings, timeline = self.settings, Timeline.of(data, self.sizes)
+        self.history.keep(timeline.histories())
+        self.weights.fix(data.cut)
+        yield FitSignals(self.signals, timeline, settings)
+        if settings.held_out:
+            users = user_regression(timeline, data.cut, self.weights, settings)
+            newcomers = newcomer_regression(timeline, self.weights.of_newcomers.clone(), settings)
+            if users or newcomers:
+                yield LearnWeights(self.weights, users, newcomers)
+
+    def score_users(self, users: Tensor) -> Tensor:
+        return self.score_in_order(self.history.histories[users])
+
+    def score_histories(self, histories: SparseRows) -> Tensor:
+        return self.score_in_order(Histories(histories, torch.zeros_like(histories.columns)))
+
+    def score_in_order(self, histories: Histories) -> Tensor:
+        signals, matrix = self.signals, histories.matrix
+        weights = self.weights(matrix.degrees())
+        scores = weights.new_empty(matrix.shape)
+        for tile in tiles(matrix.n_rows, signals.bytes_per_user, matrix.device):
+            scores[tile] = weighted_sum(signals(histories[tile]), signals.of_items, weights[tile])
+        return scores
+
+    def score_newcomers(self) -> Tensor:
+        return (self.weights.of_newcomers @ self.signals.of_items)[0]
+
+    def item_vectors(self) -> Tensor:
+        return self.signals.factors
+
+    def item_affinities(self, item: int) -> Tensor:
+        return self.signals.affinities(item)
+
+    def tables(self, scale: Scale) -> dict[str, Table]:
+        return export.tables(self.history.histories, self.signals, self.weights)
+
+    def charts(self) -> dict[str, Chart]:
+        weights, (levels, slopes) = self.weights, self.weights.of_users
+        return {
+            "weights": Chart("bars", levels, "", "weight", labels=weights.names),
+            "weights_by_history_length": Chart("bars", slopes, "", "per log(length)", labels=weights.names),
+            "newcomer_weights": Chart(
+                "bars", weights.of_newcomers[0], "", "weight", labels=weights.item_names
+            ),
+        }

@@ -1,0 +1,153 @@
+"""What a history says about every item."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from recmodels.data.histories import Histories
+from recmodels.models.ease import ease_weights
+from recmodels.models.hybrid.cooccurrence import Window, cooccurrences
+from recmodels.models.hybrid.item_signals import item_signal_names, item_signals
+from recmodels.models.hybrid.links import Links
+from recmodels.models.hybrid.settings import HybridSettings
+from recmodels.models.hybrid.timeline import Timeline, preferences
+from recmodels.ops.sparse import SparseRows
+from recmodels.ops.state import store, zeros
+from recmodels.ops.subspace import left_singular_vectors
+
+# Each of these signals is a weighting of the history, times an items x items matrix.
+_ALWAYS = {
+    "neighbours": ("whole", "neighbours"),
+    "faint_neighbours": ("whole", "neighbours"),
+    "ease": ("whole", "ease"),
+    "taste": ("whole", "taste"),
+    "broad_taste": ("whole", "broad_taste"),
+}
+_IF_GRADED = {"liked_ease": ("liked", "ease")}
+_IF_DATED = {
+    "recent_taste": ("recent", "broad_taste"),
+    "recent_neighbours": ("recent", "neighbours"),
+    "next": ("latest", "next"),
+    "session": ("whole", "session"),
+}
+_DECAYS = {"recent": (0.8, 30), "latest": (0.4, 8)}  # per step back in a history, and the steps that count
+_LEAST_REACH, _PAIR_BUDGET = 32, 2 * 10**8
+_SEQUENCES = {"next": Window(0, 7, 0.7), "session": Window(7, 7, 0.7)}
+_POPULARITY_POWER = 0.3
+_SUBSPACE_ITERATIONS = 8
+GAIN, FAINT_GAIN = 0.3, 4.5
+MIN_RMS = 1e-7  # below this, a signal is rounding error
+
+
+class Signals(nn.Module):
+    """The matrices behind the signals, and the signals of any history.
+
+    X is users x items with degrees d_u and d_i, R = D_u^-1/2 X D_i^-1/2, and V holds R's leading right
+    singular vectors. With A = D_i^0.3, which keeps popular items from saying or being told too much:
+
+        neighbours  A^-1 R^T R A; in a long history, each item meets only those in a window around it
+        ease        the weights of EASE
+        taste       A^-1 V V^T A; broad_taste takes the first quarter of V
+        next        0.7^s for each time that j comes s <= 7 steps after i, divided by d_i + 5
+        session     the same, with j on either side of i
+    """
+
+    def __init__(self, n_items: int, dated: bool, graded: bool) -> None:
+        super().__init__()
+        self.dated, self.graded, self.item_names = dated, graded, item_signal_names(dated, graded)
+        # The weighting and the matrix of each signal of a history.
+        self.recipes = _ALWAYS | (_IF_GRADED if graded else {}) | (_IF_DATED if dated else {})
+        self.names = [*self.recipes, *self.item_names]
+        self.bytes_per_user = 32 * len(self.recipes) * n_items
+        names = "neighbours", "ease", *(_SEQUENCES if dated else ())
+        self.links = nn.ModuleDict({name: Links(n_items) for name in names})
+        self.factors, self.damping = zeros(n_items, 0), zeros(n_items)  # A V, and A^-2
+        self.of_items = zeros(len(self.item_names), n_items)  # see `item_signals`
+        self.quantiles = zeros(0)  # see `preferences`
+
+    def fit(self, timeline: Timeline, settings: HybridSettings) -> None:
+        self.of_items.copy_(item_signals(timeline))
+        store(self.quantiles, timeline.quantiles)
+        clicks, n_items, width = (
+            timeline.histories().matrix.flags(),
+            timeline.shape[1],
+            settings.links_per_item,
+        )
+        by_item, links = clicks.transposed(), self.matrices()
+        d_u, d_i = clicks.degrees(), by_item.degrees().clamp(min=1).float()
+
+        penalty = settings.ease_penalty * len(timeline) / int(d_u.count_nonzero())
+        links["ease"].assign(*ease_weights(by_item, penalty, settings.ease_sources, math.ceil(0.6 * width)))
+
+        # Only a large catalogue needs many pairs from a history, and only few rows can afford them.
+        reach = max(_LEAST_REACH, min(n_items // 100, _PAIR_BUDGET // len(timeline)))
+        met = d_u.clamp(max=2 * reach + 1)[clicks.entry_rows()]
+        shares = clicks.with_values((d_i ** (-0.5 - _POPULARITY_POWER))[clicks.columns] / met)
+        links["neighbours"].assign(
+            *cooccurrences(shares, Window(reach, reach), d_i ** (_POPULARITY_POWER - 0.5), width)
+        )
+
+        shares = clicks.with_values(1 / (d_i + 5)[clicks.columns])
+        for name, window in _SEQUENCES.items() if timeline.dated else ():
+            links[name].assign(*cooccurrences(shares, window, torch.ones_like(d_i), math.ceil(0.2 * width)))
+
+        normalized = by_item.with_values((d_i[by_item.entry_rows()] * d_u[by_item.columns]).rsqrt())
+        rank = min(settings.rank, math.ceil(min(timeline.shape) / 8))  # further vectors hold only noise
+        vectors = left_singular_vectors(normalized, rank, _SUBSPACE_ITERATIONS)
+        store(self.factors, vectors * d_i[:, None] ** _POPULARITY_POWER)
+        self.damping.copy_(d_i ** (-2 * _POPULARITY_POWER))
+
+    def matrices(self) -> dict[str, Links]:
+        return {name: links for name, links in self.links.items() if isinstance(links, Links)}
+
+    def tastes(self) -> dict[str, Tensor]:
+        """A V, for each matrix of low rank."""
+        return {"taste": self.factors, "broad_taste": self.factors[:, : math.ceil(self.factors.shape[1] / 4)]}
+
+    def weightings(self, histories: Histories) -> dict[str, Tensor]:
+        """Each weighting's value at each entry."""
+        values = histories.matrix.values
+        found = {"whole": torch.ones_like(values)}
+        if self.graded:
+            found["liked"] = preferences(values, self.quantiles)
+        if self.dated:
+            steps_back = histories.steps_back()
+            found |= {
+                name: decay**steps_back * (steps_back < reach) for name, (decay, reach) in _DECAYS.items()
+            }
+        return found
+
+    def forward(self, ordered: Histories) -> Tensor:
+        """(len(recipes), n_users, n_items), for a tile of histories.
+
+        A product s = x W becomes sign(s) log(1 + 0.3 |s| / rms(s)), with the root mean square taken over
+        the items. That puts every signal, history and data set on one scale. `faint_neighbours` has 4.5
+        in place of 0.3, which tells a weak link from none.
+        """
+        histories = ordered.matrix
+        users, items = histories.entry_rows(), histories.columns
+        weightings, links, tastes = self.weightings(ordered), self.matrices(), self.tastes()
+        damping, recipes = self.damping[items], self.recipes
+        products = self.damping.new_empty(len(recipes), *histories.shape)
+        by_name = dict(zip(recipes, products, strict=True))
+        for name, (weighting, matrix) in recipes.items():
+            product = by_name[name]
+            if name == "faint_neighbours":
+                product.copy_(by_name["neighbours"])
+            elif matrix in links:
+                links[matrix].add_product(product.zero_(), users, items, weightings[weighting])
+            else:
+                query = histories.with_values(weightings[weighting] * damping) @ self.factors
+                torch.mm(query[:, : tastes[matrix].shape[1]], tastes[matrix].T, out=product)
+        rms = torch.linalg.vector_norm(products, dim=2, keepdim=True) / math.sqrt(histories.n_columns)
+        products *= GAIN / rms.clamp(min=MIN_RMS)
+        by_name["faint_neighbours"] *= FAINT_GAIN / GAIN
+        return products.abs().log1p_().copysign_(products)
+
+    def affinities(self, item: int) -> Tensor:
+        """How like `item` every item is: the neighbours, ease and taste signals of a history of it alone."""
+        offsets = torch.tensor([0, 1], dtype=torch.int32, device=self.damping.device)
+        history = SparseRows(offsets, offsets[1:] * item, self.damping.new_ones(1), len(self.damping))
+        signals = dict(zip(self.recipes, self(Histories(history, offsets[:1]))[:, 0], strict=True))
+        return signals["neighbours"] + signals["ease"] + signals["taste"]

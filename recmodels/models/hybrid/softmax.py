@@ -1,0 +1,74 @@
+"""Linear weights for ranking, by Newton's method on a softmax cross-entropy."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from recmodels.ops.tiles import tiles
+
+_HALVINGS = 12
+
+
+@dataclass(frozen=True)
+class ListRegression:
+    """The convex problem of finding W (n_contexts, n_signals) that minimizes
+
+        - sum_lc targets_lc log softmax_c(context_l W signals_lc) + sum penalty (W - prior)^2 / 2
+
+    over lists l and their candidates c.
+    """
+
+    signals: Tensor  # (n_lists, n_candidates, n_signals)
+    context: Tensor  # (n_lists, n_contexts)
+    targets: Tensor  # (n_lists, n_candidates)
+    padding: Tensor  # (n_lists, n_candidates); true where a short list has no candidate, and so no target
+    prior: Tensor  # as W
+    penalty: Tensor  # as W
+
+    def loss(self, weights: Tensor) -> Tensor:
+        cross_entropy = -(self.targets * self._log_probabilities(weights)).sum(dtype=torch.float64)
+        return cross_entropy + (self.penalty * (weights - self.prior).square()).sum() / 2
+
+    def derivatives(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradient and the Hessian in the flattened W, in float64.
+
+        With p the softmax, m the sum of a list's targets and z its context, a list adds
+        z (x) sum_c (m p_c - targets_c) signals_c to the first, and z z^T (x) m Cov_p(signals) to the second.
+        """
+        n_lists, n_candidates, n_signals = self.signals.shape
+        gradient = (self.penalty * (weights - self.prior)).double()
+        hessian = self.penalty.flatten().double().diag()
+        probabilities = self._log_probabilities(weights).exp_()
+        for tile in tiles(n_lists, 64 * n_candidates * n_signals, weights.device):
+            p, targets, context = (
+                probabilities[tile, None],
+                self.targets[tile, None],
+                self.context[tile].double(),
+            )
+            centred = self.signals[tile] - p @ self.signals[tile]
+            gradient -= context.T @ (targets @ centred)[:, 0].double()
+            covariances = (centred.mT * (p * targets.sum(2, keepdim=True))) @ centred
+            blocks = torch.einsum(
+                "lab,lij->aibj", context[:, :, None] * context[:, None], covariances.double()
+            )
+            hessian += blocks.reshape(hessian.shape)
+        return gradient.flatten(), hessian
+
+    def improved(self, weights: Tensor) -> tuple[Tensor, float, float]:
+        """The weights after a Newton step that is halved until it helps; their loss; and how far it fell.
+
+        The losses are per unit of target.
+        """
+        gradient, hessian = self.derivatives(weights)
+        step = torch.linalg.solve_ex(hessian, gradient).result.view_as(weights).to(weights.dtype)
+        before, mass = float(self.loss(weights)), float(self.targets.sum()) or 1.0
+        for halvings in range(_HALVINGS):
+            tried = weights - step / 2**halvings
+            if (after := float(self.loss(tried))) < before:
+                return tried, after / mass, (before - after) / mass
+        return weights, before / mass, 0.0
+
+    def _log_probabilities(self, weights: Tensor) -> Tensor:
+        scores = ((self.context @ weights)[:, None] @ self.signals.mT)[:, 0]
+        return scores.masked_fill_(self.padding, -1e30).log_softmax(1)

@@ -1,0 +1,75 @@
+"""The training rows as the signals see them: each pair once, oldest first, with how much it was liked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from recmodels.data.histories import Histories
+from recmodels.data.indexed import Sizes, TrainingData
+from recmodels.ops import random
+from recmodels.ops.sparse import SparseRows, offsets_of
+
+_QUANTILES = 100
+
+
+@dataclass(frozen=True)
+class Timeline:
+    users: Tensor
+    items: Tensor
+    values: Tensor  # ratings or counts as given; for clicks, how often the pair occurs
+    relevant: Tensor  # whether a list should have held the item: any click, or a rating from the median up
+    quantiles: Tensor  # of all the training values, for `preferences`
+    shape: tuple[int, int]
+    graded: bool  # whether the values can tell some rows from others
+    dated: bool  # if not, the order is random, so that the file's cannot pass for a sequence
+
+    @classmethod
+    def of(cls, data: TrainingData, sizes: Sizes) -> Timeline:
+        """A repeated pair stands where its latest event does. Equal times keep the order of the events."""
+        rows, events, device = data.rows, data.events, data.device
+        if events.times is None:
+            order = random.permutation(len(rows), device)
+        else:
+            pairs, places = (
+                data.pair_of_event()[events.times.argsort(stable=True)],
+                torch.arange(len(events), device=device),
+            )
+            latest = torch.zeros_like(rows.users).scatter_reduce_(0, pairs, places, "amax")
+            order = pairs[latest[pairs] == places]
+        values = data.counts().values[order]
+        ranked = values.sort().values
+        quantiles = ranked[(2 * torch.arange(_QUANTILES, device=device) + 1) * len(rows) // (2 * _QUANTILES)]
+        relevant = values >= ranked[0 if events.ratings is None else (len(rows) - 1) // 2]
+        kinds = sizes.has_counts, sizes.has_times
+        return cls(rows.users[order], rows.items[order], values, relevant, quantiles, data.shape, *kinds)
+
+    def __len__(self) -> int:
+        return len(self.users)
+
+    def __getitem__(self, chosen: Tensor | slice) -> Timeline:
+        columns = {name: getattr(self, name)[chosen] for name in ("users", "items", "values", "relevant")}
+        return replace(self, **columns)
+
+    @property
+    def device(self) -> torch.device:
+        return self.users.device
+
+    def histories(self) -> Histories:
+        """Each user's entries run from old to new, and their places are those in this timeline."""
+        order = self.users.argsort(stable=True)
+        offsets = offsets_of(torch.bincount(self.users, minlength=self.shape[0]))
+        return Histories(
+            SparseRows(offsets, self.items[order].int(), self.values[order], self.shape[1]), order.int()
+        )
+
+
+def preferences(values: Tensor, quantiles: Tensor) -> Tensor:
+    """Each value's mid-rank among the training values, from -1 to 1; 0 for NaN, which is a bare click.
+
+    Ranks put stars, play counts and repeats on one scale, and no outlier can stretch it.
+    """
+    ranks = torch.searchsorted(quantiles, values) + torch.searchsorted(quantiles, values, right=True)
+    return (ranks / len(quantiles) - 1).masked_fill_(values.isnan(), 0)

@@ -1,0 +1,36 @@
+import torch
+from torch.autograd.functional import hessian, jacobian
+
+from recmodels.models.hybrid.softmax import ListRegression
+from recmodels.ops.tiles import tile_budget
+
+
+def test_the_loss_and_its_derivatives_match_a_loop_over_lists():
+    padding = torch.rand(5, 7) < 0.3
+    padding[:, 0], padding[4] = False, True
+    signals, context, targets = torch.randn(5, 7, 3), torch.randn(5, 2), torch.rand(5, 7) * ~padding
+    prior, penalty, weights = torch.randn(2, 3), torch.rand(2, 3), torch.randn(2, 3)
+    regression = ListRegression(signals, context, targets, padding, prior, penalty)
+
+    def loss(flat):
+        total = (penalty.flatten() * (flat - prior.flatten()) ** 2).sum() / 2
+        for x, z, y, real in zip(signals.double(), context.double(), targets, ~padding, strict=True):
+            total = total - (y[real] * (x[real] @ (z @ flat.view(2, 3))).log_softmax(0)).sum()
+        return total
+
+    flat = weights.double().flatten()
+    with tile_budget(3000):
+        found = regression.loss(weights), *regression.derivatives(weights)
+    torch.testing.assert_close(
+        found, (loss(flat), jacobian(loss, flat), hessian(loss, flat)), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_newton_finds_planted_weights_from_a_poor_start():
+    signals, context, planted = torch.randn(200, 20, 3), torch.randn(200, 2), torch.randn(2, 3)
+    targets = torch.einsum("lk,kf,lcf->lc", context, planted, signals).softmax(1)
+    weights = -8 * planted
+    regression = ListRegression(signals, context, targets, targets < 0, weights, torch.full((2, 3), 1e-4))
+    for _ in range(12):
+        weights = regression.improved(weights)[0]
+    torch.testing.assert_close(weights, planted, atol=5e-3, rtol=0)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
+from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.ops import random
 from recmodels.ops.memory import CPU, require_memory
@@ -74,6 +75,21 @@ class Stage(Resizable, ABC):
         """
 
 
+@dataclass(frozen=True)
+class Earlier:
+    """A trained model to start from, and its row for each user and item of the new data, or `UNKNOWN`."""
+
+    model: Any  # of the same family and `shaping` settings, on the data's device; it must not be changed
+    users: Tensor
+    items: Tensor
+
+    @staticmethod
+    def carry(rows: Tensor, old: Tensor, new: Tensor) -> Tensor:
+        """Copy into `new`, in place, each row that `old` has. `rows` is `users` or `items`."""
+        known = (rows != UNKNOWN).view(-1, *[1] * (new.ndim - 1))
+        return new.copy_(torch.where(known, old[rows], new))
+
+
 class Model(Resizable, ABC):
     """A method that learns from indices and scores them. It is built from its settings and the data's sizes.
 
@@ -85,6 +101,7 @@ class Model(Resizable, ABC):
     takes_times: ClassVar[bool] = False  # as a third argument of `forward`
     shards_users: ClassVar[bool] = False  # every stage keeps several processes in step; see `ops.shards`
     draws_globally: ClassVar[bool] = False  # it uses PyTorch's own random numbers; see `ops.random`
+    shaping: ClassVar[tuple[str, ...]] = ()  # the settings that a warm start must share with its model
     formula: str  # how a score follows from `tables`; goes into export.json
 
     def __init__(self, settings: Any, sizes: Sizes) -> None:
@@ -106,6 +123,10 @@ class Model(Resizable, ABC):
         A resumed run replays this code and restores each stage as it is yielded, so the code between
         stages may depend only on the data, the settings, the model and earlier stages' state.
         """
+
+    def warm_stages(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage] | None:
+        """As `stages`, but shorter, from `earlier` and in its coordinates. None if there are no factors."""
+        return None
 
     @abstractmethod
     def score_users(self, users: Tensor) -> Tensor:
@@ -145,6 +166,10 @@ class Model(Resizable, ABC):
 
     def groups(self) -> Table | None:
         """One row per membership: `group`, `user` and any details. A user's first row is their home group."""
+        return None
+
+    def home_groups(self, histories: SparseRows) -> Tensor | None:
+        """The group of each new user, whose rows are as in `score_histories`."""
         return None
 
     def charts(self) -> dict[str, Chart]:

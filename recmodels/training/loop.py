@@ -20,7 +20,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from recmodels.data.indexed import Rows, TrainingData
 from recmodels.errors import UserError, require
-from recmodels.models.base import Model
+from recmodels.models.base import Earlier, Model
 from recmodels.models.registry import Recipe
 from recmodels.ops import random
 from recmodels.ops.devices import made_current
@@ -59,7 +59,12 @@ class Loop:
     earlier_seconds: float = field(default=0.0, init=False)
 
     def train(
-        self, recipe: Recipe, data: TrainingData, validation: Rows | None = None, role: str = ""
+        self,
+        recipe: Recipe,
+        data: TrainingData,
+        validation: Rows | None = None,
+        role: str = "",
+        earlier: Earlier | None = None,
     ) -> Model:
         """Build a model and train it, on the device that `data` is on. `role` tells a run's models apart."""
         device, validated_epochs = data.device, 0
@@ -74,7 +79,8 @@ class Loop:
         ):
             with random.seeded(self.seed, role, device=device, borrow=recipe.family.draws_globally):
                 model = recipe.build(data.sizes).to(device)
-            stages = model.stages(data if model.scores_ratings else data.clicks())
+            data_used = data if model.scores_ratings else data.clicks()
+            stages = (earlier and model.warm_stages(data_used, earlier)) or model.stages(data_used)
             for number in itertools.count():
                 with random.seeded(self.seed, role, number, device=device, borrow=model.draws_globally):
                     if (stage := next(stages, None)) is None:

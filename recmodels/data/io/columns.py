@@ -39,8 +39,7 @@ _HEADERS: dict[str, list[set[str]]] = {
     ],
     "rating": [
         _spelled("rating ratings 评分"),
-        _spelled(f"user item review star my your {_THINGS}", "rating")
-        | _spelled("stars overall ratingvalue"),
+        _spelled(f"user item review star my your {_THINGS}", "rating") | {"stars", "overall", "ratingvalue"},
         _spelled("score rate grade vote preference reviewscore"),
         _spelled("weight plays playcount count value label"),
     ],
@@ -87,6 +86,10 @@ class Schema:
     def is_side_table(self) -> bool:
         return self.setting != "columns"
 
+    @property
+    def is_placed(self) -> bool:
+        return all(role in self.chosen for role in self.required)
+
     def awaits(self, role: str) -> bool:
         """Whether it is left to the reader to find `role`."""
         return role in self.roles and role not in {*self.chosen, *self.ignored}
@@ -119,10 +122,8 @@ class Schema:
 
     def is_header(self, cells: Sequence[str]) -> bool:
         """Whether `cells` name all the required columns."""
-        by_name = replace(
-            self, chosen={role: name for role, name in self.chosen.items() if type(name) is str}
-        )
-        return all(by_name.places(role, cells) for role in self.required)
+        by_name = {role: name for role, name in self.chosen.items() if type(name) is str}
+        return all(replace(self, chosen=by_name).places(role, cells) for role in self.required)
 
     def places(self, role: str, header: Sequence[str]) -> list[int]:
         """The column that was chosen for `role`, or else those with the most telling name for it."""
@@ -138,10 +139,7 @@ class Schema:
 
 
 RATINGS = Schema(("user", "item", "rating", "time"), ("rating", "time"), "columns")
-PAIRS = replace(RATINGS, ignored=("rating",))
-HISTORY = replace(RATINGS, optional=("user", "rating", "time"))
 ITEM_FILTER = Schema(("user", "item"), ("user",))
-TAG_NAMES = Schema(("tag_id", "tag"))
 SIDE_TABLES = {
     "tags": Schema(("user", "item", "tag", "time"), ("time",), "tags_columns"),
     "genome": Schema(("item", "tag", "relevance"), (), "genome_columns"),

@@ -49,23 +49,19 @@ def unpacked(path: Path | zipfile.Path) -> Bytes:
 
 def as_utf8(content: Bytes) -> tuple[Bytes, str]:
     """The same text in UTF-8 with no byte-order mark, and the name of the encoding that it came in."""
-    is_ascii = np.frombuffer(content, dtype=np.uint8).max(initial=0) < 128
-    text, encoding = (content, "UTF-8") if is_ascii else _decoded(bytes(content))
-    require(text.find(b"\0", 0) < 0, f"it holds NUL bytes. {_NOT_TEXT}")
-    return text, encoding
-
-
-def _decoded(content: bytes) -> tuple[bytes, str]:
+    if np.frombuffer(content, np.uint8).max(initial=0) < 128 and content.find(b"\0", 0) < 0:
+        return content, "UTF-8"
+    content = bytes(content)
     # Ids are not prose, so no threshold on how natural the text looks: the strictest encoding that fits wins.
     matches = charset_normalizer.from_bytes(
         content, cp_isolation=list(_ENCODINGS), threshold=float("inf"), preemptive_behaviour=False
     )
     fitting = {name: match for match in matches for name in match.could_be_from_charset}
-    for encoding, name in _ENCODINGS.items():
-        if encoding in fitting:
-            text = content if encoding == "utf_8" else str(fitting[encoding]).encode()
-            return text.removeprefix("\ufeff".encode()), name
-    raise UserError(f"its encoding is unknown. {_NOT_TEXT}")
+    encoding = next((encoding for encoding in _ENCODINGS if encoding in fitting), "")
+    require(encoding, f"its encoding is unknown. {_NOT_TEXT}")
+    text = content if encoding == "utf_8" else str(fitting[encoding]).encode()
+    require(b"\0" not in text, f"it holds NUL bytes. {_NOT_TEXT}")
+    return text.removeprefix("\ufeff".encode()), _ENCODINGS[encoding]
 
 
 def require_room(n_bytes: int) -> None:

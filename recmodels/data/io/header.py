@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from recmodels.data.io.columns import ITEM_FILTER, Schema, is_known_header
-from recmodels.data.io.table import SAMPLE_ROWS, NoRows, is_number, mixes_separators, mostly
-from recmodels.errors import UserError, require
+from recmodels.data.io.table import SAMPLE_ROWS, NoRows, counted, is_number, mostly
+from recmodels.errors import require
 
 COLONS = "\x1f"  # stands in for "::", since parsers split at one character
 # In order of preference: a decimal comma or a space is more often part of a cell than a tab is.
@@ -17,19 +17,19 @@ QUOTED_CELL = r'"[^"]*(?:""[^"]*)*"'
 COMMENT = r"#+(?:[ \r\n]|$)"  # "#tag" and "#,user,item" are rows
 _EXCEL_HINT = re.compile(r'"?sep=.\W*$')
 _DECIMAL_COMMA = re.compile(r"^([^\s,]+ +[^\s,]+ +-?\d+),(\d+(\s[^,]*)?)$")  # as in "1 2 4,5"
-_LIST_OR_TABLE = (
-    "cannot tell whether a line is one item or several cells. Start the file with the header item, "
-    "or with one that names every column, such as user,item."
-)
+_CODES = re.compile(r"[^ ,;|]+([ ,;|]+[^\W\d]*\d[\w.]*+)++")  # as in "mia 17 4.5", but not "Heat (1995)"
 
 
 @dataclass(frozen=True)
 class Head:
     separator: str
-    header: list[str] | None
+    header: list[str]  # empty where there is none
     lines_above: int  # the first row
     title_lines: int
-    has_index: bool = False
+
+    def __str__(self) -> str:
+        skipped = f", {counted(self.title_lines, 'title or comment line')} skipped"
+        return f"split at {SEPARATORS[self.separator]}{skipped if self.title_lines else ''}"
 
 
 def read_head(lines: list[str], schema: Schema) -> Head:
@@ -49,15 +49,17 @@ def read_head(lines: list[str], schema: Schema) -> Head:
     for at, line in above.items():
         require_no_data(line, at + 1, separator, width)
 
-    first = rows[start]
-    has_index = width > 2 and first == ["", *map(str, range(width - 1))] and schema.layout == "rows"
-    if named is not None or has_index or _starts_with_header(list(rows.values()), start + 1, schema):
-        return Head(separator, None if has_index else first, start + 1, len(above), has_index)
+    if width > 2 and rows[start] == ["", *map(str, range(width - 1))] and schema.layout == "rows":
+        indexed = f"its header only numbers the columns, and column 0 is an index. {schema.remedy}"
+        require(schema.is_placed, indexed)
+        return Head(separator, [], start + 1, len(above))
+    if named is not None or _starts_with_header(list(rows.values()), start + 1, schema):
+        return Head(separator, rows[start], start + 1, len(above))
     for line in above.values():  # NumPy writes its header as a comment
         names = re.sub(r"^#+ *(\w+: )?", "", line)
         if len(header := _split(names, _separator([names]) or ",")) == width and schema.is_header(header):
             return Head(separator, header, start, len(above) - 1)
-    return Head(separator, None, start, len(above))
+    return Head(separator, [], start, len(above))
 
 
 def shown(line: str) -> str:
@@ -99,30 +101,29 @@ def _table_separator(lines: list[str], schema: Schema) -> str:
     if schema.layout == "lists":
         lines = [line for line in lines if _separator([line])] or lines  # a user may have no items
     separator = _separator(lines)
-    if schema == ITEM_FILTER:
-        require(separator or not mostly(mixes_separators, [line.strip() for line in lines]), _LIST_OR_TABLE)
-        return separator if separator and _are_pairs(lines, separator) else "\t"
-    if len(schema.required) == 1 and (separator is None or is_known_header(lines[0])):
+    if len(schema.required) == 1 and is_known_header(lines[0]):
         return "\t"
-    if separator is None:
-        first = "; ".join(map(shown, lines[:3]))
-        raise UserError(
-            f"its first lines ({first}) do not share a separator. Use one on every line. {schema.remedy}"
-        )
-    return separator
-
-
-def _are_pairs(lines: list[str], separator: str) -> bool:
-    """Whether the lines hold a user and an item, and not one id such as `Old Mill` or `Sun, Moon`."""
-    rows = [_split(line, separator) for line in lines]
-    coded = [[bool(re.search(r"\d", cell)) for cell in row] for row in rows]
-    if is_known_header(lines[0]) or (separator == " " and not all(row[-1] for row in coded)):
-        return False
-    could_be_words = separator == " " or any(f"{separator} " in line for line in lines)
+    if schema == ITEM_FILTER:
+        return _filter_separator(lines, separator or " ")
     require(
-        {len(row) for row in rows} == {2} and (all(map(all, coded)) or not could_be_words), _LIST_OR_TABLE
+        separator or len(schema.required) == 1,
+        f"its first lines ({'; '.join(map(shown, lines[:3]))}) do not share a separator. "
+        f"Use one on every line. {schema.remedy}",
     )
-    return True
+    return separator or "\t"
+
+
+def _filter_separator(lines: list[str], separator: str) -> str:
+    """`12,7` is a user and an item, and `Old Mill` is one id. `Sun, Moon` and `Room 237` could be either."""
+    are_pairs = all(len(_split(line, separator)) == 2 and f"{separator} " not in line for line in lines)
+    if are_pairs and separator != " ":
+        return separator
+    require(
+        separator == " " and not mostly(_CODES.fullmatch, [line[:200].strip() for line in lines]),
+        "cannot tell whether a line is one item or several cells. Start the file with the header item, "
+        "or with one that names every column, such as user,item.",
+    )
+    return "\t"
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -168,9 +169,8 @@ def _starts_with_header(rows: list[list[str]], number: int, schema: Schema) -> b
         cell and re.sub(r"\d+", "0", cell) in {re.sub(r"\d+", "0", other) for other in cells}
         for cell, cells in zip(first, below, strict=True)
     )
-    is_placed = all(role in schema.chosen for role in schema.required)
     require(
-        recurs or is_placed or schema.layout == "lists",
+        recurs or schema.is_placed or schema.layout == "lists",
         f"cannot tell whether line {number} ({', '.join(first)[:200]}) is a header or data. "
         f"{schema.remedy}{' Positions say that it is data.' if schema.setting else ''}",
     )

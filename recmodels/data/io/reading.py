@@ -1,8 +1,10 @@
 """The one reader, for ratings, pairs, histories and side tables. docs/input.md has its rules."""
 
+import csv
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,17 +15,8 @@ from recmodels.data.ids import Ids
 from recmodels.data.indexed import SECOND, Rows
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.advice import advice_for
-from recmodels.data.io.columns import (
-    HISTORY,
-    ITEM_FILTER,
-    PAIRS,
-    RATINGS,
-    SIDE_TABLES,
-    TAG_NAMES,
-    Choices,
-    Schema,
-)
-from recmodels.data.io.layouts import from_lists, from_matrix
+from recmodels.data.io.columns import ITEM_FILTER, RATINGS, SIDE_TABLES, Choices, Schema
+from recmodels.data.io.matrix import from_matrix
 from recmodels.data.io.options import Options
 from recmodels.data.io.roles import assign_roles, hints
 from recmodels.data.io.sources import Source, as_path, is_source, open_table
@@ -102,22 +95,17 @@ def read_pairs(
     source: Source, *, columns: Choices | None = None, layout: str = "rows", time_format: str | None = None
 ) -> pd.DataFrame:
     """`user`, `item` and, where the source has it, `time`: the same rows, in the same order."""
-    return _read_or_empty(source, PAIRS.choosing(columns, layout), Options.of(time_format)).frame
+    schema = replace(RATINGS, ignored=("rating",)).choosing(columns, layout)
+    return _read_or_empty(source, schema, Options.of(time_format)).frame
 
 
 def read_history(
-    source: Source,
-    *,
-    columns: Choices | None = None,
-    layout: str = "rows",
-    time_format: str | None = None,
-    scale: Sequence[float] | None = None,
-    missing: float | str | Sequence[float | str] | None = None,
-    drop_invalid: bool = False,
+    source: Source, *, columns: Choices | None = None, layout: str = "rows", **settings: Any
 ) -> Interactions:
     """Like `read`, but the table may be empty, and without a user column it is that of the user `new`."""
-    options = Options.of(time_format, scale, missing, bool(drop_invalid))
-    table = _read_or_empty(source, HISTORY.choosing(columns, layout), options)
+    options = Options.of(drop_invalid=bool(settings.pop("drop_invalid", False)), **settings)
+    schema = replace(RATINGS, optional=("user", "rating", "time")).choosing(columns, layout)
+    table = _read_or_empty(source, schema, options)
     if is_anonymous := "user" not in table.frame:
         table.frame["user"] = pd.Categorical(["new"] * len(table.frame), ["new"])
     return replace(_indexed(table, options.scale), is_anonymous=is_anonymous)
@@ -139,17 +127,18 @@ def _read(source: Source, schema: Schema, options: Options, items: Ids | None = 
     name = str(source) if as_path(source) else f"the {'-'.join(schema.required)} table"
     try:
         table = open_table(source, schema)
-        if schema.layout != "rows":
-            table = (from_lists if schema.layout == "lists" else from_matrix)(table, schema, options)
+        if schema.layout == "lists" and not table.separator:
+            raise UserError("lists are read only from text. Give one row for each pair, and no layout.")
+        if schema.layout == "matrix":
+            table = from_matrix(table, schema, options)
+        if schema.layout != "rows":  # the columns are now ours
             schema = replace(schema, chosen={"rating": None} if "rating" in schema.chosen else {})
         places = assign_roles(table, schema, bool(options.time_format), items)
         frame, notes = validated(table, places, schema, options)
     except UserError as error:
         raise type(error)(printable(f"Cannot read {name}: {error}")) from error
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise UserError(
-            printable(f"Cannot read {name}: it is damaged or cannot be opened ({error}).")
-        ) from error
+    except (pa.ArrowException, csv.Error, OSError, UnicodeError) as error:
+        raise UserError(printable(f"Cannot read {name}: it is damaged ({error}).")) from error
     lines = [f"Read {name}: {table.form}", *(f"  {note}" for note in notes)]
     sentences = {role: printable(hint) for role, hint in hints(table, schema, places).items()}
     del table
@@ -165,70 +154,51 @@ def _read_or_empty(source: Source, schema: Schema, options: Options) -> _Reading
 
 
 def _read_side(source: Source, schema: Schema, options: Options, data: Interactions) -> _Reading:
-    """The ratings' `time_format` serves only for times that do not explain themselves."""
+    """Its times serve only beside the ratings' own, whose `time_format` applies where it is needed."""
     items, own = data.items if "title" in schema.roles else None, Options(drop_invalid=options.drop_invalid)
-    is_idle = "time" in schema.roles and "time" not in schema.chosen and data.rows.times is None
-    if data.rows.times is not None and data.rows.times.max() < 1e8 * SECOND:  # steps, not dates
-        return _read(source, schema, replace(own, time_format=options.time_format or "s"), items)
-    if is_idle or options.time_format:
+    if data.rows.times is None:
+        return _read(source, replace(schema, ignored=("time",)), own, items)
+    are_steps = data.rows.times.max() < 1e8 * SECOND  # small numbers, which would not pass for times
+    if options.time_format and not are_steps:
         with suppress(UserError):
             return _read(source, schema, own, items)
-    if is_idle:  # with no times in the ratings, times that cannot be read are not missed
-        schema = schema.choosing({"time": None})
-    return _read(source, schema, replace(own, time_format=options.time_format), items)
+    time_format = options.time_format or ("s" if are_steps else None)
+    return _read(source, schema, replace(own, time_format=time_format), items)
 
 
 def _indexed(table: _Reading, scale: tuple[float, float] | None) -> Interactions:
-    frame = table.frame
-    users, items = frame["user"].array, frame["item"].array
-    user, item = (torch.from_numpy(ids.codes.astype(np.int64)) for ids in (users, items))
-    ratings = _uncopied(frame["rating"], np.float32) if "rating" in frame else None
-    times = _uncopied(frame["time"], np.int64) if "time" in frame else None
-    rows = Rows(user, item, ratings, times)
-    return Interactions(
-        Ids(users.categories.tolist()),
-        Ids(items.categories.tolist()),
-        rows,
-        scale,
-        notes=table.notes,
-        hints=table.hints,
-    )
+    keys = table.frame["user"].array, table.frame["item"].array
+    users, items = (Ids(key.categories.tolist()) for key in keys)
+    user, item = (torch.from_numpy(key.codes.astype(np.int64)) for key in keys)
+    rows = Rows(user, item, _uncopied(table.frame.get("rating")), _uncopied(table.frame.get("time")))
+    return Interactions(users, items, rows, scale, notes=table.notes, hints=table.hints)
 
 
-def _uncopied(column: pd.Series, dtype: type) -> torch.Tensor:
-    values = column.to_numpy().view(dtype)
+def _uncopied(column: pd.Series | None) -> torch.Tensor | None:
+    if column is None:
+        return None
+    values = column.to_numpy().view(np.int64 if column.dtype.kind == "M" else np.float32)
     values.flags.writeable = True  # the frame is ours, and is about to go
     return torch.from_numpy(values)
 
 
 def _summary(data: Interactions) -> list[str]:
-    rows = data.rows
-    parts = [
-        counted(len(rows), "event") + " (no rating column)"
-        if rows.ratings is None
-        else counted(len(rows), "rating"),
-        counted(len(data.users), "user"),
-        counted(len(data.items), "item"),
-    ]
+    rows, ids = data.rows, f"{counted(len(data.users), 'user')}, {counted(len(data.items), 'item')}"
+    line = f"  {counted(len(rows), 'event')} (no rating column), {ids}"
     if rows.ratings is not None:
         low, high = data.scale or map(float, rows.ratings.aminmax())
-        parts.append(f"scale {low:g} to {high:g}")
+        line = f"  {counted(len(rows), 'rating')}, {ids}, scale {low:g} to {high:g}"
     if rows.times is not None:
-        first, last = (
-            np.datetime64(int(time), "us").astype("datetime64[D]") for time in rows.times.aminmax()
-        )
-        parts.append(f"from {first} to {last}")
-    lines = [f"  {', '.join(parts)}"]
-
-    narrow = len(data.users) * len(data.items) < 2**31  # and so twice as fast to sort
-    keys: np.ndarray = rows.users.numpy().astype(np.int32 if narrow else np.int64)
-    keys *= len(data.items)
-    keys += rows.items.numpy()
-    keys.sort()
-    if repeats := int(np.count_nonzero(keys[1:] == keys[:-1])):
-        rule = "the latest of a repeated pair wins, and count models keep every event"
-        lines.append(f"  {counted(repeats, 'row')} merged: {rule}")
-    return lines
+        first, last = torch.stack(rows.times.aminmax()).numpy().view("datetime64[us]").astype("datetime64[D]")
+        line += f", from {first} to {last}"
+    is_narrow = len(data.users) * len(data.items) < 2**31  # and so twice as fast to sort
+    pairs: np.ndarray = rows.users.numpy().astype(np.int32 if is_narrow else np.int64)
+    pairs *= len(data.items)
+    pairs += rows.items.numpy()
+    pairs.sort()
+    repeats = int(np.count_nonzero(pairs[1:] == pairs[:-1]))
+    rule = "the latest of a repeated pair wins, and count models keep every event"
+    return [line, f"  {counted(repeats, 'row')} merged: {rule}"] if repeats else [line]
 
 
 def _overlap(name: str, side: pd.DataFrame, data: Interactions) -> str:
@@ -248,7 +218,7 @@ def _with_tag_names(genome: pd.DataFrame, source: Source) -> pd.DataFrame:
         return genome
     beside = path.parent / path.name.replace("genome-scores", "genome-tags")  # type: ignore[operator]
     require(beside.exists(), printable(f"{path} gives its tags as numbers. Put {beside.name} beside it."))
-    names = _read(beside, TAG_NAMES, Options()).frame.drop_duplicates("tag_id")
+    names = _read(beside, Schema(("tag_id", "tag")), Options()).frame.drop_duplicates("tag_id")
     places = pd.Index(names["tag_id"].astype(object)).get_indexer(tags.categories)
     require((places >= 0).all(), printable(f"{beside} does not name every tag of {path}."))
     return genome.assign(tag=names["tag"].array.take(places[tags.codes]))

@@ -7,13 +7,13 @@ import pyarrow as pa
 from recmodels.data.ids import UNKNOWN, Ids
 from recmodels.data.io.advice import named, set_to
 from recmodels.data.io.columns import TITLE_HEADERS, Schema, plain
-from recmodels.data.io.table import Column, Table, as_text, is_fraction, is_number, mixes_separators, mostly
+from recmodels.data.io.table import Column, Table, is_fraction, is_number, mixes_separators, mostly
 from recmodels.data.io.times import is_time
 from recmodels.errors import UserError, require
 
 Places = dict[str, int]  # by role
 _ID_HEADER = re.compile(r"(?<!pa)(?<!val)id$|(idx|code|key|sku)$")  # not "paid" or "valid"
-_INDEX = ("", "unnamed0")  # as pandas heads its row numbers
+_INDEX = ("0", "unnamed0")  # the labels of pandas' row numbers
 
 
 def assign_roles(table: Table, schema: Schema, expects_times: bool, items: Ids | None = None) -> Places:
@@ -35,7 +35,7 @@ def chosen_places(table: Table, schema: Schema) -> Places:
     found, setting = {}, named(str(schema.setting))
     for role, column in schema.chosen.items():
         if column is not None:
-            places = schema.places(role, table.header or ())
+            places = schema.places(role, table.header)
             problem = f"the {role} in {setting} is {column!r}, which is not exactly one of the columns."
             require(len(places) == 1 and 0 <= places[0] < table.width, f"{problem} {_listing(table)}")
             found[role] = places[0]
@@ -56,7 +56,7 @@ def hints(table: Table, schema: Schema, found: Places) -> dict[str, str]:
 
 
 def _by_header(given: Places, table: Table, schema: Schema, expects_times: bool) -> Places:
-    found, header = dict(given), table.header or []
+    found, header = dict(given), table.header
     for role in [role for role in schema.roles if schema.awaits(role) and role not in given]:
         # Where the ratings name their items by title, the title is the id too.
         places = [at for at in schema.places(role, header) if at in table.unused(found) or role == "title"]
@@ -81,8 +81,6 @@ def _is_clearly_a_time(header: str, cells: list[str], expects_times: bool) -> bo
 
 def _by_position(given: Places, table: Table, schema: Schema, expects_times: bool) -> Places:
     found, n_keys = dict(given), max(2, len(schema.required))
-    if table.has_index and not given:
-        raise _unclear("its header only numbers the columns, and column 0 is an index.", table, schema)
     has_moved = any(given.get(role, 0) >= n_keys for role in schema.roles[:n_keys])
     if has_moved and table.unused(given) and schema.awaits("rating"):
         raise _unclear("the rating's position is missing, or null if there is none.", table, schema)
@@ -94,9 +92,7 @@ def _by_position(given: Places, table: Table, schema: Schema, expects_times: boo
             continue
         if role == "time" and (schema.is_side_table or table.width == 3):
             found |= {role: times[0]} if len(times) == 1 else {}
-        elif (
-            role == "time" and usual in unused and not (expects_times or _could_be_times(table.sample[usual]))
-        ):
+        elif role == "time" and usual in unused and not (expects_times or _may_be_times(table.sample[usual])):
             if any(map(schema.awaits, ("user", "item", "rating"))):
                 problems.append(f"column {usual} does not look like times")
         elif usual in unused and not (role == "weight" and usual in times):
@@ -108,7 +104,7 @@ def _by_position(given: Places, table: Table, schema: Schema, expects_times: boo
     return found
 
 
-def _could_be_times(cells: list[str]) -> bool:
+def _may_be_times(cells: list[str]) -> bool:
     """Dates have too many spellings to list, and text that is no date is refused later. Numbers are not."""
     return mostly(lambda cell: is_time(cell) or (re.search(r"\d\d", cell) and not is_number(cell)), cells)
 
@@ -136,22 +132,21 @@ def _misfit(role: str, cells: list[str], table: Table, schema: Schema) -> str | 
 
 def _matching(table: Table, schema: Schema, items: Ids) -> list[int]:
     """The columns that hold the most of `items`, and any in the item's usual place that comes close."""
+
+    def n_known(column: Column) -> int:
+        is_index = table.header and plain(column.label) in _INDEX
+        texts = [] if is_index or pa.types.is_nested(column.cells.type) else column.texts
+        return int((items.find(texts) != UNKNOWN).sum())
+
     usual = schema.places("item", table.header) if table.header else [0]
-    labelled = [at for at in range(table.width) if not table.header or plain(table.header[at]) not in _INDEX]
-    for places in filter(None, (usual, labelled)):
-        columns = dict(zip(places, table.load(places), strict=True))
-        counts = {at: _count_known(Column(cells, "", table), items) for at, cells in columns.items()}
-        most = max(counts.values())
-        best = [at for at in places if counts[at] == most]
-        if most >= len(items) or (places is labelled and 2 * most > min(len(items), len(columns[best[0]]))):
-            close = [at for at in usual if 2 * counts[at] > most]
-            return [at for at in best if at in usual] or best + close
-    return []  # a few matches are chance
-
-
-def _count_known(column: Column, items: Ids) -> int:
-    cells = [] if pa.types.is_nested(column.cells.type) else column.distinct()[1].to_pylist()
-    return int((items.find(map(as_text, cells)) != UNKNOWN).sum())
+    if len(usual) == 1 and n_known(*table.columns(usual)) >= len(items):
+        return usual  # with no look at the others, which may be large
+    columns = table.columns(range(table.width))
+    counts = list(map(n_known, columns))
+    best = [at for at, count in enumerate(counts) if count == max(counts)]
+    if 2 * max(counts) <= min(len(items), len(columns[0].cells)):
+        return []  # a few matches are chance
+    return [at for at in best if at in usual] or best + [at for at in usual if 2 * counts[at] > max(counts)]
 
 
 def _is_id(table: Table, place: int) -> bool:
@@ -168,9 +163,7 @@ def _either(role: str, places: list[int], table: Table, schema: Schema) -> str:
     """Name the columns that could have `role`. A header that a shell could mangle is chosen by position."""
     names = {at: table.label(at) for at in places[:5]}
     is_safe = re.compile(r"[A-Za-z][\w -]*", re.ASCII).fullmatch
-    picks = [
-        name if is_safe(name) and (table.header or []).count(name) == 1 else at for at, name in names.items()
-    ]
+    picks = [name if is_safe(name) and table.header.count(name) == 1 else at for at, name in names.items()]
     remedy = " or ".join(schema.advice(**{role: pick}) for pick in picks)
     remedy = f"set {remedy}" if schema.setting else f"rename the right one to {role}"
     return f"{' or '.join(map(repr, names.values()))} could be the {role}: {remedy}."
@@ -180,9 +173,8 @@ def _unclear(problem: str, table: Table, schema: Schema) -> UserError:
     message = f"{problem} {_listing(table)} {schema.remedy}"
     if table.width > 2 and not schema.is_side_table and not schema.chosen.keys() & {"user", "item"}:
         message += f" If each column is an item, set {set_to('layout', 'matrix')}."
-        message += f" If a line is a user and their items, set {set_to('layout', 'lists')}." * (
-            not table.header
-        )
+        if table.separator and not table.header:
+            message += f" If a line is a user and their items, set {set_to('layout', 'lists')}."
     return UserError(message)
 
 

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -20,7 +20,7 @@ from recmodels.data.io.columns import RATINGS, Schema
 from recmodels.data.io.delimited import read_delimited
 from recmodels.data.io.files import Bytes, as_utf8, require_room, unpacked
 from recmodels.data.io.shards import find_shards, joined
-from recmodels.data.io.table import SAMPLE_ROWS, NoRows, Table, as_text
+from recmodels.data.io.table import SAMPLE_ROWS, Table, as_cells, as_text
 from recmodels.errors import UserError, require
 
 
@@ -33,7 +33,6 @@ class SparseMatrix(Protocol):
 
 
 Source: TypeAlias = str | os.PathLike[str] | zipfile.Path | pd.DataFrame | ArrowTable | SparseMatrix
-_STAND_INS = {pa.string_view(): pa.large_string(), pa.float16(): pa.float32(), pa.null(): pa.string()}
 
 
 def is_source(value: object) -> bool:
@@ -55,15 +54,18 @@ def open_table(source: Any, schema: Schema) -> Table:
         if isinstance(path, Path) and (shards := find_shards(path)):
             return joined(shards, lambda shard: _from_file(shard, schema))
         return _from_file(path, schema)
-    require(
-        is_source(source),
-        f"expected a path, a pandas, polars or Arrow table, or a SciPy matrix, not {type(source).__name__}.",
-    )
-    if isinstance(source, pd.DataFrame):
-        return _from_frame(source, schema, "DataFrame")
+    kinds = "a path, a pandas, polars or Arrow table, or a SciPy matrix"
+    require(is_source(source), f"expected {kinds}, not {type(source).__name__}.")
     if hasattr(source, "tocoo"):
         return _from_sparse(source, schema)
-    return _from_arrow(pa.table(source), "Arrow table")
+    if is_frame := isinstance(source, pd.DataFrame):
+        frame = _with_index(source, schema)
+        names, columns = frame.columns, [column for _, column in frame.items()]
+    else:
+        source = pa.table(source)
+        names, columns = source.column_names, source.columns
+    table = Table.of(names, columns, lambda row: f"row {row} (counted from 0)")
+    return replace(table, form="DataFrame" if is_frame else "Arrow table")
 
 
 def _from_file(path: Path | zipfile.Path, schema: Schema) -> Table:
@@ -76,58 +78,19 @@ def _from_file(path: Path | zipfile.Path, schema: Schema) -> Table:
     text, encoding = as_utf8(content)
     require(not re.match(rb"\s*\[\s*[\[{]", text), "this is a JSON array. Save one object per line, or CSV.")
     if re.match(rb'\s*\{\s*"', text):
-        return _from_json_lines(text, schema)
+        return _from_json_lines(text)
     return read_delimited(text, encoding, schema)
 
 
-def _typed(
-    names: Sequence[Any], first_rows: list[list[Any]], load: Callable[[Sequence[int]], list[Any]], form: str
-) -> Table:
-    """From columns whose cells have types."""
-    if not first_rows or not first_rows[0]:
-        raise NoRows("there are no rows.")
-    header = [re.sub(r"^__index_level_\d__$", "", as_text(name)) for name in names]
-    return Table(
-        None if header == list(map(str, range(len(header)))) else header,
-        [[as_text(cell)[:200] for cell in column] for column in first_rows],
-        lambda places: list(map(_plain_cells, load(places))),
-        lambda row: f"row {row} (counted from 0)",
-        form,
-    )
-
-
-def _plain_cells(column: pd.Series | pa.ChunkedArray) -> pa.ChunkedArray:
-    """In a type that Arrow computes with. Cells of mixed or rare types become text."""
-    with suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError):
-        cells = pa.table([column], ["cells"])[0]
-        is_coded = pa.types.is_dictionary(cells.type)
-        kind = cells.type.value_type if is_coded else cells.type
-        if not isinstance(kind, pa.BaseExtensionType):
-            kind = _STAND_INS.get(kind, kind)
-            return cells.cast(pa.dictionary(pa.int32(), kind) if is_coded else kind)
-    values = column.tolist() if isinstance(column, pd.Series) else column.to_pylist()
-    if any(isinstance(value, list | dict) for value in values):
-        return pa.chunked_array([pa.nulls(len(values), pa.list_(pa.string()))])
-    return pa.chunked_array([list(map(as_text, values))], pa.string())
-
-
-def _from_frame(frame: pd.DataFrame, schema: Schema, form: str) -> Table:
+def _with_index(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
+    """The index as columns, where it holds the users of a matrix or has names that the columns lack."""
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     names = [str(name) for name in frame.columns]
     if schema.layout == "matrix" and (levels or not isinstance(frame.index, pd.RangeIndex)):
+        require(frame.index.nlevels == 1, "a matrix needs one index, of users.")
         frame = frame.set_axis(frame.columns.get_level_values(-1), axis=1)  # a pivot table
-        if not RATINGS.places("user", names):
-            require(frame.index.nlevels == 1, "a matrix needs one index, of users.")
-            frame = frame.reset_index(names=levels or "user")
-    elif levels and not schema.is_header(names):
-        frame = frame.reset_index(levels)
-    first_rows = [column.tolist() for _, column in frame.head(SAMPLE_ROWS).items()]
-    return _typed(frame.columns, first_rows, lambda places: [frame.iloc[:, at] for at in places], form)
-
-
-def _from_arrow(table: pa.Table, form: str) -> Table:
-    first_rows = [column.to_pylist() for column in table[:SAMPLE_ROWS].columns]
-    return _typed(table.column_names, first_rows, lambda places: [table[at] for at in places], form)
+        return frame.reset_index(names=levels or "user", drop=bool(RATINGS.places("user", names)))
+    return frame.reset_index(levels) if levels and not schema.is_header(names) else frame
 
 
 def _from_sparse(matrix: SparseMatrix, schema: Schema) -> Table:
@@ -137,27 +100,26 @@ def _from_sparse(matrix: SparseMatrix, schema: Schema) -> Table:
     require(schema.layout == "rows", "a sparse matrix needs no layout.")
     entries.sum_duplicates()
     entries.eliminate_zeros()
-    columns = dict(zip(schema.roles, (entries.row, entries.col), strict=False))
-    table = pa.table(columns if entries.dtype == bool else columns | {"value": entries.data})
-    return replace(
-        _from_arrow(table, "sparse matrix"), locate=lambda at: f"entry ({entries.row[at]}, {entries.col[at]})"
-    )
+    names, (rows, items) = [*schema.roles[:2], "value"], (entries.row, entries.col)
+    columns = [rows, items] if entries.dtype == bool else [rows, items, entries.data]
+    table = Table.of(names[: len(columns)], columns, lambda at: f"entry ({rows[at]}, {items[at]})")
+    return replace(table, form="sparse matrix")
 
 
 def _from_parquet(content: Bytes) -> Table:
     from pyarrow.parquet import ParquetFile  # slow to import
 
     def load(places: Sequence[int]) -> list[pa.ChunkedArray]:
-        wanted = [file.schema_arrow.names[at] for at in places]
         require_room(file.metadata.num_rows * len(places) * 24)
+        wanted = [first.column_names[at] for at in places]
         flat = [name for name in wanted if not pa.types.is_nested(first[name].type)]
         table = ParquetFile(pa.BufferReader(content), read_dictionary=flat).read(wanted)
-        return [table[name] for name in wanted]
+        return [as_cells(table[name]) for name in wanted]
 
     file = ParquetFile(pa.BufferReader(content))
     first = pa.Table.from_batches(list(islice(file.iter_batches(SAMPLE_ROWS), 1)), file.schema_arrow)
-    table = _typed(first.column_names, [column.to_pylist() for column in first.columns], load, "Parquet")
-    return replace(table, locate=lambda row: f"row {row + 1}")
+    table = Table.of(first.column_names, first.columns, lambda row: f"row {row + 1}")
+    return replace(table, load=load, form="Parquet")
 
 
 def _from_workbook(content: Bytes, schema: Schema) -> Table:
@@ -181,22 +143,16 @@ def _from_workbook(content: Bytes, schema: Schema) -> Table:
     return replace(read_delimited(text.getvalue().encode(), "UTF-8", schema), form=f"workbook, sheet {names}")
 
 
-def _from_json_lines(text: Bytes, schema: Schema) -> Table:
+def _from_json_lines(text: Bytes) -> Table:
     # Numbers stay text, so that long ids stay exact.
     decode = json.JSONDecoder(parse_int=str, parse_float=lambda number: number.removesuffix(".0")).decode
     require_room(12 * len(text))
-    records, lines = [], []
-    for number, line in enumerate(io.TextIOWrapper(io.BytesIO(text), encoding="utf-8"), start=1):
-        if line.strip():
-            try:
-                record = decode(line)
-            except (ValueError, RecursionError):
-                record = None
-            require(
-                isinstance(record, dict),
-                f"line {number} is not a whole JSON object. Save one object per line.",
-            )
-            records.append(record)
-            lines.append(number)
-    table = _from_frame(pd.DataFrame(records, dtype=object), schema, "JSON Lines")
-    return replace(table, locate=lambda row: f"line {lines[row]}")
+    records = {}
+    for number, line in enumerate(bytes(text).splitlines(), start=1):
+        with suppress(ValueError, RecursionError):
+            records[number] = decode(line.decode())
+        is_sound = isinstance(records.get(number), dict) or not line.strip()
+        require(is_sound, f"line {number} is not a whole JSON object. Save one object per line.")
+    names = list(dict.fromkeys(name for record in records.values() for name in record))
+    columns = [[record.get(name) for record in records.values()] for name in names]
+    return replace(Table.of(names, columns, lambda row: f"line {list(records)[row]}"), form="JSON Lines")

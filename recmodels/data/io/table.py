@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from recmodels.errors import UserError, require
+from recmodels.errors import UserError
 
 SAMPLE_ROWS = 50  # where the header is looked for, and what columns are judged by
-# For each chunk of a column, its rows' places among its own cells, and theirs among all. -1 is missing.
-Codes = list[tuple[np.ndarray, np.ndarray]]
+_STAND_INS = {pa.string_view(): pa.large_string(), pa.float16(): pa.float32(), pa.null(): pa.string()}
 
 
 class NoRows(UserError):
@@ -21,14 +23,24 @@ class NoRows(UserError):
 
 @dataclass(frozen=True)
 class Table:
-    header: list[str] | None
+    header: list[str]  # empty where there is none
     sample: list[list[str]]  # the first cells of each column, as text
     load: Callable[[Sequence[int]], list[pa.ChunkedArray]]  # the whole columns at these positions
     locate: Callable[[int], str]  # where the user finds a row, as in "line 7"
     form: str = ""  # the format, in words
     separator: str | None = None  # of delimited text
     encoding: str | None = None
-    has_index: bool = False  # pandas wrote a header of numbers, and an index as the first column
+
+    @classmethod
+    def of(cls, names: Sequence[Any], columns: Sequence[Any], locate: Callable[[int], str]) -> "Table":
+        """From columns in memory: lists, or NumPy, pandas or Arrow arrays. Numbers 0, 1, 2 are no header."""
+        if not columns or not len(columns[0]):
+            raise NoRows("there are no rows.")
+        header = [re.sub(r"^__index_level_\d__$", "", as_text(name)) for name in names]
+        header = [] if header == list(map(str, range(len(header)))) else header
+        first_rows = [as_cells(column[:SAMPLE_ROWS]).to_pylist() for column in columns]
+        sample = [[as_text(cell)[:200] for cell in cells] for cells in first_rows]
+        return cls(header, sample, lambda places: [as_cells(columns[at]) for at in places], locate)
 
     @property
     def width(self) -> int:
@@ -39,7 +51,11 @@ class Table:
 
     def label(self, place: int) -> str:
         """What the user calls a column."""
-        return (self.header and self.header[place]) or str(place)
+        return (self.header[place] if self.header else "") or str(place)
+
+    def columns(self, places: Sequence[int]) -> list["Column"]:
+        cells = self.load(places)
+        return [Column(column, self.label(at), self) for at, column in zip(places, cells, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -48,24 +64,38 @@ class Column:
     label: str
     table: Table
 
-    def distinct(self) -> tuple[Codes, pa.Array]:
-        """The distinct cells, and where each row's is among them."""
+    @cached_property
+    def _coded(self) -> tuple[pa.Array, list[tuple[np.ndarray, np.ndarray]]]:
+        """The distinct cells; and by chunk, its rows' places among its own cells, and theirs among all."""
         kind = self.cells.type
-        require(
-            not pa.types.is_nested(kind), f"column {self.label} holds lists or objects, not single values."
-        )
+        if pa.types.is_nested(kind):
+            raise UserError(f"column {self.label} holds lists or objects. Give one row for each value.")
         is_coded = pa.types.is_dictionary(kind)
         chunks = self.cells.chunks if is_coded else [self.cells.dictionary_encode().combine_chunks()]
-        rows = [
-            (part.indices.fill_null(-1) if part.indices.null_count else part.indices).to_numpy()
-            for part in chunks
-        ]
-        parts = [chunk.dictionary for chunk in chunks]
+        rows, parts = [_places(chunk) for chunk in chunks], [chunk.dictionary for chunk in chunks]
         if is_coded and not self.table.separator:  # categories may go unused
-            parts = [_only_used(part, codes) for part, codes in zip(parts, rows, strict=True)]
+            parts = list(map(_only_used, parts, rows))
         merged = pa.concat_arrays(parts).dictionary_encode()
-        places = np.split(merged.indices.fill_null(-1).to_numpy(), np.cumsum(list(map(len, parts))))
-        return list(zip(rows, places, strict=False)), merged.dictionary
+        places = np.split(_places(merged), np.cumsum(list(map(len, parts))))
+        return merged.dictionary, list(zip(rows, places, strict=False))
+
+    @property
+    def distinct(self) -> pa.Array:
+        return self._coded[0]
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """Each distinct cell, trimmed."""
+        return [as_text(cell).strip() for cell in self.distinct.to_pylist()]
+
+    def by_row(self, values: np.ndarray, missing: object) -> np.ndarray:
+        """Spread one value per distinct cell over the rows. A chunk at a time needs no second copy."""
+        values = np.append(values, np.array([missing], dtype=values.dtype))
+        spread, start = np.empty(len(self.cells), values.dtype), 0
+        for rows, places in self._coded[1]:
+            values[np.append(places, -1)].take(rows, out=spread[start : start + len(rows)], mode="wrap")
+            start += len(rows)
+        return spread
 
     def as_array(self, kind: pa.DataType) -> np.ndarray:
         """A new array. A chunk at a time stays in the cache, and needs no second copy of the column."""
@@ -84,21 +114,35 @@ class Column:
         if wrong_rows.any():
             raise UserError(f"{self.point_at(int(wrong_rows.argmax()))} {problem}")
 
+    def refuse_distinct(self, is_wrong: Sequence[bool] | np.ndarray, problem: str) -> None:
+        """The same, from one verdict per distinct cell."""
+        if np.any(is_wrong):
+            self.refuse(self.by_row(np.array(is_wrong), False), problem)
 
-def _only_used(cells: pa.Array, codes: np.ndarray) -> pa.Array:
-    unused = np.ones(len(cells) + 1, dtype=bool)
-    unused[codes] = False
-    return cells.take(pa.array(np.arange(len(cells)), mask=unused[:-1]))
+
+def _places(coded: pa.DictionaryArray) -> np.ndarray:
+    return (coded.indices.fill_null(-1) if coded.indices.null_count else coded.indices).to_numpy()
 
 
-def by_row(values: np.ndarray, codes: Codes, missing: object) -> np.ndarray:
-    """Spread one value per distinct cell over the rows."""
-    values = np.append(values, np.array([missing], dtype=values.dtype))
-    spread, start = np.empty(sum(len(rows) for rows, _ in codes), values.dtype), 0
-    for rows, places in codes:
-        values[np.append(places, -1)].take(rows, out=spread[start : start + len(rows)], mode="wrap")
-        start += len(rows)
-    return spread
+def _only_used(cells: pa.Array, places: np.ndarray) -> pa.Array:
+    is_unused = np.ones(len(cells) + 1, dtype=bool)
+    is_unused[places] = False
+    return cells.take(pa.array(np.arange(len(cells)), mask=is_unused[:-1]))
+
+
+def as_cells(column: Any) -> pa.ChunkedArray:
+    """In a plain type that Arrow computes with. Cells of mixed or rare types become text."""
+    with suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError):
+        cells = pa.table([column], ["cells"])[0]
+        is_coded = pa.types.is_dictionary(cells.type)
+        kind = cells.type.value_type if is_coded else cells.type
+        if not isinstance(kind, pa.BaseExtensionType):
+            kind = _STAND_INS.get(kind, kind)
+            return cells.cast(pa.dictionary(pa.int32(), kind) if is_coded else kind)
+    values = column.to_pylist() if isinstance(column, pa.ChunkedArray) else list(column)
+    if any(isinstance(value, list | dict) for value in values):
+        return pa.chunked_array([pa.nulls(len(values), pa.list_(pa.string()))])
+    return pa.chunked_array([list(map(as_text, values))], pa.string())
 
 
 def as_text(cell: object) -> str:

@@ -3,7 +3,6 @@
 import re
 import warnings
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,7 @@ from pandas.tseries.api import guess_datetime_format
 
 from recmodels.data.indexed import SECOND
 from recmodels.data.io.advice import named, set_to
-from recmodels.data.io.table import Codes, Column, as_text, by_row
+from recmodels.data.io.table import Column
 from recmodels.errors import UserError
 
 # Microseconds in each unit, once nanoseconds are divided and Excel's days are rounded to seconds.
@@ -53,46 +52,37 @@ def parse_times(column: Column, time_format: str | None) -> tuple[np.ndarray, st
             times = column.as_array(pa.timestamp("us", getattr(kind, "tz", None)))
             return times, "ISO 8601" if isinstance(first, str) else "dates"
         if (pa.types.is_integer(kind) or pa.types.is_floating(kind)) and not by_pattern:
-            is_exact = pa.types.is_integer(kind) and not column.cells.null_count
-            return _from_numbers(
-                column, column.as_array(pa.int64() if is_exact else pa.float64()), time_format
-            )
+            kind = pa.int64() if pa.types.is_integer(kind) and not column.cells.null_count else pa.float64()
+            return _from_numbers(column, column.as_array(kind), time_format)
 
-    codes, distinct = column.distinct()
-    texts = pd.Series(
-        [" ".join(as_text(cell).split()).removesuffix(".0") for cell in distinct.to_pylist()], dtype=object
-    )
-    texts = texts.where(texts.str.contains(r"\d"))  # pandas would take "now" for a time
-    numbers = pd.to_numeric(
-        texts.str.replace(r"^(\d{5,}),(\d+)$|^(\d),(\d+E)", r"\1\3.\2\4", regex=True), errors="coerce"
-    )
+    texts = _texts(column)
+    with_points = texts.str.replace(r"^(\d{5,}),(\d+)$|^(\d),(\d+E)", r"\1\3.\2\4", regex=True)
+    numbers = pd.to_numeric(with_points, errors="coerce")
     if by_pattern or not (time_format or 2 * numbers.count() > texts.count()):
-        return _from_texts(column, texts, codes, time_format)
-    rounded = texts.str.fullmatch(r"\d[.,]\d{1,5}[eE]\+\d\d", na=False).to_numpy(dtype=bool)
-    column.refuse(
-        by_row(rounded, codes, False), "has been rounded by a spreadsheet. Export the column again, as text."
-    )
-    return _from_numbers(column, by_row(numbers.to_numpy(dtype=float), codes, np.nan), time_format)
+        return _from_texts(column, time_format)
+    is_rounded = texts.str.fullmatch(r"\d[.,]\d{1,5}[eE]\+\d\d", na=False)
+    column.refuse_distinct(is_rounded, "has been rounded by a spreadsheet. Export the column again, as text.")
+    return _from_numbers(column, column.by_row(numbers.to_numpy(dtype=float), np.nan), time_format)
+
+
+def _texts(column: Column) -> pd.Series:
+    texts = pd.Series([" ".join(text.split()).removesuffix(".0") for text in column.texts], dtype=object)
+    return texts.where(texts.str.contains(r"\d"))  # pandas would take "now" for a time
 
 
 def _from_numbers(column: Column, numbers: np.ndarray, time_format: str | None) -> tuple[np.ndarray, str]:
     unit = time_format or _reading_of_numbers(column, numbers)
     if unit not in UNITS:
-        codes, distinct = replace(column, cells=pa.chunked_array([numbers])).distinct()
-        texts = pd.Series([f"{number:.0f}" for number in distinct.to_pylist()], dtype=object)
-        return _from_texts(column, texts, codes, unit)
-    step = UNITS[unit]
+        return _from_texts(column, unit)
     if unit == "excel":
         numbers = np.rint((numbers - _EXCEL_1970) * 86_400)
     elif unit == "ns":
-        numbers = numbers // 1000 if numbers.dtype.kind == "i" else numbers / 1000
-    valid = (_YEAR_1 // step <= numbers) & (numbers < _YEAR_10000 // step)
-    numbers[~valid] = 0
-    numbers *= step
-    times = (numbers if numbers.dtype.kind == "i" else numbers.round().astype(np.int64)).view(
-        "datetime64[us]"
-    )
-    times[~valid] = _NO_TIME
+        numbers //= 1000
+    is_valid = (_YEAR_1 // UNITS[unit] <= numbers) & (numbers < _YEAR_10000 // UNITS[unit])
+    numbers[~is_valid] = 0
+    numbers *= UNITS[unit]
+    times = numbers.round(out=numbers).astype(np.int64, copy=False).view("datetime64[us]")
+    times[~is_valid] = _NO_TIME
     return times, "Excel days" if unit == "excel" else f"epoch {unit}"
 
 
@@ -106,36 +96,28 @@ def _reading_of_numbers(column: Column, numbers: np.ndarray) -> str:
     if low > _EXCEL_1970 and high < 60_000:
         column.refuse(np.isfinite(numbers), f"may count Excel's days or seconds. {_either('excel', 's')}")
     if low > 1e6 and high < 32e6 and (np.abs(known % 10_000 - 2000) < 100).all():
-        column.refuse(
-            np.isfinite(numbers), f"may be a date or count seconds. {_either('%d%m%Y', '%m%d%Y', 's')}"
-        )
+        column.refuse(np.isfinite(numbers), f"may be a date or seconds. {_either('%d%m%Y', '%m%d%Y', 's')}")
     if digits <= 11:
         return "s"
-    problem = (
-        f"is far smaller than {high}, as if units were mixed. Use one, and name it in {named('time_format')}."
-    )
-    column.refuse((numbers > 1e8) & (numbers < high / 300), problem)
+    mixed = f"is far below {high}, as if units were mixed. Use one, and name it in {named('time_format')}."
+    column.refuse((numbers > 1e8) & (numbers < high / 300), mixed)
     return "ms" if digits <= 14 else "us" if digits <= 17 else "ns"
 
 
-def _from_texts(
-    column: Column, texts: pd.Series, codes: Codes, pattern: str | None
-) -> tuple[np.ndarray, str]:
-    readings = {}
+def _from_texts(column: Column, pattern: str | None) -> tuple[np.ndarray, str]:
+    texts, readings = _texts(column), {}
     for candidate in [pattern] if pattern else _patterns(texts.dropna()):
         try:
             times = pd.to_datetime(texts, format=candidate, errors="coerce", utc=True)
         except (ValueError, re.error) as error:
-            raise UserError(
-                f"{set_to('time_format', candidate)} is not a valid pattern ({error})."
-            ) from error
+            raise UserError(f"{set_to('time_format', candidate)} is no valid pattern ({error}).") from error
         readings[candidate] = times.dt.tz_localize(None).to_numpy(dtype="datetime64[us]")
     best = min(readings, key=lambda name: np.isnat(readings[name]).sum())
     for rival, other in readings.items():
-        differs = other.view(np.int64) != readings[best].view(np.int64)
-        if differs.any() and np.isnat(other).sum() == np.isnat(readings[best]).sum():
-            column.refuse(by_row(differs, codes, False), f"can be read in two ways. {_either(best, rival)}")
-    return by_row(readings[best], codes, _NO_TIME), best.replace("ISO8601", "ISO 8601")
+        if np.isnat(other).sum() == np.isnat(readings[best]).sum():
+            differs = other.view(np.int64) != readings[best].view(np.int64)
+            column.refuse_distinct(differs, f"can be read in two ways. {_either(best, rival)}")
+    return column.by_row(readings[best], _NO_TIME), best.replace("ISO8601", "ISO 8601")
 
 
 def _patterns(texts: pd.Series) -> list[str]:

@@ -1,8 +1,8 @@
 """From a table of cells to valid columns, or to an error that points at the first bad cell."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 from math import ceil, floor, inf
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -25,22 +25,20 @@ def validated(
 ) -> tuple[pd.DataFrame, list[str]]:
     """One column per role, with no gaps, and what was understood."""
     wanted = sorted(set(places.values()))
-    cells = dict(zip(wanted, table.load(wanted), strict=True))
-    columns = {role: Column(cells[at], table.label(at), table) for role, at in places.items()}
-    if not len(cells[wanted[0]]):
-        raise NoRows("there are no rows.")
-    used = [f"{role} = {column.label}" for role, column in columns.items()]
-    with ThreadPoolExecutor() as pool:  # for the ids, while this thread does the other columns
-        ids = {
-            role: pool.submit(parse_ids, column, role not in _LABELS)
-            for role, column in columns.items()
-            if role not in (*_NUMBERS, "time")
-        }
-        values = {role: parse_numbers(columns[role], options.scale) for role in _NUMBERS if role in columns}
-        if "time" in columns:
-            values["time"], reading = parse_times(columns["time"], options.time_format)
+    loaded = dict(zip(wanted, table.columns(wanted), strict=True))
+    columns = {role: loaded[at] for role, at in places.items()}
+    values: dict[str, Any] = {}
+    used = []
+    for role, column in columns.items():
+        used.append(f"{role} = {column.label}")
+        if role == "time":
+            values[role], reading = parse_times(column, options.time_format)
             used[-1] += f" ({reading})"
-        frame = pd.DataFrame({role: job.result() for role, job in ids.items()} | values, copy=False)
+        elif role in _NUMBERS:
+            values[role] = parse_numbers(column, options.scale)
+        else:
+            values[role] = parse_ids(column, is_key=role not in _LABELS)
+    frame = pd.DataFrame(values, copy=False)
 
     notes = [f"Columns{'' if table.header else ', by position from 0'}: {', '.join(used)}"]
     if ignored := [table.label(at) for at in table.unused(places) if any(table.sample[at])]:
@@ -54,7 +52,7 @@ def validated(
     if any(column.hasnans for _, column in frame.items()):
         notes += _account_for_gaps(frame.isna(), unrated, columns, schema, options)
         frame = frame.dropna(ignore_index=True)
-        for role in ids:
+        for role in frame.select_dtypes("category"):
             frame[role] = frame[role].cat.remove_unused_categories()
     if not len(frame):
         raise (NoRows if unrated.any() else UserError)("there are no valid rows.")
@@ -68,11 +66,9 @@ def _check_values(frame: pd.DataFrame, columns: dict[str, Column], options: Opti
         again = np.logical_and.reduce([frame[role] == column.label for role, column in columns.items()])
         first.refuse(again, "repeats the header. Delete the line.")
     if "relevance" in frame:
-        columns["relevance"].refuse(
-            (frame["relevance"] < 0) | (frame["relevance"] > 1), "is not from 0 to 1."
-        )
+        columns["relevance"].refuse((frame.relevance < 0) | (frame.relevance > 1), "is not from 0 to 1.")
     if "weight" in frame:
-        columns["weight"].refuse(frame["weight"] < 0, "is negative. Keep only the links of trust.")
+        columns["weight"].refuse(frame.weight < 0, "is negative. Keep only the links of trust.")
     if "rating" in frame:
         _require_on_scale(columns["rating"], frame["rating"].to_numpy(), options)
 

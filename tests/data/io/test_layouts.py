@@ -17,12 +17,11 @@ def test_lists(saved, content):
     assert rows(saved(content), layout="lists") == [["mia", "a"], ["mia", "b"], ["leo", "b"]]
 
 
-def test_lists_in_a_column(tmp_path):
-    frame = pd.DataFrame({"seen": [[4, 5], None, [5]], "who": ["mia", "zed", "leo"]})
-    frame.to_parquet(tmp_path / "a.parquet")
-    for source in frame, tmp_path / "a.parquet":
-        found = rows(source, layout="lists", columns={"user": "who", "item": "seen"})
-        assert found == [["mia", 4], ["mia", 5], ["leo", 5]]
+def test_a_column_of_lists_is_refused():
+    frame = pd.DataFrame({"user": ["mia", "leo"], "item": [[4, 5], [5]]})
+    for layout in "rows", "lists":
+        with pytest.raises(UserError, match="one row for each"):
+            read(frame, layout=layout)
 
 
 NUMBERED = [[0, 0, 4], [0, 1, 2.5], [1, 0, 4]]

@@ -51,7 +51,7 @@ def test_empty_tables_are_empty(saved, text):
         ("# sold out\n#1 Hits\n7\n", [["#1 Hits"], ["7"]]),
         ("item,user,score\n7,mia,2\n", [["mia", "7"]]),
         ("1,7\n2,7\n", [["1", "7"], ["2", "7"]]),
-        ("u1 i7\nu2 i7\n", [["u1", "i7"], ["u2", "i7"]]),
+        ("Heat (1995)\nToy Story 2\n", [["Heat (1995)"], ["Toy Story 2"]]),
         ("mia\tSun, Moon\nmia\tUp\n", [["mia", "Sun, Moon"], ["mia", "Up"]]),
     ],
 )
@@ -62,7 +62,7 @@ def test_a_filter_has_users_only_where_the_table_plainly_does(saved, text, expec
 
 
 @pytest.mark.parametrize(
-    "text", ["Sun, Moon\nSalt, Sea\n", "Apollo 13\nRoom 237\n", "1,7,4\n2,7,5\n", "1,7\n2,7\n9\n"]
+    "text", ["Sun, Moon\nSalt, Sea\n", "Apollo 13\nRoom 237\n", "1,7,4\n2,7,5\n", "1,7\n2,7\n9\n", "u1 i7\n"]
 )
 def test_a_filter_that_could_be_a_list_or_a_table_is_refused(saved, text):
     with pytest.raises(UserError, match=r"one item or several cells.*header item"):

@@ -1,6 +1,7 @@
 """Shards, workbooks, and tables in memory."""
 
 import sys
+import uuid
 from datetime import date
 from pathlib import Path
 
@@ -24,12 +25,32 @@ def test_a_folder_skips_markers_and_empty_shards(saved):
     for name, content in {
         "_SUCCESS": "x",
         ".a.crc": "x",
-        "a.csv": "1,7,4\n",
-        "b.csv": "",
-        "c.csv": "2,8,3",
+        "1.csv": "1,7,4\n",
+        "2.csv": "",
+        "3.csv": "2,8,3",
     }.items():
         folder = saved(content, f"out [1]/{name}").parent
     assert rows(folder) == rows(folder / "*.csv") == [[1, 7, 4], [2, 8, 3]]
+
+
+@pytest.mark.parametrize(
+    "names", [("train.csv", "test.csv"), ("u1.base", "u1.test"), ("split=train/0.csv", "split=test/0.csv")]
+)
+def test_a_folder_of_different_tables_is_refused(saved, tmp_path, names):
+    for name in names:
+        saved("user,item\n1,7\n", name)
+    with pytest.raises(UserError, match=r"differ in more than their numbers.*glob"):
+        read(tmp_path)
+    assert len(read(tmp_path / "**").rows) == 2
+
+
+@pytest.mark.parametrize(
+    "name", ["part-{}-{}-c000.snappy.parquet", "day=a{}/{}-0.parquet", "train-{}-of-3-{}.parquet"]
+)
+def test_the_names_of_shards_may_hold_a_uuid(saved, tmp_path, name):
+    for number in range(3):
+        saved(FRAME.to_parquet(), name.format(number, uuid.uuid4()))
+    assert rows(tmp_path) == ROWS * 3
 
 
 def test_partition_folders_are_columns(tmp_path):
@@ -38,7 +59,7 @@ def test_partition_folders_are_columns(tmp_path):
 
 
 def test_shards_may_differ_in_types(tmp_path):
-    for name, item in {"a": 12345678901, "b": 12345678901.0, "c": "07"}.items():
+    for name, item in {"1": 12345678901, "2": 12345678901.0, "3": "07"}.items():
         pd.DataFrame({"user": [name], "item": [item]}).to_parquet(tmp_path / name)
     assert list(read(tmp_path).items.texts) == ["07", "12345678901"]
 
@@ -46,15 +67,15 @@ def test_shards_may_differ_in_types(tmp_path):
 @pytest.mark.parametrize(
     ("second", "message"),
     [
-        ("item,user,rating\n7,1,4\n", "b.csv does not have the columns and format of a.csv"),
-        ("user,item,rating\n1,8,4\n1,9,x\n", "b.csv, line 3, column rating"),
-        ("user,item,rating\n" + "1,8,4\n" * 60 + "1,9\n", "in b.csv, line 62 "),
+        ("item,user,rating\n7,1,4\n", "2.csv does not have the columns and format of 1.csv"),
+        ("user,item,rating\n1,8,4\n1,9,x\n", "2.csv, line 3, column rating"),
+        ("user,item,rating\n" + "1,8,4\n" * 60 + "1,9\n", "in 2.csv, line 62 "),
     ],
 )
 def test_an_error_names_the_shard(saved, second, message):
-    saved("user,item,rating\n1,7,4\n", "a.csv")
+    saved("user,item,rating\n1,7,4\n", "1.csv")
     with pytest.raises(UserError, match=message):
-        read(saved(second, "b.csv").parent)
+        read(saved(second, "2.csv").parent)
 
 
 def test_polars_and_arrow():

@@ -17,7 +17,7 @@ QUOTED_CELL = r'"[^"]*(?:""[^"]*)*"'
 COMMENT = r"#+(?:[ \r\n]|$)"  # "#tag" and "#,user,item" are rows
 _EXCEL_HINT = re.compile(r'"?sep=.\W*$')
 _DECIMAL_COMMA = re.compile(r"^([^\s,]+ +[^\s,]+ +-?\d+),(\d+(\s[^,]*)?)$")  # as in "1 2 4,5"
-_CODES = re.compile(r"[^ ,;|]+([ ,;|]+[^\W\d]*\d[\w.]*+)++")  # as in "mia 17 4.5", but not "Heat (1995)"
+_CODES = re.compile(r"[^ ,;|]+([ ,;|]+[^\W\d]*\d[\w.:-]*+)++")  # as in "mia 17 4.5", but not "Heat (1995)"
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _table_separator(lines: list[str], schema: Schema) -> str:
     if schema.layout == "lists":
         lines = [line for line in lines if _separator([line])] or lines  # a user may have no items
     separator = _separator(lines)
-    if len(schema.required) == 1 and is_known_header(lines[0]):
+    if schema.is_header(lines[:1]):  # of one column
         return "\t"
     if schema == ITEM_FILTER:
         return _filter_separator(lines, separator or " ")

@@ -9,7 +9,7 @@ from recmodels.data.io.advice import named, set_to
 from recmodels.data.io.columns import Schema
 from recmodels.data.io.options import Options
 from recmodels.data.io.roles import chosen_places
-from recmodels.data.io.table import Column, Table, as_text, is_fraction, mostly
+from recmodels.data.io.table import Column, Table, is_fraction, mostly
 from recmodels.data.io.values import is_unrated, parse_numbers
 from recmodels.errors import require
 
@@ -48,7 +48,7 @@ def from_matrix(table: Table, schema: Schema, options: Options) -> Table:
 
 def _users(column: Column, rows: np.ndarray, schema: Schema) -> pa.Array | np.ndarray:
     """The ids in `rows`, or the rows' numbers if the column counts each row's ratings, as Jester's does."""
-    cells = [as_text(cell).strip() for cell in column.cells.to_pylist()]
+    cells = list(column.by_row(np.array(column.texts, dtype=object), ""))
     ids = [cells[row] for row in np.unique(rows)]
     if len(set(ids)) == len(ids) and not mostly(is_fraction, ids):
         return pa.array(cells).take(rows)

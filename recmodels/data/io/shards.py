@@ -95,7 +95,12 @@ def _with_partition(table: Table, name: str) -> Table:
 
 
 def _concatenated(parts: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
-    """Where shards differ in a column's type, its cells become text as they would in a CSV file."""
+    """Shards may differ in a column's type. A float then becomes text as it would in a CSV file."""
     if len({part.type for part in parts}) > 1:
-        return pa.chunked_array([list(map(as_text, part.to_pylist())) for part in parts], pa.string())
+        parts = [
+            pa.chunked_array([list(map(as_text, part.to_pylist()))], pa.string())
+            if pa.types.is_floating(part.type)
+            else part.cast(pa.string())
+            for part in parts
+        ]
     return pa.chunked_array([chunk for part in parts for chunk in part.chunks], parts[0].type)

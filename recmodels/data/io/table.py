@@ -89,16 +89,12 @@ class Column:
         return [as_text(cell).strip() for cell in self.distinct.to_pylist()]
 
     def by_row(self, values: np.ndarray, missing: object) -> np.ndarray:
-        """Spread one value per distinct cell over the rows. A chunk at a time needs no second copy."""
+        """Spread one value per distinct cell over the rows."""
         values = np.append(values, np.array([missing], dtype=values.dtype))
-        spread, start = np.empty(len(self.cells), values.dtype), 0
-        for rows, places in self._coded[1]:
-            values[np.append(places, -1)].take(rows, out=spread[start : start + len(rows)], mode="wrap")
-            start += len(rows)
-        return spread
+        return np.concatenate([values[np.append(places, -1)].take(rows) for rows, places in self._coded[1]])
 
     def as_array(self, kind: pa.DataType) -> np.ndarray:
-        """A new array. A chunk at a time stays in the cache, and needs no second copy of the column."""
+        """A new array. A chunk at a time needs no second copy of the column."""
         array, start = np.empty(len(self.cells), pa.array([], kind).to_numpy().dtype), 0
         for chunk in self.cells.chunks:
             cells = chunk.cast(kind, safe=kind == pa.int64())  # floats and times may be rounded

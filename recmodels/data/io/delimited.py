@@ -124,6 +124,9 @@ def _columns(body: _Body, header: list[str], first_rows: list[list[str]], schema
         width = max(_filled(row[:length]) for row in first_rows)
     sample = [[row[at].strip()[:200] for row in first_rows if at < len(row)] for at in range(width)]
     kinds = [pa.string() if mostly(is_time, cells) else _REPEATING for cells in sample]
+    for at in schema.places("time", header) or [3] * (schema == RATINGS and not header):
+        if 0 <= at < width and all(re.fullmatch(r"[1-9]\d{8,}", cell) for cell in sample[at]):
+            kinds[at] = pa.int64()  # epochs take half the time and memory that their text does
     ends_in_title = "title" in schema.roles and (schema.places("title", header) or [1]) == [width - 1]
     may_be_lists = not schema.is_side_table and (not header or width == 2)
 
@@ -154,7 +157,7 @@ def _columns(body: _Body, header: list[str], first_rows: list[list[str]], schema
                     return columns[: len(places)]
         batches, remaining = [], rows()
         while batch := list(islice(remaining, 10_000)):
-            batches.append([pa.array([cells[at] for _, cells in batch], kinds[at]) for at in places])
+            batches.append([pa.array([cells[at] for _, cells in batch], pa.string()) for at in places])
         return list(map(pa.chunked_array, zip(*batches, strict=True)))
 
     if not list(islice(rows(), SAMPLE_ROWS)):  # first, as uneven rows say more than columns that do not fit

@@ -91,7 +91,11 @@ class Column:
     def by_row(self, values: np.ndarray, missing: object) -> np.ndarray:
         """Spread one value per distinct cell over the rows."""
         values = np.append(values, np.array([missing], dtype=values.dtype))
-        return np.concatenate([values[np.append(places, -1)].take(rows) for rows, places in self._coded[1]])
+        spread, start = np.empty(len(self.cells), values.dtype), 0
+        for rows, places in self._coded[1]:
+            values[np.append(places, -1)].take(rows, out=spread[start : start + len(rows)], mode="wrap")
+            start += len(rows)
+        return spread
 
     def as_array(self, kind: pa.DataType) -> np.ndarray:
         """A new array. A chunk at a time needs no second copy of the column."""

@@ -1,8 +1,8 @@
 """From a table of cells to valid columns, or to an error that points at the first bad cell."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from math import ceil, floor, inf
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,18 +27,15 @@ def validated(
     wanted = sorted(set(places.values()))
     loaded = dict(zip(wanted, table.columns(wanted), strict=True))
     columns = {role: loaded[at] for role, at in places.items()}
-    values: dict[str, Any] = {}
-    used = []
-    for role, column in columns.items():
-        used.append(f"{role} = {column.label}")
-        if role == "time":
-            values[role], reading = parse_times(column, options.time_format)
+    used = [f"{role} = {column.label}" for role, column in columns.items()]
+    with ThreadPoolExecutor() as pool:  # for the ids, while this thread does the other columns
+        keys = [role for role in columns if role not in (*_NUMBERS, "time")]
+        ids = pool.map(lambda role: parse_ids(columns[role], is_key=role not in _LABELS), keys)
+        values = {role: parse_numbers(columns[role], options.scale) for role in _NUMBERS if role in columns}
+        if "time" in columns:
+            values["time"], reading = parse_times(columns["time"], options.time_format)
             used[-1] += f" ({reading})"
-        elif role in _NUMBERS:
-            values[role] = parse_numbers(column, options.scale)
-        else:
-            values[role] = parse_ids(column, is_key=role not in _LABELS)
-    frame = pd.DataFrame(values, copy=False)
+        frame = pd.DataFrame(dict(zip(keys, ids, strict=True)) | values, copy=False)
 
     notes = [f"Columns{'' if table.header else ', by position from 0'}: {', '.join(used)}"]
     if ignored := [table.label(at) for at in table.unused(places) if any(table.sample[at])]:
@@ -52,7 +49,7 @@ def validated(
     if any(column.hasnans for _, column in frame.items()):
         notes += _account_for_gaps(frame.isna(), unrated, columns, schema, options)
         frame = frame.dropna(ignore_index=True)
-        for role in frame.select_dtypes("category"):
+        for role in keys:
             frame[role] = frame[role].cat.remove_unused_categories()
     if not len(frame):
         raise (NoRows if unrated.any() else UserError)("there are no valid rows.")

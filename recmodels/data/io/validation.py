@@ -25,22 +25,17 @@ def validated(
 ) -> tuple[pd.DataFrame, list[str]]:
     """One column per role, with no gaps, and what was understood."""
     wanted = sorted(set(places.values()))
-    cells = dict(zip(wanted, table.load(wanted), strict=True))
-    columns = {role: Column(cells[at], table.label(at), table) for role, at in places.items()}
-    if not len(cells[wanted[0]]):
-        raise NoRows("there are no rows.")
+    loaded = dict(zip(wanted, table.columns(wanted), strict=True))
+    columns = {role: loaded[at] for role, at in places.items()}
     used = [f"{role} = {column.label}" for role, column in columns.items()]
     with ThreadPoolExecutor() as pool:  # for the ids, while this thread does the other columns
-        ids = {
-            role: pool.submit(parse_ids, column, role not in _LABELS)
-            for role, column in columns.items()
-            if role not in (*_NUMBERS, "time")
-        }
+        keys = [role for role in columns if role not in (*_NUMBERS, "time")]
+        ids = pool.map(lambda role: parse_ids(columns[role], is_key=role not in _LABELS), keys)
         values = {role: parse_numbers(columns[role], options.scale) for role in _NUMBERS if role in columns}
         if "time" in columns:
             values["time"], reading = parse_times(columns["time"], options.time_format)
             used[-1] += f" ({reading})"
-        frame = pd.DataFrame({role: job.result() for role, job in ids.items()} | values, copy=False)
+        frame = pd.DataFrame(dict(zip(keys, ids, strict=True)) | values, copy=False)
 
     notes = [f"Columns{'' if table.header else ', by position from 0'}: {', '.join(used)}"]
     if ignored := [table.label(at) for at in table.unused(places) if any(table.sample[at])]:
@@ -54,7 +49,7 @@ def validated(
     if any(column.hasnans for _, column in frame.items()):
         notes += _account_for_gaps(frame.isna(), unrated, columns, schema, options)
         frame = frame.dropna(ignore_index=True)
-        for role in ids:
+        for role in keys:
             frame[role] = frame[role].cat.remove_unused_categories()
     if not len(frame):
         raise (NoRows if unrated.any() else UserError)("there are no valid rows.")
@@ -68,11 +63,9 @@ def _check_values(frame: pd.DataFrame, columns: dict[str, Column], options: Opti
         again = np.logical_and.reduce([frame[role] == column.label for role, column in columns.items()])
         first.refuse(again, "repeats the header. Delete the line.")
     if "relevance" in frame:
-        columns["relevance"].refuse(
-            (frame["relevance"] < 0) | (frame["relevance"] > 1), "is not from 0 to 1."
-        )
+        columns["relevance"].refuse((frame.relevance < 0) | (frame.relevance > 1), "is not from 0 to 1.")
     if "weight" in frame:
-        columns["weight"].refuse(frame["weight"] < 0, "is negative. Keep only the links of trust.")
+        columns["weight"].refuse(frame.weight < 0, "is negative. Keep only the links of trust.")
     if "rating" in frame:
         _require_on_scale(columns["rating"], frame["rating"].to_numpy(), options)
 

@@ -14,13 +14,17 @@ data:
   tags_path: null       # user, item, tag[, time]
   genome_path: null     # item, tag, relevance
   trust_path: null      # user, trusted[, weight][, time]
-  items_path: null      # item, title
+  items_path: null      # item[, title][, attributes...]
+  users_path: null      # user, attributes...
+  item_attributes: null # the columns to use, as in [genres,year]; null is all
+  user_attributes: null
   events_path: null     # user, item[, time]: browsed or saved
   columns: {}           # headers or positions, as in data.columns.user=Customer
   tags_columns: {}      # the same for each side table
   genome_columns: {}
   trust_columns: {}
   items_columns: {}
+  users_columns: {}
   events_columns: {}
   layout: rows          # rows; lists, of a user and then their items; or matrix, with a column per item
   time_format: null     # a strptime pattern, or s, ms, us, ns or excel
@@ -40,6 +44,7 @@ trainer:                # options of lightning.Trainer; limits such as max_epoch
   callbacks: null       # Lightning callbacks, by _target_
 
 seed: 0
+init: null              # a run to start from; the fit is shorter, and keeps its coordinates
 refit: true             # after testing, train on every row and save that model
 output_dir: null        # null makes a new folder in runs/
 resume: false           # go on from the checkpoints in output_dir

@@ -12,8 +12,10 @@ Train a model, test it, and save it in a run folder. With no arguments: svdpp on
   exposure.SETTING=VALUE  of the hybrid that orders a rating model's lists; or exposure=ease, ials or none
   data.path=FILE        your table of user, item[, rating][, time]; or data=ml-1m for a MovieLens preset
   data.layout=KIND      rows, lists or matrix; also data.columns, data.missing and data.time_format
-  data.test_path=FILE   also tags_path, genome_path, trust_path, items_path (titles) and events_path
+  data.test_path=FILE   also tags_path, genome_path, trust_path and events_path
+  data.items_path=FILE  titles and attributes of items; also users_path
   split=KIND            random, temporal, last, kfold or none
+  init=RUN              start from a trained run, on data that has grown
   refit=false           save the tested model, instead of training again on every row
   output_dir=FOLDER     by default a new folder in runs/; with resume=true, go on with a stopped run
   trainer.NAME=VALUE    Lightning's options, such as accelerator, devices and max_epochs
@@ -86,6 +88,9 @@ def parser() -> argparse.ArgumentParser:
     recommend.add_argument(
         "--include-seen", action="store_true", help="allow what a user or a member has seen"
     )
+    recommend.add_argument(
+        "--new-items", action="store_true", help="only items that have attributes and no rows"
+    )
     recommend.add_argument("--candidates", metavar="FILE", help="choose only among these [user,] item rows")
     recommend.add_argument("--exclude", metavar="FILE", help="never these [user,] item rows")
     recommend.add_argument(
@@ -105,6 +110,9 @@ def parser() -> argparse.ArgumentParser:
 
     similar = command("similar", "list the items most like one item")
     similar.add_argument("--item", required=True, metavar="ID")
+    similar.add_argument(
+        "--new-items", action="store_true", help="only items that have attributes and no rows"
+    )
     similar.add_argument("-k", type=int, default=10)
 
     command("groups", "list each user's clusters or groups")
@@ -116,6 +124,13 @@ def parser() -> argparse.ArgumentParser:
         "--relevant-from", type=float, metavar="RATING", help="default: the median training rating"
     )
     reads_a_table(evaluate)
+
+    update = command("update", "take new rows, items or users into a model, without retraining", prints=False)
+    update.add_argument("rows", nargs="?", metavar="ROWS", help="a table of user, item[, rating][, time]")
+    update.add_argument("--items", metavar="FILE", help="titles and attributes of new items")
+    update.add_argument("--users", metavar="FILE", help="attributes of new users")
+    update.add_argument("--output", required=True, metavar="FOLDER", help="where the new model is saved")
+    reads_a_table(update)
 
     export = command("export", "write the learned factors, keyed by id", prints=False)
     export.add_argument("folder", metavar="FOLDER")

@@ -31,6 +31,8 @@ def execute(options: Namespace) -> None:
     if options.command == "export":
         model.export(options.folder, options.format)
         log.info("Exported to %s; export.json there gives the scoring formula.", options.folder)
+    elif options.command == "update":
+        _update(model, options)
     else:
         emit(shrinking_tiles(lambda: _TABLES[options.command](model, options)), options.output)
 
@@ -42,6 +44,7 @@ def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:
         "candidates": options.candidates and Path(options.candidates),
         "exclude": options.exclude and Path(options.exclude),
         "include_seen": options.include_seen,
+        "new_items": options.new_items,
     }
     if options.group is not None or options.all_groups:
         require(not options.explain, "--explain works for single users, not for groups.")
@@ -59,6 +62,24 @@ def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:
         return model.recommend_from_history(history, explain=options.explain, **shared)
     users = None if options.all else [unescape_formula(name) for name in options.user]
     return model.recommend(users, explain=options.explain, **shared)
+
+
+def _update(model: Recommender, options: Namespace) -> None:
+    output = Path(options.output)
+    require(
+        not output.exists() or (output.is_dir() and not any(output.iterdir())),
+        f"{output} is not empty. An update leaves earlier models as they are, so choose a new folder.",
+    )
+    rows = options.rows and read(options.rows, **_reader_options(options))
+    for note in rows.notes if rows else ():
+        log.info(note)
+    newer = model.update(rows, items=options.items, users=options.users)
+    newer.save(output)
+    added = (
+        len(getattr(newer.catalogue, side)) - len(getattr(model.catalogue, side))
+        for side in ("users", "items")
+    )
+    log.info("Saved to %s, with %d new users and %d new items.", output, *added)
 
 
 def _evaluate(model: Recommender, options: Namespace) -> pd.DataFrame:
@@ -96,7 +117,9 @@ def _reader_options(options: Namespace) -> dict[str, Any]:
 _TABLES: dict[str, Callable[[Recommender, Namespace], pd.DataFrame]] = {
     "recommend": _recommend,
     "predict": lambda model, options: model.predict(options.pairs, **_reader_options(options)),
-    "similar": lambda model, options: model.similar(unescape_formula(options.item), options.k),
+    "similar": lambda model, options: model.similar(
+        unescape_formula(options.item), options.k, new_items=options.new_items
+    ),
     "groups": lambda model, options: model.groups(),
     "evaluate": _evaluate,
 }

@@ -13,10 +13,11 @@ from recmodels.errors import require, unknown_name
 from recmodels.evaluation.report import Evaluation
 from recmodels.models.exposure import EXPOSURES, exposure_config, exposure_recipe
 from recmodels.models.registry import CONF, FAMILIES, REGISTERED
+from recmodels.serving.recommender import load
 
 _GROUPS = ("model", "data", "split", "experiment")
 _OVERRIDE = re.compile(r"\+{0,2}(?P<key>[\w.]+)=(?P<value>.*)", re.DOTALL)
-_PATH_KEY = re.compile(r"data\.\w*path|output_dir")
+_PATH_KEY = re.compile(r"data\.\w*path|output_dir|init")
 _TEXT_KEY = re.compile(r"data\.time_format|data\.\w*columns\.\w+")
 # A run has a folder and messages of its own. These also hold when a run's config.yaml is the config.
 _NO_OUTPUT = (
@@ -46,6 +47,12 @@ def for_hydra(arguments: list[str]) -> list[str]:
     _store_defaults(groups["model"])
 
     given = {match["key"]: match["value"] for match in filter(None, map(_OVERRIDE.fullmatch, arguments))}
+    if given.get("init", "null") != "null" and groups["model"] and "model" not in given:
+        given = {
+            "model": saved_name(
+                Path(given["init"].strip("'\"")).expanduser(), [*groups["model"], *REGISTERED]
+            )
+        } | given
     overrides = [word for word in _NO_OUTPUT if word.partition("=")[0] not in given]
     for key, value in given.items():
         if key == "exposure" and groups["model"]:
@@ -58,6 +65,13 @@ def for_hydra(arguments: list[str]) -> list[str]:
         else:
             overrides.append(_override(key, value, is_sweep=bool({"-m", "--multirun"} & set(flags))))
     return flags + overrides
+
+
+def saved_name(folder: Path, presets: list[str]) -> str:
+    """A warm start is of the same model, unless another is named."""
+    name = load(folder).name
+    require(name in presets, f"init is a model of your own, {name}. Name its preset with model=.")
+    return name
 
 
 def _store_defaults(presets: dict[str, Path]) -> None:

@@ -35,6 +35,9 @@ class Histories:
     def to(self, device: torch.device | str) -> Histories:
         return Histories(self.matrix.to(device), self.places.to(device))
 
+    def next_place(self) -> int:
+        return int(self.places.max()) + 1 if len(self.places) else 0
+
     def steps_back(self) -> Tensor:
         """For each entry, how many of its row's came later."""
         owners = self.matrix.entry_rows()

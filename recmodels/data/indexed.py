@@ -20,7 +20,11 @@ class OnDevice:
     """Gives a dataclass of tensors a `to`."""
 
     def to(self, device: torch.device | str) -> Self:
-        parts = {name: part for name, part in vars(self).items() if isinstance(part, Tensor | OnDevice)}
+        parts = {
+            name: part
+            for name, part in vars(self).items()
+            if isinstance(part, Tensor | SparseRows | OnDevice)
+        }
         return replace(self, **{name: part.to(device) for name, part in parts.items()})  # type: ignore[type-var]
 
 
@@ -58,6 +62,7 @@ class Tags(OnDevice):
     items: Tensor
     tags: Tensor
     n_tags: int
+    names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,16 @@ class Trust(OnDevice):
     users: Tensor
     trusted: Tensor
     weights: Tensor
+
+
+@dataclass(frozen=True)
+class Features(OnDevice):
+    """What is known of each user, or each item, besides its ratings. The columns come in blocks."""
+
+    matrix: SparseRows
+    blocks: Tensor  # of each column
+    names: tuple[str, ...]  # of the blocks
+    labels: tuple[str, ...]  # of the columns
 
 
 @dataclass(frozen=True)
@@ -106,6 +121,8 @@ class Sizes:
     is_lopsided: bool = False  # most of the ratings are equal, but not all
     has_times: bool = False
     has_counts: bool = False  # ratings, counts or repeats, which tell some pairs from others
+    user_features: int = 0
+    item_features: int = 0
 
 
 @dataclass(frozen=True)
@@ -121,6 +138,8 @@ class TrainingData(OnDevice):
     tags: Tags | None = None
     genome: Genome | None = None
     trust: Trust | None = None
+    user_features: Features | None = None
+    item_features: Features | None = None
     cut: Cut = "random"  # how rows must be held out to stand for those that the model will meet
 
     @property
@@ -138,6 +157,8 @@ class TrainingData(OnDevice):
             is_lopsided=LOPSIDED < commonest < 1,
             has_times=self.rows.times is not None,
             has_counts=self.events.ratings is not None or len(self.events) > len(self.rows),
+            user_features=len(self.user_features.labels) if self.user_features else 0,
+            item_features=len(self.item_features.labels) if self.item_features else 0,
         )
 
     @property

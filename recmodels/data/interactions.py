@@ -25,6 +25,8 @@ class Interactions:
     trust: pd.DataFrame | None = None  # user, trusted, weight[, time]
     browsed: pd.DataFrame | None = None  # user, item[, time]
     titles: pd.DataFrame | None = None  # item, title
+    item_attributes: pd.DataFrame | None = None  # indexed by distinct ids; columns of floats or of text
+    user_attributes: pd.DataFrame | None = None
     notes: tuple[str, ...] = ()  # what the reader understood, for the user to check
     hints: dict[str, str] = field(default_factory=dict)  # by role
     is_anonymous: bool = False  # a history with no user column, whose user is nobody known

@@ -1,8 +1,10 @@
 """From a table and a split to what a model trains on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -23,6 +25,7 @@ class Catalogue:
     """Who and what a trained model knows.
 
     Users with no training row come last in `users`: they have no factors, but what they saw is remembered.
+    Users and items that are known by their attributes alone have factors, and no entry in `histories`.
     """
 
     users: Ids
@@ -32,6 +35,18 @@ class Catalogue:
     held_out: SparseRows  # the table's other rows: never recommended, but ranked when evaluating
     has_values: bool  # whether the rows had ratings or counts
     titles: list[str] | None = None
+    user_attributes: pd.DataFrame | None = None  # as in `Interactions`
+    item_attributes: pd.DataFrame | None = None
+    features: dict[str, list[str]] = field(default_factory=dict)  # the labels of `Features`, by side
+
+    @cached_property
+    def item_counts(self) -> Tensor:
+        return torch.bincount(self.seen.columns, minlength=len(self.items))
+
+    @cached_property
+    def new_items(self) -> Tensor:
+        """Those with no row."""
+        return (self.item_counts == 0).nonzero()[:, 0]
 
     @property
     def seen(self) -> SparseRows:
@@ -51,6 +66,7 @@ class Fold:
     overlap_rows: int  # left out of `test`, because their pairs are trained on
     is_whole: bool  # whether `training` has every row of the data
     totals: Tensor  # for each entry of `catalogue.seen`, the sum over its pair's rows
+    titles: pd.DataFrame | None  # as they were given, with those of items that have no row
 
     def click_catalogue(self) -> Catalogue:
         """Repeats add up for a click model, where a rating model takes the latest."""
@@ -69,26 +85,43 @@ class Fold:
 
 
 def folds(
-    data: Interactions, split: Split = ALL_ROWS, seed: int = 0, test: Interactions | None = None
+    data: Interactions,
+    split: Split = ALL_ROWS,
+    seed: int = 0,
+    test: Interactions | None = None,
+    known: Catalogue | None = None,
 ) -> Iterator[Fold]:
-    """Prepare each fold of `split`; all but kfold have one. A separate `test` table replaces the split's."""
+    """Prepare each fold of `split`; all but kfold have one. A separate `test` table replaces the split's.
+
+    Rows that are `known`, to a model that training starts from, are never tested or validated on.
+    """
     require(len(data.rows), "The data has no rows.")
     require(
         data.rows.times is not None or split.kind not in ("temporal", "last"),
         f"split={split.kind} needs a time column. {data.hint('time') or 'Use split=random.'}",
     )
+    if known and test:
+        test = unseen_part(test, known)[0]
+    is_fresh = ~seen_mask(data, known) if known else torch.ones(len(data.rows), dtype=torch.bool)
     for is_test in held_out_masks(data.rows, len(data.items), ALL_ROWS if test else split, seed):
-        yield _prepare(data, is_test, test, split, seed)
+        yield _prepare(data, is_test & is_fresh, test, split, seed, known)
 
 
 def _prepare(
-    data: Interactions, is_test: Tensor, given_test: Interactions | None, split: Split, seed: int
+    data: Interactions,
+    is_test: Tensor,
+    given_test: Interactions | None,
+    split: Split,
+    seed: int,
+    known: Catalogue | None,
 ) -> Fold:
     past = data.rows[~is_test] if is_test.any() else data.rows
     pairs, pair_of_row = latest_per_pair(past, len(data.items))
     is_validation = validation_mask(
         pairs, 0 if pairs.ratings is None or split.kind == "none" else split.validation, seed
     )
+    if known:
+        is_validation &= ~seen_mask(replace(data, rows=pairs), known)
     is_training = ~is_validation
     user_order, new_user, n_users = _trained_first(pairs.users[is_training], len(data.users))
     item_order, new_item, n_items = _trained_first(pairs.items[is_training], len(data.items))
@@ -131,6 +164,11 @@ def _prepare(
     training = replace(training, cut=cut_like(rows, tested, len(users), None if given_test else split))
     hidden = [part for part in (validation, indexed_as(test, users, items)) if part]
     training, notes = with_side_data(training, data, users, items, hidden, future)
+    sides = {"user": training.user_features, "item": training.item_features}
+    labels = {side: list(features.labels) for side, features in sides.items() if features}
+    catalogue = replace(
+        catalogue, user_attributes=data.user_attributes, item_attributes=data.item_attributes, features=labels
+    )
     if overlap_rows:
         left = f"{len(test.rows):,} are left to test on" if len(test.rows) else "none is left to test on"
         notes += (f"Test rows whose user and item are also in training: {overlap_rows:,}; {left}",)
@@ -144,6 +182,7 @@ def _prepare(
         overlap_rows,
         is_whole,
         totals,
+        data.titles,
     )
 
 
@@ -168,15 +207,19 @@ def unseen_part(
     test: Interactions, catalogue: Catalogue, may_be_empty: bool = False
 ) -> tuple[Interactions, int]:
     """The latest test row of each pair that the model has not seen, and the count of rows that it has."""
-    rows, seen = indexed_as(test, catalogue.users, catalogue.items), catalogue.seen
-    is_seen = seen.has(rows.users.to(seen.device), rows.items.to(seen.device)).cpu()
+    is_seen = seen_mask(test, catalogue)
     require(
         may_be_empty or not is_seen.all(),
-        f"All {len(rows):,} test rows are also training rows, so nothing is left to measure. "
+        f"All {len(is_seen):,} test rows are also training rows, so nothing is left to measure. "
         "Test on rows that the model has not learned from. "
         "A run's saved model learns from all of data.path, unless refit=false.",
     )
     return latest_only(replace(test, rows=test.rows[~is_seen])), int(is_seen.sum())
+
+
+def seen_mask(data: Interactions, catalogue: Catalogue) -> Tensor:
+    rows, seen = indexed_as(data, catalogue.users, catalogue.items), catalogue.seen
+    return seen.has(rows.users.to(seen.device), rows.items.to(seen.device)).cpu()
 
 
 def indexed_as(data: Interactions, users: Ids, items: Ids) -> Rows:

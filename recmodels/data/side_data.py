@@ -6,6 +6,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from recmodels.data.features import with_features
 from recmodels.data.ids import UNKNOWN, Ids
 from recmodels.data.indexed import Genome, Rows, Tags, TrainingData, Trust
 from recmodels.data.interactions import Interactions
@@ -56,7 +57,13 @@ def with_side_data(
         tagged, usable = usable_pairs(data.tags)
         names = _folded(data.tags["tag"])
         vocabulary = Ids(sorted(names.unique()))
-        tags = Tags(tagged.users, tagged.items, vocabulary.find(names)[usable], len(vocabulary))
+        tags = Tags(
+            tagged.users,
+            tagged.items,
+            vocabulary.find(names)[usable],
+            len(vocabulary),
+            tuple(vocabulary.texts),
+        )
         training = replace(training, tags=tags)
         note("Tag uses used in training", usable)
         if data.genome is not None:
@@ -82,7 +89,8 @@ def with_side_data(
         )
         note("Trust links used in training", kept)
 
-    return training, tuple(notes)
+    training, described = with_features(training, data, users, items)
+    return training, (*notes, *described)
 
 
 def with_min_tags(data: Interactions, min_tags: int) -> Interactions:

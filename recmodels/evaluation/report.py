@@ -17,6 +17,7 @@ from recmodels.ops.precision import full_precision
 from recmodels.ops.top_k import NONE
 from recmodels.serving.ranking import Ranker
 from recmodels.serving.recommender import Recommender
+from recmodels.serving.requests import by_novelty
 from recmodels.serving.scorer import RankBy, Scorer
 from recmodels.settings import Settings, setting
 
@@ -61,10 +62,12 @@ def evaluate(recommender: Recommender, test: Source | Interactions, **settings: 
             if yardstick:
                 orders[f"{name}/"] = Scorer(scorer.scale, yardstick, scorer.popular), "relevance"
         for prefix, (ranked_by, rank_by) in orders.items():
-            ranker = Ranker(ranked_by, options.k, rank_by, [catalogue.seen])
+            ranker = Ranker(ranked_by, options.k, rank_by, [catalogue.seen], by_novelty(catalogue))
             metrics |= {
                 f"{prefix}{name}@{options.k}": value
-                for name, value in _list_metrics(ranker, rows, owners).items()
+                for name, value in _list_metrics(
+                    ranker, rows, owners, len(catalogue.items) - len(catalogue.new_items)
+                ).items()
             }
     return {
         f"test/{name}": float(value) for name, value in (metrics | {"overlap_rows": overlap_rows}).items()
@@ -86,7 +89,7 @@ def error_metrics(recommender: Recommender, rows: Rows) -> dict[str, Tensor]:
     }
     for prefix, error in errors.items():
         metrics |= {f"{prefix}rmse": error.square().mean().sqrt(), f"{prefix}mae": error.mean()}
-    deviation = scorer.deviation(rows.users, rows.items)
+    deviation = scorer.deviation(rows.users, rows.items, rows.times)
     if deviation is not None:
         metrics["within_90_interval"] = (
             (errors[""] <= Z_90 * recommender.catalogue.scale.std * deviation).double().mean()
@@ -94,7 +97,7 @@ def error_metrics(recommender: Recommender, rows: Rows) -> dict[str, Tensor]:
     return metrics
 
 
-def _list_metrics(ranker: Ranker, relevant: Rows, owners: Tensor) -> dict[str, Tensor]:
+def _list_metrics(ranker: Ranker, relevant: Rows, owners: Tensor, n_listable: int) -> dict[str, Tensor]:
     """Means over the users who have a relevant row, with the full catalogue ranked for each."""
     n_items = ranker.scorer.n_items
     _, places, n_relevant = owners.unique(return_inverse=True, return_counts=True)
@@ -105,4 +108,4 @@ def _list_metrics(ranker: Ranker, relevant: Rows, owners: Tensor) -> dict[str, T
     hits = pad(torch.isin(offered, wanted) & (lists != NONE), (0, length - lists.shape[1]))
     metrics = {name: metric(hits, n_relevant).mean() for name, metric in RANKING_METRICS.items()}
     metrics["precision"] *= length / ranker.k
-    return metrics | {"coverage": torch.tensor(len(lists[lists != NONE].unique()) / n_items)}
+    return metrics | {"coverage": torch.tensor(len(lists[lists != NONE].unique()) / n_listable)}

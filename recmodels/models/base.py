@@ -1,15 +1,17 @@
 """The contract between a model and the rest of the library."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Scale, Sizes, TrainingData
+from recmodels.models.change import Change
 from recmodels.ops import random
 from recmodels.ops.memory import CPU, require_memory
 from recmodels.ops.sparse import SparseRows
@@ -82,6 +84,17 @@ class Earlier:
     model: Any  # of the same family and `shaping` settings, on the data's device; it must not be changed
     users: Tensor
     items: Tensor
+    # The share of each user's and each item's rows, and of all rows, that the model has learned from.
+    shares: tuple[Tensor, Tensor] | None = None
+    share: float = 0.95
+
+    @property
+    def familiarity(self) -> tuple[Tensor, Tensor]:
+        return self.shares or (self.share * (self.users != UNKNOWN), self.share * (self.items != UNKNOWN))
+
+    def shortened(self, epochs: int) -> int:
+        """The more rows are new, the more of a cold fit's `epochs` are needed."""
+        return math.ceil(epochs * min(1.0, 0.15 + 2 * (1 - self.share)))
 
     @staticmethod
     def carry(rows: Tensor, old: Tensor, new: Tensor) -> Tensor:
@@ -101,6 +114,7 @@ class Model(Resizable, ABC):
     takes_times: ClassVar[bool] = False  # as a third argument of `forward`
     shards_users: ClassVar[bool] = False  # every stage keeps several processes in step; see `ops.shards`
     draws_globally: ClassVar[bool] = False  # it uses PyTorch's own random numbers; see `ops.random`
+    takes_updates: ClassVar[bool] = False  # through `updated`
     shaping: ClassVar[tuple[str, ...]] = ()  # the settings that a warm start must share with its model
     formula: str  # how a score follows from `tables`; goes into export.json
 
@@ -128,6 +142,10 @@ class Model(Resizable, ABC):
         """As `stages`, but shorter, from `earlier` and in its coordinates. None if there are no factors."""
         return None
 
+    def updated(self, change: Change) -> Self:
+        """A copy that has taken in new rows, users and items. Only some families can."""
+        raise NotImplementedError
+
     @abstractmethod
     def score_users(self, users: Tensor) -> Tensor:
         """A fresh (len(users), n_items) tensor of scores. The caller keeps `users` to a tile."""
@@ -151,7 +169,7 @@ class Model(Resizable, ABC):
         """A click model's own (n_items,) scores for a user with no history, if it has any."""
         return None
 
-    def deviation(self, users: Tensor, items: Tensor) -> Tensor | None:
+    def deviation(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor | None:
         """The standard deviation of each pair's standardized rating, if the model has one."""
         return None
 

@@ -1,12 +1,14 @@
 """The bias baseline: a yardstick, the fallback for unknown ids, and the start of several other models."""
 
 from collections.abc import Iterator
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Metrics, Model, Stage, Table, keyed
+from recmodels.models.change import Change, grown
 from recmodels.ops.sparse import SparseRows
 from recmodels.settings import Settings, setting
 
@@ -32,6 +34,13 @@ class Bias(Model):
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
         yield _AlternatingMeans(self, data.matrix())
+
+    def updated(self, change: Change) -> Self:
+        model = grown(self, change.sizes)
+        if len(change.rows):
+            model.user_bias.copy_(model.fold_in(change.histories.matrix))
+            _AlternatingMeans(model, change.histories.matrix).step(0, 0)
+        return model
 
     def score_users(self, users: Tensor) -> Tensor:
         return self.user_bias[users, None] + self.item_bias

@@ -1,13 +1,16 @@
 """EASE (Steck 2019): one ridge regression per item, on who picked the other items."""
 
 from collections.abc import Iterator
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Metrics, Model, Stage, Table, keyed, picked_from_rows
+from recmodels.models.change import Change, grown
 from recmodels.models.confidence import strengths
+from recmodels.ops.least_squares import conjugate_gradients
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import SparseBuffer
@@ -33,7 +36,7 @@ class EASE(Model):
     """
 
     Settings = EASESettings
-    learns_from = "clicks"
+    learns_from, takes_updates = "clicks", True
     formula = (
         "sum of history.strength * weights.weight over the rows whose from_item is in the user's history"
     )
@@ -46,6 +49,32 @@ class EASE(Model):
     def stages(self, data: TrainingData) -> Iterator[Stage]:
         self.history.store(data.counts())
         yield _Inversion(self)
+
+    def updated(self, change: Change) -> Self:
+        """The weights stay. A new item is predicted by the others, and predicts none until retraining."""
+        model, counts, touched = (
+            grown(self, change.sizes),
+            change.histories.matrix,
+            change.rows.items.unique(),
+        )
+        model.history.store(counts)
+        if len(arrivals := touched[change.item_counts[touched] == 0]):
+            old, by_user = model.incoming.matrix, self.picks(counts)
+            by_item, known = by_user.transposed(), by_user.where(change.item_counts[by_user.columns] > 0)
+            cells = [(old.entry_rows(), old.columns, old.values)]
+            for tile in tiles(len(arrivals), 32 * max(by_user.shape), old.device):
+                weights = _ridge(known, by_item[arrivals[tile]].dense().T, self.settings.penalty).T
+                sources = weights.abs().topk(min(self.settings.weights_per_item, old.n_rows), dim=1).indices
+                cells.append(
+                    (
+                        arrivals[tile].repeat_interleave(sources.shape[1]),
+                        sources.flatten(),
+                        weights.gather(1, sources).flatten(),
+                    )
+                )
+            targets, sources, values = map(torch.cat, zip(*cells, strict=True))
+            model.incoming.store(SparseRows.from_pairs(targets, sources, values, old.shape))
+        return model
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
         return picked_from_rows(self, users, items)
@@ -112,6 +141,15 @@ def ease_weights(
         targets.append(to_all.abs().topk(min(kept, n_items), dim=1, sorted=False).indices)
         strongest.append(to_all.gather(1, targets[-1]))
     return sources, torch.cat(targets), torch.cat(strongest)
+
+
+def _ridge(rows: SparseRows, targets: Tensor, penalty: float) -> Tensor:
+    """(X^T X + penalty I)^-1 X^T targets."""
+    columns = rows.transposed()
+    rhs = (columns @ targets).T
+    return conjugate_gradients(
+        lambda w: (columns @ (rows @ w.T)).T + penalty * w, rhs, torch.zeros_like(rhs), 12
+    ).T
 
 
 def _inverse_gram(rows: SparseRows, penalty: float) -> Tensor:

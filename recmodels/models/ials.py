@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterator
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Metrics, Model, Stage, Table, embedding, keyed
+from recmodels.models.base import Earlier, Metrics, Model, Stage, Table, embedding, keyed
+from recmodels.models.change import Change, from_attributes, grown
 from recmodels.models.confidence import strengths
-from recmodels.ops.least_squares import JITTER, normal_equations, solve
+from recmodels.ops.least_squares import JITTER, conjugate_gradients, normal_equations, solve
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.settings import Settings, setting
@@ -36,7 +38,7 @@ class ImplicitALS(Model):
     """
 
     Settings = ImplicitALSSettings
-    learns_from = "clicks"
+    learns_from, takes_updates, shaping = "clicks", True, ("rank",)
     formula = "dot(users.f, items.f)"
 
     def __init__(self, settings: ImplicitALSSettings, sizes: Sizes) -> None:
@@ -50,13 +52,33 @@ class ImplicitALS(Model):
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
         return pair_dots(self.user_factors.weight, users, self.item_factors.weight, items)
 
-    def stages(self, data: TrainingData) -> Iterator[Stage]:
+    def stages(self, data: TrainingData, earlier: Earlier | None = None) -> Iterator[Stage]:
         rank = self.settings.rank
         require_memory(
             40 * (sum(data.shape) + rank) * rank, data.device, f"ials of rank {rank}", "Lower model.rank."
         )
         self.user_factors.weight.zero_()
-        yield _Alternation(self, self.extra_weights(data.counts()))
+        epochs = earlier.shortened(self.settings.epochs) if earlier else self.settings.epochs
+        if earlier:
+            earlier.carry(earlier.users, earlier.model.user_factors.weight, self.user_factors.weight)
+            earlier.carry(
+                earlier.items, earlier.model.item_factors.weight, self.item_factors.weight.mul_(0.01)
+            )
+        yield _Alternation(self, self.extra_weights(data.counts()), epochs)
+
+    warm_stages = stages
+
+    def updated(self, change: Change) -> Self:
+        model, extra = grown(self, change.sizes), self.extra_weights(change.histories.matrix)
+        users, items, is_blank = model.user_factors.weight, model.item_factors.weight, change.item_counts == 0
+        touched, touched_items = change.rows.users.unique(), change.rows.items.unique()
+        # Items with no row are left out of the sum over all cells, as they were in training.
+        users[touched] = best_factors(extra[touched], items * ~is_blank[:, None], self.settings.penalty)
+        if change.item_attributes is not None:
+            items[is_blank] = from_attributes(change.item_attributes, items, change.item_counts)[0][is_blank]
+        if len(arrivals := touched_items[is_blank[touched_items]]):
+            items[arrivals] = best_factors(extra.transposed()[arrivals], users, self.settings.penalty)
+        return model
 
     def extra_weights(self, counts: SparseRows) -> SparseRows:
         """confidence x_ui."""
@@ -103,20 +125,8 @@ def better_factors(start: Tensor, extra: SparseRows, others: Tensor, penalty: fl
     def times_gram(vectors: Tensor) -> Tensor:
         return vectors + extra.with_values(extra.values * extra.sampled_product(vectors, whitened)) @ whitened
 
-    def ratio(above: Tensor, below: Tensor) -> Tensor:
-        return (above / below.clamp(min=1e-30))[:, None]
-
-    factors = start @ lower.float()
-    direction = residual = extra.with_values(1 + extra.values) @ whitened - times_gram(factors)
-    error = torch.linalg.vecdot(residual, residual)
-    for _ in range(steps):
-        image = times_gram(direction)
-        length = ratio(error, torch.linalg.vecdot(direction, image))
-        factors.addcmul_(length, direction)
-        residual = residual.addcmul(length, image, value=-1)
-        error, earlier = torch.linalg.vecdot(residual, residual), error
-        direction = residual.addcmul(ratio(error, earlier), direction)
-    return factors @ inverse
+    rhs = extra.with_values(1 + extra.values) @ whitened
+    return conjugate_gradients(times_gram, rhs, start @ lower.float(), steps) @ inverse
 
 
 def _shared_gram(factors: Tensor, penalty: float) -> Tensor:
@@ -126,8 +136,8 @@ def _shared_gram(factors: Tensor, penalty: float) -> Tensor:
 
 
 class _Alternation(Stage):
-    def __init__(self, model: ImplicitALS, extra_weights: SparseRows) -> None:
-        super().__init__("ials", model.settings.epochs)
+    def __init__(self, model: ImplicitALS, extra_weights: SparseRows, epochs: int) -> None:
+        super().__init__("ials", epochs)
         self.model, self.by_user, self.by_item = model, extra_weights, extra_weights.transposed()
 
     def step(self, epoch: int, batch: int) -> Metrics:

@@ -1,12 +1,14 @@
 """Popularity: the yardstick for top-N lists, of all time or of late."""
 
 from collections.abc import Iterator
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Model, Stage, Table, keyed
+from recmodels.models.change import Change, grown
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import zeros
 from recmodels.settings import Settings, setting
@@ -35,13 +37,20 @@ class Popular(Model):
         return self.share[items]
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
-        rows, latest = data.rows, self.settings.latest
-        self.share.copy_(torch.bincount(rows.items, minlength=data.n_items) / data.n_users)
-        if latest < 1 and rows.times is not None:
-            recent = rows.items[rows.times.argsort(stable=True)[-max(1, round(latest * len(rows))) :]]
-            self.share.copy_((torch.bincount(recent, minlength=data.n_items) + self.share / 2) / data.n_users)
-        self.activity.copy_(torch.bincount(data.rows.users, minlength=data.n_users))
+        self._count(data.matrix(), data.rows.times)
         yield from ()
+
+    def updated(self, change: Change) -> Self:
+        model = grown(self, change.sizes)
+        model._count(change.histories.matrix, change.histories.places)
+        return model
+
+    def _count(self, picks: SparseRows, times: Tensor | None) -> None:
+        n_users, latest = self.activity.copy_(picks.degrees()).count_nonzero(), self.settings.latest
+        self.share.copy_(torch.bincount(picks.columns, minlength=picks.n_columns) / n_users)
+        if latest < 1 and times is not None:
+            recent = picks.columns[times.argsort(stable=True)[-max(1, round(latest * len(times))) :]]
+            self.share.copy_((torch.bincount(recent, minlength=picks.n_columns) + self.share / 2) / n_users)
 
     def score_users(self, users: Tensor) -> Tensor:
         return self.share.repeat(len(users), 1)

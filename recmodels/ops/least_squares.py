@@ -91,6 +91,23 @@ def _solve_and_draw(precision: Tensor, rhs: Tensor, noise: Tensor, jitter: float
     return mean, draw
 
 
+def conjugate_gradients(
+    times_matrix: Callable[[Tensor], Tensor], rhs: Tensor, start: Tensor, steps: int
+) -> Tensor:
+    """Move each row of `start`, in place, towards the solution of its own positive definite system."""
+    direction = residual = rhs - times_matrix(start)
+    error = torch.linalg.vecdot(residual, residual)
+    for remaining in reversed(range(steps)):
+        image = times_matrix(direction)
+        length = (error / torch.linalg.vecdot(direction, image).clamp(min=1e-30))[:, None]
+        start.addcmul_(length, direction)
+        if remaining:
+            residual = residual.addcmul(length, image, value=-1)
+            error, earlier = torch.linalg.vecdot(residual, residual), error.clamp(min=1e-30)
+            direction = residual.addcmul((error / earlier)[:, None], direction)
+    return start
+
+
 def _systems_example(n_rows: int, width: int, generator: torch.Generator) -> tuple[object, ...]:
     root = torch.randn(n_rows // 3, width, width, generator=generator)
     rhs, noise = torch.randn(2, len(root), width, generator=generator)

@@ -141,6 +141,12 @@ def data_digests(data: Interactions, test: Interactions | None) -> dict[str, str
         "data.genome_path": data.genome,
         "data.trust_path": data.trust,
         "data.events_path": data.browsed,
+        "data.items_path": None
+        if data.item_attributes is None
+        else data.item_attributes.reset_index(names=" "),
+        "data.users_path": None
+        if data.user_attributes is None
+        else data.user_attributes.reset_index(names=" "),
     }
     return {
         f"the data in {key}": hashlib.sha256(

@@ -23,6 +23,7 @@ from recmodels.runs.processes import RunTrainer
 from recmodels.settings import Settings, setting
 
 _READER_OPTIONS = ("columns", "layout", "time_format", "scale", "missing", "drop_invalid")
+_CHOICES = ("item_attributes", "user_attributes")
 _DATA_KEYS = (
     "source",
     "generate",
@@ -30,6 +31,7 @@ _DATA_KEYS = (
     "test_path",
     "min_tags",
     *_READER_OPTIONS,
+    *_CHOICES,
     *(f"{name}_{key}" for name in SIDE_TABLES for key in ("path", "columns")),
 )
 
@@ -38,6 +40,7 @@ class RunOptions(Settings):
     """The top-level keys, whose defaults and meanings are in conf/config.yaml."""
 
     seed: int = setting(ge=0)
+    init: str | None
     refit: bool
     output_dir: str | None
     resume: bool
@@ -117,7 +120,7 @@ class Job:
             for group in ("model", "exposure", "split")
             for key, value in config[group].items()
         }
-        return nested | {"seed": config["seed"]}
+        return nested | {key: config[key] for key in ("seed", "init")}
 
     @advice_for("train")
     def read_data(self, with_tags: bool) -> tuple[Interactions, Interactions | None]:
@@ -126,6 +129,7 @@ class Job:
         options = {name: config[name] for name in _READER_OPTIONS}
         sides = {name: config[f"{name}_path"] for name in SIDE_TABLES if config[f"{name}_path"]}
         sides |= {f"{name}_columns": config[f"{name}_columns"] for name in SIDE_TABLES}
+        sides |= {name: config[name] for name in _CHOICES}
         if config["path"] is not None:
             require(source == "demo", f"data={source} and data.path both name the data. Drop one of them.")
             data = read(config["path"], **sides, **options)

@@ -26,7 +26,7 @@ from recmodels.runs.job import Job
 from recmodels.runs.processes import is_first_process, plan_devices
 from recmodels.serving.recommender import Recommender
 from recmodels.training.board import Board
-from recmodels.training.fitting import check_needs, fit_fold
+from recmodels.training.fitting import check_needs, fit_fold, starting_model, with_newcomers
 from recmodels.training.loop import Loop
 
 log = logging.getLogger(__name__)
@@ -52,13 +52,18 @@ def run(job: Job, parent: Path = Path("runs")) -> Result | None:
     require(
         options.output_dir or not options.resume, "resume=true needs the output_dir of the run to go on with."
     )
-    data, test = job.read_data(with_tags="tags" in job.recipe.needs)
+    data, test = job.read_data(
+        with_tags="tags" in job.recipe.needs or getattr(job.recipe.settings, "features", False)
+    )
     for note in data.notes + (test.notes if test else ()) if is_first else ():
         log.info(note)
 
     with ExitStack() as stack:
         stack.enter_context(tile_budget(options.tile_bytes))
-        parts = folds(data, job.split, options.seed, test)
+        init = starting_model(job.recipe, options.init) if options.init else None
+        if init and is_first and job.split.kind != "none":
+            log.info("Rows that %s has learned from are trained on, and never tested on.", options.init)
+        parts = folds(data, job.split, options.seed, test, init.catalogue if init else None)
         fold = next(parts)
         check_needs(job.recipe, fold, data)
         start_processes = plan_devices(job.trainer, job.recipe.family.shards_users)
@@ -75,7 +80,7 @@ def run(job: Job, parent: Path = Path("runs")) -> Result | None:
         else:
             folder = Path(options.output_dir or parent)
             work = Path(os.environ.get(_FOLDER_VARIABLE) or run_folder.work_folder(folder))
-        runner = _Runner(job, start_processes(), work)
+        runner = _Runner(job, start_processes(), work, init)
 
         try:
             if job.split.kind == "kfold":
@@ -88,8 +93,8 @@ def run(job: Job, parent: Path = Path("runs")) -> Result | None:
             else:
                 recommender, metrics = runner.test(fold)
             if options.refit and not fold.is_whole:
-                del recommender, fold
-                recommender, metrics["refit_seconds"] = runner.refit(next(folds(data)))
+                del fold
+                recommender, metrics["refit_seconds"] = runner.refit(next(folds(data)), recommender)
         except KeyboardInterrupt:
             where = shlex.quote(f"output_dir={folder}")
             raise Interrupted(f"Stopped. To go on, repeat the command with: resume=true {where}") from None
@@ -117,6 +122,7 @@ class _Runner:
     job: Job
     device: torch.device
     folder: Path
+    init: Recommender | None
     kept_epochs: dict[str, int] = field(default_factory=dict)  # of the stages that validation stopped early
 
     def test(self, fold: Fold, subfolder: str = "") -> tuple[Recommender, dict[str, float]]:
@@ -125,7 +131,7 @@ class _Runner:
             if process_rank() == 0 and job.trainer.logger is not False:
                 board = stack.enter_context(closing(Board(self.folder / EVENTS / subfolder)))
                 loop.callbacks, loop.loggers = [board], [board.logger]
-            recommender, seconds = self._fit(fold, loop)
+            recommender, seconds = self._fit(fold, loop, self.init)
         self.kept_epochs = {key: done.kept_epoch for key, done in loop.done.items() if done.kept_epoch}
         metrics = {}
         if process_rank() == 0 and (test := fold.test):
@@ -134,13 +140,13 @@ class _Runner:
             metrics["test/overlap_rows"] = fold.overlap_rows
         return recommender, metrics | {"fit_seconds": seconds}
 
-    def refit(self, everything: Fold) -> tuple[Recommender, float]:
-        """With no rows left to validate on, each stage stops where the tested one did."""
+    def refit(self, everything: Fold, tested: Recommender) -> tuple[Recommender, float]:
+        """Start from `tested`. With no rows left to validate on, a stage stops where the tested one did."""
         loop = self._loop("refit")
         unmonitored = [one for one in loop.trainer.callback_list if not getattr(one, "monitor", None)]
         loop.trainer = loop.trainer.model_copy(update={"callbacks": unmonitored, "logger": None})
         loop.epoch_limits = self.kept_epochs
-        return self._fit(everything, loop)
+        return self._fit(everything, loop, tested)
 
     def _loop(self, subfolder: str) -> Loop:
         options, trainer, is_first = self.job.options, self.job.trainer, process_rank() == 0
@@ -156,9 +162,11 @@ class _Runner:
             else None,
         )
 
-    def _fit(self, fold: Fold, loop: Loop) -> tuple[Recommender, float]:
+    def _fit(self, fold: Fold, loop: Loop, init: Recommender | None) -> tuple[Recommender, float]:
         job, start = self.job, time.perf_counter()
         if process_rank() == 0:
             log.info("Training %s on %s: %s", job.recipe.name, self.device, fold.summary())
-        recommender = shrinking_tiles(lambda: fit_fold(job.recipe, fold, loop, self.device, job.exposure))
+        recommender = shrinking_tiles(
+            lambda: with_newcomers(fit_fold(job.recipe, fold, loop, self.device, job.exposure, init), fold)
+        )
         return recommender, time.perf_counter() - start + loop.earlier_seconds

@@ -15,6 +15,7 @@ from recmodels.models.base import Table, keyed
 from recmodels.models.hybrid.model import Hybrid
 from recmodels.serving.frames import table_frame, vocabulary_of
 from recmodels.serving.ranking import Ranker
+from recmodels.serving.requests import by_novelty
 from recmodels.serving.retrieval import LIST_LENGTH, retrieval_vectors
 from recmodels.serving.saving import tensor_bytes
 from recmodels.serving.scorer import MIN_EXPOSURE, MIN_LIKED, RATING_NOISE, Scorer
@@ -24,21 +25,33 @@ Format = Literal["parquet", "npz", "safetensors", "csv"]
 
 def tables(scorer: Scorer, catalogue: Catalogue) -> dict[str, Table]:
     found = scorer.model.tables(catalogue.scale)
+    for name, counts in (
+        ("users", catalogue.seen.degrees()[: scorer.model.sizes.users]),
+        ("items", catalogue.item_counts),
+    ):
+        if not counts.all():
+            found[name]["is_new"] = counts == 0  # placed by its attributes alone
     if scorer.exposure is not None:
         found |= {
             f"exposure_{name}": table for name, table in scorer.exposure.tables(catalogue.scale).items()
         }
     if isinstance(hybrid := scorer.exposure or scorer.model, Hybrid):
-        ranker = Ranker(scorer, LIST_LENGTH, "relevance", (catalogue.seen, catalogue.held_out))
+        ranker = Ranker(
+            scorer, LIST_LENGTH, "relevance", (catalogue.seen, catalogue.held_out), by_novelty(catalogue)
+        )
         lists = ranker.for_users(torch.arange(hybrid.sizes.users, device=scorer.device)).items
         vectors = keyed(*({"f": side} for side in retrieval_vectors(hybrid.item_vectors(), lists)))
+        vectors["items"] = {
+            name: column[catalogue.item_counts.to(column.device) > 0]
+            for name, column in vectors["items"].items()
+        }
         found |= {f"retrieval_{name}": table for name, table in vectors.items()}
     return found
 
 
 def export(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path, format: Format) -> None:
     files = {f"{table_name}.{format}": table for table_name, table in tables(scorer, catalogue).items()}
-    description = _description(name, scorer, catalogue) | {
+    description = _description(name, scorer, catalogue, list(files)) | {
         "files": {file: list(table) for file, table in files.items()}
     }
     require(folder.is_dir() or not folder.exists(), f"Cannot export to {folder}: it is a file.")
@@ -68,13 +81,18 @@ def _exported_before(folder: Path) -> set[str]:
         return set()
 
 
-def _description(name: str, scorer: Scorer, catalogue: Catalogue) -> dict[str, object]:
+def _description(name: str, scorer: Scorer, catalogue: Catalogue, names: list[str]) -> dict[str, object]:
     scale = catalogue.scale
     description: dict[str, object] = {
         "model": name,
         "global_mean": scale.mean,
         "formula": scorer.model.formula,
     }
+    if any(table.startswith("time_") for table in names):
+        description["time_formula"] = (
+            "for a pair with a time t, in microseconds since 1970, add to the sum of biases and factors "
+            "the term of each time_ table's row, if any, that has its user or item and start <= t < end"
+        )
     if scorer.model.scores_ratings:
         description |= {"rating_std": scale.std, "rating_low": scale.low, "rating_high": scale.high}
     if scorer.exposure is not None:

@@ -27,6 +27,8 @@ def table_frame(table: Table, catalogue: Catalogue) -> pd.DataFrame:
 
 
 def vocabulary_of(column: str, catalogue: Catalogue) -> Ids | None:
+    if column.endswith("_feature"):
+        return Ids(catalogue.features[column.removesuffix("_feature")])
     return {"user": catalogue.users, "item": catalogue.items}.get(column.rpartition("_")[2])
 
 
@@ -38,5 +40,8 @@ def echoed(values: Iterable[Any], like: Ids) -> np.ndarray:
     return given.take(torch.from_numpy(codes)) if like.are_integers else given.texts.to_numpy()[codes]
 
 
-def sources(modelled: torch.Tensor) -> np.ndarray:
-    return np.array(["fallback", "model"], dtype=object)[modelled.cpu().long().numpy()]
+def sources(modelled: torch.Tensor, is_new: torch.Tensor | bool = False) -> np.ndarray:
+    """What a score rests on. One who `is_new` has no row, and is modelled by attributes if at all."""
+    return np.array(["fallback", "model", "attributes"], dtype=object)[
+        (modelled.long() + (modelled & is_new)).cpu().numpy()
+    ]

@@ -42,10 +42,9 @@ def extended(
     values = torch.full((len(later),), torch.nan if has_values else 1.0)
     if later.ratings is not None:
         values = later.ratings if has_values else (later.ratings > 0).float()
-    first = int(earlier.places.max()) + 1 if matrix.n_entries else 0
     # Places stand in for times from here on.
     rows = Rows(owners[matrix.entry_rows()], matrix.columns.long(), matrix.values, earlier.places).then(
-        Rows(later.users, later.items, values, first + places_in_time(later))
+        Rows(later.users, later.items, values, earlier.next_place() + places_in_time(later))
     )
     pairs, pair_of_row = latest_per_pair(rows, n_items)
     assert rows.ratings is not None and pairs.times is not None

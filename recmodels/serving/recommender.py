@@ -15,18 +15,18 @@ from recmodels.arguments import Parameters, Result, checked
 from recmodels.data.histories import Histories
 from recmodels.data.ids import UNKNOWN, Ids
 from recmodels.data.interactions import Interactions
-from recmodels.data.io.reading import Source, read_history, read_pairs
+from recmodels.data.io.reading import Source, read_additions, read_history, read_pairs
 from recmodels.data.preparation import Catalogue
 from recmodels.errors import UserError, require
 from recmodels.models.base import Model, Table
 from recmodels.ops.devices import choose_device
 from recmodels.ops.precision import full_precision
 from recmodels.ops.top_k import NONE, top_k
-from recmodels.serving import exporting, saving
+from recmodels.serving import exporting, saving, updating
 from recmodels.serving.frames import echoed, sources, table_frame
 from recmodels.serving.histories import joined_histories
 from recmodels.serving.ranking import Lists, Ranker
-from recmodels.serving.requests import as_ids, item_filters
+from recmodels.serving.requests import as_ids, by_novelty, item_filters
 from recmodels.serving.scorer import RankBy, Scorer
 from recmodels.serving.strategies import Strategy
 
@@ -46,7 +46,9 @@ class Recommender:
     `candidates` if given, and leaves out `exclude`; each is ids, a table or its path, or a dict by user. A
     table with a user column applies to each user apart. A rating model ranks by relevance, the chance that
     an item is picked and then liked, unless `rank_by="rating"`.
-    Unknown users and items get a fallback, marked in the `source` column.
+
+    Items that are known only by their attributes are listed if they are `candidates`, or alone with
+    `new_items`. Unknown users and items get a fallback. The `source` column marks both.
     """
 
     def __init__(self, name: str, scorer: Scorer, catalogue: Catalogue) -> None:
@@ -107,10 +109,13 @@ class Recommender:
                 "user": echoed(table["user"], catalogue.users),
                 "item": echoed(table["item"], catalogue.items),
                 "score": self.in_user_units(self.scorer.score_pairs(users, items, times)).cpu().numpy(),
-                "source": sources(self.scorer.is_modelled(users, items)),
+                "source": sources(
+                    self.scorer.is_modelled(users, items),
+                    self._has_no_row(users) | (catalogue.item_counts[items] == 0),
+                ),
             }
         )
-        deviation = self.scorer.deviation(users, items)
+        deviation = self.scorer.deviation(users, items, times)
         if deviation is not None:
             result["std"] = (deviation * catalogue.scale.std).cpu().numpy()
         return (
@@ -129,6 +134,7 @@ class Recommender:
         candidates: Items = None,
         exclude: Items = None,
         include_seen: bool = False,
+        new_items: bool = False,
         explain: NonNegativeInt = 0,
     ) -> pd.DataFrame:
         """`user, item, score, rank, source` for the given users, or for all.
@@ -137,7 +143,7 @@ class Recommender:
         """
         catalogue = self.catalogue
         names = catalogue.users.texts if users is None else as_ids("users", users)
-        ranker = self._ranker(k, rank_by, names, candidates, exclude, include_seen)
+        ranker = self._ranker(k, rank_by, names, candidates, exclude, include_seen, new_items)
         found = self._find_users(names)
         modelled = self.scorer.is_trained(found)
         if users is not None and not modelled.all():
@@ -147,7 +153,12 @@ class Recommender:
                 len(found),
             )
         lists = ranker.for_users(found)
-        frame = self._frame(lists, rank_by, user=echoed(names, catalogue.users), source=sources(modelled))
+        frame = self._frame(
+            lists,
+            rank_by,
+            user=echoed(names, catalogue.users),
+            source=sources(modelled, self._has_no_row(found)),
+        )
         if explain:
             frame = frame.assign(
                 **self._reasons(ranker, catalogue.histories[found.clamp(min=0)], modelled, lists, explain)
@@ -164,6 +175,7 @@ class Recommender:
         candidates: Items = None,
         exclude: Items = None,
         include_seen: bool = False,
+        new_items: bool = False,
         explain: NonNegativeInt = 0,
         **reader_options: Any,
     ) -> pd.DataFrame:
@@ -181,7 +193,7 @@ class Recommender:
                 (~modelled).sum(),
                 len(names),
             )
-        ranker = self._ranker(k, rank_by, names, candidates, exclude, include_seen)
+        ranker = self._ranker(k, rank_by, names, candidates, exclude, include_seen, new_items)
         lists = ranker.for_histories(histories, users.to(self.scorer.device))
         frame = self._frame(
             lists, rank_by, user=echoed(names, self.catalogue.users), source=sources(modelled)
@@ -201,11 +213,12 @@ class Recommender:
         candidates: Items = None,
         exclude: Items = None,
         include_seen: bool = False,
+        new_items: bool = False,
     ) -> pd.DataFrame:
         """`item, score, rank` for one group; or with no `members`, for each of `groups()`, led by `group`."""
 
         def ranker(users: Any) -> Ranker:
-            return self._ranker(k, rank_by, users, candidates, exclude, include_seen)
+            return self._ranker(k, rank_by, users, candidates, exclude, include_seen, new_items)
 
         if members is None:
             table = self._memberships()
@@ -225,7 +238,7 @@ class Recommender:
         return self._frame(ranker(given).for_groups(torch.zeros_like(users), users, strategy), rank_by)
 
     @_public
-    def similar(self, item: Any, k: PositiveInt = 10) -> pd.DataFrame:
+    def similar(self, item: Any, k: PositiveInt = 10, *, new_items: bool = False) -> pd.DataFrame:
         """`item, score, rank` for the items most like `item`."""
         given = as_ids("item", item)
         require(len(given) == 1, f"item takes one id, not {len(given)}.")
@@ -235,12 +248,33 @@ class Recommender:
             affinities = model.item_affinities(index)
             if affinities is not None:
                 affinities[index] = -torch.inf
+                for item_filter in by_novelty(self.catalogue, new_items):
+                    item_filter.apply(affinities[None], slice(1))
                 return self._frame(Lists(*top_k(affinities[None], k)))
         raise UserError(f"{self.name} has no notion of similar items.")
 
     def groups(self) -> pd.DataFrame:
         """`group, user, ...`: every membership in the clusters or groups that the model found."""
         return table_frame(self._memberships(), self.catalogue)
+
+    @_public
+    def update(
+        self,
+        rows: Source | Interactions | None = None,
+        *,
+        items: Source | None = None,
+        users: Source | None = None,
+        **reader_options: Any,
+    ) -> "Recommender":
+        """A new recommender that has taken in more `rows`, and the attributes of more `items` and `users`.
+
+        It needs no training data, and leaves this one as it is. The rows count as the latest.
+        """
+        require(
+            any(given is not None for given in (rows, items, users)), "update needs rows, items or users."
+        )
+        data = read_additions(rows, self.catalogue.items, items=items, users=users, **reader_options)
+        return Recommender(self.name, *updating.updated(self.scorer, self.catalogue, data))
 
     @_public
     def factors(self) -> dict[str, pd.DataFrame]:
@@ -267,6 +301,10 @@ class Recommender:
             else scores
         )
 
+    def _has_no_row(self, users: Tensor) -> Tensor:
+        offsets = self.catalogue.seen.offsets
+        return offsets[users] == offsets[users + 1]
+
     def _find_users(self, names: Iterable[Any]) -> Tensor:
         return self.catalogue.users.find(names).to(self.scorer.device)
 
@@ -277,12 +315,21 @@ class Recommender:
         return table
 
     def _ranker(
-        self, k: int, rank_by: RankBy, users: Any, candidates: Items, exclude: Items, include_seen: bool
+        self,
+        k: int,
+        rank_by: RankBy,
+        users: Any,
+        candidates: Items,
+        exclude: Items,
+        include_seen: bool,
+        new_items: bool,
     ) -> Ranker:
         catalogue = self.catalogue
         filters = item_filters(
             users, catalogue.items, self.scorer.device, candidates=candidates, exclude=exclude
         )
+        if new_items or candidates is None:
+            filters += by_novelty(catalogue, new_items)
         return Ranker(
             self.scorer, k, rank_by, () if include_seen else (catalogue.seen, catalogue.held_out), filters
         )

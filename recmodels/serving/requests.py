@@ -15,6 +15,7 @@ from torch import Tensor
 
 from recmodels.data.ids import UNKNOWN, Ids, clean_id
 from recmodels.data.io.reading import is_source, read_item_filter
+from recmodels.data.preparation import Catalogue
 from recmodels.errors import UserError, require
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.top_k import ban
@@ -80,6 +81,19 @@ def item_filters(users: Sequence[Any], items: Ids, device: torch.device, **given
             )
         filters.append(ItemFilter(matrix.to(device), "user" not in table, keeps=name == "candidates"))
     return filters
+
+
+def by_novelty(catalogue: Catalogue, only_new: bool = False) -> list[ItemFilter]:
+    """Items that have no row are listed only on request."""
+    new = catalogue.new_items
+    require(
+        len(new) or not only_new,
+        "The model knows no item without rows. Train svdpp, hybrid or ials with attributes in "
+        "data.items_path, or add such items with update.",
+    )
+    if not len(new):
+        return []
+    return [ItemFilter(SparseRows.from_pairs(0 * new, new, None, (1, len(catalogue.items))), True, only_new)]
 
 
 def _table(name: str, given: Any, items: Ids) -> pd.DataFrame:

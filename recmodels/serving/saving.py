@@ -1,6 +1,7 @@
 """The saved model: a manifest, tensors and id tables. Nothing in it is code, or names any."""
 
 import hashlib
+import io
 import json
 import time
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
@@ -29,6 +31,7 @@ from recmodels.serving.migrations import FORMAT_VERSION, migrate
 from recmodels.serving.scorer import Scorer
 
 _READ_ATTEMPTS = 8
+_ATTRIBUTES = "user_attributes", "item_attributes"
 FILES = MANIFEST, TENSORS, IDS = "manifest.json", "tensors.safetensors", "ids.json"
 
 
@@ -46,6 +49,7 @@ def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path) -> None:
         "users": list(catalogue.users.texts),
         "items": list(catalogue.items.texts),
         "titles": catalogue.titles,
+        "features": catalogue.features,
     }
     manifest: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
@@ -57,7 +61,12 @@ def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path) -> None:
             for role, part in scorer.parts().items()
         },
     }
-    contents = {TENSORS: tensor_bytes(everything.state_dict()), IDS: json.dumps(ids).encode()}
+    attributes = {  # each is a Parquet file
+        key: torch.frombuffer(bytearray(table.to_parquet()), dtype=torch.uint8)
+        for key in _ATTRIBUTES
+        if (table := getattr(catalogue, key)) is not None
+    }
+    contents = {TENSORS: tensor_bytes(everything.state_dict() | attributes), IDS: json.dumps(ids).encode()}
     manifest["sha256"] = _digests(manifest, contents)
     contents[MANIFEST] = json.dumps(manifest, indent=2).encode() + b"\n"
     with replacing_files(folder) as draft:
@@ -74,6 +83,10 @@ def load(folder: Path) -> tuple[str, Scorer, Catalogue]:
             role: _build(**part, sizes=Sizes(**manifest["sizes"])) for role, part in manifest["parts"].items()
         }
         everything = _everything(parts, len(ids["users"]), len(ids["items"]))
+        users, items = (
+            pd.read_parquet(io.BytesIO(state.pop(key).numpy().tobytes())) if key in state else None
+            for key in _ATTRIBUTES
+        )
         everything.load_state_dict(state)
         scorer = Scorer(Scale(**manifest["scale"]), **parts).eval()
         seen, held_out = everything.seen.histories, everything.held_out.matrix
@@ -85,6 +98,9 @@ def load(folder: Path) -> tuple[str, Scorer, Catalogue]:
             held_out,
             scorer.model.sizes.has_ratings,
             ids["titles"],
+            users,
+            items,
+            ids.get("features", {}),
         )
         return manifest["name"], scorer, catalogue
     except UserError:

@@ -110,10 +110,11 @@ class Scorer(nn.Module):
         trained = self.is_trained(users)
         return item_part + self.bias.user_bias[users * trained] * trained
 
-    def deviation(self, users: Tensor, items: Tensor) -> Tensor | None:
+    def deviation(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor | None:
         """In standardized ratings, where 1 is the spread of all ratings: what a fallback is left with."""
         known = self.is_modelled(users, items)
-        modelled = self.model.deviation(users[known], items[known])
+        dated = [times[known]] if times is not None and self.model.takes_times else []
+        modelled = self.model.deviation(users[known], items[known], *dated)
         return (
             None
             if modelled is None

@@ -2,11 +2,14 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from recmodels.arguments import checked
+from recmodels.data.ids import Ids
+from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read
 from recmodels.data.preparation import Fold, folds, with_validation
@@ -16,10 +19,11 @@ from recmodels.models.exposure import exposure_recipe
 from recmodels.models.registry import Recipe, recipe
 from recmodels.ops.devices import choose_device, shrinking_tiles
 from recmodels.ops.precision import full_precision
-from recmodels.serving.recommender import Recommender
+from recmodels.serving.recommender import Recommender, load
 from recmodels.serving.scorer import Scorer
 from recmodels.training.loop import Loop, train
 from recmodels.training.settings import TrainerSettings
+from recmodels.training.warm_start import earlier_models, in_step_with, starts_warm
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +46,7 @@ def fit(
     /,
     *,
     validation: Source | Interactions | None = None,
+    init: Recommender | Path | str | None = None,
     seed: int = 0,
     exposure: Exposure = "auto",
     device: torch.device | str = "auto",
@@ -55,6 +60,7 @@ def fit(
         model: A preset's name, such as "svdpp", or the class of a model of your own.
         data: What `read` returns, or anything that it reads.
         validation: Other ratings, on which `val/rmse` and `val/mae` are logged after each epoch.
+        init: A trained model, or its folder, to start from. The fit is shorter, and keeps its coordinates.
         seed: The same seed gives the same model.
         exposure: The model that orders a rating model's lists, by name; or the settings of the default, as
             in `{"rank": 64}`, with any other's `name`.
@@ -71,7 +77,40 @@ def fit(
     fold = next(folds(data))
     check_needs(plan, fold, data)
     fold = fold if validation is None else with_validation(fold, _read(validation))
-    return shrinking_tiles(lambda: fit_fold(plan, fold, loop, choose_device(device), exposure))
+    start = None if init is None else starting_model(plan, init)
+    return shrinking_tiles(
+        lambda: with_newcomers(fit_fold(plan, fold, loop, choose_device(device), exposure, start), fold)
+    )
+
+
+def starting_model(plan: Recipe, init: Recommender | Path | str) -> Recommender:
+    start = init if isinstance(init, Recommender) else load(Path(init).expanduser())
+    require(starts_warm(plan.family), f"{plan.name} has no factors to start from. Train it without init.")
+    in_step_with(plan, start.model)
+    return start
+
+
+def with_newcomers(recommender: Recommender, fold: Fold) -> Recommender:
+    """Give factors to the users and items that have attributes and no training row."""
+    known, model = fold.catalogue, recommender.model
+    if not model.takes_updates or model.item_vectors() is None:
+        return recommender
+    users, items = (
+        table if table is not None and not table.index.isin(ids).all() else None
+        for table, ids in (
+            (known.user_attributes, known.users.texts[: model.sizes.users]),
+            (known.item_attributes, known.items.texts),
+        )
+    )
+    if users is None and items is None:
+        return recommender
+    nobody = Ids([]), Ids([]), Rows(*torch.zeros(2, 0, dtype=torch.int64))
+    larger = recommender.update(
+        Interactions(*nobody, titles=fold.titles, user_attributes=users, item_attributes=items)
+    )
+    added = larger.model.sizes.users - model.sizes.users, larger.model.sizes.items - model.sizes.items
+    log.info("Placed by their attributes alone: %d users and %d items", *added)
+    return larger
 
 
 def _read(data: Source | Interactions) -> Interactions:
@@ -93,7 +132,12 @@ def check_needs(plan: Recipe, fold: Fold, source: Interactions | None = None) ->
 
 
 def fit_fold(
-    plan: Recipe, fold: Fold, loop: Loop, device: torch.device, exposure: Exposure = "auto"
+    plan: Recipe,
+    fold: Fold,
+    loop: Loop,
+    device: torch.device,
+    exposure: Exposure = "auto",
+    init: Recommender | None = None,
 ) -> Recommender:
     """Train the model and, beside it, its fallbacks and the exposure model that orders its lists."""
     beside = exposure_recipe(exposure)
@@ -103,12 +147,21 @@ def fit_fold(
     for note in fold.notes:
         log.info(note)
     data, validation = fold.training.to(device), fold.validation and fold.validation.to(device)
-    parts = {"model": loop.train(plan, data, validation), "popular": train(recipe("popular"), data)}
+    earlier = earlier_models(init, fold, device) if init else {}
+    if "model" in earlier:
+        plan = in_step_with(plan, earlier["model"].model)
+    parts = {
+        "model": loop.train(plan, data, validation, earlier=earlier.get("model")),
+        "popular": train(recipe("popular"), data),
+    }
     if data.rows.times is not None:
         parts["trending"] = train(recipe("trending"), data)
     if not parts["model"].scores_ratings:
         return Recommender(plan.name, Scorer(data.scale, **parts), fold.click_catalogue())
     parts["bias"] = train(recipe("bias"), data)
     if beside:
-        parts["exposure"] = loop.train(beside, data, role="exposure")
+        start = earlier.get("exposure")
+        start = start if start and type(start.model) is beside.family else None
+        beside = in_step_with(beside, start.model) if start else beside
+        parts["exposure"] = loop.train(beside, data, role="exposure", earlier=start)
     return Recommender(plan.name, Scorer(data.scale, **parts), fold.catalogue)

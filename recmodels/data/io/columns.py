@@ -144,6 +144,7 @@ SIDE_TABLES = {
     "tags": Schema(("user", "item", "tag", "time"), ("time",), "tags_columns"),
     "genome": Schema(("item", "tag", "relevance"), (), "genome_columns"),
     "trust": Schema(("user", "trusted", "weight", "time"), ("weight", "time"), "trust_columns"),
-    "items": Schema(("item", "title"), (), "items_columns"),
+    "items": Schema(("item", "title"), ("title",), "items_columns"),
+    "users": Schema(("user",), (), "users_columns"),
     "events": Schema(("user", "item", "time"), ("time",), "events_columns"),
 }

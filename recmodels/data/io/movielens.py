@@ -10,6 +10,7 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import rich.progress
 from rich.console import Console
 
@@ -28,12 +29,15 @@ class Release:
     titles: str = "movies.csv"
     tags: str | None = "tags.csv"
     genome: str | None = None
+    users: str | None = None
     folder: str | None = None  # inside the zip, where it is not the release's name
 
 
 RELEASES = {
-    "ml-100k": Release("0e33842e24a9c977be4e0107933c0723", "u.data", "u.item", tags=None),
-    "ml-1m": Release("c4d9eecfca2ab87c1945afe126590906", "ratings.dat", "movies.dat", tags=None),
+    "ml-100k": Release("0e33842e24a9c977be4e0107933c0723", "u.data", "u.item", tags=None, users="u.user"),
+    "ml-1m": Release(
+        "c4d9eecfca2ab87c1945afe126590906", "ratings.dat", "movies.dat", tags=None, users="users.dat"
+    ),
     "ml-10m": Release(
         "ce571fd55effeba0271552578f2648bd", "ratings.dat", "movies.dat", "tags.dat", folder="ml-10M100K"
     ),
@@ -41,6 +45,27 @@ RELEASES = {
     "ml-25m": Release("6b51fb2759a8657d3bfcbfc42b592ada", genome="genome-scores.csv"),
     "ml-32m": Release("d472be332d4daa821edc399621853b57"),
     "ml-latest-small": Release(None),
+}
+_GENRES = (
+    *("unknown", "Action", "Adventure", "Animation", "Children's", "Comedy", "Crime", "Documentary", "Drama"),
+    *(
+        "Fantasy",
+        "Film-Noir",
+        "Horror",
+        "Musical",
+        "Mystery",
+        "Romance",
+        "Sci-Fi",
+        "Thriller",
+        "War",
+        "Western",
+    ),
+)
+_HEADERS = {
+    "u.item": (r"\|", ["item", "title", "released", "video", "url", *_GENRES]),
+    "u.user": (r"\|", ["user", "age", "gender", "occupation", "zip"]),
+    "movies.dat": ("::", ["item", "title", "genres"]),
+    "users.dat": ("::", ["user", "gender", "age", "occupation_code", "zip"]),
 }
 
 
@@ -52,7 +77,7 @@ def read_movielens(
     base_url: str = GROUPLENS,
     **reader_options: Any,
 ) -> Interactions:
-    """The ratings and titles of a release, and with `side_tables` its tags and genome.
+    """The ratings, titles and attributes of a release, and with `side_tables` its tags and genome.
 
     `reader_options` go to `read`. A side table among them takes the place of the release's own.
     """
@@ -67,16 +92,32 @@ def read_movielens(
     elif not _is_intact(path, release):
         raise UserError(f"{path} is damaged, or is not {url}. Delete it, and it will be downloaded again.")
 
-    members = {"items": release.titles} | (
+    members = {"items": release.titles, "users": release.users} | (
         {"tags": release.tags, "genome": release.genome} if side_tables else {}
     )
     with zipfile.ZipFile(path) as archive:
         folder = zipfile.Path(archive, f"{release.folder or name}/")
-        options = {option: folder / member for option, member in members.items() if member}
+        options: dict[str, Any] = {option: folder / member for option, member in members.items() if member}
+        options |= {
+            option: _with_header(member) for option, member in options.items() if member.name in _HEADERS
+        }
         options |= {option: value for option, value in reader_options.items() if value is not None}
-        data = read(folder / release.ratings, **options)  # type: ignore[arg-type]
+        data = read(folder / release.ratings, **options)
     credit = f"MovieLens {name}, by GroupLens (Harper and Konstan, 2015). The zip's README has its terms."
     return replace(data, notes=(credit, *data.notes))
+
+
+def _with_header(member: zipfile.Path) -> pd.DataFrame:
+    """The older releases name their columns only in their README."""
+    separator, names = _HEADERS[member.name]
+    with member.open("rb") as file:
+        encoding = "utf-8" if "10M" in str(member) else "latin-1"
+        table = pd.read_csv(
+            file, sep=separator, names=names, dtype=str, encoding=encoding, engine="python", quoting=3
+        )
+    if flags := [name for name in names if name in _GENRES]:
+        table["genres"] = (table[flags] == "1").dot(pd.Index(flags, dtype=object) + "|").str.rstrip("|")
+    return table.drop(columns=[*flags, "released", "video", "url", "zip"], errors="ignore")
 
 
 def _download(url: str, path: Path, release: Release) -> None:

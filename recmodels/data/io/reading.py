@@ -14,7 +14,8 @@ import torch
 from recmodels.data.ids import Ids
 from recmodels.data.indexed import SECOND, Rows
 from recmodels.data.interactions import Interactions
-from recmodels.data.io.advice import advice_for
+from recmodels.data.io.advice import advice_for, named
+from recmodels.data.io.attributes import read_attributes
 from recmodels.data.io.columns import ITEM_FILTER, RATINGS, SIDE_TABLES, Choices, Schema
 from recmodels.data.io.matrix import from_matrix
 from recmodels.data.io.options import Options
@@ -25,7 +26,7 @@ from recmodels.data.io.validation import validated
 from recmodels.data.io.writing import printable
 from recmodels.errors import UserError, require
 
-__all__ = ["Source", "is_source", "read", "read_history", "read_item_filter", "read_pairs"]
+__all__ = ["Source", "is_source", "read", "read_additions", "read_history", "read_item_filter", "read_pairs"]
 
 
 @advice_for("read")
@@ -36,6 +37,7 @@ def read(
     genome: Source | None = None,
     trust: Source | None = None,
     items: Source | None = None,
+    users: Source | None = None,
     events: Source | None = None,
     columns: Choices | None = None,
     layout: str = "rows",
@@ -47,7 +49,10 @@ def read(
     genome_columns: Choices | None = None,
     trust_columns: Choices | None = None,
     items_columns: Choices | None = None,
+    users_columns: Choices | None = None,
     events_columns: Choices | None = None,
+    item_attributes: Sequence[str] | None = None,
+    user_attributes: Sequence[str] | None = None,
 ) -> Interactions:
     """Read ratings or clicks. The result's `notes` say what was understood.
 
@@ -58,7 +63,8 @@ def read(
         tags: user, item, tag, and optionally time.
         genome: item, tag, relevance; or MovieLens's genome-scores.csv, with genome-tags.csv beside it.
         trust: user, trusted, and optionally weight and time.
-        items: item, title.
+        items: item, and optionally title and attributes: numbers, categories, `a|b` lists or vectors.
+        users: user, and attributes.
         events: user, item, and optionally time, for items that were browsed or saved.
         columns: The header or position of `user`, `item`, `rating` or `time` in `source`. None in place
             of a header ignores the rating or the time. `tags_columns` and the like serve the side tables.
@@ -67,6 +73,7 @@ def read(
         scale: The lowest and the highest rating. One outside it is an error.
         missing: The value or values that mean "unrated". Their rows are dropped and counted.
         drop_invalid: Drop and count the rows with a blank or unreadable cell, instead of stopping.
+        item_attributes: The columns of `items` to use; by default, all. So too `user_attributes`.
     """
     options = Options.of(time_format, scale, missing, bool(drop_invalid))
     data = _indexed(_read(source, RATINGS.choosing(columns, layout), options), options.scale)
@@ -75,7 +82,6 @@ def read(
         ("tags", tags, SIDE_TABLES["tags"].choosing(tags_columns)),
         ("genome", genome, SIDE_TABLES["genome"].choosing(genome_columns)),
         ("trust", trust, SIDE_TABLES["trust"].choosing(trust_columns)),
-        ("titles", items, SIDE_TABLES["items"].choosing(items_columns)),
         ("browsed", events, SIDE_TABLES["events"].choosing(events_columns)),
     ]:
         if side is not None:
@@ -86,9 +92,59 @@ def read(
         sides["genome"] = _with_tag_names(sides["genome"], genome)
     if trust is not None and "weight" not in sides["trust"]:
         sides["trust"].insert(2, "weight", np.float32(1))
-    if items is not None:
-        sides["titles"] = sides["titles"].drop_duplicates("item", keep="last").astype({"title": object})
-    return replace(data, **sides, notes=tuple(notes))
+    data = _described(
+        replace(data, **sides, notes=tuple(notes)),
+        "item",
+        items,
+        data.items,
+        items_columns,
+        item_attributes,
+        options,
+    )
+    return _described(data, "user", users, data.users, users_columns, user_attributes, options)
+
+
+def read_additions(
+    rows: Source | Interactions | None,
+    known_items: Ids,
+    *,
+    items: Source | None,
+    users: Source | None,
+    **settings: Any,
+) -> Interactions:
+    """What is added to a trained model. There may be no rows, and the tables may be of new ids alone."""
+    if not isinstance(rows, Interactions):
+        rows = _indexed(_Reading(_no_rows(RATINGS)), None) if rows is None else read(rows, **settings)
+    return _described(_described(rows, "item", items, known_items), "user", users, Ids([]))
+
+
+def _described(
+    data: Interactions,
+    side: str,
+    source: Source | None,
+    ids: Ids,
+    columns: Choices | None = None,
+    chosen: Sequence[str] | None = None,
+    options: Options = Options(),  # noqa: B008 (it is frozen)
+) -> Interactions:
+    """With the titles and attributes in a table of users or of items."""
+    if source is None:
+        require(not chosen, f"{named(f'{side}_attributes')} needs a table of {side}s.")
+        return data
+    schema = SIDE_TABLES[f"{side}s"].choosing(columns)
+    table = _read(source, schema, Options(drop_invalid=options.drop_invalid), ids, (side, chosen))
+    frame, attributes = table.frame, table.attributes
+    require(
+        "title" in frame or attributes is not None or chosen is not None,
+        f"The {side}s table has only ids. It needs titles or attributes as well.",
+    )
+    found: dict[str, Any] = {f"{side}_attributes": attributes}
+    if "title" in frame:
+        found["titles"] = frame.drop_duplicates("item", keep="last").astype({"title": object})
+    notes = [*data.notes, *table.notes, _overlap("titles" if "title" in frame else f"{side}s", frame, data)]
+    if repeats := int(frame[side].duplicated().sum()):
+        notes.append(f"  {counted(repeats, 'row')} with a repeated id: the last one stands")
+    return replace(data, **found, notes=tuple(notes))
 
 
 def read_pairs(
@@ -121,9 +177,16 @@ class _Reading:
     frame: pd.DataFrame  # a column for each role that was found
     notes: tuple[str, ...] = ()
     hints: dict[str, str] = field(default_factory=dict)
+    attributes: pd.DataFrame | None = None
 
 
-def _read(source: Source, schema: Schema, options: Options, items: Ids | None = None) -> _Reading:
+def _read(
+    source: Source,
+    schema: Schema,
+    options: Options,
+    ids: Ids | None = None,
+    described: tuple[str, Sequence[str] | None] | None = None,
+) -> _Reading:
     name = str(source) if as_path(source) else f"the {'-'.join(schema.required)} table"
     try:
         table = open_table(source, schema)
@@ -133,8 +196,11 @@ def _read(source: Source, schema: Schema, options: Options, items: Ids | None = 
             table = from_matrix(table, schema, options)
         if schema.layout != "rows":  # the columns are now ours
             schema = replace(schema, chosen={"rating": None} if "rating" in schema.chosen else {})
-        places = assign_roles(table, schema, bool(options.time_format), items)
+        places = assign_roles(table, schema, bool(options.time_format), ids)
         frame, notes = validated(table, places, schema, options)
+        attributes = None if described is None else read_attributes(table, places, *described)
+        if attributes is not None:
+            notes[0] = notes[0].replace("; ignored: ", "; further: ")
     except UserError as error:
         raise type(error)(printable(f"Cannot read {name}: {error}")) from error
     except (pa.ArrowException, csv.Error, OSError, UnicodeError) as error:
@@ -143,27 +209,31 @@ def _read(source: Source, schema: Schema, options: Options, items: Ids | None = 
     sentences = {role: printable(hint) for role, hint in hints(table, schema, places).items()}
     del table
     pa.default_memory_pool().release_unused()
-    return _Reading(frame, tuple(map(printable, lines)), sentences)
+    return _Reading(frame, tuple(map(printable, lines)), sentences, attributes)
 
 
 def _read_or_empty(source: Source, schema: Schema, options: Options) -> _Reading:
     try:
         return _read(source, schema, options)
     except NoRows:
-        return _Reading(pd.DataFrame({role: pd.Categorical([]) for role in schema.required}))
+        return _Reading(_no_rows(schema))
+
+
+def _no_rows(schema: Schema) -> pd.DataFrame:
+    return pd.DataFrame({role: pd.Categorical([]) for role in schema.required})
 
 
 def _read_side(source: Source, schema: Schema, options: Options, data: Interactions) -> _Reading:
     """Its times serve only beside the ratings' own, whose `time_format` applies where it is needed."""
-    items, own = data.items if "title" in schema.roles else None, Options(drop_invalid=options.drop_invalid)
+    own = Options(drop_invalid=options.drop_invalid)
     if data.rows.times is None:
-        return _read(source, replace(schema, ignored=("time",)), own, items)
+        return _read(source, replace(schema, ignored=("time",)), own)
     are_steps = data.rows.times.max() < 1e8 * SECOND  # small numbers, which would not pass for times
     if options.time_format and not are_steps:
         with suppress(UserError):
-            return _read(source, schema, own, items)
+            return _read(source, schema, own)
     time_format = options.time_format or ("s" if are_steps else None)
-    return _read(source, schema, replace(own, time_format=time_format), items)
+    return _read(source, schema, replace(own, time_format=time_format))
 
 
 def _indexed(table: _Reading, scale: tuple[float, float] | None) -> Interactions:

@@ -17,13 +17,13 @@ _INDEX = ("0", "unnamed0")  # the labels of pandas' row numbers
 
 
 def assign_roles(table: Table, schema: Schema, expects_times: bool, items: Ids | None = None) -> Places:
-    """The position of each role that the table has. An items table's id is the column that holds `items`.
+    """The position of each role that the table has. A table of attributes has its id where `items` are.
 
     With `expects_times`, a column in the time's place need not look like times.
     """
     found = chosen_places(table, schema)
-    if items is not None and "item" not in found:
-        found |= _only("item", _matching(table, schema, items), table, schema)
+    if items is not None and schema.roles[0] not in found:
+        found |= _only(schema.roles[0], _matching(table, schema, items), table, schema)
     found = (_by_header if table.header else _by_position)(found, table, schema, expects_times)
     for role in schema.required:
         if role not in found:
@@ -45,7 +45,7 @@ def chosen_places(table: Table, schema: Schema) -> Places:
 
 def hints(table: Table, schema: Schema, found: Places) -> dict[str, str]:
     """For a rating or a time that was not found, the unused columns that could be it, in a sentence."""
-    unused = {at: plain(table.label(at)) for at in table.unused(found) if not _is_id(table, at)}
+    unused = {at: plain(table.label(at)) for at in table.unused(found) if not is_id(table, at)}
     times = [at for at in unused if mostly(is_time, table.sample[at]) or re.search("time|date", unused[at])]
     ratings = [at for at in unused if at not in times and mostly(is_number, table.sample[at])]
     return {
@@ -63,7 +63,7 @@ def _by_header(given: Places, table: Table, schema: Schema, expects_times: bool)
         if role == "time" and schema.is_side_table:  # "time" may be how long a visit took
             places = [at for at in places if _is_clearly_a_time(header[at], table.sample[at], expects_times)]
         if role == "item" and places and plain(header[places[0]]) in TITLE_HEADERS:
-            ids = [at for at in table.unused(found) if _is_id(table, at)]
+            ids = [at for at in table.unused(found) if is_id(table, at)]
             places = ids if "title" in schema.roles else ids + places
         found |= _only(role, places, table, schema)
     if schema.awaits("rating") and "rating" not in found and "item" in found:
@@ -95,6 +95,8 @@ def _by_position(given: Places, table: Table, schema: Schema, expects_times: boo
         elif role == "time" and usual in unused and not (expects_times or _may_be_times(table.sample[usual])):
             if any(map(schema.awaits, ("user", "item", "rating"))):
                 problems.append(f"column {usual} does not look like times")
+        elif role == "title" and usual in unused and _misfit(role, table.sample[usual], table, schema):
+            continue  # an attribute
         elif usual in unused and not (role == "weight" and usual in times):
             if table.width > 1 and (problem := _misfit(role, table.sample[usual], table, schema)):
                 problems.append(f"column {usual} {problem}")
@@ -138,7 +140,7 @@ def _matching(table: Table, schema: Schema, items: Ids) -> list[int]:
         texts = [] if is_index or pa.types.is_nested(column.cells.type) else column.texts
         return int((items.find(texts) != UNKNOWN).sum())
 
-    usual = schema.places("item", table.header) if table.header else [0]
+    usual = schema.places(schema.roles[0], table.header) if table.header else [0]
     if len(usual) == 1 and n_known(*table.columns(usual)) >= len(items):
         return usual  # with no look at the others, which may be large
     columns = table.columns(range(table.width))
@@ -149,7 +151,7 @@ def _matching(table: Table, schema: Schema, items: Ids) -> list[int]:
     return [at for at in best if at in usual] or best + [at for at in usual if 2 * counts[at] > max(counts)]
 
 
-def _is_id(table: Table, place: int) -> bool:
+def is_id(table: Table, place: int) -> bool:
     return _ID_HEADER.search(plain(table.label(place))) is not None
 
 

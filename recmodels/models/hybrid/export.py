@@ -24,6 +24,7 @@ def tables(ordered: Histories, signals: Signals, weights: Weights) -> dict[str, 
             "newcomer_score": (weights.of_newcomers @ signals.of_items)[0],
             **dict(zip(signals.item_names, signals.of_items, strict=True)),
             "damping": signals.damping,
+            "was_fitted": torch.arange(histories.n_columns) < len(signals.fitted),
             **signals.tastes(),
         },
         "history": {
@@ -42,7 +43,7 @@ def formula(signals: Signals) -> str:
     return (
         f"sum of users.S_weight * S over the signals S. For {', '.join(signals.item_names)}, S is items.S. "
         f"The others are (x, W): {recipes}. For those, S = sign(s) * log(1 + g * abs(s) / "
-        f"max({MIN_RMS}, root mean square of s over all items)), where g is {FAINT_GAIN} for "
+        f"max({MIN_RMS}, root mean square of s over the items that was_fitted)), where g is {FAINT_GAIN} for "
         f"faint_neighbours and otherwise {GAIN}, and s_i = sum of history.x * W_ji over the "
         "items j of the user's history. W_ji is items.damping_j * dot(items.W_j, items.W_i) for taste and "
         "broad_taste, and otherwise the weight in table W from_item j to item i, or 0. "

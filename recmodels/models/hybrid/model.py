@@ -1,13 +1,15 @@
 """The hybrid model."""
 
 from collections.abc import Iterator
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from recmodels.data.histories import Histories, HistoryBuffer
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Chart, Model, Stage, Table, picked_from_rows
+from recmodels.models.base import Chart, Earlier, Model, Stage, Table, picked_from_rows
+from recmodels.models.change import Change, grown
 from recmodels.models.hybrid import export
 from recmodels.models.hybrid.held_out import newcomer_regression, user_regression
 from recmodels.models.hybrid.settings import HybridSettings
@@ -18,6 +20,8 @@ from recmodels.models.hybrid.weights import Weights, weighted_sum
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.tiles import tiles
 
+_STILL_VALID = 0.75  # a warm start keeps the weights if this share of the rows is old
+
 
 class Hybrid(Model):
     """s_ui = sum_k w_k(length of u's history) signal_k(u, i): up to a constant, the log-odds that u picks i.
@@ -26,7 +30,7 @@ class Hybrid(Model):
     """
 
     Settings = HybridSettings
-    learns_from = "clicks"
+    learns_from, takes_updates = "clicks", True
 
     def __init__(self, settings: HybridSettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
@@ -40,16 +44,43 @@ class Hybrid(Model):
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
         return picked_from_rows(self, users, items)
 
-    def stages(self, data: TrainingData) -> Iterator[Stage]:
+    def stages(self, data: TrainingData, earlier: Earlier | None = None) -> Iterator[Stage]:
         settings, timeline = self.settings, Timeline.of(data, self.sizes)
         self.history.keep(timeline.histories())
         self.weights.fix(data.cut)
         yield FitSignals(self.signals, timeline, settings)
+        if earlier:
+            old, factors = earlier.model, self.signals.factors
+            self.signals.align(
+                earlier.carry(
+                    earlier.items,
+                    old.signals.factors,
+                    factors.new_zeros(len(factors), old.signals.factors.shape[1]),
+                )
+            )
+            same = (
+                old.settings == settings
+                and old.weights.names == self.weights.names
+                and old.weights.cut == self.weights.cut
+            )
+            if same and earlier.share > _STILL_VALID:
+                self.weights.load_state_dict(old.weights.state_dict())
+                return
         if settings.held_out:
             users = user_regression(timeline, data.cut, self.weights, settings)
             newcomers = newcomer_regression(timeline, self.weights.of_newcomers.clone(), settings)
             if users or newcomers:
                 yield LearnWeights(self.weights, users, newcomers)
+
+    warm_stages = stages
+
+    def updated(self, change: Change) -> Self:
+        model = grown(self, change.sizes)
+        model.history.keep(change.histories)
+        model.signals.take_in(
+            change, Timeline.of_histories(change.histories, self.signals.quantiles, self.sizes)
+        )
+        return model
 
     def score_users(self, users: Tensor) -> Tensor:
         return self.score_in_order(self.history.histories[users])

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from recmodels.data.histories import Histories
+from recmodels.models.change import Change, from_attributes
 from recmodels.models.ease import ease_weights
 from recmodels.models.hybrid.cooccurrence import Window, cooccurrences
 from recmodels.models.hybrid.item_signals import item_signal_names, item_signals
 from recmodels.models.hybrid.links import Links
 from recmodels.models.hybrid.settings import HybridSettings
 from recmodels.models.hybrid.timeline import Timeline, preferences
+from recmodels.ops.rotation import nearest_rotation
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import store, zeros
 from recmodels.ops.subspace import left_singular_vectors
@@ -26,7 +28,6 @@ _ALWAYS = {
 }
 _IF_GRADED = {"liked_ease": ("liked", "ease")}
 _IF_DATED = {
-    "recent_taste": ("recent", "broad_taste"),
     "recent_neighbours": ("recent", "neighbours"),
     "next": ("latest", "next"),
     "session": ("whole", "session"),
@@ -65,10 +66,12 @@ class Signals(nn.Module):
         self.factors, self.damping = zeros(n_items, 0), zeros(n_items)  # A V, and A^-2
         self.of_items = zeros(len(self.item_names), n_items)  # see `item_signals`
         self.quantiles = zeros(0)  # see `preferences`
+        self.fitted = zeros(0, dtype=torch.bool)  # as long as the catalogue was in training
 
     def fit(self, timeline: Timeline, settings: HybridSettings) -> None:
         self.of_items.copy_(item_signals(timeline))
         store(self.quantiles, timeline.quantiles)
+        store(self.fitted, torch.ones_like(self.damping, dtype=torch.bool))
         clicks, n_items, width = (
             timeline.histories().matrix.flags(),
             timeline.shape[1],
@@ -97,6 +100,39 @@ class Signals(nn.Module):
         vectors = left_singular_vectors(normalized, rank, _SUBSPACE_ITERATIONS)
         store(self.factors, vectors * d_i[:, None] ** _POPULARITY_POWER)
         self.damping.copy_(d_i ** (-2 * _POPULARITY_POWER))
+
+    def align(self, earlier: Tensor) -> None:
+        """Rotate the factors to be like `earlier` ones, of the same items. No signal changes."""
+        width, broad = self.factors.shape[1], self.tastes()["broad_taste"].shape[1]
+        earlier = nn.functional.pad(earlier, (0, width - earlier.shape[1]))
+        for part in slice(broad), slice(broad, width):
+            if (own := self.factors[:, part]).numel():
+                own.copy_(own @ nearest_rotation(own.T @ earlier[:, part]))
+
+    def take_in(self, change: Change, timeline: Timeline) -> None:
+        """Items that had no row get factors, from their users or else their attributes. Links stay."""
+        self.of_items.copy_(item_signals(timeline))
+        clicks, was_blank = change.histories.matrix.flags(), change.item_counts == 0
+        d_i = torch.bincount(clicks.columns, minlength=clicks.n_columns)
+        for links in self.matrices().values():
+            links.row_of_item[len(self.fitted) :] = -1
+        if change.item_attributes is not None:
+            self.factors[was_blank] = from_attributes(
+                change.item_attributes, self.factors, change.item_counts
+            )[0][was_blank]
+        if (arrivals := (was_blank & (d_i > 0)).nonzero()[:, 0]).numel():
+            # V_j = R_j^T (R V) / sigma^2, as for any column of R.
+            scale = d_i.clamp(min=1)[:, None] ** _POPULARITY_POWER
+            normalized = clicks.with_values(
+                (d_i[clicks.columns] * clicks.degrees()[clicks.entry_rows()]).rsqrt()
+            )
+            users = normalized @ (self.factors * ~was_blank[:, None] / scale)
+            folded = normalized.transposed()[arrivals] @ users / users.square().sum(0).clamp(min=1e-12)
+            self.factors[arrivals], self.damping[arrivals] = (
+                folded * scale[arrivals],
+                scale[arrivals, 0] ** -2,
+            )
+        self.damping.masked_fill_(self.damping == 0, 1)
 
     def matrices(self) -> dict[str, Links]:
         return {name: links for name, links in self.links.items() if isinstance(links, Links)}
@@ -140,7 +176,8 @@ class Signals(nn.Module):
             else:
                 query = histories.with_values(weightings[weighting] * damping) @ self.factors
                 torch.mm(query[:, : tastes[matrix].shape[1]], tastes[matrix].T, out=product)
-        rms = torch.linalg.vector_norm(products, dim=2, keepdim=True) / math.sqrt(histories.n_columns)
+        fitted = products[..., : len(self.fitted)]  # so that adding items changes no score
+        rms = torch.linalg.vector_norm(fitted, dim=2, keepdim=True) / math.sqrt(fitted.shape[2])
         products *= GAIN / rms.clamp(min=MIN_RMS)
         by_name["faint_neighbours"] *= FAINT_GAIN / GAIN
         return products.abs().log1p_().copysign_(products)

@@ -46,6 +46,14 @@ class Timeline:
         kinds = sizes.has_counts, sizes.has_times
         return cls(rows.users[order], rows.items[order], values, relevant, quantiles, data.shape, *kinds)
 
+    @classmethod
+    def of_histories(cls, histories: Histories, quantiles: Tensor, sizes: Sizes) -> Timeline:
+        matrix, order = histories.matrix, histories.places.argsort(stable=True)
+        users, items, values = matrix.entry_rows()[order], matrix.columns[order].long(), matrix.values[order]
+        return cls(
+            users, items, values, values > 0, quantiles, matrix.shape, sizes.has_counts, sizes.has_times
+        )
+
     def __len__(self) -> int:
         return len(self.users)
 

@@ -17,7 +17,6 @@ _FIXED = {
     "taste": (0.3, 0.0, 0.4),
     "broad_taste": (0.3, 0.2, 0.4),
     "liked_ease": (0.2, 0.2, 0.3),
-    "recent_taste": (0.0, 0.1, 0.4),
     "recent_neighbours": (0.0, 0.1, 0.7),
     "next": (0.0, 0.2, 0.8),
     "session": (0.8, 0.0, 0.0),
@@ -45,10 +44,12 @@ class Weights(nn.Module):
         self.of_users = nn.Parameter(torch.zeros(2, len(names)))  # w_0 and w_1
         self.of_newcomers = nn.Parameter(torch.zeros(1, len(item_names)))
         self.log_lengths = zeros(3)  # the least, mean and greatest log n that w_1 was learned from
+        self.cut = zeros(dtype=torch.int64)  # that they are for, as a place in `Cut`
 
     def fix(self, cut: Cut) -> None:
         """Take the fixed weights. Without times, popularity has the newcomers' share of the trends."""
         column = get_args(Cut).index(cut)
+        self.cut.fill_(column)
         self.of_users.zero_()[0].copy_(torch.tensor([_FIXED[name][column] for name in self.names]))
         fixed = _FIXED_FOR_NEWCOMERS | ({} if "slow_trend" in self.names else {"popularity": 1.0})
         self.of_newcomers.copy_(torch.tensor([fixed[name] for name in self.item_names]))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from recmodels.data.indexed import TrainingData
-from recmodels.models.base import Metrics, Stage, embedding
+from recmodels.models.base import Earlier, Metrics, Stage, embedding
 from recmodels.models.svdpp.factors import Factors, as_features, implicit_weights, rated_or_browsed, scores_at
 from recmodels.models.svdpp.settings import SVDppSettings
 from recmodels.ops import random
@@ -45,9 +45,16 @@ class GradientDescent(Stage):
     patience, remedy = 10, "Lower model.learning_rate."
 
     def __init__(
-        self, name: str, validates: bool, factors: Factors, data: TrainingData, settings: SVDppSettings
+        self,
+        name: str,
+        validates: bool,
+        factors: Factors,
+        data: TrainingData,
+        settings: SVDppSettings,
+        earlier: Earlier | None = None,
     ) -> None:
-        super().__init__(name, settings.epochs or 40, validates)
+        epochs = settings.epochs or 40
+        super().__init__(name, earlier.shortened(epochs) if earlier else epochs, validates)
         self.factors, self.learning_rate = factors, settings.learning_rate
         self.ratings, self.weights = data.matrix(), implicit_weights(rated_or_browsed(data))
         self.steps, width = min(settings.blocks, data.n_users), factors.users.embedding_dim
@@ -65,6 +72,12 @@ class GradientDescent(Stage):
         self.p, self.y = (embedding(count, width, START_SIZE).to(data.device) for count in data.shape)
         self.q = factors.items
         self.q.weight.copy_(START_SIZE * random.normal_like(self.q.weight))
+        if earlier:
+            old, p, y = earlier.model.factors, self.p.weight, self.y.weight
+            earlier.carry(earlier.items, old.items.weight, self.q.weight)
+            implicit_term = self.weights @ earlier.carry(earlier.items, old.implicit, y)
+            earlier.carry(earlier.users, old.users.weight, p.add_(implicit_term)).sub_(implicit_term)
+            self.learning_rate /= 2
         self.degrees = torch.cat([self.ratings.degrees(), torch.bincount(data.rows.items)])
         self.user_penalty, self.item_penalty = penalties(self.degrees).split(data.shape)
         self.implicit_penalty = self.item_penalty[:, 1:2] * IMPLICIT_PENALTY

@@ -9,12 +9,15 @@ from torch import Tensor, nn
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Table, embedding
 from recmodels.models.svdpp.probit import Probit
+from recmodels.models.svdpp.times import TimeTerms
 from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.ops.state import zeros
 
 
 class Factors(nn.Module):
-    def __init__(self, sizes: Sizes, rank: int, probit: bool = False) -> None:
+    def __init__(
+        self, sizes: Sizes, rank: int, probit: bool = False, features: bool = False, times: bool = False
+    ) -> None:
         super().__init__()
         width, self.probit = rank + 1, Probit() if probit else None
         self.users, self.items = embedding(sizes.users, width), embedding(sizes.items, width)
@@ -28,11 +31,19 @@ class Factors(nn.Module):
             zeros(width),
             zeros(width),
         )
+        # What each feature adds to the prior of a user's, or an item's, vector.
+        self.has_features = features
+        self.user_features, self.item_features = (
+            zeros(count, width) if features and count else None
+            for count in (sizes.user_features, sizes.item_features)
+        )
+        self.times = TimeTerms() if times and sizes.has_times else None
 
-    def forward(self, users: Tensor, items: Tensor) -> Tensor:
+    def forward(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
         """The score, which is the rating itself unless there is a `probit`."""
         table = self.items.weight
-        return pair_dots(self.users.weight, users, as_features(table), items) + table[items, 0]
+        scores = pair_dots(self.users.weight, users, as_features(table), items) + table[items, 0]
+        return scores if self.times is None or times is None else scores + self.times(users, items, times)
 
 
 def as_features(vectors: Tensor) -> Tensor:

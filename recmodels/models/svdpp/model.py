@@ -1,12 +1,15 @@
 """SVD++ (Koren 2008)."""
 
 from collections.abc import Iterator
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Model, Stage, Table, keyed
+from recmodels.models.base import Chart, Earlier, Model, Stage, Table, keyed
+from recmodels.models.change import Change, grown
+from recmodels.models.svdpp.contributions import contributions
 from recmodels.models.svdpp.descent import GradientDescent
 from recmodels.models.svdpp.factors import (
     Factors,
@@ -16,9 +19,10 @@ from recmodels.models.svdpp.factors import (
     residual_targets,
     scores_at,
 )
-from recmodels.models.svdpp.gibbs import GibbsSampler
 from recmodels.models.svdpp.probit import FOLD_IN_ROUNDS, as_ratings
+from recmodels.models.svdpp.sampler import GibbsSampler
 from recmodels.models.svdpp.settings import SVDppSettings, default_rank
+from recmodels.models.svdpp.updating import take_in
 from recmodels.ops.least_squares import normal_equations, solve
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
@@ -28,32 +32,45 @@ class SVDpp(Model):
     """r_ui = b_u + b_i + q_i . z_u, where z_u = p_u + |N(u)|^-1/2 sum_{j in N(u)} y_j.
 
     N(u) is what the user rated or browsed. Both solvers leave z_u already summed, so the trained model is
-    one pair of matrices.
+    one pair of matrices. The sampler also learns from features, and adds terms for a pair's time.
     """
 
-    Settings = SVDppSettings
-    shards_users = True
+    Settings, takes_updates = SVDppSettings, True
+    shards_users, takes_times, shaping = True, True, ("rank", "likelihood")
 
     def __init__(self, settings: SVDppSettings, sizes: Sizes) -> None:
-        super().__init__(settings, sizes)
         is_ordinal = sizes.is_lopsided if settings.likelihood == "auto" else settings.likelihood == "probit"
-        rank = settings.rank or default_rank(sizes.rows)
-        self.factors = Factors(sizes, rank, probit=is_ordinal and settings.solver == "gibbs")
+        rank, samples = settings.rank or default_rank(sizes.rows), settings.solver == "gibbs"
+        likelihood = "probit" if is_ordinal and samples else "normal"
+        super().__init__(settings.model_copy(update={"rank": rank, "likelihood": likelihood}), sizes)
+        self.factors = Factors(
+            sizes, rank, is_ordinal and samples, settings.features and samples, settings.times and samples
+        )
         score, probit = "users.bias + items.bias + dot(users.f, items.f)", self.factors.probit
         self.formula = probit.formula(score) if probit else f"global_mean + {score}"
+        self.contributions: dict[str, Tensor] = {}  # for `charts`, after training
 
-    def forward(self, users: Tensor, items: Tensor) -> Tensor:
-        return as_ratings(self.factors(users, items), self.factors.probit)
+    def forward(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
+        return as_ratings(self.factors(users, items, times), self.factors.probit)
 
-    def stages(self, data: TrainingData) -> Iterator[Stage]:
-        yield self.solver(data, self.settings.solver, validates=True)
+    def stages(self, data: TrainingData, earlier: Earlier | None = None) -> Iterator[Stage]:
+        yield self.solver(data, self.settings.solver, validates=True, earlier=earlier)
+        self.contributions = contributions(self.factors, data)
 
-    def solver(self, data: TrainingData, name: str, validates: bool) -> Stage:
+    warm_stages = stages
+
+    def updated(self, change: Change) -> Self:
+        model = grown(self, change.sizes)
+        take_in(model.factors, change)
+        model.contributions = self.contributions
+        return model
+
+    def solver(self, data: TrainingData, name: str, validates: bool, earlier: Earlier | None = None) -> Stage:
         sizes, rank = self.sizes, self.factors.users.embedding_dim - 1
         n_bytes = 48 * sizes.rows + 64 * (sizes.users + sizes.items + rank) * rank
         require_memory(n_bytes, data.device, f"SVD++ of rank {rank}", "Lower model.rank.")
         kind = GibbsSampler if self.settings.solver == "gibbs" else GradientDescent
-        return kind(name, validates, self.factors, data, self.settings)
+        return kind(name, validates, self.factors, data, self.settings, earlier)
 
     def score_users(self, users: Tensor) -> Tensor:
         return self._score_vectors(self.factors.users(users))
@@ -87,19 +104,40 @@ class SVDpp(Model):
             ]
         )
 
-    def deviation(self, users: Tensor, items: Tensor) -> Tensor:
+    def deviation(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
         factors = self.factors
         if factors.probit:
-            return factors.probit.deviation(factors(users, items))
+            return factors.probit.deviation(factors(users, items, times))
         noise = 1 / (factors.user_precision[users] * factors.item_precision[items])
         from_user = pair_dots(factors.user_variance, users, as_features(factors.items.weight).square(), items)
         from_item = pair_dots(as_features(factors.users.weight).square(), users, factors.item_variance, items)
-        return (noise + from_user + from_item).sqrt()
+        from_time = factors.times.variance(users, items, times) if factors.times else 0
+        return (noise + from_user + from_item + from_time).sqrt()
 
     def item_vectors(self) -> Tensor:
         return self.factors.items.weight[:, 1:]
 
     def tables(self, scale: Scale) -> dict[str, Table]:
-        probit, sides = self.factors.probit, (self.factors.users.weight, self.factors.items.weight)
-        tables = keyed(*(exported(vectors, Scale() if probit else scale) for vectors in sides))
+        factors, probit = self.factors, self.factors.probit
+        unit = Scale() if probit else scale
+        tables = keyed(*(exported(side.weight, unit) for side in (factors.users, factors.items)))
+        tables["implicit"] = {"item": tables["items"]["item"], **exported(factors.implicit, unit)}
+        for side, weights in ("user", factors.user_features), ("item", factors.item_features):
+            if weights is not None:
+                tables[f"{side}_features"] = {
+                    f"{side}_feature": torch.arange(len(weights)),
+                    **exported(weights, unit),
+                }
+        for kind, terms in (factors.times.used() if factors.times else {}).items():
+            tables[f"time_{kind}"] = terms.table(unit.std)
         return tables | ({"levels": probit.table(scale)} if probit else {})
+
+    def charts(self) -> dict[str, Chart]:
+        if not self.contributions:
+            return {}
+        sizes = torch.stack(list(self.contributions.values()))
+        return {
+            "contributions": Chart(
+                "bars", sizes, "", "spread of standardized ratings", labels=list(self.contributions)
+            )
+        }

@@ -17,6 +17,8 @@ class SVDppSettings(Settings):
         "Normal noise, or ordered levels; auto takes those if over 2/3 of the ratings are equal.",
         when=_GIBBS,
     )
+    features: bool = setting(True, "Learn from any attributes, tags, genome and trust links.", when=_GIBBS)
+    times: bool = setting(True, "Learn a term for each sitting and period, if there are times.", when=_GIBBS)
     learning_rate: float = setting(0.02, "Adam's first step size; it falls to 0.", gt=0, when=_ADAM)
     penalty: float = setting(0.05, "L2 penalty on factors, per rating.", gt=0, when=_ADAM)
     blocks: int = setting(8, "Blocks of users, and so steps, in an epoch.", ge=1, when=_ADAM)

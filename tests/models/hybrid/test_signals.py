@@ -90,7 +90,6 @@ def test_each_signal_of_a_history_is_its_equation():
         "taste": whole @ taste,
         "broad_taste": whole @ broad,
         "liked_ease": liked @ ease,
-        "recent_taste": recent @ broad,
         "recent_neighbours": recent @ neighbours,
         "next": latest / (d_i + 5) @ in_window(lists, 16, Window(0, 7, 0.7)),
         "session": whole / (d_i + 5) @ in_window(lists, 16, Window(7, 7, 0.7)),

@@ -1,0 +1,71 @@
+"""What a trained model is told when rows, users or items are added to it, and the tools to take them in."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from recmodels.data.histories import Histories
+from recmodels.data.indexed import Rows, Sizes
+from recmodels.ops import random
+from recmodels.ops.sparse import SparseRows
+from recmodels.ops.tiles import tiles
+
+Grown = TypeVar("Grown", bound=nn.Module)
+_PENALTY = 3.0
+_HALF_WEIGHT = 5  # a trained vector counts for half with this many rows
+
+
+@dataclass(frozen=True)
+class Change:
+    """Earlier users and items keep their indices. Values are as in `Model.score_histories`."""
+
+    sizes: Sizes
+    histories: Histories  # of all users, with the new rows
+    rows: Rows  # the new ones, one per pair
+    first_place: int  # in `histories`, of the new rows
+    user_counts: Tensor  # of the earlier rows; 0 for one that had none
+    item_counts: Tensor
+    user_attributes: SparseRows | None = None  # of all users, if those with no row are to be placed by them
+    item_attributes: SparseRows | None = None
+
+
+def grown(model: Grown, sizes: Sizes) -> Grown:
+    """A copy of a model for more users and items, whose rows are 0."""
+    state = model.state_dict()
+    device = next(iter(state.values())).device
+    with random.seeded(device=device):
+        larger = type(model)(model.settings, sizes).to(device)
+    for name, blank in larger.state_dict().items():
+        old = state[name]
+        state[name] = old.new_zeros([*map(max, old.shape, blank.shape)])
+        state[name][tuple(map(slice, old.shape))] = old
+        if name.endswith("offsets"):
+            state[name][len(old) :] = old[-1]
+    larger.load_state_dict(state)
+    return larger.eval()
+
+
+def from_attributes(attributes: SparseRows | None, vectors: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """What each row's attributes predict of its vector, and the variance that they leave unexplained.
+
+    This is a ridge regression of the trained vectors. A model's own prior will not do: it expects the
+    implicit term of someone's ratings, which a row with none lacks.
+    """
+    weights = (counts / (counts + _HALF_WEIGHT))[:, None]
+    shares = weights / weights.sum()
+    mean = (shares * vectors).sum(0)
+    expected = mean.expand_as(vectors)
+    if attributes is not None:
+        weighted = attributes.with_values(
+            attributes.values * weights[attributes.entry_rows(), 0]
+        ).transposed()
+        columns, centre = attributes.transposed(), weighted.row_sums() / weights.sum()
+        parts = tiles(columns.n_rows, 16 * len(vectors), vectors.device)
+        gram = torch.cat([weighted @ columns[tile].dense().T for tile in parts], dim=1).double()
+        gram -= weights.sum() * centre.double().outer(centre.double())
+        gram.diagonal().add_(_PENALTY)
+        coefficients = torch.linalg.solve(gram, (weighted @ (vectors - mean)).double()).float()
+        expected = attributes @ coefficients + (mean - centre @ coefficients)
+    return expected, (shares * (vectors - expected).square()).sum(0)

@@ -1,0 +1,73 @@
+"""The prior of one side's vectors: a regression on a sparse matrix, drawn by conjugate gradients."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import one_hot
+
+from recmodels.ops import random
+from recmodels.ops.shards import join_shares, own_share, sum_over_processes
+from recmodels.ops.sparse import SparseRows
+from recmodels.ops.state import buffer
+
+CONJUGATE_GRADIENT_STEPS = 3  # warm-started, so more do no better
+
+
+def draw_precision(count: Tensor | float, squares: Tensor) -> Tensor:
+    """The precision of `count` zero-mean values whose squares sum to `squares`. Priors add to both."""
+    return 2 * random.gamma((torch.zeros_like(squares) + count) / 2) / squares
+
+
+class Regression(nn.Module):
+    """The term A Y, where Y ~ Normal(0, 1 / precision), with a precision for each block and coordinate.
+
+    So a block of A's columns that explains nothing shrinks away.
+    """
+
+    def __init__(
+        self, design: SparseRows, blocks: Tensor, width: int, first_precision: float, prior_squares: float
+    ) -> None:
+        super().__init__()
+        self.n_rows, self.share, self.prior_squares = design.n_rows, own_share(design.n_rows), prior_squares
+        self.design = design[self.share]
+        self.transposed = self.design.transposed()
+        self.diagonal = sum_over_processes(self.transposed.row_sums(self.transposed.values.square()))[:, None]
+        self.blocks, self.members = blocks, one_hot(blocks).T.float()
+        self.coefficients = buffer(design.values.new_zeros(design.n_columns, width))  # Y
+        self.precision = buffer(design.values.new_full((len(self.members), width), first_precision))
+
+    def term(self) -> Tensor:
+        return join_shares(self.design @ self.coefficients, self.n_rows)
+
+    def draw(self, unexplained: Tensor, row_precision: Tensor) -> Tensor:
+        """Y is a ridge regression; solved with noisy targets, it is a draw. Returns the change in A Y.
+
+        `unexplained` is the vectors less their whole prior mean, this term included. It is overwritten.
+        """
+        precision = self.precision if len(self.precision) == 1 else self.precision[self.blocks]
+        ratio = precision / row_precision
+        unexplained.addcmul_(random.normal_like(unexplained), row_precision.rsqrt())
+        prior_draw = random.normal_like(self.coefficients).mul_(precision.rsqrt())
+        residual = self._back(unexplained[self.share]).addcmul_(ratio, prior_draw - self.coefficients)
+
+        preconditioner = (self.diagonal + ratio).reciprocal_()
+        direction = preconditioner * residual
+        size, change = (residual * direction).sum(0), unexplained[self.share].zero_()
+        for remaining in reversed(range(CONJUGATE_GRADIENT_STEPS)):
+            image, held = self.design @ direction, ratio * direction
+            curvature = sum_over_processes(image.square().sum(0)) + (held * direction).sum(0)
+            step = size / curvature.clamp(min=1e-30)
+            self.coefficients.addcmul_(step, direction)
+            change.addcmul_(step, image)
+            if remaining:
+                residual.addcmul_(step, self._back(image).add_(held), value=-1)
+                scaled, previous = preconditioner * residual, size.clamp(min=1e-30)
+                size = (residual * scaled).sum(0)
+                direction = scaled.addcmul_(size / previous, direction)
+        return join_shares(change, self.n_rows)
+
+    def _back(self, rows: Tensor) -> Tensor:
+        return sum_over_processes(self.transposed @ rows)
+
+    def draw_precision(self) -> None:
+        squares = self.members @ self.coefficients.square()
+        self.precision = draw_precision(self.members.sum(1, keepdim=True) + 1, squares + self.prior_squares)

@@ -87,6 +87,7 @@ class Earlier:
     # The share of each user's and each item's rows, and of all rows, that the model has learned from.
     shares: tuple[Tensor, Tensor] | None = None
     share: float = 0.95
+    is_new: Tensor | None = None  # of each of the data's `rows`
 
     @property
     def familiarity(self) -> tuple[Tensor, Tensor]:

@@ -62,6 +62,7 @@ def earlier_models(init: Recommender, fold: Fold, device: torch.device) -> dict[
             *places,
             familiar,
             float(was_seen.mean()),
+            (was_seen == 0).to(device),
         )
         for role, part in init.scorer.parts().items()
         if starts_warm(type(part))

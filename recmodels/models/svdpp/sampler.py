@@ -1,21 +1,24 @@
 """The stage that runs SVD++'s chain, and keeps the running mean of its draws in the model."""
 
+from operator import attrgetter
+
 import torch
 from torch import Tensor
 
-from recmodels.data.ids import UNKNOWN
-from recmodels.data.indexed import TrainingData
+from recmodels.data.indexed import Rows, TrainingData
 from recmodels.models.base import Earlier, Metrics, Stage
 from recmodels.models.svdpp.factors import Factors, scores_at
 from recmodels.models.svdpp.gibbs import best_rotation, both_sides
 from recmodels.models.svdpp.regression import draw_precision
 from recmodels.models.svdpp.settings import SVDppSettings
-from recmodels.models.svdpp.times import TimeChain
-from recmodels.ops.sparse import SparseRows
+from recmodels.models.svdpp.times import TimeChain, averaging_weights
+from recmodels.models.svdpp.updating import absorb
 from recmodels.ops.state import buffer
 
 FIRST_NOISE_PRECISION = 2.0
-_TRUST = 0.4  # in a warm start, an unchanged row's earlier mean counts as this share of a cold fit's sweeps
+
+# In a warm start, a row's earlier mean counts as a cold fit's sweeps times this power of its old ratings' share.
+_STRICTNESS = 3
 
 
 class GibbsSampler(Stage):
@@ -41,28 +44,48 @@ class GibbsSampler(Stage):
         self.noise_precision = buffer(torch.full((), first, device=data.device))
         if factors.probit:
             factors.probit.fit(self.by_user.values)
-        self.times = None
+        self.times, rows = None, data.rows
         if factors.times is not None:  # its rows are in the order of `by_item`, whose turn comes last
-            order = self.by_user.numbered().transposed().values
-            self.times, self.user_order = TimeChain(factors.times, data.rows[order]), order.argsort().int()
-        self.head_starts = None  # the sweeps that each user's and each item's mean counts as already
+            self.item_order = self.by_user.numbered().transposed().values
+            self.times, self.user_order = (
+                TimeChain(factors.times, rows[self.item_order]),
+                self.item_order.argsort().int(),
+            )
+        self.head_starts: list[
+            Tensor
+        ] = []  # the sweeps that each user's and each item's mean counts as already
         if earlier:
-            self._start_from(earlier)
-            self.head_starts = [_TRUST * sweeps * share[:, None] ** 8 for share in earlier.familiarity]
+            self.head_starts = [sweeps * share[:, None] ** _STRICTNESS for share in earlier.familiarity]
+            self._start_from(earlier, rows)
 
-    def _start_from(self, earlier: Earlier) -> None:
+    def _start_from(self, earlier: Earlier, rows: Rows) -> None:
+        """The running mean starts as the earlier model with the new rows taken in, and the chain near it."""
         factors, old = self.factors, earlier.model.factors
-        for side, rows, means, variances, old_means, old_variances in (
-            (self.users, earlier.users, factors.users, factors.user_variance, old.users, old.user_variance),
-            (self.items, earlier.items, factors.items, factors.item_variance, old.items, old.item_variance),
+        for places, names in (
+            (earlier.users, ("users.weight", "user_variance", "user_precision")),
+            (earlier.items, ("items.weight", "item_variance", "item_precision", "implicit")),
         ):
-            earlier.carry(rows, old_means.weight, means.weight.copy_(old_means.weight.mean(0)))
-            earlier.carry(rows, old_variances, variances.copy_(old_variances.mean(0)))
-            side.start_near(means.weight, variances)
-            means.weight.mul_((rows != UNKNOWN)[:, None])  # so that it has no say in the first rotation
+            for new_table, old_table in (map(attrgetter(name), (factors, old)) for name in names):
+                earlier.carry(places, old_table, new_table.copy_(old_table.mean(0)))
+        factors.prior_precision.copy_(old.prior_precision)
+        if not factors.probit:
+            self.noise_precision = factors.user_precision.median()
+            self.users.reliability = factors.user_precision / self.noise_precision
+            self.items.reliability = factors.item_precision.clone()
+        if self.times is not None:
+            self.times.start_from(earlier, rows[self.item_order], self.head_starts)
+        if earlier.is_new is not None and earlier.is_new.any():
+            absorb(factors, rows[earlier.is_new], self.by_user)
+            if self.times is not None and not factors.probit:
+                residuals = (
+                    self.by_user.values - factors(rows.users, rows.items, rows.times)
+                ) * earlier.is_new
+                self.times.absorb(residuals[self.item_order], self._noise_precisions())
+        self.users.start_near(factors.users.weight, factors.user_variance)
+        self.items.start_near(factors.items.weight, factors.item_variance)
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        probit, weight, times = self.factors.probit, 1 / max(1, epoch + 1 - self.burn_in), self.times
+        probit, counted, times = self.factors.probit, epoch + 1 - self.burn_in, self.times
         for ratings, side, other in (
             (self.by_user, self.users, self.items),
             (self.by_item, self.items, self.users),
@@ -87,37 +110,29 @@ class GibbsSampler(Stage):
             self.noise_precision = draw_precision(ratings.n_entries + 1, error + 1)
         metrics = {"loss": error / ratings.n_entries}
         if times is not None:
-            self._draw_times(times, targets, weight)
+            residuals = targets.values - scores_at(targets, self.items.vectors, self.users.vectors)
+            times.draw(residuals, self._noise_precisions(), counted)
             metrics["time_terms"] = times.total.square().mean().sqrt()
-        self._average(weight, counted=epoch + 1 - self.burn_in)
+        self._average(counted)
         return metrics
 
-    def _draw_times(self, times: TimeChain, targets: SparseRows, averaging: float) -> None:
-        residuals = targets.values - scores_at(targets, self.items.vectors, self.users.vectors)
-        weights = (self.noise_precision * self.items.reliability).index_select(
-            0, targets.planned("rows", targets.entry_rows)
-        )
-        times.draw(
-            residuals, weights.mul_(self.users.reliability.index_select(0, targets.columns)), averaging
-        )
+    def _noise_precisions(self) -> Tensor:
+        """Of each entry of `by_item`."""
+        items, users = self.by_item.planned("rows", self.by_item.entry_rows), self.by_item.columns
+        of_items = (self.noise_precision * self.items.reliability).index_select(0, items)
+        return of_items.mul_(self.users.reliability.index_select(0, users))
 
-    def _average(self, weight: float, counted: int) -> None:
+    def _average(self, counted: int) -> None:
         """Averaging each draw's mean, not the draw, removes most of the sampling noise."""
         factors, users, items = self.factors, self.users, self.items
         user_means, item_means = factors.users.weight, factors.items.weight
-        rotation = torch.eye(len(users.mean), device=users.mean.device)
+        weight, rotation = 1 / max(1, counted), torch.eye(len(users.mean), device=users.mean.device)
         if weight < 1 or self.head_starts:
             rotation = best_rotation(users.agreement(user_means) + items.agreement(item_means))
         for place, (side, means, variances) in enumerate(
             [(users, user_means, factors.user_variance), (items, item_means, factors.item_variance)]
         ):
-            own: Tensor | float = weight
-            if self.head_starts:
-                own = (
-                    1 / (self.head_starts[place] + max(1, counted))
-                    if counted > 0
-                    else (self.head_starts[place] < 1).float()
-                )
+            own = averaging_weights(counted, self.head_starts[place]) if self.head_starts else weight
             means.lerp_(side.expected @ rotation, own)
             variances.lerp_((side.vectors @ rotation - means).square_(), own)
         factors.user_precision.lerp_(self.noise_precision * users.reliability, weight)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from recmodels.data.indexed import DAY, SECOND, Rows
-from recmodels.models.base import Table
+from recmodels.models.base import Earlier, Table
 from recmodels.models.svdpp.regression import draw_precision
 from recmodels.ops import random
 from recmodels.ops.sparse import SparseRows
@@ -79,6 +79,11 @@ class TimeTerms(nn.Module):
         )
 
 
+def averaging_weights(counted: int, head_start: Tensor) -> Tensor:
+    """Of the latest draw in a running mean. Until sweeps are `counted`, one with no head start follows it."""
+    return 1 / (head_start + counted) if counted > 0 else (head_start < 1).float()
+
+
 class _KindChain(nn.Module):
     def __init__(self, terms: Terms, key_of_row: Tensor) -> None:
         super().__init__()
@@ -89,21 +94,31 @@ class _KindChain(nn.Module):
         self.order, self.offsets = members.columns, members.offsets
         self.drawn = buffer(torch.zeros_like(terms.values))
         self.precision = buffer(self.drawn.new_full((), _FIRST_PRECISION))
+        self.head_start = torch.zeros_like(self.drawn)  # the sweeps that each mean counts as already
 
     def sums(self, entries: Tensor) -> Tensor:
         return torch.segment_reduce(
             entries.index_select(0, self.order), "sum", offsets=self.offsets, unsafe=True
         )
 
-    def draw(self, residuals: Tensor, weights: Tensor, averaging: float) -> Tensor:
+    def start_from(self, old: Terms, rows: Rows, head_starts: Tensor) -> Tensor:
+        """`rows` are in the numbering of `old`, and `head_starts` are theirs. Returns the term of each."""
+        assert rows.times is not None
+        values, is_known = old(rows.users, rows.items, rows.times)
+        counts = self.offsets.diff()
+        self.drawn = self.terms.values.copy_(self.sums(values) / counts).clone()
+        self.head_start, self.precision = self.sums(head_starts * is_known) / counts, 1 / old.variance
+        return self.drawn.index_select(0, self.key_of_row)
+
+    def draw(self, residuals: Tensor, weights: Tensor, counted: int) -> Tensor:
         """Returns the change at each row."""
         evidence, before = self.sums(weights), self.drawn
         precision = evidence + self.precision
         expected = (self.sums(weights * residuals) + evidence * before) / precision
         self.drawn = expected.addcmul(random.normal_like(expected), precision.rsqrt())
         self.precision = draw_precision(len(expected) + 1, self.drawn.square().sum() + _PRIOR_SQUARES)
-        self.terms.values.lerp_(expected, averaging)
-        self.terms.variance.lerp_(1 / self.precision, averaging)
+        self.terms.values.lerp_(expected, averaging_weights(counted, self.head_start))
+        self.terms.variance.lerp_(1 / self.precision, 1 / max(1, counted))
         return (self.drawn - before).index_select(0, self.key_of_row)
 
 
@@ -113,9 +128,10 @@ class TimeChain(nn.Module):
     def __init__(self, model: TimeTerms, rows: Rows) -> None:
         super().__init__()
         assert rows.times is not None
-        ordered, self.chains = rows.times.sort().values, nn.ModuleList()
+        ordered = rows.times.sort().values
+        self.chains: dict[str, _KindChain] = {}
         counts = {None: 1, "user": len(rows.users.unique()), "item": len(rows.items.unique())}
-        for terms in model.kinds.values():
+        for kind, terms in model.kinds.items():
             if not terms.span:
                 store(
                     terms.edges,
@@ -129,12 +145,30 @@ class TimeChain(nn.Module):
                 counts[terms.owner] = len(keys)
                 store(terms.keys, keys)
                 store(terms.values, torch.zeros(len(keys), device=keys.device))
-                self.chains.append(_KindChain(terms, key_of_row))
+                self.chains[kind] = _KindChain(terms, key_of_row)
+                self.add_module(kind, self.chains[kind])
         self.total = buffer(torch.zeros(len(rows), device=rows.times.device))  # of all terms, at each row
 
-    def draw(self, residuals: Tensor, weights: Tensor, averaging: float) -> None:
+    def start_from(self, earlier: Earlier, rows: Rows, head_starts: list[Tensor]) -> None:
+        old = earlier.model.factors.times.used() if earlier.model.factors.times else {}
+        renumbered = Rows(earlier.users[rows.users], earlier.items[rows.items], times=rows.times)
+        of_users, of_items = head_starts[0][rows.users, 0], head_starts[1][rows.items, 0]
+        for kind, chain in self.chains.items():
+            if kind in old:
+                self.total += chain.start_from(
+                    old[kind], renumbered, of_items if old[kind].owner == "item" else of_users
+                )
+
+    def absorb(self, residuals: Tensor, weights: Tensor) -> None:
+        """Move the means by the `residuals` of new rows. Those of old rows are 0."""
+        for chain in self.chains.values():
+            change = chain.sums(weights * residuals) / (chain.sums(weights) + chain.precision)
+            chain.terms.values.add_(change)
+            residuals = residuals - change.index_select(0, chain.key_of_row)
+
+    def draw(self, residuals: Tensor, weights: Tensor, counted: int) -> None:
         """`residuals`, which are net of `total`, stay so. `weights` are the precisions of their noise."""
-        for chain in self.chains:
-            change = chain.draw(residuals, weights, averaging)  # type: ignore[operator]
+        for chain in self.chains.values():
+            change = chain.draw(residuals, weights, counted)
             residuals -= change
             self.total += change

@@ -33,72 +33,57 @@ def take_in(factors: Factors, change: Change) -> None:
         for part in (own, own.where(own.places < change.first_place))
     )
     users[touched[change.user_counts[touched] == 0]] = factors.prior_mean
-    shift = factors.prior_precision * (now - before)
-    noise = factors.user_precision, factors.item_precision
-    _step(
-        factors,
-        rows,
-        histories,
-        (users, items),
-        noise,
-        factors.prior_precision,
-        shift,
-        factors.user_variance,
-        False,
-    )
-    spread = items[change.item_counts > 0].var(0, correction=0) + factors.item_variance[
-        change.item_counts > 0
-    ].mean(0)
-    _step(
-        factors,
-        rows,
-        histories.transposed(),
-        (items, users),
-        noise[::-1],
-        1 / spread,
-        0.0,
-        factors.item_variance,
-        True,
-    )
+    absorb(factors, rows, histories, factors.prior_precision * (now - before))
+
+
+def absorb(factors: Factors, rows: Rows, ratings: SparseRows, user_prior_rhs: Tensor | float = 0.0) -> None:
+    """Move the users and then the items of the new `rows`, which are among all the `ratings`."""
+    by_item, items = ratings.transposed(), factors.items.weight
+    is_rated = by_item.degrees() > 0
+    spread = items[is_rated].var(0, correction=0) + factors.item_variance[is_rated].mean(0)
+    _step(factors, rows, ratings, factors.prior_precision, user_prior_rhs, of_items=False)
+    _step(factors, rows, by_item, 1 / spread, 0.0, of_items=True)
 
 
 def _step(
     factors: Factors,
     rows: Rows,
     histories: SparseRows,
-    vectors: tuple[Tensor, Tensor],
-    noise_precisions: tuple[Tensor, Tensor],
     prior_precision: Tensor,
     prior_rhs: Tensor | float,
-    variances: Tensor,
     of_items: bool,
 ) -> None:
     """Move each touched vector by its posterior covariance times the gradient of its new rows' likelihood."""
-    (own, others), (own_noise, others_noise) = vectors, noise_precisions
-    assert rows.ratings is not None
-    owners, partners = (rows.items, rows.users) if of_items else (rows.users, rows.items)
+    sides = [
+        (rows.users, factors.users.weight, factors.user_precision, factors.user_variance),
+        (rows.items, factors.items.weight, factors.item_precision, factors.item_variance),
+    ]
+    (owners, own, own_noise, variances), (partners, others, others_noise, _) = (
+        sides[::-1] if of_items else sides
+    )
     touched, places = owners.unique(return_inverse=True)
     features = as_features(others)
-    grams = normal_equations(histories[touched].flags(), features * others_noise.sqrt()[:, None])
-    precision = (
-        torch.cat([gram for _, gram, _ in grams])
-        .mul_(own_noise[touched, None, None])
-        .add_(prior_precision.diag())
+    weighted = features * others_noise.sqrt()[:, None]
+    new = SparseRows.from_pairs(
+        places, partners, torch.arange(len(rows)).to(places), (len(touched), len(others))
     )
-    variances[touched] = variances[touched].minimum(1 / precision.diagonal(dim1=1, dim2=2))
-    start, new = (
-        own[touched],
-        SparseRows.from_pairs(
-            places, partners, torch.arange(len(rows)).to(places), (len(touched), len(others))
-        ),
+    weights, prior_rhs = (
+        own_noise[owners] * others_noise[partners],
+        torch.zeros_like(own[touched]) + prior_rhs,
     )
-    rows, weights = rows[new.values], (own_noise[owners] * others_noise[partners])[new.values]
-    scores = factors(rows.users, rows.items, rows.times)
-    targets = new.with_values(rows.ratings)  # type: ignore[arg-type]
-    # With a probit, the latent values follow the scores, as in `SVDpp.fold_in`.
-    latent = scores
-    for _ in range(FOLD_IN_ROUNDS if factors.probit else 1):
-        wanted = factors.probit.expect(targets, latent) if factors.probit else targets
-        rhs = new.with_values(weights * (wanted.values - scores)) @ features + prior_rhs
-        own[touched] = start + solve(precision.clone(), rhs)
-        latent = factors(rows.users, rows.items, rows.times)
+    for tile, gram, _rhs in normal_equations(histories[touched].flags(), weighted):
+        moved, part = touched[tile], new[tile]
+        precision = gram.mul_(own_noise[moved, None, None]).add_(prior_precision.diag())
+        variances[moved] = variances[moved].minimum(1 / precision.diagonal(dim1=1, dim2=2))
+        start, its = own[moved], rows[part.values]
+        assert its.ratings is not None
+        scores, targets = factors(its.users, its.items, its.times), part.with_values(its.ratings)
+        # With a probit, the latent values follow the scores, as in `SVDpp.fold_in`.
+        for _ in range(FOLD_IN_ROUNDS if factors.probit else 1):
+            wanted = (
+                factors.probit.expect(targets, factors(its.users, its.items, its.times))
+                if factors.probit
+                else targets
+            )
+            rhs = part.with_values(weights[part.values] * (wanted.values - scores)) @ features
+            own[moved] = start + solve(precision.clone(), rhs + prior_rhs[tile])

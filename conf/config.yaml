@@ -5,7 +5,7 @@ defaults:
   - model: svdpp        # any file in conf/model; change its settings with model.NAME=VALUE
   - exposure: auto      # what orders a rating model's lists: auto is hybrid; or ease, ials, popular, trending, none
   - data: demo          # or a MovieLens preset; data.path=FILE takes its place
-  - split: random       # random, temporal, last, kfold or none
+  - split: random       # random, temporal, user_temporal, last, kfold or none
   - experiment: null    # a paper's study, in place of one run
 
 data:
@@ -45,6 +45,7 @@ trainer:                # options of lightning.Trainer; limits such as max_epoch
 
 seed: 0
 init: null              # a run to start from; the fit is shorter, and keeps its coordinates
+objective: null         # what tune and sweepers go by; null is val/rmse, or val/ndcg@10 for a click model
 refit: true             # after testing, train on every row and save that model
 output_dir: null        # null makes a new folder in runs/
 resume: false           # go on from the checkpoints in output_dir

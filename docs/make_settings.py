@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from recmodels.data.splits import Split
 from recmodels.evaluation.report import Evaluation
@@ -27,6 +27,8 @@ def _shown(value: Any) -> str:
 def _values(hint: Any) -> str:
     if get_origin(hint) in (Union, UnionType):
         return " or ".join(map(_values, get_args(hint)))
+    if get_origin(hint) in (list, Annotated):
+        return "a list" if get_origin(hint) is list else _values(get_args(hint)[0])
     return " or ".join(map(str, get_args(hint))) if get_origin(hint) is Literal else _TYPES[hint]
 
 
@@ -41,6 +43,13 @@ def _table(prefix: str, settings: type[Settings]) -> str:
         )
         when = field.json_schema_extra["when"]
         meaning = field.description.replace("|", r"\|") + (f" With {_assignments(when)}." if when else "")
+        if search := field.json_schema_extra["search"]:
+            choices = [*map(_shown, search)]
+            meaning += (
+                f" Tuned among {', '.join(choices)}."
+                if type(search) is list
+                else f" Tuned from {' to '.join(choices)}."
+            )
         lines.append(f"| `{prefix}{name}` | `{_shown(field.default)}` | {values} | {meaning} |")
     return "\n".join(lines) if settings.model_fields else "No settings."
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from recmodels.cli.main import main as main
     from recmodels.data.generator import generate as generate
     from recmodels.data.io.reading import read as read
+    from recmodels.data.splitting import split as split
     from recmodels.evaluation.report import evaluate as evaluate
     from recmodels.models.autograd import AutogradModel as AutogradModel
     from recmodels.models.base import Model as Model
@@ -34,6 +35,7 @@ _HOMES = {
     "main": "cli.main",
     "read": "data.io.reading",
     "register": "models.registry",
+    "split": "data.splitting",
 }
 __all__ = ["UserError"]
 __all__ += list(_HOMES)

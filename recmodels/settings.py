@@ -9,9 +9,16 @@ from recmodels.arguments import explained, plain
 from recmodels.errors import UserError, unknown_name
 
 
-def setting(default: Any = ..., meaning: str = "", *, when: Mapping[str, Any] = {}, **bounds: Any) -> Any:
-    """A field, within `ge`, `gt`, `le` or `lt`. `when` gives other settings under which it takes effect."""
-    return Field(default, description=meaning, json_schema_extra={"when": dict(when)}, **bounds)
+def setting(
+    default: Any = ..., meaning: str = "", *, when: Mapping[str, Any] = {}, search: Any = None, **bounds: Any
+) -> Any:
+    """A field, within `ge`, `gt`, `le` or `lt`. `when` gives other settings under which it takes effect.
+
+    `search` is what `recmodels tune` tries: a list of values, or the tuple of a range.
+    """
+    return Field(
+        default, description=meaning, json_schema_extra={"when": dict(when), "search": search}, **bounds
+    )
 
 
 class Settings(BaseModel):
@@ -39,6 +46,16 @@ class Settings(BaseModel):
             raise UserError(
                 explained(name, [one for one in error.errors() if one["loc"][:1] == (name,)])
             ) from None
+
+    @classmethod
+    def searched(cls) -> dict[str, tuple[Any, dict[str, Any]]]:
+        """The `search` and the `when` of each setting that is worth tuning."""
+        extras: dict[str, Any] = {
+            name: field.json_schema_extra or {} for name, field in cls.model_fields.items()
+        }
+        return {
+            name: (extra["search"], extra["when"]) for name, extra in extras.items() if extra.get("search")
+        }
 
     @property
     def needs(self) -> set[str]:

@@ -14,7 +14,7 @@ Train a model, test it, and save it in a run folder. With no arguments: svdpp on
   data.layout=KIND      rows, lists or matrix; also data.columns, data.missing and data.time_format
   data.test_path=FILE   also tags_path, genome_path, trust_path and events_path
   data.items_path=FILE  titles and attributes of items; also users_path
-  split=KIND            random, temporal, last, kfold or none
+  split=KIND            random, temporal, user_temporal, last, kfold or none
   init=RUN              start from a trained run, on data that has grown
   refit=false           save the tested model, instead of training again on every row
   output_dir=FOLDER     by default a new folder in runs/; with resume=true, go on with a stopped run
@@ -28,11 +28,23 @@ Train a model, test it, and save it in a run folder. With no arguments: svdpp on
 
 docs/settings.md lists every setting."""
 
+TUNE_HELP = """\
+usage: recmodels tune [KEY=VALUE ...]
+
+Search a model's settings on the validation rows, and train the best ones as the run FOLDER/best.
+It takes the keys of recmodels train. Settings that you give are where the search starts.
+
+  trials=N              how many settings to try (default 20)
+  objective=METRIC      by default val/rmse, or val/ndcg@10 for a click model
+  fixed=[model.rank]    settings to leave as they are
+  output_dir=FOLDER     repeat the command to go on with a stopped search"""
+
 
 def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(prog="recmodels", description="Train recommender models, and use them.")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands.add_parser("train", help="train, test and save a model")
+    commands.add_parser("tune", help="search a model's settings, and train the best")
     summary = "check and time this machine's devices"
     commands.add_parser("doctor", help=summary, description=summary)
 
@@ -83,7 +95,18 @@ def parser() -> argparse.ArgumentParser:
         help="relevance: likely to be picked, and then liked",
     )
     recommend.add_argument(
-        "--strategy", choices=["average", "least_misery"], default="average", help="for groups"
+        "--strategy", choices=["average", "least_misery", "fair"], default="average", help="for groups"
+    )
+    recommend.add_argument("--weights", metavar="N,N,...", help="how much each member of --group counts")
+    recommend.add_argument(
+        "--member-scores", action="store_true", help="for --group: add each member's score"
+    )
+    recommend.add_argument(
+        "--where",
+        nargs="+",
+        action="extend",
+        metavar="CONDITION",
+        help="on items' attributes, as in genres=Comedy 'year>=1990'",
     )
     recommend.add_argument(
         "--include-seen", action="store_true", help="allow what a user or a member has seen"
@@ -113,13 +136,21 @@ def parser() -> argparse.ArgumentParser:
     similar.add_argument(
         "--new-items", action="store_true", help="only items that have attributes and no rows"
     )
+    similar.add_argument("--where", nargs="+", action="extend", metavar="CONDITION", help="as for recommend")
     similar.add_argument("-k", type=int, default=10)
 
-    command("groups", "list each user's clusters or groups")
+    groups = command("groups", "list each user's clusters or groups")
+    view = groups.add_mutually_exclusive_group()
+    view.add_argument("--describe", action="store_true", help="say what sets each group apart")
+    view.add_argument("--history", metavar="FILE", help="place the new users of this table")
+    reads_a_table(groups)
 
     evaluate = command("evaluate", "measure errors and ranking on a table of test rows")
     evaluate.add_argument("file", metavar="FILE")
-    evaluate.add_argument("-k", type=int, default=10)
+    evaluate.add_argument(
+        "-k", type=int, action="append", help="length of the lists (default 10); may be repeated"
+    )
+    evaluate.add_argument("--per-user", action="store_true", help="a row for each test user")
     evaluate.add_argument(
         "--relevant-from", type=float, metavar="RATING", help="default: the median training rating"
     )
@@ -134,8 +165,10 @@ def parser() -> argparse.ArgumentParser:
 
     export = command("export", "write the learned factors, keyed by id", prints=False)
     export.add_argument("folder", metavar="FOLDER")
-    export.add_argument("--format", choices=["parquet", "npz", "safetensors", "csv"], default="parquet")
+    export.add_argument(
+        "--format", choices=["parquet", "npz", "safetensors", "csv", "onnx"], default="parquet"
+    )
 
-    compare = command("compare", "set runs side by side in a table and a plot", runs="+")
-    compare.add_argument("--plot", default="compare.png", metavar="FILE", help="default compare.png")
+    compare = command("compare", "set runs side by side, and say which differences are real", runs="+")
+    compare.add_argument("--plot", metavar="FILE", help="also draw a .png, .svg or .pdf")
     return root

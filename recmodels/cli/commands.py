@@ -14,7 +14,8 @@ from recmodels.data.interactions import Interactions
 from recmodels.data.io.advice import advice_for
 from recmodels.data.io.reading import read, read_history
 from recmodels.data.io.writing import unescape_formula
-from recmodels.errors import require
+from recmodels.errors import UserError, require
+from recmodels.evaluation.comparison import compare_runs, plot_comparison
 from recmodels.evaluation.report import evaluate
 from recmodels.ops.devices import choose_device, shrinking_tiles
 from recmodels.serving.recommender import Recommender, load
@@ -45,6 +46,7 @@ def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:
         "exclude": options.exclude and Path(options.exclude),
         "include_seen": options.include_seen,
         "new_items": options.new_items,
+        "where": options.where,
     }
     if options.group is not None or options.all_groups:
         require(not options.explain, "--explain works for single users, not for groups.")
@@ -55,13 +57,33 @@ def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:
                 for name in next(csv.reader([options.group]), [])
                 if name.strip()
             ]
-        return model.recommend_group(members, strategy=options.strategy, **shared)
+        return model.recommend_group(
+            members,
+            strategy=options.strategy,
+            weights=options.weights and _numbers(options.weights),
+            member_scores=options.member_scores,
+            **shared,
+        )
+    require(not (options.weights or options.member_scores), "--weights and --member-scores are for --group.")
     if options.history:
         history = read_history(options.history, **_reader_options(options))
         _report_dropped(history)
         return model.recommend_from_history(history, explain=options.explain, **shared)
     users = None if options.all else [unescape_formula(name) for name in options.user]
     return model.recommend(users, explain=options.explain, **shared)
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise UserError(f"--weights takes numbers, as in 2,1,1, not {text!r}.") from None
+
+
+def _groups(model: Recommender, options: Namespace) -> pd.DataFrame:
+    if options.describe:
+        return model.describe_groups()
+    return model.groups(options.history, **_reader_options(options)) if options.history else model.groups()
 
 
 def _update(model: Recommender, options: Namespace) -> None:
@@ -85,16 +107,17 @@ def _update(model: Recommender, options: Namespace) -> None:
 def _evaluate(model: Recommender, options: Namespace) -> pd.DataFrame:
     test = read(options.file, **_reader_options(options))
     _report_dropped(test)
-    metrics = evaluate(model, test, k=options.k, relevant_from=options.relevant_from)
-    return pd.DataFrame(metrics.items(), columns=["metric", "value"])
+    metrics = evaluate(
+        model, test, per_user=options.per_user, k=options.k or 10, relevant_from=options.relevant_from
+    )
+    return metrics if options.per_user else pd.DataFrame(metrics.items(), columns=["metric", "value"])
 
 
 def _compare(options: Namespace) -> pd.DataFrame:
-    from recmodels.evaluation.comparison import compare_runs, plot_comparison  # matplotlib is slow to import
-
     table = compare_runs([Path(run) for run in options.run])
-    plot_comparison(table, Path(options.plot))
-    log.info("Plot: %s", options.plot)
+    if options.plot:
+        plot_comparison(table, Path(options.plot))
+        log.info("Plot: %s", options.plot)
     return table
 
 
@@ -118,8 +141,8 @@ _TABLES: dict[str, Callable[[Recommender, Namespace], pd.DataFrame]] = {
     "recommend": _recommend,
     "predict": lambda model, options: model.predict(options.pairs, **_reader_options(options)),
     "similar": lambda model, options: model.similar(
-        unescape_formula(options.item), options.k, new_items=options.new_items
+        unescape_formula(options.item), options.k, new_items=options.new_items, where=options.where
     ),
-    "groups": lambda model, options: model.groups(),
+    "groups": _groups,
     "evaluate": _evaluate,
 }

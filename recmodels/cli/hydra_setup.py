@@ -16,7 +16,7 @@ from recmodels.models.registry import CONF, FAMILIES, REGISTERED
 from recmodels.serving.recommender import load
 
 _GROUPS = ("model", "data", "split", "experiment")
-_OVERRIDE = re.compile(r"\+{0,2}(?P<key>[\w.]+)=(?P<value>.*)", re.DOTALL)
+_OVERRIDE = re.compile(r"\+{0,2}(?P<key>[\w./]+)=(?P<value>.*)", re.DOTALL)
 _PATH_KEY = re.compile(r"data\.\w*path|output_dir|init")
 _TEXT_KEY = re.compile(r"data\.time_format|data\.\w*columns\.\w+")
 # A run has a folder and messages of its own. These also hold when a run's config.yaml is the config.
@@ -55,7 +55,9 @@ def for_hydra(arguments: list[str]) -> list[str]:
         } | given
     overrides = [word for word in _NO_OUTPUT if word.partition("=")[0] not in given]
     for key, value in given.items():
-        if key == "exposure" and groups["model"]:
+        if key.startswith("hydra"):
+            overrides += [word for word in arguments if word.lstrip("+").startswith(f"{key}=")]
+        elif key == "exposure" and groups["model"]:
             overrides.append(_choice(key, value, list(EXPOSURES)))
         elif key in _GROUPS:
             require(
@@ -106,4 +108,4 @@ def _override(key: str, value: str, is_sweep: bool) -> str:
             choices = [choice.replace("${", r"\${") for choice in choices]
         value = ",".join(QuotedString(choice, Quote.single).with_quotes() for choice in choices)
     # Any key may be added, so that the Settings classes refuse an unknown one, and name the nearest.
-    return f"{key}={value}" if key.startswith("hydra.") else f"++{key}={value}"
+    return f"++{key}={value}"

@@ -9,7 +9,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
 from typing import Any, TextIO
 
-from recmodels.cli.arguments import TRAIN_HELP, parser
+from recmodels.cli.arguments import TRAIN_HELP, TUNE_HELP, parser
 from recmodels.errors import UserError
 
 
@@ -35,18 +35,18 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _dispatch(arguments: list[str]) -> None:
-    if arguments[:1] != ["train"]:
+    if arguments[:1] not in (["train"], ["tune"]):
         options = parser().parse_args(arguments)
         import_module(f"recmodels.cli.{'doctor' if options.command == 'doctor' else 'commands'}").execute(
             options
         )
     elif {"-h", "--help"} & set(arguments):
-        print(TRAIN_HELP)
+        print(TRAIN_HELP if arguments[0] == "train" else TUNE_HELP)
     else:
         from recmodels.cli.train import compose_and_train
 
         with redirect_stdout(_Unread(sys.stdout)), redirect_stderr(_Unread(sys.stderr)):
-            compose_and_train(arguments[1:])
+            compose_and_train(arguments[1:], tunes=arguments[0] == "tune")
 
 
 class _Unread:

@@ -47,20 +47,27 @@ def print_table(frame: pd.DataFrame, title: str = "") -> None:
 
 
 def beside_yardsticks(name: str, metrics: Mapping[str, float]) -> pd.DataFrame:
-    """A row per metric, with a column for the model, for its order by rating, and for each yardstick."""
+    """A row per metric, with a column for the model, for parts of its result, and for each yardstick."""
     headings = {
+        "test": name,
+        "val": "on validation rows",
+        "test/known_users": "known users",
+        "test/new_users": "new users",
+        "test/by_rating": "by rating",
+        "test/bias": "bias yardstick",
+        "test/popular": "popularity yardstick",
+        "test/trending": "trending yardstick",
         "": name,
-        "by_rating": f"{name} by rating",
-        "bias": "bias yardstick",
-        "popular": "popularity yardstick",
-        "trending": "trending yardstick",
     }
+    if not metrics.get("test/new_users/users"):
+        del headings["test/known_users"], headings["test/new_users"]
     columns: dict[str, dict[str, str]] = {heading: {} for heading in headings.values()}
     for key, value in metrics.items():
-        if not key.endswith("_std"):
-            whose, _, metric = key.removeprefix("test/").rpartition("/")
-            spread = f" +- {metrics[f'{key}_std']:.4f}" if f"{key}_std" in metrics else ""
-            columns[headings[whose]][metric] = f"{value:.{0 if key.endswith('_rows') else 4}f}{spread}"
+        whose, _, metric = key.rpartition("/")
+        if whose in headings and not key.endswith("_std"):
+            digits = 0 if key.endswith(("rows", "users")) else 4
+            spread = f" +- {metrics[f'{key}_std']:.{digits}f}" if f"{key}_std" in metrics else ""
+            columns[headings[whose]][metric] = f"{value:.{digits}f}{spread}"
     return (
         pd.DataFrame({heading: cells for heading, cells in columns.items() if cells})
         .rename_axis("metric")

@@ -1,10 +1,12 @@
 """`recmodels train`: Hydra composes the config, and each job becomes a run or a study."""
 
 import logging
+import math
 import os
 import re
 import shlex
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from recmodels.cli.hydra_setup import for_hydra
 from recmodels.cli.output import beside_yardsticks, print_table
-from recmodels.errors import UserError, first_line, require
+from recmodels.errors import UserError, first_line, require, unknown_name
 from recmodels.models.registry import CONF
 from recmodels.runs.job import Job
 from recmodels.runs.run import Result, run
@@ -26,18 +28,19 @@ from recmodels.runs.run import Result, run
 log = logging.getLogger(__name__)
 
 
-def compose_and_train(arguments: list[str]) -> None:
+def compose_and_train(arguments: list[str], tunes: bool = False) -> None:
     # Hydra reads sys.argv, and so does Lightning to start DDP's processes; each must find its own form there.
     command_line = sys.argv
     failures: list[str] = []
 
     @hydra.main(str(CONF), "config", version_base="1.3")
-    def job(config: DictConfig) -> None:
+    def job(config: DictConfig) -> float | None:
         sys.argv = command_line
         try:
-            train(config)
+            return train(config, tunes)
         except (UserError, OSError, OmegaConfBaseException) as error:  # a sweep's other jobs still run
             failures.append(f"{_sweep_subfolder()}: {error}" if _is_sweep() else str(error))
+            return math.nan
 
     sys.argv = [command_line[0], *for_hydra(arguments)]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise errors, where it would print its own tracebacks
@@ -52,24 +55,41 @@ def compose_and_train(arguments: list[str]) -> None:
     require(not failures, "\n".join(failures))
 
 
-def train(config: DictConfig) -> None:
+def train(config: DictConfig, tunes: bool = False) -> float | None:
+    """Returns the run's objective, for Hydra's sweepers."""
     plain = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
     study, parent = plain.pop("experiment", None), Path("runs")
     if _is_sweep():
         parent = Path(HydraConfig.get().sweep.dir)
         if plain["output_dir"] and not OmegaConf.is_interpolation(config, "output_dir"):
             plain["output_dir"] = str(Path(plain["output_dir"], _sweep_subfolder()))
+    tuning: dict[str, Any] = {key: plain.pop(key) for key in ("trials", "fixed") if tunes and key in plain}
     job = Job.of(plain, _with_objects(config.trainer))
     require(
         job.trainer.has_one_device or not _is_sweep(),
         "A sweep runs each job on one device. Set trainer.devices=1, or start the runs one by one.",
     )
+    require(not (tunes and study), "tune searches one model's settings. Drop experiment=.")
     if study:
         from recmodels.studies.runner import run_study
 
         print_table(run_study(study, job, parent), study["name"])
-    elif result := run(job, parent):
+    elif result := _tuned(job, tuning, parent) if tunes else run(job, parent):
         _report(job.recipe.name, result)
+        objective = job.objective(result.metrics)
+        if job.options.objective and objective not in result.metrics:
+            raise unknown_name(
+                "objective", objective, [name for name in result.metrics if name.startswith("val/")]
+            )
+        return result.metrics.get(objective)
+    return None
+
+
+def _tuned(job: Job, tuning: dict[str, Any], parent: Path) -> Result | None:
+    require(find_spec("optuna"), "tune needs Optuna: pip install 'recmodels[tune]', or pip install optuna.")
+    from recmodels.runs.tuning import Tuning, tune
+
+    return tune(job, Tuning(**tuning), parent)
 
 
 def _with_objects(trainer: DictConfig) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from recmodels.data.attributes import Block, aligned, encode, side_by_side, unit_rows, vector_block
 from recmodels.data.ids import Ids
-from recmodels.data.indexed import Features, TrainingData
+from recmodels.data.indexed import Features, Tags, TrainingData
 from recmodels.data.interactions import Interactions
 from recmodels.errors import require
 
@@ -39,6 +39,18 @@ def with_features(
     if trust := training.trust:
         of_users += _shared("trusts", trust.users, trust.trusted, len(users), tuple(users.texts))
     return replace(training, user_features=_joined(of_users), item_features=_joined(of_items)), notes
+
+
+def commonest_tags(tags: Tags | None, items: Ids, count: int = 10) -> pd.DataFrame | None:
+    """Indexed by id, with the column `tags`, as in `dark|funny`."""
+    if not tags or not len(tags.tags):
+        return None
+    uses = pd.DataFrame({"item": tags.items.numpy(), "tag": tags.tags.numpy()}).value_counts().reset_index()
+    uses = uses.groupby("item").head(count)
+    names = pd.Series(
+        np.array(tags.names, dtype=object)[uses["tag"]], items.texts[uses["item"]], dtype=object
+    )
+    return (names + "|").groupby(level=0).sum().str[:-1].to_frame("tags")
 
 
 def _attribute_blocks(side: str, table: pd.DataFrame | None, ids: Ids, notes: list[str]) -> list[Block]:

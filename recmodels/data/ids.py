@@ -12,7 +12,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-UNKNOWN = -1
+from recmodels.data.indexed import UNKNOWN
+
+__all__ = ["UNKNOWN", "Ids", "clean_id"]
 _LOOKALIKES = str.maketrans("\xa0\u2007\u202f", "   ", "\ufeff")  # no-break spaces; a byte-order mark goes
 
 

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from recmodels.ops.sparse import SparseRows
 
+UNKNOWN = -1  # the index of an id that is not known
 SECOND = 1_000_000  # times are int64 microseconds since 1970, UTC
 DAY = 86_400 * SECOND
-Cut = Literal["random", "temporal", "last"]
+Cut = Literal["random", "temporal", "last", "user_temporal"]
 LOPSIDED = 2 / 3  # the share of equal ratings past which their noise is far from normal
 
 

@@ -34,6 +34,9 @@ class Interactions:
     def __repr__(self) -> str:
         return "\n".join(self.notes) or f"{len(self.rows):,} rows"
 
+    def __len__(self) -> int:
+        return len(self.rows)
+
     def hint(self, role: str) -> str:
         """For a missing `rating` or `time`, a sentence on the unused columns that could be it, or nothing."""
         return self.hints.get(role, "")

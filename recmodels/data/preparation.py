@@ -1,16 +1,20 @@
 """From a table and a split to what a model trains on."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 
 import pandas as pd
 import torch
 from torch import Tensor
 
+from recmodels.data.catalogue import Catalogue, indexed_as, latest_only, seen_mask, unseen_part
+from recmodels.data.features import commonest_tags
 from recmodels.data.histories import Histories, places_in_time
 from recmodels.data.ids import UNKNOWN, Ids
-from recmodels.data.indexed import Rows, Scale, TrainingData
+from recmodels.data.indexed import Cut, Rows, Scale, TrainingData
 from recmodels.data.interactions import Interactions
 from recmodels.data.side_data import with_side_data
 from recmodels.data.splits import Split, cut_like, held_out_masks, horizons, latest_per_pair, validation_mask
@@ -21,52 +25,18 @@ ALL_ROWS = Split(kind="none", validation=0)
 
 
 @dataclass(frozen=True)
-class Catalogue:
-    """Who and what a trained model knows.
-
-    Users with no training row come last in `users`: they have no factors, but what they saw is remembered.
-    Users and items that are known by their attributes alone have factors, and no entry in `histories`.
-    """
-
-    users: Ids
-    items: Ids
-    scale: Scale
-    histories: Histories  # the training and validation rows
-    held_out: SparseRows  # the table's other rows: never recommended, but ranked when evaluating
-    has_values: bool  # whether the rows had ratings or counts
-    titles: list[str] | None = None
-    user_attributes: pd.DataFrame | None = None  # as in `Interactions`
-    item_attributes: pd.DataFrame | None = None
-    features: dict[str, list[str]] = field(default_factory=dict)  # the labels of `Features`, by side
-
-    @cached_property
-    def item_counts(self) -> Tensor:
-        return torch.bincount(self.seen.columns, minlength=len(self.items))
-
-    @cached_property
-    def new_items(self) -> Tensor:
-        """Those with no row."""
-        return (self.item_counts == 0).nonzero()[:, 0]
-
-    @property
-    def seen(self) -> SparseRows:
-        return self.histories.matrix
-
-    def to(self, device: torch.device) -> "Catalogue":
-        return replace(self, histories=self.histories.to(device), held_out=self.held_out.to(device))
-
-
-@dataclass(frozen=True)
 class Fold:
     catalogue: Catalogue
     training: TrainingData
-    validation: Rows | None
     test: Interactions | None
     notes: tuple[str, ...]
     overlap_rows: int  # left out of `test`, because their pairs are trained on
     is_whole: bool  # whether `training` has every row of the data
     totals: Tensor  # for each entry of `catalogue.seen`, the sum over its pair's rows
     titles: pd.DataFrame | None  # as they were given, with those of items that have no row
+    validation: Rows | None = None  # scored after each epoch; like `training.rows`
+    # Cuts the training rows again, as the test rows were cut. That fold's test rows are the validation rows.
+    inner: Callable[[], Fold | None] = lambda: None
 
     def click_catalogue(self) -> Catalogue:
         """Repeats add up for a click model, where a rating model takes the latest."""
@@ -75,13 +45,10 @@ class Fold:
             self.catalogue, histories=replace(histories, matrix=histories.matrix.with_values(self.totals))
         )
 
-    def summary(self) -> str:
-        sizes = {
-            "training": self.training.rows,
-            "validation": self.validation,
-            "test": self.test and self.test.rows,
-        }
-        return ", ".join(f"{len(rows):,} {part} rows" for part, rows in sizes.items() if rows)
+    def summary(self, held_out: str = "test") -> str:
+        return f"{len(self.training.rows):,} training rows" + (
+            f", {len(self.test):,} {held_out} rows" if self.test else ""
+        )
 
 
 def folds(
@@ -95,144 +62,122 @@ def folds(
 
     Rows that are `known`, to a model that training starts from, are never tested or validated on.
     """
-    require(len(data.rows), "The data has no rows.")
-    require(
-        data.rows.times is not None or split.kind not in ("temporal", "last"),
-        f"split={split.kind} needs a time column. {data.hint('time') or 'Use split=random.'}",
-    )
+    seed = seed if split.seed is None else split.seed
     if known and test:
         test = unseen_part(test, known)[0]
     is_fresh = ~seen_mask(data, known) if known else torch.ones(len(data.rows), dtype=torch.bool)
-    for is_test in held_out_masks(data.rows, len(data.items), ALL_ROWS if test else split, seed):
-        yield _prepare(data, is_test & is_fresh, test, split, seed, known)
+
+    def inner(is_test: Tensor, cut: Cut) -> Fold | None:
+        is_held = torch.zeros_like(is_test)
+        is_held[~is_test] = validation_mask(data.rows[~is_test], len(data.items), cut, split.validation, seed)
+        if not (is_held := is_held & is_fresh).any():
+            return None
+        fold = _prepare(data, ~(is_test | is_held), _part(data, is_held), cut, test or _part(data, is_test))
+        return replace(fold, validation=_scorable(fold, fold.test), notes=()) if fold.test else None
+
+    for is_test in held_out_masks(data, ALL_ROWS if test else split, seed):
+        is_test &= is_fresh
+        cut = None if test or split.kind == "none" else "random" if split.kind == "kfold" else split.kind
+        fold = _prepare(data, ~is_test, test or _part(data, is_test), cut, is_given=bool(test))
+        yield (
+            replace(fold, inner=partial(inner, is_test, fold.training.cut))
+            if test or split.kind != "none"
+            else fold
+        )
+        del fold
+
+
+def _part(data: Interactions, chosen: Tensor) -> Interactions:
+    return Interactions(data.users, data.items, data.rows[chosen])
 
 
 def _prepare(
     data: Interactions,
-    is_test: Tensor,
-    given_test: Interactions | None,
-    split: Split,
-    seed: int,
-    known: Catalogue | None,
+    is_past: Tensor,
+    tested: Interactions,
+    cut: Cut | None,
+    later: Interactions | None = None,
+    is_given: bool = False,
 ) -> Fold:
-    past = data.rows[~is_test] if is_test.any() else data.rows
+    """`later` rows are not tested on, but must not leak through the side tables either."""
+    past = data.rows if is_past.all() else data.rows[is_past]
     pairs, pair_of_row = latest_per_pair(past, len(data.items))
-    is_validation = validation_mask(
-        pairs, 0 if pairs.ratings is None or split.kind == "none" else split.validation, seed
+    user_order, new_user, n_users = _trained_first(pairs.users, len(data.users))
+    item_order, new_item, n_items = _trained_first(pairs.items, len(data.items))
+    users, items, scale = (
+        data.users[user_order],
+        data.items[item_order[:n_items]],
+        _scale_of(pairs.ratings, data.scale),
     )
-    if known:
-        is_validation &= ~seen_mask(replace(data, rows=pairs), known)
-    is_training = ~is_validation
-    user_order, new_user, n_users = _trained_first(pairs.users[is_training], len(data.users))
-    item_order, new_item, n_items = _trained_first(pairs.items[is_training], len(data.items))
-    users, items = data.users[user_order], data.items[item_order[:n_items]]
-    scale = _scale_of(pairs.ratings, is_training, data.scale)
 
     def renumbered(rows: Rows) -> Rows:
         return replace(rows, users=new_user[rows.users], items=new_item[rows.items])
 
-    def standardized(rows: Rows) -> Rows:
-        return rows if rows.ratings is None else replace(rows, ratings=scale.standardize(rows.ratings))
+    in_file_order = renumbered(pairs)
+    by_key = in_file_order.pair_keys(n_items).argsort(stable=True)
+    rows = in_file_order[by_key]
+    events = renumbered(past) if pairs is not past else rows if past.times is None else in_file_order
+    standardized = rows if rows.ratings is None else replace(rows, ratings=scale.standardize(rows.ratings))
+    training = TrainingData(n_users, n_items, standardized, events, scale)
 
-    def histories(rows: Rows, values: Tensor) -> Histories:
-        rows, places = renumbered(Rows(rows.users, rows.items, values)), places_in_time(rows)
-        known = rows.items < n_items
-        return Histories.of(rows[known], places[known], (len(users), n_items))
-
-    rows = renumbered(pairs[is_training])
-    rows = rows[rows.pair_keys(n_items).argsort(stable=True)]
-    events = rows if pairs is past and past.times is None else renumbered(past[is_training[pair_of_row]])
-    training = TrainingData(n_users, n_items, standardized(rows), events, scale)
-    validation = standardized(renumbered(pairs[is_validation])) if is_validation.any() else None
-
-    own_test = Interactions(data.users, data.items, data.rows[is_test])
     amounts = torch.ones(len(past)) if past.ratings is None else past.ratings.clamp(min=0)
-    totals = torch.zeros(len(pairs)).index_add_(0, pair_of_row, amounts)
-    seen, later = (
-        histories(pairs, totals if pairs.ratings is None else pairs.ratings),
-        latest_only(own_test).rows,
-    )
-    held_out = histories(later, torch.ones(len(later))).matrix
+    totals = torch.zeros(len(pairs)).index_add_(0, pair_of_row, amounts)[by_key]
+    offsets = torch.searchsorted(rows.users, torch.arange(len(users) + 1)).int()
+    seen = SparseRows(offsets, rows.items.int(), totals if rows.ratings is None else rows.ratings, n_items)
+    rest = renumbered(latest_only(_part(data, ~is_past)).rows)
+    rest = rest[rest.items < n_items]
+    held_out = SparseRows.from_pairs(rest.users, rest.items, None, seen.shape)
     catalogue = Catalogue(
-        users, items, scale, seen, held_out, pairs.ratings is not None, _titles(data, items)
+        users,
+        items,
+        scale,
+        Histories(seen, places_in_time(pairs)[by_key]),
+        held_out,
+        pairs.ratings is not None,
+        _titles(data, items),
     )
-    totals = (seen if pairs is past or pairs.ratings is None else histories(pairs, totals)).matrix.values
-    test, overlap_rows = unseen_part(given_test or own_test, catalogue, may_be_empty=not given_test)
 
-    tested = indexed_as(given_test or own_test, users, items)
-    future = horizons(rows, tested, len(users))
-    training = replace(training, cut=cut_like(rows, tested, len(users), None if given_test else split))
-    hidden = [part for part in (validation, indexed_as(test, users, items)) if part]
+    test, overlap_rows = unseen_part(tested, catalogue, may_be_empty=not is_given)
+    ahead = indexed_as(tested, users, items)
+    hidden = [indexed_as(part, users, items) for part in (test, later) if part]
+    future = horizons(rows, ahead, len(users))
+    if future is not None and later and (beyond := horizons(rows, hidden[-1], len(users))) is not None:
+        future = future.minimum(beyond)
     training, notes = with_side_data(training, data, users, items, hidden, future)
+    training = replace(training, cut=cut or cut_like(rows, ahead, len(users)))
     sides = {"user": training.user_features, "item": training.item_features}
-    labels = {side: list(features.labels) for side, features in sides.items() if features}
     catalogue = replace(
-        catalogue, user_attributes=data.user_attributes, item_attributes=data.item_attributes, features=labels
+        catalogue,
+        user_attributes=data.user_attributes,
+        item_attributes=data.item_attributes,
+        item_tags=commonest_tags(training.tags, items),
+        features={side: list(features.labels) for side, features in sides.items() if features},
     )
     if overlap_rows:
-        left = f"{len(test.rows):,} are left to test on" if len(test.rows) else "none is left to test on"
+        left = f"{len(test):,} are left to test on" if test else "none is left to test on"
         notes += (f"Test rows whose user and item are also in training: {overlap_rows:,}; {left}",)
-    is_whole = past is data.rows and not validation
     return Fold(
-        catalogue,
-        training,
-        validation,
-        test if len(test.rows) else None,
-        notes,
-        overlap_rows,
-        is_whole,
-        totals,
-        data.titles,
+        catalogue, training, test or None, notes, overlap_rows, past is data.rows, totals, data.titles
     )
 
 
 def with_validation(fold: Fold, validation: Interactions) -> Fold:
-    """Validate on those of the given ratings whose user and item are trained, and whose pair is not."""
+    """What the model holds out of the training rows is then cut as `validation` was."""
     catalogue, training = fold.catalogue, fold.training
-    require(
-        validation.rows.ratings is not None and training.rows.ratings is not None,
-        "Validation measures the error of ratings, so both tables need a rating column.",
+    rows = _scorable(fold, unseen_part(validation, catalogue)[0])
+    require(rows, "No validation row has both a user and an item that are in training.")
+    cut = cut_like(
+        training.rows, indexed_as(validation, catalogue.users, catalogue.items), len(catalogue.users)
     )
-    rows = indexed_as(unseen_part(validation, catalogue)[0], catalogue.users, catalogue.items)
-    rows = rows[(rows.users != UNKNOWN) & (rows.users < training.n_users) & (rows.items != UNKNOWN)]
-    require(len(rows), "No validation row has both a user and an item that are in training.")
-    assert rows.ratings is not None
-    training = replace(training, cut=cut_like(training.rows, rows, training.n_users))
-    return replace(
-        fold, training=training, validation=replace(rows, ratings=catalogue.scale.standardize(rows.ratings))
-    )
+    return replace(fold, training=replace(training, cut=cut), validation=rows)
 
 
-def unseen_part(
-    test: Interactions, catalogue: Catalogue, may_be_empty: bool = False
-) -> tuple[Interactions, int]:
-    """The latest test row of each pair that the model has not seen, and the count of rows that it has."""
-    is_seen = seen_mask(test, catalogue)
-    require(
-        may_be_empty or not is_seen.all(),
-        f"All {len(is_seen):,} test rows are also training rows, so nothing is left to measure. "
-        "Test on rows that the model has not learned from. "
-        "A run's saved model learns from all of data.path, unless refit=false.",
-    )
-    return latest_only(replace(test, rows=test.rows[~is_seen])), int(is_seen.sum())
-
-
-def seen_mask(data: Interactions, catalogue: Catalogue) -> Tensor:
-    rows, seen = indexed_as(data, catalogue.users, catalogue.items), catalogue.seen
-    return seen.has(rows.users.to(seen.device), rows.items.to(seen.device)).cpu()
-
-
-def indexed_as(data: Interactions, users: Ids, items: Ids) -> Rows:
-    """The rows of `data` in the numbering of other vocabularies, with `UNKNOWN` for ids that they lack."""
-    rows = data.rows
-    return replace(
-        rows, users=users.find(data.users.texts)[rows.users], items=items.find(data.items.texts)[rows.items]
-    )
-
-
-def latest_only(data: Interactions) -> Interactions:
-    """Without the earlier rows of any repeated pair."""
-    return replace(data, rows=latest_per_pair(data.rows, len(data.items))[0])
+def _scorable(fold: Fold, validation: Interactions) -> Rows | None:
+    """The rows whose user and item are trained."""
+    rows = indexed_as(validation, fold.catalogue.users, fold.catalogue.items)
+    rows = rows[(rows.users != UNKNOWN) & (rows.users < fold.training.n_users) & (rows.items != UNKNOWN)]
+    ratings = None if rows.ratings is None else fold.catalogue.scale.standardize(rows.ratings)
+    return replace(rows, ratings=ratings) or None
 
 
 def _trained_first(trained: Tensor, count: int) -> tuple[Tensor, Tensor, int]:
@@ -242,10 +187,10 @@ def _trained_first(trained: Tensor, count: int) -> tuple[Tensor, Tensor, int]:
     return order, order.argsort(), count - int(is_untrained.sum())
 
 
-def _scale_of(ratings: Tensor | None, is_training: Tensor, declared: tuple[float, float] | None) -> Scale:
+def _scale_of(ratings: Tensor | None, declared: tuple[float, float] | None) -> Scale:
     if ratings is None:
         return Scale()
-    trained = ratings[is_training].double()
+    trained = ratings.double()
     low, high = declared or (float(ratings.min()), float(ratings.max()))
     std = float(trained.std(correction=0)) if trained.min() < trained.max() else 1.0
     return Scale(float(trained.mean()), std, low, high, float(trained.median()))

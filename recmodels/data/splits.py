@@ -10,22 +10,26 @@ from torch import Tensor
 
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Cut, Rows
+from recmodels.data.interactions import Interactions
 from recmodels.errors import require
 from recmodels.settings import Settings, setting
 
-# Fewer validation rows measure nothing; more cost training rows and add nothing.
-MIN_VALIDATION_ROWS, MAX_VALIDATION_ROWS = 100, 100_000
+# Fewer validation rows measure nothing; more cost time and add little.
+MIN_VALIDATION_ROWS, MAX_VALIDATION_ROWS = 20, 50_000
+Kind = Literal["random", "temporal", "user_temporal", "last", "kfold", "none"]
 
 
 class Split(Settings):
-    kind: Literal["random", "temporal", "last", "kfold", "none"] = setting(
-        "random", "Test on random rows, the latest rows, each user's last row, each fold in turn, or nothing."
+    kind: Kind = setting(
+        "random",
+        "Test on random rows, the latest of all or of each user, each user's last, each fold, or none.",
     )
-    test: float = setting(0.2, "Share of rows to test on, for random and temporal.", gt=0, lt=1)
+    test: float = setting(
+        0.2, "Share of rows to test on, for random, temporal and user_temporal.", gt=0, lt=1
+    )
     folds: int = setting(5, "Number of folds, for kfold.", ge=2)
-    validation: float = setting(
-        0.01, "Share of the other rows kept for validation curves and early stopping.", ge=0, lt=1
-    )
+    validation: float = setting(0.1, "Share of the other rows to validate on; 0 skips that fit.", ge=0, lt=1)
+    seed: int | None = setting(None, "Decides the random rows; null is the run's seed.", ge=0)
 
 
 def latest_per_pair(rows: Rows, n_items: int) -> tuple[Rows, Tensor]:
@@ -57,23 +61,27 @@ def _mask(n_rows: int, chosen: Tensor) -> Tensor:
     return torch.zeros(n_rows, dtype=torch.bool).index_fill_(0, chosen, True)
 
 
-def _last_of_each(owners: Tensor, order: Tensor) -> Tensor:
-    """For each distinct owner, its row that comes last in `order`."""
-    places = torch.full((int(owners.max()) + 1,), -1)
-    places.scatter_reduce_(0, owners[order], torch.arange(len(order)), "amax")
-    return order[places[places >= 0]]
+def held_out_masks(data: Interactions, split: Split, seed: int) -> Iterator[Tensor]:
+    """One mask of test rows per fold."""
+    require(len(data.rows), "The data has no rows.")
+    require(
+        data.rows.times is not None or split.kind in ("random", "kfold", "none"),
+        f"split={split.kind} needs a time column. {data.hint('time') or 'Use split=random.'}",
+    )
+    return _masks(data.rows, len(data.items), split, seed)
 
 
-def held_out_masks(rows: Rows, n_items: int, split: Split, seed: int) -> Iterator[Tensor]:
-    """One mask of test rows per fold.
+def _masks(rows: Rows, n_items: int, split: Split, seed: int) -> Iterator[Tensor]:
+    """Splits by time cut the events as they happened, so that the future cannot decide what is trained on.
 
-    Splits by time cut the events as they happened, so that the future cannot decide what is trained on.
     Random splits keep all the rows of a pair together.
     """
     if split.kind == "none":
         yield torch.zeros(len(rows), dtype=torch.bool)
-    elif split.kind in ("temporal", "last"):
-        yield _latest(rows, split.test) if split.kind == "temporal" else _each_users_last(rows)
+    elif split.kind == "temporal":
+        yield _latest(rows, split.test)
+    elif split.kind in ("last", "user_temporal"):
+        yield _each_users_latest(rows, 0 if split.kind == "last" else split.test)
     else:
         pairs, pair_of_row = latest_per_pair(rows, n_items)
         order = _shuffled(len(pairs), seed)
@@ -105,9 +113,14 @@ def _latest(rows: Rows, share: float) -> Tensor:
     return min(sides, key=lambda is_test: abs(int(is_test.sum()) - count))
 
 
-def _each_users_last(rows: Rows) -> Tensor:
-    last = _last_of_each(rows.users, _in_time_order(rows))
-    return _mask(len(rows), last[torch.bincount(rows.users)[rows.users[last]] > 1])
+def _each_users_latest(rows: Rows, share: float) -> Tensor:
+    """At least one row of each user who has several, and never all."""
+    order = _in_time_order(rows)
+    order = order[rows.users[order].argsort(stable=True)]
+    lengths, owners = torch.bincount(rows.users), rows.users[order]
+    steps_back = lengths.cumsum(0)[owners] - 1 - torch.arange(len(rows))
+    held = (lengths.double() * share + 1e-9).long().clamp(min=1).minimum(lengths - 1)
+    return _mask(len(rows), order[steps_back < held[owners]])
 
 
 def horizons(past: Rows, test: Rows, n_users: int) -> Tensor | None:
@@ -121,24 +134,28 @@ def horizons(past: Rows, test: Rows, n_users: int) -> Tensor | None:
     return starts if (past.times <= starts[past.users]).all() else None
 
 
-def cut_like(past: Rows, test: Rows, n_users: int, split: Split | None = None) -> Cut:
-    """How the `test` rows were cut, by `split` if by any. With none, a model is for use in the future."""
-    if split and split.kind != "none":
-        return "random" if split.kind == "kfold" else split.kind
+def cut_like(past: Rows, test: Rows, n_users: int) -> Cut:
+    """How the `test` rows seem to have been cut. With none, a model is for use in the future."""
     if not len(test):
         return "random" if past.times is None else "temporal"
-    if (starts := horizons(past, test, n_users)) is None or past.times is None:
+    starts = horizons(past, test, n_users)
+    if starts is None or past.times is None or past.times.min() == past.times.max():
         return "random"
-    if past.times.min() == past.times.max():  # one time for all rows says nothing
-        return "random"
-    return "temporal" if starts.min() >= past.times.max() else "last"
+    if starts.min() >= past.times.max():
+        return "temporal"
+    known = test.users[test.users != UNKNOWN]
+    return "last" if len(known.unique()) == len(known) else "user_temporal"
 
 
-def validation_mask(rows: Rows, share: float, seed: int) -> Tensor:
-    """A random `share` of the rows, never taking the only row left to a user or an item."""
-    count = min(int(len(rows) * share), MAX_VALIDATION_ROWS)
-    if count < MIN_VALIDATION_ROWS:
-        return torch.zeros(len(rows), dtype=torch.bool)
-    order = _shuffled(len(rows), seed + 1)
-    spared = _mask(len(rows), torch.cat([_last_of_each(rows.users, order), _last_of_each(rows.items, order)]))
-    return _mask(len(rows), order[~spared[order]][:count])
+def validation_mask(rows: Rows, n_items: int, cut: Cut, share: float, seed: int) -> Tensor:
+    """About `share` of the rows, or each user's last; or none, if there would be too few."""
+    nothing = torch.zeros(len(rows), dtype=torch.bool)
+    if not share or (cut == "temporal" and rows.times is not None and rows.times.min() == rows.times.max()):
+        return nothing
+    if cut in ("random", "temporal"):
+        share = min(share, MAX_VALIDATION_ROWS / len(rows))
+    is_held = next(_masks(rows, n_items, Split(kind=cut, test=share), seed + 1))
+    if cut in ("last", "user_temporal"):  # too many are thinned by user
+        n_users = int(rows.users.max()) + 1
+        is_held &= (_shuffled(n_users, seed + 1) * is_held.sum() < MAX_VALIDATION_ROWS * n_users)[rows.users]
+    return is_held if is_held.sum() >= MIN_VALIDATION_ROWS else nothing

@@ -31,4 +31,19 @@ def average_precision(hits: Tensor, n_relevant: Tensor) -> Tensor:
     return (precisions * hits).sum(1) / n_relevant.clamp(max=k)
 
 
-RANKING_METRICS = {"ndcg": ndcg, "recall": recall, "precision": precision, "map": average_precision}
+def hit_rate(hits: Tensor, n_relevant: Tensor) -> Tensor:
+    return hits.any(1).double()
+
+
+def reciprocal_rank(hits: Tensor, n_relevant: Tensor) -> Tensor:
+    return (hits / torch.arange(1, hits.shape[1] + 1, device=hits.device, dtype=torch.float64)).amax(1)
+
+
+RANKING_METRICS = {
+    "ndcg": ndcg,
+    "recall": recall,
+    "precision": precision,
+    "map": average_precision,
+    "hit_rate": hit_rate,
+    "mrr": reciprocal_rank,
+}

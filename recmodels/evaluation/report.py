@@ -1,18 +1,24 @@
 """All the metrics of a model on a test table, beside those of the yardsticks."""
 
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 from torch.nn.functional import pad
 
 from recmodels.arguments import checked
+from recmodels.data.catalogue import indexed_as, unseen_part
 from recmodels.data.ids import UNKNOWN
-from recmodels.data.indexed import Rows
+from recmodels.data.indexed import Rows, Scale
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read
-from recmodels.data.preparation import indexed_as, unseen_part
+from recmodels.errors import require
 from recmodels.evaluation.ranking import RANKING_METRICS
+from recmodels.evaluation.variety import coverage, diversity, novelty
 from recmodels.ops.precision import full_precision
 from recmodels.ops.top_k import NONE
 from recmodels.serving.ranking import Ranker
@@ -25,87 +31,190 @@ Z_90 = 1.6448536  # 90 % of a normal distribution lies within this many standard
 
 
 class Evaluation(Settings):
-    k: int = setting(10, "Length of the lists that are scored.", ge=1)
+    k: PositiveInt | list[PositiveInt] = setting(10, "Length of the lists that are scored, or several.")
     relevant_from: float | None = setting(
         None, "The lowest test rating that counts as relevant; null is the median training rating."
     )
 
+    @property
+    def lengths(self) -> list[int]:
+        require(self.k, "k needs at least one length.")
+        return [self.k] if isinstance(self.k, int) else list(dict.fromkeys(self.k))
+
+
+@dataclass(frozen=True)
+class Report:
+    metrics: dict[str, float]
+    users: (
+        pd.DataFrame
+    )  # a row for each test user. `attrs["test_rows"]` tells one set of test rows from another
+
+    def prefixed(self, prefix: str) -> dict[str, float]:
+        return {f"{prefix}/{name}": value for name, value in self.metrics.items()}
+
 
 @checked
+def evaluate(
+    recommender: Recommender, test: Source | Interactions, *, per_user: bool = False, **settings: Any
+) -> Any:
+    """Flat metrics such as `test/rmse` and `test/ndcg@10`; or with `per_user`, a row for each user.
+
+    Unknown ids count, with their fallbacks. Rows that the model has learned from are left out, and counted in
+    `test/overlap_rows`. The settings are `k`, which may be a list, and `relevant_from`.
+    """
+    if isinstance(settings.get("k"), tuple | range | np.ndarray):
+        settings["k"] = np.asarray(settings["k"]).tolist()
+    options = Evaluation(**settings)
+    found = report(recommender, test if isinstance(test, Interactions) else read(test), options)
+    return found.users if per_user else found.prefixed("test")
+
+
 @torch.no_grad()
 @full_precision()
-def evaluate(recommender: Recommender, test: Source | Interactions, **settings: Any) -> dict[str, float]:
-    """Flat metrics such as `test/rmse` and `test/ndcg@10`. Unknown ids count, with their fallbacks.
-
-    Rows that the model has learned from are left out, and counted in `test/overlap_rows`.
-    """
-    options, catalogue, scorer = Evaluation(**settings), recommender.catalogue, recommender.scorer
-    data, overlap_rows = unseen_part(test if isinstance(test, Interactions) else read(test), catalogue)
+def report(
+    recommender: Recommender, test: Interactions, options: Evaluation, yardsticks: bool = True
+) -> Report:
+    catalogue, scorer = recommender.catalogue, recommender.scorer
+    data, overlap_rows = unseen_part(test, catalogue)
     rows = indexed_as(data, catalogue.users, catalogue.items).to(scorer.device)
-    owners = data.rows.users.to(scorer.device)  # unlike `rows.users`, these tell unknown users apart
+    # Unlike `rows.users`, owners tell unknown users apart.
+    names, owners, counts = data.rows.users.to(scorer.device).unique(return_inverse=True, return_counts=True)
+    users = torch.empty_like(counts).scatter_(0, owners, rows.users)
+    is_known = scorer.is_trained(users) & (catalogue.seen.degrees()[users] > 0)
+    each: dict[str, Tensor] = {"known": is_known, "rows": counts}
 
-    metrics = (
-        error_metrics(recommender, rows) if scorer.model.scores_ratings and rows.ratings is not None else {}
-    )
+    metrics: dict[str, Any] = {}
+    if scorer.model.scores_ratings and rows.ratings is not None:
+        errors = _errors(recommender, rows)
+        metrics = _summarized(recommender, rows, errors)
+        squares, sizes = (
+            torch.zeros_like(counts).double().index_add_(0, owners, part)
+            for part in (errors[""] ** 2, errors[""])
+        )
+        each |= {"rmse": (squares / counts).sqrt(), "mae": sizes / counts}
     metrics["fallback_share"] = (~scorer.is_modelled(rows.users, rows.items)).double().mean()
-    if rows.ratings is not None:
-        scale, threshold = catalogue.scale, options.relevant_from
-        relevant = rows.ratings >= (scale.median if threshold is None else threshold)
-        if threshold is None and scale.high > 0:  # where most labels are 0, so is the median
-            relevant &= rows.ratings > 0
-        rows, owners = rows[relevant], owners[relevant]
-    if len(rows):
-        orders: dict[str, tuple[Scorer, RankBy]] = {"": (scorer, "relevance")}
-        if scorer.model.scores_ratings:
-            orders["by_rating/"] = scorer, "rating"
-        for name, yardstick in ("popular", scorer.popular), ("trending", scorer.trending):
-            if yardstick:
-                orders[f"{name}/"] = Scorer(scorer.scale, yardstick, scorer.popular), "relevance"
-        for prefix, (ranked_by, rank_by) in orders.items():
-            ranker = Ranker(ranked_by, options.k, rank_by, [catalogue.seen], by_novelty(catalogue))
-            metrics |= {
-                f"{prefix}{name}@{options.k}": value
-                for name, value in _list_metrics(
-                    ranker, rows, owners, len(catalogue.items) - len(catalogue.new_items)
-                ).items()
+
+    relevant = _is_relevant(rows, catalogue.scale, options.relevant_from)
+    listed, places, n_relevant = owners[relevant].unique(return_inverse=True, return_counts=True)
+    wanted = (places * scorer.n_items + rows.items[relevant])[rows.items[relevant] != UNKNOWN]
+    for prefix, (ranked_by, rank_by) in _orders(scorer, yardsticks).items() if len(listed) else ():
+        ranker = Ranker(ranked_by, max(options.lengths), rank_by, [catalogue.seen], by_novelty(catalogue))
+        longest = ranker.for_users(users[listed]).items
+        for k in options.lengths:
+            lists, item_counts = longest[:, :k], catalogue.item_counts
+            scores = {
+                f"{name}@{k}": values
+                for name, values in _list_metrics(lists, k, scorer.n_items, wanted, n_relevant).items()
             }
-    return {
-        f"test/{name}": float(value) for name, value in (metrics | {"overlap_rows": overlap_rows}).items()
+            metrics |= {prefix + name: values.mean() for name, values in scores.items()}
+            metrics[f"{prefix}coverage@{k}"] = coverage(lists, item_counts)
+            metrics[f"{prefix}novelty@{k}"] = novelty(
+                lists, item_counts, int(catalogue.seen.degrees().count_nonzero())
+            )
+            metrics[f"{prefix}diversity@{k}"] = diversity(lists, item_counts, catalogue.seen)
+            if not prefix:
+                each |= {
+                    name: torch.full_like(counts, torch.nan, dtype=values.dtype).index_copy_(
+                        0, listed, values
+                    )
+                    for name, values in scores.items()
+                }
+
+    table = pd.DataFrame(
+        {"user": data.users.take(names)} | {name: values.cpu().numpy() for name, values in each.items()}
+    )
+    table.attrs["test_rows"] = _digest(data, relevant.cpu())
+    for name, part in ("known_users", table[table["known"]]), ("new_users", table[~table["known"]]):
+        metrics |= {f"{name}/{metric}": value for metric, value in pooled(part).items()}
+    metrics |= {"users": len(table), "rows": len(rows), "overlap_rows": overlap_rows}
+    return Report({name: float(value) for name, value in metrics.items()}, table)
+
+
+def pooled(users: pd.DataFrame) -> dict[str, float]:
+    """The metrics of some of a report's users. Errors are means over rows, and the others over users."""
+    means = {}
+    if "rmse" in users and len(users):
+        squares, sizes = (
+            np.average(part, weights=users["rows"]) for part in (users["rmse"] ** 2, users["mae"])
+        )
+        means = {"rmse": squares**0.5, "mae": sizes}
+    return (
+        means
+        | users.filter(like="@").mean().dropna().to_dict()
+        | {"users": len(users), "rows": users["rows"].sum()}
+    )
+
+
+def _is_relevant(rows: Rows, scale: Scale, threshold: float | None) -> Tensor:
+    if rows.ratings is None:
+        return torch.ones_like(rows.users, dtype=torch.bool)
+    if threshold is not None:
+        return rows.ratings >= threshold
+    return (rows.ratings >= scale.median) & ((rows.ratings > 0) | (scale.high <= 0))  # the median may be 0
+
+
+def _orders(scorer: Scorer, yardsticks: bool) -> dict[str, tuple[Scorer, RankBy]]:
+    orders: dict[str, tuple[Scorer, RankBy]] = {"": (scorer, "relevance")}
+    if scorer.model.scores_ratings and yardsticks:
+        orders["by_rating/"] = scorer, "rating"
+    for name, yardstick in ("popular", scorer.popular), ("trending", scorer.trending):
+        if yardstick and yardsticks:
+            orders[f"{name}/"] = Scorer(scorer.scale, yardstick, scorer.popular), "relevance"
+    return orders
+
+
+def _digest(test: Interactions, relevant: Tensor) -> str:
+    """Of who and what is tested, in any order."""
+    rows = test.rows
+    users, items = (
+        pd.util.hash_array(ids.texts.to_numpy())[own]
+        for ids, own in ((test.users, rows.users.numpy()), (test.items, rows.items.numpy()))
+    )
+    columns = {
+        "user": users,
+        "item": items,
+        "relevant": relevant.numpy(),
+        "rating": 0 if rows.ratings is None else rows.ratings.numpy(),
     }
+    return f"{pd.util.hash_pandas_object(pd.DataFrame(columns), index=False).to_numpy().sum():016x}"
 
 
 @torch.no_grad()
 def error_metrics(recommender: Recommender, rows: Rows) -> dict[str, Tensor]:
+    return _summarized(recommender, rows, _errors(recommender, rows))
+
+
+def _errors(recommender: Recommender, rows: Rows) -> dict[str, Tensor]:
+    """Each row's absolute error, under the model and under the biases."""
     scorer = recommender.scorer
-    metrics: dict[str, Tensor] = {}
     assert rows.ratings is not None
     predictions = {
         "": scorer.score_pairs(rows.users, rows.items, rows.times),
         "bias/": scorer.fallback_pairs(rows.users, rows.items),
     }
-    errors = {
+    return {
         prefix: (recommender.in_user_units(scores).double() - rows.ratings).abs()
         for prefix, scores in predictions.items()
     }
+
+
+def _summarized(recommender: Recommender, rows: Rows, errors: dict[str, Tensor]) -> dict[str, Tensor]:
+    metrics: dict[str, Tensor] = {}
     for prefix, error in errors.items():
         metrics |= {f"{prefix}rmse": error.square().mean().sqrt(), f"{prefix}mae": error.mean()}
-    deviation = scorer.deviation(rows.users, rows.items, rows.times)
-    if deviation is not None:
+    if (deviation := recommender.scorer.deviation(rows.users, rows.items, rows.times)) is not None:
         metrics["within_90_interval"] = (
             (errors[""] <= Z_90 * recommender.catalogue.scale.std * deviation).double().mean()
         )
     return metrics
 
 
-def _list_metrics(ranker: Ranker, relevant: Rows, owners: Tensor, n_listable: int) -> dict[str, Tensor]:
-    """Means over the users who have a relevant row, with the full catalogue ranked for each."""
-    n_items = ranker.scorer.n_items
-    _, places, n_relevant = owners.unique(return_inverse=True, return_counts=True)
-    lists = ranker.for_users(torch.empty_like(n_relevant).scatter_(0, places, relevant.users)).items
-    wanted = (places * n_items + relevant.items)[relevant.items != UNKNOWN]
+def _list_metrics(
+    lists: Tensor, k: int, n_items: int, wanted: Tensor, n_relevant: Tensor
+) -> dict[str, Tensor]:
+    """For each list. `wanted` has list * n_items + item for each relevant item."""
     offered = torch.arange(len(lists), device=lists.device)[:, None] * n_items + lists
-    length = min(ranker.k, max(n_items, int(n_relevant.max())))  # later places can only be misses
+    length = min(k, max(n_items, int(n_relevant.max())))  # later places can only be misses
     hits = pad(torch.isin(offered, wanted) & (lists != NONE), (0, length - lists.shape[1]))
-    metrics = {name: metric(hits, n_relevant).mean() for name, metric in RANKING_METRICS.items()}
-    metrics["precision"] *= length / ranker.k
-    return metrics | {"coverage": torch.tensor(len(lists[lists != NONE].unique()) / n_listable)}
+    metrics = {name: metric(hits, n_relevant) for name, metric in RANKING_METRICS.items()}
+    return metrics | {"precision": metrics["precision"] * (length / k)}

@@ -18,15 +18,15 @@ _BYTES_PER_PAIR = 2048  # a guess at the activations of an unknown `forward`
 class AutogradSettings(Settings):
     epochs: int = setting(20, "Passes over the rows.", ge=1)
     batch_size: int = setting(1024, "Rows in a step.", ge=1)
-    learning_rate: float = setting(0.01, "Adam's first step size; it falls to 0.", gt=0)
-    weight_decay: float = setting(1e-4, "L2 penalty on all parameters.", ge=0)
+    learning_rate: float = setting(0.01, "Adam's first step size; it falls to 0.", gt=0, search=(0.001, 0.1))
+    weight_decay: float = setting(1e-4, "L2 penalty on all parameters.", ge=0, search=(1e-06, 0.01))
 
 
 class AutogradModel(Model):
     """Trained by Adam on `loss`. Its `nn.Embedding`s with a row per user or per item are what is exported."""
 
     Settings: type[AutogradSettings] = AutogradSettings  # type: ignore[misc]
-    learns_from, draws_globally = "either", True
+    learns_from, draws_globally, is_traceable = "either", True, True
     formula = "the model's own forward"
 
     def loss(self, batch: Rows) -> Tensor:

@@ -9,8 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from recmodels.data.ids import UNKNOWN
-from recmodels.data.indexed import Scale, Sizes, TrainingData
+from recmodels.data.indexed import UNKNOWN, Scale, Sizes, TrainingData
 from recmodels.models.change import Change
 from recmodels.ops import random
 from recmodels.ops.memory import CPU, require_memory
@@ -116,6 +115,7 @@ class Model(Resizable, ABC):
     shards_users: ClassVar[bool] = False  # every stage keeps several processes in step; see `ops.shards`
     draws_globally: ClassVar[bool] = False  # it uses PyTorch's own random numbers; see `ops.random`
     takes_updates: ClassVar[bool] = False  # through `updated`
+    is_traceable: ClassVar[bool] = False  # `forward` has no loop or branch on its input, so ONNX can hold it
     shaping: ClassVar[tuple[str, ...]] = ()  # the settings that a warm start must share with its model
     formula: str  # how a score follows from `tables`; goes into export.json
 

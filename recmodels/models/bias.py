@@ -14,14 +14,16 @@ from recmodels.settings import Settings, setting
 
 
 class BiasSettings(Settings):
-    damping: float = setting(5.0, "Imaginary average ratings added to each user and item.", ge=0)
+    damping: float = setting(
+        5.0, "Imaginary average ratings added to each user and item.", ge=0, search=(0.5, 50.0)
+    )
     epochs: int = setting(8, "Rounds of alternating least squares.", ge=1)
 
 
 class Bias(Model):
     """r_ui = b_u + b_i, by alternating damped means."""
 
-    Settings = BiasSettings
+    Settings, is_traceable = BiasSettings, True
     formula = "global_mean + users.bias + items.bias"
 
     def __init__(self, settings: BiasSettings, sizes: Sizes) -> None:

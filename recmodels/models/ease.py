@@ -19,12 +19,16 @@ from recmodels.settings import Settings, setting
 
 
 class EASESettings(Settings):
-    penalty: float = setting(400.0, "L2 penalty on the weights.", gt=0)
-    weights_per_item: int = setting(400, "How many of each item's strongest weights are kept.", ge=1)
+    penalty: float = setting(400.0, "L2 penalty on the weights.", gt=0, search=(5.0, 5000.0))
+    weights_per_item: int = setting(
+        400, "How many of each item's strongest weights are kept.", ge=1, search=[100, 400, 1000]
+    )
     source_items: int = setting(
         8000, "Only this many of the most popular items predict others; memory is its square.", ge=1
     )
-    counts: bool = setting(True, "Whether counts, ratings and repeated clicks weight a user's picks.")
+    counts: bool = setting(
+        True, "Whether counts, ratings and repeated clicks weight a user's picks.", search=[True, False]
+    )
 
 
 class EASE(Model):
@@ -104,7 +108,7 @@ class EASE(Model):
 
 class _Inversion(Stage):
     def __init__(self, model: EASE) -> None:
-        super().__init__("ease")
+        super().__init__("ease", validates=True)
         self.model = model
 
     def step(self, epoch: int, batch: int) -> Metrics:

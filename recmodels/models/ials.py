@@ -20,13 +20,20 @@ _CONJUGATE_STEPS = 4
 
 
 class ImplicitALSSettings(Settings):
-    rank: int | None = setting(None, "Number of factors; null is 32 to 128, by the data's size.", ge=1)
-    penalty: float = setting(40.0, "L2 penalty on the factors.", gt=0)
+    rank: int | None = setting(
+        None, "Number of factors; null is 32 to 128, by the data's size.", ge=1, search=[16, 32, 64, 128, 256]
+    )
+    penalty: float = setting(40.0, "L2 penalty on the factors.", gt=0, search=(1.0, 300.0))
     confidence: float | None = setting(
-        None, "Extra weight of a picked cell over an empty one; null goes by the density.", ge=0
+        None,
+        "Extra weight of a picked cell over an empty one; null goes by the density.",
+        ge=0,
+        search=(0.5, 100.0),
     )
     epochs: int = setting(10, "Rounds of alternating least squares.", ge=1)
-    counts: bool = setting(True, "Whether counts, ratings and repeated clicks weight a user's picks.")
+    counts: bool = setting(
+        True, "Whether counts, ratings and repeated clicks weight a user's picks.", search=[True, False]
+    )
 
 
 class ImplicitALS(Model):
@@ -37,7 +44,7 @@ class ImplicitALS(Model):
     x_ui is 0 unless u picked i, and then 1 or, with `counts`, the pick's strength (see `strengths`).
     """
 
-    Settings = ImplicitALSSettings
+    Settings, is_traceable = ImplicitALSSettings, True
     learns_from, takes_updates, shaping = "clicks", True, ("rank",)
     formula = "dot(users.f, items.f)"
 
@@ -137,7 +144,7 @@ def _shared_gram(factors: Tensor, penalty: float) -> Tensor:
 
 class _Alternation(Stage):
     def __init__(self, model: ImplicitALS, extra_weights: SparseRows, epochs: int) -> None:
-        super().__init__("ials", epochs)
+        super().__init__("ials", epochs, validates=True)
         self.model, self.by_user, self.by_item = model, extra_weights, extra_weights.transposed()
 
     def step(self, epoch: int, batch: int) -> Metrics:

@@ -173,6 +173,8 @@ def _product(matrix: SparseRows, dense: Tensor) -> Tensor:
 
 def pair_dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor) -> Tensor:
     """`left[left_rows[n]] . right[right_rows[n]]` for each n."""
+    if torch.compiler.is_compiling():  # as for ONNX, where the number of pairs is open
+        return (left[left_rows] * right[right_rows]).sum(1)
     is_fused = not is_tracked(right) and _PAIR_DOTS.runs_on(left)
     return (_PAIR_DOTS if is_fused else _pair_dots)(left, left_rows, right, right_rows)
 

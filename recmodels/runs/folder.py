@@ -97,10 +97,13 @@ def work_folder(folder: Path) -> Path:
 
 
 @contextmanager
-def finishing(folder: Path, work: Path) -> Iterator[Path]:
-    """Yield a folder for the results. With a successor's logs, they replace the earlier run at once."""
+def finishing(folder: Path, work: Path, optional: list[str]) -> Iterator[Path]:
+    """Yield a folder for the results. With a successor's logs, they replace the earlier run at once.
+
+    An earlier run's `optional` results go even if this run has none.
+    """
     succeeded = [] if work == folder else [CHECKPOINTS, EVENTS]
-    with replacing_files(folder, obsolete=succeeded) as draft:
+    with replacing_files(folder, obsolete=[*succeeded, *optional]) as draft:
         yield draft
         for name in (name for name in succeeded if (work / name).exists()):
             shutil.copytree(work / name, draft / name)

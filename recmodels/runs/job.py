@@ -22,6 +22,7 @@ from recmodels.models.registry import Recipe, family_class, family_name
 from recmodels.runs.processes import RunTrainer
 from recmodels.settings import Settings, setting
 
+Tables = tuple[Interactions, Interactions | None]
 _READER_OPTIONS = ("columns", "layout", "time_format", "scale", "missing", "drop_invalid")
 _CHOICES = ("item_attributes", "user_attributes")
 _DATA_KEYS = (
@@ -41,6 +42,7 @@ class RunOptions(Settings):
 
     seed: int = setting(ge=0)
     init: str | None
+    objective: str | None
     refit: bool
     output_dir: str | None
     resume: bool
@@ -89,6 +91,10 @@ class Job:
             not data["test_path"] or job.split.kind in ("random", "none"),
             f"data.test_path gives the test rows, so split={job.split.kind} cannot. Drop one of them.",
         )
+        require(
+            not (job.options.objective or "").startswith("test/"),
+            "Settings are chosen on validation rows. Use objective=val/...",
+        )
         return job
 
     def resolved(self) -> dict[str, Any]:
@@ -108,6 +114,11 @@ class Job:
             **self.options.model_dump(),
         } | {"resume": False, "overwrite": False}
 
+    def objective(self, metrics: Mapping[str, float]) -> str:
+        """The name of the validation metric that settings are chosen by."""
+        usual = "val/rmse" if "val/rmse" in metrics else f"val/ndcg@{self.evaluation.lengths[0]}"
+        return f"val/{self.options.objective.removeprefix('val/')}" if self.options.objective else usual
+
     def to_yaml(self) -> str:
         text = yaml.safe_dump(self.resolved(), sort_keys=False, allow_unicode=True)
         return text.replace("${", r"\${")  # which Hydra would interpolate
@@ -123,8 +134,11 @@ class Job:
         return nested | {key: config[key] for key in ("seed", "init")}
 
     @advice_for("train")
-    def read_data(self, with_tags: bool) -> tuple[Interactions, Interactions | None]:
-        """The data and any separate test table. A preset's large tag files are read only on request."""
+    def read_data(self, with_tags: bool = False) -> Tables:
+        """The data and any separate test table. A preset's large tag files are read only if of use."""
+        with_tags = (
+            with_tags or "tags" in self.recipe.needs or getattr(self.recipe.settings, "features", False)
+        )
         config, source = self.data, self.data["source"]
         options = {name: config[name] for name in _READER_OPTIONS}
         sides = {name: config[f"{name}_path"] for name in SIDE_TABLES if config[f"{name}_path"]}

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import torch
 
+from recmodels.data.catalogue import Catalogue
 from recmodels.data.ids import Ids, clean_id
-from recmodels.data.preparation import Catalogue
 from recmodels.models.base import Table
 
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from recmodels.data.catalogue import Catalogue
 from recmodels.data.histories import Histories, places_in_time
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
-from recmodels.data.preparation import Catalogue
 from recmodels.data.splits import latest_per_pair
 
 log = logging.getLogger(__name__)

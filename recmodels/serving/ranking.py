@@ -13,7 +13,7 @@ from recmodels.ops.tiles import tiles
 from recmodels.ops.top_k import NONE, ban, top_k
 from recmodels.serving.requests import ItemFilter
 from recmodels.serving.scorer import RankBy, Scorer, Signals
-from recmodels.serving.strategies import GroupScores, Strategy
+from recmodels.serving.strategies import FAVOURITES, GroupScores, Strategy, fair_lists
 
 
 @dataclass(frozen=True)
@@ -47,34 +47,41 @@ class Ranker:
 
         return self._lists(len(users), scores)
 
-    def for_groups(self, groups: Tensor, members: Tensor, strategy: Strategy) -> Lists:
-        """One list for each of the groups 0, 1, ...; `groups` and `members` have an entry per membership."""
-        scorer = self.scorer
-
-        def scores(tile: slice) -> Tensor:
+    def for_groups(
+        self, groups: Tensor, members: Tensor, strategy: Strategy, weights: Tensor | None = None
+    ) -> Lists:
+        """One list for each of the groups 0, 1, ...; the other tensors have an entry per membership."""
+        scorer, lists = self.scorer, []
+        weights = torch.ones(len(members), device=scorer.device) if weights is None else weights
+        for tile in tiles(int(groups.max()) + 1, scorer.bytes_per_user, scorer.device):
             inside = ((groups >= tile.start) & (groups < tile.stop)).nonzero()[:, 0]
-            places, users = groups[inside] - tile.start, members[inside]
-            shape = (tile.stop - tile.start, scorer.n_items, scorer.device)
-            ratings, exposure = GroupScores(strategy, *shape), GroupScores("average", *shape)
-            vetoes, liking = (
-                GroupScores("least_misery", *shape),
+            places, shape = (
+                groups[inside] - tile.start,
+                (tile.stop - tile.start, scorer.n_items, scorer.device),
+            )
+            vetoes, favourites = GroupScores("least_misery", *shape), []
+            # One for each part of `Signals`.
+            parts = (
+                GroupScores(strategy, *shape),
+                GroupScores("average", *shape),
                 GroupScores("average", shape[0], 1, shape[2]),
             )
-            for part in tiles(len(users), scorer.bytes_per_user, scorer.device):
-                signals = scorer.signals(users[part], self.rank_by)
-                parts = (ratings, signals.scores), (exposure, signals.exposure), (liking, signals.liking)
-                for group_part, own in parts:
-                    if own is not None:
-                        group_part.add(places[part], own)
-                vetoes.add(
-                    places[part], self._restricted(torch.zeros_like(signals.scores), members, inside[part])
-                )
-            combined = Signals(
-                ratings.result(), *(None if own is None else part.result() for part, own in parts[1:])
+            for some in tiles(len(inside), scorer.bytes_per_user, scorer.device):
+                signals = scorer.signals(members[inside[some]], self.rank_by)
+                given = [own for own in (signals.scores, signals.exposure, signals.liking) if own is not None]
+                for part, own in zip(parts, given, strict=False):
+                    part.add(places[some], own, weights[inside[some]])
+                refused = self._restricted(torch.zeros_like(signals.scores), members, inside[some])
+                vetoes.add(places[some], refused)
+                if strategy == "fair":
+                    favourites.append(top_k(signals.order() + refused, FAVOURITES)[1])
+            order = Signals(*(part.result() for part in parts[: len(given)])).order() + vetoes.result()
+            lists.append(
+                fair_lists(order, places, torch.cat(favourites), weights[inside], self.k)
+                if favourites
+                else top_k(order, self.k)
             )
-            return combined.order() + vetoes.result()
-
-        return self._lists(int(groups.max()) + 1, scores)
+        return Lists(*(torch.cat(column) for column in zip(*lists, strict=True)))
 
     def contributors(self, history: Histories, items: Tensor, count: int) -> Tensor:
         """For each of `items`, the `count` items of a one-row history without which its score falls most."""

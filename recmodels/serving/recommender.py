@@ -12,21 +12,22 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from recmodels.arguments import Parameters, Result, checked
+from recmodels.data.catalogue import Catalogue
 from recmodels.data.histories import Histories
 from recmodels.data.ids import UNKNOWN, Ids
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read_additions, read_history, read_pairs
-from recmodels.data.preparation import Catalogue
 from recmodels.errors import UserError, require
 from recmodels.models.base import Model, Table
 from recmodels.ops.devices import choose_device
 from recmodels.ops.precision import full_precision
 from recmodels.ops.top_k import NONE, top_k
 from recmodels.serving import exporting, saving, updating
+from recmodels.serving.describing import describe
 from recmodels.serving.frames import echoed, sources, table_frame
 from recmodels.serving.histories import joined_histories
 from recmodels.serving.ranking import Lists, Ranker
-from recmodels.serving.requests import as_ids, by_novelty, item_filters
+from recmodels.serving.requests import Limits, as_ids, member_weights
 from recmodels.serving.scorer import RankBy, Scorer
 from recmodels.serving.strategies import Strategy
 
@@ -44,8 +45,9 @@ class Recommender:
 
     Every list leaves out what its user has already rated or clicked, unless `include_seen`. It is limited to
     `candidates` if given, and leaves out `exclude`; each is ids, a table or its path, or a dict by user. A
-    table with a user column applies to each user apart. A rating model ranks by relevance, the chance that
-    an item is picked and then liked, unless `rank_by="rating"`.
+    table with a user column applies to each user apart. `where` keeps items by their attributes, as in
+    `["genres=Comedy", "year>=1990"]` or `{"genres": "Comedy"}`. A rating model ranks by relevance, the
+    chance that an item is picked and then liked, unless `rank_by="rating"`.
 
     Items that are known only by their attributes are listed if they are `candidates`, or alone with
     `new_items`. Unknown users and items get a fallback. The `source` column marks both.
@@ -133,6 +135,7 @@ class Recommender:
         rank_by: RankBy = "relevance",
         candidates: Items = None,
         exclude: Items = None,
+        where: Any = None,
         include_seen: bool = False,
         new_items: bool = False,
         explain: NonNegativeInt = 0,
@@ -143,7 +146,7 @@ class Recommender:
         """
         catalogue = self.catalogue
         names = catalogue.users.texts if users is None else as_ids("users", users)
-        ranker = self._ranker(k, rank_by, names, candidates, exclude, include_seen, new_items)
+        ranker = self._ranker(k, rank_by, names, Limits(candidates, exclude, where, include_seen, new_items))
         found = self._find_users(names)
         modelled = self.scorer.is_trained(found)
         if users is not None and not modelled.all():
@@ -174,6 +177,7 @@ class Recommender:
         rank_by: RankBy = "relevance",
         candidates: Items = None,
         exclude: Items = None,
+        where: Any = None,
         include_seen: bool = False,
         new_items: bool = False,
         explain: NonNegativeInt = 0,
@@ -183,9 +187,7 @@ class Recommender:
 
         A user whom the model knows keeps their trained history, and the table adds to it.
         """
-        data = history if isinstance(history, Interactions) else read_history(history, **reader_options)
-        users, histories = joined_histories(data, self.catalogue, sums=not self.model.scores_ratings)
-        names, histories = list(data.users.texts), histories.to(self.scorer.device)
+        names, users, histories = self._histories(history, reader_options)
         modelled = self.scorer.is_informative(histories)
         if not modelled.all():
             log.warning(
@@ -193,8 +195,8 @@ class Recommender:
                 (~modelled).sum(),
                 len(names),
             )
-        ranker = self._ranker(k, rank_by, names, candidates, exclude, include_seen, new_items)
-        lists = ranker.for_histories(histories, users.to(self.scorer.device))
+        ranker = self._ranker(k, rank_by, names, Limits(candidates, exclude, where, include_seen, new_items))
+        lists = ranker.for_histories(histories, users)
         frame = self._frame(
             lists, rank_by, user=echoed(names, self.catalogue.users), source=sources(modelled)
         )
@@ -209,23 +211,33 @@ class Recommender:
         k: PositiveInt = 10,
         *,
         strategy: Strategy = "average",
+        weights: Any = None,
+        member_scores: bool = False,
         rank_by: RankBy = "relevance",
         candidates: Items = None,
         exclude: Items = None,
+        where: Any = None,
         include_seen: bool = False,
         new_items: bool = False,
     ) -> pd.DataFrame:
-        """`item, score, rank` for one group; or with no `members`, for each of `groups()`, led by `group`."""
+        """`item, score, rank` for one group; or with no `members`, for each of `groups()`, led by `group`.
+
+        `weights` has a number for each member. `member_scores` adds a column `score_ID` for each.
+        """
+        shown = None if strategy == "fair" else rank_by  # a fair list's scores are its gains
 
         def ranker(users: Any) -> Ranker:
-            return self._ranker(k, rank_by, users, candidates, exclude, include_seen, new_items)
+            return self._ranker(
+                k, rank_by, users, Limits(candidates, exclude, where, include_seen, new_items)
+            )
 
         if members is None:
+            require(weights is None and not member_scores, "weights and member_scores need members.")
             table = self._memberships()
             names, groups = table["group"].to(self.scorer.device).unique(return_inverse=True)
             users = table["user"].to(self.scorer.device)
             lists = ranker(self.catalogue.users.take(users)).for_groups(groups, users, strategy)
-            return self._frame(lists, rank_by, group=names.cpu().numpy())
+            return self._frame(lists, shown, group=names.cpu().numpy())
         given = pd.unique(echoed(as_ids("members", members), self.catalogue.users))
         require(len(given), "A group needs at least one member.")
         users = self._find_users(given)
@@ -235,10 +247,21 @@ class Recommender:
                 "No training rows for %s: each counts as an average user.",
                 ", ".join(map(repr, strangers.tolist())),
             )
-        return self._frame(ranker(given).for_groups(torch.zeros_like(users), users, strategy), rank_by)
+        shares = (
+            None if weights is None else member_weights(given.tolist(), weights, strategy).to(users.device)
+        )
+        lists = ranker(given).for_groups(torch.zeros_like(users), users, strategy, shares)
+        frame, items = self._frame(lists, shown), lists.items[lists.items != NONE]
+        for member, user in zip(given, users[:, None], strict=True) if member_scores else ():
+            frame[f"score_{member}"] = (
+                self._shown(self.scorer.signals(user, rank_by).order()[0, items], rank_by).cpu().numpy()
+            )
+        return frame
 
     @_public
-    def similar(self, item: Any, k: PositiveInt = 10, *, new_items: bool = False) -> pd.DataFrame:
+    def similar(
+        self, item: Any, k: PositiveInt = 10, *, where: Any = None, new_items: bool = False
+    ) -> pd.DataFrame:
         """`item, score, rank` for the items most like `item`."""
         given = as_ids("item", item)
         require(len(given) == 1, f"item takes one id, not {len(given)}.")
@@ -248,14 +271,28 @@ class Recommender:
             affinities = model.item_affinities(index)
             if affinities is not None:
                 affinities[index] = -torch.inf
-                for item_filter in by_novelty(self.catalogue, new_items):
+                for item_filter in Limits(where=where, new_items=new_items).filters([], self.catalogue):
                     item_filter.apply(affinities[None], slice(1))
                 return self._frame(Lists(*top_k(affinities[None], k)))
         raise UserError(f"{self.name} has no notion of similar items.")
 
-    def groups(self) -> pd.DataFrame:
-        """`group, user, ...`: every membership in the clusters or groups that the model found."""
-        return table_frame(self._memberships(), self.catalogue)
+    @_public
+    def groups(self, history: Source | Interactions | None = None, **reader_options: Any) -> pd.DataFrame:
+        """`group, user, ...`: every membership that was found; or the home of each user of a `history`."""
+        memberships, scorer = self._memberships(), self.scorer
+        if history is None:
+            return table_frame(memberships, self.catalogue)
+        names, _, histories = self._histories(history, reader_options)
+        known = scorer.is_informative(histories).nonzero()[:, 0]
+        if (homes := self.model.home_groups(scorer.taken_by(self.model, histories[known]))) is None:
+            raise UserError(f"{self.name} cannot place new users in its groups.")
+        found = pd.Series(homes.cpu().numpy(), known.cpu().numpy(), dtype="Int64").reindex(range(len(names)))
+        return pd.DataFrame({"group": found, "user": echoed(names, self.catalogue.users)})
+
+    @_public
+    def describe_groups(self, k: PositiveInt = 5) -> pd.DataFrame:
+        """Each group's size, and the `k` items, attributes and tags that most set it apart, by lift."""
+        return describe(self._memberships(), self.catalogue, self.model.sizes.has_times, k)
 
     @_public
     def update(
@@ -301,6 +338,13 @@ class Recommender:
             else scores
         )
 
+    def _histories(
+        self, given: Source | Interactions, reader_options: dict[str, Any]
+    ) -> tuple[list[str], Tensor, Histories]:
+        data = given if isinstance(given, Interactions) else read_history(given, **reader_options)
+        users, histories = joined_histories(data, self.catalogue, sums=not self.model.scores_ratings)
+        return list(data.users.texts), users.to(self.scorer.device), histories.to(self.scorer.device)
+
     def _has_no_row(self, users: Tensor) -> Tensor:
         offsets = self.catalogue.seen.offsets
         return offsets[users] == offsets[users + 1]
@@ -314,32 +358,19 @@ class Recommender:
             raise UserError(f"{self.name} finds no groups. dgd, kmeans_svdpp and wpa_fcm do.")
         return table
 
-    def _ranker(
-        self,
-        k: int,
-        rank_by: RankBy,
-        users: Any,
-        candidates: Items,
-        exclude: Items,
-        include_seen: bool,
-        new_items: bool,
-    ) -> Ranker:
+    def _ranker(self, k: int, rank_by: RankBy, users: Any, limits: Limits) -> Ranker:
         catalogue = self.catalogue
-        filters = item_filters(
-            users, catalogue.items, self.scorer.device, candidates=candidates, exclude=exclude
-        )
-        if new_items or candidates is None:
-            filters += by_novelty(catalogue, new_items)
-        return Ranker(
-            self.scorer, k, rank_by, () if include_seen else (catalogue.seen, catalogue.held_out), filters
-        )
+        seen = () if limits.include_seen else (catalogue.seen, catalogue.held_out)
+        return Ranker(self.scorer, k, rank_by, seen, limits.filters(users, catalogue))
+
+    def _shown(self, scores: Tensor, rank_by: RankBy | None) -> Tensor:
+        is_rating = rank_by == "rating" or (rank_by and self.scorer.exposure is None)
+        return self.in_user_units(scores) if is_rating else scores
 
     def _frame(self, lists: Lists, rank_by: RankBy | None = None, **labels: np.ndarray) -> pd.DataFrame:
         """One row per listed item. Of the per-list `labels`, the first leads and the others follow `rank`."""
         rows, places = (lists.items != NONE).nonzero().unbind(1)
-        items, scores = lists.items[rows, places], lists.scores[rows, places]
-        if rank_by == "rating" or (rank_by and self.scorer.exposure is None):
-            scores = self.in_user_units(scores)
+        items, scores = lists.items[rows, places], self._shown(lists.scores[rows, places], rank_by)
         frame = table_frame({"item": items, "score": scores, "rank": places + 1}, self.catalogue)
         for position, (name, values) in enumerate(labels.items()):
             frame.insert(frame.shape[1] if position else 0, name, values[rows.cpu().numpy()])

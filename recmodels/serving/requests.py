@@ -13,12 +13,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from recmodels.data.catalogue import Catalogue
 from recmodels.data.ids import UNKNOWN, Ids, clean_id
 from recmodels.data.io.reading import is_source, read_item_filter
-from recmodels.data.preparation import Catalogue
 from recmodels.errors import UserError, require
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.top_k import ban
+from recmodels.serving.conditions import meets
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,52 @@ class ItemFilter:
             listed = (self.items if self.is_shared else self.items[users]).flags().dense() > 0
             return scores.masked_fill_(listed != self.keeps, -torch.inf)
         return ban(scores, self.items[users])
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Which items a list may hold. `Recommender` says what each means."""
+
+    candidates: Any = None
+    exclude: Any = None
+    where: Any = None
+    include_seen: bool = False
+    new_items: bool = False
+
+    def filters(self, users: Sequence[Any], catalogue: Catalogue) -> list[ItemFilter]:
+        device = catalogue.seen.device
+        filters = item_filters(
+            users, catalogue.items, device, candidates=self.candidates, exclude=self.exclude
+        )
+        if self.new_items or self.candidates is None:
+            filters += by_novelty(catalogue, self.new_items)
+        if self.where is not None:
+            filters.append(
+                _shared(
+                    torch.tensor(meets(catalogue, self.where), device=device).nonzero()[:, 0], catalogue, True
+                )
+            )
+        return filters
+
+
+def member_weights(members: list[Any], weights: Any, strategy: str) -> Tensor:
+    """From a number for each member, or a dict by member in which those left out count 1."""
+    require(
+        strategy != "least_misery", "least_misery goes by the least happy member, so it takes no weights."
+    )
+    if isinstance(weights, Mapping):
+        by_name = {clean_id(name): weight for name, weight in weights.items()}
+        strangers = by_name.keys() - map(clean_id, members)
+        require(not strangers, f"weights names {', '.join(sorted(strangers))}, which is no member.")
+        weights = [by_name.get(clean_id(member), 1) for member in members]
+    numbers = pd.to_numeric(pd.Series(as_ids("weights", weights), dtype=object), errors="coerce").to_numpy(
+        float
+    )
+    require(
+        len(numbers) == len(members) and np.isfinite(numbers).all() and (numbers > 0).all(),
+        f"weights takes a number above 0 for each of the {len(members)} distinct members.",
+    )
+    return torch.tensor(numbers / numbers.mean(), dtype=torch.float32)
 
 
 def item_filters(users: Sequence[Any], items: Ids, device: torch.device, **given: Any) -> list[ItemFilter]:
@@ -91,9 +138,11 @@ def by_novelty(catalogue: Catalogue, only_new: bool = False) -> list[ItemFilter]
         "The model knows no item without rows. Train svdpp, hybrid or ials with attributes in "
         "data.items_path, or add such items with update.",
     )
-    if not len(new):
-        return []
-    return [ItemFilter(SparseRows.from_pairs(0 * new, new, None, (1, len(catalogue.items))), True, only_new)]
+    return [_shared(new, catalogue, only_new)] if len(new) else []
+
+
+def _shared(items: Tensor, catalogue: Catalogue, keeps: bool) -> ItemFilter:
+    return ItemFilter(SparseRows.from_pairs(0 * items, items, None, (1, len(catalogue.items))), True, keeps)
 
 
 def _table(name: str, given: Any, items: Ids) -> pd.DataFrame:

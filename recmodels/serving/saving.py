@@ -17,10 +17,10 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from recmodels.atomic import STAGING, replacing_files
+from recmodels.data.catalogue import Catalogue
 from recmodels.data.histories import HistoryBuffer
 from recmodels.data.ids import Ids
 from recmodels.data.indexed import Scale, Sizes
-from recmodels.data.preparation import Catalogue
 from recmodels.errors import UserError, require
 from recmodels.models.base import Model
 from recmodels.models.registry import family_class, family_name
@@ -31,7 +31,7 @@ from recmodels.serving.migrations import FORMAT_VERSION, migrate
 from recmodels.serving.scorer import Scorer
 
 _READ_ATTEMPTS = 8
-_ATTRIBUTES = "user_attributes", "item_attributes"
+_ATTRIBUTES = "user_attributes", "item_attributes", "item_tags"
 FILES = MANIFEST, TENSORS, IDS = "manifest.json", "tensors.safetensors", "ids.json"
 
 
@@ -83,7 +83,7 @@ def load(folder: Path) -> tuple[str, Scorer, Catalogue]:
             role: _build(**part, sizes=Sizes(**manifest["sizes"])) for role, part in manifest["parts"].items()
         }
         everything = _everything(parts, len(ids["users"]), len(ids["items"]))
-        users, items = (
+        users, items, tags = (
             pd.read_parquet(io.BytesIO(state.pop(key).numpy().tobytes())) if key in state else None
             for key in _ATTRIBUTES
         )
@@ -100,6 +100,7 @@ def load(folder: Path) -> tuple[str, Scorer, Catalogue]:
             ids["titles"],
             users,
             items,
+            tags,
             ids.get("features", {}),
         )
         return manifest["name"], scorer, catalogue

@@ -132,12 +132,8 @@ class Scorer(nn.Module):
         def fold_in(model: Model) -> Tensor:
             if isinstance(model, Hybrid):
                 return model.score_in_order(self.clicks(histories))
-            given = self.ratings(histories.matrix) if model.scores_ratings else self.clicks(histories).matrix
-            if (scores := model.score_histories(given)) is None:
-                raise UserError(
-                    "This model cannot score a history without retraining. "
-                    "svdpp, hybrid, the RBMs, the neighbourhood models, ease and ials can."
-                )
+            if (scores := model.score_histories(self.taken_by(model, histories))) is None:
+                raise UserError("This model cannot score a history without retraining.")
             return scores
 
         return self._signals(informative, fold_in, rank_by)
@@ -145,11 +141,13 @@ class Scorer(nn.Module):
     def is_informative(self, histories: Histories) -> Tensor:
         return (histories if self.model.scores_ratings else self.clicks(histories)).matrix.degrees() > 0
 
-    def ratings(self, histories: SparseRows) -> SparseRows:
-        """Standardized. A bare click counts as the item's usual rating, so that only the choice tells."""
-        assert self.bias is not None
-        ratings = self.scale.standardize(histories.values)
-        return histories.with_values(ratings.where(~ratings.isnan(), self.bias.item_bias[histories.columns]))
+    def taken_by(self, model: Model, histories: Histories) -> SparseRows:
+        """For a rating model a bare click is the item's usual rating, so that only the choice tells."""
+        if self.bias is None or not model.scores_ratings:
+            return self.clicks(histories).matrix
+        matrix = histories.matrix
+        ratings = self.scale.standardize(matrix.values)
+        return matrix.with_values(ratings.where(~ratings.isnan(), self.bias.item_bias[matrix.columns]))
 
     def clicks(self, histories: Histories) -> Histories:
         """As `TrainingData.clicks`. On a scale with nothing above 0, every rating shows exposure."""

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from recmodels.data.attributes import encode, side_by_side
+from recmodels.data.catalogue import Catalogue, indexed_as
 from recmodels.data.histories import Histories
 from recmodels.data.ids import Ids
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
-from recmodels.data.preparation import Catalogue, indexed_as
 from recmodels.data.splits import latest_per_pair
 from recmodels.errors import UserError, require
 from recmodels.models.base import Model

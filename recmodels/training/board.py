@@ -68,11 +68,14 @@ class Board(Callback):
                 vectors.detach().cpu()[shown], labels, tag="items", metadata_header=["title", "item"]
             )
 
-    def show_result(self, settings: Mapping[str, Any], metrics: Mapping[str, float]) -> None:
+    def show_result(
+        self, settings: Mapping[str, Any], metrics: Mapping[str, float], last_epoch: int = 0
+    ) -> None:
+        """A validation metric is the last point of its curve, since it counts fallbacks and all users."""
         for summary in hparams_summaries(settings, metrics):
             self.writer.file_writer.add_summary(summary)  # type: ignore[attr-defined]
         for name, value in metrics.items():
-            self.writer.add_scalar(name, value, 0)
+            self.writer.add_scalar(name, value, last_epoch + 1 if name.startswith("val/") else 0)
 
     def close(self) -> None:
         self.writer.close()

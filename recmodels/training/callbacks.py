@@ -120,7 +120,7 @@ class EpochBar(ProgressBar):
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         names = [
             name
-            for prefix in ("val/rmse", f"{module.stage.name}/")
+            for prefix in ("val/rmse", "val/ndcg", f"{module.stage.name}/")
             for name in module.metrics
             if name.startswith(prefix)
         ]

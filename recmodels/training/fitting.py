@@ -59,7 +59,7 @@ def fit(
     Args:
         model: A preset's name, such as "svdpp", or the class of a model of your own.
         data: What `read` returns, or anything that it reads.
-        validation: Other ratings, on which `val/rmse` and `val/mae` are logged after each epoch.
+        validation: Other rows, on which `val/rmse` and `val/mae`, or `val/ndcg@10`, are logged each epoch.
         init: A trained model, or its folder, to start from. The fit is shorter, and keeps its coordinates.
         seed: The same seed gives the same model.
         exposure: The model that orders a rating model's lists, by name; or the settings of the default, as
@@ -163,5 +163,5 @@ def fit_fold(
         start = earlier.get("exposure")
         start = start if start and type(start.model) is beside.family else None
         beside = in_step_with(beside, start.model) if start else beside
-        parts["exposure"] = loop.train(beside, data, role="exposure", earlier=start)
+        parts["exposure"] = loop.train(beside, data, validation, role="exposure", earlier=start)
     return Recommender(plan.name, Scorer(data.scale, **parts), fold.catalogue)

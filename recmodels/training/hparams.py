@@ -11,7 +11,15 @@ from recmodels.data.io.writing import printable
 from recmodels.models.registry import FAMILIES
 
 _FIRST_SETTINGS = ("data", "model.name", "model.rank", "model.epochs", "seed")
-_FIRST_METRICS = ("test/rmse", "test/ndcg@10", "fit_seconds", "test/mae", "test/recall@10")
+_FIRST_METRICS = (
+    "val/rmse",
+    "val/ndcg@10",
+    "test/rmse",
+    "test/ndcg@10",
+    "fit_seconds",
+    "test/mae",
+    "test/recall@10",
+)
 
 
 def hparams_summaries(settings: Mapping[str, Any], metric_names: Iterable[str]) -> list[Summary]:

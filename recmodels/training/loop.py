@@ -30,6 +30,7 @@ from recmodels.training.callbacks import STOP_SIGNALS, BestEpoch, EpochBar, Epoc
 from recmodels.training.checkpoints import CheckedFiles
 from recmodels.training.settings import TrainerSettings
 from recmodels.training.stage_module import Progress, StageModule
+from recmodels.training.validation import Validator, validator
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,6 @@ class Loop:
     ) -> Model:
         """Build a model and train it, on the device that `data` is on. `role` tells a run's models apart."""
         device, validated_epochs = data.device, 0
-        theirs = _Callbacks([] if role else self.trainer.callback_list, validation)
         with (
             made_current(device),
             full_precision(),
@@ -79,26 +79,28 @@ class Loop:
         ):
             with random.seeded(self.seed, role, device=device, borrow=recipe.family.draws_globally):
                 model = recipe.build(data.sizes).to(device)
+            measure = validator(model, validation, data)
+            theirs = _Callbacks([] if role else self.trainer.callback_list, measure)
             data_used = data if model.scores_ratings else data.clicks()
             stages = (earlier and model.warm_stages(data_used, earlier)) or model.stages(data_used)
             for number in itertools.count():
                 with random.seeded(self.seed, role, number, device=device, borrow=model.draws_globally):
                     if (stage := next(stages, None)) is None:
                         break
-                rows = validation if stage.validates and model.scores_ratings else None
-                callbacks = [*self.callbacks, *theirs.for_stage(stage.name, rows)]
+                check = measure if stage.validates else None
+                callbacks = [*self.callbacks, *theirs.for_stage(stage.name, check)]
                 loggers = [*self.loggers, *self.trainer.logger_list]
                 key, is_watched = f"{role} {stage.name}".strip(), bool(callbacks or loggers)
                 module = StageModule(model, stage, data, key, self.seed, validated_epochs, is_watched)
-                self._run(module, rows, callbacks, loggers, role or "model", number)
-                validated_epochs += module.progress.epochs if rows else 0
+                self._run(module, check, callbacks, loggers, role or "model", number)
+                validated_epochs += module.progress.epochs if check else 0
         theirs.report_unused()
         return model.eval()
 
     def _run(
         self,
         module: StageModule,
-        validation: Rows | None,
+        validation: Validator | None,
         callbacks: list[Callback],
         loggers: list[Logger],
         role: str,
@@ -157,17 +159,21 @@ def train(recipe: Recipe, data: TrainingData, seed: int = 0) -> Model:
 class _Callbacks:
     """The user's callbacks. One that monitors a metric goes only to the stages that log it."""
 
-    def __init__(self, callbacks: list[Callback], validation: Rows | None) -> None:
+    def __init__(self, callbacks: list[Callback], validation: Validator | None) -> None:
         self.monitors = [(callback, getattr(callback, "monitor", None)) for callback in callbacks]
         self.unused = {monitor for _, monitor in self.monitors if monitor}
         for monitor in self.unused:
             require(
-                validation or not monitor.startswith("val/"),
-                f"A callback monitors {monitor}, but there are no validation ratings. "
-                "Pass validation= to fit, or raise split.validation.",
+                not monitor.startswith("val/") or (validation and monitor in validation.names),
+                f"A callback monitors {monitor}, but "
+                + (
+                    f"this model logs {' and '.join(validation.names)}."
+                    if validation
+                    else "there are no validation rows. Pass validation= to fit, or raise split.validation."
+                ),
             )
 
-    def for_stage(self, name: str, validation: Rows | None) -> list[Callback]:
+    def for_stage(self, name: str, validation: Validator | None) -> list[Callback]:
         prefixes = (f"{name}/", "val/") if validation else f"{name}/"
         self.unused = {monitor for monitor in self.unused if not monitor.startswith(prefixes)}
         chosen = [
@@ -202,13 +208,13 @@ class _InPlace(SingleDeviceStrategy):
 class _OneBatch:
     """A data loader of one batch. Lightning would take a list for several loaders."""
 
-    rows: Rows
+    validator: Validator
 
     def __len__(self) -> int:
         return 1
 
-    def __iter__(self) -> Iterator[Rows]:
-        yield self.rows
+    def __iter__(self) -> Iterator[Validator]:
+        yield self.validator
 
 
 @contextmanager

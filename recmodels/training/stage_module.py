@@ -11,11 +11,12 @@ from lightning import LightningModule
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
-from recmodels.data.indexed import Rows, TrainingData
+from recmodels.data.indexed import TrainingData
 from recmodels.errors import UserError
 from recmodels.models.base import Model, Stage
 from recmodels.ops import random
 from recmodels.ops.devices import on_host
+from recmodels.training.validation import Validator
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Progress:
 
 
 class StageModule(LightningModule):
-    """Steps `stage`, a solver of `model`. It logs `STAGE/METRIC`, and any `val/rmse` and `val/mae`."""
+    """Steps `stage`, a solver of `model`. It logs `STAGE/METRIC`, and any validation metrics."""
 
     def __init__(
         self,
@@ -44,7 +45,7 @@ class StageModule(LightningModule):
         super().__init__()
         self.to(data.device)
         self.model, self.stage, self.key, self.seed = model, stage, key, seed
-        self.scale, self.n_rows = data.scale, len(data.rows)
+        self.n_rows = len(data.rows)
         self.validated_epochs = (
             validated_epochs  # of earlier stages, whose validation curve this one continues
         )
@@ -76,13 +77,10 @@ class StageModule(LightningModule):
         if schedule := self.lr_schedulers():
             schedule.step()  # type: ignore[union-attr]
 
-    def validation_step(self, rows: Rows) -> None:
-        assert rows.ratings is not None
+    def validation_step(self, validator: Validator) -> None:
         self.stage.publish()
-        predicted = self.scale.unstandardize(self.model.score_pairs(rows.users, rows.items, rows.times))
-        errors = predicted.clamp(self.scale.low, self.scale.high) - self.scale.unstandardize(rows.ratings)
-        self._pending["val/rmse"].append(errors.square().mean().sqrt())
-        self._pending["val/mae"].append(errors.abs().mean())
+        for name, value in zip(validator.names, validator(self.model), strict=True):
+            self._pending[name].append(value)
 
     def on_validation_epoch_end(self) -> None:
         self._fetch()

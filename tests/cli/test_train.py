@@ -109,7 +109,7 @@ def test_kfold_gives_mean_and_spread_and_a_model_of_every_row(command, ratings):
 @pytest.mark.parametrize("where", [[], ["output_dir=runs"]])
 def test_a_sweep_gives_distinct_runs_that_compare_lines_up(command, ratings, where):
     command("train", "-m", ratings, "model=bias,ease", "seed=0,1", *where)
-    table = pd.read_csv(StringIO(command("compare", "runs").out))
+    table = pd.read_csv(StringIO(command("compare", "runs", "--plot", "compare.png").out))
     assert sorted(zip(table.model, table.seed, strict=True)) == [
         ("bias", 0),
         ("bias", 1),

@@ -24,16 +24,45 @@ def held_out(fold):
     return set(fold.test.to_frame()[["user", "item"]].itertuples(index=False, name=None))
 
 
-@pytest.mark.parametrize("kind", ["random", "temporal", "last"])
+@pytest.mark.parametrize("kind", ["random", "temporal", "user_temporal", "last"])
 def test_training_validation_and_test_divide_the_rows(kind):
     fold = next(folds(DATA, Split(kind=kind)))
-    parts = [
-        pairs_in(fold.training.rows, fold.catalogue),
-        pairs_in(fold.validation, fold.catalogue),
-        held_out(fold),
-    ]
+    inner = fold.inner()
+    parts = [pairs_in(inner.training.rows, inner.catalogue), held_out(inner), held_out(fold)]
     assert all(parts)
     assert sum(map(len, parts)) == len(set.union(*parts)) == len(DATA.rows)
+    assert parts[0] | parts[1] == pairs_in(fold.training.rows, fold.catalogue)
+    assert pairs_in(inner.validation, inner.catalogue) <= parts[1]
+    assert inner.training.cut == fold.training.cut == kind
+
+    ordered = DATA.to_frame().sort_values("time", kind="stable")
+    ordered["part"] = [
+        next(n for n, part in enumerate(parts) if pair in part)
+        for pair in zip(ordered.user, ordered.item, strict=True)
+    ]
+    assert ordered.part.is_monotonic_increasing == (kind == "temporal")
+    assert ordered.groupby("user").part.is_monotonic_increasing.all() == (kind != "random")
+
+
+def test_the_splits_seed_is_apart_from_the_models():
+    first, second, third = (
+        held_out(next(folds(DATA, Split(seed=own), seed))) for own, seed in [(1, 0), (1, 2), (2, 2)]
+    )
+    assert first == second != third
+
+
+@pytest.mark.parametrize("kind", ["random", "temporal", "user_temporal", "last"])
+def test_split_gives_the_commands_rows_and_hides_their_tags(kind):
+    fold = next(folds(DATA, Split(kind=kind)))
+    train, test = recmodels.split(DATA, kind)
+    pd.testing.assert_frame_equal(test.to_frame(), fold.test.to_frame())
+    assert len(train) + len(test) == len(DATA)
+    assert len(next(folds(train)).training.tags.users) == len(fold.training.tags.users) < len(DATA.tags)
+
+    frame = DATA.to_frame().assign(note="kept")
+    assert set(zip(*recmodels.split(frame, kind)[1][["user", "item"]].T.to_numpy(), strict=True)) == held_out(
+        fold
+    )
 
 
 def test_random_holds_out_the_start_of_numpys_permutation():
@@ -53,7 +82,7 @@ def test_kfold_tests_every_row_once():
 
 def test_none_trains_on_every_row():
     fold = next(folds(DATA, Split(kind="none")))
-    assert (len(fold.training.rows), fold.validation, fold.test) == (len(DATA.rows), None, None)
+    assert (len(fold.training.rows), fold.inner(), fold.test) == (len(DATA.rows), None, None)
 
 
 def test_last_tells_close_times_apart_and_spares_a_users_only_row():

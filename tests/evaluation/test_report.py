@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -24,6 +26,9 @@ def test_ranking_metrics_match_scikit_learn(relevant, k):
     assert ranking.ndcg(hits, count).item() == pytest.approx(reference.ndcg_score([relevant], [scores], k=k))
     assert ranking.recall(hits, count).item() == pytest.approx(reference.recall_score(relevant, listed))
     assert ranking.precision(hits, count).item() == pytest.approx(reference.precision_score(relevant, listed))
+    first = relevant.index(True)
+    assert ranking.reciprocal_rank(hits, count).item() == pytest.approx((first < k) / (first + 1))
+    assert ranking.hit_rate(hits, count).item() == (first < k)
     whole = ranking.average_precision(torch.tensor([relevant]), count).item()
     assert whole == pytest.approx(reference.average_precision_score(relevant, scores))
 
@@ -47,6 +52,29 @@ def test_the_report_agrees_with_predict_and_recommend():
     recalls = [len(liked[user] & set(lists[user])) / len(liked[user]) for user in liked.index]
     assert report["test/recall@10"] == pytest.approx(np.mean(recalls))
     assert report["test/coverage@10"] == pytest.approx(lists.explode().nunique() / training.item.nunique())
+    audiences = training.groupby("item").user.agg(set)
+    shares = audiences.map(len) / training.user.nunique()
+    assert report["test/novelty@10"] == pytest.approx(-np.log2(shares[lists.explode()]).mean())
+    cosines = [
+        len(a & b) / (len(a) * len(b)) ** 0.5
+        for items in lists
+        for a, b in itertools.combinations(audiences[items], 2)
+    ]
+    assert report["test/diversity@10"] == pytest.approx(1 - np.mean(cosines), abs=1e-5)
+
+    is_new = test.user > 900
+    for name, part in ("known_users", test[~is_new]), ("new_users", test[is_new]):
+        alone = recmodels.evaluate(model, part, relevant_from=4)
+        for metric in "rmse", "mae", "ndcg@10", "mrr@10", "users", "rows":
+            assert report[f"test/{name}/{metric}"] == pytest.approx(alone[f"test/{metric}"])
+    assert report["test/new_users/users"] == 2
+
+    each = recmodels.evaluate(model, test, per_user=True, k=(3, 10), relevant_from=4).set_index("user")
+    np.testing.assert_allclose(each["recall@10"][liked.index], recalls)
+    assert each["ndcg@3"].mean() == pytest.approx(
+        recmodels.evaluate(model, test, k=3, relevant_from=4)["test/ndcg@3"]
+    )
+    assert each.known.sum() == len(each) - 2
     for name, key in ("bias", "rmse"), ("popular", "ndcg@10"):
         yardstick = recmodels.evaluate(recmodels.fit(name, training), test, relevant_from=4)
         assert report[f"test/{name}/{key}"] == pytest.approx(yardstick[f"test/{key}"])

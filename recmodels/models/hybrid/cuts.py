@@ -13,7 +13,7 @@ Masks = tuple[Tensor, Tensor]  # of the rows that are kept, and of those to pred
 
 
 def user_cuts(timeline: Timeline, cut: Cut, share: float, n_users: int) -> list[Masks]:
-    """The latest rows of all; or, for a sample of `n_users`, their last row or a share at random.
+    """The latest rows of all; or, for a sample of `n_users`, their last rows or a share at random.
 
     A cut by time is made twice, since one moment's fashion, or one row a user, is thin evidence.
     """
@@ -22,9 +22,12 @@ def user_cuts(timeline: Timeline, cut: Cut, share: float, n_users: int) -> list[
     lengths = torch.bincount(timeline.users, minlength=timeline.shape[0])
     sampled = torch.zeros_like(lengths, dtype=torch.bool).index_fill_(0, sample(lengths > 1, n_users), True)
     sampled = sampled[timeline.users]
-    if cut == "last":
+    if cut != "random":
         places = timeline.users.argsort(stable=True).argsort()  # with each user's rows side by side
         steps_back = lengths.cumsum(0)[timeline.users] - 1 - places
+        if cut == "user_temporal":
+            held = sampled & (steps_back < (lengths * share).long().clamp(min=1)[timeline.users])
+            return [(~held, held)]
         return [(~sampled | (steps_back > step), sampled & (steps_back == step)) for step in (0, 1)]
     held = sampled & (random.uniform_like(timeline.values) < share)
     return [(~held, held)]

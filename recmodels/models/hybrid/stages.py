@@ -26,7 +26,7 @@ class LearnWeights(Stage):
     def __init__(
         self, weights: Weights, users: ListRegression | None, newcomers: ListRegression | None
     ) -> None:
-        super().__init__("weights", epochs=12)
+        super().__init__("weights", epochs=12, validates=True)
         self.weights, self.users, self.newcomers, self.gain = weights, users, newcomers, 0.0
 
     def step(self, epoch: int, batch: int) -> Metrics:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from recmodels.data.indexed import Cut
 from recmodels.ops.state import zeros
 
-# Where learning starts, and what stands when rows are too few: for the cuts "random", "temporal" and "last".
+# Where learning starts, and what stands when rows are too few: for random, temporal and per-user cuts.
 # They are round numbers near the weights that are learned on real data.
 _FIXED = {
     "neighbours": (0.5, 0.3, 0.0),
@@ -50,7 +50,7 @@ class Weights(nn.Module):
         """Take the fixed weights. Without times, popularity has the newcomers' share of the trends."""
         column = get_args(Cut).index(cut)
         self.cut.fill_(column)
-        self.of_users.zero_()[0].copy_(torch.tensor([_FIXED[name][column] for name in self.names]))
+        self.of_users.zero_()[0].copy_(torch.tensor([_FIXED[name][min(column, 2)] for name in self.names]))
         fixed = _FIXED_FOR_NEWCOMERS | ({} if "slow_trend" in self.names else {"popularity": 1.0})
         self.of_newcomers.copy_(torch.tensor([fixed[name] for name in self.item_names]))
 

@@ -35,7 +35,7 @@ class SVDpp(Model):
     one pair of matrices. The sampler also learns from features, and adds terms for a pair's time.
     """
 
-    Settings, takes_updates = SVDppSettings, True
+    Settings, takes_updates, is_traceable = SVDppSettings, True, True
     shards_users, takes_times, shaping = True, True, ("rank", "likelihood")
 
     def __init__(self, settings: SVDppSettings, sizes: Sizes) -> None:

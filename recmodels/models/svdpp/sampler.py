@@ -17,7 +17,7 @@ from recmodels.ops.state import buffer
 
 FIRST_NOISE_PRECISION = 2.0
 
-# In a warm start, a row's earlier mean counts as a cold fit's sweeps times this power of its old ratings' share.
+# A row's earlier mean counts as a cold fit's sweeps, times this power of the share of old ratings.
 _STRICTNESS = 3
 
 

@@ -8,7 +8,9 @@ _GIBBS, _ADAM = {"solver": "gibbs"}, {"solver": "adam"}
 
 
 class SVDppSettings(Settings):
-    rank: int | None = setting(None, "Number of factors; null is 15, 31 or 63, by data size.", ge=1)
+    rank: int | None = setting(
+        None, "Number of factors; null is 15, 31 or 63, by data size.", ge=1, search=[3, 7, 15, 31, 63]
+    )
     solver: Literal["gibbs", "adam"] = setting("gibbs", "Gibbs sampling, or the paper's gradient descent.")
     epochs: int | None = setting(None, "Passes over the ratings; null is 150 for gibbs, 40 for adam.", ge=1)
     burn_in: int = setting(5, "First sweeps, left out of the average.", ge=0, when=_GIBBS)
@@ -17,10 +19,21 @@ class SVDppSettings(Settings):
         "Normal noise, or ordered levels; auto takes those if over 2/3 of the ratings are equal.",
         when=_GIBBS,
     )
-    features: bool = setting(True, "Learn from any attributes, tags, genome and trust links.", when=_GIBBS)
-    times: bool = setting(True, "Learn a term for each sitting and period, if there are times.", when=_GIBBS)
-    learning_rate: float = setting(0.02, "Adam's first step size; it falls to 0.", gt=0, when=_ADAM)
-    penalty: float = setting(0.05, "L2 penalty on factors, per rating.", gt=0, when=_ADAM)
+    features: bool = setting(
+        True, "Learn from any attributes, tags, genome and trust links.", when=_GIBBS, search=[True, False]
+    )
+    times: bool = setting(
+        True,
+        "Learn a term for each sitting and period, if there are times.",
+        when=_GIBBS,
+        search=[True, False],
+    )
+    learning_rate: float = setting(
+        0.02, "Adam's first step size; it falls to 0.", gt=0, when=_ADAM, search=(0.002, 0.1)
+    )
+    penalty: float = setting(
+        0.05, "L2 penalty on factors, per rating.", gt=0, when=_ADAM, search=(0.005, 0.3)
+    )
     blocks: int = setting(8, "Blocks of users, and so steps, in an epoch.", ge=1, when=_ADAM)
 
 

@@ -1,0 +1,58 @@
+"""`recmodels.split`: the command's test split, as two tables."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+import pandas as pd
+import torch
+
+from recmodels.arguments import checked
+from recmodels.data.ids import UNKNOWN
+from recmodels.data.indexed import Rows
+from recmodels.data.interactions import Interactions
+from recmodels.data.io.reading import Source, read
+from recmodels.data.splits import Split, held_out_masks, horizons
+
+
+@checked
+def split(
+    data: Source | Interactions,
+    kind: Literal["random", "temporal", "user_temporal", "last"] = "random",
+    *,
+    test: float = 0.2,
+    seed: int = 0,
+) -> tuple[Any, Any]:
+    """The training rows and the test rows, as `recmodels train split=KIND` cuts them.
+
+    A DataFrame gives two DataFrames, and anything else two tables like those of `read`. The first keeps the
+    side tables, less whatever would give the test rows away.
+
+    >>> train, test = recmodels.split(data, "temporal")
+    """
+    table = data if isinstance(data, Interactions) else read(data)
+    is_test = next(held_out_masks(table, Split(kind=kind, test=test, seed=seed), seed))
+    if isinstance(data, pd.DataFrame) and len(data) == len(table):
+        return data[~is_test.numpy()], data[is_test.numpy()]
+    past, future = table.rows[~is_test], table.rows[is_test]
+    starts, n_items = horizons(past, future, len(table.users)), len(table.items)
+    secret = future.pair_keys(n_items)
+    secret = secret[~torch.isin(secret, past.pair_keys(n_items))]
+
+    def allowed(side: pd.DataFrame) -> pd.DataFrame:
+        users = table.users.find(side["user"])
+        kept = torch.ones(len(side), dtype=torch.bool)
+        if "item" in side:
+            pairs = Rows(users, table.items.find(side["item"]))
+            kept = (pairs.items == UNKNOWN) | ~torch.isin(pairs.pair_keys(n_items), secret)
+        if starts is not None and "time" in side:
+            kept &= torch.tensor(side["time"].to_numpy("datetime64[us]").view("int64")) < starts[users]
+        return side[kept.numpy()]
+
+    sides: dict[str, Any] = {
+        name: allowed(side)
+        for name in ("tags", "browsed", "trust")
+        if (side := getattr(table, name)) is not None
+    }
+    return replace(table, rows=past, notes=(), **sides), Interactions(
+        table.users, table.items, future, table.scale
+    )

@@ -1,0 +1,120 @@
+"""The fits of one run: without the validation rows, without the test rows, and on every row.
+
+Each starts from the one before, where the model has factors.
+"""
+
+import logging
+import time
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import pandas as pd
+import torch
+from lightning.fabric.utilities.rank_zero import rank_zero_only
+
+from recmodels.data.preparation import Fold
+from recmodels.evaluation.report import Report, report
+from recmodels.ops.devices import shrinking_tiles
+from recmodels.ops.shards import process_rank
+from recmodels.runs.folder import CHECKPOINTS, EVENTS
+from recmodels.runs.job import Job
+from recmodels.serving.recommender import Recommender
+from recmodels.training.board import Board
+from recmodels.training.fitting import fit_fold, with_newcomers
+from recmodels.training.loop import Loop
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Fits:
+    """Only the first process shows, scores or writes anything."""
+
+    job: Job
+    device: torch.device
+    folder: Path
+    init: Recommender | None
+    kept_epochs: dict[str, int] = field(default_factory=dict)  # of the stages that validation stopped early
+    validated_epochs: int = 0
+    users: list[pd.DataFrame] = field(default_factory=list)  # each fold's row per test user
+
+    def test(self, fold: Fold, subfolder: str = "") -> tuple[Recommender, dict[str, float]]:
+        """TensorBoard, loggers and monitoring callbacks follow the first fit."""
+        inner, loop, metrics = fold.inner(), self._loop(subfolder), {}
+        with ExitStack() as stack:
+            if process_rank() == 0 and self.job.trainer.logger is not False:
+                board = stack.enter_context(closing(Board(self.folder / EVENTS / subfolder)))
+                loop.callbacks, loop.loggers = [board], [board.logger]
+            recommender, seconds = self._fit(
+                inner or fold, loop, self.init, "validation" if inner else "test"
+            )
+        self.kept_epochs = {key: done.kept_epoch for key, done in loop.done.items() if done.kept_epoch}
+        self.validated_epochs = sum(done.epochs for done in loop.done.values())
+        if inner:
+            if validated := self._report(recommender, inner):
+                metrics = validated.prefixed("val") | {"val/overlap_rows": inner.overlap_rows}
+            del inner
+            recommender, more = self._fit(
+                fold, self._later_loop(f"{subfolder}/tested".lstrip("/")), recommender, "test"
+            )
+            seconds += more
+        if tested := self._report(recommender, fold):
+            metrics = tested.prefixed("test") | metrics
+            self.users.append(tested.users)
+        if fold.test or fold.overlap_rows:
+            metrics["test/overlap_rows"] = fold.overlap_rows
+        return recommender, metrics | {"fit_seconds": seconds}
+
+    def refit(self, everything: Fold, tested: Recommender) -> tuple[Recommender, float]:
+        return self._fit(everything, self._later_loop("refit"), tested, "test")
+
+    def test_users(self) -> pd.DataFrame:
+        """Over several folds, a user's errors are pooled, and their list metrics averaged."""
+        table = self.users[0]
+        if len(self.users) > 1:
+            every = pd.concat(self.users)
+            table = every.groupby("user").mean().assign(rows=every.groupby("user")["rows"].sum())
+            for name, power in [("rmse", 2), ("mae", 1)] if "rmse" in table else []:
+                sums = (every[name] ** power * every["rows"]).groupby(every["user"]).sum()
+                table[name] = (sums / table["rows"]) ** (1 / power)
+            table = table.assign(known=table["known"] == 1).reset_index()
+        table.attrs["test_rows"] = "+".join(part.attrs["test_rows"] for part in self.users)
+        return table
+
+    def _report(self, recommender: Recommender, fold: Fold) -> Report | None:
+        if process_rank() or not (test := fold.test):
+            return None
+        return shrinking_tiles(lambda: report(recommender, test, self.job.evaluation))
+
+    def _loop(self, subfolder: str) -> Loop:
+        options, trainer, is_first = self.job.options, self.job.trainer, process_rank() == 0
+        # Loggers would go by a launcher's count of tasks, which may be unrelated runs.
+        rank_zero_only.rank = process_rank()  # type: ignore[attr-defined]
+        return Loop(
+            options.seed,
+            trainer,
+            progress=is_first and trainer.enable_progress_bar,
+            checkpoints=self.folder / CHECKPOINTS / subfolder,
+            checkpoint_seconds=options.checkpoint_seconds
+            if is_first and trainer.enable_checkpointing
+            else None,
+        )
+
+    def _later_loop(self, subfolder: str) -> Loop:
+        """With no rows left to validate on, a stage stops where the validated one did."""
+        loop = self._loop(subfolder)
+        unmonitored = [one for one in loop.trainer.callback_list if not getattr(one, "monitor", None)]
+        trainer = loop.trainer.model_copy(update={"callbacks": unmonitored, "logger": None})
+        return replace(loop, trainer=trainer, epoch_limits=self.kept_epochs)
+
+    def _fit(
+        self, fold: Fold, loop: Loop, start: Recommender | None, purpose: str
+    ) -> tuple[Recommender, float]:
+        job, started = self.job, time.perf_counter()
+        if process_rank() == 0:
+            log.info("Training %s on %s: %s", job.recipe.name, self.device, fold.summary(purpose))
+        recommender = shrinking_tiles(
+            lambda: with_newcomers(fit_fold(job.recipe, fold, loop, self.device, job.exposure, start), fold)
+        )
+        return recommender, time.perf_counter() - started + loop.earlier_seconds

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import pandas as pd
 import torch
@@ -42,6 +43,10 @@ class Catalogue:
     def new_items(self) -> Tensor:
         """Those with no row."""
         return (self.item_counts == 0).nonzero()[:, 0]
+
+    @cached_property
+    def title_column(self) -> Any:
+        return None if self.titles is None else pd.Series(self.titles).array
 
     @property
     def seen(self) -> SparseRows:

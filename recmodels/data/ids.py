@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Iterable
 from functools import cached_property
@@ -14,7 +15,8 @@ from torch import Tensor
 
 from recmodels.data.indexed import UNKNOWN
 
-__all__ = ["UNKNOWN", "Ids", "clean_id"]
+__all__ = ["INTEGER", "UNKNOWN", "Ids", "clean_id", "cleaned"]
+INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _LOOKALIKES = str.maketrans("\xa0\u2007\u202f", "   ", "\ufeff")  # no-break spaces; a byte-order mark goes
 
 
@@ -40,19 +42,32 @@ class Ids:
     @cached_property
     def are_integers(self) -> bool:
         """Whether every id reads back the same from an int64."""
-        return bool(len(self) and self.texts.str.fullmatch(r"0|-?[1-9][0-9]{0,17}").all())
+        return bool(len(self)) and all(map(INTEGER.fullmatch, self.texts.tolist()))
 
     @cached_property
-    def _as_given(self) -> pd.Index:
-        return self.texts.astype(np.int64) if self.are_integers else self.texts
+    def _as_given(self) -> np.ndarray:
+        return self.texts.to_numpy().astype(np.int64) if self.are_integers else self.texts.to_numpy()
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return dict(zip(self.texts.tolist(), range(len(self)), strict=True))
 
     def take(self, indices: Tensor) -> np.ndarray:
         """The ids at `indices`: integers if every id is a plain integer, else text."""
-        return self._as_given.to_numpy()[indices.cpu().numpy()]
+        return self._as_given[indices.cpu().numpy()]
 
     def find(self, values: Iterable[Any]) -> Tensor:
         """The index of each value, or `UNKNOWN`."""
-        column = values if isinstance(values, pd.Series | pd.Index) else pd.Index(list(values), dtype=object)
-        codes, distinct = pd.factorize(column, use_na_sentinel=False)
-        found = self.texts.get_indexer(pd.Index([clean_id(value) for value in distinct], dtype=object))
-        return torch.from_numpy(found[codes].astype(np.int64))
+        codes, texts = cleaned(values)
+        return torch.from_numpy(
+            np.array([self._places.get(text, UNKNOWN) for text in texts], dtype=np.int64)[codes]
+        )
+
+
+def cleaned(values: Iterable[Any]) -> tuple[np.ndarray, list[str]]:
+    """Each value's place among some clean ids. In a column, each distinct value is cleaned once."""
+    if isinstance(values, pd.Series):
+        codes, distinct = pd.factorize(values, use_na_sentinel=False)
+        return codes, [*map(clean_id, distinct.tolist())]
+    texts = [*map(clean_id, values)]
+    return np.arange(len(texts)), texts

@@ -11,7 +11,7 @@ from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Earlier, Metrics, Model, Stage, Table, embedding, keyed
 from recmodels.models.change import Change, from_attributes, grown
 from recmodels.models.confidence import strengths
-from recmodels.ops.least_squares import JITTER, conjugate_gradients, normal_equations, solve
+from recmodels.ops.least_squares import JITTER, improve_weighted, normal_equations, solve
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.settings import Settings, setting
@@ -23,7 +23,9 @@ class ImplicitALSSettings(Settings):
     rank: int | None = setting(
         None, "Number of factors; null is 32 to 128, by the data's size.", ge=1, search=[16, 32, 64, 128, 256]
     )
-    penalty: float = setting(40.0, "L2 penalty on the factors.", gt=0, search=(1.0, 300.0))
+    penalty: float | None = setting(
+        None, "L2 penalty on the factors; null is 40, or less on small data.", gt=0, search=(1.0, 300.0)
+    )
     confidence: float | None = setting(
         None,
         "Extra weight of a picked cell over an empty one; null goes by the density.",
@@ -53,7 +55,12 @@ class ImplicitALS(Model):
         # The emptier the matrix, the more its picks must weigh to be heard.
         usual = round(0.6 * math.sqrt(sizes.users * sizes.items / sizes.rows), 1)
         confidence = usual if settings.confidence is None else settings.confidence
-        super().__init__(settings.model_copy(update={"rank": rank, "confidence": confidence}), sizes)
+        penalty = settings.penalty or min(
+            40.0, round(math.sqrt(sizes.rows) / 4, 1)
+        )  # more would flatten the factors
+        super().__init__(
+            settings.model_copy(update={"rank": rank, "confidence": confidence, "penalty": penalty}), sizes
+        )
         self.user_factors, self.item_factors = embedding(sizes.users, rank), embedding(sizes.items, rank)
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
@@ -127,13 +134,7 @@ def better_factors(start: Tensor, extra: SparseRows, others: Tensor, penalty: fl
     # In the basis where the shared Gram matrix is the identity, a few steps are enough.
     lower = torch.linalg.cholesky_ex(_shared_gram(others, penalty).double()).L
     inverse = torch.linalg.inv_ex(lower).inverse.float()
-    whitened = others @ inverse.T
-
-    def times_gram(vectors: Tensor) -> Tensor:
-        return vectors + extra.with_values(extra.values * extra.sampled_product(vectors, whitened)) @ whitened
-
-    rhs = extra.with_values(1 + extra.values) @ whitened
-    return conjugate_gradients(times_gram, rhs, start @ lower.float(), steps) @ inverse
+    return improve_weighted(extra, others @ inverse.T, start @ lower.float(), steps) @ inverse
 
 
 def _shared_gram(factors: Tensor, penalty: float) -> Tensor:

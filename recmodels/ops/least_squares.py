@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from recmodels.ops import compiled
 from recmodels.ops.kernels import MAX_WIDTH, Kernel, is_tracked
 from recmodels.ops.packing import Packing
 from recmodels.ops.sparse import SparseRows, bag_sums, ragged_example
@@ -89,6 +90,64 @@ def _solve_and_draw(precision: Tensor, rhs: Tensor, noise: Tensor, jitter: float
     both = torch.stack([halfway, halfway + noise], dim=1).mT
     mean, draw = torch.linalg.solve_triangular(lower.mT, both, upper=True).unbind(2)
     return mean, draw
+
+
+def posteriors(
+    targets: SparseRows,
+    features: Tensor,
+    confidence: Tensor,
+    prior_precision: Tensor | Callable[[slice], Tensor],
+    prior_rhs: Tensor,
+    noise: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Each row's Bayesian regression on `features`: its posterior mean, and a draw less that mean.
+
+    `confidence` is the precision of a row's targets, and `prior_rhs` its prior's precision times its mean.
+    That precision is one diagonal for all rows, or gives the matrices of a tile of them.
+    """
+    if isinstance(prior_precision, Tensor) and compiled.pays(targets, features):
+        from recmodels.ops.compiled import rows
+
+        unit, width = prior_precision.rsqrt(), features.shape[1]  # in which the prior's precision is I
+        means, deviations = compiled.padded(prior_rhs * unit), compiled.padded(noise)
+        compiled.over_rows(
+            rows.posteriors, targets, compiled.padded(features * unit), confidence, means, deviations
+        )
+        return means[:, :width].mul_(unit).contiguous(), deviations[:, :width].mul_(unit).contiguous()
+    means, draws = torch.empty_like(noise), torch.empty_like(noise)
+    for tile, gram, rhs in normal_equations(targets, features):
+        gram.mul_(confidence[tile, None, None]).add_(
+            prior_precision.diag() if isinstance(prior_precision, Tensor) else prior_precision(tile)
+        )
+        means[tile], draws[tile] = solve_and_draw(
+            gram, prior_rhs[tile].addcmul(rhs, confidence[tile, None]), noise[tile]
+        )
+    return means, draws.sub_(means)
+
+
+def improve_weighted(weights: SparseRows, features: Tensor, start: Tensor, steps: int) -> Tensor:
+    """Conjugate gradients from `start` on each row's (I + sum w x x^T) p = sum (1 + w) x."""
+    if compiled.pays(weights, features):
+        from recmodels.ops.compiled import rows
+
+        compiled.over_rows(
+            rows.weighted_gradients,
+            weights,
+            compiled.padded(features),
+            solutions := compiled.padded(start),
+            steps,
+        )
+        return solutions[:, : start.shape[1]]
+
+    def times_matrix(vectors: Tensor) -> Tensor:
+        return (
+            vectors
+            + weights.with_values(weights.values * weights.sampled_product(vectors, features)) @ features
+        )
+
+    return conjugate_gradients(
+        times_matrix, weights.with_values(1 + weights.values) @ features, start.clone(), steps
+    )
 
 
 def conjugate_gradients(

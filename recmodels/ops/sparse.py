@@ -76,6 +76,8 @@ class SparseRows:
 
     def entry_rows(self) -> Tensor:
         """The row of each entry."""
+        if self.n_rows == 1:
+            return self.columns.new_zeros(self.n_entries, dtype=torch.int64)
         return torch.repeat_interleave(self.degrees().long(), output_size=self.n_entries)
 
     def with_values(self, values: Tensor) -> SparseRows:
@@ -102,6 +104,10 @@ class SparseRows:
                 return self
             own, offsets, plans = self.planned(("rows", start, stop), lambda: self._stretch(start, stop))
             return SparseRows(offsets, self.columns[own], self.values[own], self.n_columns, plans)
+        if len(rows) == 1 and rows.is_cpu:  # as in most requests; a stretch needs no list of entries
+            first, last = self.offsets[int(rows) :][:2].tolist()
+            offsets = self.offsets.new_tensor([0, last - first])
+            return SparseRows(offsets, self.columns[first:last], self.values[first:last], self.n_columns)
         degrees = self.offsets[rows + 1] - self.offsets[rows]
         offsets = offsets_of(degrees)
         entries = torch.repeat_interleave(self.offsets[rows] - offsets[:-1], degrees)

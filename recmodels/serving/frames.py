@@ -8,8 +8,10 @@ import pandas as pd
 import torch
 
 from recmodels.data.catalogue import Catalogue
-from recmodels.data.ids import Ids, clean_id
+from recmodels.data.ids import INTEGER, Ids, cleaned
 from recmodels.models.base import Table
+
+_SOURCES = pd.Series(["fallback", "model", "attributes"]).array
 
 
 def table_frame(table: Table, catalogue: Catalogue) -> pd.DataFrame:
@@ -34,14 +36,11 @@ def vocabulary_of(column: str, catalogue: Catalogue) -> Ids | None:
 
 def echoed(values: Iterable[Any], like: Ids) -> np.ndarray:
     """Ids that the caller gave, cleaned: integers where they and the vocabulary `like` all are, else text."""
-    column = values if isinstance(values, pd.Series) else pd.Index(list(values), dtype=object)
-    codes, distinct = pd.factorize(column, use_na_sentinel=False)
-    given = Ids(map(clean_id, distinct))
-    return given.take(torch.from_numpy(codes)) if like.are_integers else given.texts.to_numpy()[codes]
+    codes, texts = cleaned(values)
+    are_integers = like.are_integers and all(map(INTEGER.fullmatch, texts))
+    return np.array(texts, dtype=object).astype(np.int64 if are_integers else object)[codes]
 
 
-def sources(modelled: torch.Tensor, is_new: torch.Tensor | bool = False) -> np.ndarray:
+def sources(modelled: torch.Tensor, is_new: torch.Tensor | bool = False) -> Any:
     """What a score rests on. One who `is_new` has no row, and is modelled by attributes if at all."""
-    return np.array(["fallback", "model", "attributes"], dtype=object)[
-        (modelled.long() + (modelled & is_new)).cpu().numpy()
-    ]
+    return _SOURCES.take((modelled.long() + (modelled & is_new)).cpu().numpy())

@@ -99,32 +99,24 @@ class Recommender:
     @_public
     def predict(self, pairs: Source, **reader_options: Any) -> pd.DataFrame:
         """`user, item, score, source` for each row of `pairs`, and `std` where the model has one."""
-        table, catalogue, device = read_pairs(pairs, **reader_options), self.catalogue, self.scorer.device
-        users, items = self._find_users(table["user"]), catalogue.items.find(table["item"]).to(device)
+        table, catalogue, scorer = read_pairs(pairs, **reader_options), self.catalogue, self.scorer
+        users, items = self._find_users(table["user"]), catalogue.items.find(table["item"]).to(scorer.device)
         times = (
-            torch.tensor(table["time"].to_numpy().astype(np.int64), device=device)
+            torch.tensor(table["time"].to_numpy().astype(np.int64), device=scorer.device)
             if "time" in table
             else None
         )
-        result = pd.DataFrame(
-            {
-                "user": echoed(table["user"], catalogue.users),
-                "item": echoed(table["item"], catalogue.items),
-                "score": self.in_user_units(self.scorer.score_pairs(users, items, times)).cpu().numpy(),
-                "source": sources(
-                    self.scorer.is_modelled(users, items),
-                    self._has_no_row(users) | (catalogue.item_counts[items] == 0),
-                ),
-            }
-        )
-        deviation = self.scorer.deviation(users, items, times)
-        if deviation is not None:
-            result["std"] = (deviation * catalogue.scale.std).cpu().numpy()
-        return (
-            result.set_axis(pairs.index)
-            if isinstance(pairs, pd.DataFrame) and len(pairs) == len(result)
-            else result
-        )
+        modelled = scorer.is_modelled(users, items)
+        columns = {
+            "user": echoed(table["user"], catalogue.users),
+            "item": echoed(table["item"], catalogue.items),
+            "score": self.in_user_units(scorer.score_pairs(users, items, times, modelled)).cpu().numpy(),
+            "source": sources(modelled, self._has_no_row(users) | (catalogue.item_counts[items] == 0)),
+        }
+        if (deviation := scorer.deviation(users, items, times, modelled)) is not None:
+            columns["std"] = (deviation * catalogue.scale.std).cpu().numpy()
+        is_aligned = isinstance(pairs, pd.DataFrame) and len(pairs) == len(users)
+        return pd.DataFrame(columns, pairs.index if is_aligned else None, copy=False)  # type: ignore[union-attr]
 
     @_public
     def recommend(
@@ -367,16 +359,18 @@ class Recommender:
         is_rating = rank_by == "rating" or (rank_by and self.scorer.exposure is None)
         return self.in_user_units(scores) if is_rating else scores
 
-    def _frame(self, lists: Lists, rank_by: RankBy | None = None, **labels: np.ndarray) -> pd.DataFrame:
+    def _frame(self, lists: Lists, rank_by: RankBy | None = None, **labels: Any) -> pd.DataFrame:
         """One row per listed item. Of the per-list `labels`, the first leads and the others follow `rank`."""
-        rows, places = (lists.items != NONE).nonzero().unbind(1)
-        items, scores = lists.items[rows, places], self._shown(lists.scores[rows, places], rank_by)
-        frame = table_frame({"item": items, "score": scores, "rank": places + 1}, self.catalogue)
-        for position, (name, values) in enumerate(labels.items()):
-            frame.insert(frame.shape[1] if position else 0, name, values[rows.cpu().numpy()])
-        if self.catalogue.titles is not None:
-            frame["title"] = np.array(self.catalogue.titles, dtype=object)[items.cpu().numpy()]
-        return frame
+        catalogue, items = self.catalogue, lists.items.cpu().numpy()
+        rows, places = listed = (items != NONE).nonzero()
+        own = {
+            "item": catalogue.items.take(torch.from_numpy(items[listed])),
+            "score": self._shown(lists.scores, rank_by).cpu().numpy()[listed],
+            "rank": places + 1,
+        }
+        columns = [(name, values.take(rows)) for name, values in labels.items()]
+        titles = {} if catalogue.titles is None else {"title": catalogue.title_column.take(items[listed])}
+        return pd.DataFrame(dict(columns[:1]) | own | dict(columns[1:]) | titles, copy=False)
 
     def _reasons(
         self, ranker: Ranker, histories: Histories, modelled: Tensor, lists: Lists, count: int

@@ -50,9 +50,11 @@ class ItemFilter:
 
     def apply(self, scores: Tensor, users: slice | Tensor) -> Tensor:
         """Rule out, in place, items in the rows of `scores`, which are for these places in the request."""
-        if self.is_shared or self.keeps:
+        if self.is_shared and not self.keeps:
+            return scores.index_fill_(1, self.items.columns.long(), -torch.inf)
+        if self.keeps:
             listed = (self.items if self.is_shared else self.items[users]).flags().dense() > 0
-            return scores.masked_fill_(listed != self.keeps, -torch.inf)
+            return scores.masked_fill_(~listed, -torch.inf)
         return ban(scores, self.items[users])
 
 
@@ -142,7 +144,10 @@ def by_novelty(catalogue: Catalogue, only_new: bool = False) -> list[ItemFilter]
 
 
 def _shared(items: Tensor, catalogue: Catalogue, keeps: bool) -> ItemFilter:
-    return ItemFilter(SparseRows.from_pairs(0 * items, items, None, (1, len(catalogue.items))), True, keeps)
+    row = SparseRows(
+        items.new_tensor([0, len(items)]).int(), items.int(), torch.ones_like(items), len(catalogue.items)
+    )
+    return ItemFilter(row, True, keeps)
 
 
 def _table(name: str, given: Any, items: Ids) -> pd.DataFrame:

@@ -92,8 +92,14 @@ class Scorer(nn.Module):
     def is_modelled(self, users: Tensor, items: Tensor) -> Tensor:
         return self.is_trained(users) & (items != UNKNOWN)
 
-    def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
-        scores, known = self.fallback_pairs(users, items), self.is_modelled(users, items)
+    def score_pairs(
+        self, users: Tensor, items: Tensor, times: Tensor | None = None, known: Tensor | None = None
+    ) -> Tensor:
+        """`known` is `is_modelled`, if the caller has it."""
+        known = self.is_modelled(users, items) if known is None else known
+        if len(known) and known.all():
+            return self.model.score_pairs(users, items, times)
+        scores = self.fallback_pairs(users, items)
         if known.any():
             scores[known] = self.model.score_pairs(
                 users[known], items[known], None if times is None else times[known]
@@ -110,16 +116,14 @@ class Scorer(nn.Module):
         trained = self.is_trained(users)
         return item_part + self.bias.user_bias[users * trained] * trained
 
-    def deviation(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor | None:
+    def deviation(
+        self, users: Tensor, items: Tensor, times: Tensor | None = None, known: Tensor | None = None
+    ) -> Tensor | None:
         """In standardized ratings, where 1 is the spread of all ratings: what a fallback is left with."""
-        known = self.is_modelled(users, items)
-        dated = [times[known]] if times is not None and self.model.takes_times else []
-        modelled = self.model.deviation(users[known], items[known], *dated)
-        return (
-            None
-            if modelled is None
-            else torch.ones(len(users), device=self.device).masked_scatter(known, modelled)
-        )
+        known = self.is_modelled(users, items) if known is None else known
+        dated = [times] if times is not None and self.model.takes_times else []
+        modelled = self.model.deviation(users * known, items * known, *dated)
+        return None if modelled is None else modelled.where(known, 1)
 
     def signals(self, users: Tensor, rank_by: RankBy) -> Signals:
         trained = self.is_trained(users)

@@ -10,7 +10,7 @@ from recmodels.ops.top_k import NONE, top_k
 Strategy = Literal["average", "least_misery", "fair"]
 
 FAVOURITES = 300  # of each member, from which a fair list is drawn
-_HALF_RANK, _HEAD_START, _AVERSION = 40.0, 1.0, 3.0
+_HALF_RANK, _HEAD_START, _AVERSION = 22.0, 2.0, 7.0
 
 
 class GroupScores:
@@ -39,7 +39,7 @@ def fair_lists(
 ) -> tuple[Tensor, Tensor]:
     """Fill each group's list a place at a time, for whoever has had least so far. Returns gains and items.
 
-    An item is worth 1 / (1 + (rank / 40)^2) to a member who has it at that rank among their `favourites`.
+    An item is worth 1 / (1 + (rank / 22)^2) to a member who has it at that rank among their `favourites`.
     Each pick most raises the weighted sum of a steeply concave function of the members' totals. The
     `average` scores, groups x items, break ties, and are -inf for an item that may not be listed.
     """

@@ -72,10 +72,10 @@ class Board(Callback):
         self, settings: Mapping[str, Any], metrics: Mapping[str, float], last_epoch: int = 0
     ) -> None:
         """A validation metric is the last point of its curve, since it counts fallbacks and all users."""
-        for summary in hparams_summaries(settings, metrics):
-            self.writer.file_writer.add_summary(summary)  # type: ignore[attr-defined]
         for name, value in metrics.items():
             self.writer.add_scalar(name, value, last_epoch + 1 if name.startswith("val/") else 0)
+        for summary in hparams_summaries(settings, metrics):
+            self.writer.file_writer.add_summary(summary)  # type: ignore[attr-defined]
 
     def close(self) -> None:
         self.writer.close()

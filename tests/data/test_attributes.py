@@ -15,6 +15,7 @@ FILMS = """id,title,genres,price,url,released,code_id
 4,Old (1950),Crime,9,http://d,1950-07-02,8
 4,Four (1994),Comedy| Drama,3,http://d,1994-01-01,8
 5,Five (1999),Comedy,4,http://e,1999-01-01,9
+,Nameless (2001),Drama,1,http://g,2001-01-01,9
 77,New (2024),Crime|Opera,100,http://f,2024-01-01,9
 """
 
@@ -26,7 +27,7 @@ def films(tmp_path):
 
 
 def test_columns_get_their_kinds_and_the_last_of_a_repeated_id_stands(films):
-    data = recmodels.read(RATINGS, items=films)
+    data = recmodels.read(RATINGS, items=films, drop_invalid=True)
     table = data.item_attributes
     assert list(table.index) == ["1", "2", "3", "4", "5", "77"]
     assert table.genres.fillna("").tolist() == [
@@ -47,13 +48,17 @@ def test_columns_get_their_kinds_and_the_last_of_a_repeated_id_stands(films):
 
 
 def test_a_setting_picks_the_columns(films):
-    assert list(recmodels.read(RATINGS, items=films, item_attributes=["genres", "year"]).item_attributes) == [
+    assert list(
+        recmodels.read(
+            RATINGS, items=films, drop_invalid=True, item_attributes=["genres", "year"]
+        ).item_attributes
+    ) == [
         "genres",
         "year",
     ]
-    assert recmodels.read(RATINGS, items=films, item_attributes=[]).item_attributes is None
+    assert recmodels.read(RATINGS, items=films, drop_invalid=True, item_attributes=[]).item_attributes is None
     with pytest.raises(recmodels.UserError, match=r"'genre'.*genres"):
-        recmodels.read(RATINGS, items=films, item_attributes=["genre"])
+        recmodels.read(RATINGS, items=films, drop_invalid=True, item_attributes=["genre"])
 
 
 @pytest.mark.parametrize("form", ["lists", "columns", "csv", "parquet"])
@@ -83,7 +88,6 @@ def test_levels_and_ranges_are_those_of_the_trained_rows():
     ("sides", "message"),
     [
         ({"users": pd.DataFrame({"user": ["x", "y"], "age": [1, 2]})}, "No user in the table of attributes"),
-        ({"users": pd.DataFrame({"user": ["ann", None], "age": [1, 2]})}, "is not an id"),
         ({"users": pd.DataFrame({"user": ["ann"]})}, "only ids"),
         ({"items": pd.DataFrame({"item": [1, 2], "e": [[0.5, 1.5], [0.5]]})}, "not as long as"),
         ({"user_attributes": ["age"]}, "needs a table of users"),

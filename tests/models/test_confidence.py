@@ -83,5 +83,5 @@ def test_ials_defaults_grow_with_the_data_and_given_values_stand():
     first, second = (recipe("ials").build(sizes).settings for sizes in (small, large))
     assert (first.rank, second.rank) == (32, 128)
     assert second.confidence > 5 * first.confidence
-    given = recipe("ials", rank=5, confidence=0)
+    given = recipe("ials", rank=5, confidence=0, penalty=2)
     assert given.build(large).settings == given.settings

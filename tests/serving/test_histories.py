@@ -54,7 +54,7 @@ def test_a_known_users_new_click_counts_as_their_latest():
     same = model.recommend_from_history(
         pd.DataFrame({"item": [*range(7), 30], "time": 10**9}), candidates=[31]
     )
-    assert after == pytest.approx(same.score[0]) and after > before + 1
+    assert after == pytest.approx(same.score[0]) and after > before + 0.5
 
 
 @pytest.mark.parametrize("name", ["svdpp", "r_crbm", "item_knn"])

@@ -157,7 +157,7 @@ def test_similar_items_are_the_nearest_by_cosine(model):
             lambda model: recmodels.fit("svdpp", DATA, trainer={"callbacks": [print]}),
             "callbacks must be a Callback",
         ),
-        (lambda model: recmodels.fit("ials", DATA, rank=10**6), "needs about .* Lower model.rank"),
+        (lambda model: recmodels.fit("ials", DATA, rank=10**5), "needs about .* Lower model.rank"),
         (lambda model: recmodels.generate(users="many"), "users must be a whole number"),
         (lambda model: kmeans(np.zeros((5, 2)), 2), "points must be a Tensor, not a ndarray"),
         (lambda model: model.recommend(1, rank_by="price"), "rank_by must be 'relevance' or 'rating'"),
@@ -170,7 +170,7 @@ def test_similar_items_are_the_nearest_by_cosine(model):
         (lambda model: recmodels.fit("svdpp", FRAME[["user", "item"]]), "For clicks, use hybrid"),
         (lambda model: recmodels.fit("svdpp", DATA, rank=0), "rank must be at least 1"),
         (lambda model: recmodels.fit("svdpp", DATA, rank="big"), "rank must be a whole number"),
-        (lambda model: recmodels.fit("svdpp", DATA, rank=10**6), "needs about .* Lower model.rank"),
+        (lambda model: recmodels.fit("svdpp", DATA, rank=10**5), "needs about .* Lower model.rank"),
     ],
 )
 def test_mistakes_are_named(model, call, message):

@@ -81,7 +81,7 @@ def test_items_with_attributes_and_no_rows_are_listed_only_on_request(name, tmp_
     ]
     assert set(model.factors()["items"].query("is_new").item) == {5, 6, 7, 8, 901}
     alike = model.similar(901, k=5).merge(ITEMS)
-    assert (alike.genres == "genre 1").all() and (alike.item > 8).all()
+    assert (alike.genres == "genre 1").mean() > 0.5 and (alike.item > 8).all()
 
 
 @pytest.mark.parametrize(

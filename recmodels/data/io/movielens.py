@@ -1,6 +1,7 @@
 """The MovieLens data sets (Harper and Konstan, 2015), fetched from GroupLens once and read in the zip."""
 
 import hashlib
+import io
 import os
 import shutil
 import urllib.request
@@ -16,6 +17,7 @@ from rich.console import Console
 
 from recmodels.atomic import replacing
 from recmodels.data.interactions import Interactions
+from recmodels.data.io.files import as_utf8
 from recmodels.data.io.reading import read
 from recmodels.errors import UserError, unknown_name
 
@@ -97,7 +99,11 @@ def read_movielens(
     )
     with zipfile.ZipFile(path) as archive:
         folder = zipfile.Path(archive, f"{release.folder or name}/")
-        options: dict[str, Any] = {option: folder / member for option, member in members.items() if member}
+        options: dict[str, Any] = {
+            option: folder / member
+            for option, member in members.items()
+            if member and (folder / member).exists()
+        }
         options |= {
             option: _with_header(member) for option, member in options.items() if member.name in _HEADERS
         }
@@ -110,11 +116,8 @@ def read_movielens(
 def _with_header(member: zipfile.Path) -> pd.DataFrame:
     """The older releases name their columns only in their README."""
     separator, names = _HEADERS[member.name]
-    with member.open("rb") as file:
-        encoding = "utf-8" if "10M" in str(member) else "latin-1"
-        table = pd.read_csv(
-            file, sep=separator, names=names, dtype=str, encoding=encoding, engine="python", quoting=3
-        )
+    with io.BytesIO(as_utf8(member.read_bytes())[0]) as file:
+        table = pd.read_csv(file, sep=separator, names=names, dtype=str, engine="python", quoting=3)
     if flags := [name for name in names if name in _GENRES]:
         table["genres"] = (table[flags] == "1").dot(pd.Index(flags, dtype=object) + "|").str.rstrip("|")
     return table.drop(columns=[*flags, "released", "video", "url", "zip"], errors="ignore")

@@ -1,9 +1,11 @@
 """The one reader, for ratings, pairs, histories and side tables. docs/input.md has its rules."""
 
 import csv
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,7 @@ from recmodels.data.io.writing import printable
 from recmodels.errors import UserError, require
 
 __all__ = ["Source", "is_source", "read", "read_additions", "read_history", "read_item_filter", "read_pairs"]
+_FEW_ROWS, _PLAIN_ID = 200, re.compile(r"[\w-]{1,99}", re.ASCII)
 
 
 @advice_for("read")
@@ -149,8 +152,17 @@ def _described(
 
 def read_pairs(
     source: Source, *, columns: Choices | None = None, layout: str = "rows", time_format: str | None = None
-) -> pd.DataFrame:
+) -> pd.DataFrame | dict[str, Any]:
     """`user`, `item` and, where the source has it, `time`: the same rows, in the same order."""
+    if isinstance(source, pd.DataFrame) and len(source) <= _FEW_ROWS and not columns and layout == "rows":
+        # A request for a few plain ids has nothing to work out, and must not wait for that.
+        names = source.columns.tolist()
+        if names in (["user", "item"], ["user", "item", "rating"]):
+            cells = {name: source[name].tolist() for name in names[:2]}
+            if all(
+                type(cell) in (int, str) and _PLAIN_ID.fullmatch(str(cell)) for cell in chain(*cells.values())
+            ):
+                return cells
     schema = replace(RATINGS, ignored=("rating",)).choosing(columns, layout)
     return _read_or_empty(source, schema, Options.of(time_format)).frame
 

@@ -95,8 +95,10 @@ def _by_position(given: Places, table: Table, schema: Schema, expects_times: boo
         elif role == "time" and usual in unused and not (expects_times or _may_be_times(table.sample[usual])):
             if any(map(schema.awaits, ("user", "item", "rating"))):
                 problems.append(f"column {usual} does not look like times")
-        elif role == "title" and usual in unused and _misfit(role, table.sample[usual], table, schema):
-            continue  # an attribute
+        elif (
+            role == "title" and len(unused) > 1 and all(mostly(is_number, table.sample[at]) for at in unused)
+        ):
+            continue  # a table of vectors
         elif usual in unused and not (role == "weight" and usual in times):
             if table.width > 1 and (problem := _misfit(role, table.sample[usual], table, schema)):
                 problems.append(f"column {usual} {problem}")

@@ -29,9 +29,10 @@ class Links(nn.Module):
         for tile in tiles(len(entries), 128 * self.targets.shape[1], total.device):
             chosen = entries[tile]
             sources = rows[chosen]
-            cells = self.targets.index_select(0, sources) + users[chosen, None] * total.shape[1]
+            cells = self.targets.index_select(0, sources).long()
+            cells = cells if len(total) == 1 else cells.add_(users[chosen, None] * total.shape[1])
             terms = self.weights.index_select(0, sources).mul_(values[chosen, None])
-            total.view(-1).index_add_(0, cells.flatten(), terms.flatten())
+            total.view(-1).scatter_add_(0, cells.flatten(), terms.flatten())
 
     def entries(self) -> tuple[Tensor, Tensor, Tensor]:
         """The source, target and weight of each link."""

@@ -41,8 +41,10 @@ class Factors(nn.Module):
 
     def forward(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
         """The score, which is the rating itself unless there is a `probit`."""
-        table = self.items.weight
-        scores = pair_dots(self.users.weight, users, as_features(table), items) + table[items, 0]
+        left, right = self.users.weight, self.items.weight
+        user_bias, item_bias = left[:, 0][users], right[:, 0][items]
+        # The biases add, where the dot product of whole rows has multiplied them.
+        scores = pair_dots(left, users, right, items) + user_bias + item_bias * (1 - user_bias)
         return scores if self.times is None or times is None else scores + self.times(users, items, times)
 
 

@@ -13,12 +13,13 @@ from recmodels.models.svdpp.factors import (
 )
 from recmodels.models.svdpp.regression import Regression, draw_precision
 from recmodels.ops import random
-from recmodels.ops.least_squares import normal_equations, solve_and_draw
+from recmodels.ops.least_squares import posteriors
 from recmodels.ops.rotation import nearest_rotation
 from recmodels.ops.shards import join_shares, own_share
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import buffer
 
+RELAXATION = -0.8
 NOISE_PRIOR_RATINGS = 20.0  # a row's own noise level counts for half after this many ratings
 FACTOR_PRIOR_SQUARES = 0.3  # small, so that a factor which the data does not need can shrink away
 FEATURE_PRIOR_SQUARES = 0.003  # smaller still, since a block may have only two columns
@@ -31,24 +32,25 @@ def draw_regressions(
     targets: SparseRows,
     features: Tensor,
     confidence: Tensor,
-    prior_precision: Callable[[slice], Tensor],
+    prior_precision: Tensor | Callable[[slice], Tensor],
     prior_rhs: Tensor,
     noise: Tensor,
+    previous: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's Bayesian regression on `features`: the posterior mean, a draw, and its squared error.
+    """As `posteriors`: each row's posterior mean, a draw, and that draw's squared error.
 
-    `confidence` is the precision of a row's targets, and `prior_rhs` its prior's precision times its mean.
+    Given the `previous` draws, the new ones are over-relaxed (Adler 1981): they land on the far side of the
+    mean. The chain's distribution stays the same, and its running mean settles in half the sweeps.
     """
-    errors = targets.row_sums(targets.values.square())
-    expected, drawn = torch.empty_like(noise), torch.empty_like(noise)
-    for tile, gram, rhs in normal_equations(targets, features):
-        precision = prior_precision(tile).addcmul(gram, confidence[tile, None, None])
-        posterior_rhs = prior_rhs[tile].addcmul(rhs, confidence[tile, None])
-        expected[tile], draw = solve_and_draw(precision, posterior_rhs, noise[tile])
-        drawn[tile] = draw
-        # |t - X z|^2 follows from the normal equations, with no second pass over the ratings.
-        errors[tile] += (draw * (gram.mul_(draw[:, None]).sum(2) - 2 * rhs)).sum(1)
-    return expected, drawn, errors.clamp_(min=0)
+    expected, deviation = posteriors(targets, features, confidence, prior_precision, prior_rhs, noise)
+    if previous is not None:
+        deviation.mul_((1 - RELAXATION**2) ** 0.5).add_(previous - expected, alpha=RELAXATION)
+    drawn = deviation.add_(expected)
+    return (
+        expected,
+        drawn,
+        targets.row_sums(targets.sampled_product(drawn, features).sub_(targets.values).square_()),
+    )
 
 
 def best_rotation(agreement: Tensor) -> Tensor:
@@ -117,7 +119,7 @@ class Side(nn.Module):
             random.normal_like(self.vectors)[self.share],
         )
         shares = draw_regressions(
-            targets, features, confidence, lambda _: self.precision.diag(), prior_rhs, noise
+            targets, features, confidence, self.precision, prior_rhs, noise, self.vectors[self.share]
         )
         self.expected, self.vectors, errors = (join_shares(share, len(self.vectors)) for share in shares)
         return errors

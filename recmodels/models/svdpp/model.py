@@ -25,7 +25,8 @@ from recmodels.models.svdpp.settings import SVDppSettings, default_rank
 from recmodels.models.svdpp.updating import take_in
 from recmodels.ops.least_squares import normal_equations, solve
 from recmodels.ops.memory import require_memory
-from recmodels.ops.sparse import SparseRows, pair_dots
+from recmodels.ops.sparse import SparseRows
+from recmodels.ops.tiles import tiles
 
 
 class SVDpp(Model):
@@ -79,8 +80,8 @@ class SVDpp(Model):
         return self._score_vectors(self.fold_in(histories))
 
     def _score_vectors(self, vectors: Tensor) -> Tensor:
-        items = self.factors.items.weight
-        return as_ratings(torch.addmm(items[:, 0], vectors, as_features(items).T), self.factors.probit)
+        scores = torch.addmm(vectors[:, :1], as_features(vectors), self.factors.items.weight.T)
+        return as_ratings(scores, self.factors.probit)
 
     def fold_in(self, histories: SparseRows) -> Tensor:
         """The most probable [b_u, z_u] of new users, with the items held fixed."""
@@ -109,10 +110,16 @@ class SVDpp(Model):
         if factors.probit:
             return factors.probit.deviation(factors(users, items, times))
         noise = 1 / (factors.user_precision[users] * factors.item_precision[items])
-        from_user = pair_dots(factors.user_variance, users, as_features(factors.items.weight).square(), items)
-        from_item = pair_dots(as_features(factors.users.weight).square(), users, factors.item_variance, items)
+        from_vectors = [
+            as_features(factors.items(items[tile]))
+            .square_()
+            .mul_(factors.user_variance[users[tile]])
+            .addcmul_(as_features(factors.users(users[tile])).square_(), factors.item_variance[items[tile]])
+            .sum(1)
+            for tile in tiles(len(users), 64 * factors.users.embedding_dim, users.device)
+        ]
         from_time = factors.times.variance(users, items, times) if factors.times else 0
-        return (noise + from_user + from_item + from_time).sqrt()
+        return (noise + torch.cat(from_vectors) + from_time).sqrt()
 
     def item_vectors(self) -> Tensor:
         return self.factors.items.weight[:, 1:]

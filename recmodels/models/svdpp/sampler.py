@@ -9,13 +9,19 @@ from recmodels.data.indexed import Rows, TrainingData
 from recmodels.models.base import Earlier, Metrics, Stage
 from recmodels.models.svdpp.factors import Factors, scores_at
 from recmodels.models.svdpp.gibbs import best_rotation, both_sides
+from recmodels.models.svdpp.probit import as_ratings
 from recmodels.models.svdpp.regression import draw_precision
 from recmodels.models.svdpp.settings import SVDppSettings
 from recmodels.models.svdpp.times import TimeChain, averaging_weights
 from recmodels.models.svdpp.updating import absorb
-from recmodels.ops.state import buffer
+from recmodels.ops import random
+from recmodels.ops.state import buffer, zeros
 
 FIRST_NOISE_PRECISION = 2.0
+MOST_SWEEPS = 120
+# Sampling stops when the running mean's own variance, in standardized ratings, is so small that no number of
+# further sweeps would take more than 0.0006 off the RMSE.
+_SETTLED, _CHECK_EVERY, _PROBES = 1e-3, 10, 4000
 
 # A row's earlier mean counts as a cold fit's sweeps, times this power of the share of old ratings.
 _STRICTNESS = 3
@@ -33,7 +39,7 @@ class GibbsSampler(Stage):
         settings: SVDppSettings,
         earlier: Earlier | None = None,
     ) -> None:
-        sweeps = settings.epochs or 150
+        sweeps = settings.epochs or MOST_SWEEPS
         super().__init__(name, earlier.shortened(sweeps) if earlier else sweeps, validates)
         # A chain of latent values takes longer to settle.
         self.factors, self.burn_in = factors, max(settings.burn_in, self.epochs // 5 if factors.probit else 0)
@@ -54,6 +60,10 @@ class GibbsSampler(Stage):
         self.head_starts: list[
             Tensor
         ] = []  # the sweeps that each user's and each item's mean counts as already
+        probes = random.integers(len(rows), 2 * _PROBES, data.device).view(2, -1)
+        self.probes, self.probed = (rows.users[probes[0]], rows.items[probes[1]]), zeros(_PROBES)
+        self.may_stop = settings.epochs is None and not earlier
+        self.variance: Tensor | None = None
         if earlier:
             self.head_starts = [sweeps * share[:, None] ** _STRICTNESS for share in earlier.familiarity]
             self._start_from(earlier, rows)
@@ -114,7 +124,16 @@ class GibbsSampler(Stage):
             times.draw(residuals, self._noise_precisions(), counted)
             metrics["time_terms"] = times.total.square().mean().sqrt()
         self._average(counted)
+        self.variance = None
+        if self.may_stop and counted > 0 and counted % _CHECK_EVERY == 0:
+            scores = as_ratings(self.factors(*self.probes), probit)
+            if counted > _CHECK_EVERY:  # how far the last sweeps moved the mean tells how unsure it is
+                self.variance = (scores - self.probed).square().mean() * (counted / _CHECK_EVERY - 1)
+            self.probed = scores
         return metrics
+
+    def converged(self) -> bool:
+        return self.variance is not None and bool(self.variance < _SETTLED)
 
     def _noise_precisions(self) -> Tensor:
         """Of each entry of `by_item`."""

@@ -12,7 +12,9 @@ class SVDppSettings(Settings):
         None, "Number of factors; null is 15, 31 or 63, by data size.", ge=1, search=[3, 7, 15, 31, 63]
     )
     solver: Literal["gibbs", "adam"] = setting("gibbs", "Gibbs sampling, or the paper's gradient descent.")
-    epochs: int | None = setting(None, "Passes over the ratings; null is 150 for gibbs, 40 for adam.", ge=1)
+    epochs: int | None = setting(
+        None, "Passes over the ratings; null is up to 120 for gibbs, 40 for adam.", ge=1
+    )
     burn_in: int = setting(5, "First sweeps, left out of the average.", ge=0, when=_GIBBS)
     likelihood: Literal["auto", "normal", "probit"] = setting(
         "auto",

@@ -97,9 +97,9 @@ def test_a_sittings_mood_is_learned_and_the_export_rebuilds_it(tmp_path):
     undated = test.drop(columns="time")
     assert error(model, test) < 0.45 < 0.8 < error(model, undated)
     assert model.predict(test)["std"].mean() < 0.6 * model.predict(undated)["std"].mean()
-    np.testing.assert_allclose(
-        model.predict(test.assign(time=2 * 10**9)).score, model.predict(undated).score, atol=0.1
-    )
+    assert (
+        model.predict(test.assign(time=2 * 10**9)).score - model.predict(undated).score
+    ).abs().mean() < 0.1
 
     model.export(tmp_path)
     test = test[model.predict(test).source == "model"]

@@ -24,7 +24,7 @@ gpu-check: .venv/.installed-test
 	$(BIN)/python -m benchmarks gpu-check
 
 benchmark: .venv/.installed-peers
-	for suite in svdpp-speed clustering-speed groups-peaks; do $(BIN)/python -m benchmarks $$suite || exit; done
+	for suite in svdpp-speed ials-speed clustering-speed groups-peaks; do $(BIN)/python -m benchmarks $$suite || exit; done
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -60,18 +60,24 @@ class _Curve(Callback):
         if module.stage.validates:
             now = clock()
             module.stage.publish()
-            scores = module.scale.unstandardize(module.model.score_pairs(self.test.users, self.test.items))
+            scores = self.task.fold.training.scale.unstandardize(
+                module.model.score_pairs(self.test.users, self.test.items)
+            )
             self.points.append((now - self.start, self.task.rmse(scores)))
             self.start += clock() - now
 
 
 def ours(solver: str) -> Callable[[Task], Trial]:
-    """The whole default fit, with its fallbacks and exposure model."""
+    """The fit with its fallbacks. Like the peers, it gets no times and orders no lists."""
 
     def fit(task: Task) -> Trial:
-        curve, model = _Curve(task), recipe("svdpp", solver=solver, rank=task.rank)
+        curve, model = _Curve(task), recipe("svdpp", solver=solver, rank=task.rank, times=False)
         fit_fold(
-            model, task.fold, Loop(0, TrainerSettings(max_epochs=task.max_epochs), callbacks=[curve]), DEVICE
+            model,
+            task.fold,
+            Loop(0, TrainerSettings(max_epochs=task.max_epochs), callbacks=[curve]),
+            DEVICE,
+            "none",
         )
         seconds = clock() - curve.start
         times = [time for time, _ in curve.points]
@@ -88,31 +94,36 @@ def surprise_svdpp(task: Task) -> Trial:
     scale, epochs = task.fold.training.scale, task.epochs(20)
     table = pd.DataFrame(dict(enumerate(task.arrays())))
     rows = Dataset.load_from_df(table, Reader(rating_scale=(scale.low, scale.high))).build_full_trainset()
-    model, seconds = timed(lambda: SVDpp(n_epochs=epochs, cache_ratings=True, random_state=0).fit(rows))
+    model, seconds = timed(
+        lambda: SVDpp(n_factors=task.rank, n_epochs=epochs, cache_ratings=True, random_state=0).fit(rows)
+    )
     pairs = zip(task.test.users.tolist(), task.test.items.tolist(), strict=True)
     return Trial(epochs, seconds, seconds / epochs, task.rmse([model.predict(*pair).est for pair in pairs]))
 
 
 def myfm_svdpp(task: Task) -> Trial:
+    """With our rank, and both of our implicit terms. It computes in float64."""
     from myfm import MyFMRegressor, RelationBlock
     from scipy import sparse
 
     (users, items, ratings), (n_users, n_items) = task.arrays(), task.fold.training.shape
     implicit = sparse.csr_matrix((np.bincount(users)[users] ** -0.5, (users, items)), (n_users, n_items))
+    mirrored = sparse.csr_matrix((np.bincount(items)[items] ** -0.5, (items, users)), (n_items, n_users))
     user_features = sparse.hstack([sparse.eye(n_users), implicit], format="csr")
+    item_features = sparse.hstack([sparse.eye(n_items), mirrored], format="csr")
 
     def blocks(users: np.ndarray, items: np.ndarray) -> list[Any]:
-        return [RelationBlock(users, user_features), RelationBlock(items, sparse.eye(n_items, format="csr"))]
+        return [RelationBlock(users, user_features), RelationBlock(items, item_features)]
 
     model, epochs, training = (
-        MyFMRegressor(rank=10 if task.rank < 16 else task.rank + 1),
+        MyFMRegressor(rank=task.rank),
         task.epochs(200),
         blocks(users, items),
     )
     options = {
         "n_iter": epochs,
         "n_kept_samples": max(1, epochs - 5),
-        "group_shapes": [n_users, n_items, n_items],
+        "group_shapes": [n_users, n_items, n_items, n_users],
     }
     _, seconds = timed(
         lambda: model.fit(None, ratings, training, **options, callback=lambda *_: (False, None))
@@ -126,7 +137,9 @@ def cornac_mf(task: Task) -> Trial:
     from cornac.models import MF
 
     rows, epochs = Dataset.from_uir(list(zip(*task.arrays(), strict=True))), task.epochs(50)
-    model, seconds = timed(lambda: MF(k=100, max_iter=epochs, learning_rate=0.01, lambda_reg=0.1).fit(rows))
+    model, seconds = timed(
+        lambda: MF(k=task.rank, max_iter=epochs, learning_rate=0.01, lambda_reg=0.1).fit(rows)
+    )
     pairs = zip(task.test.users.tolist(), task.test.items.tolist(), strict=True)
     predicted = [model.rate(rows.uid_map[user], rows.iid_map[item]) for user, item in pairs]
     return Trial(epochs, seconds, seconds / epochs, task.rmse(np.ravel(predicted)))

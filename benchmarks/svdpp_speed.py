@@ -15,7 +15,7 @@ from benchmarks.contenders import CONTENDERS, Task, Trial
 from benchmarks.harness import DEVICE, SHAPES, best_time, in_fresh_process, ml100k, peak_gb, show, timed
 from recmodels.data.preparation import folds, indexed_as
 from recmodels.data.splits import Split
-from recmodels.models.svdpp.gibbs import CONJUGATE_GRADIENT_STEPS
+from recmodels.models.svdpp.regression import CONJUGATE_GRADIENT_STEPS
 
 TEST_ROWS = 20_000
 # On generated data the peers get few epochs and, past this size, a share of the users; compare ns_per_rating.

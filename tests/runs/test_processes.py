@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import recmodels
-from recmodels.models.svdpp.gibbs import GibbsSampler
+from recmodels.models.svdpp.sampler import GibbsSampler
 from recmodels.ops.devices import shrinking_tiles
 from recmodels.ops.tiles import budget
 from recmodels.training import callbacks

@@ -67,7 +67,7 @@ class EASE(Model):
             by_item, known = by_user.transposed(), by_user.where(change.item_counts[by_user.columns] > 0)
             cells = [(old.entry_rows(), old.columns, old.values)]
             for tile in tiles(len(arrivals), 32 * max(by_user.shape), old.device):
-                weights = _ridge(known, by_item[arrivals[tile]].dense().T, self.settings.penalty).T
+                weights = ridge_weights(known, by_item[arrivals[tile]].dense().T, self.settings.penalty).T
                 sources = weights.abs().topk(min(self.settings.weights_per_item, old.n_rows), dim=1).indices
                 cells.append(
                     (
@@ -147,7 +147,7 @@ def ease_weights(
     return sources, torch.cat(targets), torch.cat(strongest)
 
 
-def _ridge(rows: SparseRows, targets: Tensor, penalty: float) -> Tensor:
+def ridge_weights(rows: SparseRows, targets: Tensor, penalty: float) -> Tensor:
     """(X^T X + penalty I)^-1 X^T targets."""
     columns = rows.transposed()
     rhs = (columns @ targets).T

@@ -26,6 +26,8 @@ from recmodels.training.loop import Loop
 
 log = logging.getLogger(__name__)
 
+_TESTED, _REFIT = "tested", "refit"  # folders of checkpoints
+
 
 @dataclass
 class Fits:
@@ -36,7 +38,6 @@ class Fits:
     folder: Path
     init: Recommender | None
     kept_epochs: dict[str, int] = field(default_factory=dict)  # of the stages that validation stopped early
-    validated_epochs: int = 0
     users: list[pd.DataFrame] = field(default_factory=list)  # each fold's row per test user
 
     def test(self, fold: Fold, subfolder: str = "") -> tuple[Recommender, dict[str, float]]:
@@ -50,13 +51,12 @@ class Fits:
                 inner or fold, loop, self.init, "validation" if inner else "test"
             )
         self.kept_epochs = {key: done.kept_epoch for key, done in loop.done.items() if done.kept_epoch}
-        self.validated_epochs = sum(done.epochs for done in loop.done.values())
         if inner:
             if validated := self._report(recommender, inner):
                 metrics = validated.prefixed("val") | {"val/overlap_rows": inner.overlap_rows}
             del inner
             recommender, more = self._fit(
-                fold, self._later_loop(f"{subfolder}/tested".lstrip("/")), recommender, "test"
+                fold, self._later_loop(str(Path(subfolder, _TESTED))), recommender, "test"
             )
             seconds += more
         if tested := self._report(recommender, fold):
@@ -67,7 +67,7 @@ class Fits:
         return recommender, metrics | {"fit_seconds": seconds}
 
     def refit(self, everything: Fold, tested: Recommender) -> tuple[Recommender, float]:
-        return self._fit(everything, self._later_loop("refit"), tested, "test")
+        return self._fit(everything, self._later_loop(_REFIT), tested, "test")
 
     def test_users(self) -> pd.DataFrame:
         """Over several folds, a user's errors are pooled, and their list metrics averaged."""
@@ -95,7 +95,8 @@ class Fits:
             options.seed,
             trainer,
             progress=is_first and trainer.enable_progress_bar,
-            checkpoints=self.folder / CHECKPOINTS / subfolder,
+            checkpoints=(own := self.folder / CHECKPOINTS / subfolder),
+            outdates=[later for later in (own / _TESTED, self.folder / CHECKPOINTS / _REFIT) if later != own],
             checkpoint_seconds=options.checkpoint_seconds
             if is_first and trainer.enable_checkpointing
             else None,

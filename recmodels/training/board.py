@@ -15,7 +15,9 @@ from recmodels.ops.devices import on_host
 from recmodels.serving.recommender import Recommender
 from recmodels.training.charts import draw
 from recmodels.training.hparams import hparams_summaries
+from recmodels.training.validation import Errors, ListQuality
 
+_CURVES = *Errors.names, *ListQuality.names
 HISTOGRAMS_PER_STAGE = 10
 HISTOGRAM_VALUES = 100_000
 PROJECTED_ITEMS = 10_000  # the most popular; the projector runs in the browser
@@ -68,12 +70,11 @@ class Board(Callback):
                 vectors.detach().cpu()[shown], labels, tag="items", metadata_header=["title", "item"]
             )
 
-    def show_result(
-        self, settings: Mapping[str, Any], metrics: Mapping[str, float], last_epoch: int = 0
-    ) -> None:
-        """A validation metric is the last point of its curve, since it counts fallbacks and all users."""
+    def show_result(self, settings: Mapping[str, Any], metrics: Mapping[str, float]) -> None:
+        # The curves keep their names. They leave out fallbacks, and sample the users.
+        metrics = {f"{name}_final" if name in _CURVES else name: value for name, value in metrics.items()}
         for name, value in metrics.items():
-            self.writer.add_scalar(name, value, last_epoch + 1 if name.startswith("val/") else 0)
+            self.writer.add_scalar(name, value, 0)
         for summary in hparams_summaries(settings, metrics):
             self.writer.file_writer.add_summary(summary)  # type: ignore[attr-defined]
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import shutil
 import signal
 import threading
 import warnings
@@ -54,6 +55,7 @@ class Loop:
     loggers: Sequence[Logger] = ()
     checkpoints: Path | None = None  # stages found here are resumed
     checkpoint_seconds: float | None = 60.0  # None writes no checkpoint
+    outdates: Sequence[Path] = ()  # the checkpoints of later fits, which started from this one as it stood
     epoch_limits: Mapping[str, int] = field(default_factory=dict)  # by stage
     # What was done so far: by stage, and in the parts of the run before it was resumed.
     done: dict[str, Progress] = field(default_factory=dict, init=False)
@@ -123,6 +125,8 @@ class Loop:
             for later in saved.parent.glob(f"{role}-*.ckpt") if saved else ():
                 if int(later.stem.split("-")[1]) > number:
                     later.unlink()
+            for folder in self.outdates if saved else ():
+                shutil.rmtree(folder, ignore_errors=True)
             has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
             with _handlers_kept(), torch.no_grad():  # Lightning turns gradients on, and leaves them so
                 Trainer(

@@ -95,7 +95,7 @@ def test_test_rows_are_scored_as_evaluate_scores_them_and_stay_unseen(command):
     command("train", "data.path=train.csv", "data.test_path=test.csv", QUICK, "refit=false", "output_dir=run")
     evaluated = pd.read_csv(StringIO(command("evaluate", "run", "test.csv").out)).set_index("metric").value
     assert evaluated.to_dict() == pytest.approx(
-        {key: value for key, value in metrics("run").items() if key != "fit_seconds"}
+        {key: value for key, value in metrics("run").items() if key.startswith("test/")}
     )
     assert not recmodels.load("run").recommend().merge(FRAME[::5], on=["user", "item"]).empty
 
@@ -357,5 +357,5 @@ def test_callbacks_and_loggers_come_from_the_config(command):
     )
     logged = pd.read_csv(next(Path("logs").rglob("metrics.csv")))
     shown = EventAccumulator("run/tensorboard").Reload().Scalars("val/rmse")
-    assert 3 < len(shown) == logged["val/rmse"].count() < 30
+    assert 3 < len(shown) == logged["val/rmse"].count() - 1 < 30
     assert logged["test/rmse"].max() == pytest.approx(metrics("run")["test/rmse"])

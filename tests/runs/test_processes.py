@@ -3,9 +3,11 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -202,3 +204,18 @@ def test_running_out_of_gpu_memory_shrinks_the_tiles_and_then_gives_up():
 def test_running_out_of_the_machines_memory_is_one_message():
     with pytest.raises(recmodels.UserError, match="ran out of memory"):
         shrinking_tiles(lambda: torch.empty(2**55))
+
+
+def test_two_machines_on_loopback_match_one(command):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    settings = ["trainer.max_epochs=20", "trainer.accelerator=cpu", "refit=false", "split.validation=0"]
+    line = [*TRAIN, *settings, "trainer.num_nodes=2", "output_dir=two"]
+    with ThreadPoolExecutor(2) as machines:
+        list(machines.map(lambda rank: run(*line, env=os.environ | address | {"NODE_RANK": rank}), "01"))
+    command("train", *settings, "output_dir=one")
+    one, two = (
+        json.loads(Path(folder, "metrics.json").read_text())["test/rmse"] for folder in ("one", "two")
+    )
+    assert two == pytest.approx(one, abs=0.003)

@@ -24,7 +24,7 @@ def metrics(run):
 
 @pytest.mark.parametrize("model", ["svdpp", "ials"])
 def test_other_test_rows_change_neither_the_validation_nor_the_tuners_choice(command, model):
-    past, future = FRAME[:3200], FRAME[3200:]
+    past, future = recmodels.split(FRAME, "temporal")
     changed = future.assign(item=future.item.to_numpy()[::-1] + 7, rating=6 - future.rating)
     for name, rows in ("a", future), ("b", changed):
         pd.concat([past, rows]).to_csv(f"{name}.csv", index=False)

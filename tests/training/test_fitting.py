@@ -88,7 +88,7 @@ def test_stock_early_stopping_ends_each_validated_stage(name, stages):
     recmodels.fit(name, TRAIN, validation=TEST, trainer={"callbacks": [epochs, stopper], "max_epochs": 6})
     assert [stage for stage, seen in epochs.metrics.items() if "val/rmse" in seen[0]] == stages
     assert [len(epochs.metrics[stage]) for stage in stages] == [3] * len(stages)
-    with pytest.raises(recmodels.UserError, match="no validation ratings"):
+    with pytest.raises(recmodels.UserError, match="no validation rows"):
         recmodels.fit(name, TRAIN, trainer={"callbacks": stopper})
 
 

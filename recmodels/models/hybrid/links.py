@@ -34,6 +34,16 @@ class Links(nn.Module):
             terms = self.weights.index_select(0, sources).mul_(values[chosen, None])
             total.view(-1).scatter_add_(0, cells.flatten(), terms.flatten())
 
+    def add_targets(self, items: Tensor, weights: Tensor) -> None:
+        """`weights`, items x `items`, take the places of weaker links."""
+        sources = ((self.row_of_item >= 0) & weights.any(1)).nonzero()[:, 0]
+        rows, count = self.row_of_item[sources, None], min(len(items), self.targets.shape[1])
+        slots = self.weights[rows[:, 0]].abs().topk(count, dim=1, largest=False, sorted=False).indices
+        targets = torch.cat([self.targets[rows, slots], items.int().expand(len(rows), -1)], dim=1)
+        rivals = torch.cat([self.weights[rows, slots], weights[sources]], dim=1)
+        kept = rivals.abs().topk(count, dim=1, sorted=False).indices
+        self.targets[rows, slots], self.weights[rows, slots] = targets.gather(1, kept), rivals.gather(1, kept)
+
     def entries(self) -> tuple[Tensor, Tensor, Tensor]:
         """The source, target and weight of each link."""
         sources = (self.row_of_item >= 0).nonzero()[:, 0]

@@ -78,7 +78,7 @@ class Hybrid(Model):
         model = grown(self, change.sizes)
         model.history.keep(change.histories)
         model.signals.take_in(
-            change, Timeline.of_histories(change.histories, self.signals.quantiles, self.sizes)
+            change, Timeline.of_histories(change.histories, self.signals.quantiles, self.sizes), self.settings
         )
         return model
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from recmodels.data.histories import Histories
 from recmodels.models.change import Change, from_attributes
-from recmodels.models.ease import ease_weights
+from recmodels.models.ease import ease_weights, ridge_weights
 from recmodels.models.hybrid.cooccurrence import Window, cooccurrences
 from recmodels.models.hybrid.item_signals import item_signal_names, item_signals
 from recmodels.models.hybrid.links import Links
@@ -17,6 +17,7 @@ from recmodels.ops.rotation import nearest_rotation
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import store, zeros
 from recmodels.ops.subspace import left_singular_vectors
+from recmodels.ops.tiles import tiles
 
 # Each of these signals is a weighting of the history, times an items x items matrix.
 _ALWAYS = {
@@ -109,8 +110,8 @@ class Signals(nn.Module):
             if (own := self.factors[:, part]).numel():
                 own.copy_(own @ nearest_rotation(own.T @ earlier[:, part]))
 
-    def take_in(self, change: Change, timeline: Timeline) -> None:
-        """Items that had no row get factors, from their users or else their attributes. Links stay."""
+    def take_in(self, change: Change, timeline: Timeline, settings: HybridSettings) -> None:
+        """Items that had no row get factors and incoming links from their users, or else attributes."""
         self.of_items.copy_(item_signals(timeline))
         clicks, was_blank = change.histories.matrix.flags(), change.item_counts == 0
         d_i = torch.bincount(clicks.columns, minlength=clicks.n_columns)
@@ -132,7 +133,24 @@ class Signals(nn.Module):
                 folded * scale[arrivals],
                 scale[arrivals, 0] ** -2,
             )
+            self._link_to(arrivals, clicks, was_blank, settings)
         self.damping.masked_fill_(self.damping == 0, 1)
+
+    def _link_to(
+        self, items: Tensor, clicks: SparseRows, was_blank: Tensor, settings: HybridSettings
+    ) -> None:
+        by_item, links, d_u = clicks.transposed(), self.matrices(), clicks.degrees()
+        d_i, penalty = (
+            by_item.degrees().clamp(min=1),
+            settings.ease_penalty * clicks.n_entries / int(d_u.count_nonzero()),
+        )
+        sources = clicks.where((links["ease"].row_of_item >= 0)[clicks.columns])
+        for tile in tiles(len(items), 32 * max(clicks.shape), clicks.device):
+            audiences = by_item[items[tile]].dense().T
+            shared = (by_item @ (audiences / d_u.clamp(min=1)[:, None])) * ~was_blank[:, None]
+            scale = d_i[:, None] ** (-0.5 - _POPULARITY_POWER) * d_i[items[tile]] ** (_POPULARITY_POWER - 0.5)
+            links["neighbours"].add_targets(items[tile], shared * scale)
+            links["ease"].add_targets(items[tile], ridge_weights(sources, audiences, penalty))
 
     def matrices(self) -> dict[str, Links]:
         return {name: links for name, links in self.links.items() if isinstance(links, Links)}

@@ -89,7 +89,7 @@ def test_lists_and_similar_items_stay_in_a_planted_block(settings):
 @pytest.mark.parametrize("kind", ["random", "temporal", "last"])
 def test_changing_the_test_rows_changes_no_learned_weight(kind):
     source, split = generated()[0], Split(kind=kind)
-    rows, is_test = source.rows, next(held_out_masks(source.rows, len(source.items), split, 0))
+    rows, is_test = source.rows, next(held_out_masks(source, split, 0))
     # Each test row gets another rating, and an item that its user has not met.
     items, met = rows.items.clone(), torch.rand(len(source.users), len(source.items))
     met[rows.users, rows.items] = -1

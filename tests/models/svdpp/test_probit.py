@@ -53,7 +53,7 @@ def test_the_export_rebuilds_predict_and_new_users_fold_in(name, tmp_path):
     dots = (users.filter(regex=r"^f\d").to_numpy() * items.filter(regex=r"^f\d").to_numpy()).sum(1)
     score = users.bias.to_numpy() + items.bias.to_numpy() + dots
     rebuilt = sum(row.step * norm.cdf((score - row.cut) / row.spread) for row in levels.itertuples())
-    np.testing.assert_allclose(rebuilt, model.predict(TRAIN).score, atol=1e-4)
+    np.testing.assert_allclose(rebuilt, model.predict(TRAIN[["user", "item"]]).score, atol=1e-4)
 
     folded = model.recommend_from_history(TRAIN.assign(user=TRAIN.user + 1000), k=999, rank_by="rating")
     folded = TEST.merge(folded.assign(user=folded.user - 1000))

@@ -12,8 +12,8 @@ from recmodels.models.registry import FAMILIES
 
 _FIRST_SETTINGS = ("data", "model.name", "model.rank", "model.epochs", "seed")
 _FIRST_METRICS = (
-    "val/rmse",
-    "val/ndcg@10",
+    "val/rmse_final",
+    "val/ndcg@10_final",
     "test/rmse",
     "test/ndcg@10",
     "fit_seconds",

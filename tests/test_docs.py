@@ -4,6 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
@@ -26,10 +27,15 @@ def files(command):
     for name, rows in {
         "ratings": ratings.drop(ratings.index[::9]),
         "pairs": ratings,
+        "all_rows": ratings,
+        "new_rows": ratings[::9],
         "test": ratings[::9],
     }.items():
         rows.to_csv(f"{name}.csv", index=False)
     ratings[["item", "rating"]][:5].to_csv("history.csv", index=False)
+    pd.DataFrame(
+        {"item": range(1, 46), "genres": ["Comedy", "Drama", "War"] * 15, "year": range(1975, 2020)}
+    ).to_csv("items.csv", index=False)
     Path("sold_out.txt").write_text("3\n4\n")
 
 
@@ -41,7 +47,7 @@ def test_python_examples_run(page, files):
         exec("\n".join(blocks(page, "python")), {"__name__": __name__})
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/extending.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/production.md", "docs/extending.md"])
 def test_command_examples_run(page, files, command):
     lines = [
         line
@@ -59,8 +65,14 @@ def test_command_examples_run(page, files, command):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ], anchor
 
 
 def test_the_settings_page_is_current():

@@ -20,7 +20,7 @@ from recmodels.models.hybrid.weights import Weights, weighted_sum
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.tiles import tiles
 
-_STILL_VALID = 0.75  # a warm start keeps the weights if this share of the rows is old
+_STILL_VALID = 0.75  # a warm start keeps the users' weights if this share of the rows is old
 
 
 class Hybrid(Model):
@@ -50,29 +50,31 @@ class Hybrid(Model):
         self.weights.fix(data.cut)
         yield FitSignals(self.signals, timeline, settings)
         if earlier:
-            old, factors = earlier.model, self.signals.factors
+            old, factors = earlier.model.signals.factors, self.signals.factors
             self.signals.align(
-                earlier.carry(
-                    earlier.items,
-                    old.signals.factors,
-                    factors.new_zeros(len(factors), old.signals.factors.shape[1]),
-                )
+                earlier.carry(earlier.items, old, factors.new_zeros(len(factors), old.shape[1]))
             )
-            same = (
-                old.settings == settings
-                and old.weights.names == self.weights.names
-                and old.weights.cut == self.weights.cut
-            )
-            if same and earlier.share > _STILL_VALID:
-                self.weights.load_state_dict(old.weights.state_dict())
-                return
         if settings.held_out:
-            users = user_regression(timeline, data.cut, self.weights, settings)
-            newcomers = newcomer_regression(timeline, self.weights.of_newcomers.clone(), settings)
+            # The newcomers' weights are cheap, and go out of date sooner.
+            newcomers, users = (
+                newcomer_regression(timeline, self.weights.of_newcomers.clone(), settings),
+                None,
+            )
+            if earlier and self._may_keep_weights(earlier):
+                self.weights.load_state_dict(earlier.model.weights.state_dict())
+            else:
+                users = user_regression(timeline, data.cut, self.weights, settings)
             if users or newcomers:
                 yield LearnWeights(self.weights, users, newcomers)
 
     warm_stages = stages
+
+    def _may_keep_weights(self, earlier: Earlier) -> bool:
+        old, new = earlier.model.weights, self.weights
+        is_alike = (
+            earlier.model.settings == self.settings and old.names == new.names and bool(old.cut == new.cut)
+        )
+        return is_alike and earlier.share > _STILL_VALID
 
     def updated(self, change: Change) -> Self:
         model = grown(self, change.sizes)

@@ -1,46 +1,56 @@
-"""dgd's groups beside the paper's form, LGM, ORM and random groups, with one predictor for all.
+"""The lists of dgd's groups beside those of other groupings, under one order for all.
 
 python -m benchmarks groups-quality
 """
 
+from typing import Any
+
+import pandas as pd
+
 import recmodels
-from benchmarks.groups_dated_data import by_time, lastfm_events, movielens
+from benchmarks.groups_dated_data import by_time, lastfm_events
 from benchmarks.harness import ml100k, show
+from recmodels.cluster.density_peaks import density_peaks
+from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source
-from recmodels.evaluation.groupings import discovered, lgm, orm, random_groups
-from recmodels.evaluation.groups import compare_groupings
-from recmodels.serving.strategies import Strategy
+from recmodels.evaluation.groupings import Grouping, discovered, lgm, orm, random_groups
+from recmodels.evaluation.groups import list_quality
+from recmodels.models.base import Model
+from recmodels.serving.recommender import Recommender
 
-CASES: list[tuple[Strategy, int]] = [
-    *(("average", size) for size in (2, 4, 8, 16)),
-    *(("least_misery", size) for size in (4, 16)),
-]
+GROUPS, SEEDS = 20, 3
 
 
-def compare(title: str, train: Source, test: Source) -> None:
-    data, held_out = recmodels.read(train), recmodels.read(test)
-    dgd = recmodels.fit("dgd", data, exposure="none")
-    count = discovered(dgd.model).n_groups
-    static = recmodels.fit("svdpp" if dgd.model.scores_ratings else "ials", data, exposure="none")
-    groupings = {
-        "dgd": discovered(dgd.model),
-        "dgd, no overlap": discovered(dgd.model, overlap=False),
-        "dgd_paper": discovered(recmodels.fit("dgd_paper", data, exposure="none", clusters=count).model),
-        "LGM": lgm(static.model, count),
-        "ORM": orm(dgd.catalogue.seen, count),
-        "random": random_groups(len(data.users), count),
+def groupings(data: Interactions, judge: Recommender, seed: int) -> dict[str, Grouping]:
+    def fit(name: str, **settings: Any) -> Model:
+        return recmodels.fit(name, data, exposure="none", seed=seed, **settings).model
+
+    dgd = fit("dgd", clusters=GROUPS)
+    found = {
+        "dgd": discovered(dgd, overlap=False),
+        "dgd, with overlap": discovered(dgd),
+        "dgd_paper": discovered(fit("dgd_paper", clusters=GROUPS), overlap=False),
+        "LGM on ials": lgm(fit("ials"), GROUPS, seed),
+        "ORM": orm(judge.catalogue.seen, GROUPS),
+        "random": random_groups(len(data.users), GROUPS, seed),
     }
-    results = {case: compare_groupings(dgd, held_out, groupings, case[1], case[0], draws=5) for case in CASES}
-    for metric in ("ndcg", "rmse") if dgd.model.scores_ratings else ("ndcg",):
-        rows = [
-            {"strategy": strategy, "size": size, "users": result["dgd"]["users"]}
-            | {name: metrics[metric] for name, metrics in result.items()}
-            for (strategy, size), result in results.items()
-        ]
-        show(f"{title}, {count} groups: {metric}", rows)
+    if judge.model.scores_ratings:
+        factors = judge.model.tables(judge.catalogue.scale)["users"]["f"].detach()
+        found["LGM on svdpp"] = lgm(judge.model, GROUPS, seed)
+        found["peaks on svdpp"] = Grouping.of_labels(density_peaks(factors, GROUPS, metric="cosine").labels)
+    return found
+
+
+def compare(title: str, train: Source, test: Source, order: str) -> None:
+    data, held_out = recmodels.read(train), recmodels.read(test)
+    judge = recmodels.fit(order, data)
+    results = pd.DataFrame(
+        [list_quality(judge, held_out, groupings(data, judge, seed)) for seed in range(SEEDS)]
+    )
+    rows = [{"grouping": name, "nDCG@10": own.mean(), "sd": own.std()} for name, own in results.items()]
+    show(f"{title}: {GROUPS} groups, {SEEDS} seeds, in the order of {order}", rows)
 
 
 if __name__ == "__main__":
-    compare("ML-100K u1", ml100k() / "u1.base", ml100k() / "u1.test")
-    compare("ML-100K by time", *by_time(movielens()))
-    compare("Last.fm by time", *by_time(lastfm_events()))
+    compare("ML-100K u1", ml100k() / "u1.base", ml100k() / "u1.test", "svdpp")
+    compare("Last.fm by time", *by_time(lastfm_events()), "hybrid")

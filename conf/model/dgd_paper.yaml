@@ -5,7 +5,9 @@ bursts: false
 unobserved: 0.0
 activity: 1.0
 predictor: tucker
-rating_weight: 0.0
+solver: sgd
+tucker_rank: 10
+tucker_epochs: 25
 centre_items: false
 density: count
 refine: 0

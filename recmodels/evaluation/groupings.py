@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from recmodels.cluster.centres import require_cluster_count
 from recmodels.cluster.kmeans import kmeans
@@ -52,12 +53,15 @@ def random_groups(n_users: int, clusters: int, seed: int = 0) -> Grouping:
 
 
 def lgm(static: Model, clusters: int, seed: int = 0) -> Grouping:
-    """The latent group model: k-means on the user factors of a trained static model, such as svdpp."""
+    """The latent group model: k-means on the user factors of a trained static model.
+
+    They are scaled to length 1, or the groups would sort users by activity. Those of ials do best.
+    """
     factors = static.tables(Scale())["users"].get("f")
     if factors is None:
         raise UserError("LGM needs a model with user factors, such as svdpp or ials.")
     with random.seeded(seed, device=torch.device("cpu")):
-        return Grouping.of_labels(kmeans(factors.detach().cpu(), clusters).labels)
+        return Grouping.of_labels(kmeans(normalize(factors.detach().cpu()), clusters).labels)
 
 
 def orm(seen: SparseRows, clusters: int) -> Grouping:

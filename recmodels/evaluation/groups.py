@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -14,8 +15,11 @@ from recmodels.evaluation.groupings import Grouping
 from recmodels.evaluation.ranking import discounts, ndcg
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.tiles import tiles
+from recmodels.ops.top_k import ban
 from recmodels.serving.recommender import Recommender
-from recmodels.serving.strategies import GroupScores, Strategy
+from recmodels.serving.strategies import GroupScores
+
+Aggregation = Literal["average", "least_misery"]  # the strategies that give each item one score
 
 
 @dataclass(frozen=True)
@@ -52,9 +56,9 @@ def subgroups(grouping: Grouping, n_users: int, size: int | None, seed: int = 0)
 @torch.no_grad()
 def member_metrics(
     recommender: Recommender,
-    test: Interactions,
+    test: Interactions | Rows,
     groups: Subgroups,
-    strategy: Strategy = "average",
+    strategy: Aggregation = "average",
     k: int = 10,
 ) -> dict[str, Tensor]:
     """Each user's `ndcg` and, on ratings, `rmse` under their groups' mean score; NaN where there is none.
@@ -64,24 +68,77 @@ def member_metrics(
     """
     scorer, catalogue = recommender.scorer, recommender.catalogue
     n_users, device = groups.served.n_rows, scorer.device
-    rows = indexed_as(latest_only(test), catalogue.users, catalogue.items).to(device)
-    rows = rows[scorer.is_modelled(rows.users, rows.items) & (rows.users < n_users)]
+    rows = test if isinstance(test, Rows) else _known_rows(recommender, test)
     rated = scorer.model.scores_ratings and rows.ratings is not None
-    wanted = _matrix(rows, (n_users, scorer.n_items))
+    wanted = _matrix(rows[rows.users < n_users], (n_users, scorer.n_items))
     groups = Subgroups(groups.members.to(device), groups.served.to(device))
     users = ((wanted.degrees() > 0) & (groups.served.degrees() > 0)).nonzero()[:, 0]
 
     names = ("ndcg", "rmse") if rated else ("ndcg",)
     results = {name: torch.full((n_users,), torch.nan, dtype=torch.float64, device=device) for name in names}
+    if not len(users):
+        return results
+    if rated:
+        own = wanted[users]
+        predicted = _received_ratings(recommender, groups, users[own.entry_rows()], own.columns, strategy)
+        results["ndcg"][users], results["rmse"][users] = _on_ratings(recommender, predicted, own)
+        return results
     most_groups = int(groups.served.degrees().max())
-    for tile in tiles(len(users), (16 + 8 * most_groups) * scorer.n_items, device) if len(users) else ():
+    for tile in tiles(len(users), (16 + 8 * most_groups) * scorer.n_items, device):
         part = users[tile]
         scores = _received_scores(recommender, groups, part, strategy)
-        if rated:
-            results["ndcg"][part], results["rmse"][part] = _on_ratings(recommender, scores, wanted[part])
-        else:
-            results["ndcg"][part] = _on_clicks(scores, wanted[part], catalogue.seen[part], k)
+        results["ndcg"][part] = _of_lists(scores, wanted[part], catalogue.seen[part], k)
     return results
+
+
+@torch.no_grad()
+def list_quality(
+    recommender: Recommender,
+    test: Interactions,
+    groupings: Mapping[str, Grouping],
+    *,
+    users: Tensor | None = None,
+    k: int = 10,
+) -> dict[str, float]:
+    """Each grouping's nDCG@k, when a member's unseen items are ranked by the other members' mean order.
+
+    Without the member's own scores, a list is good only if the others share their taste. Someone in several
+    groups gets the mean over those, and someone with no companion scores 0. Test ratings from the median
+    training rating up are relevant. The mean is over those of `users` who have such a row.
+    """
+    scorer, catalogue, rows = recommender.scorer, recommender.catalogue, _known_rows(recommender, test)
+    n_users, device = scorer.model.sizes.users, scorer.device
+    if scorer.model.scores_ratings and rows.ratings is not None:
+        rows = rows[rows.ratings >= catalogue.scale.median]
+    if users is not None:
+        rows = rows[torch.isin(rows.users, users.to(device))]
+    wanted, tested = _matrix(rows, (n_users, scorer.n_items)), rows.users.unique()
+    require(len(tested), "No member of a group has a relevant test row.")
+
+    def orders(some: Tensor) -> Tensor:
+        return scorer.signals(some, "relevance").order()
+
+    # Scoring is the costly part, so one pass over the users sums every grouping's groups.
+    joined = [subgroups(grouping, n_users, None).served.to(device) for grouping in groupings.values()]
+    sums = [torch.zeros(own.n_columns, scorer.n_items, device=device) for own in joined]
+    for tile in tiles(n_users, scorer.bytes_per_user, device):
+        order = orders(torch.arange(tile.start, tile.stop, device=device))
+        for total, own in zip(sums, joined, strict=True):
+            total += own[tile].transposed() @ order
+
+    others = [torch.bincount(own.columns, minlength=own.n_columns) - 1 for own in joined]
+    parts = []
+    for tile in tiles(len(tested), 2 * scorer.bytes_per_user, device):
+        part, qualities = tested[tile], []
+        order, relevant, seen = orders(part), wanted[part], catalogue.seen[part]
+        for total, own, count in zip(sums, joined, others, strict=True):
+            weights = own[part]
+            weights = weights.with_values(count.reciprocal().nan_to_num(posinf=0)[weights.columns])
+            own_weight = weights.row_sums()
+            scores = (weights @ total).addcmul_(order, own_weight[:, None], value=-1)
+            qualities.append(_of_lists(scores, relevant, seen, k) * (own_weight > 0))
+        parts.append(torch.stack(qualities))
+    return dict(zip(groupings, torch.cat(parts, 1).nanmean(1).tolist(), strict=True))
 
 
 def compare_groupings(
@@ -89,7 +146,7 @@ def compare_groupings(
     test: Interactions,
     groupings: Mapping[str, Grouping],
     size: int | None,
-    strategy: Strategy = "average",
+    strategy: Aggregation = "average",
     *,
     users: Tensor | None = None,
     draws: int = 3,
@@ -101,10 +158,10 @@ def compare_groupings(
     `users` in the result counts them.
     """
     n_users = len(recommender.catalogue.users)
-    per_user = {}
+    per_user, rows = {}, _known_rows(recommender, test)
     for name, grouping in groupings.items():
         deals = [subgroups(grouping, n_users, size, seed + draw) for draw in range(draws if size else 1)]
-        runs = [member_metrics(recommender, test, deal, strategy) for deal in deals]
+        runs = [member_metrics(recommender, rows, deal, strategy) for deal in deals]
         per_user[name] = {
             metric: torch.stack([run[metric] for run in runs]).mean(0).cpu() for metric in runs[0]
         }
@@ -121,12 +178,18 @@ def compare_groupings(
     }
 
 
+def _known_rows(recommender: Recommender, test: Interactions) -> Rows:
+    scorer, catalogue = recommender.scorer, recommender.catalogue
+    rows = indexed_as(latest_only(test), catalogue.users, catalogue.items).to(scorer.device)
+    return rows[scorer.is_modelled(rows.users, rows.items)]
+
+
 def _matrix(rows: Rows, shape: tuple[int, int]) -> SparseRows:
     return SparseRows.from_pairs(rows.users, rows.items, rows.ratings, shape)
 
 
 def _received_scores(
-    recommender: Recommender, groups: Subgroups, users: Tensor, strategy: Strategy
+    recommender: Recommender, groups: Subgroups, users: Tensor, strategy: Aggregation
 ) -> Tensor:
     """(users, items): the mean of the scores of each user's subgroups."""
     scorer, served = recommender.scorer, groups.served[users]
@@ -140,9 +203,24 @@ def _received_scores(
     return SparseRows(served.offsets, places.int(), shares, len(needed)) @ combined.result()
 
 
-def _on_ratings(recommender: Recommender, scores: Tensor, ratings: SparseRows) -> tuple[Tensor, Tensor]:
+def _received_ratings(
+    recommender: Recommender, groups: Subgroups, users: Tensor, items: Tensor, strategy: Aggregation
+) -> Tensor:
+    """As `_received_scores`, at the given pairs only."""
+    parts, reduction = [], "mean" if strategy == "average" else "min"
+    most_members = int(groups.served.degrees().max()) * int(groups.members.degrees().max())
+    for tile in tiles(len(users), 64 * most_members, users.device):
+        served = groups.served[users[tile]]
+        members = groups.members[served.columns.long()]
+        asked = items[tile][served.entry_rows()][members.entry_rows()]
+        scores = recommender.model.score_pairs(members.columns.long(), asked.long())
+        by_group = torch.segment_reduce(scores, reduction, offsets=members.offsets, unsafe=True)
+        parts.append(served.row_sums(by_group) / served.degrees())
+    return torch.cat(parts)
+
+
+def _on_ratings(recommender: Recommender, predicted: Tensor, ratings: SparseRows) -> tuple[Tensor, Tensor]:
     owners = ratings.entry_rows()
-    predicted = scores[owners, ratings.columns]
     errors = recommender.in_user_units(predicted).double() - ratings.values
     gains = (ratings.values.double() - min(recommender.catalogue.scale.low, 0)).clamp(min=0)
     places = torch.arange(len(owners), device=owners.device) - ratings.offsets[owners]
@@ -157,8 +235,9 @@ def _on_ratings(recommender: Recommender, scores: Tensor, ratings: SparseRows) -
     return quality, (ratings.row_sums(errors.square()) / ratings.degrees()).sqrt()
 
 
-def _on_clicks(scores: Tensor, clicks: SparseRows, seen: SparseRows, k: int) -> Tensor:
-    known = seen.flags().dense() > 0
-    relevant = (clicks.flags().dense() > 0) & ~known
-    hits = relevant.gather(1, scores.masked_fill(known, -torch.inf).topk(min(k, scores.shape[1])).indices)
-    return ndcg(hits, relevant.sum(1)).masked_fill(~relevant.any(1), torch.nan)
+def _of_lists(scores: Tensor, wanted: SparseRows, seen: SparseRows, k: int) -> Tensor:
+    """nDCG@k among the unseen items. Overwrites `scores`."""
+    wanted = wanted.where(~seen.has(wanted.entry_rows(), wanted.columns))
+    best = ban(scores, seen).topk(min(k, scores.shape[1])).indices
+    hits = wanted.has(torch.arange(len(best), device=best.device)[:, None], best)
+    return ndcg(hits, wanted.degrees().long()).masked_fill(wanted.degrees() == 0, torch.nan)

@@ -11,6 +11,7 @@ from recmodels.models.base import Table
 from recmodels.ops.state import store, zeros
 from recmodels.settings import Settings, setting
 
+_UNEVEN = 2  # the largest period that a warm start keeps, over the average
 _NUMPY_UNITS = {"day": "D", "week": "W", "month": "M", "quarter": "3M", "year": "Y"}
 
 
@@ -44,6 +45,23 @@ class Periods(nn.Module):
                 self.starts,
                 _calendar_starts(rows.times, length) if length else _even_starts(rows.times, count),
             )
+
+    def follow(self, earlier: "Periods", rows: Rows, settings: PeriodSettings) -> Tensor:
+        """As `cut`, for a warm start. Returns its `matches` in `earlier`.
+
+        The earlier cuts stay while they are even enough, so that factors keep their meaning.
+        """
+        self.cut(rows, settings)
+        sizes = torch.bincount(earlier.of(rows.times, len(rows)), minlength=len(earlier))
+        is_even = sizes.min() > 0 and sizes.max() <= _UNEVEN * len(rows) / len(earlier)
+        if is_even and len(self) == len(earlier) and not settings.period_length:
+            store(self.starts, earlier.starts)
+        return self.matches(earlier, rows)
+
+    def matches(self, earlier: "Periods", rows: Rows) -> Tensor:
+        """For each period, the one of `earlier` that holds most of its rows."""
+        pairs = self.of(rows.times, len(rows)) * len(earlier) + earlier.of(rows.times, len(rows))
+        return torch.bincount(pairs, minlength=len(self) * len(earlier)).view(len(self), -1).argmax(1)
 
     def of(self, times: Tensor | None, count: int) -> Tensor:
         """The period of each of `count` times. Without times, the last period."""

@@ -43,6 +43,9 @@ def _from_format_1(manifest: Manifest, state: State) -> None:
             del state[key]
         elif family in _EMBEDDINGS and re.fullmatch(_EMBEDDINGS[family], name):
             state[f"{key}.weight"] = state.pop(key)
+    manifest["parts"]["model"]["settings"].pop("rating_weight", None)  # of dgd, whose groups are stored
+    for key in [key for key in state if key.endswith(".core")]:  # Tucker kept no penalty for new users
+        state[key.removesuffix("core") + "user_penalty"] = torch.ones(len(state[key]))
     if manifest["parts"]["model"]["family"] == "rbm":
         for side, count in ("user", len(activity)), ("item", n_items):
             tags = f"model.baseline.{side}_tags"

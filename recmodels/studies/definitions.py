@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 from recmodels.errors import UserError, require, unknown_name
-from recmodels.serving.strategies import Strategy
+from recmodels.evaluation.groups import Aggregation
 from recmodels.studies import error_curves, group_curves
 from recmodels.studies.plan import VERSIONS, Arm, arms_of, counts_in, names_in
 
@@ -33,7 +33,7 @@ class Study:
             raise unknown_name(f"setting of {config['name']}", key, keys[1:])
         grid: dict[str, list[Any]] = {key: counts_in(config, key) for key in swept}
         if self.of_groups:
-            grid["strategies"] = names_in(config, "strategies", get_args(Strategy))
+            grid["strategies"] = names_in(config, "strategies", get_args(Aggregation))
 
         arms = arms_of(
             config, self.families, {key: config[key] for key in self.shared if config[key] is not None}
@@ -59,7 +59,11 @@ class Study:
 
 
 _RBM, _KNN = ("rbm",), ("neighbours", "kmeans_svdpp")
-_RMSE_FIRST, _MAE_FIRST, _GROUP_METRICS = ("rmse", "mae"), ("mae", "rmse"), ("ndcg", "rmse", "gain")
+_RMSE_FIRST, _MAE_FIRST, _GROUP_METRICS = (
+    ("rmse", "mae"),
+    ("mae", "rmse"),
+    ("ndcg", "rmse", "gain", "list_ndcg"),
+)
 
 STUDIES = {
     "rbm_hidden_units": Study(

@@ -20,6 +20,7 @@ _LABELS = {
     "rmse": "test RMSE (lower is better)",
     "mae": "test MAE (lower is better)",
     "ndcg": "nDCG (higher is better)",
+    "list_ndcg": "nDCG@10 of the whole groups' lists",
     "gain": "gain in nDCG (%)",
     "search_seconds": "neighbour search (seconds)",
 }
@@ -41,6 +42,8 @@ def summary(means: pd.DataFrame, axis: str, metric: str) -> pd.DataFrame:
         points = np.union1d(spread, means.groupby(keys)[axis].max())
     table = means.pivot_table(metric, keys, axis, sort=False)[points].add_prefix(f"{axis}=")
     table.insert(0, "metric", metric)
+    if "list_ndcg" in means:
+        table["list_ndcg"] = means.groupby(keys)["list_ndcg"].mean()
     return table.reset_index().rename_axis(columns=None)
 
 

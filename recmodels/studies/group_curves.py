@@ -8,24 +8,23 @@ from torch import Tensor
 
 from recmodels.errors import require
 from recmodels.evaluation.groupings import Grouping, discovered, lgm, orm, random_groups
-from recmodels.evaluation.groups import compare_groupings
-from recmodels.models.registry import recipe
+from recmodels.evaluation.groups import Aggregation, compare_groupings, list_quality
 from recmodels.serving.recommender import Recommender
-from recmodels.serving.strategies import Strategy
 from recmodels.studies.plan import Arm
 from recmodels.studies.trial import Trial
 
-_DRAWS = 5  # deals of each group into subgroups
+_DRAWS = 3  # deals of each group into subgroups
 
 
-def against_other_groups(trial: Trial, arm: Arm, size: Sequence[int], strategies: Sequence[Strategy]) -> None:
+def against_other_groups(
+    trial: Trial, arm: Arm, size: Sequence[int], strategies: Sequence[Aggregation]
+) -> None:
     """The other methods make as many groups as dgd, and dgd's predictor scores for them all."""
     dgd, seed = trial.fit(arm.recipe()), trial.loop.seed
     found, seen = discovered(dgd.model), dgd.catalogue.seen[: trial.fold.training.n_users]
-    static = trial.fit(recipe("svdpp" if dgd.model.scores_ratings else "ials"))
     groupings = {
         arm.label: found,
-        "LGM": lgm(static.model, found.n_groups, seed),
+        "LGM": lgm(trial.static_factors, found.n_groups, seed),
         "ORM": orm(seen, found.n_groups),
         "random": random_groups(seen.n_rows, found.n_groups, seed),
     }
@@ -33,7 +32,7 @@ def against_other_groups(trial: Trial, arm: Arm, size: Sequence[int], strategies
 
 
 def with_and_without_overlap(
-    trial: Trial, arm: Arm, size: Sequence[int], strategies: Sequence[Strategy]
+    trial: Trial, arm: Arm, size: Sequence[int], strategies: Sequence[Aggregation]
 ) -> None:
     """For the users who are in several groups."""
     dgd = trial.fit(arm.recipe())
@@ -53,9 +52,10 @@ def _compare(
     groupings: Mapping[str, Grouping],
     reference: str,
     sizes: Sequence[int],
-    strategies: Sequence[Strategy],
+    strategies: Sequence[Aggregation],
     users: Tensor | None = None,
 ) -> None:
+    lists = list_quality(trial.with_exposure(predictor), trial.test, groupings, users=users)
     for strategy, size in product(strategies, sizes):
         with trial.skipping(arm, size=size):
             results = compare_groupings(
@@ -71,7 +71,5 @@ def _compare(
             base = results[reference]["ndcg"]
             for name, metrics in results.items():
                 gain = 100 * (metrics["ndcg"] / base - 1) if base else torch.nan
-                count = groupings[name].n_groups
-                trial.record(
-                    arm, model=name, strategy=strategy, size=size, **metrics, gain=gain, groups=count
-                )
+                whole = {"list_ndcg": lists[name], "groups": groupings[name].n_groups}
+                trial.record(arm, model=name, strategy=strategy, size=size, **metrics, gain=gain, **whole)

@@ -95,7 +95,7 @@ def _refuse_what_only_runs_use(job: Job) -> None:
         require(getattr(job.options, key) == defaults[key], f"A study keeps no checkpoints. Drop {key}=.")
     require(
         job.exposure in [exposure_config(exposure_recipe(name)) for name in ("auto", "none")],
-        "A study fits no exposure model. Drop exposure=.",
+        "A study chooses its own exposure model. Drop exposure=.",
     )
     require(job.evaluation == Evaluation(), "A study has its paper's metrics. Drop the evaluation settings.")
 

@@ -16,6 +16,7 @@ from recmodels.data.preparation import Fold, indexed_as
 from recmodels.errors import UserError, require
 from recmodels.evaluation.report import error_metrics
 from recmodels.models.base import Model
+from recmodels.models.exposure import exposure_recipe
 from recmodels.models.registry import Recipe, recipe
 from recmodels.ops.devices import shrinking_tiles
 from recmodels.serving.recommender import Recommender
@@ -35,9 +36,27 @@ class Trial:
     skipped: dict[str, str] = field(default_factory=dict)  # what, and why
 
     def fit(self, plan: Recipe, *callbacks: Callback) -> Recommender:
-        """Train a model as a run would, but with no exposure model: no study ranks by it."""
+        """Train a model as a run would, but with no exposure model, which only `with_exposure` needs."""
         loop, fold = replace(self.loop, progress=False, callbacks=callbacks), replace(self.fold, notes=())
         return shrinking_tiles(lambda: fit_fold(plan, fold, loop, self.device, exposure="none"))
+
+    def with_exposure(self, recommender: Recommender) -> Recommender:
+        """With the order of a run's lists. All the fold's rating models share one exposure model."""
+        if not recommender.model.scores_ratings:
+            return recommender
+        scorer = Scorer(recommender.scorer.scale, **recommender.scorer.parts(), exposure=self._exposure)
+        return Recommender(recommender.name, scorer, recommender.catalogue)
+
+    @cached_property
+    def _exposure(self) -> Model:
+        plan = exposure_recipe("auto")
+        assert plan is not None
+        return self.fit(plan).model
+
+    @cached_property
+    def static_factors(self) -> Model:
+        """What LGM clusters."""
+        return self.fit(recipe("ials")).model
 
     def errors(self, model: Model) -> dict[str, float]:
         """On every test row, with a run's fallback for unknown ids. The model may still be training."""

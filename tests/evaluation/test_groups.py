@@ -8,7 +8,7 @@ from sklearn.metrics import adjusted_rand_score, ndcg_score
 import recmodels
 from recmodels.data.preparation import indexed_as
 from recmodels.evaluation.groupings import Grouping, lgm, orm, random_groups
-from recmodels.evaluation.groups import compare_groupings, member_metrics, subgroups
+from recmodels.evaluation.groups import compare_groupings, list_quality, member_metrics, subgroups
 from recmodels.ops.tiles import tile_budget
 from tests.models.planted_groups import drifting_ratings, shared_users
 
@@ -65,6 +65,26 @@ def test_metrics_equal_a_loop_over_users(trained, strategy, size, budget):
             errors = model.in_user_units(received[own.items]) - own.ratings
             assert found["rmse"][user] == pytest.approx(errors.square().mean().sqrt().item(), rel=1e-4)
         assert found["ndcg"][user] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("budget", [None, 1])
+def test_list_quality_equals_a_loop_that_leaves_each_member_out(trained, budget):
+    model, test = trained
+    rows = indexed_as(test, model.catalogue.users, model.catalogue.items)
+    rows = rows if rows.ratings is None else rows[rows.ratings >= model.catalogue.scale.median]
+    order, expected = model.model.score_users(torch.arange(30)), []
+    for user in rows.users.unique():
+        is_other = OVERLAPPING.users != user
+        own = OVERLAPPING.groups[~is_other]
+        means = [order[OVERLAPPING.users[is_other & (OVERLAPPING.groups == group)]].mean(0) for group in own]
+        unseen = model.catalogue.seen.flags().dense()[user] == 0
+        relevant = torch.isin(torch.arange(40), rows.items[rows.users == user])[None, unseen]
+        expected.append(ndcg_score(relevant, sum(means)[None, unseen], k=10) if means else 0)
+    with tile_budget(budget):
+        found = list_quality(
+            model, test, {"some": OVERLAPPING, "alone": Grouping.of_labels(torch.arange(30))}
+        )
+    assert found == pytest.approx({"some": np.mean(expected), "alone": 0}, rel=1e-5)
 
 
 def test_groupings_are_compared_on_the_same_users(trained):

@@ -1,6 +1,7 @@
 """Dynamic group discovery by density peaks (Wang and Xiao)."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,29 +9,31 @@ from torch import Tensor
 from recmodels.cluster.centres import require_cluster_count
 from recmodels.cluster.kmeans import cluster_means
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Chart, Model, Stage, Table
+from recmodels.models.base import Chart, Earlier, Model, Stage, Table
+from recmodels.models.dgd.completion import completion
 from recmodels.models.dgd.grouping import FindPeaks, Groups, Refine, ShareBorders
 from recmodels.models.dgd.predictor import RatingPredictor
 from recmodels.models.dgd.preferences import preference_cells
 from recmodels.models.dgd.settings import GroupSettings
 from recmodels.models.dpf.model import DynamicPoisson
 from recmodels.models.tucker.factors import TuckerFactors, slice_vectors
-from recmodels.models.tucker.solver import AlternatingSolves
+from recmodels.ops.sparse import SparseRows
+from recmodels.ops.tiles import tiles
 
 
 class DynamicGroups(Model):
     """Groups of users whose tastes move together.
 
-        P_uit     = log of dpf's rate, completed by a Tucker factorization
-        R_uit     = the predicted rating, where there are ratings
-        sim(u, v) = Pearson correlation over all items and periods of (P, rating_weight * R)
+        P_uit     = the item's share of the user's dpf rates in the period, as Tucker completes it
+        sim(u, v) = Pearson correlation of P over all items and periods
 
     Density peaks on 1 - sim give each user a home group, and users may then join others (`cluster.overlap`).
-    A user's own score is R, or dpf's rate on clicks.
+    A user's own score is the predicted rating, or dpf's rate on clicks.
     """
 
     Settings = GroupSettings
     learns_from, takes_times = "either", True
+    shaping = ("rank", "tucker_rank", "period_rank", "predictor")
 
     def __init__(self, settings: GroupSettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
@@ -55,13 +58,28 @@ class DynamicGroups(Model):
         )
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
-        settings, periods = self.settings, self.poisson.periods
         yield from self.poisson.stages(data)
+        yield from self._later_stages(data)
+
+    def warm_stages(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage]:
+        """The factors go on from `earlier`. The groups are found afresh, so their numbers may change."""
+        old = earlier.model
+        yield from self.poisson.warm_stages(data, replace(earlier, model=old.poisson))
+        old_periods = self.poisson.periods.matches(old.poisson.periods, data.events)
+        self.preferences.carry(old.preferences, earlier, old_periods)
+        yield from self._later_stages(data, (replace(earlier, model=old.predictor), old_periods))
+
+    def _later_stages(
+        self, data: TrainingData, warm: tuple[Earlier, Tensor] | None = None
+    ) -> Iterator[Stage]:
+        settings = self.settings
         cells = preference_cells(self.poisson, data.events, settings.unobserved, settings.activity)
-        yield AlternatingSolves("tucker", settings.tucker_epochs, False, self.preferences, cells)
+        yield completion("tucker", self.preferences, cells, settings, warm is not None)
         del cells
         if self.predictor:
-            yield from self.predictor.stages(data, periods.of(data.rows.times, len(data.rows)), len(periods))
+            yield from self.predictor.stages(
+                data, self.poisson.periods, warm if warm and warm[0].model else None
+            )
         tastes = self.tastes()
         yield FindPeaks("peaks", 1, self.found, tastes, settings)
         if settings.refine:
@@ -78,8 +96,6 @@ class DynamicGroups(Model):
             weights,
             centre=settings.centre_items,
         )
-        if self.predictor and settings.rating_weight:
-            tastes = torch.cat([tastes, settings.rating_weight * self.predictor.user_vectors(weights)], 1)
         # Someone halfway between two opposite groups is at the origin, where they would resemble neither.
         length = tastes.square().sum(1).mean().sqrt().clamp(min=1e-6)
         return torch.cat([tastes, (settings.common_ground * length).expand(len(tastes), 1)], 1)
@@ -91,6 +107,25 @@ class DynamicGroups(Model):
 
     def score_users(self, users: Tensor) -> Tensor:
         return (self.predictor or self.poisson).score_users(users)
+
+    def score_histories(self, histories: SparseRows) -> Tensor:
+        return (self.predictor or self.poisson).score_histories(histories)
+
+    def home_groups(self, histories: SparseRows) -> Tensor:
+        """The group whose members' mean preferences make the history most probable."""
+        poisson, found = self.poisson, self.found
+        if self.predictor:  # 0 to 2 by the rating's rank, as in training
+            counts = histories.with_values(2 * torch.special.ndtr(histories.values))
+        else:
+            counts = poisson.history_counts(histories)
+        factors = poisson.user_factors
+        totals = torch.einsum("utk,tk->u", factors, poisson.item_factors.sum(0))
+        means = cluster_means(factors.flatten(1) / totals[:, None], found.home, len(found.centres))
+        fits = []
+        for tile in tiles(len(means), 12 * self.sizes.items, means.device):
+            rates = poisson.score_factors(means[tile].view(-1, *factors.shape[1:]))
+            fits.append(counts @ (rates / rates.sum(1, keepdim=True)).clamp(min=1e-20).log().T)
+        return torch.cat(fits, 1).argmax(1)
 
     def item_vectors(self) -> Tensor:
         return self.poisson.item_vectors()

@@ -1,18 +1,23 @@
 """The individual rating predictions that a group's strategy combines."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Stage, Table
+from recmodels.models.base import Earlier, Stage, Table
+from recmodels.models.dgd.completion import completion
 from recmodels.models.dgd.settings import GroupSettings
+from recmodels.models.periods import Periods
 from recmodels.models.svdpp.model import SVDpp
 from recmodels.models.svdpp.settings import SVDppSettings
-from recmodels.models.tucker.factors import Cells, TuckerFactors, slice_vectors
-from recmodels.models.tucker.solver import AlternatingSolves
+from recmodels.models.tucker.factors import Cells, TuckerFactors
+from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import store
+
+_RANKS = 10, 10, 4
 
 
 class RatingPredictor(nn.Module):
@@ -22,19 +27,32 @@ class RatingPredictor(nn.Module):
         super().__init__()
         self.settings = settings
         self.static = SVDpp(SVDppSettings(), sizes) if settings.predictor == "svdpp" else None
-        self.drift = TuckerFactors(sizes, settings.tucker_ranks)
+        self.drift = TuckerFactors(sizes, _RANKS)
 
-    def stages(self, data: TrainingData, periods: Tensor, n_periods: int) -> Iterator[Stage]:
+    def stages(
+        self, data: TrainingData, periods: Periods, warm: tuple[Earlier, Tensor] | None
+    ) -> Iterator[Stage]:
+        """`warm` has an earlier predictor, and its period for each of `periods`."""
         rows, residuals = data.rows, data.rows.ratings
         assert residuals is not None
         if self.static is not None:
-            store(self.drift.periods, torch.ones(n_periods, 1))  # SVD++ is validated beside a drift of 0
-            yield from self.static.stages(data)
-            residuals = residuals - self.static(rows.users, rows.items)
-        cells = Cells(rows.users, rows.items, periods, residuals, (*data.shape, n_periods))
-        yield AlternatingSolves(
-            "ratings", self.settings.tucker_epochs, True, self.drift, cells, caution=data.caution()
-        )
+            store(self.drift.periods, torch.ones(len(periods), 1))  # SVD++ is validated beside a drift of 0
+            continued = warm and self.static.warm_stages(data, replace(warm[0], model=warm[0].model.static))
+            yield from continued or self.static.stages(data)
+            residuals, warm = residuals - self.static(rows.users, rows.items), None
+        elif warm:
+            self.drift.carry(warm[0].model.drift, *warm)
+        shape = (*data.shape, len(periods))
+        cells = Cells(rows.users, rows.items, periods.of(rows.times, len(rows)), residuals, shape)
+        yield completion("ratings", self.drift, cells, self.settings, warm is not None, data.caution())
+        if self.static is not None:
+            self._drop_constant_part()
+
+    def _drop_constant_part(self) -> None:
+        """SVD++ has taken all that does not change with time, so what Tucker finds of that is noise."""
+        users, items, periods, core = self.drift.parts()
+        users[:, -1], items[:, -1] = 0, 0
+        core[..., 0] = -core[..., 1:] @ periods[:, 1:].mean(0)
 
     def forward(self, users: Tensor, items: Tensor, periods: Tensor) -> Tensor:
         scores = self.drift(users, items, periods)
@@ -44,19 +62,13 @@ class RatingPredictor(nn.Module):
         scores = self.drift.latest(users)
         return scores if self.static is None else scores.add_(self.static.score_users(users))
 
-    def user_vectors(self, weights: Tensor) -> Tensor:
-        """As `slice_vectors`, for the sum of both parts."""
-        users, slices, items = self.drift.users.weight, self.drift.slices(), self.drift.items.weight
-        if self.static is not None:
-            tables = self.static.tables(Scale())
-            static_users, static_items = tables["users"]["f"], tables["items"]["f"]
-            items = torch.cat(
-                [items[:, :-1], items[:, -1:] + tables["items"]["bias"][:, None], static_items], 1
-            )
-            users = torch.cat([users, static_users], 1)
-            identity = torch.eye(static_users.shape[1], device=users.device)
-            slices = torch.stack([torch.block_diag(part, identity) for part in slices])
-        return slice_vectors(users, slices, items, weights, centre=self.settings.centre_items)
+    def score_histories(self, histories: SparseRows) -> Tensor:
+        """A history has no times, and so no drift."""
+        return (
+            self.drift.latest_for(histories)
+            if self.static is None
+            else self.static.score_histories(histories)
+        )
 
     def tables(self, scale: Scale) -> dict[str, Table]:
         drift = {f"rating_{name}": table for name, table in self.drift.tables(scale.std).items()}

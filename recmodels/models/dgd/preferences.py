@@ -11,10 +11,11 @@ _LEAST_CELLS_PER_USER = 20
 
 
 def preference_cells(poisson: DynamicPoisson, events: Rows, unobserved: float, activity: float) -> Cells:
-    """Standardized log-rates at the events' cells, and at `unobserved` times as many random ones.
+    """Standardized preferences at the events' cells, and at `unobserved` times as many random ones.
 
     Events lie where rates are high, so on their own they hide what a user has lost interest in.
-    A rate is the user's total in the period times the item's share; `activity` weighs the total's log.
+    A preference is the item's share of the user's rates in the period, times their total to the power of
+    `activity`. Its fourth root is taken, so that neither the favourites nor the tiniest rates decide alone.
     """
     n_users, n_periods, _ = poisson.user_factors.shape
     n_items, device = len(poisson.item_factors), events.users.device
@@ -30,6 +31,6 @@ def preference_cells(poisson: DynamicPoisson, events: Rows, unobserved: float, a
     users, items, periods = keys // (n_items * n_periods), keys // n_periods % n_items, keys % n_periods
 
     totals = torch.einsum("utk,tk->ut", poisson.user_factors, poisson.item_factors.sum(0))
-    values = poisson.rates(users, items, periods).log() - (1 - activity) * totals.log()[users, periods]
-    values = (values - values.mean()) / values.std(correction=0).clamp(min=1e-3)
+    values = (poisson.rates(users, items, periods) * totals.pow(activity - 1)[users, periods]).pow(0.25)
+    values = (values - values.mean()) / values.std(correction=0).clamp(min=1e-3 * values.mean())
     return Cells(users, items, periods, values, (n_users, n_items, n_periods))

@@ -14,20 +14,19 @@ class GroupSettings(PoissonSettings):
         ge=0,
         le=1,
     )
-    tucker_rank: int = setting(10, "User and item factors of the Tucker stages.", ge=1)
-    period_rank: int = setting(4, "Period factors of the Tucker stages.", ge=1)
-    tucker_epochs: int = setting(15, "Rounds of each Tucker stage.", ge=1)
+    tucker_rank: int = setting(16, "User and item factors of the preferences' Tucker stage.", ge=1)
+    period_rank: int = setting(3, "Period factors of that stage.", ge=1)
+    solver: Literal["als", "sgd"] = setting("als", "How the Tucker stages are fitted, as for tucker.")
+    tucker_epochs: int = setting(8, "Passes of each Tucker stage; sgd needs about 25.", ge=1)
     unobserved: float = setting(
-        1.0, "Random cells whose preferences Tucker also fits, per observed cell.", ge=0, le=100
+        3.0, "Random cells whose preferences Tucker also fits, per observed cell.", ge=0, le=100
     )
     activity: float = setting(
-        0.5, "How much it counts when a user is active, beside what they choose.", ge=0, le=1
+        0.05, "How much it counts when a user is active, beside what they choose.", ge=0, le=1
     )
     predictor: Literal["svdpp", "tucker"] = setting(
-        "svdpp", "What predicts ratings: SVD++ plus a Tucker model of its residuals, or Tucker alone."
-    )
-    rating_weight: float = setting(
-        10.0, "How much predicted ratings count in the similarity, beside preferences.", ge=0
+        "svdpp",
+        "What predicts ratings: SVD++ plus the drift that Tucker finds in its residuals, or Tucker alone.",
     )
     centre_items: bool = setting(True, "Remove what all users share before correlating them.")
     common_ground: float = setting(

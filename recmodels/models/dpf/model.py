@@ -6,11 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Chart, Model, Stage, Table, keyed
+from recmodels.models.base import Chart, Earlier, Model, Stage, Table, keyed
+from recmodels.models.confidence import strengths
 from recmodels.models.dpf.settings import PoissonSettings
 from recmodels.models.dpf.updates import VariationalUpdates
 from recmodels.models.periods import Periods, per_period
-from recmodels.ops.sparse import pair_dots
+from recmodels.ops.sparse import SparseRows, pair_dots
+
+_FOLD_IN_ROUNDS = 20
+_PRIOR_EVENTS = 2.0  # of the average user, added to a history
 
 
 class DynamicPoisson(Model):
@@ -22,6 +26,7 @@ class DynamicPoisson(Model):
 
     Settings = PoissonSettings
     learns_from, takes_times, shards_users = "clicks", True, True
+    shaping = ("rank",)
     formula = (
         "the sum over periods of periods.weight * (user_periods.f . item_periods.f); "
         "users.f and items.f hold the same factors side by side, so that it is also users.f . items.f"
@@ -38,6 +43,12 @@ class DynamicPoisson(Model):
         self.periods.cut(data.events, self.settings)
         yield VariationalUpdates(self.user_factors, self.item_factors, self.periods, data, self.settings)
 
+    def warm_stages(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage]:
+        old_periods = self.periods.follow(earlier.model.periods, data.events, self.settings)
+        yield VariationalUpdates(
+            self.user_factors, self.item_factors, self.periods, data, self.settings, earlier, old_periods
+        )
+
     def forward(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
         if times is None:
             weighted = self.user_factors * self.period_weights()[:, None]
@@ -49,8 +60,28 @@ class DynamicPoisson(Model):
         return pair_dots(left, users * n + periods, right, items * n + periods)
 
     def score_users(self, users: Tensor) -> Tensor:
-        weighted = self.user_factors[users] * self.period_weights()[:, None]
-        return weighted.flatten(1) @ self.item_factors.flatten(1).T
+        return self.score_factors(self.user_factors[users])
+
+    def score_factors(self, factors: Tensor) -> Tensor:
+        """All items' rates for any (n, periods, rank) user factors."""
+        return (factors * self.period_weights()[:, None]).flatten(1) @ self.item_factors.flatten(1).T
+
+    def score_histories(self, histories: SparseRows) -> Tensor:
+        """A history has no times, so its user gets one mix of factors, on everyone's course in time."""
+        counts, topics = self.history_counts(histories), self.item_vectors().detach()
+        totals = topics.sum(0).clamp(min=1e-20)
+        topics, prior = topics / totals, _PRIOR_EVENTS * totals / totals.sum()
+        events = prior.expand(counts.n_rows, -1)
+        for _ in range(_FOLD_IN_ROUNDS):  # share each event among the factors, as training does
+            rates = counts.sampled_product(events, topics).clamp_(min=1e-20)
+            events = prior + events * (counts.with_values(counts.values / rates) @ topics)
+        return self.score_factors((events / totals)[:, None] * self.user_factors.sum(0))
+
+    def history_counts(self, histories: SparseRows) -> SparseRows:
+        """What each entry counts for. The training values' ranks are not kept, so its strength stands in."""
+        if self.settings.counts == "values":
+            return histories.with_values(histories.values.nan_to_num(1.0))
+        return strengths(histories) if self.settings.counts == "ranks" else histories.flags()
 
     def period_weights(self) -> Tensor:
         age = torch.arange(len(self.periods) - 1, -1, -1, device=self.user_factors.device)

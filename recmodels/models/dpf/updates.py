@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from recmodels.data.indexed import Rows, TrainingData
-from recmodels.models.base import Metrics, Stage
+from recmodels.models.base import Earlier, Metrics, Stage
 from recmodels.models.dpf.settings import PoissonSettings
 from recmodels.models.dpf.start import MOST_TOPICS, item_topics
 from recmodels.models.dpf.walks import Walks
@@ -71,8 +71,12 @@ class VariationalUpdates(Stage):
         cuts: Periods,
         data: TrainingData,
         settings: PoissonSettings,
+        earlier: Earlier | None = None,
+        old_periods: Tensor | None = None,
     ) -> None:
-        super().__init__("poisson", settings.epochs)
+        """With `earlier`, each period starts from that model's factors in one of its `old_periods`."""
+        super().__init__("poisson", math.ceil(settings.epochs / (4 if earlier else 1)))
+        self.warm_up = 0 if earlier else _WARM_UP
         self.user_factors, self.item_factors = user_factors, item_factors
         events, n_periods = data.events, len(cuts)
         counts, periods = event_counts(events, settings.counts), cuts.of(events.times, len(events))
@@ -85,20 +89,25 @@ class VariationalUpdates(Stage):
             f"Poisson factorization over {n_periods:,} periods",
             "Use fewer periods, a longer period_length or a lower rank.",
         )
-        topics = item_topics(events.items, visits, data.n_items, settings.rank)
-        log_rank = math.log(topics.shape[1])
+        if earlier:
+            old = earlier.model
+            user_means = _carried(old.user_factors[:, old_periods], earlier.users, settings.bursts)
+            item_means = _carried(old.item_factors[:, old_periods], earlier.items, settings.bursts)
+        else:
+            topics = item_topics(events.items, visits, counts, data.n_items, settings.rank)
+            log_rank = math.log(topics.shape[1])
 
-        def start(owners: Tensor, count: int, log_shares: Tensor) -> Walks:
-            activity = (
-                torch.bincount(owners, minlength=count).clamp(min=0.5)
-                / len(owners)
-                * (self.total / n_periods).sqrt()
-            )
-            mean = activity.log()[:, None] + log_shares + log_rank / 2
-            return Walks(mean.repeat(n_periods, 1, 1), settings.spread, settings.walk, settings.bursts)
+            def start(owners: Tensor, count: int, log_shares: Tensor) -> Tensor:
+                shares = torch.bincount(owners, minlength=count).clamp(min=0.5) / len(owners)
+                activity = shares * (self.total / n_periods).sqrt()
+                return (activity.log()[:, None] + log_shares + log_rank / 2).repeat(n_periods, 1, 1)
 
-        self.users = start(events.users, data.n_users, torch.full_like(topics[0], -log_rank))
-        self.items = start(events.items, data.n_items, topics)
+            user_means = start(events.users, data.n_users, torch.full_like(topics[0], -log_rank))
+            item_means = start(events.items, data.n_items, topics)
+        self.users, self.items = (
+            Walks(means, settings.spread, settings.walk, settings.bursts)
+            for means in (user_means, item_means)
+        )
 
         share = own_share(data.n_users)
         own = (events.users >= share.start) & (events.users < share.stop)
@@ -111,7 +120,7 @@ class VariationalUpdates(Stage):
             self.stretches.append(_Stretch(part, cells, summed, *data.shape))
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        users, items, settled = self.users, self.items, epoch >= _WARM_UP
+        users, items, settled = self.users, self.items, epoch >= self.warm_up
         user_counts, item_counts = users.mean.exp(), items.mean.exp()
         fit = torch.stack([stretch.share(user_counts, item_counts) for stretch in self.stretches]).sum()
 
@@ -125,3 +134,12 @@ class VariationalUpdates(Stage):
     def publish(self) -> None:
         store(self.user_factors, self.users.expected().transpose(0, 1))
         store(self.item_factors, self.items.expected().transpose(0, 1))
+
+
+def _carried(factors: Tensor, rows: Tensor, bursts: bool) -> Tensor:
+    """(periods, rows, rank) log-factors from an earlier model's. A new row starts at their average."""
+    if bursts:  # they are learned again, and must not pass for steps of the walk
+        levels = factors.sum(2, keepdim=True)
+        factors = factors / levels * levels.mean(1, keepdim=True)
+    logs = factors.clamp(min=1e-12).log()
+    return Earlier.carry(rows, logs, logs.mean(0).repeat(len(rows), 1, 1)).transpose(0, 1).contiguous()

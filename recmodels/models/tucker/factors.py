@@ -7,10 +7,13 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from recmodels.data.indexed import Sizes
-from recmodels.models.base import Table, keyed
+from recmodels.models.base import Earlier, Table, keyed
 from recmodels.ops import random
 from recmodels.ops.hosvd import Triple
+from recmodels.ops.least_squares import normal_equations, solve
 from recmodels.ops.memory import CPU, require_memory
+from recmodels.ops.sparse import SparseRows
+from recmodels.ops.state import buffer, store
 from recmodels.ops.tiles import tiles
 
 
@@ -41,6 +44,29 @@ class TuckerFactors(nn.Module):
         )
         # The data decides the number of periods, which also limits their rank.
         self.periods, self.core = nn.Parameter(torch.ones(1, 1)), nn.Parameter(torch.zeros(a + 1, b + 1, 1))
+        self.user_penalty = buffer(torch.ones(a + 1))  # on a new user's factors and bias
+
+    def parts(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """U, I, C and S."""
+        return self.users.weight, self.items.weight, self.periods, self.core
+
+    def ranks_over(self, n_periods: int) -> Triple:
+        return *self.ranks[:2], min(self.ranks[2], n_periods)
+
+    def carry(self, old: "TuckerFactors", earlier: Earlier, old_periods: Tensor) -> None:
+        """Take over `old`, whose row for each period is given. New users and items start at the average."""
+        for rows, before, table in (
+            (earlier.users, old.users, self.users),
+            (earlier.items, old.items, self.items),
+        ):
+            table.weight[:, 1:] = 0
+            Earlier.carry(rows, before.weight, table.weight)
+        extra = self.ranks_over(len(old_periods))[2] - old.core.shape[2]
+        # A further course through time needs a shape to start from, and a negative `extra` drops courses.
+        fresh = random.normal(len(old_periods), max(extra, 0), device=old_periods.device)
+        store(self.periods, torch.cat([pad(old.periods[old_periods], (0, min(extra, 0))), fresh], 1))
+        store(self.core, pad(old.core, (0, extra)))
+        self.user_penalty.copy_(old.user_penalty)
 
     def slices(self) -> Tensor:
         """The core contracted with each period, and bordered so that each bias meets the other side's 1."""
@@ -60,6 +86,15 @@ class TuckerFactors(nn.Module):
     def latest(self, users: Tensor) -> Tensor:
         """All items, in the last period."""
         return self.users(users) @ self.slices()[-1] @ self.items.weight.T
+
+    def latest_for(self, histories: SparseRows) -> Tensor:
+        """As `latest`, for new users, whose values are taken to be of the last period."""
+        features = self.items.weight @ self.slices()[-1].T
+        fixed, features = features[:, 0], features[:, 1:].contiguous()
+        targets = histories.with_values(histories.values - fixed[histories.columns])
+        penalty = self.user_penalty.diag()
+        rows = [solve(gram.add_(penalty), rhs) for _, gram, rhs in normal_equations(targets, features)]
+        return torch.addmm(fixed, torch.cat(rows), features.T)
 
     def tables(self, unit: float) -> dict[str, Table]:
         """The factors of `unit` * F."""

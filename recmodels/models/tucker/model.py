@@ -1,25 +1,38 @@
 """Tucker factorization of the user x item x period tensor (Karatzoglou et al. 2010)."""
 
+import math
 from collections.abc import Iterator
 from typing import Literal
 
 from torch import Tensor
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Chart, Model, Stage, Table
+from recmodels.models.base import Chart, Earlier, Model, Stage, Table
 from recmodels.models.periods import Periods, PeriodSettings
+from recmodels.models.tucker.descent import DECAY, LEARNING_RATE, GradientDescent
 from recmodels.models.tucker.factors import Cells, TuckerFactors, slice_vectors
 from recmodels.models.tucker.solver import AlternatingSolves
+from recmodels.models.tucker.start import Start
+from recmodels.ops.sparse import SparseRows
 from recmodels.settings import setting
+
+_ALS, _SGD = {"solver": "als"}, {"solver": "sgd"}
 
 
 class TuckerSettings(PeriodSettings):
     rank: int = setting(10, "Factors per user.", ge=1)
     item_rank: int | None = setting(None, "Factors per item; null takes rank.", ge=1)
     period_rank: int = setting(4, "Factors per period. The first is constant, so 1 ignores time.", ge=1)
-    epochs: int = setting(25, "Rounds of alternating least squares.", ge=1)
+    solver: Literal["als", "sgd"] = setting(
+        "als", "Alternating least squares, or the paper's gradient descent."
+    )
+    epochs: int = setting(25, "Passes over the ratings.", ge=1)
     penalty: float | None = setting(
-        None, "One Frobenius penalty on all factors and the core; null learns them.", ge=0.001
+        None, "One Frobenius penalty on all factors and the core; null learns them.", ge=0.001, when=_ALS
+    )
+    learning_rate: float = setting(LEARNING_RATE, "The first step size; it falls to 0.", gt=0, when=_SGD)
+    decay: float = setting(
+        DECAY, "Frobenius penalty on all factors and the core, per rating.", gt=0, when=_SGD
     )
     start: Literal["hosvd", "random"] = setting("hosvd", "Where the factors start.")
 
@@ -33,6 +46,7 @@ class Tucker(Model):
 
     Settings = TuckerSettings
     takes_times = shards_users = True
+    shaping = ("rank", "item_rank", "period_rank")
     formula = (
         "global_mean + users.bias + items.bias + the sum over the rows of core of "
         "value * users.f[a] * items.f[b] * periods.f[c]"
@@ -49,18 +63,29 @@ class Tucker(Model):
         return self.factors(users, items, self.periods.of(times, len(users)))
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
+        self.periods.cut(data.rows, self.settings)
+        yield self._solver(data, self.settings.epochs, self.settings.start)
+
+    def warm_stages(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage]:
+        old_periods = self.periods.follow(earlier.model.periods, data.rows, self.settings)
+        self.factors.carry(earlier.model.factors, earlier, old_periods)
+        yield self._solver(data, math.ceil(self.settings.epochs / 4), "warm")
+
+    def _solver(self, data: TrainingData, epochs: int, begin: Start) -> Stage:
         rows, settings = data.rows, self.settings
         assert rows.ratings is not None
-        self.periods.cut(rows, settings)
         periods = self.periods.of(rows.times, len(rows))
         cells = Cells(rows.users, rows.items, periods, rows.ratings, (*data.shape, len(self.periods)))
-        from_hosvd = settings.start == "hosvd"
-        yield AlternatingSolves(
-            "tucker", settings.epochs, True, self.factors, cells, settings.penalty, from_hosvd, data.caution()
-        )
+        task, caution = ("tucker", epochs, True, self.factors, cells, begin), data.caution()
+        if settings.solver == "sgd":
+            return GradientDescent(*task, settings.learning_rate, caution * settings.decay)
+        return AlternatingSolves(*task, settings.penalty, caution)
 
     def score_users(self, users: Tensor) -> Tensor:
         return self.factors.latest(users)
+
+    def score_histories(self, histories: SparseRows) -> Tensor:
+        return self.factors.latest_for(histories)
 
     def item_vectors(self) -> Tensor:
         factors = self.factors

@@ -21,7 +21,7 @@ from torch.nn.functional import pad
 from recmodels.models.base import Metrics, Stage
 from recmodels.models.tucker.core import SliceErrors, solve_core
 from recmodels.models.tucker.factors import Cells, TuckerFactors
-from recmodels.models.tucker.start import start
+from recmodels.models.tucker.start import Start, start
 from recmodels.ops.memory import require_memory
 from recmodels.ops.packing import Packing
 from recmodels.ops.shards import join_shares, own_share, sum_over_processes
@@ -47,8 +47,8 @@ class AlternatingSolves(Stage):
         validates: bool,
         factors: TuckerFactors,
         cells: Cells,
+        begin: Start = "hosvd",
         penalty: float | None = None,
-        from_hosvd: bool = True,
         caution: float = 1.0,
     ) -> None:
         """Learned penalties are multiplied by `caution`."""
@@ -56,7 +56,7 @@ class AlternatingSolves(Stage):
         self.caution = caution
         n_users, n_items, n_periods = cells.shape
         device = cells.values.device
-        ranks = (*factors.ranks[:2], min(factors.ranks[2], n_periods))
+        ranks = factors.ranks_over(n_periods)
         a, b = ranks[0] + 2, ranks[1] + 2
         require_memory(
             (a * b) ** 2 * (28 * n_periods + 24 * ranks[2] ** 2)
@@ -82,9 +82,11 @@ class AlternatingSolves(Stage):
             items * n_periods + periods, users, values, (n_items * n_periods, n_own)
         )
 
-        start(factors, cells, ranks, from_hosvd)
+        start(factors, cells, begin)
+        self.warm_up = 0 if begin == "warm" else _WARM_UP
         self.item_moments = buffer(self.item_packing.outer(factors.items.weight))
-        self.noise = buffer(torch.tensor(caution * _FIRST_NOISE, device=device))
+        first = torch.tensor(caution * _FIRST_NOISE, device=device)
+        self.noise = buffer(factors.user_penalty[0].clone() if begin == "warm" else first)
         # Cholesky factors of the priors' second moments.
         self.user_prior, self.item_prior = (
             buffer(_first_prior(a, device)),
@@ -92,7 +94,7 @@ class AlternatingSolves(Stage):
         )
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        factors, warm = self.factors, epoch >= _WARM_UP
+        factors, warm = self.factors, epoch >= self.warm_up
         _absorb(self.user_prior, factors.core)
         user_moments, errors = self._solve_users()
         if warm:
@@ -110,6 +112,16 @@ class AlternatingSolves(Stage):
                 self.item_packing.unpack(self.item_moments.mean(0))
             ).L.contiguous()
         return {"loss": error}
+
+    def publish(self) -> None:
+        self.factors.user_penalty.copy_(self._row_penalties(self.user_prior))
+
+    def _row_penalties(self, prior: Tensor) -> Tensor:
+        """On a row's factors and its bias."""
+        penalties = torch.ones_like(prior[0, 1:]).mul_(self.penalty or self.noise)
+        if self.penalty is None:
+            penalties[-1] /= prior[-1, -1] ** 2
+        return penalties
 
     def _core_penalties(self) -> tuple[Tensor | float, Tensor | float]:
         """On the constant slice of the core, and on its other slices and their periods."""
@@ -175,9 +187,7 @@ class AlternatingSolves(Stage):
         """Each row's solution, whose first entry stays 1, and its packed second moments."""
         grams = packing.unpack(grams)
         system = grams[:, 1:, 1:].double()
-        diagonal = system.diagonal(dim1=1, dim2=2)
-        diagonal[:, :-1] += self.penalty or self.noise
-        diagonal[:, -1] += self.penalty or self.noise / prior[-1, -1] ** 2
+        system.diagonal(dim1=1, dim2=2).add_(self._row_penalties(prior))
         inverse = torch.linalg.inv_ex(system).inverse
         means = pad((inverse * (targets[:, None, 1:] - grams[:, :1, 1:])).sum(2).float(), (1, 0), value=1)
         moments = packing.outer(means)

@@ -1,6 +1,7 @@
 """Where a Tucker factorization starts."""
 
 import math
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -8,20 +9,25 @@ from torch.nn.functional import normalize, pad
 
 from recmodels.models.tucker.factors import Cells, TuckerFactors, bordered
 from recmodels.ops import random
-from recmodels.ops.hosvd import Triple, hosvd
+from recmodels.ops.hosvd import hosvd
 from recmodels.ops.state import store
+
+Start = Literal["hosvd", "random", "warm"]  # the last keeps what the factors hold
 
 _DAMPING = 5
 _INTERACTION = 0.7  # the standard deviation that the core starts out giving F
 
 
-def start(factors: TuckerFactors, cells: Cells, ranks: Triple, from_hosvd: bool) -> None:
+def start(factors: TuckerFactors, cells: Cells, begin: Start) -> None:
     """Damped means for the biases, and for the rest the HOSVD of what they leave, or random numbers."""
+    if begin == "warm":
+        return
+    ranks = factors.ranks_over(cells.shape[2])
     item_bias = _damped_means(cells.items, cells.values, cells.shape[1])
     residuals = cells.values - item_bias[cells.items]
     user_bias = _damped_means(cells.users, residuals, cells.shape[0])
     residuals -= user_bias[cells.users]
-    if from_hosvd:
+    if begin == "hosvd":
         core, (users, items, periods) = hosvd(
             (cells.users, cells.items, cells.periods), residuals, cells.shape, ranks
         )

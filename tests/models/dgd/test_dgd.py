@@ -5,8 +5,9 @@ import torch
 from sklearn.metrics import adjusted_rand_score
 
 import recmodels
-from recmodels.evaluation.groupings import discovered, random_groups
-from recmodels.evaluation.groups import compare_groupings
+from recmodels.evaluation.groupings import discovered, lgm
+from recmodels.evaluation.groups import list_quality
+from recmodels.ops.sparse import SparseRows
 from tests.models.planted_groups import drifting_ratings, opposite_drifts, rising_and_falling, shared_users
 
 
@@ -32,12 +33,21 @@ def test_drift_in_ratings_is_separated_and_predicted(rated):
     assert recmodels.evaluate(rated, drifting_ratings()[:800])["test/rmse"] < 0.6
 
 
-def test_rating_similarity_is_pearson_over_all_predictions(rated):
-    predictor = rated.model.predictor
-    cells = torch.cartesian_prod(torch.arange(120), torch.arange(80), torch.arange(8))
-    tensor = predictor(*cells.T).view(120, -1)
-    unit = torch.nn.functional.normalize(predictor.user_vectors(torch.full((8,), 1 / 8)))
-    np.testing.assert_allclose(unit @ unit.T, np.corrcoef(tensor - tensor.mean(0)), atol=1e-3)
+@pytest.mark.parametrize("name", ["dgd", "dgd_paper"])
+@pytest.mark.parametrize("is_rated", [False, True])
+def test_a_newcomer_gets_the_group_and_the_items_of_those_like_them(name, is_rated):
+    data = shared_users(n_shared=0)[0]
+    if is_rated:
+        data = data.assign(rating=np.where(data.item // 40 == data.user % 3, 4.0 + data.item % 2, 1.0))
+    model = recmodels.fit(name, data[data.user < 135], clusters=3, exposure="none", device="cpu")
+    new = data[data.user >= 135].drop_duplicates(["user", "item"]).groupby("user").head(8)
+    owners, items = torch.tensor(new.user.to_numpy()) - 135, model.item_indices(new.item)
+    homes = model.groups().query("home")
+    usual = homes.groupby(homes.user % 3).group.agg(lambda groups: groups.mode()[0])
+    found = model.model.home_groups(SparseRows.from_pairs(owners, items, None, (15, 120)))
+    assert found.tolist() == usual.tolist() * 5
+    lists = model.recommend_from_history(new, k=5)
+    assert is_rated or (lists.item // 40 == lists.user.astype(int) % 3).all()
 
 
 @pytest.mark.parametrize("n_groups", [2, 3, 5])
@@ -88,14 +98,14 @@ def test_impossible_counts_are_refused(settings, message):
         recmodels.fit("dgd", opposite_drifts(20, 10, 10), **settings)
 
 
-def test_groups_beat_random_ones_on_movielens(ml100k):
-    model, test = (
-        recmodels.fit("dgd", ml100k / "u1.base", exposure="none"),
-        recmodels.read(ml100k / "u1.test"),
-    )
-    found = discovered(model.model)
-    groupings = {"dgd": found, "random": random_groups(943, found.n_groups)}
-    for size in 4, 16:
-        results = compare_groupings(model, test, groupings, size, draws=1)
-        assert results["dgd"]["ndcg"] > results["random"]["ndcg"] + 0.002
-    assert recmodels.evaluate(model, test)["test/rmse"] < 0.895
+def test_group_lists_on_movielens_match_those_of_lgm_and_need_the_preferences(ml100k):
+    data, test = (recmodels.read(ml100k / name) for name in ("u1.base", "u1.test"))
+    model = recmodels.fit("dgd", data, clusters=20, exposure="ials")
+    groupings = {
+        "dgd": discovered(model.model, overlap=False),
+        "ials": lgm(model.scorer.exposure, 20),
+        "svdpp": lgm(model.model.predictor.static, 20),
+    }
+    quality = list_quality(model, test, groupings)
+    assert quality["dgd"] > 0.98 * quality["ials"] > 1.1 * quality["svdpp"]
+    assert recmodels.evaluate(model, test)["test/rmse"] < 0.89

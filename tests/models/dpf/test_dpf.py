@@ -114,3 +114,13 @@ def test_ranks_movielens(ml100k):
     model = recmodels.fit("dpf", ml100k / "u1.base")
     assert len(model.model.periods) == 8
     assert recmodels.evaluate(model, ml100k / "u1.test", relevant_from=1)["test/ndcg@10"] >= 0.46
+
+
+def test_a_history_is_scored_like_the_trained_user_who_has_it():
+    data = prepared(shared_users()[0])
+    model = stepped(data, 40, counts="values")[0]
+    trained, folded = model.score_users(torch.arange(data.n_users)), model.score_histories(data.counts())
+    assert torch.cosine_similarity(trained, folded).min() > 0.95
+    assert folded.sum() == pytest.approx(trained.sum().item(), rel=0.1)
+    unknown = data.counts().with_values(torch.full((len(data.rows),), torch.nan))
+    torch.testing.assert_close(model.score_histories(unknown), model.score_histories(data.matrix()))

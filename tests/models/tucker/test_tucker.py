@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tensorly
@@ -9,7 +11,10 @@ from tensorly.decomposition import tucker
 import recmodels
 from recmodels.models.registry import recipe
 from recmodels.models.tucker.factors import slice_vectors
+from recmodels.ops import tucker as plain
 from recmodels.ops.hosvd import hosvd
+from recmodels.ops.tiles import tile_budget
+from recmodels.training.loop import train
 from tests.models.planted_groups import drifting_ratings
 from tests.support import prepared, step_through
 
@@ -71,6 +76,74 @@ def test_a_given_penalty_ends_where_the_objective_is_flat():
     )
 
 
+@pytest.mark.parametrize("budget", [None, 2000])
+def test_a_gradient_step_matches_autograd_in_float64(budget):
+    data = prepared(drifting_ratings(14, 12, 150))
+    model = recipe("tucker", solver="sgd", rank=2, item_rank=3, learning_rate=0.01, decay=0.2).build(
+        data.sizes
+    )
+    with torch.no_grad():
+        stage = next(model.stages(data))
+    model.double()
+    rows = data.rows[stage.batches[0]]
+    users, items, periods, core = before = [part.detach().clone() for part in model.factors.parts()]
+    with torch.enable_grad():
+        for part in before:
+            part.requires_grad_()
+        u, i, c = users[rows.users], items[rows.items], periods[model.periods.of(rows.times, len(rows))]
+        predicted = torch.einsum("abc,na,nb,nc->n", core, u[:, :-1], i[:, :-1], c) + u[:, -1] + i[:, -1]
+        norms = sum(part.square().sum(1) for part in (u, i, c)) + 0.03 * core.square().sum()
+        gradients = torch.autograd.grad(((predicted - rows.ratings).square() + 0.2 * norms).sum() / 2, before)
+    for gradient in gradients[:3]:
+        gradient[:, 0] = 0
+    with torch.no_grad(), tile_budget(budget):
+        stage.step(0, 0)
+    for after, part, gradient in zip(model.factors.parts(), before, gradients, strict=True):
+        torch.testing.assert_close(after, part - 0.01 * gradient, atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("solver", ["als", "sgd"])
+def test_a_new_user_is_scored_nearly_as_well_as_a_trained_one(solver):
+    data = prepared(recmodels.generate(300, 80, 9000, side_tables=False))
+    rows, plan = data.rows, recipe("tucker", solver=solver, periods=1)
+    held_out = (rows.users >= 250) & (torch.arange(len(rows)) % 4 == 0)
+    known, test = rows[~held_out], rows[held_out]
+    whole = replace(data, rows=known, events=known)
+    without = replace(data, n_users=250, rows=known[known.users < 250], events=known[known.users < 250])
+
+    def error(scores):
+        return (scores[test.users - 250, test.items] - test.ratings).square().mean().sqrt()
+
+    trained = error(train(plan, whole).score_users(torch.arange(250, 300)))
+    assert error(train(plan, without).score_histories(whole.matrix()[250:])) < trained + 0.03
+
+
+@pytest.mark.parametrize("unit", [1.0, 1e4])
+def test_the_plain_function_completes_a_planted_tensor(unit):
+    factors = [torch.randn(size, rank) for size, rank in ((30, 3), (20, 2), (10, 2))]
+    dense = unit * torch.einsum("abc,ia,jb,kc->ijk", torch.randn(3, 2, 2), *factors)
+    is_stored = torch.rand(dense.shape) < 0.3
+    found = plain.tucker((dense * is_stored).to_sparse(), (3, 2, 2))
+    assert (found.at((~is_stored).nonzero().T) - dense[~is_stored]).norm() < 0.02 * dense[~is_stored].norm()
+    exact = plain.tucker(dense.to_sparse(), (3, 2, 2), iterations=0)
+    assert (
+        torch.einsum("abc,ia,jb,kc->ijk", exact.core, *exact.factors) - dense
+    ).norm() < 1e-4 * dense.norm()
+
+
+@pytest.mark.parametrize(
+    ("tensor", "ranks", "message"),
+    [
+        (torch.ones(2, 2, 2), (1, 1, 1), "sparse COO"),
+        (torch.ones(2, 2, 2).to_sparse(), (1, 1), "three numbers"),
+        (torch.zeros(2, 2, 2).to_sparse(), (1, 1, 1), "must hold values"),
+    ],
+)
+def test_the_plain_function_names_bad_input(tensor, ranks, message):
+    with pytest.raises(recmodels.UserError, match=message):
+        plain.tucker(tensor, ranks)
+
+
 @pytest.mark.parametrize("start", ["hosvd", "random"])
 def test_beats_its_one_period_form_on_drifting_ratings(start):
     data = drifting_ratings()
@@ -103,6 +176,7 @@ def test_ranks_that_cannot_fit_are_refused():
         recmodels.fit("tucker", drifting_ratings(20, 15, 150), rank=2000)
 
 
-def test_predicts_movielens(ml100k):
-    model = recmodels.fit("tucker", ml100k / "u1.base", exposure="none")
-    assert recmodels.evaluate(model, ml100k / "u1.test")["test/rmse"] <= 0.912
+@pytest.mark.parametrize(("solver", "most"), [("als", 0.912), ("sgd", 0.93)])
+def test_predicts_movielens(ml100k, solver, most):
+    model = recmodels.fit("tucker", ml100k / "u1.base", solver=solver, exposure="none")
+    assert recmodels.evaluate(model, ml100k / "u1.test")["test/rmse"] <= most

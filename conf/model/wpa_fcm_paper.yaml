@@ -5,6 +5,7 @@ baseline: means
 shrinkage: 0
 damping: 0
 fill_weight: 1
+fill_gain: 1
 fill_share: 0
 fill_passes: 2
 rank: 128

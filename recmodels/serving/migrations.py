@@ -46,6 +46,8 @@ def _from_format_1(manifest: Manifest, state: State) -> None:
     manifest["parts"]["model"]["settings"].pop("rating_weight", None)  # of dgd, whose groups are stored
     for key in [key for key in state if key.endswith(".core")]:  # Tucker kept no penalty for new users
         state[key.removesuffix("core") + "user_penalty"] = torch.ones(len(state[key]))
+    if manifest["parts"]["model"]["family"] == "neighbours":
+        manifest["parts"]["model"]["settings"]["fill_gain"], state["model.fill_gain"] = 1.0, torch.ones(())
     if manifest["parts"]["model"]["family"] == "rbm":
         for side, count in ("user", len(activity)), ("item", n_items):
             tags = f"model.baseline.{side}_tags"

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from recmodels.errors import UserError, require, unknown_name
 from recmodels.evaluation.groups import Aggregation
-from recmodels.studies import error_curves, group_curves
+from recmodels.studies import ablation, error_curves, group_curves
 from recmodels.studies.plan import VERSIONS, Arm, arms_of, counts_in, names_in
 
 
@@ -26,7 +26,7 @@ class Study:
 
     def plan(self, config: Mapping[str, Any]) -> tuple[list[Arm], dict[str, list[Any]]]:
         """Check the `experiment` config, and return its arms and its grid."""
-        swept = [] if self.axis == "epoch" else [self.axis]
+        swept = [] if self.axis in ("epoch", "part") else [self.axis]
         keys = ["name", "models", "versions", *VERSIONS, *swept, *self.shared]
         keys += ["strategies", "split"] if self.of_groups else []
         for key in config.keys() - keys:
@@ -35,6 +35,8 @@ class Study:
         if self.of_groups:
             grid["strategies"] = names_in(config, "strategies", get_args(Aggregation))
 
+        if self.axis == "part":
+            names_in(config, "models", ablation.PARTS)
         arms = arms_of(
             config, self.families, {key: config[key] for key in self.shared if config[key] is not None}
         )
@@ -66,6 +68,9 @@ _RMSE_FIRST, _MAE_FIRST, _GROUP_METRICS = (
 )
 
 STUDIES = {
+    "ablation": Study(
+        "What each part is worth", ablation.without_each_part, "part", ("loss",), (*_RBM, *_KNN, "dgd")
+    ),
     "rbm_hidden_units": Study(
         "How many hidden units?", error_curves.by_hidden_units, "hidden", _RMSE_FIRST, _RBM, ("epochs",)
     ),

@@ -35,6 +35,8 @@ def over_folds(results: pd.DataFrame, axis: str) -> pd.DataFrame:
 
 def summary(means: pd.DataFrame, axis: str, metric: str) -> pd.DataFrame:
     """A row per line of the figure, at a few points of the axis that include each line's last."""
+    if axis == "part":
+        return means
     keys = [key for key in ("version", "strategy", "model") if key in means]
     points = np.unique(means[axis])
     if len(points) > _SUMMARY_COLUMNS:
@@ -50,9 +52,20 @@ def summary(means: pd.DataFrame, axis: str, metric: str) -> pd.DataFrame:
 def save(means: pd.DataFrame, axis: str, metric: str, title: str, path: Path) -> None:
     if metric in means:
         with replacing(path) as draft:
-            draw(means, axis, metric, title).savefig(draft, dpi=130)
+            figure = _bars(means, metric, title) if axis == "part" else draw(means, axis, metric, title)
+            figure.savefig(draft, dpi=130)
     else:  # clicks have no RMSE, and an overwritten study's figure must not stand in for it
         path.unlink(missing_ok=True)
+
+
+def _bars(means: pd.DataFrame, metric: str, title: str) -> Figure:
+    figure = Figure(figsize=(9, 1.5 + 0.3 * len(means)), layout="constrained")
+    panel = figure.subplots()
+    panel.barh(means["model"] + " (" + means["version"] + "): " + means["part"], means[metric])
+    panel.invert_yaxis()
+    panel.set_xlabel("loss without the part (%)")
+    figure.suptitle(title, parse_math=False)
+    return figure
 
 
 def draw(means: pd.DataFrame, axis: str, metric: str, title: str) -> Figure:

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 import recmodels
 from recmodels.models.registry import CONF
 from recmodels.studies import figures
+from recmodels.studies.ablation import PARTS
 from recmodels.studies.definitions import STUDIES
 
 SMALL = ["data.generate.users=90", "data.generate.items=50", "data.generate.ratings=1800"]
@@ -51,7 +52,23 @@ def test_every_study_has_a_config_and_a_place_in_the_manual():
     assert [name for name in STUDIES if f"experiment={name} " not in manual] == []
 
 
-@pytest.mark.parametrize("name", STUDIES)
+def test_the_ablation_measures_each_part_as_two_runs_would(train):
+    train("experiment=ablation")
+    table = results().set_index(["model", "part"])
+    assert list(table.index) == [(model, part) for model, parts in PARTS.items() for part in parts]
+    assert Path("out/ablation_loss.png").exists()
+    row = table.loc["wpa_fcm", "all filling"]
+    for column, method in ("whole", "filled"), ("without", "user"):
+        train(
+            "model=wpa_fcm", f"model.method={method}", "exposure=none", "trainer.logger=false", folder=method
+        )
+        assert row[column] == pytest.approx(
+            json.loads(Path(method, "metrics.json").read_bytes())["test/rmse"]
+        )
+    assert row.loss == pytest.approx(100 * (row.without / row.whole - 1))
+
+
+@pytest.mark.parametrize("name", [name for name in STUDIES if name != "ablation"])
 def test_writes_a_table_figures_and_its_config(train, name):
     study = STUDIES[name]
     printed = train(f"experiment={name}", *GRIDS[study.axis])
@@ -111,6 +128,7 @@ def test_found_groups_beat_random_ones_on_planted_tastes(command):
     table = results().set_index("model")
     assert table.gain.to_numpy() == pytest.approx(100 * (table.ndcg / table.ndcg["random"] - 1))
     assert table.gain["dgd"] > 0.5
+    assert table.list_ndcg["dgd"] > 1.2 * table.list_ndcg["random"]
     assert table.rmse["dgd"] < table.rmse["random"]
     assert table.users.nunique() == table.groups.nunique() == 1
     assert Path("out/group_size_gain.png").read_bytes().startswith(b"\x89PNG")

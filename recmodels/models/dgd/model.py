@@ -68,6 +68,7 @@ class DynamicGroups(Model):
         old_periods = self.poisson.periods.matches(old.poisson.periods, data.events)
         self.preferences.carry(old.preferences, earlier, old_periods)
         yield from self._later_stages(data, (replace(earlier, model=old.predictor), old_periods))
+        self.preferences.align(old.preferences, earlier)  # its weak factors wander
 
     def _later_stages(
         self, data: TrainingData, warm: tuple[Earlier, Tensor] | None = None

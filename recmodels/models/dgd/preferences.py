@@ -15,7 +15,7 @@ def preference_cells(poisson: DynamicPoisson, events: Rows, unobserved: float, a
 
     Events lie where rates are high, so on their own they hide what a user has lost interest in.
     A preference is the item's share of the user's rates in the period, times their total to the power of
-    `activity`. Its fourth root is taken, so that neither the favourites nor the tiniest rates decide alone.
+    `activity`. Its root is taken, as in the Hellinger distance, so that favourites do not decide alone.
     """
     n_users, n_periods, _ = poisson.user_factors.shape
     n_items, device = len(poisson.item_factors), events.users.device
@@ -31,6 +31,6 @@ def preference_cells(poisson: DynamicPoisson, events: Rows, unobserved: float, a
     users, items, periods = keys // (n_items * n_periods), keys // n_periods % n_items, keys % n_periods
 
     totals = torch.einsum("utk,tk->ut", poisson.user_factors, poisson.item_factors.sum(0))
-    values = (poisson.rates(users, items, periods) * totals.pow(activity - 1)[users, periods]).pow(0.25)
+    values = (poisson.rates(users, items, periods) * totals.pow(activity - 1)[users, periods]).sqrt()
     values = (values - values.mean()) / values.std(correction=0).clamp(min=1e-3 * values.mean())
     return Cells(users, items, periods, values, (n_users, n_items, n_periods))

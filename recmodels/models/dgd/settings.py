@@ -1,4 +1,4 @@
-from typing import Literal
+from typing import ClassVar, Literal
 
 from recmodels.errors import require
 from recmodels.models.dpf.settings import PoissonSettings
@@ -7,6 +7,8 @@ from recmodels.settings import setting
 
 class GroupSettings(PoissonSettings):
     """Those of `dpf`, for the first stage, and then those of the later stages in order."""
+
+    finer_topics: ClassVar[bool] = True  # they rank no better, but tell more users apart
 
     recency: float = setting(
         0.0,

@@ -1,12 +1,14 @@
 """The settings of dynamic Poisson factorization."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from recmodels.models.periods import PeriodSettings
 from recmodels.settings import setting
 
 
 class PoissonSettings(PeriodSettings):
+    finer_topics: ClassVar[bool] = False  # where the rank is null; see `item_topics`
+
     rank: int | None = setting(None, "Factors per user and item; null counts the topics in the data.", ge=1)
     epochs: int = setting(60, "Rounds of variational updates.", ge=1)
     counts: Literal["ranks", "events", "values"] = setting(

@@ -13,16 +13,20 @@ from recmodels.ops.sparse import SparseRows
 from recmodels.ops.subspace import left_singular_vectors
 
 MOST_TOPICS = 24
+_DISTINCT_TOPICS = 6
 _MARGIN = 1.02
 _SHARPNESS = 2.5
 _ITERATIONS = 8
 _LARGEST_COUNT = 2.0
 
 
-def item_topics(items: Tensor, visits: Tensor, counts: Tensor, n_items: int, rank: int | None) -> Tensor:
+def item_topics(
+    items: Tensor, visits: Tensor, counts: Tensor, n_items: int, rank: int | None, finer: bool
+) -> Tensor:
     """(items, rank) log-shares of topics, from each event's item, count and visit: a user in one era.
 
     With no `rank`, there is a topic for each direction that is stronger than any in the same data shuffled.
+    Past the first few, topics shade into each other, and `finer` makes two for each direction.
     """
     visit_ids, visits = visits.unique(return_inverse=True)
     shape = n_items, len(visit_ids)
@@ -38,11 +42,12 @@ def item_topics(items: Tensor, visits: Tensor, counts: Tensor, n_items: int, ran
     # Counts mostly add noise, but where people pick at random, only their counts show what they like.
     weightings = [torch.ones_like(counts), *([counts] if counts.min() < counts.max() else [])]
     found, directions, strengths = max(map(spectrum, weightings), key=lambda result: result[0])
-    rank = rank or min(MOST_TOPICS, max(1, found))
-    places = normalize((directions * (strengths - strengths[rank + 1]))[:, 1 : rank + 1], dim=1)
+    width = rank or min(MOST_TOPICS, max(1, found))
+    rank = rank or width + finer * max(0, width - _DISTINCT_TOPICS)
+    places = normalize((directions * (strengths - strengths[width + 1]))[:, 1 : width + 1], dim=1)
     topics = kmeans(places, min(rank, n_items), iterations=10).centres
     topics = torch.cat(
-        [topics, normalize(random.normal(rank - len(topics), rank, device=items.device), dim=1)]
+        [topics, normalize(random.normal(rank - len(topics), width, device=items.device), dim=1)]
     )
     return (_SHARPNESS * places @ topics.T).log_softmax(1)
 

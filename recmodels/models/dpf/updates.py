@@ -84,30 +84,30 @@ class VariationalUpdates(Stage):
 
         visits = events.users * _ERAS + periods * _ERAS // n_periods
         require_memory(
-            24 * n_periods * (data.n_users + data.n_items) * (settings.rank or MOST_TOPICS),
+            24
+            * n_periods
+            * (data.n_users + data.n_items)
+            * (settings.rank or (1 + settings.finer_topics) * MOST_TOPICS),
             data.device,
             f"Poisson factorization over {n_periods:,} periods",
             "Use fewer periods, a longer period_length or a lower rank.",
         )
         if earlier:
-            old = earlier.model
-            user_means = _carried(old.user_factors[:, old_periods], earlier.users, settings.bursts)
-            item_means = _carried(old.item_factors[:, old_periods], earlier.items, settings.bursts)
+            self.users = _carried(earlier.model.user_factors[:, old_periods], earlier.users, settings)
+            self.items = _carried(earlier.model.item_factors[:, old_periods], earlier.items, settings)
         else:
-            topics = item_topics(events.items, visits, counts, data.n_items, settings.rank)
+            topics = item_topics(
+                events.items, visits, counts, data.n_items, settings.rank, settings.finer_topics
+            )
             log_rank = math.log(topics.shape[1])
 
-            def start(owners: Tensor, count: int, log_shares: Tensor) -> Tensor:
+            def start(owners: Tensor, count: int, log_shares: Tensor) -> Walks:
                 shares = torch.bincount(owners, minlength=count).clamp(min=0.5) / len(owners)
-                activity = shares * (self.total / n_periods).sqrt()
-                return (activity.log()[:, None] + log_shares + log_rank / 2).repeat(n_periods, 1, 1)
+                mean = (shares * (self.total / n_periods).sqrt()).log()[:, None] + log_shares + log_rank / 2
+                return Walks(mean.repeat(n_periods, 1, 1), settings.spread, settings.walk, settings.bursts)
 
-            user_means = start(events.users, data.n_users, torch.full_like(topics[0], -log_rank))
-            item_means = start(events.items, data.n_items, topics)
-        self.users, self.items = (
-            Walks(means, settings.spread, settings.walk, settings.bursts)
-            for means in (user_means, item_means)
-        )
+            self.users = start(events.users, data.n_users, torch.full_like(topics[0], -log_rank))
+            self.items = start(events.items, data.n_items, topics)
 
         share = own_share(data.n_users)
         own = (events.users >= share.start) & (events.users < share.stop)
@@ -136,10 +136,11 @@ class VariationalUpdates(Stage):
         store(self.item_factors, self.items.expected().transpose(0, 1))
 
 
-def _carried(factors: Tensor, rows: Tensor, bursts: bool) -> Tensor:
-    """(periods, rows, rank) log-factors from an earlier model's. A new row starts at their average."""
-    if bursts:  # they are learned again, and must not pass for steps of the walk
+def _carried(factors: Tensor, rows: Tensor, settings: PoissonSettings) -> Walks:
+    """Walks through an earlier model's factors. A new row starts at their average."""
+    if settings.bursts:  # they are learned again, and must not pass for steps of the walk
         levels = factors.sum(2, keepdim=True)
         factors = factors / levels * levels.mean(1, keepdim=True)
     logs = factors.clamp(min=1e-12).log()
-    return Earlier.carry(rows, logs, logs.mean(0).repeat(len(rows), 1, 1)).transpose(0, 1).contiguous()
+    mean = Earlier.carry(rows, logs, factors.mean(0).log().repeat(len(rows), 1, 1))
+    return Walks(mean.transpose(0, 1).contiguous(), settings.spread, settings.walk, settings.bursts)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from recmodels.data.indexed import Sizes
-from recmodels.models.base import embedding
+from recmodels.models.base import Earlier, embedding
 from recmodels.models.svdpp.factors import as_features, implicit_weights, residual_targets, scores_at
 from recmodels.models.svdpp.probit import FOLD_IN_ROUNDS, Probit, as_ratings
 from recmodels.ops.least_squares import JITTER, normal_equations
@@ -33,6 +33,22 @@ class ClusterFactors(nn.Module):
         return as_ratings(
             pair_dots(self.users.weight, users, as_features(table), places) + table[places, 0], self.probit
         )
+
+    def carry(self, old: "ClusterFactors", earlier: Earlier, ratings: SparseRows) -> None:
+        """Take over `old`. New items start at the average, and new users where their `ratings` put them."""
+        for before, table in (old.items, self.items), (old.implicit, self.implicit):
+            table.copy_(before.mean(1, keepdim=True))
+            Earlier.carry(earlier.items, before.transpose(0, 1), table.transpose(0, 1))
+        Earlier.carry(
+            earlier.items, old.rating_precision, self.rating_precision.copy_(old.rating_precision.mean())
+        )
+        self.prior_mean.copy_(old.prior_mean)
+        self.prior_precision.copy_(old.prior_precision)
+        if self.probit:
+            self.probit.fit(ratings.values)
+        vectors, labels = self.fold_in(ratings)
+        self.users.weight.copy_(Earlier.carry(earlier.users, old.users.weight, vectors))
+        self.labels.copy_(Earlier.carry(earlier.users, old.labels, labels))
 
     def score_rows(self, vectors: Tensor, labels: Tensor) -> Tensor:
         scores = vectors.new_empty(len(vectors), self.items.shape[1])

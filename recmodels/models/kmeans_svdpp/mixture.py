@@ -21,14 +21,16 @@ from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.ops.state import buffer
 
 _FIRST_CLOSENESS = 20.0  # loose enough for clusters to grow apart
+_SETTLING_DRAWS = 3
 _PRIOR_SQUARES = 1e-3  # small, so that clusters may become all but identical
 
 
 class Mixture(nn.Module):
     """The state of the chain."""
 
-    def __init__(self, data: TrainingData, factors: ClusterFactors) -> None:
+    def __init__(self, data: TrainingData, factors: ClusterFactors, moves_users: bool = True) -> None:
         super().__init__()
+        self.moves_users = moves_users
         clusters, _, width = factors.items.shape
         self.by_user, self.by_item, self.users, self.items = both_sides(data, width)
         self.labels, self.probit = buffer(factors.labels.clone()), factors.probit
@@ -43,10 +45,23 @@ class Mixture(nn.Module):
         self.precisions = buffer(self.users.precision.diag().repeat(clusters, 1, 1))  # Lambda_c
         self._layout: tuple[Tensor, SparseRows, SparseRows] | None = None
 
+    def start_from(self, factors: ClusterFactors) -> None:
+        """Put the chain at a fitted model. What a model does not keep is drawn given what it does."""
+        users, items = self.users, self.items
+        users.vectors, items.vectors = factors.users.weight.detach().clone(), factors.items.mean(0)
+        self.cluster_items = factors.items.detach().clone()
+        self.means, self.precisions = factors.prior_mean.clone(), factors.prior_precision.clone()
+        users.implicit = factors.implicit[0].clone()
+        users.implicit_term = users.weights @ users.implicit
+        for _ in range(_SETTLING_DRAWS):
+            for side in users, items:
+                side.draw_implicit()
+                side.draw_priors()
+
     def draw_labels(self, temperature: float = 1.0) -> Tensor:
         """Returns the costs behind the draw: -log p(a user's ratings) in each cluster."""
-        if len(self.means) == 1:
-            return torch.zeros_like(self.users.vectors[:, :1])
+        if len(self.means) == 1 or not self.moves_users:
+            return 1.0 - one_hot(self.labels, len(self.means))
         users, reliability = self.users, self.items.reliability
         confidence = self.noise_precision * users.reliability
         fits = (

@@ -1,5 +1,6 @@
 """k-means with SVD++ (Li and Feng 2020)."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Literal
@@ -8,12 +9,13 @@ import torch
 from torch import Tensor
 
 from recmodels.cluster.kmeans import cluster_means
+from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Chart, Model, Stage, Table, keyed
+from recmodels.models.base import Chart, Earlier, Model, Stage, Table, keyed
 from recmodels.models.kmeans_svdpp.factors import ClusterFactors
 from recmodels.models.kmeans_svdpp.independent import independent_stages
 from recmodels.models.kmeans_svdpp.mixture import Mixture
-from recmodels.models.kmeans_svdpp.rows import RatedKMeans, Reassignment
+from recmodels.models.kmeans_svdpp.rows import RatedKMeans, Reassignment, camp_centres, random_centres
 from recmodels.models.kmeans_svdpp.shared import Annealing, Averaging
 from recmodels.models.neighbours.clustering import cluster_count, size_chart
 from recmodels.models.neighbours.search import CANDIDATES, Clusters, nearest
@@ -64,6 +66,7 @@ class KMeansSVDpp(Model):
     """
 
     Settings = KMeansSVDppSettings
+    shaping = ("clusters", "rank", "item_factors")
 
     def __init__(self, settings: KMeansSVDppSettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
@@ -86,8 +89,42 @@ class KMeansSVDpp(Model):
         self.user_lists = SparseBuffer(users, users)
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
-        settings, factors, width = self.settings, self.factors, self.factors.users.embedding_dim
-        clusters, (users, items) = factors.clusters, data.shape
+        settings, factors, centred = self.settings, self.factors, self._prepare(data)
+        camps = camp_centres(centred, factors.clusters) if settings.item_factors == "shared" else None
+        yield RatedKMeans(
+            factors, centred, random_centres(centred, factors.clusters) if camps is None else camps
+        )
+        if settings.item_factors == "shared":
+            # The chain would only blur camps: at the ends of the scale, generosity passes for taste.
+            mixture = Mixture(data, factors, moves_users=camps is None)
+            yield Annealing(mixture, settings.rounds or 80)
+            yield from self._averaged(mixture, settings.epochs or 80)
+        else:
+            rank, epochs = factors.users.embedding_dim - 1, settings.epochs or 40
+            svdpp = SVDppSettings(rank=rank, solver=settings.solver, likelihood="normal", epochs=epochs)
+            yield from independent_stages(factors, data, settings.rounds or 4, svdpp)
+        yield Search("search", self.search_neighbours)
+
+    def warm_stages(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage] | None:
+        """Independent clusters have no common coordinates, and more data may call for a larger rank."""
+        old, new = earlier.model.factors, self.factors
+        fits = old.items[:, 0].shape == new.items[:, 0].shape and (old.probit is None) == (new.probit is None)
+        return self._continued(data, earlier) if fits and self.settings.item_factors == "shared" else None
+
+    def _continued(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage]:
+        camps = camp_centres(self._prepare(data), self.factors.clusters)
+        self.factors.carry(earlier.model.factors, earlier, data.matrix())
+        mixture = Mixture(data, self.factors, moves_users=camps is None)
+        mixture.start_from(self.factors)
+        # With no annealing, this is a quarter of a cold fit's sweeps.
+        yield from self._averaged(
+            mixture, math.ceil((self.settings.epochs or 80) / 2), earlier.items != UNKNOWN
+        )
+        yield Search("search", self.search_neighbours)
+
+    def _prepare(self, data: TrainingData) -> SparseRows:
+        """Check the memory, and keep the ratings less their user's mean."""
+        clusters, width, (users, items) = self.factors.clusters, self.factors.users.embedding_dim, data.shape
         n_bytes = (
             96 * len(data.rows) + 64 * (users + clusters * (items + width)) * width + 32 * clusters * users
         )
@@ -96,19 +133,13 @@ class KMeansSVDpp(Model):
         means, centred = _less_row_means(data.matrix())
         self.user_means.copy_(means)
         self.centred.store(centred)
-        yield RatedKMeans(factors, centred)
-        if settings.item_factors == "shared":
-            mixture = Mixture(data, factors)
-            yield Annealing(mixture, settings.rounds or 80)
-            yield (averaging := Averaging(factors, mixture, settings.epochs or 80))
-            yield Reassignment("reassign", factors, epochs=50, costs=averaging.costs)
-        else:
-            svdpp = SVDppSettings(
-                rank=width - 1, solver=settings.solver, likelihood="normal", epochs=settings.epochs or 40
-            )
-            yield from independent_stages(factors, data, settings.rounds or 4, svdpp)
         self.centred_by_item.store(centred.transposed())
-        yield Search("search", self.search_neighbours)
+        return centred
+
+    def _averaged(self, mixture: Mixture, epochs: int, carried: Tensor | None = None) -> Iterator[Stage]:
+        yield (averaging := Averaging(self.factors, mixture, epochs, carried))
+        if mixture.moves_users:
+            yield Reassignment("reassign", self.factors, epochs=50, costs=averaging.costs)
 
     def search_neighbours(self) -> SparseRows:
         """Find and keep the neighbours that predict. This is the work that clusters save."""
@@ -135,6 +166,9 @@ class KMeansSVDpp(Model):
         return self._with_neighbours(
             self.factors.score_rows(vectors, labels), means, self._search(centred, labels)
         )
+
+    def home_groups(self, histories: SparseRows) -> Tensor:
+        return self.factors.fold_in(histories)[1]
 
     def _with_neighbours(self, scores: Tensor, means: Tensor, lists: SparseRows) -> Tensor:
         for tile in tiles(len(scores), 32 * self.sizes.items + 8 * self.sizes.users, scores.device):

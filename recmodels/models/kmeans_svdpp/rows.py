@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot, pad
 
-from recmodels.cluster.kmeans import cluster_means, fill_empty_clusters
+from recmodels.cluster.kmeans import cluster_means, fill_empty_clusters, kmeans
 from recmodels.models.base import Metrics, Stage
 from recmodels.models.kmeans_svdpp.factors import ClusterFactors
 from recmodels.models.neighbours.clustering import cluster_metrics
@@ -12,8 +12,11 @@ from recmodels.models.svdpp.factors import as_features
 from recmodels.ops import random
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import buffer
+from recmodels.ops.subspace import left_singular_vectors
 
 STABLE = 0.01  # the labels are stable when less than this share of them changes
+_TIGHT = 0.35  # the share of the variance that camps leave; slices of a cloud leave about half
+_STARTS, _ITERATIONS = 8, 10
 _TYPICAL_DISTANCE_COST = 8.0  # in nats
 
 
@@ -23,22 +26,49 @@ def nearest_labels(distances: Tensor) -> Tensor:
     return fill_empty_clusters(labels, misfit, distances.shape[1])
 
 
-class RatedKMeans(Stage):
-    """Starts from random users. A centre's cell is the mean of the members who rated that item."""
+def random_centres(centred: SparseRows, clusters: int) -> Tensor:
+    """The paper's start: (items, clusters), from the rows of random users."""
+    return centred[random.permutation(centred.n_rows, centred.device)[:clusters]].dense().T.contiguous()
 
-    def __init__(self, factors: ClusterFactors, centred: SparseRows) -> None:
+
+def camp_centres(centred: SparseRows, clusters: int) -> Tensor | None:
+    """The mean rows of the tightest of several k-means clusterings of the rows' principal directions.
+
+    None if those clusters are slices of one cloud, and not camps that stand apart.
+    """
+    by_item = centred.transposed()
+    item_means = by_item.row_sums() / by_item.degrees().clamp(min=1)
+    tastes = centred.with_values(centred.values - item_means[centred.columns])
+    directions = left_singular_vectors(tastes.transposed(), clusters, _ITERATIONS)
+    points = normalize(tastes @ directions)
+    best = min(
+        (kmeans(points, clusters, iterations=_ITERATIONS) for _ in range(_STARTS)),
+        key=lambda found: float(found.inertia),
+    )
+    if best.inertia >= _TIGHT * (points - points.mean(0)).square().sum():
+        return None
+    return _rater_means(by_item, one_hot(best.labels, clusters).float())
+
+
+def _rater_means(by_item: SparseRows, members: Tensor) -> Tensor:
+    return by_item @ members / (by_item.flags() @ members).clamp(min=1)
+
+
+class RatedKMeans(Stage):
+    """A centre's cell is the mean of the members who rated that item."""
+
+    def __init__(self, factors: ClusterFactors, centred: SparseRows, centres: Tensor) -> None:
         super().__init__("kmeans", epochs=20)
         self.factors, self.by_user, self.by_item = factors, centred, centred.transposed()
         self.norms = centred.row_sums(centred.values.square()).sqrt().clamp(min=1e-4)
-        first = random.permutation(centred.n_rows, centred.device)[: factors.clusters]
-        self.centres = buffer(centred[first].dense().T.contiguous())  # (items, clusters)
+        self.centres = buffer(centres)
 
     def step(self, epoch: int, batch: int) -> Metrics:
         before, clusters = self.factors.labels, self.centres.shape[1]
         distances = 1 - self.by_user @ normalize(self.centres, dim=0) / self.norms[:, None]
         labels = nearest_labels(distances)
         members = one_hot(labels, clusters).float()
-        self.centres = self.by_item @ members / (self.by_item.flags() @ members).clamp(min=1)
+        self.centres = _rater_means(self.by_item, members)
         metrics = cluster_metrics(labels, before, clusters)
         self.moved = metrics["moved"]
         self.factors.labels.copy_(labels)

@@ -1,6 +1,7 @@
 """The stages that run the chain: the clusters take shape, and then the sweeps are averaged."""
 
 import torch
+from torch import Tensor
 
 from recmodels.models.base import Metrics, Stage
 from recmodels.models.kmeans_svdpp.factors import ClusterFactors
@@ -11,6 +12,7 @@ from recmodels.models.svdpp.gibbs import best_rotation
 from recmodels.ops.state import buffer
 
 _WARM_UP = 5  # sweeps before the first reassignment, and before averaging
+_CARRIED_SWEEPS = 20  # what an earlier model's item factors count for in the mean
 _HOTTEST = 4.0
 _SWEEPS_PER_REASSIGNMENT = 3  # while averaging; a reassignment costs half a sweep per cluster
 
@@ -43,8 +45,12 @@ class Annealing(Stage):
 class Averaging(Stage):
     """The model is the running mean of the sweeps. `costs` is that of each user's cost in each cluster."""
 
-    def __init__(self, factors: ClusterFactors, mixture: Mixture, epochs: int) -> None:
+    def __init__(
+        self, factors: ClusterFactors, mixture: Mixture, epochs: int, carried: Tensor | None = None
+    ) -> None:
+        """After a warm start, `carried` marks the items whose factors are a mean of earlier sweeps."""
         super().__init__("gibbs", epochs, validates=True)
+        self.carried = carried
         self.factors, self.mixture = factors, mixture
         self.costs = buffer(mixture.means.new_zeros(len(mixture.labels), len(mixture.means)))
 
@@ -58,12 +64,15 @@ class Averaging(Stage):
             1 / max(1, epoch + 1 - _WARM_UP),
             torch.eye(len(users.mean), device=users.mean.device),
         )
-        if weight < 1:
+        if weight < 1 or self.carried is not None:
             rotation = best_rotation(
                 users.agreement(factors.users.weight) + items.agreement(factors.items.mean(0))
             )
         factors.users.weight.lerp_(users.expected @ rotation, weight)
-        factors.items.lerp_(mixture.expected_items @ rotation, weight)
+        item_weight: Tensor | float = weight
+        if self.carried is not None:
+            item_weight = torch.where(self.carried, 1 / (epoch + 1 + _CARRIED_SWEEPS), weight)[:, None]
+        factors.items.lerp_(mixture.expected_items @ rotation, item_weight)
         factors.implicit.lerp_(users.implicit @ rotation, weight)
         factors.prior_mean.lerp_(mixture.means @ rotation, weight)
         factors.prior_precision.lerp_(rotation.T @ mixture.precisions @ rotation, weight)

@@ -17,12 +17,13 @@ from recmodels.models.neighbours.votes import Votes, item_votes, list_table, use
 from recmodels.ops import random
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
-from recmodels.ops.state import SparseBuffer
+from recmodels.ops.state import SparseBuffer, buffer
 from recmodels.ops.subspace import sparse_sweep
 from recmodels.ops.tiles import tiles
 
 _SPARE_DIRECTIONS = 16
 _LOPSIDED_DAMPING = 12  # a rare rating is a large residual, so a few votes for it say less
+_MOST_GAIN = 20.0
 _SPARSE_PASSES = 5  # these are cheap, and give the passes over filled rows their start
 
 
@@ -53,7 +54,7 @@ class Neighbours(Model):
         self.by_item = SparseBuffer(items, users)  # the same, less what `_with_filled_cells` adds back
         self.item_lists, self.user_lists = SparseBuffer(items, items), SparseBuffer(users, users)
         self.subspace = Subspace(*((items, users) if self._side == "item" else (users, items)), settings.rank)
-        self.clustering = Clustering(settings)
+        self.clustering, self.fill_gain = Clustering(settings), buffer(torch.ones(()))
 
     @property
     def _side(self) -> str:
@@ -84,9 +85,7 @@ class Neighbours(Model):
         if settings.method == "filled":
             yield Search("fill_search", self._search_for_filling)
             yield Projection("fill", settings.fill_passes, self.subspace, self._filled_sweep, plain.guess)
-            filled = by_item.sampled_product(self.subspace.basis, self.subspace.points)
-            by_item = by_item.with_values(by_item.values - settings.fill_weight * filled)
-        if self._side == "user":
+        elif self._side == "user":
             self.by_item.store(by_item)
         if self._clustered:
             yield from self.clustering.stages(self.places(), f"{self._side}s")
@@ -98,7 +97,22 @@ class Neighbours(Model):
         if self._side == "item":
             lists, rows = self.item_lists, rows.transposed()
         lists.store(self._search(rows))
+        if self.settings.method == "filled":
+            self._scale_filled_cells()
         return lists.matrix
+
+    def _scale_filled_cells(self) -> None:
+        """Damped and projected, they are far smaller than ratings, and would only pull votes toward 0.
+
+        The gain is the slope of users' own ratings on their neighbours' mean filled cell.
+        """
+        settings, ratings, lists = self.settings, self.by_user.matrix, self.user_lists.matrix
+        points, basis = self.subspace.points, self.subspace.basis
+        means = ratings.sampled_product(lists @ points / lists.row_sums().clamp(min=1e-6)[:, None], basis)
+        slope = means @ ratings.values / (means @ means).clamp(min=1e-12)
+        self.fill_gain.fill_(settings.fill_gain or slope.clamp(1, _MOST_GAIN))
+        filled = self.fill_gain * ratings.sampled_product(points, basis)
+        self.by_item.store(ratings.with_values(ratings.values - settings.fill_weight * filled).transposed())
 
     def _search(self, rows: SparseRows, new: tuple[SparseRows, Tensor, Tensor] | None = None) -> SparseRows:
         """The neighbours of `rows`, or among them those of new users, given as (rows, points, biases)."""
@@ -204,6 +218,17 @@ class Neighbours(Model):
                 scores[tile].add_(self._from_users(lists), alpha=1 - self._item_share)
         return scores
 
+    def home_groups(self, histories: SparseRows) -> Tensor | None:
+        if self._side == "item" or not self._clustered:
+            return None
+        bias = self.bias.fold_in(histories)
+        residuals, basis, points = self.bias.residuals(histories, bias), self.subspace.basis, []
+        for tile in self._tiles(histories.n_rows):
+            rows = residuals[tile]
+            is_filled = self.settings.method == "filled"
+            points.append(_overwritten(self._from_items(rows), rows) @ basis if is_filled else rows @ basis)
+        return self.clustering.assign(self._places(torch.cat(points), bias)).argmax(1)
+
     @property
     def _item_share(self) -> float:
         return {"item": 1, "user": 0, "filled": self.settings.fill_share}[self.settings.method]
@@ -218,7 +243,9 @@ class Neighbours(Model):
     def _with_filled_cells(self, votes: Votes, cells: Tensor, weight: Tensor) -> Votes:
         """Let every neighbour vote a filled cell, which is linear in their points, so no row is built."""
         share = self.settings.fill_weight
-        return Votes(votes.total.add_(cells, alpha=share), votes.weight.lerp_(weight, share))
+        return Votes(
+            votes.total.addcmul_(cells, self.fill_gain, value=share), votes.weight.lerp_(weight, share)
+        )
 
     def item_vectors(self) -> Tensor:
         points = self.subspace.points

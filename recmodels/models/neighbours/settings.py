@@ -37,6 +37,12 @@ class NeighbourSettings(Settings):
         le=1,
         when=_FILLED,
     )
+    fill_gain: float | None = setting(
+        None,
+        "What a neighbour's filled cell is multiplied by; null fits it to the ratings.",
+        gt=0,
+        when=_FILLED,
+    )
     fill_share: float = setting(
         0.65,
         "The share of a prediction that is the user's own filled cell.",

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from recmodels.models.base import Earlier
 from recmodels.models.rbm.cases import Cases
 from recmodels.models.rbm.units import Units
 from recmodels.ops import random
@@ -50,6 +51,12 @@ class Machine(nn.Module):
     def restart(self, channels: int) -> None:
         store(self.weights, _START_SIZE * random.normal_like(self.weights[:1].expand(channels, -1, -1)))
         store(self.visible_bias, torch.zeros_like(self.weights[..., 0]))
+
+    def carry(self, old: "Machine", units: Tensor) -> None:
+        """Take over the weights of `old`, whose row for each unit is given."""
+        for name in "weights", "flag_weights", "visible_bias":
+            Earlier.carry(units, getattr(old, name).transpose(0, 1), getattr(self, name).transpose(0, 1))
+        self.hidden_bias.copy_(old.hidden_bias)
 
     def infer(self, cases: Cases, units: Units) -> Tensor:
         """The mean of f for each case."""

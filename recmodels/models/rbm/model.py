@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Chart, Model, Stage, Table
+from recmodels.models.base import Chart, Earlier, Model, Stage, Table
 from recmodels.models.rbm.baseline import Baseline
 from recmodels.models.rbm.cases import Cases, Evidence
 from recmodels.models.rbm.machine import Machine
@@ -38,6 +38,7 @@ class RBM(Model):
 
     Settings = RBMSettings
     shards_users = True
+    shaping = ("visible", "condition", "orientation", "hidden", "baseline", "centre", "normalize")
 
     def __init__(self, settings: RBMSettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
@@ -60,6 +61,12 @@ class RBM(Model):
         return {side: getattr(self, f"by_{side}") for side in self.settings.orientations}
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
+        return self._stages(data, None)
+
+    def warm_stages(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage]:
+        return self._stages(data, earlier)
+
+    def _stages(self, data: TrainingData, earlier: Earlier | None) -> Iterator[Stage]:
         settings = self.settings
         yield from self.baseline.stages(data, settings.tag_rank)
         ratings, baseline = data.matrix(), self.baseline(data.rows.users, data.rows.items)
@@ -73,8 +80,17 @@ class RBM(Model):
                 data.trust, data.n_users, settings.trust_horizon, settings.trust_threshold, settings.friends
             )
             self.friends.store(friends_shares(friends, ratings.degrees(), settings.friend_weight))
+        if earlier and earlier.model.units.channels != self.units.channels:  # the rating levels have changed
+            earlier = None
+        for side, machine in self.machines.items():
+            machine.restart(self.units.channels)
+            if earlier:
+                machine.carry(
+                    earlier.model.machines[side], earlier.items if side == "user" else earlier.users
+                )
+        evidence = self._evidence(data, ratings, baseline)
         yield ContrastiveDivergence(
-            self.machines, self.units, self._evidence(data, ratings, baseline), settings
+            self.machines, self.units, evidence, settings, is_warm=earlier is not None
         )
 
     def _require_memory(self, device: torch.device) -> None:

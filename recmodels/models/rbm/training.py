@@ -1,5 +1,6 @@
 """The stage that trains the machines of an RBM model."""
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -18,6 +19,7 @@ from recmodels.ops.shards import join_shares, own_share, sum_over_processes
 _DECAY = {"weights": 1.0, "flag_weights": 1 / 15, "visible_bias": 10.0, "hidden_bias": 1 / 30}
 # Trained weights are about 0.1. Sigmoids keep runaway ones from overflowing, so their size has to tell.
 _RUNAWAY_SIZE = 3.0
+_WARM_RATE = 0.15  # full steps would shake trained weights loose; small ones need half the epochs
 
 
 class ContrastiveDivergence(Stage):
@@ -26,14 +28,19 @@ class ContrastiveDivergence(Stage):
     remedy = "Lower model.learning_rate."
 
     def __init__(
-        self, machines: Mapping[Orientation, Machine], units: Units, by_user: Evidence, settings: RBMSettings
+        self,
+        machines: Mapping[Orientation, Machine],
+        units: Units,
+        by_user: Evidence,
+        settings: RBMSettings,
+        is_warm: bool = False,
     ) -> None:
-        super().__init__("cd", settings.epochs, validates=True)
+        super().__init__("cd", math.ceil(settings.epochs / (2 if is_warm else 1)), validates=True)
         self.machines, self.units, self.settings = machines, units, settings
+        self.learning_rate = settings.learning_rate * (_WARM_RATE if is_warm else 1)
         self.steps = min(settings.batches, *(len(machine.features) for machine in machines.values()))
         self.batches, self.places = {}, {}
         for side, machine in machines.items():
-            machine.restart(units.channels)
             # The cases are shuffled once, so that each batch's transpose is built once.
             order = random.permutation(len(machine.features), machine.features.device)
             evidence = by_user if side == "user" else by_user.transposed()
@@ -51,7 +58,7 @@ class ContrastiveDivergence(Stage):
         groups = [
             {
                 "params": [parameter],
-                "lr": settings.learning_rate * (1 if is_adam else self.steps / len(machine.features)),
+                "lr": self.learning_rate * (1 if is_adam else self.steps / len(machine.features)),
                 "weight_decay": decay * _DECAY[name],
             }
             for machine in self.machines.values()

@@ -12,6 +12,7 @@ from recmodels.ops import random
 from recmodels.ops.hosvd import Triple
 from recmodels.ops.least_squares import normal_equations, solve
 from recmodels.ops.memory import CPU, require_memory
+from recmodels.ops.rotation import nearest_rotation
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import buffer, store
 from recmodels.ops.tiles import tiles
@@ -67,6 +68,16 @@ class TuckerFactors(nn.Module):
         store(self.periods, torch.cat([pad(old.periods[old_periods], (0, min(extra, 0))), fresh], 1))
         store(self.core, pad(old.core, (0, extra)))
         self.user_penalty.copy_(old.user_penalty)
+
+    def align(self, old: "TuckerFactors", earlier: Earlier) -> None:
+        """Rotate U and I toward those of `old`, and the core with them, so that F stays as it is."""
+        sides = (earlier.users, old.users, self.users), (earlier.items, old.items, self.items)
+        for mode, (rows, before, table) in enumerate(sides):
+            factors, core = table.weight[:, 1:-1], self.core.transpose(0, mode)[1:]
+            target = Earlier.carry(rows, before.weight, torch.zeros_like(table.weight))[:, 1:-1]
+            rotation = nearest_rotation(factors.T @ target)
+            factors.copy_(factors @ rotation)
+            core.copy_(torch.einsum("ax,abc->xbc", rotation, core))
 
     def slices(self) -> Tensor:
         """The core contracted with each period, and bordered so that each bias meets the other side's 1."""

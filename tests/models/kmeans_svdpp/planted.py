@@ -21,11 +21,27 @@ def planted(users: int = 600, items: int = 200, each: int = 50) -> tuple[pd.Data
     return rows[~held_out], rows[held_out]
 
 
+def camps(
+    count: int = GROUPS,
+    generosity: float = 1.0,
+    taste: float = 0.6,
+    each: int = 30,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """Stars. Camp u % `count` likes its own items more than the rest, and users differ more in generosity."""
+    random, users, items = np.random.default_rng(seed), 240, 90
+    user = np.repeat(np.arange(users), each)
+    item = random.random((users, items)).argsort(1)[:, :each].ravel()
+    level = 3 + random.normal(0, generosity, users)[user] + random.normal(0, 0.3, items)[item]
+    rating = random.normal(level + taste * np.where(user % count == item % count, 1, -1), NOISE)
+    return pd.DataFrame({"user": user, "item": item, "rating": rating.round().clip(1, 5)})
+
+
 def rmse(model: Recommender, test: pd.DataFrame) -> float:
     return float(np.sqrt(np.mean((model.predict(test).score.to_numpy() - test.rating.to_numpy()) ** 2)))
 
 
-def recovery(model: Recommender) -> float:
+def recovery(model: Recommender, count: int = GROUPS) -> float:
     """The adjusted Rand index: 1 for the planted groups, and about 0 for random ones."""
     found = model.groups()
-    return adjusted_rand_score(found.user % GROUPS, found.group)
+    return adjusted_rand_score(found.user % count, found.group)

@@ -11,10 +11,10 @@ from recmodels.data.indexed import Sizes
 from recmodels.models.kmeans_svdpp.factors import ClusterFactors, fit_users
 from recmodels.models.kmeans_svdpp.independent import independent_stages
 from recmodels.models.kmeans_svdpp.mixture import wishart_root
-from recmodels.models.kmeans_svdpp.rows import RatedKMeans, completed_row_distances
+from recmodels.models.kmeans_svdpp.rows import RatedKMeans, completed_row_distances, random_centres
 from recmodels.models.svdpp.factors import as_features
 from recmodels.models.svdpp.settings import SVDppSettings
-from tests.models.kmeans_svdpp.planted import GROUPS, RANK, planted, recovery, rmse
+from tests.models.kmeans_svdpp.planted import GROUPS, RANK, camps, planted, recovery, rmse
 from tests.support import prepared, ragged_matrix, step_through
 
 
@@ -24,6 +24,14 @@ def test_it_recovers_groups_with_their_own_item_factors_and_beats_svdpp(rank):
     model = recmodels.fit("kmeans_svdpp", training, rank=rank, clusters=GROUPS, epochs=40, exposure="none")
     assert recovery(model) > 0.9
     assert rmse(model, test) < rmse(recmodels.fit("svdpp", training, rank=rank, exposure="none"), test) - 0.02
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_it_recovers_camps_whose_members_differ_more_in_generosity_than_in_taste(seed):
+    count = 2 + seed % 5
+    rows = camps(count, generosity=0.9, taste=0.6, each=45, seed=seed)
+    model = recmodels.fit("kmeans_svdpp", rows, clusters=count, epochs=8, seed=seed, exposure="none")
+    assert recovery(model, count) >= 0.95
 
 
 def test_clusters_that_agree_get_nearly_the_same_item_factors():
@@ -71,7 +79,7 @@ def test_distances_between_completed_rows_need_no_rows():
 
 def test_a_centre_averages_over_raters_only():
     ratings, factors = ragged_matrix(15, 6), ClusterFactors(Sizes(15, 6, 0), 2, 1)
-    stage = RatedKMeans(factors, ratings)
+    stage = RatedKMeans(factors, ratings, random_centres(ratings, 2))
     stage.step(0, 0)
     cells = ratings.dense().where(ratings.flags().dense() > 0, torch.nan)
     expected = torch.stack([cells[factors.labels == cluster].nanmean(0).nan_to_num() for cluster in range(2)])

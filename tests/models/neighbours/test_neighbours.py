@@ -9,6 +9,7 @@ import recmodels
 from recmodels.data.generator import generate_with_truth
 from recmodels.models.registry import recipe
 from recmodels.training.loop import train
+from tests.models.kmeans_svdpp.planted import camps
 from tests.support import prepared
 
 DATA = prepared(recmodels.generate(40, 30, 500, side_tables=False))
@@ -39,7 +40,9 @@ def test_the_papers_settings_compute_the_papers_equations():
 def test_a_filled_cell_counts_for_its_weight():
     model = train(recipe("wpa_fcm", fill_share=0, fill_weight=0.3), DATA)
     rated, weights = model.by_user.matrix.flags().dense() > 0, model.user_lists.matrix.dense()
-    cells = model.by_user.matrix.dense().where(rated, model.subspace.points @ model.subspace.basis.T)
+    cells = model.by_user.matrix.dense().where(
+        rated, model.fill_gain * model.subspace.points @ model.subspace.basis.T
+    )
     counts = torch.where(rated, 1, 0.3)
     votes = weights @ (counts * cells) / (weights @ counts + model.settings.damping)
     torch.testing.assert_close(model.score_users(EVERYONE), model.bias.score_users(EVERYONE) + votes)
@@ -83,6 +86,13 @@ def test_fuzzy_clusters_are_the_planted_groups():
     data, truth = generate_with_truth(groups=4, overlap=0, side_tables=False)
     model = train(recipe("wpa_fcm", clusters=4), prepared(data))
     assert adjusted_rand_score(truth.user_groups[:, 0], model.groups()["group"]) > 0.8
+
+
+@pytest.mark.parametrize("name", ["wpa_fcm", "kmeans_knn", "fcm_knn", "kmeans_svdpp"])
+def test_a_history_is_placed_in_the_group_of_the_user_who_has_it(name):
+    data = prepared(camps(generosity=0.3))
+    model = train(recipe(name, clusters=3, epochs=20), data)
+    assert (model.home_groups(data.matrix()) == model.groups()["group"]).float().mean() > 0.97
 
 
 def test_export_has_centres_memberships_and_neighbours():

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tensorly.decomposition import tucker
 
 import recmodels
+from recmodels.models.base import Earlier
 from recmodels.models.registry import recipe
 from recmodels.models.tucker.factors import slice_vectors
 from recmodels.ops import tucker as plain
@@ -180,3 +181,14 @@ def test_ranks_that_cannot_fit_are_refused():
 def test_predicts_movielens(ml100k, solver, most):
     model = recmodels.fit("tucker", ml100k / "u1.base", solver=solver, exposure="none")
     assert recmodels.evaluate(model, ml100k / "u1.test")["test/rmse"] <= most
+
+
+@torch.no_grad()
+def test_aligning_undoes_a_rotation_and_changes_no_score():
+    data = prepared(drifting_ratings(20, 15, 200))
+    old, new = (train(recipe("tucker", rank=3, start="random"), data, seed).factors for seed in (0, 1))
+    new.items.weight[:, 1:-1] = old.items.weight[:, [2, 3, 1]]
+    before = new.latest(torch.arange(20))
+    new.align(old, Earlier(None, torch.arange(20), torch.arange(15)))
+    torch.testing.assert_close(new.items.weight[:, :-1], old.items.weight[:, :-1], atol=1e-2, rtol=0)
+    torch.testing.assert_close(new.latest(torch.arange(20)), before, atol=1e-3, rtol=0)

@@ -1,0 +1,6 @@
+# What a model loses when one of its named parts is removed.
+name: ablation
+models: [wpa_fcm, kmeans_svdpp, tag_r_crbm, r_crbm_trust, dgd]
+versions: [ours]
+paper: {}
+ours: {}

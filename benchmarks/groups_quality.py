@@ -3,6 +3,7 @@
 python -m benchmarks groups-quality
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -41,16 +42,16 @@ def groupings(data: Interactions, judge: Recommender, seed: int) -> dict[str, Gr
     return found
 
 
-def compare(title: str, train: Source, test: Source, order: str) -> None:
+def compare(title: str, train: Source, test: Source, model: str, exposures: Sequence[str]) -> None:
     data, held_out = recmodels.read(train), recmodels.read(test)
-    judge = recmodels.fit(order, data)
-    results = pd.DataFrame(
-        [list_quality(judge, held_out, groupings(data, judge, seed)) for seed in range(SEEDS)]
-    )
-    rows = [{"grouping": name, "nDCG@10": own.mean(), "sd": own.std()} for name, own in results.items()]
-    show(f"{title}: {GROUPS} groups, {SEEDS} seeds, in the order of {order}", rows)
+    judges = {exposure: recmodels.fit(model, data, exposure=exposure) for exposure in exposures}
+    found = [groupings(data, judges[exposures[0]], seed) for seed in range(SEEDS)]
+    for exposure, judge in judges.items():
+        results = pd.DataFrame([list_quality(judge, held_out, each) for each in found])
+        rows = [{"grouping": name, "nDCG@10": own.mean(), "sd": own.std()} for name, own in results.items()]
+        show(f"{title}: {GROUPS} groups, {SEEDS} seeds, model={model} exposure={exposure}", rows)
 
 
 if __name__ == "__main__":
-    compare("ML-100K u1", ml100k() / "u1.base", ml100k() / "u1.test", "svdpp")
-    compare("Last.fm by time", *by_time(lastfm_events()), "hybrid")
+    compare("ML-100K u1", ml100k() / "u1.base", ml100k() / "u1.test", "svdpp", ["auto", "ease"])
+    compare("Last.fm by time", *by_time(lastfm_events()), "hybrid", ["none"])

@@ -13,7 +13,7 @@ from recmodels.serving.recommender import Recommender
 from recmodels.studies.plan import Arm
 from recmodels.studies.trial import Trial
 
-_DRAWS = 3  # deals of each group into subgroups
+_DRAWS = 2  # deals of each group into subgroups
 
 
 def against_other_groups(

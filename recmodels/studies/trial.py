@@ -16,7 +16,6 @@ from recmodels.data.preparation import Fold, indexed_as
 from recmodels.errors import UserError, require
 from recmodels.evaluation.report import error_metrics
 from recmodels.models.base import Model
-from recmodels.models.exposure import exposure_recipe
 from recmodels.models.registry import Recipe, recipe
 from recmodels.ops.devices import shrinking_tiles
 from recmodels.serving.recommender import Recommender
@@ -41,7 +40,7 @@ class Trial:
         return shrinking_tiles(lambda: fit_fold(plan, fold, loop, self.device, exposure="none"))
 
     def with_exposure(self, recommender: Recommender) -> Recommender:
-        """With the order of a run's lists. All the fold's rating models share one exposure model."""
+        """With lists ordered as by `exposure=ease`, which is quick to score for every user."""
         if not recommender.model.scores_ratings:
             return recommender
         scorer = Scorer(recommender.scorer.scale, **recommender.scorer.parts(), exposure=self._exposure)
@@ -49,9 +48,7 @@ class Trial:
 
     @cached_property
     def _exposure(self) -> Model:
-        plan = exposure_recipe("auto")
-        assert plan is not None
-        return self.fit(plan).model
+        return self.fit(recipe("ease")).model
 
     @cached_property
     def static_factors(self) -> Model:

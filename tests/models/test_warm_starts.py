@@ -47,7 +47,7 @@ def item_factors(model):
 )
 def test_a_warm_start_is_short_accurate_and_in_the_same_coordinates(name, settings):
     plan, cold_loop, warm_loop = recipe(name, **settings), Loop(1), Loop(1)
-    earlier = Loop().train(plan, OLD.training)
+    earlier = Loop(1).train(plan, OLD.training)  # the cold fit's seed, since dpf has local optima
     before = copy.deepcopy(earlier.state_dict())
     cold = cold_loop.train(plan, NEW.training)
     warm = warm_loop.train(plan, NEW.training, earlier=Earlier(earlier, USERS, ITEMS))

@@ -103,7 +103,9 @@ class DynamicGroups(Model):
 
     def forward(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
         if self.predictor:
-            return self.predictor(users, items, self.poisson.periods.of(times, len(users)))
+            return self.predictor(
+                users, items, None if times is None else self.poisson.periods.of(times, len(users))
+            )
         return self.poisson(users, items, times)
 
     def score_users(self, users: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ class RatingPredictor(nn.Module):
         users[:, -1], items[:, -1] = 0, 0
         core[..., 0] = -core[..., 1:] @ periods[:, 1:].mean(0)
 
-    def forward(self, users: Tensor, items: Tensor, periods: Tensor) -> Tensor:
+    def forward(self, users: Tensor, items: Tensor, periods: Tensor | None) -> Tensor:
         scores = self.drift(users, items, periods)
         return scores if self.static is None else scores + self.static(users, items)
 

@@ -19,7 +19,7 @@ def preference_cells(poisson: DynamicPoisson, events: Rows, unobserved: float, a
     """
     n_users, n_periods, _ = poisson.user_factors.shape
     n_items, device = len(poisson.item_factors), events.users.device
-    count = round(unobserved * max(len(events), _LEAST_CELLS_PER_USER * n_users))
+    count = round(max(unobserved * len(events), min(unobserved, 1) * _LEAST_CELLS_PER_USER * n_users))
 
     def draw(high: int) -> torch.Tensor:
         return random.integers(high, count, device)

@@ -13,7 +13,7 @@ from recmodels.ops.hosvd import Triple
 from recmodels.ops.least_squares import normal_equations, solve
 from recmodels.ops.memory import CPU, require_memory
 from recmodels.ops.rotation import nearest_rotation
-from recmodels.ops.sparse import SparseRows
+from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.ops.state import buffer, store
 from recmodels.ops.tiles import tiles
 
@@ -85,7 +85,10 @@ class TuckerFactors(nn.Module):
         slices[:, -1, 0] = slices[:, 0, -1] = 1
         return slices
 
-    def forward(self, users: Tensor, items: Tensor, periods: Tensor) -> Tensor:
+    def forward(self, users: Tensor, items: Tensor, periods: Tensor | None) -> Tensor:
+        """With no `periods`, in the last one."""
+        if periods is None:
+            return pair_dots(self.users.weight @ self.slices()[-1], users, self.items.weight, items)
         scores = []
         for tile in tiles(len(users), 16 * self.core[0].numel(), users.device):
             left, right = self.users(users[tile]), self.items(items[tile])

@@ -60,7 +60,7 @@ class Tucker(Model):
         )
 
     def forward(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
-        return self.factors(users, items, self.periods.of(times, len(users)))
+        return self.factors(users, items, None if times is None else self.periods.of(times, len(users)))
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
         self.periods.cut(data.rows, self.settings)

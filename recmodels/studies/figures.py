@@ -20,6 +20,7 @@ _LABELS = {
     "rmse": "test RMSE (lower is better)",
     "mae": "test MAE (lower is better)",
     "ndcg": "nDCG (higher is better)",
+    "list_ndcg": "nDCG@10 of the whole groups' lists",
     "gain": "gain in nDCG (%)",
     "search_seconds": "neighbour search (seconds)",
 }
@@ -34,6 +35,8 @@ def over_folds(results: pd.DataFrame, axis: str) -> pd.DataFrame:
 
 def summary(means: pd.DataFrame, axis: str, metric: str) -> pd.DataFrame:
     """A row per line of the figure, at a few points of the axis that include each line's last."""
+    if axis == "part":
+        return means
     keys = [key for key in ("version", "strategy", "model") if key in means]
     points = np.unique(means[axis])
     if len(points) > _SUMMARY_COLUMNS:
@@ -41,15 +44,28 @@ def summary(means: pd.DataFrame, axis: str, metric: str) -> pd.DataFrame:
         points = np.union1d(spread, means.groupby(keys)[axis].max())
     table = means.pivot_table(metric, keys, axis, sort=False)[points].add_prefix(f"{axis}=")
     table.insert(0, "metric", metric)
+    if "list_ndcg" in means:
+        table["list_ndcg"] = means.groupby(keys)["list_ndcg"].mean()
     return table.reset_index().rename_axis(columns=None)
 
 
 def save(means: pd.DataFrame, axis: str, metric: str, title: str, path: Path) -> None:
     if metric in means:
         with replacing(path) as draft:
-            draw(means, axis, metric, title).savefig(draft, dpi=130)
+            figure = _bars(means, metric, title) if axis == "part" else draw(means, axis, metric, title)
+            figure.savefig(draft, dpi=130)
     else:  # clicks have no RMSE, and an overwritten study's figure must not stand in for it
         path.unlink(missing_ok=True)
+
+
+def _bars(means: pd.DataFrame, metric: str, title: str) -> Figure:
+    figure = Figure(figsize=(9, 1.5 + 0.3 * len(means)), layout="constrained")
+    panel = figure.subplots()
+    panel.barh(means["model"] + " (" + means["version"] + "): " + means["part"], means[metric])
+    panel.invert_yaxis()
+    panel.set_xlabel("loss without the part (%)")
+    figure.suptitle(title, parse_math=False)
+    return figure
 
 
 def draw(means: pd.DataFrame, axis: str, metric: str, title: str) -> Figure:

@@ -35,9 +35,25 @@ class Trial:
     skipped: dict[str, str] = field(default_factory=dict)  # what, and why
 
     def fit(self, plan: Recipe, *callbacks: Callback) -> Recommender:
-        """Train a model as a run would, but with no exposure model: no study ranks by it."""
+        """Train a model as a run would, but with no exposure model, which only `with_exposure` needs."""
         loop, fold = replace(self.loop, progress=False, callbacks=callbacks), replace(self.fold, notes=())
         return shrinking_tiles(lambda: fit_fold(plan, fold, loop, self.device, exposure="none"))
+
+    def with_exposure(self, recommender: Recommender) -> Recommender:
+        """With lists ordered as by `exposure=ease`, which is quick to score for every user."""
+        if not recommender.model.scores_ratings:
+            return recommender
+        scorer = Scorer(recommender.scorer.scale, **recommender.scorer.parts(), exposure=self._exposure)
+        return Recommender(recommender.name, scorer, recommender.catalogue)
+
+    @cached_property
+    def _exposure(self) -> Model:
+        return self.fit(recipe("ease")).model
+
+    @cached_property
+    def static_factors(self) -> Model:
+        """What LGM clusters."""
+        return self.fit(recipe("ials")).model
 
     def errors(self, model: Model) -> dict[str, float]:
         """On every test row, with a run's fallback for unknown ids. The model may still be training."""

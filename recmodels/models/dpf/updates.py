@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from recmodels.data.indexed import Rows, TrainingData
-from recmodels.models.base import Metrics, Stage
+from recmodels.models.base import Earlier, Metrics, Stage
 from recmodels.models.dpf.settings import PoissonSettings
 from recmodels.models.dpf.start import MOST_TOPICS, item_topics
 from recmodels.models.dpf.walks import Walks
@@ -71,8 +71,12 @@ class VariationalUpdates(Stage):
         cuts: Periods,
         data: TrainingData,
         settings: PoissonSettings,
+        earlier: Earlier | None = None,
+        old_periods: Tensor | None = None,
     ) -> None:
-        super().__init__("poisson", settings.epochs)
+        """With `earlier`, each period starts from that model's factors in one of its `old_periods`."""
+        super().__init__("poisson", math.ceil(settings.epochs / (4 if earlier else 1)))
+        self.warm_up = 0 if earlier else _WARM_UP
         self.user_factors, self.item_factors = user_factors, item_factors
         events, n_periods = data.events, len(cuts)
         counts, periods = event_counts(events, settings.counts), cuts.of(events.times, len(events))
@@ -80,25 +84,30 @@ class VariationalUpdates(Stage):
 
         visits = events.users * _ERAS + periods * _ERAS // n_periods
         require_memory(
-            24 * n_periods * (data.n_users + data.n_items) * (settings.rank or MOST_TOPICS),
+            24
+            * n_periods
+            * (data.n_users + data.n_items)
+            * (settings.rank or (1 + settings.finer_topics) * MOST_TOPICS),
             data.device,
             f"Poisson factorization over {n_periods:,} periods",
             "Use fewer periods, a longer period_length or a lower rank.",
         )
-        topics = item_topics(events.items, visits, data.n_items, settings.rank)
-        log_rank = math.log(topics.shape[1])
-
-        def start(owners: Tensor, count: int, log_shares: Tensor) -> Walks:
-            activity = (
-                torch.bincount(owners, minlength=count).clamp(min=0.5)
-                / len(owners)
-                * (self.total / n_periods).sqrt()
+        if earlier:
+            self.users = _carried(earlier.model.user_factors[:, old_periods], earlier.users, settings)
+            self.items = _carried(earlier.model.item_factors[:, old_periods], earlier.items, settings)
+        else:
+            topics = item_topics(
+                events.items, visits, counts, data.n_items, settings.rank, settings.finer_topics
             )
-            mean = activity.log()[:, None] + log_shares + log_rank / 2
-            return Walks(mean.repeat(n_periods, 1, 1), settings.spread, settings.walk, settings.bursts)
+            log_rank = math.log(topics.shape[1])
 
-        self.users = start(events.users, data.n_users, torch.full_like(topics[0], -log_rank))
-        self.items = start(events.items, data.n_items, topics)
+            def start(owners: Tensor, count: int, log_shares: Tensor) -> Walks:
+                shares = torch.bincount(owners, minlength=count).clamp(min=0.5) / len(owners)
+                mean = (shares * (self.total / n_periods).sqrt()).log()[:, None] + log_shares + log_rank / 2
+                return Walks(mean.repeat(n_periods, 1, 1), settings.spread, settings.walk, settings.bursts)
+
+            self.users = start(events.users, data.n_users, torch.full_like(topics[0], -log_rank))
+            self.items = start(events.items, data.n_items, topics)
 
         share = own_share(data.n_users)
         own = (events.users >= share.start) & (events.users < share.stop)
@@ -111,7 +120,7 @@ class VariationalUpdates(Stage):
             self.stretches.append(_Stretch(part, cells, summed, *data.shape))
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        users, items, settled = self.users, self.items, epoch >= _WARM_UP
+        users, items, settled = self.users, self.items, epoch >= self.warm_up
         user_counts, item_counts = users.mean.exp(), items.mean.exp()
         fit = torch.stack([stretch.share(user_counts, item_counts) for stretch in self.stretches]).sum()
 
@@ -125,3 +134,13 @@ class VariationalUpdates(Stage):
     def publish(self) -> None:
         store(self.user_factors, self.users.expected().transpose(0, 1))
         store(self.item_factors, self.items.expected().transpose(0, 1))
+
+
+def _carried(factors: Tensor, rows: Tensor, settings: PoissonSettings) -> Walks:
+    """Walks through an earlier model's factors. A new row starts at their average."""
+    if settings.bursts:  # they are learned again, and must not pass for steps of the walk
+        levels = factors.sum(2, keepdim=True)
+        factors = factors / levels * levels.mean(1, keepdim=True)
+    logs = factors.clamp(min=1e-12).log()
+    mean = Earlier.carry(rows, logs, factors.mean(0).log().repeat(len(rows), 1, 1))
+    return Walks(mean.transpose(0, 1).contiguous(), settings.spread, settings.walk, settings.bursts)

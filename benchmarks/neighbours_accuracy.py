@@ -9,7 +9,7 @@ CONTENDERS: list[tuple[str, dict[str, Any]]] = [
     *((name, {}) for name in ("bias", "user_knn", "item_knn", "filled_knn", "kmeans_knn", "fcm_knn")),
     *((name, {}) for name in ("item_fcm_knn", "wpa_fcm", "wpa_fcm_paper")),
     ("wpa_fcm_paper", {"clustering": "none"}),
-    ("svdpp", {}),
+    ("svdpp", {"times": False}),
     ("kmeans_svdpp", {}),
     ("kmeans_svdpp", {"item_factors": "independent"}),
     ("kmeans_svdpp_paper", {}),

@@ -179,8 +179,6 @@ def _product(matrix: SparseRows, dense: Tensor) -> Tensor:
 
 def pair_dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor) -> Tensor:
     """`left[left_rows[n]] . right[right_rows[n]]` for each n."""
-    if torch.compiler.is_compiling():  # as for ONNX, where the number of pairs is open
-        return (left[left_rows] * right[right_rows]).sum(1)
     is_fused = not is_tracked(right) and _PAIR_DOTS.runs_on(left)
     return (_PAIR_DOTS if is_fused else _pair_dots)(left, left_rows, right, right_rows)
 
@@ -191,7 +189,7 @@ def _pair_dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tenso
             torch.linalg.vecdot(
                 left.index_select(0, left_rows[tile]), right.index_select(0, right_rows[tile])
             )
-            for tile in tiles(len(left_rows), 48 * left.shape[1], left.device)
+            for tile in tiles(left_rows.shape[0], 48 * left.shape[1], left.device)
         ]
     )
 

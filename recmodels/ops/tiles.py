@@ -28,6 +28,9 @@ def budget(device: torch.device) -> int:
 
 def tiles(n_rows: int, bytes_per_row: int, device: torch.device) -> Iterator[slice]:
     """Cut `n_rows` into slices that fit the budget. Zero rows give one empty slice, so `cat` always works."""
+    if torch.compiler.is_compiling():  # as for ONNX, where the number of rows is open
+        yield slice(None)
+        return
     height = max(1, budget(device) // max(1, bytes_per_row))
     for start in range(0, max(1, n_rows), height):
         yield slice(start, min(start + height, n_rows))

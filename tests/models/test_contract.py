@@ -320,5 +320,4 @@ def test_cuda_agrees_with_the_cpu(name, tmp_path):
     assert len(on_gpu.recommend_group([1, 2], strategy="least_misery")) == 10
     if name not in ("popular", "trending"):
         assert len(on_gpu.similar(3)) == 10
-    if read_preset(name)[0] not in ("dpf", "tucker", "dgd"):
-        assert len(on_gpu.recommend_from_history(FRAME[:5].assign(user="new"), explain=1)) == 10
+    assert len(on_gpu.recommend_from_history(FRAME[:5].assign(user="new"), explain=1)) == 10

@@ -10,7 +10,6 @@ import pytest
 
 import recmodels
 from recmodels.data.generator import generate_with_truth
-from recmodels.models.registry import preset_names, recipe
 
 DATA, TRUTH = generate_with_truth(200, 300, 8000, groups=3, overlap=0)
 FRAME = DATA.to_frame()
@@ -106,8 +105,7 @@ def test_each_group_is_described_by_what_was_planted_in_it():
 
 @pytest.mark.parametrize(
     "name",
-    [name for name in preset_names() if recipe(name).family.is_traceable and "paper" not in name]
-    + ["svdpp-lopsided"],
+    ["svdpp", "ials", "dpf", "tucker", "dgd", "crbm", "r_crbm"] + ["svdpp-lopsided"],
 )
 def test_onnx_gives_what_predict_does(name, tmp_path):
     rows = FRAME[:1500].assign(rating=FRAME.rating >= 2) if "-" in name else FRAME[:1500]
@@ -124,3 +122,18 @@ def test_onnx_gives_what_predict_does(name, tmp_path):
         (scores,) = session.run(["scores"], {f"{side}s": rows for side, rows in places.items()})
         expected = model.predict(pd.DataFrame({side: ids[side][rows] for side, rows in places.items()})).score
         np.testing.assert_allclose(scores, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_that_needs_whole_histories_has_no_onnx_form(tmp_path):
+    with pytest.raises(recmodels.UserError, match="no ONNX form"):
+        fitted("ease").export(tmp_path, "onnx")
+
+
+@pytest.mark.parametrize("name", ["dgd", "kmeans_svdpp", "wpa_fcm"])
+def test_a_newcomer_is_placed_where_the_user_with_their_history_is(name):
+    model, history = fitted(name, clusters=3), FRAME[FRAME.user <= 60]
+    unknown = pd.DataFrame({"user": [-99], "item": 9999, "rating": 3, "time": FRAME.time.max()})
+    placed = model.groups(pd.concat([history.assign(user=-history.user), unknown])).set_index("user").group
+    homes = model.groups().drop_duplicates("user").set_index("user").group
+    assert pd.isna(placed[-99])
+    assert np.mean([placed[-user] == homes[user] for user in range(1, 61)]) > 0.8

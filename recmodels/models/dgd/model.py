@@ -31,7 +31,7 @@ class DynamicGroups(Model):
     A user's own score is the predicted rating, or dpf's rate on clicks.
     """
 
-    Settings = GroupSettings
+    Settings, is_traceable = GroupSettings, True
     learns_from, takes_times = "either", True
     shaping = ("rank", "tucker_rank", "period_rank", "predictor")
 

@@ -26,7 +26,11 @@ class RatingPredictor(nn.Module):
     def __init__(self, settings: GroupSettings, sizes: Sizes) -> None:
         super().__init__()
         self.settings = settings
-        self.static = SVDpp(SVDppSettings(), sizes) if settings.predictor == "svdpp" else None
+        self.static = (
+            SVDpp(SVDppSettings(features=False, times=False), sizes)
+            if settings.predictor == "svdpp"
+            else None
+        )
         self.drift = TuckerFactors(sizes, _RANKS)
 
     def stages(

@@ -15,6 +15,7 @@ class GroupSettings(PoissonSettings):
         "In similarities and mean rates, each period weighs 1 - recency times the next.",
         ge=0,
         le=1,
+        search=(0.0, 1.0),
     )
     tucker_rank: int = setting(16, "User and item factors of the preferences' Tucker stage.", ge=1)
     period_rank: int = setting(3, "Period factors of that stage.", ge=1)

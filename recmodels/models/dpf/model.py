@@ -24,7 +24,7 @@ class DynamicPoisson(Model):
     The score is the expected rate in the period of the given time, or a mean over the periods without one.
     """
 
-    Settings = PoissonSettings
+    Settings, is_traceable = PoissonSettings, True
     learns_from, takes_times, shards_users = "clicks", True, True
     shaping = ("rank",)
     formula = (

@@ -9,13 +9,17 @@ from recmodels.settings import setting
 class PoissonSettings(PeriodSettings):
     finer_topics: ClassVar[bool] = False  # where the rank is null; see `item_topics`
 
-    rank: int | None = setting(None, "Factors per user and item; null counts the topics in the data.", ge=1)
+    rank: int | None = setting(
+        None, "Factors per user and item; null counts the topics in the data.", ge=1, search=[4, 8, 16, 32]
+    )
     epochs: int = setting(60, "Rounds of variational updates.", ge=1)
     counts: Literal["ranks", "events", "values"] = setting(
         "ranks",
         "What a row with a value counts for: by its value's rank among all values, 1, or the value itself.",
     )
-    spread: float = setting(2.0, "Prior standard deviation of the static log-factors.", ge=0.01, le=4)
+    spread: float = setting(
+        2.0, "Prior standard deviation of the static log-factors.", ge=0.01, le=4, search=(0.5, 4.0)
+    )
     walk: float | None = setting(
         None,
         "Standard deviation of a log-factor's step between periods; null learns it.",
@@ -23,11 +27,14 @@ class PoissonSettings(PeriodSettings):
         le=2,
     )
     bursts: bool = setting(
-        True, "Give each user and item a level of activity in each period, apart from taste."
+        True,
+        "Give each user and item a level of activity in each period, apart from taste.",
+        search=[True, False],
     )
     recency: float = setting(
         0.3,
         "In means over periods, each weighs 1 - recency times the next; 1 keeps the last.",
         ge=0,
         le=1,
+        search=(0.0, 1.0),
     )

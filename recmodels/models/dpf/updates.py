@@ -75,7 +75,10 @@ class VariationalUpdates(Stage):
         old_periods: Tensor | None = None,
     ) -> None:
         """With `earlier`, each period starts from that model's factors in one of its `old_periods`."""
-        super().__init__("poisson", math.ceil(settings.epochs / (4 if earlier else 1)))
+        # Beside ratings, as in dgd, the rates are not what the model scores by.
+        super().__init__(
+            "poisson", math.ceil(settings.epochs / (4 if earlier else 1)), data.rows.ratings is None
+        )
         self.warm_up = 0 if earlier else _WARM_UP
         self.user_factors, self.item_factors = user_factors, item_factors
         events, n_periods = data.events, len(cuts)

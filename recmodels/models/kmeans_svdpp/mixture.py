@@ -51,8 +51,8 @@ class Mixture(nn.Module):
         users.vectors, items.vectors = factors.users.weight.detach().clone(), factors.items.mean(0)
         self.cluster_items = factors.items.detach().clone()
         self.means, self.precisions = factors.prior_mean.clone(), factors.prior_precision.clone()
-        users.implicit = factors.implicit[0].clone()
-        users.implicit_term = users.weights @ users.implicit
+        users.implicit.copy_(factors.implicit[0])
+        users.implicit_term = users.rated.term()
         for _ in range(_SETTLING_DRAWS):
             for side in users, items:
                 side.draw_implicit()

@@ -33,9 +33,9 @@ from recmodels.settings import Settings, setting
 
 class KMeansSVDppSettings(Settings):
     clusters: int | None = setting(
-        None, "Number of clusters; null is 4, or one per 20 users if that is fewer.", ge=1
+        None, "Number of clusters; null is 4, or one per 20 users if that is fewer.", ge=1, search=(1, 8)
     )
-    rank: int | None = setting(None, "Number of factors; null is as for svdpp.", ge=1)
+    rank: int | None = setting(None, "Number of factors; null is as for svdpp.", ge=1, search=[7, 15, 31])
     item_factors: Literal["shared", "independent"] = setting(
         "shared", "Shrink each cluster's item factors toward shared ones, or fit each cluster on its own."
     )
@@ -54,7 +54,7 @@ class KMeansSVDppSettings(Settings):
         "Neighbours kept, among which K with a rating are sought; null is 200, or K if more.",
         ge=1,
     )
-    blend: float = setting(0.05, "The neighbours' share of a prediction.", ge=0, le=1)
+    blend: float = setting(0.05, "The neighbours' share of a prediction.", ge=0, le=1, search=(0.0, 0.4))
     damping: float = setting(0.1, "The weight of an imaginary vote for the user's mean.", ge=0)
 
 
@@ -101,7 +101,14 @@ class KMeansSVDpp(Model):
             yield from self._averaged(mixture, settings.epochs or 80)
         else:
             rank, epochs = factors.users.embedding_dim - 1, settings.epochs or 40
-            svdpp = SVDppSettings(rank=rank, solver=settings.solver, likelihood="normal", epochs=epochs)
+            svdpp = SVDppSettings(
+                rank=rank,
+                solver=settings.solver,
+                likelihood="normal",
+                epochs=epochs,
+                features=False,
+                times=False,
+            )
             yield from independent_stages(factors, data, settings.rounds or 4, svdpp)
         yield Search("search", self.search_neighbours)
 

@@ -14,7 +14,7 @@ class NeighbourSettings(Settings):
     method: Literal["user", "item", "filled"] = setting(
         "filled", "Who votes: like users, like items, or like users whose gaps the items have filled."
     )
-    neighbours: int = setting(150, "K: the most neighbours that vote on a rating.", ge=1)
+    neighbours: int = setting(150, "K: the most neighbours that vote on a rating.", ge=1, search=(10, 400))
     candidates: int | None = setting(
         None,
         "Neighbours kept, among which K with a rating are sought; null is 200, or K if more.",
@@ -26,8 +26,12 @@ class NeighbourSettings(Settings):
     similarity: Literal["cosine", "pearson"] = setting(
         "cosine", "For unfilled rows: the adjusted or improved cosine, or Pearson's correlation."
     )
-    shrinkage: float = setting(25.0, "Shared ratings at which a similarity counts for half.", ge=0)
-    damping: float = setting(0.12, "The weight of an imaginary vote for the baseline.", ge=0)
+    shrinkage: float = setting(
+        25.0, "Shared ratings at which a similarity counts for half.", ge=0, search=(2.0, 200.0)
+    )
+    damping: float = setting(
+        0.12, "The weight of an imaginary vote for the baseline.", ge=0, search=(0.01, 2.0)
+    )
 
     fill_neighbours: int = setting(40, "The most items that vote on a gap.", ge=1, when=_FILLED)
     fill_weight: float = setting(

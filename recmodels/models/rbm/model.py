@@ -36,7 +36,7 @@ class RBM(Model):
     case's hidden probabilities, averaged over the machines.
     """
 
-    Settings = RBMSettings
+    Settings, is_traceable = RBMSettings, True
     shards_users = True
     shaping = ("visible", "condition", "orientation", "hidden", "baseline", "centre", "normalize")
 
@@ -138,7 +138,7 @@ class RBM(Model):
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
         channels, scores = self.units.channels, []
         machines = [[part.expand(channels, -1, -1) for part in self._vectors(side)] for side in self.machines]
-        for tile in tiles(len(users), 32 * channels, users.device):
+        for tile in tiles(users.shape[0], 32 * channels, users.device):
             inputs = (
                 torch.stack([pair_dots(left[k], users[tile], right[k], items[tile]) for k in range(channels)])
                 for left, right in machines
@@ -209,6 +209,12 @@ class RBM(Model):
                 units["weights"] = weights[0] * self._worth() * scale.std
             else:
                 units["level_bias"], units["weights"] = bias.T, weights.transpose(0, 1).flatten(1)
+            machine = self.machines[side]
+            units |= {
+                f"{kind}_flags": weights
+                for kind, weights in zip(("rated", "tagged"), machine.flag_weights, strict=False)
+            }
+            tables[f"{side}_machine"] = {"hidden_bias": machine.hidden_bias}
         if isinstance(self.units, SoftmaxUnits):
             intercepts, slopes = self.units.resting_line()
             ratings = scale.unstandardize(self.units.levels).float()

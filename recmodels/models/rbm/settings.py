@@ -21,14 +21,16 @@ class RBMSettings(Settings):
     orientation: Literal["user", "item", "both"] = setting(
         "both", "One training case per user, one per item, or the average of those two machines."
     )
-    hidden: int = setting(64, "Hidden units in each machine.", ge=1)
+    hidden: int = setting(64, "Hidden units in each machine.", ge=1, search=[16, 32, 64, 128])
 
     epochs: int = setting(30, "Passes over the ratings.", ge=1)
     batches: int = setting(4, "Batches of cases, and so updates, in an epoch.", ge=1)
     gibbs_steps: int = setting(1, "The T of CD-T.", ge=1)
     solver: Literal["adam", "sgd"] = setting("adam", "What turns the CD statistics into an update.")
-    learning_rate: float = setting(0.015, "The first step size; it falls to 0.", gt=0)
-    weight_decay: float = setting(22.0, "Precision of the Gaussian prior on the weights.", gt=0)
+    learning_rate: float = setting(0.015, "The first step size; it falls to 0.", gt=0, search=(0.003, 0.05))
+    weight_decay: float = setting(
+        22.0, "Precision of the Gaussian prior on the weights.", gt=0, search=(3.0, 100.0)
+    )
 
     baseline: bool = setting(True, "Start each visible unit from the user's and the item's bias.")
     centre: bool = setting(True, "Measure hidden units from 1/2.")

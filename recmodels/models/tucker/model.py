@@ -20,9 +20,11 @@ _ALS, _SGD = {"solver": "als"}, {"solver": "sgd"}
 
 
 class TuckerSettings(PeriodSettings):
-    rank: int = setting(10, "Factors per user.", ge=1)
+    rank: int = setting(10, "Factors per user.", ge=1, search=(3, 24))
     item_rank: int | None = setting(None, "Factors per item; null takes rank.", ge=1)
-    period_rank: int = setting(4, "Factors per period. The first is constant, so 1 ignores time.", ge=1)
+    period_rank: int = setting(
+        4, "Factors per period. The first is constant, so 1 ignores time.", ge=1, search=(1, 6)
+    )
     solver: Literal["als", "sgd"] = setting(
         "als", "Alternating least squares, or the paper's gradient descent."
     )
@@ -30,9 +32,15 @@ class TuckerSettings(PeriodSettings):
     penalty: float | None = setting(
         None, "One Frobenius penalty on all factors and the core; null learns them.", ge=0.001, when=_ALS
     )
-    learning_rate: float = setting(LEARNING_RATE, "The first step size; it falls to 0.", gt=0, when=_SGD)
+    learning_rate: float = setting(
+        LEARNING_RATE, "The first step size; it falls to 0.", gt=0, when=_SGD, search=(0.002, 0.1)
+    )
     decay: float = setting(
-        DECAY, "Frobenius penalty on all factors and the core, per rating.", gt=0, when=_SGD
+        DECAY,
+        "Frobenius penalty on all factors and the core, per rating.",
+        gt=0,
+        when=_SGD,
+        search=(0.005, 0.3),
     )
     start: Literal["hosvd", "random"] = setting("hosvd", "Where the factors start.")
 
@@ -44,7 +52,7 @@ class Tucker(Model):
     of the biases. Without a time, or with a future one, t is the last period.
     """
 
-    Settings = TuckerSettings
+    Settings, is_traceable = TuckerSettings, True
     takes_times = shards_users = True
     shaping = ("rank", "item_rank", "period_rank")
     formula = (

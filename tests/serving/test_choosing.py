@@ -105,7 +105,7 @@ def test_each_group_is_described_by_what_was_planted_in_it():
 
 @pytest.mark.parametrize(
     "name",
-    ["svdpp", "ials", "dpf", "tucker", "dgd", "crbm", "r_crbm"] + ["svdpp-lopsided"],
+    ["svdpp", "ials", "dpf", "tucker", "dgd", "crbm", "r_crbm", "svdpp-lopsided"],
 )
 def test_onnx_gives_what_predict_does(name, tmp_path):
     rows = FRAME[:1500].assign(rating=FRAME.rating >= 2) if "-" in name else FRAME[:1500]

@@ -30,7 +30,8 @@ def rating_row(name: str, train: Source, test: Source) -> dict[str, object]:
     def rmse(model: str, **settings: Any) -> float:
         return recmodels.evaluate(recmodels.fit(model, train, exposure="none", **settings), test)["test/rmse"]
 
-    forms = {"tucker, one period": rmse("tucker", periods=1), "tucker": rmse("tucker"), "dgd": rmse("dgd")}
+    forms = {"tucker, one period": rmse("tucker", periods=1), "tucker": rmse("tucker")}
+    forms |= {"tucker, sgd": rmse("tucker", solver="sgd"), "dgd": rmse("dgd")}
     return {"data": name, "bias": rmse("bias"), **forms}
 
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from recmodels.cluster.kmeans import cluster_means
-from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Chart, Earlier, Model, Stage, Table, keyed
 from recmodels.models.kmeans_svdpp.factors import ClusterFactors
@@ -117,9 +116,7 @@ class KMeansSVDpp(Model):
         mixture = Mixture(data, self.factors, moves_users=camps is None)
         mixture.start_from(self.factors)
         # With no annealing, this is a quarter of a cold fit's sweeps.
-        yield from self._averaged(
-            mixture, math.ceil((self.settings.epochs or 80) / 2), earlier.items != UNKNOWN
-        )
+        yield from self._averaged(mixture, math.ceil((self.settings.epochs or 80) / 2), earlier.items >= 0)
         yield Search("search", self.search_neighbours)
 
     def _prepare(self, data: TrainingData) -> SparseRows:

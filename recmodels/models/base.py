@@ -94,7 +94,7 @@ class Earlier:
 
     def shortened(self, epochs: int) -> int:
         """The more rows are new, the more of a cold fit's `epochs` are needed."""
-        return math.ceil(epochs * min(1.0, 0.15 + 2 * (1 - self.share)))
+        return math.ceil(epochs * min(1.0, 0.08 + 3.4 * (1 - self.share)))
 
     @staticmethod
     def carry(rows: Tensor, old: Tensor, new: Tensor) -> Tensor:

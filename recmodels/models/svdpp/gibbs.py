@@ -25,7 +25,6 @@ FACTOR_PRIOR_SQUARES = 0.3  # small, so that a factor which the data does not ne
 FEATURE_PRIOR_SQUARES = 0.003  # smaller still, since a block may have only two columns
 # Where the chain starts. Much tighter priors would flatten the factors before they have found anything.
 FIRST_PRECISION, FIRST_IMPLICIT_PRECISION, FIRST_FEATURE_PRECISION = 25.0, 10.0, 300.0
-_SETTLING_ROUNDS = 8
 
 
 def draw_regressions(
@@ -103,12 +102,11 @@ class Side(nn.Module):
         return self.mean if self.features is None else self.mean + self.features.term().mean(0)
 
     def start_near(self, means: Tensor, variances: Tensor) -> None:
-        """Draw the vectors from an earlier posterior, and let the priors settle on them."""
-        self.vectors = means.addcmul(random.normal_like(means), variances.sqrt())
-        self.expected, self.mean = means.clone(), means.mean(0)
-        for _ in range(_SETTLING_ROUNDS):
-            self.draw_priors()
-            self.draw_implicit()
+        """Draw the vectors from an earlier posterior. Priors that were fitted to such draws would do harm."""
+        self.vectors, self.expected = (
+            means.addcmul(random.normal_like(means), variances.sqrt()),
+            means.clone(),
+        )
 
     def draw_vectors(self, ratings: SparseRows, other: "Side", noise_precision: Tensor) -> Tensor:
         """Draw every row given the other side. Returns its squared error, weighted by that side."""

@@ -19,12 +19,13 @@ from recmodels.ops.state import buffer, zeros
 
 FIRST_NOISE_PRECISION = 2.0
 MOST_SWEEPS = 120
+_RAMP = 30  # the chain is still settling, so the weights of these first sweeps in the mean rise in a line
 # Sampling stops when the running mean's own variance, in standardized ratings, is so small that no number of
 # further sweeps would take more than 0.0006 off the RMSE.
 _SETTLED, _CHECK_EVERY, _PROBES = 1e-3, 10, 4000
 
 # A row's earlier mean counts as a cold fit's sweeps, times this power of the share of old ratings.
-_STRICTNESS = 3
+_STRICTNESS = 8
 
 
 class GibbsSampler(Stage):
@@ -95,7 +96,8 @@ class GibbsSampler(Stage):
         self.items.start_near(factors.items.weight, factors.item_variance)
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        probit, counted, times = self.factors.probit, epoch + 1 - self.burn_in, self.times
+        probit, times, kept = self.factors.probit, self.times, epoch + 1 - self.burn_in
+        counted = kept if self.head_starts or kept < 1 else max((kept + 1) / 2, kept - (_RAMP - 1) / 2)
         for ratings, side, other in (
             (self.by_user, self.users, self.items),
             (self.by_item, self.items, self.users),
@@ -125,9 +127,9 @@ class GibbsSampler(Stage):
             metrics["time_terms"] = times.total.square().mean().sqrt()
         self._average(counted)
         self.variance = None
-        if self.may_stop and counted > 0 and counted % _CHECK_EVERY == 0:
+        if self.may_stop and kept > 0 and kept % _CHECK_EVERY == 0:
             scores = as_ratings(self.factors(*self.probes), probit)
-            if counted > _CHECK_EVERY:  # how far the last sweeps moved the mean tells how unsure it is
+            if kept >= _RAMP:  # how far the last sweeps moved the mean tells how unsure it is
                 self.variance = (scores - self.probed).square().mean() * (counted / _CHECK_EVERY - 1)
             self.probed = scores
         return metrics
@@ -141,7 +143,7 @@ class GibbsSampler(Stage):
         of_items = (self.noise_precision * self.items.reliability).index_select(0, items)
         return of_items.mul_(self.users.reliability.index_select(0, users))
 
-    def _average(self, counted: int) -> None:
+    def _average(self, counted: float) -> None:
         """Averaging each draw's mean, not the draw, removes most of the sampling noise."""
         factors, users, items = self.factors, self.users, self.items
         user_means, item_means = factors.users.weight, factors.items.weight

@@ -79,7 +79,7 @@ class TimeTerms(nn.Module):
         )
 
 
-def averaging_weights(counted: int, head_start: Tensor) -> Tensor:
+def averaging_weights(counted: float, head_start: Tensor) -> Tensor:
     """Of the latest draw in a running mean. Until sweeps are `counted`, one with no head start follows it."""
     return 1 / (head_start + counted) if counted > 0 else (head_start < 1).float()
 
@@ -110,7 +110,7 @@ class _KindChain(nn.Module):
         self.head_start, self.precision = self.sums(head_starts * is_known) / counts, 1 / old.variance
         return self.drawn.index_select(0, self.key_of_row)
 
-    def draw(self, residuals: Tensor, weights: Tensor, counted: int) -> Tensor:
+    def draw(self, residuals: Tensor, weights: Tensor, counted: float) -> Tensor:
         """Returns the change at each row."""
         evidence, before = self.sums(weights), self.drawn
         precision = evidence + self.precision
@@ -166,7 +166,7 @@ class TimeChain(nn.Module):
             chain.terms.values.add_(change)
             residuals = residuals - change.index_select(0, chain.key_of_row)
 
-    def draw(self, residuals: Tensor, weights: Tensor, counted: int) -> None:
+    def draw(self, residuals: Tensor, weights: Tensor, counted: float) -> None:
         """`residuals`, which are net of `total`, stay so. `weights` are the precisions of their noise."""
         for chain in self.chains.values():
             change = chain.draw(residuals, weights, counted)

@@ -1,6 +1,6 @@
 """The fits of one run: without the validation rows, without the test rows, and on every row.
 
-Each starts from the one before, where the model has factors.
+The second starts afresh, so that it is the model that `fit` would give. The last starts from it.
 """
 
 import logging
@@ -54,9 +54,9 @@ class Fits:
         if inner:
             if validated := self._report(recommender, inner):
                 metrics = validated.prefixed("val") | {"val/overlap_rows": inner.overlap_rows}
-            del inner
+            del inner, recommender
             recommender, more = self._fit(
-                fold, self._later_loop(str(Path(subfolder, _TESTED))), recommender, "test"
+                fold, self._later_loop(str(Path(subfolder, _TESTED))), self.init, "test"
             )
             seconds += more
         if tested := self._report(recommender, fold):

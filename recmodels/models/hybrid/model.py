@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from recmodels.data.histories import Histories, HistoryBuffer
-from recmodels.data.indexed import Cut, Scale, Sizes, TrainingData
+from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Chart, Earlier, Model, Stage, Table, picked_from_rows
 from recmodels.models.change import Change, grown
 from recmodels.models.hybrid import export
@@ -20,8 +20,7 @@ from recmodels.models.hybrid.weights import Weights, weighted_sum
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.tiles import tiles
 
-# A warm start keeps the users' weights if this share of the rows is old. Those for the future age sooner.
-_STILL_VALID, _STILL_CURRENT = 0.75, 0.93
+_STILL_VALID = 0.93  # a warm start keeps the users' weights if this share of the rows is old
 
 
 class Hybrid(Model):
@@ -61,7 +60,7 @@ class Hybrid(Model):
                 newcomer_regression(timeline, self.weights.of_newcomers.clone(), settings),
                 None,
             )
-            if earlier and self._may_keep_weights(earlier, data.cut):
+            if earlier and self._may_keep_weights(earlier):
                 self.weights.load_state_dict(earlier.model.weights.state_dict())
             else:
                 users = user_regression(timeline, data.cut, self.weights, settings)
@@ -70,12 +69,12 @@ class Hybrid(Model):
 
     warm_stages = stages
 
-    def _may_keep_weights(self, earlier: Earlier, cut: Cut) -> bool:
+    def _may_keep_weights(self, earlier: Earlier) -> bool:
         old, new = earlier.model.weights, self.weights
         is_alike = (
             earlier.model.settings == self.settings and old.names == new.names and bool(old.cut == new.cut)
         )
-        return is_alike and earlier.share > (_STILL_CURRENT if cut == "temporal" else _STILL_VALID)
+        return is_alike and earlier.share > _STILL_VALID
 
     def updated(self, change: Change) -> Self:
         model = grown(self, change.sizes)

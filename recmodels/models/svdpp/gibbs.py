@@ -108,7 +108,9 @@ class Side(nn.Module):
             means.clone(),
         )
 
-    def draw_vectors(self, ratings: SparseRows, other: "Side", noise_precision: Tensor) -> Tensor:
+    def draw_vectors(
+        self, ratings: SparseRows, other: "Side", noise_precision: Tensor, relaxed: bool = False
+    ) -> Tensor:
         """Draw every row given the other side. Returns its squared error, weighted by that side."""
         targets, features = residual_targets(ratings[self.share], other.vectors, other.reliability)
         prior_rhs = (self.precision * (self.mean + self.implicit_term))[self.share]
@@ -117,7 +119,13 @@ class Side(nn.Module):
             random.normal_like(self.vectors)[self.share],
         )
         shares = draw_regressions(
-            targets, features, confidence, self.precision, prior_rhs, noise, self.vectors[self.share]
+            targets,
+            features,
+            confidence,
+            self.precision,
+            prior_rhs,
+            noise,
+            self.vectors[self.share] if relaxed else None,
         )
         self.expected, self.vectors, errors = (join_shares(share, len(self.vectors)) for share in shares)
         return errors

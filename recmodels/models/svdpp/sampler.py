@@ -112,7 +112,7 @@ class GibbsSampler(Stage):
             if probit:
                 ratings = probit.draw(ratings, scores_at(ratings, side.vectors, other.vectors) + moments)
             targets = ratings if times is None else ratings.with_values(ratings.values - moments)
-            errors = side.draw_vectors(targets, other, self.noise_precision)
+            errors = side.draw_vectors(targets, other, self.noise_precision, relaxed=True)
             if not probit:  # whose noise is 1
                 side.draw_reliability(self.noise_precision * errors)
             side.draw_implicit()

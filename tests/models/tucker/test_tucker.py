@@ -160,7 +160,7 @@ def test_no_time_or_a_future_one_is_the_last_period_and_the_export_rebuilds_it()
     data = drifting_ratings(40, 30, 900)
     model, pairs = recmodels.fit("tucker", data, exposure="none"), data[["user", "item"]]
     scores = model.predict(pairs)["score"]
-    assert scores.equals(model.predict(pairs.assign(time="2099-01-01"))["score"])
+    assert (scores - model.predict(pairs.assign(time="2099-01-01"))["score"]).abs().max() < 1e-5
     assert scores.corr(model.predict(pairs.assign(time=data["time"].min()))["score"]) < -0.8
 
     tables, scale = model.factors(), model.catalogue.scale

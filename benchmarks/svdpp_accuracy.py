@@ -1,4 +1,4 @@
-"""SVD++ and the yardsticks on real data, with default settings, as `train.py` fits them."""
+"""SVD++ and the bias yardstick on real ratings, with default settings, as `train.py` fits them."""
 
 import pandas as pd
 
@@ -10,8 +10,8 @@ from recmodels.models.registry import recipe
 from recmodels.training.fitting import fit_fold
 from recmodels.training.loop import Loop
 
-MODELS = {"svdpp": {}, "svdpp adam": {"solver": "adam"}, "bias": {}, "ease": {}, "ials": {}, "popular": {}}
-SHOWN = ["rmse", "mae", "within_90_interval", "ndcg@10", "by_rating/ndcg@10"]
+MODELS = {"svdpp": {}, "svdpp adam": {"solver": "adam"}, "bias": {}}
+SHOWN = ["rmse", "mae", "within_90_interval", "ndcg@10"]  # here by rating alone
 
 
 def data_sets() -> dict[str, list[Fold]]:
@@ -36,7 +36,7 @@ def main() -> None:
     for data_name, parts in data_sets().items():
         for label, settings in MODELS.items():
             name = label.split()[0]
-            fits = (fit_fold(recipe(name, **settings), fold, Loop(), DEVICE) for fold in parts)
+            fits = (fit_fold(recipe(name, **settings), fold, Loop(), DEVICE, "none") for fold in parts)
             scores = pd.DataFrame(
                 recmodels.evaluate(model, fold.test) for model, fold in zip(fits, parts, strict=True)
             )

@@ -39,6 +39,9 @@ def _from_format_1(manifest: Manifest, state: State) -> None:
         role, _, name = key.partition(".")
         family = manifest["parts"].get(role, {}).get("family")
         is_unused = family == "dgd" and (name == "rated" or (name.startswith("predictor.") and not has_bias))
+        if name.endswith("factors.item_precision") and not is_unused:
+            sweeps = manifest["parts"][role]["settings"].get("epochs") if family == "svdpp" else None
+            state[key.replace("item_precision", "sweeps")] = torch.tensor(sweeps or 150)
         if is_unused or key.endswith("_extra_state"):
             del state[key]
         elif family in _EMBEDDINGS and re.fullmatch(_EMBEDDINGS[family], name):

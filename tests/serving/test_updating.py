@@ -169,3 +169,23 @@ def test_an_update_on_cuda_agrees_with_the_cpu(name):
             )
             == 10
         )
+
+
+def test_a_warm_start_from_a_model_that_was_cut_short_makes_up_for_it():
+    short = recmodels.fit("svdpp", TRAIN, exposure="none", trainer={"max_epochs": 2})
+    warm, cold = (
+        recmodels.evaluate(recmodels.fit("svdpp", TRAIN, init=init, exposure="none"), TEST)
+        for init in (short, None)
+    )
+    assert warm["test/rmse"] < cold["test/rmse"] + 0.005
+
+
+@pytest.mark.parametrize("name", ["svdpp", "ease", "ials"])
+def test_a_model_of_format_1_takes_updates_and_starts_a_fit(name):
+    old = recmodels.load(Path(__file__).parents[1] / "saved_models" / name)
+    rows = pd.DataFrame({"user": [1, 500, 500], "item": [500, 500, 2], "rating": [5, 4, 1]})
+    newer = old.update(rows)
+    assert set(newer.predict(rows).source) == {"model"}
+    assert np.isfinite(newer.recommend().score).all()
+    if name != "ease":
+        assert recmodels.fit(name, TEST, init=old, trainer={"max_epochs": 3}).model.settings.rank == 2

@@ -31,6 +31,7 @@ class Factors(nn.Module):
             zeros(width),
             zeros(width),
         )
+        self.sweeps = zeros(dtype=torch.int64)  # that the sampler's means are worth
         # What each feature adds to the prior of a user's, or an item's, vector.
         self.has_features = features
         self.user_features, self.item_features = (

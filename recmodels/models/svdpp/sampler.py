@@ -24,7 +24,7 @@ _RAMP = 30  # the chain is still settling, so the weights of these first sweeps 
 # further sweeps would take more than 0.0006 off the RMSE.
 _SETTLED, _CHECK_EVERY, _PROBES = 1e-3, 10, 4000
 
-# A row's earlier mean counts as a cold fit's sweeps, times this power of the share of old ratings.
+# A row's earlier mean counts as the sweeps that it took, times this power of the share of old ratings.
 _STRICTNESS = 8
 
 
@@ -41,7 +41,11 @@ class GibbsSampler(Stage):
         earlier: Earlier | None = None,
     ) -> None:
         sweeps = settings.epochs or MOST_SWEEPS
-        super().__init__(name, earlier.shortened(sweeps) if earlier else sweeps, validates)
+        # An earlier model that was cut short has the rest of its sweeps still to come.
+        self.inherited = min(sweeps, int(earlier.model.factors.sweeps)) if earlier else 0
+        super().__init__(
+            name, max(earlier.shortened(sweeps) if earlier else 0, sweeps - self.inherited), validates
+        )
         # A chain of latent values takes longer to settle.
         self.factors, self.burn_in = factors, max(settings.burn_in, self.epochs // 5 if factors.probit else 0)
         self.by_user, self.by_item, self.users, self.items = both_sides(
@@ -54,19 +58,18 @@ class GibbsSampler(Stage):
         self.times, rows = None, data.rows
         if factors.times is not None:  # its rows are in the order of `by_item`, whose turn comes last
             self.item_order = self.by_user.numbered().transposed().values
-            self.times, self.user_order = (
-                TimeChain(factors.times, rows[self.item_order]),
-                self.item_order.argsort().int(),
-            )
-        self.head_starts: list[
-            Tensor
-        ] = []  # the sweeps that each user's and each item's mean counts as already
+            self.user_order = self.item_order.argsort().int()
+            self.times = TimeChain(factors.times, rows[self.item_order])
+        # The sweeps that each user's and each item's mean counts as already.
+        self.head_starts: list[Tensor] = []
         probes = random.integers(len(rows), 2 * _PROBES, data.device).view(2, -1)
         self.probes, self.probed = (rows.users[probes[0]], rows.items[probes[1]]), zeros(_PROBES)
         self.may_stop = settings.epochs is None and not earlier
         self.variance: Tensor | None = None
         if earlier:
-            self.head_starts = [sweeps * share[:, None] ** _STRICTNESS for share in earlier.familiarity]
+            self.head_starts = [
+                self.inherited * share[:, None] ** _STRICTNESS for share in earlier.familiarity
+            ]
             self._start_from(earlier, rows)
 
     def _start_from(self, earlier: Earlier, rows: Rows) -> None:
@@ -98,17 +101,12 @@ class GibbsSampler(Stage):
     def step(self, epoch: int, batch: int) -> Metrics:
         probit, times, kept = self.factors.probit, self.times, epoch + 1 - self.burn_in
         counted = kept if self.head_starts or kept < 1 else max((kept + 1) / 2, kept - (_RAMP - 1) / 2)
-        for ratings, side, other in (
-            (self.by_user, self.users, self.items),
-            (self.by_item, self.items, self.users),
+        by_item: Tensor | float = 0.0 if times is None else times.total  # each rating's time terms
+        by_user: Tensor | float = 0.0 if times is None else times.total.index_select(0, self.user_order)
+        for ratings, moments, side, other in (
+            (self.by_user, by_user, self.users, self.items),
+            (self.by_item, by_item, self.items, self.users),
         ):
-            moments = (
-                0.0
-                if times is None
-                else times.total
-                if side is self.items
-                else times.total.index_select(0, self.user_order)
-            )
             if probit:
                 ratings = probit.draw(ratings, scores_at(ratings, side.vectors, other.vectors) + moments)
             targets = ratings if times is None else ratings.with_values(ratings.values - moments)
@@ -126,11 +124,13 @@ class GibbsSampler(Stage):
             times.draw(residuals, self._noise_precisions(), counted)
             metrics["time_terms"] = times.total.square().mean().sqrt()
         self._average(counted)
+        self.factors.sweeps.fill_(self.inherited + epoch + 1)
         self.variance = None
         if self.may_stop and kept > 0 and kept % _CHECK_EVERY == 0:
             scores = as_ratings(self.factors(*self.probes), probit)
             if kept >= _RAMP:  # how far the last sweeps moved the mean tells how unsure it is
                 self.variance = (scores - self.probed).square().mean() * (counted / _CHECK_EVERY - 1)
+                self.factors.sweeps.masked_fill_(self.variance < _SETTLED, MOST_SWEEPS)
             self.probed = scores
         return metrics
 

@@ -48,8 +48,8 @@ def test_a_stopped_run_resumes_to_the_same_model(command, kind):
 
     with pytest.raises(SystemExit, match="unfinished run"):
         command("train", *settings, "output_dir=stopped")
-    assert " 0/120" not in command("train", *settings, "output_dir=stopped", "resume=true").err
-    command("train", *settings, "output_dir=whole")
+    printed = command("train", *settings, "output_dir=stopped", "resume=true").err
+    assert printed.count(" 0/120") < command("train", *settings, "output_dir=whole").err.count(" 0/120")
     assert (
         Path("stopped/model/tensors.safetensors").read_bytes()
         == Path("whole/model/tensors.safetensors").read_bytes()

@@ -1,7 +1,6 @@
 """Validation, tuning and comparing, through the command."""
 
 import json
-import signal
 from io import StringIO
 from pathlib import Path
 
@@ -64,7 +63,7 @@ def test_tuning_leaves_a_poor_start_and_goes_on_after_a_stop(command, monkeypatc
     def interrupted(*given, **options):
         calls.append(1)
         if len(calls) == 4:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
         return real(*given, **options)
 
     monkeypatch.setattr(tuning, "report", interrupted)

@@ -11,7 +11,8 @@ _GROUP = 32  # columns
 
 def ban(scores: Tensor, banned: SparseRows) -> Tensor:
     """Rule out, in place, the cells in which `banned` has an entry."""
-    scores[banned.entry_rows(), banned.columns] = -torch.inf
+    # A plain number would be copied from the host, which then waits.
+    scores[banned.entry_rows(), banned.columns] = scores.new_full((), -torch.inf)
     return scores
 
 

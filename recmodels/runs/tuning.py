@@ -190,7 +190,7 @@ def _try(
         metrics = report(model, fold.test, job.evaluation, yardsticks=False).prefixed("val")
         if objective not in metrics:
             raise unknown_name("objective", objective, metrics)
-        board.show_result(job.identity(), metrics)
+        board.show_result(job.identity(), metrics, varied=space)
     study.tell(trial, metrics[objective])
     return f"{objective} {metrics[objective]:.4f}, best {study.best_value:.4f} ({_shown(settings)})"
 

@@ -1,6 +1,6 @@
 """What TensorBoard shows of a run."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -70,12 +70,14 @@ class Board(Callback):
                 vectors.detach().cpu()[shown], labels, tag="items", metadata_header=["title", "item"]
             )
 
-    def show_result(self, settings: Mapping[str, Any], metrics: Mapping[str, float]) -> None:
+    def show_result(
+        self, settings: Mapping[str, Any], metrics: Mapping[str, float], varied: Collection[str] = ()
+    ) -> None:
         # The curves keep their names. They leave out fallbacks, and sample the users.
         metrics = {f"{name}_final" if name in _CURVES else name: value for name, value in metrics.items()}
         for name, value in metrics.items():
             self.writer.add_scalar(name, value, 0)
-        for summary in hparams_summaries(settings, metrics):
+        for summary in hparams_summaries(settings, metrics, varied):
             self.writer.file_writer.add_summary(summary)  # type: ignore[attr-defined]
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """A run's row in TensorBoard's HParams tab. `SummaryWriter.add_hparams` would start a second run for it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, get_args
 
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -22,7 +22,9 @@ _FIRST_METRICS = (
 )
 
 
-def hparams_summaries(settings: Mapping[str, Any], metric_names: Iterable[str]) -> list[Summary]:
+def hparams_summaries(
+    settings: Mapping[str, Any], metric_names: Iterable[str], varied: Collection[str] = ()
+) -> list[Summary]:
     # TensorBoard takes its columns from any one run, so each run names those of every model.
     is_number = {name: type(value) in (int, float) for name, value in settings.items()} | {
         f"model.{name}": bool({int, float} & {field.annotation, *get_args(field.annotation)})
@@ -33,7 +35,7 @@ def hparams_summaries(settings: Mapping[str, Any], metric_names: Iterable[str]) 
     for name, numeric in is_number.items():
         kind = api_pb2.DATA_TYPE_FLOAT64 if numeric else api_pb2.DATA_TYPE_STRING
         layout.hparam_infos.add(
-            name=name, type=kind, differs=name in _FIRST_SETTINGS
+            name=name, type=kind, differs=name in (varied or _FIRST_SETTINGS)
         )  # those are ticked at first
     for name in dict.fromkeys([*_FIRST_METRICS, *metric_names]):
         layout.metric_infos.add().name.tag = name

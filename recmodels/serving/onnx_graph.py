@@ -1,6 +1,5 @@
 """A model's `forward` as an ONNX graph, from row numbers to what `predict` returns."""
 
-import copy
 import warnings
 from importlib.util import find_spec
 
@@ -10,6 +9,8 @@ from torch import Tensor, nn
 from recmodels.data.indexed import Scale
 from recmodels.errors import require
 from recmodels.models.base import Model
+from recmodels.ops import random
+from recmodels.ops.memory import CPU
 
 
 class _Predictor(nn.Module):
@@ -33,7 +34,10 @@ def onnx_bytes(name: str, model: Model, scale: Scale) -> bytes:
         f"{name} has no ONNX form, since its scores need a user's whole history. Export it as parquet.",
     )
     require(find_spec("onnxscript"), "ONNX export needs the extra: pip install 'recmodels[onnx]'.")
-    predictor, batch = _Predictor(copy.deepcopy(model).cpu(), scale).eval(), torch.export.Dim("pairs")
+    with random.seeded(device=CPU, borrow=model.draws_globally):
+        on_cpu = type(model)(model.settings, model.sizes)
+    on_cpu.load_state_dict(model.state_dict())
+    predictor, batch = _Predictor(on_cpu, scale).eval(), torch.export.Dim("pairs")
     example = tuple(torch.zeros(3, dtype=torch.int64) for _ in range(2))
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(

@@ -32,14 +32,9 @@ def with_side_data(
         found = users.find(column)
         return found.masked_fill(found >= training.n_users, UNKNOWN)
 
-    def is_past(table: pd.DataFrame, owners: Tensor) -> Tensor:
-        if horizons is None or "time" not in table:
-            return torch.ones(len(table), dtype=torch.bool)
-        return torch.tensor(table["time"].to_numpy("datetime64[us]").view("int64")) < horizons[owners]
-
     def usable_pairs(table: pd.DataFrame) -> tuple[Rows, Tensor]:
         rows = Rows(trained_users(table["user"]), items.find(table["item"]))
-        usable = _known(rows) & is_past(table, rows.users)
+        usable = _known(rows) & is_past(table, rows.users, horizons)
         for part in hidden:
             usable &= ~torch.isin(rows.pair_keys(n_items), part[_known(part)].pair_keys(n_items))
         return rows[usable], usable
@@ -80,7 +75,7 @@ def with_side_data(
             note("Distinct tags found in the genome", torch.isin(tags.tags.unique(), genome.tags.unique()))
 
     if data.trust is not None:
-        links = data.trust[is_past(data.trust, trained_users(data.trust["user"])).numpy()]
+        links = data.trust[is_past(data.trust, trained_users(data.trust["user"]), horizons).numpy()]
         links = links.drop_duplicates(["user", "trusted"], keep="last")
         sources, targets = trained_users(links["user"]), trained_users(links["trusted"])
         kept = (sources != UNKNOWN) & (targets != UNKNOWN) & (sources != targets)
@@ -91,6 +86,13 @@ def with_side_data(
 
     training, described = with_features(training, data, users, items)
     return training, (*notes, *described)
+
+
+def is_past(table: pd.DataFrame, owners: Tensor, horizons: Tensor | None) -> Tensor:
+    """Whether each row of a side table comes before its owner's horizon. With no times, all do."""
+    if horizons is None or "time" not in table:
+        return torch.ones(len(table), dtype=torch.bool)
+    return torch.tensor(table["time"].to_numpy("datetime64[us]").view("int64")) < horizons[owners]
 
 
 def with_min_tags(data: Interactions, min_tags: int) -> Interactions:

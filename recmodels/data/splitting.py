@@ -11,6 +11,7 @@ from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read
+from recmodels.data.side_data import is_past
 from recmodels.data.splits import Split, held_out_masks, horizons
 
 
@@ -40,12 +41,10 @@ def split(
 
     def allowed(side: pd.DataFrame) -> pd.DataFrame:
         users = table.users.find(side["user"])
-        kept = torch.ones(len(side), dtype=torch.bool)
+        kept = is_past(side, users, starts)
         if "item" in side:
             pairs = Rows(users, table.items.find(side["item"]))
-            kept = (pairs.items == UNKNOWN) | ~torch.isin(pairs.pair_keys(n_items), secret)
-        if starts is not None and "time" in side:
-            kept &= torch.tensor(side["time"].to_numpy("datetime64[us]").view("int64")) < starts[users]
+            kept &= (pairs.items == UNKNOWN) | ~torch.isin(pairs.pair_keys(n_items), secret)
         return side[kept.numpy()]
 
     sides: dict[str, Any] = {

@@ -1,6 +1,8 @@
 # Each target sets up its own environment in .venv. With no NVIDIA driver, set TORCH to skip the CUDA download.
 PYTHON ?= python3
 TORCH ?= torch
+# The commit that `make benchmark` runs beside: release 0.1.0.
+BESIDE ?= 5afed52
 BIN := .venv/bin
 
 .PHONY: demo test lint kernels gpu-check benchmark
@@ -24,7 +26,9 @@ gpu-check: .venv/.installed-test
 	$(BIN)/python -m benchmarks gpu-check
 
 benchmark: .venv/.installed-peers
-	for suite in svdpp-speed ials-speed clustering-speed groups-peaks; do $(BIN)/python -m benchmarks $$suite || exit; done
+	mkdir -p benchmark-results/$(BESIDE)
+	git archive $(BESIDE) | tar -x -C benchmark-results/$(BESIDE)
+	$(BIN)/python -m benchmarks speed benchmark-results/$(BESIDE) $(ARGS)
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,6 @@
 """Every public call of each family at default settings, from Python and the command, beside another version.
 
-The data is generated. `--beside` names a checkout of that version, as made by `git worktree add`.
+The data is generated, or ml-latest-small. `--beside` names a checkout of that version.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import pandas as pd
 import recmodels
 
 SHAPES = {"small": (600, 400, 30_000), "large": (6_040, 3_706, 1_000_000), "wide": (20_000, 30_000, 300_000)}
+REAL = "ml-latest-small"
 MODELS = [
     "svdpp",
     "hybrid",
@@ -38,7 +39,7 @@ MODELS = [
 def seconds(job: Callable[[], object]) -> float | None:
     """The best of the calls that fit in a fifth of a second. None if the version or the model lacks it."""
     times: list[float] = []
-    while sum(times) < 0.2:
+    while sum(times) < 0.2 or (len(times) < 2 and times[0] < 1):  # the first call may load a kernel
         start = time.perf_counter()
         try:
             job()
@@ -51,7 +52,6 @@ def seconds(job: Callable[[], object]) -> float | None:
 def calls(name: str, with_command: bool) -> dict[str, float | None]:
     """On the files in the current folder."""
     data, test, models = recmodels.read("train.csv"), pd.read_csv("test.csv"), []
-    seconds(lambda: recmodels.fit(name, data, trainer={"max_epochs": 1}))  # loads and compiles
     if (fit := seconds(lambda: models.append(recmodels.fit(name, data)))) is None:
         return {}
     model, user, history = models[-1], test.user[0], test[:20].assign(user="new")
@@ -63,7 +63,9 @@ def calls(name: str, with_command: bool) -> dict[str, float | None]:
         "all lists": model.recommend,
         "history": lambda: model.recommend_from_history(history),
         "explain": lambda: model.recommend(user, explain=3),
+        "explain 10": lambda: model.recommend(test.user.unique()[:10], explain=3),
         "group": lambda: model.recommend_group(test.user[:4]),
+        "groups": model.groups,
         "similar": lambda: model.similar(test.item[0]),
         "evaluate": lambda: recmodels.evaluate(model, test),
         "update": lambda: model.update(test[:100]),
@@ -71,7 +73,16 @@ def calls(name: str, with_command: bool) -> dict[str, float | None]:
         "save": lambda: model.save(name),
         "load": lambda: recmodels.load(name),
     }
-    commands = {"train": f"train model={name} data.path=train.csv", "recommend": f"recommend {name} --all"}
+    commands = {
+        "train": f"train model={name} data.path=train.csv",
+        "one list": f"recommend {name} --user {user}",
+        "all lists": f"recommend {name} --all",
+        "predict": f"predict {name} test.csv",
+        "similar": f"similar {name} --item {test.item[0]}",
+        "evaluate": f"evaluate {name} test.csv",
+        "update": f"update {name} test.csv --output updated-{name}",
+        "export": f"export {name} exported-{name}",
+    }
     for label, words in commands.items() if with_command else ():
         line = [sys.executable, "-m", "recmodels", *words.split()]
         jobs[f"command {label}"] = lambda line=line: subprocess.run(line, check=True, capture_output=True)
@@ -81,17 +92,22 @@ def calls(name: str, with_command: bool) -> dict[str, float | None]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=[*SHAPES, REAL], default=list(SHAPES))
     parser.add_argument("--beside", type=Path)
     parser.add_argument("--no-command", action="store_true")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
         logging.disable(logging.WARNING)
+        recmodels.fit("svdpp", recmodels.generate(), epochs=1)  # loads Lightning and the kernels
         print(json.dumps({name: calls(name, not options.no_command) for name in options.models}))
         return
     for shape in options.shapes:
-        rows, tables = recmodels.generate(*SHAPES[shape], side_tables=False).to_frame(), []
+        if shape == REAL:
+            data = recmodels.read(Path(os.environ["RECMODELS_DATA"], REAL, "ratings.csv"))
+        else:
+            data = recmodels.generate(*SHAPES[shape], side_tables=False)
+        rows, tables = data.to_frame(), []
         for version in filter(None, (Path(__file__).parents[1], options.beside)):
             with tempfile.TemporaryDirectory() as folder:
                 rows[rows.index % 10 > 0].to_csv(f"{folder}/train.csv", index=False)

@@ -17,6 +17,8 @@ from recmodels.training.fitting import fit_fold
 from recmodels.training.loop import Loop
 from recmodels.training.settings import TrainerSettings
 
+CMFREC_PENALTY = 12.0  # on a tenth of u1's training rows, 10 and 15 tie for its best
+
 
 @dataclass
 class Trial:
@@ -145,6 +147,22 @@ def cornac_mf(task: Task) -> Trial:
     return Trial(epochs, seconds, seconds / epochs, task.rmse(np.ravel(predicted)))
 
 
+def cmfrec_als(task: Task) -> Trial:
+    """With its implicit features, which stand for our implicit terms."""
+    from cmfrec import CMF
+    from scipy import sparse
+
+    (users, items, ratings), epochs = task.arrays(), task.epochs(15)
+    matrix = sparse.coo_array((ratings.astype(np.float32), (users, items)), task.fold.training.shape)
+    model = CMF(
+        task.rank, CMFREC_PENALTY, niter=epochs, add_implicit_features=True, w_implicit=0.5, use_float=True,
+        nthreads=torch.get_num_threads(), precompute_for_predictions=False,
+    )  # fmt: skip
+    seconds = timed(lambda: model.fit(matrix))[1]
+    predicted = model.predict(task.test.users.numpy(), task.test.items.numpy())
+    return Trial(epochs, seconds, seconds / epochs, task.rmse(predicted))
+
+
 def per_rating_pytorch(task: Task) -> Trial:
     """The usual port of SVD++: minibatches of ratings, and an EmbeddingBag lookup of N(u) for each rating."""
     data, width, epochs = task.fold.training.to(DEVICE), task.rank + 1, task.epochs(3)
@@ -187,5 +205,6 @@ CONTENDERS: dict[str, Callable[[Task], Trial]] = {
     "myfm SVD++": myfm_svdpp,
     "Surprise SVDpp": surprise_svdpp,
     "cornac MF": cornac_mf,
+    "cmfrec ALS": cmfrec_als,
     "per-rating PyTorch": per_rating_pytorch,
 }

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -70,6 +71,18 @@ def in_fresh_process(job: Callable[..., Result], *arguments: Any) -> Result:
     os.environ["TQDM_DISABLE"] = "1"  # the peers' progress bars
     with ProcessPoolExecutor(1, mp_context=get_context("forkserver")) as pool:
         return pool.submit(job, *arguments).result()
+
+
+def command_cost(words: Sequence[str], folder: Path, checkout: Path | None = None) -> dict[str, float]:
+    """The seconds and the peak resident memory of `recmodels WORDS`, run in `folder`."""
+    environment = os.environ | {"PYTHONPATH": str((checkout or Path(__file__).parents[1]).resolve())}
+    line, start = [sys.executable, "-m", "recmodels", *words], time.perf_counter()
+    process = subprocess.Popen(line, cwd=folder, env=environment, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"recmodels {' '.join(words)} failed.")
+    return {"seconds": time.perf_counter() - start, "peak_gb": usage.ru_maxrss / 2**20}
 
 
 def hardware() -> str:

@@ -71,16 +71,15 @@ def compare(data_name: str, folder: Path) -> list[dict[str, object]]:
             results[contender] = in_fresh_process(measure, data_name, contender)
         except ImportError as error:
             print(f"Skipped {contender}: {error}. Install the `peers` extra.", file=sys.stderr)
-    target = min(trial.rmse for name, (trial, _) in results.items() if name not in GATHERS)
+    curve = results["recmodels gibbs"][0].curve
     rows: list[dict[str, object]] = []
     for name, (trial, extras) in results.items():
-        reached = [
-            seconds for seconds, rmse in trial.curve or [(trial.fit_seconds, trial.rmse)] if rmse <= target
-        ]
         times = {
             "fit_s": trial.fit_seconds,
             "epoch_s": trial.epoch_seconds,
-            "to_best_peer_s": min(reached, default=None),
+            "gibbs_to_its_rmse_s": min(
+                (seconds for seconds, rmse in curve if rmse <= trial.rmse), default=None
+            ),
         }
         rows.append(
             {"data": data_name, "model": name, "epochs": trial.epochs, "rmse": trial.rmse, **times, **extras}

@@ -17,6 +17,7 @@ from recmodels.data.io.writing import unescape_formula
 from recmodels.errors import UserError, require
 from recmodels.evaluation.comparison import compare_runs, plot_comparison
 from recmodels.evaluation.report import evaluate
+from recmodels.ops.compiled import one_request
 from recmodels.ops.devices import choose_device, shrinking_tiles
 from recmodels.serving.recommender import Recommender, load
 
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 
 @advice_for("command")
+@one_request()
 def execute(options: Namespace) -> None:
     if options.command == "compare":
         emit(_compare(options), options.output)

@@ -19,6 +19,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     messages = logging.getLogger("recmodels")
     messages.handlers, messages.propagate = [logging.StreamHandler(_Unread(sys.stderr))], False
     messages.setLevel(logging.INFO)
+    if "torch" not in sys.modules:  # huge pages: large tensors otherwise take longer to map than to fill
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _dispatch(arguments)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -43,6 +44,15 @@ class Catalogue:
     def new_items(self) -> Tensor:
         """Those with no row."""
         return (self.item_counts == 0).nonzero()[:, 0]
+
+    @cached_property
+    def _are_blank(self) -> tuple[np.ndarray, np.ndarray]:
+        return (self.seen.degrees() == 0).cpu().numpy(), (self.item_counts == 0).cpu().numpy()
+
+    def has_no_row(self, users: Tensor, items: Tensor | None = None) -> np.ndarray:
+        """Whether each user has none, or else the item beside them."""
+        is_blank = self._are_blank[0][users.cpu().numpy()]
+        return is_blank if items is None else is_blank | self._are_blank[1][items.cpu().numpy()]
 
     @cached_property
     def title_column(self) -> Any:

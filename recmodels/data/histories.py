@@ -40,6 +40,8 @@ class Histories:
 
     def steps_back(self) -> Tensor:
         """For each entry, how many of its row's came later."""
+        if self.matrix.n_rows == 1:  # as in most requests
+            return len(self.places) - torch.searchsorted(self.places.sort().values, self.places, right=True)
         owners = self.matrix.entry_rows()
         keys = (owners << 32) + self.places
         return self.matrix.offsets[owners + 1] - torch.searchsorted(keys.sort().values, keys, right=True)

@@ -133,7 +133,7 @@ class TrainingData(OnDevice):
     n_users: int
     n_items: int
     rows: Rows  # one per pair, sorted by user and then item; ratings standardized
-    events: Rows  # the same pairs with their repeats, and ratings as given; if dated, in file order
+    events: Rows  # the same pairs with their repeats, and ratings as given; see `places`
     scale: Scale = Scale()
     browsed: Rows | None = None  # distinct pairs
     tags: Tags | None = None
@@ -142,6 +142,9 @@ class TrainingData(OnDevice):
     user_features: Features | None = None
     item_features: Features | None = None
     cut: Cut = "random"  # how rows must be held out to stand for those that the model will meet
+    # Each row's rank by time, and then by place in the file. It is given if no pair repeats, and `events` are
+    # then in the order of `rows`. Without it, dated events are in the order of the file.
+    places: Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -178,11 +181,11 @@ class TrainingData(OnDevice):
         `rows` has each pair with a click, and no ratings. Users and items may then have no row. If no
         value is above 0, they are ratings on a scale that ends there, and each still counts.
         """
-        events, rows = self.events, replace(self.rows, ratings=None)
+        events, rows, places = self.events, replace(self.rows, ratings=None), self.places
         if events.ratings is not None and (is_click := events.ratings > 0).any() and not is_click.all():
-            events = events[is_click]
+            events, places = events[is_click], None if places is None else places[is_click]
             rows = rows[torch.isin(rows.pair_keys(self.n_items), events.pair_keys(self.n_items))]
-        return replace(self, rows=rows, events=events)
+        return replace(self, rows=rows, events=events, places=places)
 
     def matrix(self) -> SparseRows:
         """Users x items, with entries in the order of `rows`: standardized ratings, or 1 for each click."""
@@ -200,4 +203,6 @@ class TrainingData(OnDevice):
 
     def pair_of_event(self) -> Tensor:
         """The place in `rows` of each of `events`."""
+        if self.places is not None:
+            return torch.arange(len(self.rows), device=self.device)
         return torch.searchsorted(self.rows.pair_keys(self.n_items), self.events.pair_keys(self.n_items))

@@ -75,16 +75,15 @@ def folds(
         fold = _prepare(data, ~(is_test | is_held), _part(data, is_held), cut, test or _part(data, is_test))
         return replace(fold, validation=_scorable(fold, fold.test), notes=()) if fold.test else None
 
-    for is_test in held_out_masks(data, ALL_ROWS if test else split, seed):
+    def outer(is_test: Tensor) -> Fold:
         is_test &= is_fresh
         cut = None if test or split.kind == "none" else "random" if split.kind == "kfold" else split.kind
         fold = _prepare(data, ~is_test, test or _part(data, is_test), cut, is_given=bool(test))
-        yield (
-            replace(fold, inner=partial(inner, is_test, fold.training.cut))
-            if test or split.kind != "none"
-            else fold
-        )
-        del fold
+        is_tested = test or split.kind != "none"
+        return replace(fold, inner=partial(inner, is_test, fold.training.cut)) if is_tested else fold
+
+    # A generator's frame would keep each fold alive until the next is asked for.
+    return map(outer, held_out_masks(data, ALL_ROWS if test else split, seed))
 
 
 def _part(data: Interactions, chosen: Tensor) -> Interactions:
@@ -113,15 +112,20 @@ def _prepare(
     def renumbered(rows: Rows) -> Rows:
         return replace(rows, users=new_user[rows.users], items=new_item[rows.items])
 
-    in_file_order = renumbered(pairs)
-    by_key = in_file_order.pair_keys(n_items).argsort(stable=True)
-    rows = in_file_order[by_key]
-    events = renumbered(past) if pairs is not past else rows if past.times is None else in_file_order
+    rows = renumbered(pairs)
+    by_key = rows.pair_keys(n_items).argsort(stable=True)
+    rows, places, has_repeats = rows[by_key], places_in_time(pairs)[by_key], pairs is not past
     standardized = rows if rows.ratings is None else replace(rows, ratings=scale.standardize(rows.ratings))
-    training = TrainingData(n_users, n_items, standardized, events, scale)
+    events = renumbered(past) if has_repeats else rows
+    training = TrainingData(
+        n_users, n_items, standardized, events, scale, places=None if has_repeats else places
+    )
 
-    amounts = torch.ones(len(past)) if past.ratings is None else past.ratings.clamp(min=0)
-    totals = torch.zeros(len(pairs)).index_add_(0, pair_of_row, amounts)[by_key]
+    totals = rows.ratings
+    if has_repeats or totals is None or totals.min() < 0:
+        amounts = torch.ones(len(past)) if past.ratings is None else past.ratings.clamp(min=0)
+        totals = torch.zeros(len(pairs)).index_add_(0, pair_of_row, amounts)[by_key]
+    del by_key, pair_of_row
     offsets = torch.searchsorted(rows.users, torch.arange(len(users) + 1)).int()
     seen = SparseRows(offsets, rows.items.int(), totals if rows.ratings is None else rows.ratings, n_items)
     rest = renumbered(latest_only(_part(data, ~is_past)).rows)
@@ -131,7 +135,7 @@ def _prepare(
         users,
         items,
         scale,
-        Histories(seen, places_in_time(pairs)[by_key]),
+        Histories(seen, places),
         held_out,
         pairs.ratings is not None,
         _titles(data, items),

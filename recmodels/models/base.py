@@ -1,5 +1,6 @@
 """The contract between a model and the rest of the library."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -92,6 +93,17 @@ class Earlier:
     def familiarity(self) -> tuple[Tensor, Tensor]:
         return self.shares or (self.share * (self.users != UNKNOWN), self.share * (self.items != UNKNOWN))
 
+    def to(self, device: torch.device) -> "Earlier":
+        is_there = next(iter(self.model.state_dict().values())).device == device
+        return Earlier(
+            self.model if is_there else copy.deepcopy(self.model).to(device),
+            self.users.to(device),
+            self.items.to(device),
+            self.shares and (self.shares[0].to(device), self.shares[1].to(device)),
+            self.share,
+            None if self.is_new is None else self.is_new.to(device),
+        )
+
     def shortened(self, epochs: int) -> int:
         """The more rows are new, the more of a cold fit's `epochs` are needed."""
         return math.ceil(epochs * min(1.0, 0.08 + 3.4 * (1 - self.share)))
@@ -112,7 +124,7 @@ class Model(Resizable, ABC):
     Settings: ClassVar[type[Settings]] = Settings
     learns_from: ClassVar[Literal["ratings", "clicks", "either"]] = "ratings"
     takes_times: ClassVar[bool] = False  # as a third argument of `forward`
-    shards_users: ClassVar[bool] = False  # every stage keeps several processes in step; see `ops.shards`
+    shards_users: ClassVar[bool] = False  # every stage keeps only its process's rows; see `ops.shards`
     draws_globally: ClassVar[bool] = False  # it uses PyTorch's own random numbers; see `ops.random`
     takes_updates: ClassVar[bool] = False  # through `updated`
     is_traceable: ClassVar[bool] = False  # `forward` has no loop or branch on its input, so ONNX can hold it
@@ -126,6 +138,18 @@ class Model(Resizable, ABC):
         self.scores_ratings = self.learns_from == "ratings" or (
             self.learns_from == "either" and sizes.has_ratings
         )
+
+    def __init_subclass__(cls) -> None:
+        if "score_users" in vars(cls) and "factored" not in vars(
+            cls
+        ):  # its parent's factors are not its scores
+            cls.factored = Model.factored  # type: ignore[method-assign]
+
+    @classmethod
+    def blank(cls, settings: Any, sizes: Sizes) -> Self:
+        """A module on the CPU to load a state into. Building it leaves the caller's random state alone."""
+        with random.seeded(device=CPU, borrow=cls.draws_globally):
+            return cls(settings, sizes)
 
     @abstractmethod
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
@@ -143,6 +167,10 @@ class Model(Resizable, ABC):
         """As `stages`, but shorter, from `earlier` and in its coordinates. None if there are no factors."""
         return None
 
+    def as_start(self) -> Self:
+        """A model with all that `warm_stages` reads of an earlier one. It stays in memory for that fit."""
+        return self
+
     def updated(self, change: Change) -> Self:
         """A copy that has taken in new rows, users and items. Only some families can."""
         raise NotImplementedError
@@ -158,6 +186,10 @@ class Model(Resizable, ABC):
     def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
         """`forward`, for any number of pairs."""
         return self(users, items, times) if self.takes_times else self(users, items)
+
+    def factored(self, users: Tensor) -> tuple[Tensor, Tensor] | None:
+        """P and Q, if `score_users` is P Q^T. Long requests then find their lists without storing scores."""
+        return None
 
     def score_histories(self, histories: SparseRows) -> Tensor | None:
         """As `score_users`, for new users; None if unable.

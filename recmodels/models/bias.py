@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Metrics, Model, Stage, Table, keyed
 from recmodels.models.change import Change, grown
+from recmodels.ops.shards import join_shares, kept_rows, share_by_entries
 from recmodels.ops.sparse import SparseRows
 from recmodels.settings import Settings, setting
 
@@ -65,17 +66,24 @@ class Bias(Model):
 
 
 def _damped_means(ratings: SparseRows, column_bias: Tensor, damping: float) -> Tensor:
-    residuals = ratings.values - column_bias.index_select(0, ratings.columns)
+    residuals = column_bias.neg().index_select(0, ratings.columns).add_(ratings.values)
     return ratings.row_sums(residuals) / (ratings.degrees() + damping).clamp(min=1)
 
 
 class _AlternatingMeans(Stage):
     def __init__(self, model: Bias, ratings: SparseRows) -> None:
         super().__init__("bias", model.settings.epochs)
-        self.model, self.by_user, self.by_item = model, ratings, ratings.transposed()
+        by_item = ratings.transposed()
+        self.model, self.users, self.items = (
+            model,
+            share_by_entries(ratings.offsets),
+            share_by_entries(by_item.offsets),
+        )
+        self.by_user, self.by_item = kept_rows(ratings, self.users), kept_rows(by_item, self.items)
 
     def step(self, epoch: int, batch: int) -> Metrics:
         model, before = self.model, self.model.user_bias.clone()
-        model.item_bias.copy_(_damped_means(self.by_item, model.user_bias, model.settings.damping))
-        model.user_bias.copy_(model.fold_in(self.by_user))
+        item_bias = _damped_means(self.by_item, model.user_bias, model.settings.damping)
+        model.item_bias.copy_(join_shares(item_bias, self.items, len(model.item_bias)))
+        model.user_bias.copy_(join_shares(model.fold_in(self.by_user), self.users, len(before)))
         return {"change": (model.user_bias - before).abs().mean()}

@@ -1,18 +1,20 @@
 """What a trained model is told when rows, users or items are added to it, and the tools to take them in."""
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from recmodels.data.histories import Histories
 from recmodels.data.indexed import Rows, Sizes
-from recmodels.ops import random
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.tiles import tiles
 
-Grown = TypeVar("Grown", bound=nn.Module)
+if TYPE_CHECKING:
+    from recmodels.models.base import Model
+
+Grown = TypeVar("Grown", bound="Model")
 _PENALTY = 3.0
 _HALF_WEIGHT = 5  # a trained vector counts for half with this many rows
 
@@ -35,8 +37,7 @@ def grown(model: Grown, sizes: Sizes) -> Grown:
     """A copy of a model for more users and items, whose rows are 0."""
     state = model.state_dict()
     device = next(iter(state.values())).device
-    with random.seeded(device=device):
-        larger = type(model)(model.settings, sizes).to(device)
+    larger = model.blank(model.settings, sizes).to(device)
     for name, blank in larger.state_dict().items():
         old = state[name]
         state[name] = old.new_zeros([*map(max, old.shape, blank.shape)])

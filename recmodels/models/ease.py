@@ -14,7 +14,10 @@ from recmodels.ops.least_squares import conjugate_gradients
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import SparseBuffer
+from recmodels.ops.terms import dense_product, gram
+from recmodels.ops.threads import map_tiles
 from recmodels.ops.tiles import tiles
+from recmodels.ops.top_k import largest
 from recmodels.settings import Settings, setting
 
 
@@ -48,7 +51,7 @@ class EASE(Model):
     def __init__(self, settings: EASESettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
         self.history = SparseBuffer(sizes.users, sizes.items)
-        self.incoming = SparseBuffer(sizes.items, sizes.items, trainable=True)  # W transposed
+        self.weights = SparseBuffer(sizes.items, sizes.items, trainable=True)  # W
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
         self.history.store(data.counts())
@@ -63,9 +66,10 @@ class EASE(Model):
         )
         model.history.store(counts)
         if len(arrivals := touched[change.item_counts[touched] == 0]):
-            old, by_user = model.incoming.matrix, self.picks(counts)
+            old, by_user = model.weights.matrix, self.picks(counts)
+            old = old.where(~torch.isin(old.columns, arrivals))
             by_item, known = by_user.transposed(), by_user.where(change.item_counts[by_user.columns] > 0)
-            cells = [(old.entry_rows(), old.columns, old.values)]
+            cells = [(old.columns, old.entry_rows(), old.values)]
             for tile in tiles(len(arrivals), 32 * max(by_user.shape), old.device):
                 weights = ridge_weights(known, by_item[arrivals[tile]].dense().T, self.settings.penalty).T
                 sources = weights.abs().topk(min(self.settings.weights_per_item, old.n_rows), dim=1).indices
@@ -77,7 +81,7 @@ class EASE(Model):
                     )
                 )
             targets, sources, values = map(torch.cat, zip(*cells, strict=True))
-            model.incoming.store(SparseRows.from_pairs(targets, sources, values, old.shape))
+            model.weights.store(SparseRows.from_pairs(sources, targets, values, old.shape))
         return model
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
@@ -87,22 +91,20 @@ class EASE(Model):
         return self.score_histories(self.history.matrix[users])
 
     def score_histories(self, histories: SparseRows) -> Tensor:
-        return (self.incoming.matrix @ self.picks(histories).dense().T).T.contiguous()
+        return dense_product(self.picks(histories), self.weights.matrix)
 
     def picks(self, counts: SparseRows) -> SparseRows:
         return strengths(counts) if self.settings.counts else counts.flags()
 
     def item_affinities(self, item: int) -> Tensor:
-        chosen = torch.zeros(self.sizes.items, 1, device=self.incoming.values.device)
-        chosen[item] = 1
-        return (self.incoming.matrix @ chosen)[:, 0]
+        return self.weights.matrix[item : item + 1].dense()[0]
 
     def tables(self, scale: Scale) -> dict[str, Table]:
-        history, weights = self.picks(self.history.matrix), self.incoming.matrix
+        history, weights = self.picks(self.history.matrix), self.weights.matrix
         counts = torch.bincount(history.columns, minlength=history.n_columns)
         return keyed({"count": history.degrees()}, {"count": counts}) | {
             "history": {"user": history.entry_rows(), "item": history.columns, "strength": history.values},
-            "weights": {"from_item": weights.columns, "item": weights.entry_rows(), "weight": weights.values},
+            "weights": {"from_item": weights.entry_rows(), "item": weights.columns, "weight": weights.values},
         }
 
 
@@ -117,8 +119,8 @@ class _Inversion(Stage):
         sources, targets, weights = ease_weights(
             by_item, settings.penalty, settings.source_items, settings.weights_per_item
         )
-        cells = targets.flatten(), sources.repeat_interleave(targets.shape[1])
-        model.incoming.store(SparseRows.from_pairs(*cells, weights.flatten(), model.incoming.matrix.shape))
+        cells = sources.repeat_interleave(targets.shape[1]), targets.flatten()
+        model.weights.store(SparseRows.from_pairs(*cells, weights.flatten(), model.weights.matrix.shape))
         return {"mean_weight": weights.abs().mean()}
 
 
@@ -127,24 +129,24 @@ def ease_weights(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The sources of an items x users matrix, and the targets and values of their strongest weights."""
     n_items, n_users = by_item.shape
-    sources = by_item.degrees().argsort(descending=True, stable=True)[:n_sources]
+    by_popularity = by_item.degrees().argsort(descending=True, stable=True)
+    sources, others = by_popularity[:n_sources], by_popularity[n_sources:]
     require_memory(12 * len(sources) ** 2, by_item.device, "EASE", "Use fewer source items.")
-    by_source = by_item[sources]
+    by_source, by_other = by_item[sources], by_item[others]
     inverse = _inverse_gram(by_source, penalty)
     user_sources = by_source.transposed()
 
-    targets, strongest = [], []
-    for tile in tiles(len(sources), 16 * max(n_items, n_users), by_item.device):
+    def strongest(tile: slice) -> tuple[Tensor, Tensor]:
         weights = -inverse[tile] / inverse.diagonal()
         weights.diagonal(tile.start).zero_()
-        if len(sources) < n_items:
-            to_all = (by_item @ (user_sources @ inverse[:, tile])).T.contiguous()
-        else:
-            to_all = torch.empty_like(weights)
-        to_all[:, sources] = weights
-        targets.append(to_all.abs().topk(min(kept, n_items), dim=1, sorted=False).indices)
-        strongest.append(to_all.gather(1, targets[-1]))
-    return sources, torch.cat(targets), torch.cat(strongest)
+        if len(others):
+            weights = torch.cat([weights, by_other.rough_product(user_sources @ inverse[:, tile]).T], dim=1)
+        places = largest(weights.abs(), kept, in_order=False)[1]
+        return by_popularity[places], weights.gather(1, places)
+
+    parts = tiles(len(sources), 16 * max(n_items, n_users // 2), by_item.device, multiple=16)
+    targets, weights = map(torch.cat, zip(*map_tiles(strongest, parts, by_item.device), strict=True))
+    return sources, targets, weights
 
 
 def ridge_weights(rows: SparseRows, targets: Tensor, penalty: float) -> Tensor:
@@ -162,8 +164,6 @@ def _inverse_gram(rows: SparseRows, penalty: float) -> Tensor:
         inverse = rows @ (rows @ _inverse_gram(rows.transposed(), penalty)).T
         inverse.diagonal().sub_(1)
         return inverse.div_(-penalty)
-    gram = rows.values.new_empty(rows.n_rows, rows.n_rows)
-    for tile in tiles(rows.n_rows, 16 * rows.n_columns, rows.device):
-        gram[:, tile] = rows @ rows[tile].dense().T
-    gram.diagonal().add_(penalty)
-    return torch.cholesky_inverse(torch.linalg.cholesky(gram))
+    products = gram(rows)
+    products.diagonal().add_(penalty)
+    return torch.cholesky_inverse(torch.linalg.cholesky(products))

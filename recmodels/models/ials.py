@@ -4,19 +4,18 @@ import math
 from collections.abc import Iterator
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Earlier, Metrics, Model, Stage, Table, embedding, keyed
 from recmodels.models.change import Change, from_attributes, grown
 from recmodels.models.confidence import strengths
-from recmodels.ops.least_squares import JITTER, improve_weighted, normal_equations, solve
+from recmodels.ops.least_squares import JITTER, improve_weighted, ridge, roots
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.settings import Settings, setting
 
-_CONJUGATE_STEPS = 4
+_CONJUGATE_STEPS, _LEAST_WEIGHT = 4, 1e-4
 
 
 class ImplicitALSSettings(Settings):
@@ -105,6 +104,9 @@ class ImplicitALS(Model):
     def score_users(self, users: Tensor) -> Tensor:
         return self.user_factors(users) @ self.item_vectors().T
 
+    def factored(self, users: Tensor) -> tuple[Tensor, Tensor]:
+        return self.user_factors(users), self.item_vectors()
+
     def score_histories(self, histories: SparseRows) -> Tensor:
         return self.fold_in(histories, self.item_vectors()) @ self.item_vectors().T
 
@@ -120,21 +122,20 @@ def best_factors(extra: SparseRows, others: Tensor, penalty: float) -> Tensor:
 
     (Q^T Q + penalty I + sum_i e_i q_i q_i^T) p = sum_i (1 + e_i) q_i.
     """
-    shared, rhs = _shared_gram(others, penalty), extra.with_values(1 + extra.values) @ others
     # With a column of its own for each entry, the weights can go into the features.
-    entries = SparseRows(extra.offsets, extra.numbered().values, extra.values, extra.n_entries)
-    features = others[extra.columns] * extra.values.sqrt()[:, None]
-    return torch.cat(
-        [solve(gram.add_(shared), rhs[tile]) for tile, gram, _ in normal_equations(entries, features)]
-    )
+    scales = extra.values.clamp(min=_LEAST_WEIGHT).sqrt()
+    targets = SparseRows(extra.offsets, extra.numbered().values, (1 + extra.values) / scales, extra.n_entries)
+    inverse = roots(_shared_gram(others, penalty))[1]
+    is_long = extra.n_entries > len(others)  # so it is cheaper to change the basis before gathering
+    features = (others @ inverse.T)[extra.columns] if is_long else others[extra.columns] @ inverse.T
+    return ridge(targets, features.mul_(scales[:, None]), inverse.new_ones(len(inverse))) @ inverse
 
 
 def better_factors(start: Tensor, extra: SparseRows, others: Tensor, penalty: float, steps: int) -> Tensor:
     """From `start` towards `best_factors` by conjugate gradients, whose cost is linear in the rank."""
     # In the basis where the shared Gram matrix is the identity, a few steps are enough.
-    lower = torch.linalg.cholesky_ex(_shared_gram(others, penalty).double()).L
-    inverse = torch.linalg.inv_ex(lower).inverse.float()
-    return improve_weighted(extra, others @ inverse.T, start @ lower.float(), steps) @ inverse
+    root, inverse = roots(_shared_gram(others, penalty))
+    return improve_weighted(extra, others @ inverse.T, start @ root, steps) @ inverse
 
 
 def _shared_gram(factors: Tensor, penalty: float) -> Tensor:

@@ -11,10 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
+from recmodels.ops import compiled
 from recmodels.ops.kernels import Kernel, is_tracked
 from recmodels.ops.tiles import tiles
 
 Plan = TypeVar("Plan")
+
+# Halving a table pays on a CPU once it outgrows the cache, and on a GPU once its reading outlasts a launch.
+_HALVED_FROM_BYTES, _HALVED_FROM_ENTRIES = 2**24, 10**6
+_HAS_QUICK_HALVES = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 with warnings.catch_warnings(action="ignore"):  # the first sparse tensor announces that they are in beta
     torch.eye(1).to_sparse_csr()
@@ -54,13 +59,18 @@ class SparseRows:
         offsets = offsets_of(torch.bincount(rows, minlength=shape[0]))
         return cls(offsets, columns[order].int(), values, shape[1])
 
+    @classmethod
+    def one_row(cls, columns: Tensor, n_columns: int) -> SparseRows:
+        """For sorting or summing by `columns`, which may repeat, and which also stand for the values."""
+        return cls(columns.new_tensor([0, len(columns)]), columns, columns, n_columns)
+
     @property
     def n_rows(self) -> int:
-        return len(self.offsets) - 1
+        return self.offsets.shape[0] - 1
 
     @property
     def n_entries(self) -> int:
-        return len(self.columns)
+        return self.columns.shape[0]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -69,6 +79,9 @@ class SparseRows:
     @property
     def device(self) -> torch.device:
         return self.values.device
+
+    def parts(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.offsets, self.columns, self.values
 
     def degrees(self) -> Tensor:
         """The number of entries in each row."""
@@ -79,6 +92,10 @@ class SparseRows:
         if self.n_rows == 1:
             return self.columns.new_zeros(self.n_entries, dtype=torch.int64)
         return torch.repeat_interleave(self.degrees().long(), output_size=self.n_entries)
+
+    def at_entries(self, by_row: Tensor) -> Tensor:
+        """Each row's value, once for each of its entries."""
+        return by_row.repeat_interleave(self.degrees(), output_size=self.n_entries)
 
     def with_values(self, values: Tensor) -> SparseRows:
         return SparseRows(self.offsets, self.columns, values, self.n_columns, self.plans)
@@ -92,8 +109,12 @@ class SparseRows:
         return self.with_values(torch.arange(self.n_entries, dtype=torch.int32, device=self.device))
 
     def transposed(self) -> SparseRows:
-        order = self.columns.argsort(stable=True)
         offsets = offsets_of(torch.bincount(self.columns, minlength=self.n_columns))
+        if self.values.is_cpu and not is_tracked(self.values) and compiled.pays(self.n_entries):
+            rows, values = self.columns.new_empty(self.n_entries), self.values.new_empty(self.n_entries)
+            compiled.over_rows("gather.transpose", 1, *self.parts(), offsets.clone(), rows, values)
+            return SparseRows(offsets, rows, values, self.n_rows)
+        order = self.columns.argsort(stable=True)
         return SparseRows(offsets, self.entry_rows().int()[order], self.values[order], self.n_rows)
 
     def __getitem__(self, rows: slice | Tensor) -> SparseRows:
@@ -142,17 +163,38 @@ class SparseRows:
         if not dense.shape[1]:
             return dense.new_zeros(self.n_rows, 0)
         is_fused = not is_tracked(self.values) and _PRODUCT.runs_on(dense)
-        return _PRODUCT(self, dense)[0] if is_fused else _product(self, dense)
+        return (_PRODUCT if is_fused else _product)(self, dense)
+
+    def rough_product(self, dense: Tensor) -> Tensor:
+        """`self @ dense`, for iterations that mend their errors. A large one reads `dense` as bfloat16."""
+        if self.n_entries < _HALVED_FROM_ENTRIES or dense.dtype != torch.float32:
+            return self @ dense
+        if _PRODUCT.runs_on(dense, halved=True):
+            return _PRODUCT(self, dense, halved=True)
+        if dense.is_cpu and dense.nbytes >= _HALVED_FROM_BYTES and _HAS_QUICK_HALVES:
+            return bag_sums(self.columns, self.offsets, dense.bfloat16(), self.values.bfloat16()).float()
+        return self @ dense
 
     def row_sums(self, entries: Tensor | None = None) -> Tensor:
         """Sum a value per entry, by default the stored one, over each row."""
         entries = self.values if entries is None else entries
         return torch.segment_reduce(entries, "sum", offsets=self.offsets, unsafe=True)
 
+    def column_sums(self, entries: Tensor) -> Tensor:
+        """As `row_sums`, over each column. A GPU would add in no fixed order, so there they are sorted."""
+        if entries.is_cpu:
+            return entries.new_zeros(self.n_columns).index_add_(0, self.columns, entries)
+        places = self.planned("by column", lambda: self.numbered().transposed())
+        return places.row_sums(entries.index_select(0, places.values))
+
     def sampled_product(self, left: Tensor, right: Tensor) -> Tensor:
         """`left @ right.T` at the stored entries only. No gradient flows through it."""
         if not (self.n_entries and left.shape[1]) or _PAIR_DOTS.runs_on(left):
             return pair_dots(left, self.entry_rows(), right, self.columns)
+        if compiled.pays(self.n_entries, left, right):
+            dots, tables = left.new_empty(self.n_entries), map(compiled.padded, (left, right))
+            compiled.over_rows("gather.sampled_products", self.offsets, *self.parts()[:2], *tables, dots)
+            return dots
         zeros = left.new_zeros(self.n_entries)
         pattern = torch.sparse_csr_tensor(
             self.offsets, self.columns, zeros, self.shape, check_invariants=False
@@ -173,8 +215,10 @@ def bag_sums(indices: Tensor, offsets: Tensor, table: Tensor, weights: Tensor | 
     )
 
 
-def _product(matrix: SparseRows, dense: Tensor) -> Tensor:
-    return bag_sums(matrix.columns, matrix.offsets, dense, matrix.values)
+def _product(matrix: SparseRows, dense: Tensor, halved: bool = False) -> Tensor:
+    return bag_sums(
+        matrix.columns, matrix.offsets, dense.bfloat16().float() if halved else dense, matrix.values
+    )
 
 
 def pair_dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor) -> Tensor:
@@ -197,7 +241,7 @@ def _pair_dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tenso
 def ragged_example(n_rows: int, width: int, generator: torch.Generator) -> tuple[SparseRows, Tensor]:
     """A matrix and a table for its columns. The first row is empty, and a kernel must cut the last."""
     degrees, n_columns = torch.randint(60, (n_rows,), generator=generator), max(1100, n_rows // 4)
-    degrees[0], degrees[-1] = 0, 1100
+    degrees[0], degrees[-1] = 0, 2100
     count = int(degrees.sum())
     columns = torch.randint(n_columns, (count,), generator=generator, dtype=torch.int32)
     matrix = SparseRows(offsets_of(degrees), columns, torch.randn(count, generator=generator), n_columns)

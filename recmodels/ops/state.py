@@ -53,11 +53,21 @@ class SparseBuffer(Resizable):
         self.n_columns = n_columns
         self.offsets, self.columns = zeros(n_rows + 1, dtype=torch.int32), zeros(0, dtype=torch.int32)
         self.values = nn.Parameter(torch.zeros(0)) if trainable else zeros(0)
+        self._transposed: tuple[Tensor, SparseRows] | None = None  # with the values that it was made from
 
     @property
     def matrix(self) -> SparseRows:
         return SparseRows(self.offsets, self.columns, self.values, self.n_columns)
 
+    @property
+    def transposed(self) -> SparseRows:
+        """Kept from call to call, so it is not for a trainable matrix."""
+        known = self._transposed
+        if known is None or known[0] is not self.values:
+            known = self._transposed = self.values, self.matrix.transposed()
+        return known[1]
+
     def store(self, matrix: SparseRows) -> None:
+        self._transposed = None
         for name in "offsets", "columns", "values":
             store(getattr(self, name), getattr(matrix, name))

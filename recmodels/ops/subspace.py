@@ -34,7 +34,7 @@ def principal_axes(sweep: Sweep, guess: Tensor, rank: int, iterations: int = 1) 
 
 
 def sparse_sweep(rows: SparseRows, transposed: SparseRows) -> Sweep:
-    return lambda basis: (points := rows @ basis, transposed @ points)
+    return lambda basis: (points := rows.rough_product(basis), transposed.rough_product(points))
 
 
 def left_singular_vectors(matrix: SparseRows, rank: int, iterations: int) -> Tensor:
@@ -42,5 +42,9 @@ def left_singular_vectors(matrix: SparseRows, rank: int, iterations: int) -> Ten
     width = min(matrix.n_rows, rank + OVERSAMPLING)
     guess = random.normal(matrix.n_rows, width, device=matrix.device).to(matrix.values.dtype)
     sweep = sparse_sweep(matrix.transposed(), matrix)
-    basis = principal_axes(sweep, guess, rank, iterations if width < matrix.n_rows else 1).basis
+
+    def without_points(basis: Tensor) -> tuple[Tensor, Tensor]:
+        return basis[:0], sweep(basis)[1]
+
+    basis = principal_axes(without_points, guess, rank, iterations if width < matrix.n_rows else 1).basis
     return pad(basis, (0, rank - basis.shape[1]))

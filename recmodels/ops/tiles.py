@@ -26,11 +26,25 @@ def budget(device: torch.device) -> int:
     return _chosen_budget.get() or (_CPU_BUDGET if device.type == "cpu" else _GPU_BUDGET)
 
 
-def tiles(n_rows: int, bytes_per_row: int, device: torch.device) -> Iterator[slice]:
-    """Cut `n_rows` into slices that fit the budget. Zero rows give one empty slice, so `cat` always works."""
+def tiles(n_rows: int, bytes_per_row: int, device: torch.device, multiple: int = 1) -> Iterator[slice]:
+    """Cut `n_rows` into slices that fit the budget. Zero rows give one empty slice, so `cat` always works.
+
+    Where there is room, their height is a `multiple`, as suits the columns of a table for vector operations.
+    """
     if torch.compiler.is_compiling():  # as for ONNX, where the number of rows is open
         yield slice(None)
         return
     height = max(1, budget(device) // max(1, bytes_per_row))
+    height = height - height % multiple or height
     for start in range(0, max(1, n_rows), height):
         yield slice(start, min(start + height, n_rows))
+
+
+def uneven_tiles(sizes: torch.Tensor, bytes_per_size: int, device: torch.device) -> Iterator[slice]:
+    """As `tiles`, for rows of these `sizes`. A row that is too large for the budget is a tile of its own."""
+    ends, room = sizes.cumsum(0).cpu().numpy(), budget(device) // bytes_per_size
+    start = 0
+    while start < len(ends):
+        stop = max(start + 1, int(ends.searchsorted((ends[start - 1] if start else 0) + room, "right")))
+        yield slice(start, stop)
+        start = stop

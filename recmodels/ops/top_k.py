@@ -1,12 +1,19 @@
 """The best columns of each row."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from recmodels.ops.sparse import SparseRows
+from recmodels.ops import compiled
+from recmodels.ops.sparse import SparseRows, offsets_of
+from recmodels.ops.tiles import tiles
 
 NONE = -1  # fills the places of a row that has fewer than k candidates
-_GROUP = 32  # columns
+_LEAST_GROUP, _LEAST_COLUMNS, _LEAST_CELLS = 5, 2000, 40_000  # below any, one selection is quicker than two
+_LONGEST_KEPT = 200  # of the lists that are kept in order while the products go by
 
 
 def ban(scores: Tensor, banned: SparseRows) -> Tensor:
@@ -18,17 +25,51 @@ def ban(scores: Tensor, banned: SparseRows) -> Tensor:
 
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The k highest scores of each row, and their columns. Banned cells come back as `NONE`."""
-    n_rows, n_columns = scores.shape
-    if n_columns < _GROUP**2 * k // 4:
-        best, columns = scores.topk(min(k, n_columns), dim=1)
-    else:
-        # Maxima are far cheaper than a selection, and the best k lie in the k groups with the best maxima.
-        stride, device = n_columns // _GROUP, scores.device
-        maxima = scores[:, : _GROUP * stride].unflatten(1, (_GROUP, stride)).amax(1)
-        groups = maxima.topk(k, dim=1, sorted=False).indices
-        members = (groups[:, :, None] + stride * torch.arange(_GROUP, device=device)).flatten(1)
-        left_over = torch.arange(_GROUP * stride, n_columns, device=device).expand(n_rows, -1)
-        candidates = torch.cat([members, left_over], dim=1)
-        best, places = scores.gather(1, candidates).topk(k, dim=1)
-        columns = candidates.gather(1, places)
+    best, columns = largest(scores, k)
     return best, columns.masked_fill(best.isneginf(), NONE)
+
+
+def largest(scores: Tensor, k: int, in_order: bool = True) -> tuple[Tensor, Tensor]:
+    """`topk` along the rows, of at most k. Maxima are far cheaper than a selection, so columns are grouped:
+    the best k lie in the k groups with the best maxima.
+    """
+    (n_rows, n_columns), device = scores.shape, scores.device
+    if (
+        (group := math.isqrt(n_columns // max(1, k))) < _LEAST_GROUP
+        or n_columns < _LEAST_COLUMNS
+        or n_rows * n_columns < _LEAST_CELLS
+    ):
+        return scores.topk(min(k, n_columns), dim=1, sorted=in_order)
+    stride = n_columns // group
+    maxima = scores[:, : group * stride].unflatten(1, (group, stride)).amax(1)
+    groups = maxima.topk(k, dim=1, sorted=False).indices
+    members = (groups[:, None] + stride * torch.arange(group, device=device)[:, None]).flatten(1)
+    left_over = torch.arange(group * stride, n_columns, device=device).expand(n_rows, -1)
+    candidates = torch.cat([members, left_over], dim=1)
+    best, places = scores.gather(1, candidates).topk(k, dim=1, sorted=in_order)
+    return best, candidates.gather(1, places)
+
+
+def top_products(
+    left: Tensor, right: Tensor, base: Tensor, banned: Sequence[SparseRows], k: int
+) -> tuple[Tensor, Tensor]:
+    """`top_k` of `left @ right.T + base`, less the `banned` cells, whose columns must ascend within a row."""
+    (n_rows, width), k = left.shape, min(k, len(right))
+    if k <= _LONGEST_KEPT and compiled.pays(n_rows * len(right) // 8, left, right):
+        spare = -len(right) % compiled.LANES
+        panels = pad(right, (0, 0, 0, spare)).view(-1, compiled.LANES, width).mT
+        base = pad(base, (0, spare), value=-torch.inf).view(-1, compiled.LANES)
+        nothing = torch.zeros(0, dtype=torch.int32)
+        offsets = offsets_of(torch.cat([nothing, *(matrix.degrees() for matrix in banned)]))
+        columns = torch.cat([nothing, *(matrix.columns for matrix in banned)])
+        best, found = torch.full((n_rows, k), -torch.inf), torch.full((n_rows, k), NONE)
+        compiled.over_rows("scores.best_products", n_rows, left, panels, base, offsets, columns, best, found)
+        return best, found
+    parts = []
+    for tile in tiles(n_rows, 16 * len(right), left.device):
+        scores = torch.addmm(base, left[tile], right.T)
+        for matrix in banned:
+            ban(scores, matrix[tile])
+        parts.append(top_k(scores, k))
+    best, found = map(torch.cat, zip(*parts, strict=True))
+    return best, found

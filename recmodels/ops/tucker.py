@@ -9,7 +9,7 @@ from torch import Tensor
 from recmodels.errors import require
 from recmodels.ops import random
 from recmodels.ops.hosvd import hosvd
-from recmodels.ops.least_squares import normal_equations, solve
+from recmodels.ops.least_squares import ridge
 from recmodels.ops.precision import full_precision
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.tiles import tiles
@@ -68,9 +68,8 @@ def tucker(
     for _ in range(iterations):
         _improve_core(found, cells, values, penalty)
         for mode, rows in enumerate(by_mode):
-            for tile, gram, rhs in normal_equations(rows, _features(found, cells, mode)):
-                gram.diagonal(dim1=1, dim2=2).add_(penalty)
-                found.factors[mode][tile] = solve(gram, rhs)
+            factors = found.factors[mode]
+            factors.copy_(ridge(rows, _features(found, cells, mode), torch.full_like(factors[0], penalty)))
     return found._replace(core=found.core * unit)
 
 

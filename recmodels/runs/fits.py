@@ -1,6 +1,7 @@
 """The fits of one run: without the validation rows, without the test rows, and on every row.
 
-The second starts afresh, so that it is the model that `fit` would give. The last starts from it.
+The second starts afresh, so that it is the model that `fit` would give, unless the data is so large that
+the first has seen nearly all of its rows. The last starts from the second.
 """
 
 import logging
@@ -23,10 +24,12 @@ from recmodels.serving.recommender import Recommender
 from recmodels.training.board import Board
 from recmodels.training.fitting import fit_fold, with_newcomers
 from recmodels.training.loop import Loop
+from recmodels.training.warm_start import earlier_models
 
 log = logging.getLogger(__name__)
 
 _TESTED, _REFIT = "tested", "refit"  # folders of checkpoints
+_CLOSE = 0.99  # of the rows. By default validation leaves so many only from five million on
 
 
 @dataclass
@@ -37,37 +40,36 @@ class Fits:
     device: torch.device
     folder: Path
     init: Recommender | None
+    latest: Recommender | None = None  # of the last fit
     kept_epochs: dict[str, int] = field(default_factory=dict)  # of the stages that validation stopped early
     users: list[pd.DataFrame] = field(default_factory=list)  # each fold's row per test user
 
-    def test(self, fold: Fold, subfolder: str = "") -> tuple[Recommender, dict[str, float]]:
+    def test(self, fold: Fold, subfolder: str = "") -> dict[str, float]:
         """TensorBoard, loggers and monitoring callbacks follow the first fit."""
         inner, loop, metrics = fold.inner(), self._loop(subfolder), {}
         with ExitStack() as stack:
             if process_rank() == 0 and self.job.trainer.logger is not False:
                 board = stack.enter_context(closing(Board(self.folder / EVENTS / subfolder)))
                 loop.callbacks, loop.loggers = [board], [board.logger]
-            recommender, seconds = self._fit(
-                inner or fold, loop, self.init, "validation" if inner else "test"
-            )
+            seconds = self._fit(inner or fold, loop, "validation" if inner else "test")
         self.kept_epochs = {key: done.kept_epoch for key, done in loop.done.items() if done.kept_epoch}
         if inner:
-            if validated := self._report(recommender, inner):
+            if validated := self._report(inner):
                 metrics = validated.prefixed("val") | {"val/overlap_rows": inner.overlap_rows}
-            del inner, recommender
-            recommender, more = self._fit(
-                fold, self._later_loop(str(Path(subfolder, _TESTED))), self.init, "test"
+            is_close = len(inner.training.rows) > _CLOSE * len(fold.training.rows)
+            del inner
+            seconds += self._fit(
+                fold, self._later_loop(str(Path(subfolder, _TESTED))), "test", goes_on=is_close
             )
-            seconds += more
-        if tested := self._report(recommender, fold):
+        if tested := self._report(fold):
             metrics = tested.prefixed("test") | metrics
             self.users.append(tested.users)
         if fold.test or fold.overlap_rows:
             metrics["test/overlap_rows"] = fold.overlap_rows
-        return recommender, metrics | {"fit_seconds": seconds}
+        return metrics | {"fit_seconds": seconds}
 
-    def refit(self, everything: Fold, tested: Recommender) -> tuple[Recommender, float]:
-        return self._fit(everything, self._later_loop(_REFIT), tested, "test")
+    def refit(self, everything: Fold) -> float:
+        return self._fit(everything, self._later_loop(_REFIT), "test", goes_on=True)
 
     def test_users(self) -> pd.DataFrame:
         """Over several folds, a user's errors are pooled, and their list metrics averaged."""
@@ -82,8 +84,8 @@ class Fits:
         table.attrs["test_rows"] = "+".join(part.attrs["test_rows"] for part in self.users)
         return table
 
-    def _report(self, recommender: Recommender, fold: Fold) -> Report | None:
-        if process_rank() or not (test := fold.test):
+    def _report(self, fold: Fold) -> Report | None:
+        if process_rank() or not (test := fold.test) or not (recommender := self.latest):
             return None
         return shrinking_tiles(lambda: report(recommender, test, self.job.evaluation))
 
@@ -109,13 +111,15 @@ class Fits:
         trainer = loop.trainer.model_copy(update={"callbacks": unmonitored, "logger": None})
         return replace(loop, trainer=trainer, epoch_limits=self.kept_epochs)
 
-    def _fit(
-        self, fold: Fold, loop: Loop, start: Recommender | None, purpose: str
-    ) -> tuple[Recommender, float]:
+    def _fit(self, fold: Fold, loop: Loop, purpose: str, goes_on: bool = False) -> float:
+        """Replace `latest`, starting from it if the fit `goes_on`. Returns the seconds taken."""
         job, started = self.job, time.perf_counter()
         if process_rank() == 0:
             log.info("Training %s on %s: %s", job.recipe.name, self.device, fold.summary(purpose))
-        recommender = shrinking_tiles(
-            lambda: with_newcomers(fit_fold(job.recipe, fold, loop, self.device, job.exposure, start), fold)
+        start = self.latest if goes_on else self.init
+        earlier = earlier_models(start, fold) if start else None
+        start = self.latest = None  # the rest of it would take room from this fit
+        self.latest = shrinking_tiles(
+            lambda: with_newcomers(fit_fold(job.recipe, fold, loop, self.device, job.exposure, earlier), fold)
         )
-        return recommender, time.perf_counter() - started + loop.earlier_seconds
+        return time.perf_counter() - started + loop.earlier_seconds

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, Literal
 
 import torch
@@ -11,6 +12,7 @@ from lightning.fabric.plugins.environments import (
     SLURMEnvironment,
     TorchElasticEnvironment,
 )
+from lightning.fabric.strategies import DDPStrategy
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from pydantic import PositiveInt
 
@@ -18,6 +20,8 @@ from recmodels.errors import UserError, require
 from recmodels.ops.devices import choose_device
 from recmodels.training.loop import quiet_lightning
 from recmodels.training.settings import TrainerSettings
+
+_LONGEST_WAIT = timedelta(days=1)  # the others wait while the first process fits the exposure and evaluates
 
 
 class RunTrainer(TrainerSettings):
@@ -57,11 +61,15 @@ def plan_devices(trainer: RunTrainer, shards_users: bool) -> Callable[[], torch.
         return lambda: device
     try:
         with quiet_lightning():
-            options: dict[str, Any] = {"accelerator": device.type, "devices": devices, "strategy": "ddp"}
-            chosen = Fabric(**options, plugins=[LightningEnvironment()]).strategy.parallel_devices  # type: ignore[attr-defined]
+            options: dict[str, Any] = {"accelerator": device.type, "devices": devices}
+            chosen = Fabric(
+                **options, strategy="ddp", plugins=[LightningEnvironment()]
+            ).strategy.parallel_devices  # type: ignore[attr-defined]
             is_alone = len(chosen) * nodes == 1
             plugins = [LightningEnvironment()] if is_alone else _environment(len(chosen), nodes)
-            fabric = Fabric(**options, num_nodes=nodes, plugins=plugins)
+            fabric = Fabric(
+                **options, strategy=DDPStrategy(timeout=_LONGEST_WAIT), num_nodes=nodes, plugins=plugins
+            )
     except UserError:
         raise
     except (MisconfigurationException, TypeError, ValueError) as error:

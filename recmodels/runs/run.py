@@ -77,21 +77,18 @@ def run(job: Job, parent: Path = Path("runs"), tables: Tables | None = None) -> 
 
         try:
             if job.split.kind == "kfold":
-                scores = []
-                for number, part in enumerate(chain([fold], parts), 1):
-                    recommender, metrics = fits.test(part, f"fold-{number}")
-                    scores.append(metrics)
-                table = pd.DataFrame(scores)
+                numbered = enumerate(chain([fold], parts), 1)
+                table = pd.DataFrame([fits.test(part, f"fold-{number}") for number, part in numbered])
                 metrics = {**table.mean().to_dict(), **table.std().dropna().add_suffix("_std").to_dict()}
             else:
-                recommender, metrics = fits.test(fold)
+                metrics = fits.test(fold)
             if options.refit and not fold.is_whole:
                 del fold
-                recommender, metrics["refit_seconds"] = fits.refit(next(folds(data)), recommender)
+                metrics["refit_seconds"] = fits.refit(next(folds(data)))
         except KeyboardInterrupt:
             where = shlex.quote(f"output_dir={folder}")
             raise Interrupted(f"Stopped. To go on, repeat the command with: resume=true {where}") from None
-        if not is_first:
+        if not is_first or not (recommender := fits.latest):
             return None
         if job.trainer.logger is not False:
             with closing(Board(work / EVENTS)) as board:

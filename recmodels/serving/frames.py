@@ -1,6 +1,7 @@
 """From tensors of indices to DataFrames of the user's own ids."""
 
 from collections.abc import Iterable
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,20 @@ from recmodels.data.catalogue import Catalogue
 from recmodels.data.ids import INTEGER, Ids, cleaned
 from recmodels.models.base import Table
 
+_FEW_ROWS = 100
 _SOURCES = pd.Series(["fallback", "model", "attributes"]).array
+
+
+def frame_of(columns: dict[str, Any], index: pd.Index | None = None) -> pd.DataFrame:
+    """`pd.DataFrame(columns)`, which would spend half its time on the same few names at every request."""
+    frame = pd.DataFrame(dict(enumerate(columns.values())), index, copy=False)
+    frame.columns = _names(tuple(columns)).view()
+    return frame
+
+
+@cache
+def _names(names: tuple[str, ...]) -> pd.Index:
+    return pd.Index(names)
 
 
 def table_frame(table: Table, catalogue: Catalogue) -> pd.DataFrame:
@@ -41,6 +55,17 @@ def echoed(values: Iterable[Any], like: Ids) -> np.ndarray:
     return np.array(texts, dtype=object).astype(np.int64 if are_integers else object)[codes]
 
 
-def sources(modelled: torch.Tensor, is_new: torch.Tensor | bool = False) -> Any:
-    """What a score rests on. One who `is_new` has no row, and is modelled by attributes if at all."""
-    return _SOURCES.take((modelled.long() + (modelled & is_new)).cpu().numpy())
+def sources(modelled: torch.Tensor, is_new: np.ndarray | bool = False) -> np.ndarray:
+    """What a score rests on, for `source_column`. One who `is_new` has no row, only attributes."""
+    is_modelled = modelled.cpu().numpy()
+    return is_modelled + (is_modelled & is_new).astype(np.int64)
+
+
+def source_column(codes: np.ndarray) -> Any:
+    """`sources` in words. Most requests have the same few."""
+    return _few_sources(tuple(codes.tolist())).copy() if len(codes) <= _FEW_ROWS else _SOURCES.take(codes)
+
+
+@lru_cache
+def _few_sources(codes: tuple[int, ...]) -> Any:
+    return _SOURCES.take(np.array(codes, dtype=np.int64))

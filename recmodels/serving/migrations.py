@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from recmodels.data.indexed import Scale, Sizes
+from recmodels.ops.sparse import SparseRows
 
 Manifest = dict[str, Any]
 State = dict[str, Tensor]
@@ -42,10 +43,16 @@ def _from_format_1(manifest: Manifest, state: State) -> None:
         if name.endswith("factors.item_precision") and not is_unused:
             sweeps = manifest["parts"][role]["settings"].get("epochs") if family == "svdpp" else None
             state[key.replace("item_precision", "sweeps")] = torch.tensor(sweeps or 150)
+            state[key.replace("item_precision", "is_settled")] = torch.tensor(False)
         if is_unused or key.endswith("_extra_state"):
             del state[key]
         elif family in _EMBEDDINGS and re.fullmatch(_EMBEDDINGS[family], name):
             state[f"{key}.weight"] = state.pop(key)
+    for role in (role for role, part in manifest["parts"].items() if part["family"] == "ease"):
+        names = "offsets", "columns", "values"  # of the weights, which were kept transposed
+        offsets, columns, values = (state.pop(f"{role}.incoming.{name}") for name in names)
+        weights = SparseRows(offsets, columns, values, n_items).transposed()
+        state |= {f"{role}.weights.{name}": getattr(weights, name) for name in names}
     manifest["parts"]["model"]["settings"].pop("rating_weight", None)  # of dgd, whose groups are stored
     for key in [key for key in state if key.endswith(".core")]:  # Tucker kept no penalty for new users
         state[key.removesuffix("core") + "user_penalty"] = torch.ones(len(state[key]))

@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from recmodels.data.indexed import Scale
 from recmodels.errors import require
 from recmodels.models.base import Model
-from recmodels.ops import random
-from recmodels.ops.memory import CPU
 
 
 class _Predictor(nn.Module):
@@ -34,8 +32,7 @@ def onnx_bytes(name: str, model: Model, scale: Scale) -> bytes:
         f"{name} has no ONNX form, since its scores need a user's whole history. Export it as parquet.",
     )
     require(find_spec("onnxscript"), "ONNX export needs the extra: pip install 'recmodels[onnx]'.")
-    with random.seeded(device=CPU, borrow=model.draws_globally):
-        on_cpu = type(model)(model.settings, model.sizes)
+    on_cpu = model.blank(model.settings, model.sizes)
     on_cpu.load_state_dict(model.state_dict())
     predictor, batch = _Predictor(on_cpu, scale).eval(), torch.export.Dim("pairs")
     example = tuple(torch.zeros(3, dtype=torch.int64) for _ in range(2))

@@ -8,12 +8,15 @@ from torch import Tensor
 
 from recmodels.data.histories import Histories
 from recmodels.data.ids import UNKNOWN
-from recmodels.ops.sparse import SparseRows, offsets_of
-from recmodels.ops.tiles import tiles
-from recmodels.ops.top_k import NONE, ban, top_k
+from recmodels.ops.sparse import SparseRows
+from recmodels.ops.threads import map_tiles
+from recmodels.ops.tiles import tiles, uneven_tiles
+from recmodels.ops.top_k import NONE, ban, top_k, top_products
 from recmodels.serving.requests import ItemFilter
 from recmodels.serving.scorer import RankBy, Scorer, Signals
 from recmodels.serving.strategies import FAVOURITES, GroupScores, Strategy, fair_lists
+
+_MANY_USERS = 64  # fewer are ranked quicker from their stored scores
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,33 @@ class Ranker:
     filters: Sequence[ItemFilter] = ()  # their rows follow the users, histories or members that are given
 
     def for_users(self, users: Tensor) -> Lists:
+        if len(users) < _MANY_USERS or (lists := self._from_factors(users)) is None:
+            return self._from_scores(users)
+        return lists
+
+    def _from_scores(self, users: Tensor) -> Lists:
         def scores(tile: slice) -> Tensor:
             return self._restricted(self.scorer.signals(users[tile], self.rank_by).order(), users, tile)
 
         return self._lists(len(users), scores)
+
+    def _from_factors(self, users: Tensor) -> Lists | None:
+        """None unless the order is a plain product, and the filters are the same for everyone."""
+        scorer, is_trained = self.scorer, self.scorer.is_trained(users)
+        trained = users[is_trained]
+        if not all(item_filter.is_shared for item_filter in self.filters):
+            return None
+        if (factors := scorer.factored(trained, self.rank_by)) is None:
+            return None
+        allowed = torch.zeros(1, scorer.n_items, device=scorer.device)
+        for item_filter in self.filters:
+            item_filter.apply(allowed, slice(1))
+        found = top_products(*factors, allowed[0], [matrix[trained] for matrix in self.seen], self.k)
+        others = self._from_scores(users[~is_trained])
+        places = is_trained.argsort(descending=True, stable=True).argsort()
+        return Lists(
+            torch.cat([found[0], others.scores])[places], torch.cat([found[1], others.items])[places]
+        )
 
     def for_histories(self, histories: Histories, users: Tensor) -> Lists:
         """`users` says whose each history is, or `UNKNOWN`; what they saw in training is left out as well."""
@@ -83,37 +109,64 @@ class Ranker:
             )
         return Lists(*(torch.cat(column) for column in zip(*lists, strict=True)))
 
-    def contributors(self, history: Histories, items: Tensor, count: int) -> Tensor:
-        """For each of `items`, the `count` items of a one-row history without which its score falls most."""
-        scorer, matrix, length = self.scorer, history.matrix, history.matrix.n_entries
-        whole = scorer.history_signals(history, self.rank_by).order()[:, items]
-        losses = []
-        for tile in tiles(length, scorer.bytes_per_user + 32 * length, scorer.device):
-            everything = torch.arange(length, device=scorer.device)
-            kept = everything[tile, None] != everything
-            entries = kept.nonzero()[:, 1]
-            without = SparseRows(
-                offsets_of(kept.sum(1)), matrix.columns[entries], matrix.values[entries], scorer.n_items
+    def contributors(self, histories: Histories, items: Tensor, count: int) -> Tensor:
+        """For each history and each of its `items`, the `count` entries without which that falls most."""
+        found = items.new_full((*items.shape, count), NONE)
+        degrees, places = histories.matrix.degrees(), torch.arange(count, device=items.device)
+        for tile in uneven_tiles(degrees * items.shape[1] * 64 + self.scorer.bytes_per_user, 1, items.device):
+            matrix = (own := histories[tile]).matrix
+            if not matrix.n_entries:
+                continue
+            # The largest losses first, within each history.
+            losses, order = self._losses(own, items[tile].clamp(min=0)).sort(
+                dim=0, descending=True, stable=True
             )
-            variants = Histories(without, history.places[entries])
-            losses.append(whole - scorer.history_signals(variants, self.rank_by).order()[:, items])
-        largest, entries = torch.cat(losses).T.topk(min(count, length), dim=1)
-        return matrix.columns[entries].masked_fill(largest <= 0, NONE)
+            by_owner = matrix.entry_rows()[order].argsort(dim=0, stable=True)
+            firsts = by_owner[(matrix.offsets[:-1, None] + places).clamp(max=matrix.n_entries - 1).flatten()]
+            named = matrix.columns[order.gather(0, firsts)].masked_fill(losses.gather(0, firsts) <= 0, NONE)
+            is_past_end = places >= degrees[tile, None]
+            found[tile] = named.unflatten(0, (-1, count)).masked_fill(is_past_end[..., None], NONE).mT
+        return found
+
+    def _losses(self, histories: Histories, items: Tensor) -> Tensor:
+        """For each entry, how far the scores of its history's `items` fall without it."""
+
+        def scores(rows: Histories, wanted: Tensor) -> Tensor:
+            return self.scorer.history_signals(rows, self.rank_by).at(wanted).order()
+
+        matrix, owners = histories.matrix, histories.matrix.entry_rows()
+        places = torch.arange(len(owners), device=items.device) - matrix.offsets[owners]
+
+        def without(entries: slice) -> Tensor:
+            copies = histories[owners[entries]]
+            kept = torch.ones_like(copies.places, dtype=torch.bool)
+            kept.index_fill_(0, copies.matrix.offsets[:-1] + places[entries], False)
+            return scores(copies.where(kept), items[owners[entries]])
+
+        parts = uneven_tiles(32 * matrix.degrees()[owners] + self.scorer.bytes_per_user, 1, items.device)
+        return scores(histories, items)[owners] - torch.cat(map_tiles(without, parts, items.device))
 
     def _restricted(self, scores: Tensor, users: Tensor, chosen: slice | Tensor) -> Tensor:
         """Rule out, in place, what the `chosen` ones of `users` have seen, and what their filters refuse."""
         for item_filter in self.filters:
             item_filter.apply(scores, chosen)
-        users = users[chosen]
+        users, scores = users[chosen], scores.contiguous()
         places = (users != UNKNOWN).nonzero()[:, 0]
-        for matrix in self.seen:
+        for matrix in (matrix for matrix in self.seen if matrix.n_entries):
             rows = matrix[users[places]]
-            scores[places[rows.entry_rows()], rows.columns] = -torch.inf
+            cells = (
+                rows.columns.long()
+                if len(scores) == 1
+                else rows.at_entries(places * scores.shape[1]) + rows.columns
+            )
+            scores.view(-1).index_fill_(0, cells, -torch.inf)
         return scores
 
     def _lists(self, n_lists: int, score_tile: Callable[[slice], Tensor]) -> Lists:
-        parts = [
-            top_k(score_tile(tile), self.k)
-            for tile in tiles(n_lists, self.scorer.bytes_per_user, self.scorer.device)
-        ]
+        device = self.scorer.device
+        parts = map_tiles(
+            lambda tile: top_k(score_tile(tile), self.k),
+            tiles(n_lists, self.scorer.bytes_per_user, device),
+            device,
+        )
         return Lists(*(torch.cat(column) for column in zip(*parts, strict=True)))

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -24,7 +25,7 @@ from recmodels.ops.precision import full_precision
 from recmodels.ops.top_k import NONE, top_k
 from recmodels.serving import exporting, saving, updating
 from recmodels.serving.describing import describe
-from recmodels.serving.frames import echoed, sources, table_frame
+from recmodels.serving.frames import echoed, frame_of, source_column, sources, table_frame
 from recmodels.serving.histories import joined_histories
 from recmodels.serving.ranking import Lists, Ranker
 from recmodels.serving.requests import Limits, as_ids, member_weights
@@ -38,6 +39,18 @@ Items = Any
 
 def _public(method: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     return checked(torch.no_grad()(full_precision()(method)))
+
+
+def _request(method: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """It returns no tensor, so on a CPU it can have inference mode, in which each small step costs less."""
+
+    @wraps(method)
+    def call(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
+        is_on_cpu = cast(Recommender, arguments[0]).catalogue.seen.values.is_cpu
+        with torch.inference_mode() if is_on_cpu else torch.no_grad(), full_precision():
+            return method(*arguments, **options)
+
+    return checked(call)
 
 
 class Recommender:
@@ -96,7 +109,7 @@ class Recommender:
             )
         return found.to(self.scorer.device)
 
-    @_public
+    @_request
     def predict(self, pairs: Source, **reader_options: Any) -> pd.DataFrame:
         """`user, item, score, source` for each row of `pairs`, and `std` where the model has one."""
         table, catalogue, scorer = read_pairs(pairs, **reader_options), self.catalogue, self.scorer
@@ -111,14 +124,14 @@ class Recommender:
             "user": echoed(table["user"], catalogue.users),
             "item": echoed(table["item"], catalogue.items),
             "score": self.in_user_units(scorer.score_pairs(users, items, times, modelled)).cpu().numpy(),
-            "source": sources(modelled, self._has_no_row(users) | (catalogue.item_counts[items] == 0)),
+            "source": source_column(sources(modelled, catalogue.has_no_row(users, items))),
         }
         if (deviation := scorer.deviation(users, items, times, modelled)) is not None:
             columns["std"] = (deviation * catalogue.scale.std).cpu().numpy()
         is_aligned = isinstance(pairs, pd.DataFrame) and len(pairs) == len(users)
-        return pd.DataFrame(columns, pairs.index if is_aligned else None, copy=False)  # type: ignore[union-attr]
+        return frame_of(columns, pairs.index if is_aligned else None)  # type: ignore[union-attr]
 
-    @_public
+    @_request
     def recommend(
         self,
         users: Any = None,
@@ -152,7 +165,7 @@ class Recommender:
             lists,
             rank_by,
             user=echoed(names, catalogue.users),
-            source=sources(modelled, self._has_no_row(found)),
+            source=sources(modelled, catalogue.has_no_row(found)),
         )
         if explain:
             frame = frame.assign(
@@ -160,7 +173,7 @@ class Recommender:
             )
         return frame
 
-    @_public
+    @_request
     def recommend_from_history(
         self,
         history: Source | Interactions,
@@ -196,7 +209,7 @@ class Recommender:
             frame.assign(**self._reasons(ranker, histories, modelled, lists, explain)) if explain else frame
         )
 
-    @_public
+    @_request
     def recommend_group(
         self,
         members: Any = None,
@@ -337,10 +350,6 @@ class Recommender:
         users, histories = joined_histories(data, self.catalogue, sums=not self.model.scores_ratings)
         return list(data.users.texts), users.to(self.scorer.device), histories.to(self.scorer.device)
 
-    def _has_no_row(self, users: Tensor) -> Tensor:
-        offsets = self.catalogue.seen.offsets
-        return offsets[users] == offsets[users + 1]
-
     def _find_users(self, names: Iterable[Any]) -> Tensor:
         return self.catalogue.users.find(names).to(self.scorer.device)
 
@@ -368,18 +377,20 @@ class Recommender:
             "score": self._shown(lists.scores, rank_by).cpu().numpy()[listed],
             "rank": places + 1,
         }
-        columns = [(name, values.take(rows)) for name, values in labels.items()]
+        columns = [
+            (name, source_column(values[rows]) if name == "source" else values[rows])
+            for name, values in labels.items()
+        ]
         titles = {} if catalogue.titles is None else {"title": catalogue.title_column.take(items[listed])}
-        return pd.DataFrame(dict(columns[:1]) | own | dict(columns[1:]) | titles, copy=False)
+        return frame_of(dict(columns[:1]) | own | dict(columns[1:]) | titles)
 
     def _reasons(
         self, ranker: Ranker, histories: Histories, modelled: Tensor, lists: Lists, count: int
     ) -> dict[str, Any]:
         count = min(count, self.scorer.n_items)
         reasons = torch.full((*lists.items.shape, count), NONE, device=self.scorer.device)
-        for row in modelled.nonzero()[:, 0].tolist():  # each user's history is a batch of its own
-            found = ranker.contributors(histories[row : row + 1], lists.items[row], count)
-            reasons[row, :, : found.shape[1]] = found
+        rows = modelled.nonzero()[:, 0]
+        reasons[rows] = ranker.contributors(histories[rows], lists.items[rows], count)
         return {
             f"because_{place + 1}": pd.Series(pd.array(self.catalogue.items.take(items))).mask(
                 (items == NONE).numpy()

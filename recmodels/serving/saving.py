@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import time
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
@@ -24,8 +25,6 @@ from recmodels.data.indexed import Scale, Sizes
 from recmodels.errors import UserError, require
 from recmodels.models.base import Model
 from recmodels.models.registry import family_class, family_name
-from recmodels.ops import random
-from recmodels.ops.memory import CPU
 from recmodels.ops.state import SparseBuffer
 from recmodels.serving.migrations import FORMAT_VERSION, migrate
 from recmodels.serving.scorer import Scorer
@@ -156,18 +155,23 @@ def find_model(folder: Path) -> Path:
 
 
 def tensor_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    """A safetensors file. That format refuses views and shared memory, so each tensor is copied."""
-    copies = {
-        key: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for key, tensor in tensors.items()
-    }
+    """A safetensors file. That format refuses views and shared memory, so such tensors are copied."""
+    on_host = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
+    owners = Counter(tensor.untyped_storage().data_ptr() for tensor in on_host.values())
+
+    def own(tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        return (
+            tensor.clone() if owners[storage.data_ptr()] > 1 or storage.nbytes() != tensor.nbytes else tensor
+        )
+
+    copies = {key: own(tensor) for key, tensor in on_host.items()}
     return safetensors.torch.save(copies, metadata)
 
 
 def _build(family: str, settings: dict[str, Any], sizes: Sizes) -> Model:
     kind = family_class(family)
-    with random.seeded(device=CPU, borrow=kind.draws_globally):  # leaves the caller's random state alone
-        return kind(kind.Settings(**settings), sizes)
+    return kind.blank(kind.Settings(**settings), sizes)
 
 
 def _everything(parts: Mapping[str, Model], n_users: int, n_items: int) -> Any:

@@ -34,6 +34,11 @@ class Signals:
     exposure: Tensor | None = None
     liking: Tensor | None = None  # if exposure is a logarithm, each row's (n, 1) weight of log P(liked)
 
+    def at(self, items: Tensor) -> "Signals":
+        """Only these (n, any number) items of each row."""
+        exposure = None if self.exposure is None else self.exposure.gather(1, items)
+        return Signals(self.scores.gather(1, items), exposure, self.liking)
+
     def order(self) -> Tensor:
         """People must first pick an item up, and then like it."""
         if self.exposure is None:
@@ -86,7 +91,7 @@ class Scorer(nn.Module):
     def is_trained(self, users: Tensor) -> Tensor:
         """A click model knows nothing of a user whose rows were all rejections."""
         activity = self.popular.activity
-        is_known = (users != UNKNOWN) & (users < len(activity))
+        is_known = (users != UNKNOWN) & (users < activity.shape[0])
         return is_known if self.model.scores_ratings else is_known & (activity[users * is_known] > 0)
 
     def is_modelled(self, users: Tensor, items: Tensor) -> Tensor:
@@ -127,7 +132,13 @@ class Scorer(nn.Module):
 
     def signals(self, users: Tensor, rank_by: RankBy) -> Signals:
         trained = self.is_trained(users)
-        return self._signals(trained, lambda model: model.score_users(users[trained]), rank_by)
+        known = users[trained]
+        return self._signals(trained, lambda model: model.score_users(known), rank_by)
+
+    def factored(self, users: Tensor, rank_by: RankBy) -> tuple[Tensor, Tensor] | None:
+        """`Model.factored` for trained users, if the model's scores alone give the order."""
+        is_plain = self.model.scores_ratings if rank_by == "rating" else self.exposure is None
+        return self.model.factored(users) if is_plain else None
 
     def history_signals(self, histories: Histories, rank_by: RankBy) -> Signals:
         informative = self.is_informative(histories)

@@ -14,11 +14,13 @@ from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read
 from recmodels.data.preparation import Fold, folds, with_validation
 from recmodels.errors import require
-from recmodels.models.base import Model
+from recmodels.models.base import Earlier, Model
 from recmodels.models.exposure import exposure_recipe
 from recmodels.models.registry import Recipe, recipe
 from recmodels.ops.devices import choose_device, shrinking_tiles
+from recmodels.ops.memory import CPU, free_bytes
 from recmodels.ops.precision import full_precision
+from recmodels.ops.shards import alone, process_count, process_rank, wait_for_all
 from recmodels.serving.recommender import Recommender, load
 from recmodels.serving.scorer import Scorer
 from recmodels.training.loop import Loop, train
@@ -28,6 +30,7 @@ from recmodels.training.warm_start import earlier_models, in_step_with, starts_w
 log = logging.getLogger(__name__)
 
 Exposure = str | Mapping[str, Any]
+_BYTES_PER_ROW = 250  # at the peak of an exposure model's fit
 _REMEDIES = {
     "ratings": "needs ratings, and the data has no rating column. "
     "For clicks, use hybrid, ease, ials, dpf, dgd or popular.",
@@ -77,7 +80,7 @@ def fit(
     fold = next(folds(data))
     check_needs(plan, fold, data)
     fold = fold if validation is None else with_validation(fold, _read(validation))
-    start = None if init is None else starting_model(plan, init)
+    start = None if init is None else earlier_models(starting_model(plan, init), fold)
     return shrinking_tiles(
         lambda: with_newcomers(fit_fold(plan, fold, loop, choose_device(device), exposure, start), fold)
     )
@@ -137,31 +140,40 @@ def fit_fold(
     loop: Loop,
     device: torch.device,
     exposure: Exposure = "auto",
-    init: Recommender | None = None,
+    earlier: Mapping[str, Earlier] | None = None,
 ) -> Recommender:
-    """Train the model and, beside it, its fallbacks and the exposure model that orders its lists."""
-    beside = exposure_recipe(exposure)
+    """Train the model and, beside it, its fallbacks and the exposure model that orders its lists.
+
+    `earlier` is from `earlier_models`, for a warm start.
+    """
+    beside, earlier = exposure_recipe(exposure), earlier or {}
     check_needs(plan, fold)
     if beside and beside.needs:
         check_needs(beside, fold)
     for note in fold.notes:
         log.info(note)
-    data, validation = fold.training.to(device), fold.validation and fold.validation.to(device)
-    earlier = earlier_models(init, fold, device) if init else {}
-    if "model" in earlier:
-        plan = in_step_with(plan, earlier["model"].model)
-    parts = {
-        "model": loop.train(plan, data, validation, earlier=earlier.get("model")),
-        "popular": train(recipe("popular"), data),
-    }
-    if data.rows.times is not None:
-        parts["trending"] = train(recipe("trending"), data)
-    if not parts["model"].scores_ratings:
-        return Recommender(plan.name, Scorer(data.scale, **parts), fold.click_catalogue())
-    parts["bias"] = train(recipe("bias"), data)
-    if beside:
-        start = earlier.get("exposure")
-        start = start if start and type(start.model) is beside.family else None
-        beside = in_step_with(beside, start.model) if start else beside
-        parts["exposure"] = loop.train(beside, data, validation, role="exposure", earlier=start)
-    return Recommender(plan.name, Scorer(data.scale, **parts), fold.catalogue)
+    # Among several processes the whole data stays on the host, and a device gets only its process's share.
+    is_shared, is_first = process_count() > 1, process_rank() == 0
+    home = CPU if is_shared else device
+    data, validation = fold.training.to(home), fold.validation and fold.validation.to(home)
+    if start := earlier.get("model"):
+        plan = in_step_with(plan, start.model)
+    model = loop.train(plan, data, validation, earlier=start and start.to(home), steps_on=device)
+
+    # What follows, and serving, needs all the rows. The first process does it, on its device if they fit.
+    if is_shared and is_first and _BYTES_PER_ROW * len(data.rows) < free_bytes(device):
+        data, validation = data.to(device), validation and validation.to(device)
+    with alone():
+        parts = {"model": model.to(data.device), "popular": train(recipe("popular"), data)}
+        if data.rows.times is not None:
+            parts["trending"] = train(recipe("trending"), data)
+        if model.scores_ratings:
+            parts["bias"] = train(recipe("bias"), data)
+        if model.scores_ratings and beside and is_first:
+            start = earlier.get("exposure")
+            start = start.to(data.device) if start and type(start.model) is beside.family else None
+            beside = in_step_with(beside, start.model) if start else beside
+            parts["exposure"] = loop.train(beside, data, validation, role="exposure", earlier=start)
+    wait_for_all(device)
+    catalogue = fold.catalogue if model.scores_ratings else fold.click_catalogue()
+    return Recommender(plan.name, Scorer(data.scale, **parts), catalogue)

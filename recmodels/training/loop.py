@@ -25,6 +25,7 @@ from recmodels.models.base import Earlier, Model
 from recmodels.models.registry import Recipe
 from recmodels.ops import random
 from recmodels.ops.devices import made_current
+from recmodels.ops.moving import moved
 from recmodels.ops.precision import deterministic, full_precision
 from recmodels.process_state import shared_by_threads
 from recmodels.training.callbacks import STOP_SIGNALS, BestEpoch, EpochBar, EpochEnd, Stopping
@@ -68,11 +69,15 @@ class Loop:
         validation: Rows | None = None,
         role: str = "",
         earlier: Earlier | None = None,
+        steps_on: torch.device | None = None,
     ) -> Model:
-        """Build a model and train it, on the device that `data` is on. `role` tells a run's models apart."""
-        device, validated_epochs = data.device, 0
+        """Build a model and train it, on the device that `data` is on. `role` tells a run's models apart.
+
+        With `steps_on`, each stage is taken there for its epochs, with only what it has kept of the data.
+        """
+        device, steps_on, validated_epochs = data.device, steps_on or data.device, 0
         with (
-            made_current(device),
+            made_current(steps_on),
             full_precision(),
             deterministic() if self.trainer.deterministic else nullcontext(),
             torch.inference_mode(False),
@@ -93,9 +98,14 @@ class Loop:
                 callbacks = [*self.callbacks, *theirs.for_stage(stage.name, check)]
                 loggers = [*self.loggers, *self.trainer.logger_list]
                 key, is_watched = f"{role} {stage.name}".strip(), bool(callbacks or loggers)
-                module = StageModule(model, stage, data, key, self.seed, validated_epochs, is_watched)
-                self._run(module, check, callbacks, loggers, role or "model", number)
+                with moved((model, stage, check), device, steps_on):
+                    module = StageModule(
+                        model, stage, steps_on, len(data.rows), key, self.seed, validated_epochs, is_watched
+                    )
+                    self._run(module, check, callbacks, loggers, role or "model", number)
                 validated_epochs += module.progress.epochs if check else 0
+                # Lightning's objects refer to each other, and would keep these tensors until a collection.
+                del module.stage, module.model, stage
         theirs.report_unused()
         return model.eval()
 

@@ -11,7 +11,6 @@ from lightning import LightningModule
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
-from recmodels.data.indexed import TrainingData
 from recmodels.errors import UserError
 from recmodels.models.base import Model, Stage
 from recmodels.ops import random
@@ -36,16 +35,17 @@ class StageModule(LightningModule):
         self,
         model: Model,
         stage: Stage,
-        data: TrainingData,
+        device: torch.device,
+        n_rows: int,
         key: str,
         seed: int,
         validated_epochs: int,
         is_watched: bool,
     ) -> None:
         super().__init__()
-        self.to(data.device)
+        self.to(device)
         self.model, self.stage, self.key, self.seed = model, stage, key, seed
-        self.n_rows = len(data.rows)
+        self.n_rows = n_rows
         self.validated_epochs = (
             validated_epochs  # of earlier stages, whose validation curve this one continues
         )

@@ -1,6 +1,5 @@
 """Matching a trained model to the data and the settings of a fit that starts from it."""
 
-import copy
 from dataclasses import replace
 
 import torch
@@ -34,7 +33,7 @@ def in_step_with(plan: Recipe, model: Model) -> Recipe:
     return replace(plan, settings=plan.settings.model_copy(update=shaping))
 
 
-def earlier_models(init: Recommender, fold: Fold, device: torch.device) -> dict[str, Earlier]:
+def earlier_models(init: Recommender, fold: Fold) -> dict[str, Earlier]:
     """By role, the parts of `init` that have factors."""
     old, new, training = init.catalogue, fold.catalogue, fold.training
     users = old.users.find(new.users.texts[: training.n_users])
@@ -52,18 +51,12 @@ def earlier_models(init: Recommender, fold: Fold, device: torch.device) -> dict[
     def shares(owners: Tensor, known: Tensor, counts_before: Tensor) -> Tensor:
         """Of a row's ratings then and now, those that are in both."""
         counts = torch.bincount(owners).maximum(counts_before[known] * (known != UNKNOWN))
-        return (torch.zeros(len(known)).index_add_(0, owners, was_seen) / counts).to(device)
+        return torch.zeros(len(known)).index_add_(0, owners, was_seen) / counts
 
     familiar = shares(rows.users, users, seen.degrees()), shares(rows.items, items, old.item_counts.cpu())
-    places = users.to(device), items.to(device)
+    share, is_new = float(was_seen.mean()), was_seen == 0
     return {
-        role: Earlier(
-            part if init.scorer.device == device else copy.deepcopy(part).to(device),
-            *places,
-            familiar,
-            float(was_seen.mean()),
-            (was_seen == 0).to(device),
-        )
+        role: Earlier(part.as_start(), users, items, familiar, share, is_new)
         for role, part in init.scorer.parts().items()
         if starts_warm(type(part))
     }

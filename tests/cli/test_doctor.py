@@ -30,8 +30,7 @@ def test_a_sound_machine_passes(command, monkeypatch):
 
 
 def test_a_model_that_is_wrong_is_a_fault(command, monkeypatch):
-    right = ImplicitALS.score_users
-    monkeypatch.setattr(ImplicitALS, "score_users", lambda model, users: -right(model, users))
+    monkeypatch.setattr(ImplicitALS, "item_vectors", lambda model: -model.item_factors.weight)
     with pytest.raises(SystemExit, match=r"ials has ndcg@10 0.0\d+ on cpu, worse than popular"):
         command("doctor")
 

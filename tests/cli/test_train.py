@@ -194,6 +194,17 @@ def test_an_overfitting_stage_stops_early_at_its_best_epoch(command):
     assert abs(metrics("run")["test/rmse"] - min(curve)) < abs(metrics("run")["test/rmse"] - curve[-1])
 
 
+def test_the_tested_fit_goes_on_from_a_validated_one_that_saw_nearly_all_its_rows(command):
+    for share in 0.005, 0.05:
+        command("train", f"split.validation={share}", "exposure=none", "refit=false", f"output_dir={share}")
+    near, far = (
+        torch.load(f"{share}/checkpoints/tested/model-0.ckpt")["progress"] for share in (0.005, 0.05)
+    )
+    errors = [json.loads(Path(f"{share}/metrics.json").read_text())["test/rmse"] for share in (0.005, 0.05)]
+    assert near["epochs"] < far["epochs"] / 3
+    assert errors[0] == pytest.approx(errors[1], abs=0.003)
+
+
 def test_a_finished_run_is_replaced_only_when_asked(command, ratings):
     command("train", ratings, "model=bias", "output_dir=run")
     with pytest.raises(SystemExit, match="holds a finished run"):

@@ -88,6 +88,8 @@ def test_a_batch_equals_its_single_calls(name):
         torch.testing.assert_close(
             model.score_pairs(user.repeat(len(items)), items), together[row], atol=1e-4, rtol=1e-4
         )
+    if factors := model.factored(users):
+        torch.testing.assert_close(factors[0] @ factors[1].T, together, atol=1e-4, rtol=1e-4)
 
 
 @every_model

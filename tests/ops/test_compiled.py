@@ -2,10 +2,23 @@
 
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from recmodels.ops import compiled
 from recmodels.ops.least_squares import improve_weighted, posteriors
+from recmodels.ops.pair_sums import pair_sums
+from recmodels.ops.squash import add_squashed
+from recmodels.ops.terms import Terms, dense_product, even_product, gram
+from recmodels.ops.tiles import tile_budget
+from recmodels.ops.top_k import NONE, top_products
 from tests.support import ragged_matrix
+
+CLOSE = {"atol": 1e-4, "rtol": 1e-4, "check_dtype": False}
+in_each_form = settings(
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.differing_executors]
+)
+sizes, seeds, budgets = st.integers(1, 40), st.integers(0, 99), st.sampled_from([1, 5000, None])
 
 
 @pytest.fixture(params=["pytorch", "compiled", "threads"], autouse=True)
@@ -15,22 +28,35 @@ def form(request, monkeypatch):
     monkeypatch.delenv("RECMODELS_KERNELS", raising=False)
 
 
-@pytest.mark.parametrize("width", [1, 5, 16, 33, 64])
-def test_each_rows_mean_and_covariance(width):
-    targets, features, prior = ragged_matrix(40, 150), torch.randn(150, width), 0.5 + torch.rand(width)
-    confidence, prior_rhs = 0.2 + torch.rand(40), torch.randn(40, width)
+@pytest.mark.parametrize(
+    ("width", "is_diagonal"), [(1, True), (5, False), (16, True), (33, False), (64, True)]
+)
+def test_each_rows_mean_covariance_and_determinant(width, is_diagonal):
+    targets, features, root = ragged_matrix(40, 150), torch.randn(150, width), torch.randn(width, width)
+    prior = (0.5 + torch.rand(width)).diag() + (0 if is_diagonal else root @ root.T / width)
+    confidence, prior_means = 0.2 + torch.rand(40), torch.randn(40, width)
     # A draw is linear in the noise, so unit vectors give the root of its covariance.
     draws = [
-        posteriors(targets, features, confidence, prior, prior_rhs, unit.repeat(40, 1))
+        posteriors(
+            targets,
+            features,
+            confidence,
+            prior.diag() if is_diagonal else prior,
+            prior_means,
+            unit.repeat(40, 1),
+        )
         for unit in torch.eye(width)
     ]
-    roots = torch.stack([deviation for _, deviation in draws], dim=2).double()
+    roots, prior = torch.stack([draw.deviations for draw in draws], dim=2).double(), prior.double()
     for row, cells in enumerate(targets.dense().double()):
         x = features[cells != 0].double()
-        covariance = (confidence[row] * x.T @ x + prior.diag()).inverse()
-        mean = covariance @ (confidence[row] * x.T @ cells[cells != 0] + prior_rhs[row])
-        torch.testing.assert_close(draws[0][0][row].double(), mean, atol=2e-3, rtol=2e-3)
+        covariance = (confidence[row] * x.T @ x + prior).inverse()
+        mean = covariance @ (confidence[row] * x.T @ cells[cells != 0] + prior @ prior_means[row].double())
+        torch.testing.assert_close(draws[0].means[row].double(), mean, atol=2e-3, rtol=2e-3)
         torch.testing.assert_close(roots[row] @ roots[row].T, covariance, atol=1e-3, rtol=1e-3)
+        assert draws[0].log_gains[row] == pytest.approx(
+            -float((covariance @ prior).logdet()), abs=1e-3, rel=1e-3
+        )
 
 
 @pytest.mark.parametrize("width", [3, 20])
@@ -42,3 +68,112 @@ def test_weighted_gradients_reach_each_rows_solution(width):
         x = features.double()
         expected = torch.linalg.solve(torch.eye(width) + x.T * w @ x, x.T @ (w + (w > 0)))
         torch.testing.assert_close(found[row].double(), expected, atol=1e-3, rtol=1e-3)
+
+
+@in_each_form
+@given(sizes, sizes, sizes, seeds)
+def test_transposing_and_sampled_products(n_rows, n_columns, width, seed):
+    matrix, left, right = (
+        ragged_matrix(n_rows, n_columns, seed),
+        torch.randn(n_rows, width),
+        torch.randn(n_columns, width),
+    )
+    cells, transposed = matrix.dense(), matrix.transposed()
+    assert torch.equal(transposed.values, cells.T[cells.T != 0])
+    assert torch.equal(transposed.dense(), cells.T)
+    torch.testing.assert_close(
+        matrix.sampled_product(left, right), (left.double() @ right.double().T)[cells != 0], **CLOSE
+    )
+
+
+@in_each_form
+@given(sizes, sizes, sizes, seeds, budgets)
+def test_products_of_two_sparse_matrices(n_rows, n_inner, n_columns, seed, budget):
+    left, right = ragged_matrix(n_rows, n_inner, seed), ragged_matrix(n_inner, n_columns, seed + 1)
+    cells = left.dense().double()
+    with tile_budget(budget):
+        torch.testing.assert_close(dense_product(left, right), cells @ right.dense().double(), **CLOSE)
+        torch.testing.assert_close(Terms.of(left, right).sums(), cells @ right.dense().double(), **CLOSE)
+        torch.testing.assert_close(gram(left), cells @ cells.T, **CLOSE)
+
+
+@in_each_form
+@given(sizes, sizes, st.integers(1, 12), seeds, budgets)
+def test_products_with_rows_of_one_width(n_rows, n_items, width, seed, budget):
+    left, out = ragged_matrix(n_rows, n_items, seed), torch.full((n_rows, n_items), torch.nan)
+    rows, targets, values = (
+        torch.randint(-1, 6, (n_items,)),
+        torch.randint(n_items, (6, width)),
+        torch.randn(6, width),
+    )
+    right = torch.zeros(n_items, n_items, dtype=torch.float64)
+    for item in (rows >= 0).nonzero()[:, 0]:
+        right[item].index_add_(0, targets[rows[item]], values[rows[item]].double())
+    with tile_budget(budget):
+        even_product(left, rows, targets.int(), values, out)
+    torch.testing.assert_close(out, left.dense().double() @ right, **CLOSE)
+
+
+@in_each_form
+@given(sizes, st.integers(1, 12), st.booleans(), seeds, budgets)
+def test_tallies_take_each_cells_first_terms(n_inner, limit, by_factor, seed, budget):
+    left, right = ragged_matrix(5, n_inner, seed), ragged_matrix(n_inner, 7, seed + 1)
+    factors, values = left.dense().double()[..., None], right.dense().double()
+    is_term = factors * values != 0
+    is_counted = is_term & (is_term.cumsum(1) <= limit)
+    expected = (
+        factors * values * is_counted,
+        (factors if by_factor else values) * is_counted,
+        is_term.double(),
+    )
+    with tile_budget(budget):
+        torch.testing.assert_close(
+            Terms.of(left, right).tallies(limit, by_factor), torch.stack(expected).sum(2), **CLOSE
+        )
+
+
+@in_each_form
+@given(sizes, st.integers(1, 12), st.integers(0, 60), seeds, budgets)
+def test_pair_sums_stop_at_the_limit(n_columns, limit, n_pairs, seed, budget):
+    lists, ratings = ragged_matrix(6, n_columns, seed), ragged_matrix(9, n_columns, seed + 1)
+    list_rows, rating_rows = torch.randint(6, (n_pairs,)), torch.randint(9, (n_pairs,))
+    weights, said = lists.dense().double()[list_rows], ratings.dense().double()[rating_rows]
+    is_shared = weights * said != 0
+    weights *= is_shared & (is_shared.cumsum(1) <= limit)
+    with tile_budget(budget):
+        found = pair_sums(lists, list_rows, ratings, rating_rows, limit)
+    torch.testing.assert_close(found, torch.stack([weights * said, weights]).sum(2), **CLOSE)
+
+
+@in_each_form
+@given(st.integers(1, 100), st.sampled_from([1e-5, 1.0, 1e6]), st.sampled_from([0.3, 4500.0]))
+def test_squashed_sums(n_columns, size, gain):
+    signals, weights, total = (
+        size * torch.randn(3, 4, n_columns + 2) ** 3,
+        torch.randn(4, 3),
+        torch.randn(4, n_columns + 2),
+    )
+    signals[0, 1] = 0
+    rms = signals[..., :n_columns].double().square().mean(2, keepdim=True).sqrt().clamp(min=1e-7)
+    expected = total + (weights.T[..., None] * signals.sign() * (gain * signals.abs() / rms).log1p()).sum(0)
+    add_squashed(total, signals, gain, weights, n_columns)
+    torch.testing.assert_close(total, expected, atol=2e-5, rtol=1e-5, check_dtype=False)
+
+
+@in_each_form
+@given(st.integers(1, 300), sizes, sizes, st.integers(1, 50), st.integers(0, 2))
+def test_top_products_are_the_head_of_a_sort(n_rows, n_columns, width, k, n_bans):
+    left, right, base = torch.randn(n_rows, width), torch.randn(n_columns, width), torch.randn(n_columns)
+    base[::7] = -torch.inf
+    scores, banned = (
+        left.double() @ right.double().T + base,
+        [ragged_matrix(n_rows, n_columns, n) for n in range(n_bans)],
+    )
+    for matrix in banned:
+        scores[matrix.dense() != 0] = -torch.inf
+    best, columns = top_products(left, right, base, banned, k)
+    torch.testing.assert_close(best, scores.sort(dim=1, descending=True).values[:, :k], **CLOSE)
+    torch.testing.assert_close(
+        best, scores.gather(1, columns.clamp(min=0)).masked_fill(columns == NONE, -torch.inf), **CLOSE
+    )
+    assert torch.equal(columns == NONE, best.isneginf())

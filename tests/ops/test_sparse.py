@@ -2,8 +2,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recmodels.ops.least_squares import normal_equations, solve_and_draw
+from recmodels.ops import sparse
+from recmodels.ops.grams import normal_equations
+from recmodels.ops.least_squares import solve_and_draw
 from recmodels.ops.sparse import SparseRows
+from recmodels.ops.state import SparseBuffer
 from recmodels.ops.tiles import tile_budget
 from tests.support import ragged_matrix
 
@@ -18,6 +21,7 @@ def test_products_match_dense_algebra(matrix, width):
     torch.testing.assert_close(matrix @ right, dense @ right.double(), **CLOSE)
     torch.testing.assert_close(matrix.transposed() @ left, dense.T @ left.double(), **CLOSE)
     torch.testing.assert_close(matrix.row_sums(), dense.sum(1), **CLOSE)
+    torch.testing.assert_close(matrix.column_sums(matrix.values), dense.sum(0), **CLOSE)
     torch.testing.assert_close(matrix.sampled_product(left, right), (left @ right.T)[dense != 0], **CLOSE)
 
 
@@ -49,7 +53,30 @@ def test_normal_equations_match_a_float64_loop_at_any_tile_size(matrix, width, b
 
 def test_draws_have_the_stated_mean_and_covariance():
     precision, rhs, n = torch.tensor([[4.0, 1.5], [1.5, 1.0]]), torch.tensor([1.0, -2.0]), 40_000
-    mean, draws = solve_and_draw(precision.repeat(n, 1, 1), rhs.repeat(n, 1), torch.randn(n, 2))
+    mean, deviations, _ = solve_and_draw(precision.repeat(n, 1, 1), rhs.repeat(n, 1), torch.randn(n, 2))
     torch.testing.assert_close(mean[0], precision.inverse() @ rhs, atol=1e-3, rtol=0)
-    torch.testing.assert_close(draws.mean(0), mean[0], atol=0.03, rtol=0)
-    torch.testing.assert_close(draws.T.cov(), precision.inverse(), atol=0.05, rtol=0)
+    torch.testing.assert_close(deviations.mean(0), torch.zeros(2), atol=0.03, rtol=0)
+    torch.testing.assert_close(deviations.T.cov(), precision.inverse(), atol=0.05, rtol=0)
+
+
+def test_a_rough_product_is_within_bfloat16s_rounding(monkeypatch):
+    monkeypatch.setattr(sparse, "_HALVED_FROM_ENTRIES", 0)
+    monkeypatch.setattr(sparse, "_HALVED_FROM_BYTES", 0)
+    matrix, table = ragged_matrix(20, 300), torch.randn(300, 7)
+    exact = matrix.dense() @ table
+    assert (matrix.rough_product(table) - exact).norm() < 0.005 * exact.norm()
+
+
+def test_a_buffers_transpose_follows_what_is_stored_or_loaded():
+    held, other, first, second = (
+        SparseBuffer(4, 6),
+        SparseBuffer(4, 6),
+        ragged_matrix(4, 6),
+        ragged_matrix(4, 6, 1),
+    )
+    other.store(first)
+    for matrix in first, first.flags(), second:
+        held.store(matrix)
+        assert torch.equal(held.transposed.dense(), matrix.dense().T)
+    held.load_state_dict(other.state_dict())
+    assert torch.equal(held.transposed.dense(), first.dense().T)

@@ -158,7 +158,7 @@ def read_pairs(
         # A request for a few plain ids has nothing to work out, and must not wait for that.
         names = source.columns.tolist()
         if names in (["user", "item"], ["user", "item", "rating"]):
-            cells = {name: source[name].tolist() for name in names[:2]}
+            cells = dict(zip(names[:2], source.to_numpy(object).T.tolist(), strict=False))
             if all(
                 type(cell) in (int, str) and _PLAIN_ID.fullmatch(str(cell)) for cell in chain(*cells.values())
             ):

@@ -51,8 +51,7 @@ class DynamicPoisson(Model):
 
     def forward(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
         if times is None:
-            weighted = self.user_factors * self.period_weights()[:, None]
-            return pair_dots(weighted.flatten(1), users, self.item_factors.flatten(1), items)
+            return pair_dots(self._weighted(self.user_factors), users, self.item_factors.flatten(1), items)
         return self.rates(users, items, self.periods.of(times, len(users)))
 
     def rates(self, users: Tensor, items: Tensor, periods: Tensor) -> Tensor:
@@ -62,9 +61,15 @@ class DynamicPoisson(Model):
     def score_users(self, users: Tensor) -> Tensor:
         return self.score_factors(self.user_factors[users])
 
+    def factored(self, users: Tensor) -> tuple[Tensor, Tensor]:
+        return self._weighted(self.user_factors[users]), self.item_factors.flatten(1)
+
+    def _weighted(self, factors: Tensor) -> Tensor:
+        return (factors * self.period_weights()[:, None]).flatten(1)
+
     def score_factors(self, factors: Tensor) -> Tensor:
         """All items' rates for any (n, periods, rank) user factors."""
-        return (factors * self.period_weights()[:, None]).flatten(1) @ self.item_factors.flatten(1).T
+        return self._weighted(factors) @ self.item_factors.flatten(1).T
 
     def score_histories(self, histories: SparseRows) -> Tensor:
         """A history has no times, so its user gets one mix of factors, on everyone's course in time."""

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from recmodels.ops.sparse import SparseRows, offsets_of
+from recmodels.ops.terms import Terms
+from recmodels.ops.threads import map_tiles
 from recmodels.ops.tiles import budget
+from recmodels.ops.top_k import largest
 
-_SORT_COST = 8  # sorting a term takes about as long as searching this many cells of a dense row
+_SORT_COST = 24  # sorting a term takes about as long as searching this many cells of a dense row
 
 
 @dataclass(frozen=True)
@@ -22,45 +25,43 @@ class Window:
 
 
 def cooccurrences(
-    histories: SparseRows, window: Window, scale: Tensor, width: int
+    histories: SparseRows, occurrences: SparseRows, shares: Tensor, window: Window, scale: Tensor, width: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The sources, and the targets and weights of each one's `width` strongest links, of
 
     W_ij = scale_j sum x_ui decay^|s|,   over the users u who have j != i in the window of i.
+
+    `occurrences` is `histories.numbered().transposed()`, and `shares` has x_ui for each of its entries.
     """
-    n_items, owners, device = histories.n_columns, histories.entry_rows(), histories.device
-    places = torch.arange(histories.n_entries, dtype=torch.int32, device=device)
-    starts = (places - window.before).maximum(histories.offsets[owners])
-    lengths = (places + window.after + 1).minimum(histories.offsets[owners + 1]) - starts
-    occurrences = histories.numbered().transposed()
-    sizes = owners.new_zeros(n_items).index_add_(0, histories.columns, lengths.long())
-    sizes, sources = sizes.sort(descending=True, stable=True)
+    n_items, device = histories.n_columns, histories.device
+    steps = torch.arange(-window.before, window.after + 1, device=device)
+    profile = float(window.decay) ** steps.abs() * (steps != 0)
+
+    def terms_of(items: Tensor) -> Terms:
+        part, own = occurrences[items], occurrences.with_values(shares)[items]
+        firsts, ends = (histories.offsets[shift:].index_select(0, part.columns) for shift in (0, 1))
+        wanted = part.values - window.before
+        starts, stops = wanted.maximum(firsts), (part.values + window.after + 1).minimum(ends)
+        return Terms(own, starts, stops - starts, starts - wanted, histories.columns, profile, n_items)
+
+    # No window is longer than its history.
+    spans = histories.degrees().clamp(max=len(steps)).float().index_select(0, occurrences.columns)
+    sizes, sources = occurrences.row_sums(spans).long().sort(descending=True, stable=True)
     width = min(width, n_items, int(sizes[0]))
-
-    def terms_of(part: SparseRows) -> tuple[Tensor, Tensor]:
-        """The terms of these sources' rows of W, and each one's cell in those rows, flattened."""
-        centres = part.values
-        spans = lengths[centres]
-        firsts = offsets_of(spans)[:-1] - starts[centres]  # a term's number, less its entry's
-        windows = torch.repeat_interleave(spans)
-        others = torch.arange(len(windows), dtype=torch.int32, device=device) - firsts.index_select(
-            0, windows
-        )
-        terms = histories.values[centres].index_select(0, windows)
-        if window.decay != 1:
-            terms *= window.decay ** (others - centres.index_select(0, windows)).abs()
-        terms[firsts + centres] = 0
-        rows = (part.entry_rows() * n_items).index_select(0, windows)
-        return terms, rows.add_(histories.columns.index_select(0, others))
-
     targets = torch.empty(n_items, width, dtype=torch.int32, device=device)
     weights = torch.empty(n_items, width, device=device)
-    for tile, size in _tiles_of_descending(sizes.clamp(min=width).tolist(), device):
-        part = occurrences[sources[tile]]
-        summed = _dense_sums if n_items <= _SORT_COST * size else _packed_sums
-        sums, columns = summed(*terms_of(part), (part.n_rows, n_items), width)
-        strongest, slots = sums.mul_(scale[columns]).topk(width, dim=1, sorted=False)
+
+    def link(part: tuple[slice, int]) -> None:
+        tile, terms = part[0], terms_of(sources[part[0]])
+        if n_items <= _SORT_COST * part[1]:
+            sums, columns = terms.sums(), torch.arange(n_items, device=device)
+        else:
+            sums, columns = _packed_sums(terms, width)
+        strongest, slots = largest(sums.mul_(scale[columns]), width, in_order=False)
         weights[tile], targets[tile] = strongest, columns.expand_as(sums).gather(1, slots)
+
+    costs = sizes.clamp(min=width, max=n_items // _SORT_COST + 1)  # a dense row's is that of its cells
+    map_tiles(link, _tiles_of_descending(costs.tolist(), device), device)
     return sources, targets, weights
 
 
@@ -68,24 +69,19 @@ def _tiles_of_descending(sizes: list[int], device: torch.device) -> Iterator[tup
     """Tiles of rows, which grow as the rows' numbers of terms fall; and each tile's largest number."""
     start = 0
     while start < len(sizes):
-        stop = start + max(1, budget(device) // (256 * sizes[start]))
+        stop = start + max(1, budget(device) // (512 * sizes[start]))
         yield slice(start, stop), sizes[start]
         start = stop
 
 
-def _dense_sums(terms: Tensor, cells: Tensor, shape: tuple[int, int], width: int) -> tuple[Tensor, Tensor]:
-    """The sum of the terms in every cell, and its column."""
-    sums = terms.new_zeros(shape[0] * shape[1]).index_add_(0, cells, terms)
-    return sums.view(shape), torch.arange(shape[1], device=terms.device)
-
-
-def _packed_sums(terms: Tensor, cells: Tensor, shape: tuple[int, int], width: int) -> tuple[Tensor, Tensor]:
-    """As `_dense_sums` for only the cells that have a term, in rows padded to at least `width`."""
+def _packed_sums(terms: Terms, width: int) -> tuple[Tensor, Tensor]:
+    """The sum in each cell that has a term, and its column, in rows padded to at least `width`."""
+    (cells, factors, values), n_rows, n_columns = terms.listed(), terms.left.n_rows, terms.n_columns
     cells, cell_of_term = cells.unique(return_inverse=True)
-    rows = cells // shape[1]
-    counts = torch.bincount(rows, minlength=shape[0])
+    rows = cells // n_columns
+    counts = torch.bincount(rows, minlength=n_rows)
     width = max(width, int(counts.max()))
     slots = rows * width + torch.arange(len(cells), device=cells.device) - offsets_of(counts)[rows]
-    sums = terms.new_zeros(shape[0] * width).index_add_(0, slots[cell_of_term], terms)
-    columns = cells.new_zeros(shape[0] * width).scatter_(0, slots, cells % shape[1])
-    return sums.view(shape[0], width), columns.view(shape[0], width)
+    sums = values.new_zeros(n_rows * width).index_add_(0, slots[cell_of_term], factors * values)
+    columns = cells.new_zeros(n_rows * width).scatter_(0, slots, cells % n_columns)
+    return sums.view(n_rows, width), columns.view(n_rows, width)

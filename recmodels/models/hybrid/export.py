@@ -4,8 +4,9 @@ import torch
 
 from recmodels.data.histories import Histories
 from recmodels.models.base import Table
-from recmodels.models.hybrid.signals import FAINT_GAIN, GAIN, MIN_RMS, Signals
+from recmodels.models.hybrid.signals import FAINT_GAIN, GAIN, Signals
 from recmodels.models.hybrid.weights import Weights
+from recmodels.ops.squash import MIN_RMS
 
 
 def tables(ordered: Histories, signals: Signals, weights: Weights) -> dict[str, Table]:

@@ -13,9 +13,11 @@ from recmodels.models.hybrid.settings import HybridSettings
 from recmodels.models.hybrid.signals import Signals
 from recmodels.models.hybrid.softmax import ListRegression
 from recmodels.models.hybrid.timeline import Timeline
-from recmodels.models.hybrid.weights import Weights, weighted_sum
+from recmodels.models.hybrid.weights import Weights
 from recmodels.ops.sparse import SparseRows
+from recmodels.ops.threads import map_tiles
 from recmodels.ops.tiles import tiles
+from recmodels.ops.top_k import largest
 
 _MIN_TARGETS = 50  # in a cut; fewer would barely move the fixed weights
 _CANDIDATES = 200  # in a list
@@ -74,21 +76,16 @@ def _user_lists(
     def of_tile(users: Tensor, rivals: list[Tensor]) -> _Lists:
         own = histories[users]
         of_histories = signals(own)
-        scores = [
-            weighted_sum(of_histories, signals.of_items, rival.expand(len(users), -1)) for rival in rivals
-        ]
+        of_users, of_items = torch.cat(rivals).split([len(of_histories), len(signals.of_items)], dim=1)
+        scores = list(torch.tensordot(of_users, of_histories, 1).add_((of_items @ signals.of_items)[:, None]))
         items, padding = _shortlist(scores, own.matrix.flags().dense().bool() | unknown)
         values = [of_histories.gather(2, items.expand(len(of_histories), -1, -1)), signals.of_items[:, items]]
         found = torch.cat(values).permute(1, 2, 0).contiguous()
         return _Lists(found, targets[users].dense().gather(1, items), padding, own.matrix.degrees())
 
     def lists(users: Tensor, *rivals: Tensor) -> _Lists:
-        return _joined(
-            [
-                of_tile(users[tile], [*rivals])
-                for tile in tiles(len(users), signals.bytes_per_user, users.device)
-            ]
-        )
+        parts = tiles(len(users), signals.bytes_per_user, users.device)
+        return _joined(map_tiles(lambda tile: of_tile(users[tile], [*rivals]), parts, users.device))
 
     if kept.shape[1] <= _CANDIDATES:
         return lists(users, prior)
@@ -133,7 +130,7 @@ def _shortlist(rivals: list[Tensor], taken: Tensor) -> tuple[Tensor, Tensor]:
     items, padding = [], []
     for scores in rivals:
         count = min(_CANDIDATES // len(rivals), scores.shape[1])
-        best, found = scores.masked_fill_(taken, -torch.inf).topk(count, dim=1, sorted=False)
+        best, found = largest(scores.masked_fill_(taken, -torch.inf), count, in_order=False)
         taken.scatter_(1, found, True)
         items.append(found)
         padding.append(best.isneginf())

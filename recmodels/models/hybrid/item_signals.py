@@ -25,11 +25,13 @@ def item_signals(timeline: Timeline) -> Tensor:
         return terms.new_zeros(timeline.shape[1]).index_add_(0, timeline.items, terms)
 
     counts = torch.bincount(timeline.items, minlength=timeline.shape[1])
-    activity = torch.bincount(timeline.users).log()[timeline.users]
-    signals = [counts.log1p(), sums(activity - activity.mean()) / (counts + 3)]
+    activity = torch.bincount(timeline.users).log().index_select(0, timeline.users)
+    signals = [counts.log1p(), sums(activity.sub_(activity.mean())) / (counts + 3)]
     if timeline.graded:
         signals.append(sums(preferences(timeline.values, timeline.quantiles)) / (counts + 5))
     if timeline.dated:
-        ages = torch.arange(len(timeline) - 1, -1, -1, device=timeline.device) / len(timeline)
-        signals += [(0.3 + sums((-ages / life).exp2())).log() for life in _HALF_LIVES.values()]
+        ages = torch.arange(len(timeline) - 1, -1, -1, dtype=torch.int32, device=timeline.device) / len(
+            timeline
+        )
+        signals += [(0.3 + sums((ages / -life).exp2_())).log() for life in _HALF_LIVES.values()]
     return torch.stack(signals)

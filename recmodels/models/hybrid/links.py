@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from recmodels.ops.sparse import bag_sums, offsets_of
+from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import store, zeros
-from recmodels.ops.tiles import budget, tiles
-
-_DENSE_RATIO = 12  # adding this many cells of a dense row takes as long as scattering one
+from recmodels.ops.terms import even_product
 
 
 class Links(nn.Module):
@@ -25,31 +23,9 @@ class Links(nn.Module):
         store(self.targets, targets)
         store(self.weights, weights)
 
-    def add_product(self, total: Tensor, users: Tensor, items: Tensor, values: Tensor) -> None:
-        """total += X W, where X holds `values` in the cells (`users`, `items`), with users in order."""
-        rows = self.row_of_item[items]
-        entries = ((rows >= 0) & (values != 0)).nonzero()[:, 0]
-        (n_sources, width), n_items = self.targets.shape, total.shape[1]
-        if (
-            len(entries) > 2 * n_sources
-            and n_items < _DENSE_RATIO * width
-            and 4 * n_sources * n_items < budget(total.device)
-        ):
-            dense = total.new_zeros(n_sources, n_items).scatter_add_(1, self.targets.long(), self.weights)
-            total += bag_sums(
-                rows[entries],
-                offsets_of(torch.bincount(users[entries], minlength=len(total))).long(),
-                dense,
-                values[entries],
-            )
-            return
-        for tile in tiles(len(entries), 128 * self.targets.shape[1], total.device):
-            chosen = entries[tile]
-            sources = rows[chosen]
-            cells = self.targets.index_select(0, sources).long()
-            cells = cells if len(total) == 1 else cells.add_(users[chosen, None] * total.shape[1])
-            terms = self.weights.index_select(0, sources).mul_(values[chosen, None])
-            total.view(-1).scatter_add_(0, cells.flatten(), terms.flatten())
+    def product(self, picks: SparseRows, out: Tensor) -> None:
+        """out = X W."""
+        even_product(picks, self.row_of_item, self.targets, self.weights, out)
 
     def add_targets(self, items: Tensor, weights: Tensor) -> None:
         """`weights`, items x `items`, take the places of weaker links."""

@@ -16,9 +16,8 @@ from recmodels.models.hybrid.settings import HybridSettings
 from recmodels.models.hybrid.signals import Signals
 from recmodels.models.hybrid.stages import FitSignals, LearnWeights
 from recmodels.models.hybrid.timeline import Timeline
-from recmodels.models.hybrid.weights import Weights, weighted_sum
+from recmodels.models.hybrid.weights import Weights
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.tiles import tiles
 
 _STILL_VALID = 0.93  # a warm start keeps the users' weights if this share of the rows is old
 
@@ -69,6 +68,11 @@ class Hybrid(Model):
 
     warm_stages = stages
 
+    def as_start(self) -> Self:
+        start = self.blank(self.settings, self.sizes).to(self.signals.factors.device)
+        start.weights, start.signals.factors = self.weights, self.signals.factors
+        return start
+
     def _may_keep_weights(self, earlier: Earlier) -> bool:
         old, new = earlier.model.weights, self.weights
         is_alike = (
@@ -91,12 +95,7 @@ class Hybrid(Model):
         return self.score_in_order(Histories(histories, torch.zeros_like(histories.columns)))
 
     def score_in_order(self, histories: Histories) -> Tensor:
-        signals, matrix = self.signals, histories.matrix
-        weights = self.weights(matrix.degrees())
-        scores = weights.new_empty(matrix.shape)
-        for tile in tiles(matrix.n_rows, signals.bytes_per_user, matrix.device):
-            scores[tile] = weighted_sum(signals(histories[tile]), signals.of_items, weights[tile])
-        return scores
+        return self.signals.scores(histories, self.weights(histories.matrix.degrees()))
 
     def score_newcomers(self) -> Tensor:
         return (self.weights.of_newcomers @ self.signals.of_items)[0]

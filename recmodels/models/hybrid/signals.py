@@ -1,6 +1,8 @@
 """What a history says about every item."""
 
 import math
+from collections.abc import Iterator
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +17,15 @@ from recmodels.models.hybrid.settings import HybridSettings
 from recmodels.models.hybrid.timeline import Timeline, preferences
 from recmodels.ops.rotation import nearest_rotation
 from recmodels.ops.sparse import SparseRows
+from recmodels.ops.squash import add_squashed
 from recmodels.ops.state import store, zeros
 from recmodels.ops.subspace import left_singular_vectors
 from recmodels.ops.tiles import tiles
 
 # Each of these signals is a weighting of the history, times an items x items matrix.
 _ALWAYS = {
-    "neighbours": ("whole", "neighbours"),
     "faint_neighbours": ("whole", "neighbours"),
+    "neighbours": ("whole", "neighbours"),
     "ease": ("whole", "ease"),
     "taste": ("whole", "taste"),
     "broad_taste": ("whole", "broad_taste"),
@@ -34,12 +37,21 @@ _IF_DATED = {
     "session": ("whole", "session"),
 }
 _DECAYS = {"recent": (0.8, 30), "latest": (0.4, 8)}  # per step back in a history, and the steps that count
+_LONGEST_REACH = max(reach for _, reach in _DECAYS.values())
 _LEAST_REACH, _PAIR_BUDGET = 32, 2 * 10**8
 _SEQUENCES = {"next": Window(0, 7, 0.7), "session": Window(7, 7, 0.7)}
 _POPULARITY_POWER = 0.3
 _SUBSPACE_ITERATIONS = 8
 GAIN, FAINT_GAIN = 0.3, 4.5
-MIN_RMS = 1e-7  # below this, a signal is rounding error
+
+
+@cache
+def _decays(device: torch.device) -> Tensor:
+    """For each of `_DECAYS`, the weight at each number of steps back."""
+    steps = range(_LONGEST_REACH + 1)
+    return torch.tensor(
+        [[decay**step * (step < reach) for step in steps] for decay, reach in _DECAYS.values()], device=device
+    )
 
 
 class Signals(nn.Module):
@@ -61,7 +73,7 @@ class Signals(nn.Module):
         # The weighting and the matrix of each signal of a history.
         self.recipes = _ALWAYS | (_IF_GRADED if graded else {}) | (_IF_DATED if dated else {})
         self.names = [*self.recipes, *self.item_names]
-        self.bytes_per_user = 32 * len(self.recipes) * n_items
+        self.bytes_per_user = 16 * len(self.recipes) * n_items
         names = "neighbours", "ease", *(_SEQUENCES if dated else ())
         self.links = nn.ModuleDict({name: Links(n_items) for name in names})
         self.factors, self.damping = zeros(n_items, 0), zeros(n_items)  # A V, and A^-2
@@ -73,34 +85,46 @@ class Signals(nn.Module):
         self.of_items.copy_(item_signals(timeline))
         store(self.quantiles, timeline.quantiles)
         store(self.fitted, torch.ones_like(self.damping, dtype=torch.bool))
-        clicks, n_items, width = (
-            timeline.histories().matrix.flags(),
-            timeline.shape[1],
+        clicks = timeline.histories().matrix.flags()
+        self._count_neighbours(clicks, settings.links_per_item)
+        by_item, d_u = clicks.transposed(), clicks.degrees()
+        d_i = by_item.degrees().clamp(min=1).float()
+        del clicks
+
+        penalty, width = (
+            settings.ease_penalty * len(timeline) / int(d_u.count_nonzero()),
             settings.links_per_item,
         )
-        by_item, links = clicks.transposed(), self.matrices()
-        d_u, d_i = clicks.degrees(), by_item.degrees().clamp(min=1).float()
-
-        penalty = settings.ease_penalty * len(timeline) / int(d_u.count_nonzero())
-        links["ease"].assign(*ease_weights(by_item, penalty, settings.ease_sources, math.ceil(0.6 * width)))
-
-        # Only a large catalogue needs many pairs from a history, and only few rows can afford them.
-        reach = max(_LEAST_REACH, min(n_items // 100, _PAIR_BUDGET // len(timeline)))
-        met = d_u.clamp(max=2 * reach + 1)[clicks.entry_rows()]
-        shares = clicks.with_values((d_i ** (-0.5 - _POPULARITY_POWER))[clicks.columns] / met)
-        links["neighbours"].assign(
-            *cooccurrences(shares, Window(reach, reach), d_i ** (_POPULARITY_POWER - 0.5), width)
+        self.matrices()["ease"].assign(
+            *ease_weights(by_item, penalty, settings.ease_sources, math.ceil(0.6 * width))
         )
 
-        shares = clicks.with_values(1 / (d_i + 5)[clicks.columns])
-        for name, window in _SEQUENCES.items() if timeline.dated else ():
-            links[name].assign(*cooccurrences(shares, window, torch.ones_like(d_i), math.ceil(0.2 * width)))
-
-        normalized = by_item.with_values((d_i[by_item.entry_rows()] * d_u[by_item.columns]).rsqrt())
+        by_item = by_item.with_values(
+            by_item.at_entries(d_i).mul_(d_u.index_select(0, by_item.columns)).rsqrt_()
+        )
         rank = min(settings.rank, math.ceil(min(timeline.shape) / 8))  # further vectors hold only noise
-        vectors = left_singular_vectors(normalized, rank, _SUBSPACE_ITERATIONS)
+        vectors = left_singular_vectors(by_item, rank, _SUBSPACE_ITERATIONS)
         store(self.factors, vectors * d_i[:, None] ** _POPULARITY_POWER)
         self.damping.copy_(d_i ** (-2 * _POPULARITY_POWER))
+
+    def _count_neighbours(self, clicks: SparseRows, width: int) -> None:
+        """The links of items that stand near each other in histories."""
+        occurrences, links = clicks.numbered().transposed(), self.matrices()
+        d_u, d_i = clicks.degrees(), occurrences.degrees().clamp(min=1).float()
+        # Only a large catalogue needs many pairs from a history, and only few rows can afford them.
+        reach = max(_LEAST_REACH, min(clicks.n_columns // 100, _PAIR_BUDGET // clicks.n_entries))
+        shares = occurrences.at_entries(d_i ** (-0.5 - _POPULARITY_POWER))
+        shares /= d_u.clamp(max=2 * reach + 1).index_select(0, occurrences.columns)
+        scale = d_i ** (_POPULARITY_POWER - 0.5)
+        links["neighbours"].assign(
+            *cooccurrences(clicks, occurrences, shares, Window(reach, reach), scale, width)
+        )
+
+        shares, scale = occurrences.at_entries(1 / (d_i + 5)), torch.ones_like(d_i)
+        for name, window in _SEQUENCES.items() if self.dated else ():
+            links[name].assign(
+                *cooccurrences(clicks, occurrences, shares, window, scale, math.ceil(0.2 * width))
+            )
 
     def align(self, earlier: Tensor) -> None:
         """Rotate the factors to be like `earlier` ones, of the same items. No signal changes."""
@@ -166,39 +190,49 @@ class Signals(nn.Module):
         if self.graded:
             found["liked"] = preferences(values, self.quantiles)
         if self.dated:
-            steps_back = histories.steps_back()
-            found |= {
-                name: decay**steps_back * (steps_back < reach) for name, (decay, reach) in _DECAYS.items()
-            }
+            steps_back = histories.steps_back().clamp_(max=_LONGEST_REACH)
+            found |= dict(zip(_DECAYS, _decays(values.device).index_select(1, steps_back), strict=True))
         return found
 
     def forward(self, ordered: Histories) -> Tensor:
         """(len(recipes), n_users, n_items), for a tile of histories.
 
         A product s = x W becomes sign(s) log(1 + 0.3 |s| / rms(s)), with the root mean square taken over
-        the items. That puts every signal, history and data set on one scale. `faint_neighbours` has 4.5
-        in place of 0.3, which tells a weak link from none.
+        the items of training, so that adding others changes no score. That puts every signal, history and
+        data set on one scale. `faint_neighbours` has 4.5 in place of 0.3, which tells a weak link from none.
         """
-        histories = ordered.matrix
-        users, items = histories.entry_rows(), histories.columns
-        weightings, links, tastes = self.weightings(ordered), self.matrices(), self.tastes()
-        damping, recipes = self.damping[items], self.recipes
-        products = self.damping.new_empty(len(recipes), *histories.shape)
-        by_name = dict(zip(recipes, products, strict=True))
-        for name, (weighting, matrix) in recipes.items():
-            product = by_name[name]
-            if name == "faint_neighbours":
-                product.copy_(by_name["neighbours"])
-            elif matrix in links:
-                links[matrix].add_product(product.zero_(), users, items, weightings[weighting])
-            else:
-                query = histories.with_values(weightings[weighting] * damping) @ self.factors
-                torch.mm(query[:, : tastes[matrix].shape[1]], tastes[matrix].T, out=product)
-        fitted = products[..., : len(self.fitted)]  # so that adding items changes no score
-        rms = torch.linalg.vector_norm(fitted, dim=2, keepdim=True) / math.sqrt(fitted.shape[2])
-        products *= GAIN / rms.clamp(min=MIN_RMS)
-        by_name["faint_neighbours"] *= FAINT_GAIN / GAIN
-        return products.abs().log1p_().copysign_(products)
+        signals = self.damping.new_zeros(len(self.recipes), *ordered.matrix.shape)
+        ones = signals.new_ones(signals.shape[1], 1)
+        for places, products, gain in self._products(ordered):
+            for signal, product in zip(signals[places], products, strict=True):
+                add_squashed(signal, product[None], gain, ones, len(self.fitted))
+        return signals
+
+    def scores(self, ordered: Histories, weights: Tensor) -> Tensor:
+        """The sum of all signals under each user's `weights`, without holding the signals at once."""
+        scores, counted = weights[:, len(self.recipes) :] @ self.of_items, len(self.fitted)
+        for places, products, gain in self._products(ordered):
+            add_squashed(scores, products, gain, weights[:, places], counted)
+        return scores
+
+    def _products(self, ordered: Histories) -> Iterator[tuple[slice, Tensor, float]]:
+        """A few recipes at a time: their places, their x W, which the next few overwrite, and the gain."""
+        histories, links, tastes = ordered.matrix, self.matrices(), self.tastes()
+        picks = {name: histories.with_values(values) for name, values in self.weightings(ordered).items()}
+        query = histories.with_values(self.damping.index_select(0, histories.columns)) @ self.factors
+        # The first two recipes differ only in their gain.
+        recipes, products = list(self.recipes.values())[1:], None
+        for tile in tiles(len(recipes), 16 * math.prod(histories.shape), histories.device):
+            count = tile.stop - tile.start
+            products = query.new_empty(count, *histories.shape) if products is None else products[:count]
+            for (weighting, matrix), product in zip(recipes[tile], products, strict=True):
+                if matrix in links:
+                    links[matrix].product(picks[weighting], product)
+                else:
+                    torch.mm(query[:, : tastes[matrix].shape[1]], tastes[matrix].T, out=product)
+            if not tile.start:
+                yield slice(1), products[:1], FAINT_GAIN
+            yield slice(tile.start + 1, tile.stop + 1), products, GAIN
 
     def affinities(self, item: int) -> Tensor:
         """How like `item` every item is: the neighbours, ease and taste signals of a history of it alone."""

@@ -10,14 +10,14 @@ from torch import Tensor
 from recmodels.data.histories import Histories
 from recmodels.data.indexed import Sizes, TrainingData
 from recmodels.ops import random
-from recmodels.ops.sparse import SparseRows, offsets_of
+from recmodels.ops.sparse import SparseRows
 
 _QUANTILES = 100
 
 
 @dataclass(frozen=True)
 class Timeline:
-    users: Tensor
+    users: Tensor  # int32, as are the items
     items: Tensor
     values: Tensor  # ratings or counts as given; for clicks, how often the pair occurs
     relevant: Tensor  # whether a list should have held the item: any click, or a rating from the median up
@@ -32,6 +32,8 @@ class Timeline:
         rows, events, device = data.rows, data.events, data.device
         if events.times is None:
             order = random.permutation(len(rows), device)
+        elif data.places is not None:
+            order = data.places.argsort()
         else:
             pairs, places = (
                 data.pair_of_event()[events.times.argsort(stable=True)],
@@ -44,12 +46,14 @@ class Timeline:
         quantiles = ranked[(2 * torch.arange(_QUANTILES, device=device) + 1) * len(rows) // (2 * _QUANTILES)]
         relevant = values >= ranked[0 if events.ratings is None else (len(rows) - 1) // 2]
         kinds = sizes.has_counts, sizes.has_times
-        return cls(rows.users[order], rows.items[order], values, relevant, quantiles, data.shape, *kinds)
+        return cls(
+            rows.users.int()[order], rows.items.int()[order], values, relevant, quantiles, data.shape, *kinds
+        )
 
     @classmethod
     def of_histories(cls, histories: Histories, quantiles: Tensor, sizes: Sizes) -> Timeline:
         matrix, order = histories.matrix, histories.places.argsort(stable=True)
-        users, items, values = matrix.entry_rows()[order], matrix.columns[order].long(), matrix.values[order]
+        users, items, values = matrix.entry_rows().int()[order], matrix.columns[order], matrix.values[order]
         return cls(
             users, items, values, values > 0, quantiles, matrix.shape, sizes.has_counts, sizes.has_times
         )
@@ -57,8 +61,10 @@ class Timeline:
     def __len__(self) -> int:
         return len(self.users)
 
-    def __getitem__(self, chosen: Tensor | slice) -> Timeline:
-        columns = {name: getattr(self, name)[chosen] for name in ("users", "items", "values", "relevant")}
+    def __getitem__(self, chosen: Tensor) -> Timeline:
+        places = chosen.nonzero()[:, 0]
+        names = "users", "items", "values", "relevant"
+        columns = {name: getattr(self, name).index_select(0, places) for name in names}
         return replace(self, **columns)
 
     @property
@@ -67,11 +73,9 @@ class Timeline:
 
     def histories(self) -> Histories:
         """Each user's entries run from old to new, and their places are those in this timeline."""
-        order = self.users.argsort(stable=True)
-        offsets = offsets_of(torch.bincount(self.users, minlength=self.shape[0]))
-        return Histories(
-            SparseRows(offsets, self.items[order].int(), self.values[order], self.shape[1]), order.int()
-        )
+        by_user = SparseRows.one_row(self.users, self.shape[0]).numbered().transposed()
+        items, values = (column.index_select(0, by_user.values) for column in (self.items, self.values))
+        return Histories(SparseRows(by_user.offsets, items, values, self.shape[1]), by_user.values)
 
 
 def preferences(values: Tensor, quantiles: Tensor) -> Tensor:
@@ -79,5 +83,5 @@ def preferences(values: Tensor, quantiles: Tensor) -> Tensor:
 
     Ranks put stars, play counts and repeats on one scale, and no outlier can stretch it.
     """
-    ranks = torch.searchsorted(quantiles, values) + torch.searchsorted(quantiles, values, right=True)
-    return (ranks / len(quantiles) - 1).masked_fill_(values.isnan(), 0)
+    ranks = sum(torch.searchsorted(quantiles, values, right=side, out_int32=True) for side in (False, True))
+    return torch.div(ranks, len(quantiles)).sub_(1).masked_fill_(values.isnan(), 0)

@@ -11,8 +11,8 @@ from recmodels.ops.state import zeros
 # Where learning starts, and what stands when rows are too few: for random, temporal and per-user cuts.
 # They are round numbers near the weights that are learned on real data.
 _FIXED = {
-    "neighbours": (0.5, 0.3, 0.0),
     "faint_neighbours": (0.6, 0.1, 0.0),
+    "neighbours": (0.5, 0.3, 0.0),
     "ease": (0.8, 0.5, 1.2),
     "taste": (0.3, 0.0, 0.4),
     "broad_taste": (0.3, 0.2, 0.4),
@@ -65,11 +65,3 @@ class Weights(nn.Module):
         before = self.of_users.shape[1] - self.of_newcomers.shape[1]
         of_newcomers = nn.functional.pad(self.of_newcomers, (before, 0))
         return torch.where(lengths[:, None] > 0, self.context(lengths) @ self.of_users, of_newcomers)
-
-
-def weighted_sum(of_histories: Tensor, of_items: Tensor, weights: Tensor) -> Tensor:
-    """(n_users, n_items) scores, from the two kinds of signal and each user's weights."""
-    scores = weights[:, len(of_histories) :] @ of_items
-    for signal, weight in zip(of_histories, weights.T, strict=False):
-        scores.addcmul_(signal, weight[:, None])
-    return scores

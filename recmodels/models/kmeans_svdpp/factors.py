@@ -5,9 +5,15 @@ from torch import Tensor, nn
 
 from recmodels.data.indexed import Sizes
 from recmodels.models.base import Earlier, embedding
-from recmodels.models.svdpp.factors import as_features, implicit_weights, residual_targets, scores_at
+from recmodels.models.svdpp.factors import (
+    as_features,
+    implicit_weights,
+    residual_targets,
+    scores_at,
+    squared_errors,
+)
 from recmodels.models.svdpp.probit import FOLD_IN_ROUNDS, Probit, as_ratings
-from recmodels.ops.least_squares import JITTER, normal_equations
+from recmodels.ops.least_squares import posteriors
 from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.ops.state import zeros
 
@@ -110,15 +116,8 @@ def fit_users(
     The vector is integrated out of that probability. Terms that are the same for every cluster are dropped.
     """
     targets, features = residual_targets(ratings, items, item_precision)
-    prior_rhs = prior_mean @ prior_precision
-    costs = user_precision * targets.row_sums(targets.values.square()) + (prior_rhs * prior_mean).sum(1)
-    vectors = torch.empty_like(prior_mean)
-    for tile, gram, rhs in normal_equations(targets, features):
-        precision = gram.mul_(user_precision[tile, None, None]).add_(prior_precision)
-        precision.diagonal(dim1=1, dim2=2).mul_(1 + JITTER)
-        lower = torch.linalg.cholesky_ex(precision.mT).L
-        rhs = prior_rhs[tile].addcmul(user_precision[tile, None], rhs)
-        halfway = torch.linalg.solve_triangular(lower, rhs[..., None], upper=False)
-        vectors[tile] = torch.linalg.solve_triangular(lower.mT, halfway, upper=True)[..., 0]
-        costs[tile] += 2 * lower.diagonal(dim1=1, dim2=2).log().sum(1) - halfway.square().sum((1, 2))
-    return vectors, (costs - prior_precision.logdet()) / 2
+    vectors, _, log_gains = posteriors(
+        targets, features, user_precision, prior_precision, prior_mean, torch.zeros_like(prior_mean)
+    )
+    misfit, moved = user_precision * squared_errors(targets, vectors, features), vectors - prior_mean
+    return vectors, (misfit + (moved @ prior_precision * moved).sum(1) + log_gains) / 2

@@ -16,9 +16,10 @@ from recmodels.models.kmeans_svdpp.rows import nearest_labels
 from recmodels.models.svdpp.factors import as_features, residual_targets, scores_at
 from recmodels.models.svdpp.gibbs import both_sides, draw_precision, draw_regressions
 from recmodels.ops import random
-from recmodels.ops.least_squares import normal_equations, solve_and_draw
+from recmodels.ops.least_squares import posteriors, roots, solve_and_draw
 from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.ops.state import buffer
+from recmodels.ops.tiles import tiles
 
 _FIRST_CLOSENESS = 20.0  # loose enough for clusters to grow apart
 _SETTLING_DRAWS = 3
@@ -98,14 +99,22 @@ class Mixture(nn.Module):
         targets, features = residual_targets(ratings, self.cluster_items.flatten(0, 1), reliability)
         prior = self.means[self.labels] + users.implicit_term
         confidence, noise = self.noise_precision * users.reliability, random.normal_like(prior)
-        prior_rhs = torch.empty_like(prior)
-        for cluster, precision in enumerate(self.precisions):
-            prior_rhs = torch.where(self.labels[:, None] == cluster, prior @ precision, prior_rhs)
-        users.expected, users.vectors, errors = draw_regressions(
-            targets, features, confidence, lambda tile: self.precisions[self.labels[tile]], prior_rhs, noise
+        # Each cluster has its own copy of the items, so each can be solved where its prior's precision is I.
+        root, inverse = roots(self.precisions)
+        features = (features.view_as(self.cluster_items) @ inverse.mT).flatten(0, 1)
+        expected, drawn, errors = draw_regressions(
+            targets, features, confidence, torch.ones_like(prior[0]), self._times_own(prior, root), noise
         )
+        users.expected, users.vectors = self._times_own(expected, inverse), self._times_own(drawn, inverse)
         if not self.probit:
             users.draw_reliability(self.noise_precision * errors)
+
+    def _times_own(self, vectors: Tensor, matrices: Tensor) -> Tensor:
+        """Each user's vector times the matrix of their cluster."""
+        products = torch.empty_like(vectors)
+        for cluster, matrix in enumerate(matrices):
+            products = torch.where(self.labels[:, None] == cluster, vectors @ matrix, products)
+        return products
 
     def _draw_user_priors(self) -> None:
         users, (clusters, width) = self.users, self.means.shape
@@ -148,30 +157,42 @@ class Mixture(nn.Module):
         targets, features = residual_targets(ratings, self.users.vectors, self.users.reliability)
         rated = ratings.degrees().nonzero()[:, 0]
         item = rated % shape[1]
-        shared, confidence = items.vectors[item], self.noise_precision * items.reliability[item, None]
-        noise, expected, offsets = (
+        shared, confidence = items.vectors[item], self.noise_precision * items.reliability[item]
+        targets = targets[rated]
+        residuals = targets.with_values(targets.values - targets.sampled_product(shared, features))
+        expected, offsets, _ = posteriors(
+            residuals,
+            features,
+            confidence,
+            self.closeness,
+            torch.zeros_like(shared),
             random.normal_like(shared),
-            torch.empty_like(shared),
-            torch.empty_like(shared),
         )
-        stretch_gram, stretch_rhs = self.closeness.reciprocal().diag(), torch.zeros_like(self.closeness)
-        for tile, gram, rhs in normal_equations(targets[rated], features):
-            gram *= confidence[tile, None]
-            rhs = confidence[tile] * rhs - (gram * shared[tile, None]).sum(2)
-            expected[tile], draw = solve_and_draw(gram + self.closeness.diag(), rhs, noise[tile])
-            offsets[tile] = draw
-            if adapt:
-                stretch_gram += gram.mul_(draw[:, None]).mul_(draw[..., None]).sum(0)
-                stretch_rhs += (draw * rhs).sum(0)
+        offsets += expected
         self.expected_items = placed(shared + expected, rated, items.vectors.expand(shape))
 
         if adapt:
-            # Given the offsets, tau can only creep. Regressing the ratings on a stretch of each coordinate
-            # moves both at once, so tau soon becomes large when the clusters do not differ.
-            stretch = solve_and_draw(stretch_gram[None], stretch_rhs[None], random.normal_like(noise[:1]))[1]
-            offsets *= stretch
+            offsets *= self._draw_stretch(residuals, features, confidence, offsets)
             self.closeness = draw_precision(len(rated) + 1, offsets.square().sum(0) + _PRIOR_SQUARES)
         self._recentre_shared_items(shared + offsets, rated)
+
+    def _draw_stretch(
+        self, residuals: SparseRows, features: Tensor, confidence: Tensor, offsets: Tensor
+    ) -> Tensor:
+        """Given the offsets, tau can only creep. Regressing the ratings on a stretch of each coordinate
+        moves both at once, so tau soon becomes large when the clusters do not differ.
+        """
+        gram, rows, scaled = (
+            self.closeness.reciprocal().diag(),
+            residuals.entry_rows(),
+            offsets * confidence.sqrt()[:, None],
+        )
+        for tile in tiles(len(rows), 64 * len(gram), rows.device):
+            terms = scaled.index_select(0, rows[tile]).mul_(features.index_select(0, residuals.columns[tile]))
+            gram.addmm_(terms.T, terms)
+        rhs = confidence @ (residuals @ features * offsets)
+        mean, deviation, _ = solve_and_draw(gram[None], rhs[None], random.normal_like(rhs[None]))
+        return mean + deviation
 
     def _recentre_shared_items(self, drawn: Tensor, rated: Tensor) -> None:
         """Move q_i with every q_ci held fixed, which mixes well when tau is small."""

@@ -175,8 +175,8 @@ class KMeansSVDpp(Model):
         return self.factors.fold_in(histories)[1]
 
     def _with_neighbours(self, scores: Tensor, means: Tensor, lists: SparseRows) -> Tensor:
-        for tile in tiles(len(scores), 32 * self.sizes.items + 8 * self.sizes.users, scores.device):
-            votes = user_votes(lists[tile], self.centred_by_item.matrix, self.settings.neighbours)
+        for tile in tiles(len(scores), 48 * self.sizes.items, scores.device):
+            votes = user_votes(lists[tile], self.centred_by_item.transposed, self.settings.neighbours)
             self._blended(scores[tile], means[tile, None], votes.mean(self.settings.damping))
         return scores
 

@@ -160,7 +160,7 @@ class Neighbours(Model):
         return self.settings.fill_neighbours if self.settings.method == "filled" else self.settings.neighbours
 
     def _from_items(self, rows: SparseRows) -> Tensor:
-        return item_votes(self.item_lists.matrix, rows, self._item_limit).mean(self.damping)
+        return item_votes(self.item_lists, rows, self._item_limit).mean(self.damping)
 
     def _filled_sweep(self, basis: Tensor) -> tuple[Tensor, Tensor]:
         points, back = [], torch.zeros_like(basis)
@@ -172,7 +172,7 @@ class Neighbours(Model):
         return torch.cat(points), back
 
     def _tiles(self, n_users: int) -> Iterator[slice]:
-        return tiles(n_users, 32 * self.sizes.items + 8 * self.sizes.users, self.subspace.basis.device)
+        return tiles(n_users, 48 * self.sizes.items, self.subspace.basis.device)
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
         settings, scores = self.settings, self.bias(users, items)
@@ -234,10 +234,12 @@ class Neighbours(Model):
         return {"item": 1, "user": 0, "filled": self.settings.fill_share}[self.settings.method]
 
     def _from_users(self, lists: SparseRows) -> Tensor:
-        votes = user_votes(lists, self.by_item.matrix, self.settings.neighbours)
-        if self.settings.method == "filled":
-            cells = self.subspace.basis @ (lists @ self.subspace.points).T
-            votes = self._with_filled_cells(votes, cells.T, lists.row_sums()[:, None])
+        is_filled = self.settings.method == "filled"
+        ratings = self.by_item.transposed if is_filled else self.by_user.matrix
+        votes = user_votes(lists, ratings, self.settings.neighbours)
+        if is_filled:
+            cells = lists @ self.subspace.points @ self.subspace.basis.T
+            votes = self._with_filled_cells(votes, cells, lists.row_sums()[:, None])
         return votes.mean(self.damping)
 
     def _with_filled_cells(self, votes: Votes, cells: Tensor, weight: Tensor) -> Votes:
@@ -252,7 +254,7 @@ class Neighbours(Model):
         return points if self._side == "item" else self.subspace.basis * points.norm(dim=0)
 
     def item_affinities(self, item: int) -> Tensor:
-        by_item = self.by_user.matrix.transposed()
+        by_item = self.by_user.transposed
         touched, similarity = self._similarity(by_item[item : item + 1], by_item)
         return similarity.new_zeros(by_item.n_rows).index_copy_(0, touched, similarity[:, 0])
 

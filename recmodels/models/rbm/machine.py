@@ -10,11 +10,11 @@ from recmodels.models.base import Earlier
 from recmodels.models.rbm.cases import Cases
 from recmodels.models.rbm.units import Units
 from recmodels.ops import random
-from recmodels.ops.least_squares import normal_equations, solve
+from recmodels.ops.least_squares import ridge
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import store, zeros
 
-_START_SIZE = 0.02
+_START_SIZE, _LEAST_PENALTY = 0.02, 1e-3
 
 
 @dataclass(frozen=True)
@@ -70,14 +70,11 @@ class Machine(nn.Module):
 
         One Newton step from 0 with the features held fixed: for real units, a ridge regression.
         """
-        prior = weight_decay * torch.eye(self.features.shape[1], device=self.features.device)
-        channels = []
-        for states in _surprise(ratings.values, baseline, units):
-            equations = normal_equations(ratings.with_values(states), self.features)
-            channels.append(torch.cat([solve(gram.add_(prior), rhs) for _, gram, rhs in equations]))
-        return (
-            pad(torch.stack(channels), (0, 1)) * units.channels
-        )  # a level's curvature is about 1 / channels
+        penalty = torch.full_like(self.hidden_bias, weight_decay or _LEAST_PENALTY)
+        surprises = _surprise(ratings.values, baseline, units)
+        channels = [ridge(ratings.with_values(states), self.features, penalty) for states in surprises]
+        # A level's curvature is about 1 / channels.
+        return pad(torch.stack(channels), (0, 1)) * units.channels
 
     def contrastive_divergence(
         self, cases: Cases, units: Units, steps: int, share: Share

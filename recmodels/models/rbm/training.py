@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,7 +14,8 @@ from recmodels.models.rbm.machine import Machine, Share
 from recmodels.models.rbm.settings import Orientation, RBMSettings
 from recmodels.models.rbm.units import Units
 from recmodels.ops import random
-from recmodels.ops.shards import join_shares, own_share, sum_over_processes
+from recmodels.ops.shards import join_shares, share_by_entries, sum_over_processes
+from recmodels.ops.sparse import offsets_of
 
 # Each parameter's prior precision, relative to `weight_decay`. The baseline does the visible biases' job.
 _DECAY = {"weights": 1.0, "flag_weights": 1 / 15, "visible_bias": 10.0, "hidden_bias": 1 / 30}
@@ -39,15 +41,24 @@ class ContrastiveDivergence(Stage):
         self.machines, self.units, self.settings = machines, units, settings
         self.learning_rate = settings.learning_rate * (_WARM_RATE if is_warm else 1)
         self.steps = min(settings.batches, *(len(machine.features) for machine in machines.values()))
-        self.batches, self.places = {}, {}
+        self.shares, self.places = {}, {}
         for side, machine in machines.items():
             # The cases are shuffled once, so that each batch's transpose is built once.
             order = random.permutation(len(machine.features), machine.features.device)
             evidence = by_user if side == "user" else by_user.transposed()
-            self.batches[side] = [
-                _batch(evidence, cases, settings) for cases in order.tensor_split(self.steps)
-            ]
+            self.shares[side] = [_share(evidence, cases) for cases in order.tensor_split(self.steps)]
             self.places[side] = order.argsort()
+
+    @cached_property
+    def batches(self) -> dict[Orientation, list[tuple[Cases, Share]]]:
+        """They take the place of `shares` at the first step, when those are on the device that trains."""
+        return {
+            side: [
+                (Cases(own, self.settings.normalize, training_cells), share)
+                for own, share in self.shares.pop(side)
+            ]
+            for side in self.machines
+        }
 
     def optimizer(self) -> torch.optim.Optimizer:
         """Gradients are sums over a batch, which carries its share of the prior."""
@@ -88,16 +99,15 @@ class ContrastiveDivergence(Stage):
     def publish(self) -> None:
         for side, machine in self.machines.items():
             parts = [
-                join_shares(machine.infer(cases, self.units), share.n_cases)
+                join_shares(machine.infer(cases, self.units), share.cases, share.n_cases)
                 for cases, share in self.batches[side]
             ]
             machine.features.copy_(torch.cat(parts)[self.places[side]])
 
 
-def _batch(evidence: Evidence, cases: Tensor, settings: RBMSettings) -> tuple[Cases, Share]:
+def _share(evidence: Evidence, cases: Tensor) -> tuple[Evidence, Share]:
     """This process's share of some cases."""
-    own, degrees = own_share(len(cases)), evidence.ratings.degrees()[cases]
-    first, last, total = (int(degrees[:end].sum()) for end in (own.start, own.stop, None))
-    return Cases(evidence[cases[own]], settings.normalize, training_cells), Share(
-        own, len(cases), slice(first, last), total
-    )
+    offsets = offsets_of(evidence.ratings.degrees()[cases])
+    own = share_by_entries(offsets)
+    first, last, total = offsets[[own.start, own.stop, -1]].tolist()
+    return evidence[cases[own]], Share(own, len(cases), slice(first, last), total)

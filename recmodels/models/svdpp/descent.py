@@ -11,8 +11,8 @@ from recmodels.models.base import Earlier, Metrics, Stage, embedding
 from recmodels.models.svdpp.factors import Factors, as_features, implicit_weights, rated_or_browsed, scores_at
 from recmodels.models.svdpp.settings import SVDppSettings
 from recmodels.ops import random
-from recmodels.ops.shards import own_share, sum_over_processes
-from recmodels.ops.sparse import SparseRows
+from recmodels.ops.shards import share_by_entries, sum_over_processes
+from recmodels.ops.sparse import SparseRows, offsets_of
 
 # A penalty per rating alone barely holds rows with few ratings, so each row is charged for this many more.
 EXTRA_RATINGS = 150
@@ -36,6 +36,10 @@ class Block:
         return cls(users, ratings, ratings.numbered().transposed(), weights, weights.transposed())
 
 
+def _share(ratings: SparseRows, users: Tensor) -> slice:
+    return share_by_entries(offsets_of(ratings.degrees()[users]))
+
+
 class GradientDescent(Stage):
     """Adam on squared error + L2, a block of users at a time.
 
@@ -56,12 +60,11 @@ class GradientDescent(Stage):
         epochs = settings.epochs or 40
         super().__init__(name, earlier.shortened(epochs) if earlier else epochs, validates)
         self.factors, self.learning_rate = factors, settings.learning_rate
-        self.ratings, self.weights = data.matrix(), implicit_weights(rated_or_browsed(data))
+        ratings, weights = data.matrix(), implicit_weights(rated_or_browsed(data))
         self.steps, width = min(settings.blocks, data.n_users), factors.users.embedding_dim
         shuffled = random.permutation(data.n_users, data.device).tensor_split(self.steps)
-        self.blocks = [
-            Block.of(users[own_share(len(users))], self.ratings, self.weights) for users in shuffled
-        ]
+        self.blocks = [Block.of(users[_share(ratings, users)], ratings, weights) for users in shuffled]
+        self.n_ratings = ratings.n_entries
 
         def penalties(degrees: Tensor) -> Tensor:
             per_coordinate = (settings.penalty * (degrees[:, None] + EXTRA_RATINGS)).repeat(1, width)
@@ -75,10 +78,10 @@ class GradientDescent(Stage):
         if earlier:
             old, p, y = earlier.model.factors, self.p.weight, self.y.weight
             earlier.carry(earlier.items, old.items.weight, self.q.weight)
-            implicit_term = self.weights @ earlier.carry(earlier.items, old.implicit, y)
+            implicit_term = weights @ earlier.carry(earlier.items, old.implicit, y)
             earlier.carry(earlier.users, old.users.weight, p.add_(implicit_term)).sub_(implicit_term)
             self.learning_rate /= 2
-        self.degrees = torch.cat([self.ratings.degrees(), torch.bincount(data.rows.items)])
+        self.degrees = torch.cat([ratings.degrees(), torch.bincount(data.rows.items)])
         self.user_penalty, self.item_penalty = penalties(self.degrees).split(data.shape)
         self.implicit_penalty = self.item_penalty[:, 1:2] * IMPLICIT_PENALTY
 
@@ -89,7 +92,7 @@ class GradientDescent(Stage):
         return (1 + math.cos(math.pi * progress)) / 2
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        return {"loss": self.set_gradients(self.blocks[batch]) * self.steps / self.ratings.n_entries}
+        return {"loss": self.set_gradients(self.blocks[batch]) * self.steps / self.n_ratings}
 
     def set_gradients(self, block: Block) -> Tensor:
         """Set the gradient of half the block's loss, and return the block's squared error."""
@@ -110,24 +113,23 @@ class GradientDescent(Stage):
         return sum_over_processes(errors.square().sum())
 
     def publish(self) -> None:
-        factors, ratings = self.factors, self.ratings
-        users = factors.users.weight.copy_(self.p.weight + self.weights @ self.y.weight)
-        factors.implicit.copy_(self.y.weight)
-
+        factors, p, q = self.factors, self.p.weight, self.q.weight
         # Laplace's approximation: a coordinate's variance is the noise over the loss's curvature along it.
-        user_features, item_features = as_features(users), as_features(self.q.weight)
-        user_fit = ratings.flags() @ item_features.square()
-        item_fit = torch.zeros_like(item_features)
+        sums = [*map(torch.zeros_like, (p, p, q, p[0, 0]))]
+        users, user_fit, item_fit, error = sums
         for block in self.blocks:
-            raters = block.by_item.with_values(torch.ones_like(block.ratings.values))
-            item_fit += raters @ user_features[block.users].square()
-        item_fit = sum_over_processes(item_fit)
+            ratings, z = block.ratings.flags(), p[block.users] + block.weights @ self.y.weight
+            users[block.users], user_fit[block.users] = z, ratings @ as_features(q).square()
+            item_fit += block.by_item.with_values(ratings.values) @ as_features(z).square()
+            error += (scores_at(block.ratings, z, q) - block.ratings.values).square().sum()
+        users, user_fit, item_fit, error = map(sum_over_processes, sums)
+        factors.users.weight.copy_(users)
+        factors.implicit.copy_(self.y.weight)
         user_curvature, item_curvature = user_fit + self.user_penalty, item_fit + self.item_penalty
         # The degrees of freedom that the rows use up. A row cannot use more than it has ratings.
         shares = torch.cat([user_fit / user_curvature, item_fit / item_curvature]).sum(1)
         fitted = (shares * self.degrees / (shares + self.degrees)).sum()
-        error = (scores_at(ratings, users, self.q.weight) - ratings.values).square().sum()
-        noise = (1 + error) / (1 + (ratings.n_entries - fitted).clamp(min=0))
+        noise = (1 + error) / (1 + (self.n_ratings - fitted).clamp(min=0))
         noise = noise.clamp(max=1)  # the variance of all ratings
         factors.user_variance.copy_(noise / user_curvature)
         factors.item_variance.copy_(noise / item_curvature)

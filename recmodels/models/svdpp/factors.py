@@ -31,7 +31,8 @@ class Factors(nn.Module):
             zeros(width),
             zeros(width),
         )
-        self.sweeps = zeros(dtype=torch.int64)  # that the sampler's means are worth
+        # The sweeps that the sampler's means are worth, and whether more would not have paid.
+        self.sweeps, self.is_settled = zeros(dtype=torch.int64), zeros(dtype=torch.bool)
         # What each feature adds to the prior of a user's, or an item's, vector.
         self.has_features = features
         self.user_features, self.item_features = (
@@ -59,7 +60,7 @@ def as_features(vectors: Tensor) -> Tensor:
 def scores_at(ratings: SparseRows, rows: Tensor, columns: Tensor) -> Tensor:
     """The score of each entry, from the vectors of its row and of its column."""
     column_bias = columns[:, 0].contiguous().index_select(0, ratings.columns)
-    return ratings.sampled_product(rows, as_features(columns)) + column_bias
+    return ratings.sampled_product(rows, as_features(columns)).add_(column_bias)
 
 
 def exported(vectors: Tensor, scale: Scale) -> Table:
@@ -70,14 +71,19 @@ def exported(vectors: Tensor, scale: Scale) -> Table:
 def residual_targets(ratings: SparseRows, others: Tensor, precision: Tensor) -> tuple[SparseRows, Tensor]:
     """The targets and features of each row's regression on the `others`, weighted by their `precision`."""
     weight = precision.sqrt()
-    targets = ratings.values - others[:, 0].contiguous().index_select(0, ratings.columns)
+    targets = others[:, 0].neg().index_select(0, ratings.columns).add_(ratings.values)
     targets *= weight.index_select(0, ratings.columns)
     return ratings.with_values(targets), as_features(others).mul_(weight[:, None])
 
 
+def squared_errors(targets: SparseRows, vectors: Tensor, features: Tensor) -> Tensor:
+    """Of each row's regression."""
+    return targets.row_sums(targets.sampled_product(vectors, features).sub_(targets.values).square_())
+
+
 def implicit_weights(touched: SparseRows) -> SparseRows:
     """A, with |N(u)|^-1/2 at each entry: all implicit terms are then the one product A Y."""
-    return touched.with_values(touched.degrees().float().rsqrt()[touched.entry_rows()])
+    return touched.with_values(touched.at_entries(touched.degrees().float().rsqrt()))
 
 
 def rated_or_browsed(data: TrainingData) -> SparseRows:

@@ -1,7 +1,5 @@
 """Bayesian SVD++ by blocked Gibbs sampling (after Rendle, Zhang and Koren 2019)."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
@@ -10,12 +8,13 @@ from recmodels.models.svdpp.factors import (
     implicit_weights,
     rated_or_browsed,
     residual_targets,
+    squared_errors,
 )
 from recmodels.models.svdpp.regression import Regression, draw_precision
 from recmodels.ops import random
 from recmodels.ops.least_squares import posteriors
 from recmodels.ops.rotation import nearest_rotation
-from recmodels.ops.shards import join_shares, own_share
+from recmodels.ops.shards import join_shares, share_by_entries
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import buffer
 
@@ -31,8 +30,8 @@ def draw_regressions(
     targets: SparseRows,
     features: Tensor,
     confidence: Tensor,
-    prior_precision: Tensor | Callable[[slice], Tensor],
-    prior_rhs: Tensor,
+    prior_precision: Tensor,
+    prior_means: Tensor,
     noise: Tensor,
     previous: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -41,15 +40,11 @@ def draw_regressions(
     Given the `previous` draws, the new ones are over-relaxed (Adler 1981): they land on the far side of the
     mean. The chain's distribution stays the same, and its running mean settles in half the sweeps.
     """
-    expected, deviation = posteriors(targets, features, confidence, prior_precision, prior_rhs, noise)
+    expected, deviation, _ = posteriors(targets, features, confidence, prior_precision, prior_means, noise)
     if previous is not None:
         deviation.mul_((1 - RELAXATION**2) ** 0.5).add_(previous - expected, alpha=RELAXATION)
     drawn = deviation.add_(expected)
-    return (
-        expected,
-        drawn,
-        targets.row_sums(targets.sampled_product(drawn, features).sub_(targets.values).square_()),
-    )
+    return expected, drawn, squared_errors(targets, drawn, features)
 
 
 def best_rotation(agreement: Tensor) -> Tensor:
@@ -74,7 +69,7 @@ class Side(nn.Module):
     ) -> None:
         super().__init__()
         (n_rows, n_columns), device = ratings.shape, ratings.device
-        self.share, self.degrees = own_share(n_rows), ratings.degrees()
+        self.share, self.degrees = share_by_entries(ratings.offsets), ratings.degrees()
         one_block = torch.zeros(n_columns, dtype=torch.int64, device=device)
         self.rated = Regression(
             implicit_weights(touched), one_block, width, FIRST_IMPLICIT_PRECISION, FACTOR_PRIOR_SQUARES
@@ -111,9 +106,12 @@ class Side(nn.Module):
     def draw_vectors(
         self, ratings: SparseRows, other: "Side", noise_precision: Tensor, relaxed: bool = False
     ) -> Tensor:
-        """Draw every row given the other side. Returns its squared error, weighted by that side."""
-        targets, features = residual_targets(ratings[self.share], other.vectors, other.reliability)
-        prior_rhs = (self.precision * (self.mean + self.implicit_term))[self.share]
+        """Draw every row given the other side, from the `ratings` of this process's share of the rows.
+
+        Returns each row's squared error, weighted by that side.
+        """
+        targets, features = residual_targets(ratings, other.vectors, other.reliability)
+        prior_means = self.mean + self.implicit_term[self.share]
         confidence, noise = (
             (noise_precision * self.reliability)[self.share],
             random.normal_like(self.vectors)[self.share],
@@ -123,11 +121,13 @@ class Side(nn.Module):
             features,
             confidence,
             self.precision,
-            prior_rhs,
+            prior_means,
             noise,
             self.vectors[self.share] if relaxed else None,
         )
-        self.expected, self.vectors, errors = (join_shares(share, len(self.vectors)) for share in shares)
+        self.expected, self.vectors, errors = (
+            join_shares(part, self.share, len(self.vectors)) for part in shares
+        )
         return errors
 
     def draw_reliability(self, scaled_errors: Tensor) -> None:

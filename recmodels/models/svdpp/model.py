@@ -5,6 +5,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Chart, Earlier, Model, Stage, Table, keyed
@@ -23,7 +24,7 @@ from recmodels.models.svdpp.probit import FOLD_IN_ROUNDS, as_ratings
 from recmodels.models.svdpp.sampler import GibbsSampler
 from recmodels.models.svdpp.settings import SVDppSettings, default_rank
 from recmodels.models.svdpp.updating import take_in
-from recmodels.ops.least_squares import normal_equations, solve
+from recmodels.ops.least_squares import ridge
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.tiles import tiles
@@ -76,6 +77,12 @@ class SVDpp(Model):
     def score_users(self, users: Tensor) -> Tensor:
         return self._score_vectors(self.factors.users(users))
 
+    def factored(self, users: Tensor) -> tuple[Tensor, Tensor] | None:
+        if self.factors.probit:
+            return None
+        vectors, items = self.factors.users(users), self.factors.items.weight
+        return torch.cat([vectors[:, :1], as_features(vectors)], 1), pad(items, (1, 0), value=1)
+
     def score_histories(self, histories: SparseRows) -> Tensor:
         return self._score_vectors(self.fold_in(histories))
 
@@ -98,12 +105,7 @@ class SVDpp(Model):
         targets, features = residual_targets(histories, factors.items.weight, factors.item_precision)
         prior = factors.prior_mean + implicit_weights(histories) @ factors.implicit
         penalty = factors.prior_precision / factors.user_precision.median()
-        return torch.cat(
-            [
-                solve(gram.add_(penalty.diag()), rhs + penalty * prior[tile])
-                for tile, gram, rhs in normal_equations(targets, features)
-            ]
-        )
+        return ridge(targets, features, penalty, prior)
 
     def deviation(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
         factors = self.factors

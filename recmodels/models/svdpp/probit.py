@@ -50,10 +50,11 @@ class Probit(nn.Module):
     def deviation(self, scores: Tensor) -> Tensor:
         return (self(scores, power=2) - self(scores).square()).clamp(min=0).sqrt()
 
-    def draw(self, ratings: SparseRows, scores: Tensor) -> SparseRows:
+    def draw(self, ratings: SparseRows, scores: Tensor, uniform: Tensor | None = None) -> SparseRows:
         """Each rating's latent value: a normal around its score, truncated to the rating's level."""
+        uniform = random.uniform_like(scores) if uniform is None else uniform
         lower, upper = self._margins(ratings, scores)
-        chances = torch.lerp(ndtr(lower), ndtr(upper), random.uniform_like(scores)).clamp_(1e-7, 1 - 1e-7)
+        chances = torch.lerp(ndtr(lower), ndtr(upper), uniform).clamp_(1e-7, 1 - 1e-7)
         return ratings.with_values(scores + ndtri(chances).clamp_(lower, upper))
 
     def expect(self, ratings: SparseRows, scores: Tensor) -> SparseRows:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from recmodels.ops import random
-from recmodels.ops.shards import join_shares, own_share, sum_over_processes
+from recmodels.ops.shards import join_shares, kept_rows, share_by_entries, sum_over_processes
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import buffer
 
@@ -27,16 +27,21 @@ class Regression(nn.Module):
         self, design: SparseRows, blocks: Tensor, width: int, first_precision: float, prior_squares: float
     ) -> None:
         super().__init__()
-        self.n_rows, self.share, self.prior_squares = design.n_rows, own_share(design.n_rows), prior_squares
-        self.design = design[self.share]
+        self.n_rows, self.share, self.prior_squares = (
+            design.n_rows,
+            share_by_entries(design.offsets),
+            prior_squares,
+        )
+        self.design = kept_rows(design, self.share)
         self.transposed = self.design.transposed()
-        self.diagonal = sum_over_processes(self.transposed.row_sums(self.transposed.values.square()))[:, None]
+        whole = self.transposed if self.design is design else design.transposed()
+        self.diagonal = whole.row_sums(whole.values.square())[:, None]
         self.blocks, self.members = blocks, one_hot(blocks).T.float()
         self.coefficients = buffer(design.values.new_zeros(design.n_columns, width))  # Y
         self.precision = buffer(design.values.new_full((len(self.members), width), first_precision))
 
     def term(self) -> Tensor:
-        return join_shares(self.design @ self.coefficients, self.n_rows)
+        return join_shares(self.design @ self.coefficients, self.share, self.n_rows)
 
     def draw(self, unexplained: Tensor, row_precision: Tensor) -> Tensor:
         """Y is a ridge regression; solved with noisy targets, it is a draw. Returns the change in A Y.
@@ -53,7 +58,7 @@ class Regression(nn.Module):
         direction = preconditioner * residual
         size, change = (residual * direction).sum(0), unexplained[self.share].zero_()
         for remaining in reversed(range(CONJUGATE_GRADIENT_STEPS)):
-            image, held = self.design @ direction, ratio * direction
+            image, held = self.design.rough_product(direction), ratio * direction
             curvature = sum_over_processes(image.square().sum(0)) + (held * direction).sum(0)
             step = size / curvature.clamp(min=1e-30)
             self.coefficients.addcmul_(step, direction)
@@ -63,10 +68,10 @@ class Regression(nn.Module):
                 scaled, previous = preconditioner * residual, size.clamp(min=1e-30)
                 size = (residual * scaled).sum(0)
                 direction = scaled.addcmul_(size / previous, direction)
-        return join_shares(change, self.n_rows)
+        return join_shares(change, self.share, self.n_rows)
 
     def _back(self, rows: Tensor) -> Tensor:
-        return sum_over_processes(self.transposed @ rows)
+        return sum_over_processes(self.transposed.rough_product(rows))
 
     def draw_precision(self) -> None:
         squares = self.members @ self.coefficients.square()

@@ -1,5 +1,7 @@
 """What the moment adds to a rating: one learned number for each sitting of a user, or period of an item."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor, nn
 
@@ -7,8 +9,10 @@ from recmodels.data.indexed import DAY, SECOND, Rows
 from recmodels.models.base import Earlier, Table
 from recmodels.models.svdpp.regression import draw_precision
 from recmodels.ops import random
+from recmodels.ops.shards import kept, sum_over_processes
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import buffer, store, zeros
+from recmodels.ops.tiles import tiles
 
 # Whose term it is, and the microseconds that it spans. An item's spans are equal shares of the rows.
 KINDS = {
@@ -38,8 +42,8 @@ class Terms(nn.Module):
         slots = (
             times // self.span if self.span else torch.bucketize(times.contiguous(), self.edges, right=True)
         )
-        owners = {"user": users, "item": items, None: 0}[self.owner]
-        return (slots + 2 ** (_SLOT_BITS - 1)).clamp_(0, 2**_SLOT_BITS - 1) + owners * 2**_SLOT_BITS
+        slots = slots.add_(2 ** (_SLOT_BITS - 1)).clamp_(0, 2**_SLOT_BITS - 1)
+        return slots.add_((users if self.owner == "user" else items) * 2**_SLOT_BITS) if self.owner else slots
 
     def forward(self, users: Tensor, items: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
         """Each pair's term, and whether its key is known."""
@@ -73,53 +77,64 @@ class TimeTerms(nn.Module):
 
     def variance(self, users: Tensor, items: Tensor, times: Tensor | None) -> Tensor | int:
         """Of what the terms add and `forward` does not know."""
-        return sum(
-            terms.variance * (1 if times is None else ~terms(users, items, times)[1])
-            for terms in self.used().values()
-        )
+        if times is None:
+            return torch.stack(
+                [terms.variance for terms in self.kinds.values()]
+            ).sum()  # 0 for those not used
+        return sum(terms.variance * ~terms(users, items, times)[1] for terms in self.used().values())
 
 
 def averaging_weights(counted: float, head_start: Tensor) -> Tensor:
     """Of the latest draw in a running mean. Until sweeps are `counted`, one with no head start follows it."""
-    return 1 / (head_start + counted) if counted > 0 else (head_start < 1).float()
+    return (head_start + counted).reciprocal_() if counted > 0 else (head_start < 1).float()
 
 
 class _KindChain(nn.Module):
+    """`rows` is a one-row matrix with an entry for each rating, by user, in the column of its term."""
+
     def __init__(self, terms: Terms, key_of_row: Tensor) -> None:
         super().__init__()
-        self.terms, self.key_of_row = terms, key_of_row.int()
-        members = SparseRows.from_pairs(
-            key_of_row, torch.arange(len(key_of_row)).to(key_of_row), None, (len(terms.keys), len(key_of_row))
-        )
-        self.order, self.offsets = members.columns, members.offsets
+        self.terms = terms
+        self.keep(key_of_row, key_of_row[:0])
         self.drawn = buffer(torch.zeros_like(terms.values))
         self.precision = buffer(self.drawn.new_full((), _FIRST_PRECISION))
-        self.head_start = torch.zeros_like(self.drawn)  # the sweeps that each mean counts as already
+        self.head_start = self.drawn.new_zeros(())  # the sweeps that each mean counts as already
 
-    def sums(self, entries: Tensor) -> Tensor:
-        return torch.segment_reduce(
-            entries.index_select(0, self.order), "sum", offsets=self.offsets, unsafe=True
-        )
+    def keep(self, by_user: Tensor, by_item: Tensor) -> None:
+        """The key of each row, in both orders."""
+        self.keys = by_user, by_item
+        self.rows = SparseRows.one_row(by_user, len(self.terms.keys))
 
-    def start_from(self, old: Terms, rows: Rows, head_starts: Tensor) -> Tensor:
-        """`rows` are in the numbering of `old`, and `head_starts` are theirs. Returns the term of each."""
-        assert rows.times is not None
-        values, is_known = old(rows.users, rows.items, rows.times)
-        counts = self.offsets.diff()
-        self.drawn = self.terms.values.copy_(self.sums(values) / counts).clone()
-        self.head_start, self.precision = self.sums(head_starts * is_known) / counts, 1 / old.variance
-        return self.drawn.index_select(0, self.key_of_row)
+    def at_rows(self, by_key: Tensor) -> Tensor:
+        return by_key.index_select(0, self.rows.columns)
 
-    def draw(self, residuals: Tensor, weights: Tensor, counted: float) -> Tensor:
-        """Returns the change at each row."""
-        evidence, before = self.sums(weights), self.drawn
-        precision = evidence + self.precision
-        expected = (self.sums(weights * residuals) + evidence * before) / precision
-        self.drawn = expected.addcmul(random.normal_like(expected), precision.rsqrt())
-        self.precision = draw_precision(len(expected) + 1, self.drawn.square().sum() + _PRIOR_SQUARES)
+    def start_from(self, old: Terms, rows: Rows, earlier: Earlier, head_starts: Tensor) -> None:
+        """Each term takes the mean of its rows' `old` ones. `head_starts` are those of its owners."""
+        values, sweeps = self.drawn.new_empty(2, len(rows))
+        for tile in tiles(len(rows), 64, values.device):
+            part = rows[tile]
+            values[tile], is_known = old(earlier.users[part.users], earlier.items[part.items], part.times)
+            sweeps[tile] = head_starts[part.items if old.owner == "item" else part.users, 0] * is_known
+        sums, counts = self.rows.column_sums, torch.bincount(self.rows.columns)
+        self.drawn = self.terms.values.copy_(sums(values).div_(counts)).clone()
+        self.head_start, self.precision = sums(sweeps).div_(counts), 1 / old.variance
+
+    def draw(self, weighted: Tensor, weights: Tensor, counted: float) -> Tensor:
+        """From the residuals times their `weights`. Returns the change in each term."""
+        evidence, sums = (sum_over_processes(self.rows.column_sums(part)) for part in (weights, weighted))
+        before = self.drawn
+        expected = sums.addcmul_(evidence, before).div_(precision := evidence.add_(self.precision))
+        self.drawn = random.normal_like(expected).mul_(precision.rsqrt_()).add_(expected)
+        self.precision = draw_precision(len(expected) + 1, self.drawn @ self.drawn + _PRIOR_SQUARES)
         self.terms.values.lerp_(expected, averaging_weights(counted, self.head_start))
         self.terms.variance.lerp_(1 / self.precision, 1 / max(1, counted))
-        return (self.drawn - before).index_select(0, self.key_of_row)
+        return torch.sub(self.drawn, before, out=evidence)
+
+
+def _distinct(keys: Tensor) -> tuple[Tensor, Tensor, int]:
+    """The distinct keys, the int32 place of each key among them, and the number that occur once."""
+    distinct, places, sizes = keys.unique(return_inverse=True, return_counts=True)
+    return distinct, places.int(), int((sizes == 1).sum())
 
 
 class TimeChain(nn.Module):
@@ -128,47 +143,56 @@ class TimeChain(nn.Module):
     def __init__(self, model: TimeTerms, rows: Rows) -> None:
         super().__init__()
         assert rows.times is not None
-        ordered = rows.times.sort().values
         self.chains: dict[str, _KindChain] = {}
-        counts = {None: 1, "user": len(rows.users.unique()), "item": len(rows.items.unique())}
+        counts = {None: 1, "user": int(rows.users.max()) + 1, "item": int(rows.items.max()) + 1}
         for kind, terms in model.kinds.items():
             if not terms.span:
-                store(
-                    terms.edges,
-                    ordered[torch.arange(1, _PERIODS).to(ordered) * len(rows) // _PERIODS].unique(),
-                )
-            keys, key_of_row, sizes = terms.keys_of(rows.users, rows.items, rows.times).unique(
-                return_inverse=True, return_counts=True
-            )
-            is_finer = len(keys) > 1.02 * counts[terms.owner]  # than the owner's bias, or the kind before
-            if is_finer and (sizes == 1).sum() <= (1 - _LEAST_SHARED) * len(rows):
+                places = torch.arange(1, _PERIODS).to(rows.times) * len(rows) // _PERIODS
+                store(terms.edges, rows.times.sort().values[places].unique())
+            if counts[terms.owner] > len(rows):
+                continue
+            keys, key_of_row, n_lonely = _distinct(terms.keys_of(rows.users, rows.items, rows.times))
+            if n_lonely > (1 - _LEAST_SHARED) * len(rows):
+                counts[terms.owner] = len(rows) + 1  # the owner's shorter spans have even less company
+            elif len(keys) > 1.02 * counts[terms.owner]:  # finer than the owner's bias, or the kind before
                 counts[terms.owner] = len(keys)
                 store(terms.keys, keys)
                 store(terms.values, torch.zeros(len(keys), device=keys.device))
                 self.chains[kind] = _KindChain(terms, key_of_row)
                 self.add_module(kind, self.chains[kind])
-        self.total = buffer(torch.zeros(len(rows), device=rows.times.device))  # of all terms, at each row
 
     def start_from(self, earlier: Earlier, rows: Rows, head_starts: list[Tensor]) -> None:
         old = earlier.model.factors.times.used() if earlier.model.factors.times else {}
-        renumbered = Rows(earlier.users[rows.users], earlier.items[rows.items], times=rows.times)
-        of_users, of_items = head_starts[0][rows.users, 0], head_starts[1][rows.items, 0]
-        for kind, chain in self.chains.items():
-            if kind in old:
-                self.total += chain.start_from(
-                    old[kind], renumbered, of_items if old[kind].owner == "item" else of_users
-                )
+        for kind in (kind for kind in self.chains if kind in old):
+            self.chains[kind].start_from(old[kind], rows, earlier, head_starts[old[kind].owner == "item"])
 
     def absorb(self, residuals: Tensor, weights: Tensor) -> None:
         """Move the means by the `residuals` of new rows. Those of old rows are 0."""
         for chain in self.chains.values():
-            change = chain.sums(weights * residuals) / (chain.sums(weights) + chain.precision)
+            sums = chain.rows.column_sums
+            change = sums(weights * residuals) / (sums(weights) + chain.precision)
             chain.terms.values.add_(change)
-            residuals = residuals - change.index_select(0, chain.key_of_row)
+            residuals = residuals - chain.at_rows(change)
+
+    def keep(self, by_user: slice, by_item: Tensor) -> None:
+        """From now on there are only these rows: a stretch of those by user, and some in the items' order."""
+        for chain in self.chains.values():
+            keys = chain.rows.columns
+            chain.keep(kept(keys, by_user), keys.index_select(0, by_item))
+
+    def total(self, side: int) -> Tensor | float:
+        """Of all terms, at the rows by user (0) or by item (1)."""
+        parts = (chain.drawn.index_select(0, chain.keys[side]) for chain in self.chains.values())
+        return reduce(Tensor.add_, parts) if self.chains else 0.0
+
+    def spread(self) -> Tensor:
+        """The standard deviation of a rating's terms, under the priors that were drawn last."""
+        return torch.stack([1 / chain.precision for chain in self.chains.values()]).sum().sqrt()
 
     def draw(self, residuals: Tensor, weights: Tensor, counted: float) -> None:
-        """`residuals`, which are net of `total`, stay so. `weights` are the precisions of their noise."""
-        for chain in self.chains.values():
-            change = chain.draw(residuals, weights, counted)
-            residuals -= change
-            self.total += change
+        """Overwrites `residuals`, which are net of `total`. `weights` are the precisions of their noise."""
+        weighted = residuals.mul_(weights)
+        for place, chain in enumerate(self.chains.values(), 1):
+            change = chain.draw(weighted, weights, counted)
+            if place < len(self.chains):
+                weighted.addcmul_(weights, chain.at_rows(change), value=-1)

@@ -7,7 +7,7 @@ from recmodels.data.indexed import Rows
 from recmodels.models.change import Change, from_attributes
 from recmodels.models.svdpp.factors import Factors, as_features, implicit_weights
 from recmodels.models.svdpp.probit import FOLD_IN_ROUNDS
-from recmodels.ops.least_squares import normal_equations, solve
+from recmodels.ops.least_squares import posteriors
 from recmodels.ops.sparse import SparseRows
 
 
@@ -71,19 +71,24 @@ def _step(
         own_noise[owners] * others_noise[partners],
         torch.zeros_like(own[touched]) + prior_rhs,
     )
-    for tile, gram, _rhs in normal_equations(histories[touched].flags(), weighted):
-        moved, part = touched[tile], new[tile]
-        precision = gram.mul_(own_noise[moved, None, None]).add_(prior_precision.diag())
-        variances[moved] = variances[moved].minimum(1 / precision.diagonal(dim1=1, dim2=2))
-        start, its = own[moved], rows[part.values]
-        assert its.ratings is not None
-        scores, targets = factors(its.users, its.items, its.times), part.with_values(its.ratings)
-        # With a probit, the latent values follow the scores, as in `SVDpp.fold_in`.
-        for _ in range(FOLD_IN_ROUNDS if factors.probit else 1):
-            wanted = (
-                factors.probit.expect(targets, factors(its.users, its.items, its.times))
-                if factors.probit
-                else targets
-            )
-            rhs = part.with_values(weights[part.values] * (wanted.values - scores)) @ features
-            own[moved] = start + solve(precision.clone(), rhs + prior_rhs[tile])
+    histories, confidence = histories[touched].flags(), own_noise[touched]
+    curvature = prior_precision + confidence[:, None] * (histories @ weighted.square())
+    variances[touched] = variances[touched].minimum(1 / curvature)
+    # With targets of 0, a posterior's mean is its covariance times the prior's precision and mean.
+    histories, no_noise = (
+        histories.with_values(torch.zeros_like(histories.values)),
+        torch.zeros_like(prior_rhs),
+    )
+    start, rows, weights = own[touched], rows[new.values], weights[new.values]
+    assert rows.ratings is not None
+    scores, targets = factors(rows.users, rows.items, rows.times), new.with_values(rows.ratings)
+    # With a probit, the latent values follow the scores, as in `SVDpp.fold_in`.
+    for _ in range(FOLD_IN_ROUNDS if (probit := factors.probit) else 1):
+        wanted = probit.expect(targets, factors(rows.users, rows.items, rows.times)) if probit else targets
+        rhs = new.with_values(weights * (wanted.values - scores)) @ features + prior_rhs
+        own[touched] = (
+            start
+            + posteriors(
+                histories, weighted, confidence, prior_precision, rhs / prior_precision, no_noise
+            ).means
+        )

@@ -43,14 +43,14 @@ class GradientDescent(Stage):
                 table[:, 1:-1] = table[:, 1:-1].renorm(2, 0, _LONGEST_START)
         count = len(cells.values)
         self.steps = min(_BATCHES, count)
-        self.batches = random.permutation(count, cells.values.device).tensor_split(self.steps)
-        self.cells = cells
+        shuffled = random.permutation(count, cells.values.device).tensor_split(self.steps)
+        self.batches = [(cells[chosen[own_share(len(chosen))]], len(chosen)) for chosen in shuffled]
         factors.user_penalty.fill_(decay * count / cells.shape[0])
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        factors, chosen = self.factors, self.batches[batch]
+        factors, (cells, n_cells) = self.factors, self.batches[batch]
         rate = self.learning_rate * (1 - (epoch + batch / self.steps) / self.epochs)
-        gradients, counts, squares = cell_gradients(factors, self.cells, chosen[own_share(len(chosen))])
+        gradients, counts, squares = cell_gradients(factors, cells)
         for part, gradient, count in zip(factors.parts(), gradients, counts, strict=True):
             gradient, count = sum_over_processes(gradient), sum_over_processes(count)
             is_core = part is factors.core
@@ -58,12 +58,10 @@ class GradientDescent(Stage):
             if not is_core:
                 gradient[:, 0] = 0  # the column of ones
             part.addcdiv_(gradient, (count / _MOST_CELLS).clamp_(min=1), value=-rate)
-        return {"loss": sum_over_processes(squares) / len(chosen)}
+        return {"loss": sum_over_processes(squares) / n_cells}
 
 
-def cell_gradients(
-    factors: TuckerFactors, cells: Cells, chosen: Tensor
-) -> tuple[list[Tensor], list[Tensor], Tensor]:
+def cell_gradients(factors: TuckerFactors, cells: Cells) -> tuple[list[Tensor], list[Tensor], Tensor]:
     """For each of `factors.parts()`, the gradient of half the squared error and the cells that touch a row.
 
     Also that squared error.
@@ -72,14 +70,14 @@ def cell_gradients(
     gradients = [torch.zeros_like(part) for part in factors.parts()]
     counts = [part.new_zeros(len(part), 1) for part in (users, items, periods)]
     squares = core.new_zeros(())
-    for tile in tiles(len(chosen), 24 * core[0].numel(), chosen.device):
-        places = [index[chosen[tile]] for index in (cells.users, cells.items, cells.periods)]
+    for tile in tiles(len(cells.values), 24 * core[0].numel(), core.device):
+        places = [index[tile] for index in (cells.users, cells.items, cells.periods)]
         u, i, c = users[places[0]], items[places[1]], periods[places[2]]
         pairs = (i[:, :-1, None] * c[:, None]).flatten(1)
         through_user = (u[:, :-1] @ core.flatten(1)).unflatten(1, core.shape[1:])
         by_user = pairs @ core.flatten(1).T
         errors = (by_user * u[:, :-1]).sum(1, keepdim=True) + u[:, -1:] + i[:, -1:]
-        errors -= cells.values[chosen[tile], None]
+        errors -= cells.values[tile, None]
         ones = torch.ones_like(errors)  # the derivative by a bias
         derivatives = (
             torch.cat([by_user, ones], 1),
@@ -91,4 +89,4 @@ def cell_gradients(
             counts[mode].index_add_(0, place, ones)
         gradients[3].flatten(1).addmm_((errors * u[:, :-1]).T, pairs)
         squares += errors.square().sum()
-    return gradients, [*counts, core.new_full((), len(chosen))], squares
+    return gradients, [*counts, core.new_full((), len(cells.values))], squares

@@ -10,7 +10,7 @@ from recmodels.data.indexed import Sizes
 from recmodels.models.base import Earlier, Table, keyed
 from recmodels.ops import random
 from recmodels.ops.hosvd import Triple
-from recmodels.ops.least_squares import normal_equations, solve
+from recmodels.ops.least_squares import ridge
 from recmodels.ops.memory import CPU, require_memory
 from recmodels.ops.rotation import nearest_rotation
 from recmodels.ops.sparse import SparseRows, pair_dots
@@ -27,6 +27,11 @@ class Cells:
     periods: Tensor
     values: Tensor
     shape: tuple[int, int, int]
+
+    def __getitem__(self, chosen: Tensor) -> "Cells":
+        return Cells(
+            self.users[chosen], self.items[chosen], self.periods[chosen], self.values[chosen], self.shape
+        )
 
 
 class TuckerFactors(nn.Module):
@@ -97,18 +102,19 @@ class TuckerFactors(nn.Module):
             scores.append(contracted.sum((1, 2)) + left[:, -1] + right[:, -1])
         return torch.cat(scores)
 
+    def latest_vectors(self, users: Tensor) -> Tensor:
+        """What the items' rows are multiplied by, in the last period."""
+        return self.users(users) @ self.slices()[-1]
+
     def latest(self, users: Tensor) -> Tensor:
-        """All items, in the last period."""
-        return self.users(users) @ self.slices()[-1] @ self.items.weight.T
+        return self.latest_vectors(users) @ self.items.weight.T
 
     def latest_for(self, histories: SparseRows) -> Tensor:
         """As `latest`, for new users, whose values are taken to be of the last period."""
         features = self.items.weight @ self.slices()[-1].T
         fixed, features = features[:, 0], features[:, 1:].contiguous()
         targets = histories.with_values(histories.values - fixed[histories.columns])
-        penalty = self.user_penalty.diag()
-        rows = [solve(gram.add_(penalty), rhs) for _, gram, rhs in normal_equations(targets, features)]
-        return torch.addmm(fixed, torch.cat(rows), features.T)
+        return torch.addmm(fixed, ridge(targets, features, self.user_penalty), features.T)
 
     def tables(self, unit: float) -> dict[str, Table]:
         """The factors of `unit` * F."""

@@ -92,6 +92,9 @@ class Tucker(Model):
     def score_users(self, users: Tensor) -> Tensor:
         return self.factors.latest(users)
 
+    def factored(self, users: Tensor) -> tuple[Tensor, Tensor]:
+        return self.factors.latest_vectors(users), self.factors.items.weight
+
     def score_histories(self, histories: SparseRows) -> Tensor:
         return self.factors.latest_for(histories)
 

@@ -1,46 +1,78 @@
 """CPU kernels, compiled by Numba on first use and cached. Each has a PyTorch form, which is its oracle."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from importlib import import_module
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from recmodels.ops.sparse import SparseRows
+from recmodels.ops.kernels import are_enabled, is_tracked
 
 LANES = 16  # floats in one vector operation; a kernel's rows are padded to a multiple of it
-LEAST_WORK = 10**6  # less is not worth loading Numba for
+LEAST_WORK = 10**6  # multiplications; fewer are not worth loading Numba for
+_REQUESTS = 40  # a process that serves repeats a request's work at least so often
+_SHARES_PER_THREAD = 4  # so that one slow share does not keep the other threads waiting
+_requests = ContextVar("requests", default=_REQUESTS)
 
 
-def pays(rows: SparseRows, features: Tensor) -> bool:
-    width = features.shape[1]
-    is_large = (rows.n_entries + rows.n_rows * width) * width >= LEAST_WORK
-    is_plain = (
-        features.is_cpu
-        and features.dtype == torch.float32
-        and not (torch.is_grad_enabled() and features.requires_grad)
+@contextmanager
+def one_request() -> Iterator[None]:
+    """For a process that answers once and ends, as a command does."""
+    token = _requests.set(1)
+    try:
+        yield
+    finally:
+        _requests.reset(token)
+
+
+def pays(work: float, *inputs: Tensor, per_request: bool = False) -> bool:
+    """Whether to give a kernel this many multiplications on these floats."""
+    return (
+        work * (_requests.get() if per_request else 1) >= LEAST_WORK
+        and all(part.is_cpu and part.dtype == torch.float32 and not is_tracked(part) for part in inputs)
+        and not torch.compiler.is_compiling()
+        and are_enabled()
     )
-    return is_large and is_plain and os.environ.get("RECMODELS_KERNELS") != "0" and bool(find_spec("numba"))
 
 
-def padded(matrix: Tensor) -> Tensor:
-    return pad(matrix, (0, -matrix.shape[1] % LANES)).contiguous()
+def padded(matrix: Tensor, copy: bool = False) -> Tensor:
+    spare = -matrix.shape[1] % LANES
+    return (pad(matrix, (0, spare)) if spare or copy else matrix).contiguous()
 
 
-def over_rows(kernel: Callable[..., None], rows: SparseRows, *tensors: Tensor | int) -> None:
-    """Call `kernel(first row, last row, offsets, columns, values, ...)` on as many threads as PyTorch has."""
-    given = rows.offsets, rows.columns, rows.values, *tensors
-    arrays = [part.detach().contiguous().numpy() if isinstance(part, Tensor) else part for part in given]
-    if (threads := torch.get_num_threads()) == 1:
-        return kernel(0, rows.n_rows, *arrays)
-    work = rows.offsets.double() + 2 * LANES * torch.arange(rows.n_rows + 1)  # a row costs as some entries do
-    cuts = torch.searchsorted(
-        work, torch.linspace(0, float(work[-1]), 4 * threads + 1, dtype=work.dtype)[:-1]
-    ).tolist()
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(lambda share: kernel(*share, *arrays), pairwise([*cuts, rows.n_rows])))
-    return None
+def over_rows(name: str, rows: Tensor | int, *arguments: Tensor | float) -> None:
+    """Call the kernel `module.function(first row, last row, *arguments)` on as many threads as PyTorch has.
+
+    `rows` is their number if they cost alike, and otherwise their running cost, such as a matrix's offsets.
+    """
+    kernel, n_rows = _kernel(name), rows if isinstance(rows, int) else rows.shape[0] - 1
+    arrays = [part.contiguous().numpy(force=True) if isinstance(part, Tensor) else part for part in arguments]
+    if (threads := min(torch.get_num_threads(), n_rows // _SHARES_PER_THREAD)) <= 1:
+        kernel(0, n_rows, *arrays)
+        return
+    cost = np.arange(n_rows + 1) * LANES + (0 if isinstance(rows, int) else rows.numpy())
+    cuts = cost.searchsorted(np.linspace(cost[0], cost[-1], _SHARES_PER_THREAD * threads + 1))
+    shares = iter(list(pairwise(cuts.tolist())))
+
+    def work() -> None:
+        for first, last in shares:
+            kernel(first, last, *arrays)
+
+    with ThreadPoolExecutor(threads - 1) as pool:
+        others = [pool.submit(work) for _ in range(threads - 1)]
+        work()
+        for other in others:
+            other.result()
+
+
+@cache
+def _kernel(name: str) -> Callable[..., None]:
+    module, function = name.split(".")
+    return getattr(import_module(f"{__name__}.{module}"), function)

@@ -1,10 +1,15 @@
-"""A vector of 16 floats for Numba. Its own vectorizer cannot keep a tile of a matrix in registers."""
+"""What the kernels are made of: a vector of 16 floats, since Numba's own vectorizer cannot keep a tile of a
+matrix in registers. A vector is a row of a matrix here, and every width is a multiple of `LANES`.
+"""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import types
+from llvmlite.binding import get_host_cpu_features
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
@@ -12,6 +17,21 @@ from recmodels.ops.compiled import LANES
 
 _VECTOR, _INDEX = ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
 _FAST = ("contract", "reassoc")
+
+# Rows of a matrix whose lanes are held in registers at once. Only AVX-512 has room for eight.
+TILE = 8 if get_host_cpu_features().get("avx512f") else 4
+AHEAD = 12  # entries between asking for a row and using it
+
+Array = Any
+# Without reference counts, which would cost more than these small steps do.
+step = njit(error_model="numpy", _nrt=False, forceinline=True, fastmath=set(_FAST))
+
+
+def kernel(function: Any) -> Any:
+    compiled = njit(function, nogil=True, error_model="numpy", fastmath=set(_FAST))
+    with suppress(RuntimeError):  # no folder is writable
+        compiled.enable_caching()
+    return compiled
 
 
 class _Lanes(types.Type):
@@ -76,3 +96,64 @@ def total(typing: Any, value: Any) -> Any:
         return builder.extract_element(sums, _INDEX(0))
 
     return types.float32(_LANES), emit
+
+
+@intrinsic
+def exceeds(typing: Any, left: Any, right: Any) -> Any:
+    """Whether left > right in any lane."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Sequence[Any]) -> Any:
+        flags = builder.bitcast(builder.fcmp_ordered(">", *arguments), ir.IntType(LANES))
+        return builder.icmp_unsigned("!=", flags, flags.type(0))
+
+    return types.boolean(_LANES, _LANES), emit
+
+
+@intrinsic
+def _prefetch(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, arguments: Sequence[Any]) -> None:
+        address = builder.bitcast(_address(context, builder, matrix, arguments), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _INDEX, _INDEX, _INDEX])
+        hint = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(hint, [address, _INDEX(0), _INDEX(3), _INDEX(1)])  # to read, into every cache of data
+
+    return types.void(matrix, types.intp, types.intp), emit
+
+
+@step
+def prefetch(matrix: Array, picks: Array, entry: int, start: int, stop: int) -> None:
+    """Start to fetch matrix[picks[entry], start:stop], which a later step will want."""
+    if entry < len(picks):
+        for lane in range(start, stop, LANES):
+            _prefetch(matrix, picks[entry], lane)
+
+
+@step
+def dot(left: Array, i: int, right: Array, j: int, start: int, stop: int) -> Any:
+    sums = spread(0)
+    for lane in range(start, stop, LANES):
+        sums = add_product(sums, load(left, i, lane), load(right, j, lane))
+    return total(sums)
+
+
+@step
+def add(target: Array, i: int, factor: Any, source: Array, j: int, start: int, stop: int) -> None:
+    for lane in range(start, stop, LANES):
+        store(target, i, lane, add_product(load(target, i, lane), spread(factor), load(source, j, lane)))
+
+
+@step
+def tile_products(
+    base: Any, left: Array, top: int, right: Array, lane: int, picks: Array, start: int, stop: int
+) -> Any:
+    """`TILE` rows from `top`, and the lanes from `lane`, of base + left^T right over picks[start:stop]."""
+    a = b = c = d = e = f = g = h = base
+    for entry in range(start, stop):
+        row = np.uintp(picks[np.uintp(entry)])
+        x, own = load(right, row, lane), left[row, np.uintp(top) :]
+        a, b = add_product(a, spread(own[0]), x), add_product(b, spread(own[1]), x)
+        c, d = add_product(c, spread(own[2]), x), add_product(d, spread(own[3]), x)
+        if TILE == 8:
+            e, f = add_product(e, spread(own[4]), x), add_product(f, spread(own[5]), x)
+            g, h = add_product(g, spread(own[6]), x), add_product(h, spread(own[7]), x)
+    return a, b, c, d, e, f, g, h

@@ -1,104 +1,94 @@
-"""Each row's regression from gather to draw, with its Gram matrix never leaving the cache.
+"""Each row's regression from gather to draw, with its Gram matrix never leaving the cache."""
 
-A vector is a row of a matrix here, and every width is a multiple of `LANES`.
-"""
-
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from recmodels.ops.compiled import LANES
-from recmodels.ops.compiled.lanes import add_product, load, spread, store, total
+from recmodels.ops.compiled.lanes import (
+    AHEAD,
+    TILE,
+    Array,
+    add,
+    add_product,
+    dot,
+    kernel,
+    load,
+    prefetch,
+    spread,
+    step,
+    store,
+    tile_products,
+)
 
-Array = Any
-_TILE = 8  # rows of a matrix whose lanes are held in registers at once
 _CHUNK = 64  # entries whose features stay in the first cache
 _AFTER = np.triu(np.ones((LANES, LANES), np.float32), 1)  # row j keeps the lanes after j
-# Without reference counts, which would cost more than these small steps do.
-_step = njit(inline="never", error_model="numpy", _nrt=False, forceinline=True)
 
 
-def _kernel(function: Any) -> Any:
-    compiled = njit(function, nogil=True, error_model="numpy")
-    with suppress(RuntimeError):  # no folder is writable
-        compiled.enable_caching()
-    return compiled
-
-
-@_step
-def _dot(left: Array, i: int, right: Array, j: int, start: int, stop: int) -> Any:
-    sums = spread(0)
-    for lane in range(start, stop, LANES):
-        sums = add_product(sums, load(left, i, lane), load(right, j, lane))
-    return total(sums)
-
-
-@_step
-def _add(target: Array, i: int, factor: Any, source: Array, j: int, start: int, stop: int) -> None:
-    for lane in range(start, stop, LANES):
-        store(target, i, lane, add_product(load(target, i, lane), spread(factor), load(source, j, lane)))
-
-
-@_step
+@step
 def _add_tile(
     gram: Array, top: int, size: int, source: Array, picks: Array, start: int, stop: int, sign: int
 ) -> None:
-    """To 8 rows of the upper triangle, add sign x x^T for each x = source[picks[start:stop]]."""
+    """To a tile of rows of the upper triangle, add sign x x^T for each x = source[picks[start:stop]]."""
     factor = spread(sign)
     for lane in range(top - top % LANES, size, LANES):
-        a = b = c = d = e = f = g = h = spread(0)
-        for entry in range(start, stop):
-            row = np.uintp(picks[np.uintp(entry)])
-            x, own = load(source, row, lane), source[row, np.uintp(top) :]
-            a, b = add_product(a, spread(own[0]), x), add_product(b, spread(own[1]), x)
-            c, d = add_product(c, spread(own[2]), x), add_product(d, spread(own[3]), x)
-            e, f = add_product(e, spread(own[4]), x), add_product(f, spread(own[5]), x)
-            g, h = add_product(g, spread(own[6]), x), add_product(h, spread(own[7]), x)
-        for place, sums in enumerate((a, b, c, d, e, f, g, h)):
-            store(gram, top + place, lane, add_product(load(gram, top + place, lane), factor, sums))
+        for place, sums in enumerate(tile_products(spread(0), source, top, source, lane, picks, start, stop)):
+            if place < TILE:
+                store(gram, top + place, lane, add_product(load(gram, top + place, lane), factor, sums))
 
 
-@_step
-def _factorize(gram: Array, count: int, size: int, ridge: Any, diagonal: Array, counting: Array) -> None:
+@step
+def _factorize(
+    gram: Array, count: int, size: int, ridge: Any, jitter: float, diagonal: Array, counting: Array
+) -> None:
     """U^T U = gram + ridge I. U's diagonal goes to `diagonal`, and what is above it stays in `gram`."""
-    for top in range(0, count, _TILE):
+    for top in range(0, count, TILE):
         first = top - top % LANES
-        for j in range(top, min(top + _TILE, count)):  # as `JITTER` does
-            gram[j, j] = (gram[j, j] + ridge) * np.float32(1 + 1e-5)
+        for j in range(top, min(top + TILE, count)):
+            gram[j, j] = (gram[j, j] + ridge) * np.float32(1 + jitter)
         _add_tile(gram, top, size, gram, counting, 0, top, -1)
-        for j in range(top, min(top + _TILE, count)):
+        for j in range(top, min(top + TILE, count)):
             diagonal[j] = np.sqrt(max(gram[j, j], ridge))
             scale = spread(np.float32(1) / diagonal[j])
             store(gram, j, first, add_product(spread(0), load(gram, j, first), load(_AFTER, j % LANES, 0)))
             for lane in range(first, size, LANES):
                 store(gram, j, lane, add_product(spread(0), load(gram, j, lane), scale))
-            for i in range(j + 1, min(top + _TILE, count)):
-                _add(gram, i, -gram[j, i], gram, j, first, size)
+            for i in range(j + 1, min(top + TILE, count)):
+                add(gram, i, -gram[j, i], gram, j, first, size)
 
 
-@_step
+@step
 def _solve_lower(
     upper: Array, diagonal: Array, shift: Any, count: int, size: int, work: Array, i: int
 ) -> None:
     """work[i] becomes (U^T + shift I)^-1 work[i]. Row i + 2 holds it meanwhile."""
     for j in range(count):
         work[i + 2, j] = value = work[i, j] / (diagonal[j] + shift)
-        _add(work, i, -value, upper, j, j - j % LANES, size)
+        add(work, i, -value, upper, j, j - j % LANES, size)
     for j in range(count):
         work[i, j] = work[i + 2, j]
 
 
-@_step
+@step
 def _solve_upper(upper: Array, diagonal: Array, count: int, size: int, work: Array) -> None:
     """The first two rows of `work` are multiplied by U^-1."""
     for j in range(count - 1, -1, -1):
         for i in range(2):
-            work[i, j] = (work[i, j] - _dot(upper, j, work, i, j - j % LANES, size)) / diagonal[j]
+            work[i, j] = (work[i, j] - dot(upper, j, work, i, j - j % LANES, size)) / diagonal[j]
 
 
-@_kernel
+@step
+def _log_product(diagonal: Array, count: int, confidence: Any) -> Any:
+    """sum log(confidence diagonal^2), with few logarithms."""
+    total, product = 0.0, 1.0
+    for j in range(count):
+        product *= np.float64(diagonal[j]) * diagonal[j] * confidence
+        if product > 1e200:
+            total, product = total + np.log(product), 1.0
+    return total + np.log(product)
+
+
+@kernel
 def posteriors(
     first: int,
     last: int,
@@ -107,8 +97,10 @@ def posteriors(
     targets: Array,
     features: Array,
     confidence: Array,
+    jitter: float,
     means: Array,
     noise: Array,
+    log_gains: Array,
 ) -> None:
     """Under the prior Normal(means[r], I), replace that by the posterior mean, and `noise` by a deviation.
 
@@ -133,37 +125,40 @@ def posteriors(
         if is_dual:
             for j in range(count):
                 column = columns[start + j]
+                prefetch(features, columns, start + j + AHEAD, 0, width)
                 for k in range(width):
                     turned[k, j] = features[column, k]
-                work[0, j] = targets[start + j] - _dot(features, column, means, row, 0, width)
-                work[1, j] = _dot(features, column, noise, row, 0, width)
-            for top in range(0, count, _TILE):
+                work[0, j] = targets[start + j] - dot(features, column, means, row, 0, width)
+                work[1, j] = dot(features, column, noise, row, 0, width)
+            for top in range(0, count, TILE):
                 _add_tile(gram, top, size, turned, counting, 0, width, 1)
         else:
-            _add(work, 0, ridge, means, row, 0, width)
-            _add(work, 1, np.sqrt(ridge), noise, row, 0, width)
+            add(work, 0, ridge, means, row, 0, width)
+            add(work, 1, np.sqrt(ridge), noise, row, 0, width)
             for chunk in range(start, stop, _CHUNK):
                 for entry in range(chunk, min(chunk + _CHUNK, stop)):
-                    _add(work, 0, targets[entry], features, columns[entry], 0, width)
-                for top in range(0, width, _TILE):
+                    prefetch(features, columns, entry + AHEAD, 0, width)
+                    add(work, 0, targets[entry], features, columns[entry], 0, width)
+                for top in range(0, width, TILE):
                     _add_tile(gram, top, width, features, columns, chunk, min(chunk + _CHUNK, stop), 1)
 
-        _factorize(gram, count, size, ridge, diagonal, counting)
+        _factorize(gram, count, size, ridge, jitter, diagonal, counting)
+        log_gains[row] = _log_product(diagonal, count, confidence[row])
         _solve_lower(gram, diagonal, np.float32(0), count, size, work, 0)
         if is_dual:
             _solve_lower(gram, diagonal, np.sqrt(ridge), count, size, work, 1)
         _solve_upper(gram, diagonal, count, size, work)
         if is_dual:
             for j in range(count):
-                _add(means, row, work[0, j], features, columns[start + j], 0, width)
-                _add(noise, row, -work[1, j], features, columns[start + j], 0, width)
+                add(means, row, work[0, j], features, columns[start + j], 0, width)
+                add(noise, row, -work[1, j], features, columns[start + j], 0, width)
         else:
             for lane in range(0, width, LANES):
                 store(means, row, lane, load(work, 0, lane))
                 store(noise, row, lane, load(work, 1, lane))
 
 
-@_kernel
+@kernel
 def weighted_gradients(
     first: int,
     last: int,
@@ -181,9 +176,10 @@ def weighted_gradients(
         for k in range(width):
             work[residual, k] = -solutions[row, k]
         for entry in range(offsets[row], offsets[row + 1]):
-            fit, weight = _dot(features, columns[entry], solutions, row, 0, width), weights[entry]
-            _add(work, residual, np.float32(1) + weight - weight * fit, features, columns[entry], 0, width)
-        error, carried = _dot(work, residual, work, residual, 0, width), np.float32(0)
+            prefetch(features, columns, entry + AHEAD, 0, width)
+            fit, weight = dot(features, columns[entry], solutions, row, 0, width), weights[entry]
+            add(work, residual, np.float32(1) + weight - weight * fit, features, columns[entry], 0, width)
+        error, carried = dot(work, residual, work, residual, 0, width), np.float32(0)
         for _ in range(steps):
             for lane in range(0, width, LANES):
                 heading = add_product(
@@ -192,10 +188,10 @@ def weighted_gradients(
                 store(work, direction, lane, heading)
                 store(work, image, lane, heading)
             for entry in range(offsets[row], offsets[row + 1]):
-                fit = _dot(features, columns[entry], work, direction, 0, width)
-                _add(work, image, weights[entry] * fit, features, columns[entry], 0, width)
-            length = error / max(_dot(work, direction, work, image, 0, width), np.float32(1e-30))
-            _add(solutions, row, length, work, direction, 0, width)
-            _add(work, residual, -length, work, image, 0, width)
-            error, earlier = _dot(work, residual, work, residual, 0, width), max(error, np.float32(1e-30))
+                fit = dot(features, columns[entry], work, direction, 0, width)
+                add(work, image, weights[entry] * fit, features, columns[entry], 0, width)
+            length = error / max(dot(work, direction, work, image, 0, width), np.float32(1e-30))
+            add(solutions, row, length, work, direction, 0, width)
+            add(work, residual, -length, work, image, 0, width)
+            error, earlier = dot(work, residual, work, residual, 0, width), max(error, np.float32(1e-30))
             carried = error / earlier

@@ -19,8 +19,9 @@ from recmodels.errors import first_line
 
 log = logging.getLogger(__name__)
 
-MOST_LANES = 64  # the side of the largest matrix that one program keeps in registers
-MAX_WIDTH = MOST_LANES + 1
+MOST_LANES = 64  # the columns of a table that one program gathers
+TILE = 16  # the side of the matrices that tensor cores multiply
+MAX_WIDTH = 5 * TILE  # of the largest Gram matrix that one program keeps in registers
 OPTIONS = {"enable_fp_fusion": True}  # of every launch; Triton's default depends on its version
 TOLERANCE = 1e-4  # of a result's largest value
 _WIDEST_EXAMPLE = 3 * MOST_LANES + 1
@@ -74,7 +75,7 @@ class Kernel:
         if not suit(rows) or rows.device in self._faults:
             return False
         device, width = rows.device, rows.shape[1]
-        variant = device, lanes_for(width), *options.values()
+        variant = device, lanes_for(width), -(-min(width, MAX_WIDTH) // TILE), *options.values()
         if variant not in self._proven:
             if fault := self.fault(device, min(width, _WIDEST_EXAMPLE), **options):
                 if all(kernel._faults.get(device) != fault for kernel in KERNELS.values()):

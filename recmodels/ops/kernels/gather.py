@@ -5,7 +5,7 @@ waiting for a few. The entries are therefore also cut at every multiple of `CHUN
 each cut, the stretch from there to the next cut or the end of the row. A second sums each row up to its
 first cut, and adds those carries. There are no atomics, so results repeat exactly.
 
-Tables are padded to whole quads of four floats, which a thread reads with one instruction.
+Tables are padded to whole quads of 16 bytes, which a thread reads with one instruction.
 """
 
 import torch
@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from recmodels.ops.kernels import MOST_LANES, OPTIONS, lanes_for
+from recmodels.ops.kernels import OPTIONS, lanes_for
 from recmodels.ops.sparse import SparseRows
 
 CHUNK = 1024
@@ -27,14 +27,12 @@ def row_sums_kernel(
     values: tl.tensor,
     table: tl.tensor,
     cut_rows: tl.tensor,
-    carried_sums: tl.tensor,
-    carried_grams: tl.tensor,
+    carries: tl.tensor,
     sums: tl.tensor,
-    grams: tl.tensor,
     width: tl.tensor,
     quads: tl.tensor,
     CARRIES: tl.constexpr,
-    WITH_GRAM: tl.constexpr,
+    QUAD: tl.constexpr,
     CHUNK: tl.constexpr,
     ENTRIES: tl.constexpr,
     LANES: tl.constexpr,
@@ -44,8 +42,6 @@ def row_sums_kernel(
     program, last = tl.program_id(0), width - 1
     lanes = tl.program_id(1) * LANES + tl.arange(0, LANES)
     in_width = lanes < width
-    cells = lanes[:, None] * width + lanes[None, :]
-    in_square = in_width[:, None] & in_width[None, :]
 
     if CARRIES:
         start = program * CHUNK
@@ -56,76 +52,52 @@ def row_sums_kernel(
         row_end = tl.load(offsets + program + 1)
         stop = tl.minimum(tl.cdiv(start, CHUNK) * CHUNK, row_end)
 
-    terms, edge_terms = tl.zeros((ENTRIES, LANES), tl.float32), tl.zeros((ENTRIES, LANES), tl.float32)
-    last_terms, corner_terms = tl.zeros((ENTRIES, 1), tl.float32), tl.zeros((ENTRIES, 1), tl.float32)
-    gram = tl.zeros((LANES, LANES), tl.float32)
+    terms, last_terms = tl.zeros((ENTRIES, LANES), tl.float32), tl.zeros((ENTRIES, 1), tl.float32)
     first = start
     while first < stop:
         entries = first + tl.arange(0, ENTRIES)[:, None]
         inside = entries < stop
-        rows = table + tl.load(columns + entries, inside, 0).to(tl.int64) * (4 * quads)
-        x = tl.load(rows + lanes[None, :], inside & (lanes < 4 * quads)[None, :], 0.0)
+        rows = table + tl.load(columns + entries, inside, 0).to(tl.int64) * (QUAD * quads)
         weights = tl.load(values + entries, inside, 0.0)
-        terms += x * weights
-        if WITH_GRAM:
-            # Plain TF32 keeps three digits, too few to factorize the result or to read errors from it.
-            gram = tl.dot(tl.trans(x), x, gram, input_precision="tf32x3")
+        wanted = inside & (lanes < QUAD * quads)[None, :]
+        terms += tl.load(rows + lanes[None, :], wanted, 0.0).to(tl.float32) * weights
         if BORDER:
-            x_last = tl.load(rows + last, inside, 0.0)
-            last_terms += x_last * weights
-            if WITH_GRAM:
-                edge_terms += x * x_last
-                corner_terms += x_last * x_last
+            last_terms += tl.load(rows + last, inside, 0.0).to(tl.float32) * weights
         first += ENTRIES
-    total, edge = tl.sum(terms, axis=0), tl.sum(edge_terms, axis=0)
-    last_total, corner = tl.sum(last_terms), tl.sum(corner_terms)
+    total, last_total = tl.sum(terms, axis=0), tl.sum(last_terms)
 
     if CARRIES:
-        sums, grams = carried_sums, carried_grams
+        sums = carries
     else:
         cut = tl.cdiv(start, CHUNK).to(tl.int64)
         while cut * CHUNK < row_end:
-            total += tl.load(carried_sums + cut * width + lanes, in_width, 0.0)
-            if WITH_GRAM:
-                gram += tl.load(carried_grams + cut * width * width + cells, in_square, 0.0)
+            total += tl.load(carries + cut * width + lanes, in_width, 0.0)
             if BORDER:
-                last_total += tl.load(carried_sums + cut * width + last)
-                if WITH_GRAM:
-                    edge += tl.load(carried_grams + (cut * width + last) * width + lanes)
-                    corner += tl.load(carried_grams + (cut * width + last) * width + last)
+                last_total += tl.load(carries + cut * width + last)
             cut += 1
 
     place = program.to(tl.int64) * width
     tl.store(sums + place + lanes, total, in_width)
-    if WITH_GRAM:
-        tl.store(grams + place * width + cells, gram, in_square)
     if BORDER:
         tl.store(sums + place + last, last_total, tl.program_id(1) == 0)
-        if WITH_GRAM:
-            tl.store(grams + (place + last) * width + lanes, edge)
-            tl.store(grams + (place + lanes) * width + last, edge)
-            tl.store(grams + (place + last) * width + last, corner)
 
 
-def row_sums(matrix: SparseRows, table: Tensor, with_gram: bool = False) -> tuple[Tensor, ...]:
-    """Per row, `sum value * x` and, if asked, `sum x x^T`, where x is an entry's row of `table`."""
+def row_sums(matrix: SparseRows, table: Tensor, halved: bool = False) -> Tensor:
+    """Per row, `sum value * x`, where x is an entry's row of `table`: if `halved`, as bfloat16."""
     n_rows, width = matrix.n_rows, table.shape[1]
     cut_rows = matrix.planned(("cuts", CHUNK), lambda: _cut_rows(matrix))
-    side = width if with_gram else 0
-    sums, carried_sums = table.new_empty(n_rows, width), table.new_empty(len(cut_rows), width)
-    grams, carried_grams = table.new_empty(n_rows, side, side), table.new_empty(len(cut_rows), side, side)
-    inputs = [tensor.contiguous() for tensor in (matrix.offsets, matrix.columns, matrix.values)]
-    table, (lanes, has_border) = _in_quads(table), lanes_for(width)
-    entries = 16 if with_gram and width > MOST_LANES else 32  # at a time; more would spill the registers
+    sums, carries = table.new_empty(n_rows, width), table.new_empty(len(cut_rows), width)
+    inputs = [tensor.contiguous() for tensor in matrix.parts()]
+    table, (lanes, has_border) = _in_quads(table.bfloat16() if halved else table), lanes_for(width)
+    quad = 16 // table.element_size()
     with torch.cuda.device_of(table):
-        for carries, programs in (True, len(cut_rows)), (False, n_rows):
+        for is_first, programs in (True, len(cut_rows)), (False, n_rows):
             row_sums_kernel[programs, triton.cdiv(width - has_border, lanes)](
-                *inputs, table, cut_rows, carried_sums, carried_grams, sums, grams,
-                width, table.shape[1] // 4,
-                CARRIES=carries, WITH_GRAM=with_gram, CHUNK=CHUNK, ENTRIES=entries, LANES=lanes,
-                BORDER=has_border, num_warps=lanes // 16, **OPTIONS,
+                *inputs, table, cut_rows, carries, sums, width, table.shape[1] // quad,
+                CARRIES=is_first, QUAD=quad, CHUNK=CHUNK, ENTRIES=32, LANES=lanes, BORDER=has_border,
+                num_warps=max(1, lanes // (4 * quad)), **OPTIONS,
             )  # fmt: skip
-    return (sums, grams) if with_gram else (sums,)
+    return sums
 
 
 def _cut_rows(matrix: SparseRows) -> Tensor:
@@ -171,5 +143,5 @@ def pair_dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor
 
 
 def _in_quads(table: Tensor) -> Tensor:
-    spare = -table.shape[1] % 4
+    spare = -table.shape[1] % (16 // table.element_size())
     return (pad(table, (0, spare)) if spare else table).contiguous()

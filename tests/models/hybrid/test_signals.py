@@ -50,14 +50,15 @@ def in_window(lists, n_items, window):
     lists=st.lists(st.lists(st.integers(0, 11), min_size=1, unique=True), min_size=1, max_size=6),
     window=st.builds(Window, st.integers(0, 4), st.integers(0, 4), st.sampled_from([1.0, 0.7])),
     width=st.integers(1, 14),
-    n_items=st.sampled_from([12, 400]),  # rows are summed densely in the first and by sorting in the second
+    n_items=st.sampled_from([12, 2000]),  # rows are summed densely in the first and by sorting in the second
     budget=st.sampled_from([1, 10**5]),
 )
 def test_cooccurrences_are_the_strongest_sums_over_windows(lists, window, width, n_items, budget):
     items, scale = torch.tensor([item for items in lists for item in items]), torch.linspace(1, 2, n_items)
     histories = SparseRows(offsets_of(torch.tensor([*map(len, lists)])), items.int(), items + 1.0, n_items)
     with tile_budget(budget):
-        sources, targets, weights = cooccurrences(histories, window, scale, width)
+        occurrences, shares = histories.numbered().transposed(), histories.transposed().values
+        sources, targets, weights = cooccurrences(histories, occurrences, shares, window, scale, width)
     expected = (torch.arange(1, n_items + 1)[:, None] * in_window(lists, n_items, window) * scale)[sources]
     found = torch.zeros_like(expected).scatter_add_(1, targets.long(), weights.double())
     torch.testing.assert_close(found, expected * (found > 0), atol=1e-4, rtol=1e-5)

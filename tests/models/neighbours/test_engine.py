@@ -10,6 +10,7 @@ from recmodels.models.neighbours.search import Clusters, nearest
 from recmodels.models.neighbours.similarity import cosine, dense_cosine, pearson
 from recmodels.models.neighbours.votes import item_votes, user_votes, votes_on_pairs
 from recmodels.ops.sparse import SparseRows
+from recmodels.ops.state import SparseBuffer
 from recmodels.ops.tiles import tile_budget
 from tests.support import ragged_matrix
 
@@ -86,11 +87,12 @@ def test_the_nearest_that_have_a_rating_vote(limit, budget, seed):
         for weight, rating in [vote for vote in said if not np.isnan(vote[1])][:limit]:
             expected[:, row, column] += torch.tensor([weight * rating, weight])
     rows, columns = torch.ones(9, 14).nonzero().T
+    (stored := SparseBuffer(14, 14)).store(lists)
     with tile_budget(budget):
         pairs = votes_on_pairs(lists, columns, ratings, rows, limit)
         torch.testing.assert_close(torch.stack(pairs), expected.flatten(1))
-        torch.testing.assert_close(torch.stack(item_votes(lists, ratings, limit)), expected)
-        torch.testing.assert_close(torch.stack(user_votes(lists, ratings, limit)), expected.mT)
+        torch.testing.assert_close(torch.stack(item_votes(stored, ratings, limit)), expected)
+        torch.testing.assert_close(torch.stack(user_votes(lists, ratings.transposed(), limit)), expected.mT)
 
 
 def test_cells_past_two_to_the_31_are_addressed_rightly():

@@ -86,15 +86,15 @@ def test_a_gradient_step_matches_autograd_in_float64(budget):
     with torch.no_grad():
         stage = next(model.stages(data))
     model.double()
-    rows = data.rows[stage.batches[0]]
+    cells, _ = stage.batches[0]
     users, items, periods, core = before = [part.detach().clone() for part in model.factors.parts()]
     with torch.enable_grad():
         for part in before:
             part.requires_grad_()
-        u, i, c = users[rows.users], items[rows.items], periods[model.periods.of(rows.times, len(rows))]
+        u, i, c = users[cells.users], items[cells.items], periods[cells.periods]
         predicted = torch.einsum("abc,na,nb,nc->n", core, u[:, :-1], i[:, :-1], c) + u[:, -1] + i[:, -1]
         norms = sum(part.square().sum(1) for part in (u, i, c)) + 0.03 * core.square().sum()
-        gradients = torch.autograd.grad(((predicted - rows.ratings).square() + 0.2 * norms).sum() / 2, before)
+        gradients = torch.autograd.grad(((predicted - cells.values).square() + 0.2 * norms).sum() / 2, before)
     for gradient in gradients[:3]:
         gradient[:, 0] = 0
     with torch.no_grad(), tile_budget(budget):

@@ -21,8 +21,7 @@ from recmodels.ops.kernels import KERNELS
 
 WIDTHS = {
     "sparse product": [1, 32, 33, 130],
-    "normal equations": [1, 16, 32, 33, 64, 65],
-    "Cholesky solve and draw": [1, 11, 32, 33, 64, 65],
+    "regressions, from gather to draw": [16, 64],
 }
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
@@ -53,3 +52,6 @@ if __name__ == "__main__":
         for width in WIDTHS.get(job, [65]):
             kernel(*kernel.arguments(torch.device("cpu"), 6, width))
             print(json.dumps({"job": job, "width": width, **costs(launches[-1])}))
+    product = KERNELS["sparse product"]
+    product(*product.arguments(torch.device("cpu"), 6, 64), halved=True)
+    print(json.dumps({"job": "halved product", "width": 64, **costs(launches[-1])}))

@@ -10,7 +10,7 @@ import recmodels
 from recmodels.ops import kernels, sparse
 
 gather = pytest.importorskip("recmodels.ops.kernels.gather")
-cholesky = pytest.importorskip("recmodels.ops.kernels.cholesky")
+regressions = pytest.importorskip("recmodels.ops.kernels.regressions")
 FRAME = recmodels.generate(users=6, items=6, ratings=24).to_frame()
 
 
@@ -34,17 +34,20 @@ def no_compiler(monkeypatch):
 
 def no_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    for module in gather, cholesky:
+    for module in gather, regressions:
         monkeypatch.delitem(sys.modules, module.__name__)
 
 
 def wrong_sums(monkeypatch):
     right = gather.row_sums
-    monkeypatch.setattr(gather, "row_sums", lambda *arguments: [1.01 * part for part in right(*arguments)])
+    monkeypatch.setattr(gather, "row_sums", lambda *arguments: 1.01 * right(*arguments))
 
 
 def unwritten_draws(monkeypatch):
-    monkeypatch.setattr(cholesky, "solve_and_draw", lambda _, rhs, *rest: (rhs * torch.nan, rhs * torch.nan))
+    def unwritten(targets, features, confidence, means, noise, jitter):
+        return means * torch.nan, noise * torch.nan, confidence * torch.nan
+
+    monkeypatch.setattr(regressions, "posteriors", unwritten)
 
 
 def scores():
@@ -57,7 +60,7 @@ def scores():
         (no_compiler, "Failed to find C compiler"),
         (no_triton, "import of triton"),
         (wrong_sums, "gather.row_sums gives wrong results"),
-        (unwritten_draws, "cholesky.solve_and_draw gives wrong results"),
+        (unwritten_draws, "regressions.posteriors gives wrong results"),
     ],
 )
 def test_training_gives_the_right_model_and_one_message(monkeypatch, caplog, damage, message):

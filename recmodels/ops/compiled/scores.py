@@ -1,0 +1,112 @@
+"""Passes over users x items scores that keep each row in the cache, or never store it."""
+
+from typing import Any
+
+import numpy as np
+
+from recmodels.ops.compiled import LANES
+from recmodels.ops.compiled.lanes import (
+    TILE,
+    Array,
+    exceeds,
+    kernel,
+    load,
+    spread,
+    step,
+    store,
+    tile_products,
+)
+
+_BLOCK = 128  # rows that meet each panel of columns while it is in the first cache
+_ROOT_HALF = np.float32(0.5**0.5).view(np.int32)
+_LOG_2, _ONE = np.float32(np.log(2)), np.float32(1)
+_SERIES = tuple(np.float32(2 / odd) for odd in (9, 7, 5, 3, 1))
+
+
+@step
+def _log(number: Any) -> Any:
+    """Of a float32 from 1 up, in arithmetic that vectorizes: log(2^e m) = e log 2 + 2 atanh((m-1)/(m+1))."""
+    bits = np.float32(number).view(np.int32)
+    exponent = np.int32(bits - _ROOT_HALF) >> 23
+    mantissa = np.int32(bits - (exponent << 23)).view(np.float32)
+    ratio, series = (mantissa - _ONE) / (mantissa + _ONE), np.float32(0)
+    for coefficient in _SERIES:
+        series = series * (ratio * ratio) + coefficient
+    return series * ratio + np.float32(np.int32(exponent)) * _LOG_2
+
+
+@kernel
+def add_squashed(
+    first: int,
+    last: int,
+    signals: Array,
+    gain: float,
+    least: float,
+    counted: int,
+    weights: Array,
+    total: Array,
+) -> None:
+    for row in range(first, last):
+        sums = total[row]
+        for signal in range(len(signals)):
+            cells, squares = signals[signal, row], np.float32(0)
+            for column in range(np.uintp(counted)):
+                squares += cells[column] * cells[column]
+            scale, weight = np.float32(gain / max(np.sqrt(squares / counted), least)), weights[row, signal]
+            for column in range(np.uintp(len(cells))):
+                sums[column] += weight * np.copysign(_log(_ONE + abs(cells[column]) * scale), cells[column])
+
+
+@step
+def _is_banned(offsets: Array, columns: Array, row: int, n_rows: int, column: int) -> bool:
+    for layer in range(row, len(offsets) - 1, n_rows):
+        low, high = offsets[layer], offsets[layer + 1]
+        while low < high:
+            middle = low + (high - low) // 2
+            if columns[middle] == column:
+                return True
+            low, high = (middle + 1, high) if columns[middle] < column else (low, middle)
+    return False
+
+
+@kernel
+def best_products(
+    first: int,
+    last: int,
+    left: Array,
+    panels: Array,
+    base: Array,
+    ban_offsets: Array,
+    ban_columns: Array,
+    best: Array,
+    found: Array,
+) -> None:
+    """Keep each row's best products in order. `panels` is the other side transposed, 16 columns each."""
+    (n_rows, width), k = left.shape, best.shape[1]
+    turned, counting = np.zeros((width, _BLOCK), np.float32), np.arange(width)
+    least, scores = np.empty(_BLOCK, np.float32), np.empty((1, LANES), np.float32)
+    for top in range(first, last, _BLOCK):
+        count = min(_BLOCK, last - top)
+        least[:count], least[count:] = -np.inf, np.inf
+        for row in range(count):
+            for factor in range(width):
+                turned[factor, row] = left[top + row, factor]
+        for panel in range(len(panels)):
+            start = load(base, panel, 0)
+            for tile in range(0, count, TILE):
+                products = tile_products(start, turned, tile, panels[panel], 0, counting, 0, width)
+                for place, lanes in enumerate(products):
+                    if place >= TILE or not exceeds(lanes, spread(least[tile + place])):
+                        continue
+                    store(scores, 0, 0, lanes)
+                    row = top + tile + place
+                    for lane in range(LANES):
+                        score, column, rank = scores[0, lane], panel * LANES + lane, k - 1
+                        if score > best[row, rank] and not _is_banned(
+                            ban_offsets, ban_columns, row, n_rows, column
+                        ):
+                            while rank and score > best[row, rank - 1]:
+                                best[row, rank], found[row, rank] = best[row, rank - 1], found[row, rank - 1]
+                                rank -= 1
+                            best[row, rank], found[row, rank] = score, column
+                    least[tile + place] = best[row, k - 1]

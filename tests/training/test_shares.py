@@ -1,0 +1,115 @@
+"""What each of several processes keeps of the ratings, and where. tests/runs has the real processes."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning import Callback
+
+import recmodels
+from recmodels.data.preparation import folds
+from recmodels.data.splits import Split
+from recmodels.models.registry import recipe
+from recmodels.ops import shards
+from recmodels.ops.moving import replace_tensors
+from recmodels.ops.sparse import offsets_of
+from recmodels.training import fitting
+from recmodels.training.loop import Loop
+from recmodels.training.settings import TrainerSettings
+from recmodels.training.warm_start import earlier_models
+
+FOLD = next(folds(recmodels.generate(users=400, items=300, ratings=60_000), Split())).inner()
+FAMILIES = [
+    ("svdpp", {"rank": 2}),
+    ("svdpp", {"rank": 2, "likelihood": "probit"}),
+    ("svdpp", {"rank": 2, "solver": "adam"}),
+    ("r_crbm", {"hidden": 2}),
+    ("dpf", {"rank": 1, "periods": 2}),
+    ("tucker", {"rank": 1, "periods": 2}),
+    ("tucker", {"rank": 1, "solver": "sgd"}),
+]
+
+
+@contextmanager
+def one_of(count, rank):
+    """As a process whose peers add nothing to any sum."""
+    group = {
+        "is_initialized": lambda: True,
+        "get_world_size": lambda: count,
+        "get_rank": lambda: rank,
+        "all_reduce": lambda statistic: None,
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shards, "dist", type("Group", (), group | {"is_available": dist.is_available}))
+        yield
+
+
+class Holdings(Callback):
+    """By stage, the bytes of what it holds beside the model, and the devices of both."""
+
+    def __init__(self):
+        self.bytes, self.devices = {}, {}
+
+    def on_train_epoch_end(self, trainer, module):
+        of_model, of_stage = tensors_of(module.model), tensors_of(module.stage)
+        self.devices[module.key] = {tensor.device.type for tensor in (*of_model, *of_stage)}
+        if module.device.type == "cpu":
+            sizes = {
+                tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in of_stage
+            }
+            for tensor in of_model:
+                sizes.pop(tensor.untyped_storage().data_ptr(), None)
+            self.bytes[module.key] = sum(sizes.values())
+
+
+def tensors_of(owner):
+    found = []
+    replace_tensors(owner, lambda tensor: found.append(tensor) or tensor)
+    return found
+
+
+def fitted(name, settings, device="cpu", **options):
+    loop = Loop(0, TrainerSettings(max_epochs=1), callbacks=[holdings := Holdings()])
+    return fitting.fit_fold(recipe(name, **settings), FOLD, loop, torch.device(device), **options), holdings
+
+
+@pytest.mark.parametrize(("name", "settings"), FAMILIES)
+def test_each_of_two_processes_holds_at_most_60_percent(name, settings):
+    whole = fitted(name, settings, exposure="none")[1].bytes
+    for rank in 0, 1:
+        with one_of(2, rank):
+            held = fitted(name, settings, exposure="none")[1].bytes
+        assert all(0.4 < held[stage] / whole[stage] <= 0.6 for stage in whole), (held, whole)
+
+
+@pytest.mark.parametrize("degrees", [[5, 0, 0], [0, 0, 9], [1], [0], [3, 3, 3, 100, 3, 0]])
+@pytest.mark.parametrize("count", [2, 3, 8])
+def test_shares_cover_every_row_once(degrees, count):
+    rows = []
+    for rank in range(count):
+        with one_of(count, rank):
+            rows += range(len(degrees))[shards.share_by_entries(offsets_of(torch.tensor(degrees)))]
+    assert rows == list(range(len(degrees)))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("name", "settings"), FAMILIES)
+def test_only_stages_go_to_the_gpu_of_a_later_process(name, settings):
+    with one_of(2, 1):
+        first, _ = fitted(name, settings, "cuda:0")
+        model, holdings = fitted(name, settings, "cuda:0", earlier=earlier_models(first, FOLD))
+    assert set().union(*holdings.devices.values()) == {"cuda"}
+    assert model.scorer.device.type == "cpu"
+    assert model.scorer.exposure is None
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("free", "place"), [(2**34, "cuda"), (2**20, "cpu")])
+def test_the_first_process_serves_from_its_gpu_if_all_rows_fit(monkeypatch, free, place):
+    monkeypatch.setattr(fitting, "free_bytes", lambda device: free)
+    with one_of(2, 0):
+        model, holdings = fitted("svdpp", {"rank": 2}, "cuda:0")
+    assert holdings.devices["gibbs"] == {"cuda"}
+    assert holdings.devices["exposure signals"] == {place} == {model.scorer.device.type}
+    assert len(model.recommend(1)) == 10

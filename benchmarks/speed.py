@@ -1,6 +1,6 @@
 """All the speed suites in one run: every call beside another version, and training beside the peers.
 
-It takes about two hours on two cores. `--quick` leaves out the large inputs and the commands.
+It takes hours on two cores. `--quick` leaves out the large inputs and the commands.
 """
 
 import argparse

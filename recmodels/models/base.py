@@ -140,9 +140,8 @@ class Model(Resizable, ABC):
         )
 
     def __init_subclass__(cls) -> None:
-        if "score_users" in vars(cls) and "factored" not in vars(
-            cls
-        ):  # its parent's factors are not its scores
+        # A subclass that scores in its own way cannot rank by its parent's factors.
+        if "score_users" in vars(cls) and "factored" not in vars(cls):
             cls.factored = Model.factored  # type: ignore[method-assign]
 
     @classmethod

@@ -48,10 +48,10 @@ class Ranker:
 
     def _from_factors(self, users: Tensor) -> Lists | None:
         """None unless the order is a plain product, and the filters are the same for everyone."""
-        scorer, is_trained = self.scorer, self.scorer.is_trained(users)
-        trained = users[is_trained]
         if not all(item_filter.is_shared for item_filter in self.filters):
             return None
+        scorer, is_trained = self.scorer, self.scorer.is_trained(users)
+        trained = users[is_trained]
         if (factors := scorer.factored(trained, self.rank_by)) is None:
             return None
         allowed = torch.zeros(1, scorer.n_items, device=scorer.device)
@@ -147,7 +147,7 @@ class Ranker:
         return scores(histories, items)[owners] - torch.cat(map_tiles(without, parts, items.device))
 
     def _restricted(self, scores: Tensor, users: Tensor, chosen: slice | Tensor) -> Tensor:
-        """Rule out, in place, what the `chosen` ones of `users` have seen, and what their filters refuse."""
+        """Rule out what the `chosen` ones of `users` have seen or their filters refuse. Spoils `scores`."""
         for item_filter in self.filters:
             item_filter.apply(scores, chosen)
         users, scores = users[chosen], scores.contiguous()

@@ -52,8 +52,9 @@ def cooccurrences(
     weights = torch.empty(n_items, width, device=device)
 
     def link(part: tuple[slice, int]) -> None:
-        tile, terms = part[0], terms_of(sources[part[0]])
-        if n_items <= _SORT_COST * part[1]:
+        tile, most_terms = part
+        terms = terms_of(sources[tile])
+        if n_items <= _SORT_COST * most_terms:
             sums, columns = terms.sums(), torch.arange(n_items, device=device)
         else:
             sums, columns = _packed_sums(terms, width)

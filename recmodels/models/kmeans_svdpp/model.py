@@ -176,7 +176,7 @@ class KMeansSVDpp(Model):
 
     def _with_neighbours(self, scores: Tensor, means: Tensor, lists: SparseRows) -> Tensor:
         for tile in tiles(len(scores), 48 * self.sizes.items, scores.device):
-            votes = user_votes(lists[tile], self.centred_by_item.transposed, self.settings.neighbours)
+            votes = user_votes(lists[tile], self.centred.matrix, self.settings.neighbours)
             self._blended(scores[tile], means[tile, None], votes.mean(self.settings.damping))
         return scores
 

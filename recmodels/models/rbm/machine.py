@@ -14,7 +14,7 @@ from recmodels.ops.least_squares import ridge
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import store, zeros
 
-_START_SIZE, _LEAST_PENALTY = 0.02, 1e-3
+_START_SIZE = 0.02
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Machine(nn.Module):
 
         One Newton step from 0 with the features held fixed: for real units, a ridge regression.
         """
-        penalty = torch.full_like(self.hidden_bias, weight_decay or _LEAST_PENALTY)
+        penalty = torch.full_like(self.hidden_bias, weight_decay)
         surprises = _surprise(ratings.values, baseline, units)
         channels = [ridge(ratings.with_values(states), self.features, penalty) for states in surprises]
         # A level's curvature is about 1 / channels.

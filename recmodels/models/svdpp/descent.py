@@ -117,9 +117,10 @@ class GradientDescent(Stage):
         # Laplace's approximation: a coordinate's variance is the noise over the loss's curvature along it.
         sums = [*map(torch.zeros_like, (p, p, q, p[0, 0]))]
         users, user_fit, item_fit, error = sums
+        item_squares = as_features(q).square()
         for block in self.blocks:
             ratings, z = block.ratings.flags(), p[block.users] + block.weights @ self.y.weight
-            users[block.users], user_fit[block.users] = z, ratings @ as_features(q).square()
+            users[block.users], user_fit[block.users] = z, ratings @ item_squares
             item_fit += block.by_item.with_values(ratings.values) @ as_features(z).square()
             error += (scores_at(block.ratings, z, q) - block.ratings.values).square().sum()
         users, user_fit, item_fit, error = map(sum_over_processes, sums)

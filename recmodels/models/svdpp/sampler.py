@@ -81,7 +81,7 @@ class GibbsSampler(Stage):
         """Of the ratings, this process needs those of its own users and those of its own items."""
         by_user, by_item, self.n_ratings = self.by_user, self.by_item, self.by_user.n_entries
         self.entries = entries_of(by_user, self.users.share), entries_of(by_item, self.items.share)
-        if self.times is not None:
+        if self.times is not None and self.times.chains:
             self.times.keep(self.entries[0], by_user.numbered().transposed().values[self.entries[1]])
         self.by_user, self.by_item = (
             kept_rows(by_user, self.users.share),

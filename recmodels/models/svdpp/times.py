@@ -77,10 +77,8 @@ class TimeTerms(nn.Module):
 
     def variance(self, users: Tensor, items: Tensor, times: Tensor | None) -> Tensor | int:
         """Of what the terms add and `forward` does not know."""
-        if times is None:
-            return torch.stack(
-                [terms.variance for terms in self.kinds.values()]
-            ).sum()  # 0 for those not used
+        if times is None:  # a kind that is not used has a variance of 0
+            return torch.stack([terms.variance for terms in self.kinds.values()]).sum()
         return sum(terms.variance * ~terms(users, items, times)[1] for terms in self.used().values())
 
 

@@ -139,7 +139,8 @@ class Model(Resizable, ABC):
             self.learns_from == "either" and sizes.has_ratings
         )
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
         # A subclass that scores in its own way cannot rank by its parent's factors.
         if "score_users" in vars(cls) and "factored" not in vars(cls):
             cls.factored = Model.factored  # type: ignore[method-assign]

@@ -14,6 +14,7 @@ from lightning import Callback
 import recmodels
 from recmodels.data.preparation import folds
 from recmodels.data.splits import Split
+from recmodels.models.base import Model
 from recmodels.models.registry import preset_names, read_preset, recipe
 from recmodels.ops.tiles import tile_budget
 from recmodels.training.fitting import fit_fold
@@ -323,3 +324,14 @@ def test_cuda_agrees_with_the_cpu(name, tmp_path):
     if name not in ("popular", "trending"):
         assert len(on_gpu.similar(3)) == 10
     assert len(on_gpu.recommend_from_history(FRAME[:5].assign(user="new"), explain=1)) == 10
+
+
+def test_a_mixin_after_the_model_still_hears_of_its_subclasses():
+    class Labelled:
+        def __init_subclass__(cls, label):
+            cls.label = label
+
+    class Mine(Model, Labelled, label="mine"):
+        pass
+
+    assert Mine.label == "mine"

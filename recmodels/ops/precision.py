@@ -1,6 +1,5 @@
 """Full float32 arithmetic, whatever the caller has chosen for their own networks."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -8,7 +7,6 @@ import torch
 
 from recmodels.process_state import shared_by_threads
 
-_CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 _HAS_BACKEND_PRECISION = torch.__version__ >= "2.9"
 
 
@@ -36,17 +34,3 @@ def _float32_everywhere() -> Iterator[None]:
     torch.set_float32_matmul_precision(overall)
     for matmul, precision in own:
         matmul.fp32_precision = precision
-
-
-@shared_by_threads
-def deterministic() -> Iterator[None]:
-    """Use only the algorithms that give the same bits in every run."""
-    was_on = torch.are_deterministic_algorithms_enabled()
-    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
-    was_set = _CUBLAS_WORKSPACE in os.environ
-    os.environ.setdefault(_CUBLAS_WORKSPACE, ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
-    if not was_set:
-        del os.environ[_CUBLAS_WORKSPACE]

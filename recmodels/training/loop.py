@@ -24,9 +24,10 @@ from recmodels.errors import UserError, require
 from recmodels.models.base import Earlier, Model
 from recmodels.models.registry import Recipe
 from recmodels.ops import random
+from recmodels.ops.determinism import deterministic
 from recmodels.ops.devices import made_current
 from recmodels.ops.moving import moved
-from recmodels.ops.precision import deterministic, full_precision
+from recmodels.ops.precision import full_precision
 from recmodels.process_state import shared_by_threads
 from recmodels.training.callbacks import STOP_SIGNALS, BestEpoch, EpochBar, EpochEnd, Stopping
 from recmodels.training.checkpoints import CheckedFiles
@@ -79,7 +80,7 @@ class Loop:
         with (
             made_current(steps_on),
             full_precision(),
-            deterministic() if self.trainer.deterministic else nullcontext(),
+            deterministic(steps_on) if self.trainer.deterministic else nullcontext(),
             torch.inference_mode(False),
             torch.no_grad(),
             quiet_lightning(),

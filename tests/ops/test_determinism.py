@@ -1,0 +1,55 @@
+"""`trainer.deterministic`, in a process that has multiplied matrices before."""
+
+import warnings
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import recmodels
+from recmodels.ops.determinism import deterministic
+
+DATA = recmodels.generate(users=40, items=30, ratings=400)
+STRICT = {"max_epochs": 1, "deterministic": True}
+
+
+class OlderPyTorch(TorchDispatchMode):
+    """Treats products as PyTorch 2.6 does on a card whose first product came before the variable was set."""
+
+    def __init__(self):
+        super().__init__()
+        self.products = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        is_product = operator.overloadpacket.__name__ in ("mm", "bmm", "addmm")
+        if is_product and torch.are_deterministic_algorithms_enabled():
+            self.products += 1
+            message = "This operation is not deterministic. Set CUBLAS_WORKSPACE_CONFIG=:4096:8."
+            if not torch.is_deterministic_algorithms_warn_only_enabled():
+                raise RuntimeError(message)
+            warnings.warn(message, stacklevel=1)
+        return operator(*arguments, **options or {})
+
+
+def test_older_pytorch_fits_deterministically_after_an_earlier_product(recwarn):
+    with OlderPyTorch() as older:
+        recmodels.fit("ials", DATA, trainer=STRICT)
+    assert older.products > 1
+    assert not [warning for warning in recwarn if "CUBLAS" in str(warning.message)]
+    assert not torch.are_deterministic_algorithms_enabled()
+    assert not torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+def test_other_operators_that_vary_still_raise():
+    repeated = torch.tensor([0, 0])
+    with (
+        OlderPyTorch(),
+        deterministic(torch.device("cpu")),
+        pytest.raises(UserWarning, match="put_ does not"),
+    ):
+        torch.zeros(2).put_(repeated, torch.ones(2))
+
+
+def test_newer_pytorch_keeps_its_strict_mode():
+    with deterministic(torch.device("cpu")):
+        assert not torch.is_deterministic_algorithms_warn_only_enabled()

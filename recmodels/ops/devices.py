@@ -21,6 +21,16 @@ _SMALLER = "Lower tile_mb or the model's size (model.rank, model.hidden)"
 
 def choose_device(wanted: torch.device | str) -> torch.device:
     """`auto`, `cpu`, `gpu`, `cuda` or `cuda:N`. `auto` is the current GPU, if there is one that works."""
+    device = named_device(wanted)
+    if device.type == "cuda" and (fault := device_fault(device)):
+        require(wanted == "auto", f"{fault} Use another card, the CPU, or a build of PyTorch for this card.")
+        log.warning("%s The CPU is used instead.", fault)
+        return CPU
+    return device
+
+
+def named_device(wanted: torch.device | str) -> torch.device:
+    """As `choose_device`, without testing the card."""
     name = re.fullmatch(r"auto|cpu(?::\d+)?|(?:gpu|cuda)(?::(\d+))?", str(wanted))
     if name is None:
         raise UserError(f"recmodels runs on auto, cpu, cuda or cuda:N, not on {str(wanted)!r}.")
@@ -29,14 +39,10 @@ def choose_device(wanted: torch.device | str) -> torch.device:
     require(
         torch.cuda.is_available(), "A GPU was asked for, but PyTorch finds none. `recmodels doctor` says why."
     )
-    index, count = int(name[1] or torch.cuda.current_device()), torch.cuda.device_count()
+    index = int(name[1] or torch.cuda.current_device())
+    count = torch.cuda.device_count()
     require(index < count, f"GPU {index} was asked for, but there are {count}, counted from 0.")
-    device = torch.device("cuda", index)
-    if fault := device_fault(device):
-        require(name[0] == "auto", f"{fault} Use the CPU, or a build of PyTorch for this card.")
-        log.warning("%s The CPU is used instead.", fault)
-        return CPU
-    return device
+    return torch.device("cuda", index)
 
 
 def device_fault(device: torch.device) -> str | None:

@@ -1,8 +1,7 @@
-"""A process per device, started and connected by Lightning's DDP. `ops.shards` keeps them in step."""
+"""A process per device, started and connected by Lightning's DDP. `lockstep` keeps them together."""
 
 import os
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any, Literal
 
 import torch
@@ -17,11 +16,10 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from pydantic import PositiveInt
 
 from recmodels.errors import UserError, require
-from recmodels.ops.devices import choose_device
+from recmodels.ops.devices import choose_device, named_device
+from recmodels.runs.lockstep import LONGEST_WAIT
 from recmodels.training.loop import quiet_lightning
 from recmodels.training.settings import TrainerSettings
-
-_LONGEST_WAIT = timedelta(days=1)  # the others wait while the first process fits the exposure and evaluates
 
 
 class RunTrainer(TrainerSettings):
@@ -49,45 +47,60 @@ def plan_devices(trainer: RunTrainer, shards_users: bool) -> Callable[[], torch.
     """Check Lightning's device options. Calling the result gives this process's device.
 
     With several devices, that call also starts a process for each, running the same command line.
+    A process computes on its own card alone, even to test it: another job may hold the others.
     """
-    device, devices, nodes = choose_device(trainer.accelerator), trainer.devices, trainer.num_nodes
-    if ":" in trainer.accelerator:
-        require(
-            devices == 1,
-            f"trainer.accelerator={trainer.accelerator} names one device. "
-            "For several, set trainer.accelerator=cuda and list them, as in trainer.devices='[1,2]'.",
-        )
-    if devices == nodes == 1:
-        return lambda: device
-    try:
-        with quiet_lightning():
-            options: dict[str, Any] = {"accelerator": device.type, "devices": devices}
-            chosen = Fabric(
-                **options, strategy="ddp", plugins=[LightningEnvironment()]
-            ).strategy.parallel_devices  # type: ignore[attr-defined]
-            is_alone = len(chosen) * nodes == 1
-            plugins = [LightningEnvironment()] if is_alone else _environment(len(chosen), nodes)
-            fabric = Fabric(
-                **options, strategy=DDPStrategy(timeout=_LONGEST_WAIT), num_nodes=nodes, plugins=plugins
-            )
-    except UserError:
-        raise
-    except (MisconfigurationException, TypeError, ValueError) as error:
-        raise UserError(f"trainer.devices={devices} does not work on {device.type}: {error}") from error
     require(
-        is_alone or shards_users,
+        trainer.devices == 1 or ":" not in trainer.accelerator,
+        f"trainer.accelerator={trainer.accelerator} names one device. "
+        "For several, set trainer.accelerator=cuda and list them, as in trainer.devices='[1,2]'.",
+    )
+    if trainer.devices == trainer.num_nodes == 1:
+        device = choose_device(trainer.accelerator)
+        return lambda: device
+    default = named_device(trainer.accelerator)
+    devices = [default.index] if trainer.devices == 1 and default.type == "cuda" else trainer.devices
+    chosen = _fabric(default.type, devices, 1, [LightningEnvironment()]).strategy.parallel_devices
+    if len(chosen) == trainer.num_nodes == 1:
+        device = choose_device(trainer.accelerator if devices in ("auto", -1) else chosen[0])
+        return lambda: device
+    fabric = _fabric(default.type, devices, trainer.num_nodes, _environment(len(chosen), trainer.num_nodes))
+    require(
+        shards_users,
         "This model trains on one device: set trainer.devices=1. "
         "svdpp, the RBMs, dpf and tucker can use several.",
     )
+    device = choose_device(fabric.device)
 
     def start() -> torch.device:
-        if is_alone:
-            return chosen[0]
-        with quiet_lightning():
-            fabric.launch()
-        return fabric.device
+        _launch(fabric)
+        return device
 
     return start
+
+
+def _fabric(accelerator: str, devices: int | str | list[int], nodes: int, plugins: list[Any]) -> Any:
+    strategy = DDPStrategy(timeout=LONGEST_WAIT)
+    try:
+        with quiet_lightning():
+            return Fabric(
+                accelerator=accelerator, devices=devices, num_nodes=nodes, strategy=strategy, plugins=plugins
+            )
+    except (MisconfigurationException, TypeError, ValueError) as error:
+        raise UserError(f"trainer.devices={devices} does not work on {accelerator}: {error}") from error
+
+
+def _launch(fabric: Any) -> None:
+    """Start and connect the processes. If that fails, end those that started, or they would go on trying."""
+    try:
+        with quiet_lightning():
+            fabric.launch()
+    except BaseException:
+        children = fabric.strategy.launcher.procs
+        while children:
+            child = children.pop()  # Lightning kills this process when a child on its list dies
+            child.kill()
+            child.wait()
+        raise
 
 
 def _environment(devices: int, nodes: int) -> list[Any]:

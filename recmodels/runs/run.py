@@ -19,6 +19,7 @@ from recmodels.runs import folder as run_folder
 from recmodels.runs.fits import Fits
 from recmodels.runs.folder import CONFIG, EVENTS, METRICS, MODEL
 from recmodels.runs.job import Job, Tables
+from recmodels.runs.lockstep import lockstep
 from recmodels.runs.processes import is_first_process, plan_devices
 from recmodels.serving.recommender import Recommender
 from recmodels.training.board import Board
@@ -76,15 +77,16 @@ def run(job: Job, parent: Path = Path("runs"), tables: Tables | None = None) -> 
         fits = Fits(job, start_processes(), work, init)
 
         try:
-            if job.split.kind == "kfold":
-                numbered = enumerate(chain([fold], parts), 1)
-                table = pd.DataFrame([fits.test(part, f"fold-{number}") for number, part in numbered])
-                metrics = {**table.mean().to_dict(), **table.std().dropna().add_suffix("_std").to_dict()}
-            else:
-                metrics = fits.test(fold)
-            if options.refit and not fold.is_whole:
-                del fold
-                metrics["refit_seconds"] = fits.refit(next(folds(data)))
+            with lockstep(fits.device):
+                if job.split.kind == "kfold":
+                    numbered = enumerate(chain([fold], parts), 1)
+                    table = pd.DataFrame([fits.test(part, f"fold-{number}") for number, part in numbered])
+                    metrics = {**table.mean().to_dict(), **table.std().dropna().add_suffix("_std").to_dict()}
+                else:
+                    metrics = fits.test(fold)
+                if options.refit and not fold.is_whole:
+                    del fold
+                    metrics["refit_seconds"] = fits.refit(next(folds(data)))
         except KeyboardInterrupt:
             where = shlex.quote(f"output_dir={folder}")
             raise Interrupted(f"Stopped. To go on, repeat the command with: resume=true {where}") from None

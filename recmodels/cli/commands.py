@@ -68,7 +68,7 @@ def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:
         )
     require(not (options.weights or options.member_scores), "--weights and --member-scores are for --group.")
     if options.history:
-        history = read_history(options.history, **_reader_options(options))
+        history = read_history(options.history, model.catalogue.items, **_reader_options(options))
         _report_dropped(history)
         return model.recommend_from_history(history, explain=options.explain, **shared)
     users = None if options.all else [unescape_formula(name) for name in options.user]

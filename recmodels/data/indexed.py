@@ -37,6 +37,7 @@ class Rows(OnDevice):
     items: Tensor  # int64
     ratings: Tensor | None = None  # float32; None for clicks
     times: Tensor | None = None
+    steps: Tensor | None = None  # int64; orders the rows of equal times, or of none, where that order is real
 
     def __len__(self) -> int:
         return len(self.users)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Earlier, Metrics, Model, Stage, Table, embedding, keyed
-from recmodels.models.change import Change, from_attributes, grown
+from recmodels.models.change import Change, grown
+from recmodels.models.cold_start import from_attributes
 from recmodels.models.confidence import strengths
 from recmodels.ops.least_squares import JITTER, improve_weighted, ridge, roots
 from recmodels.ops.memory import require_memory

@@ -315,7 +315,7 @@ class Recommender:
         require(
             any(given is not None for given in (rows, items, users)), "update needs rows, items or users."
         )
-        data = read_additions(rows, self.catalogue.items, items=items, users=users, **reader_options)
+        data = read_additions(rows, self.catalogue, items=items, users=users, **reader_options)
         return Recommender(self.name, *updating.updated(self.scorer, self.catalogue, data))
 
     @_public
@@ -346,7 +346,11 @@ class Recommender:
     def _histories(
         self, given: Source | Interactions, reader_options: dict[str, Any]
     ) -> tuple[list[str], Tensor, Histories]:
-        data = given if isinstance(given, Interactions) else read_history(given, **reader_options)
+        data = (
+            given
+            if isinstance(given, Interactions)
+            else read_history(given, self.catalogue.items, **reader_options)
+        )
         users, histories = joined_histories(data, self.catalogue, sums=not self.model.scores_ratings)
         return list(data.users.texts), users.to(self.scorer.device), histories.to(self.scorer.device)
 

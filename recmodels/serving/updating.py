@@ -1,14 +1,10 @@
 """New rows, users and items into a trained model, which itself stays as it is."""
 
-import logging
 from dataclasses import replace
 
-import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
-from recmodels.data.attributes import encode, side_by_side
 from recmodels.data.catalogue import Catalogue, indexed_as
 from recmodels.data.histories import Histories
 from recmodels.data.ids import Ids
@@ -19,10 +15,9 @@ from recmodels.errors import UserError, require
 from recmodels.models.base import Model
 from recmodels.models.change import Change
 from recmodels.ops.sparse import SparseRows
+from recmodels.serving.attribute_updates import updated_titles, widened
 from recmodels.serving.histories import extended
 from recmodels.serving.scorer import Scorer
-
-log = logging.getLogger(__name__)
 
 
 def updated(scorer: Scorer, catalogue: Catalogue, data: Interactions) -> tuple[Scorer, Catalogue]:
@@ -39,14 +34,15 @@ def updated(scorer: Scorer, catalogue: Catalogue, data: Interactions) -> tuple[S
     )
     _require_on_scale(data.rows, old, scorer.model.scores_ratings)
     user_counts, item_counts = old.seen.degrees()[: sizes.users], old.item_counts
-    # Attributes place a user only by their taste in ratings.
-    given_users = data.user_attributes if scorer.model.scores_ratings else None
+    # Attributes place a user only by their taste in ratings, and an item only among other items' vectors.
+    places_users = scorer.model.scores_ratings
+    places_items = scorer.model.item_vectors() is not None
     modelled = Ids(old.users.texts[: sizes.users])
-    modelled, user_table, user_features = _widened(
-        modelled, data.users, user_counts, old.user_attributes, given_users, "user"
+    modelled, user_table, user_features = widened(
+        modelled, data.users, user_counts, old.user_attributes, data.user_attributes, "user", places_users
     )
-    items, item_table, item_features = _widened(
-        old.items, data.items, item_counts, old.item_attributes, data.item_attributes, "item"
+    items, item_table, item_features = widened(
+        old.items, data.items, item_counts, old.item_attributes, data.item_attributes, "item", places_items
     )
     users = Ids(modelled.texts.append(old.users.texts).unique())  # those with no factors stay last
     rows, shape = indexed_as(data, users, items), (len(users), len(items))
@@ -79,7 +75,7 @@ def updated(scorer: Scorer, catalogue: Catalogue, data: Interactions) -> tuple[S
         items=items,
         histories=histories,
         held_out=held_out,
-        titles=_titles(old, data, items),
+        titles=updated_titles(old, data, items),
         user_attributes=user_table,
         item_attributes=item_table,
     )
@@ -94,53 +90,6 @@ def _require_on_scale(rows: Rows, catalogue: Catalogue, is_rated: bool) -> None:
             f"The new ratings run from {low:g} to {high:g}, and the model's from "
             f"{scale.low:g} to {scale.high:g}. Put them on its scale, or train again.",
         )
-
-
-def _widened(
-    ids: Ids,
-    with_rows: Ids,
-    counts: Tensor,
-    known: pd.DataFrame | None,
-    given: pd.DataFrame | None,
-    side: str,
-) -> tuple[Ids, pd.DataFrame | None, SparseRows | None]:
-    """`ids`, then those with new rows, then those that `given` describes; all attributes; their features."""
-    texts = ids.texts.append(with_rows.texts).unique()
-    if given is None:
-        return Ids(texts), known, None
-    if known is None:
-        raise UserError(
-            f"This model was trained without attributes of {side}s. Train again with data.{side}s_path."
-        )
-    require(
-        given.columns.isin(known.columns).any(),
-        f"The {side}s table has none of the model's attributes: {', '.join(known.columns[:12])}.",
-    )
-    given = given.reindex(columns=known.columns)
-    for name in known.columns[known.dtypes.to_numpy() != given.dtypes.to_numpy()]:
-        if known[name].dtype.kind != "f":
-            given[name] = given[name].map(
-                lambda cell: cell if isinstance(cell, str) else f"{cell:.15g}", na_action="ignore"
-            )
-            continue
-        numbers = pd.to_numeric(given[name], errors="coerce")
-        require(
-            numbers.isna().equals(given[name].isna()),
-            f"The attribute {name} must hold numbers, as in training.",
-        )
-        given[name] = numbers.astype(known[name].dtype)
-    table = pd.concat([known.drop(given.index, errors="ignore"), given])
-    everyone = texts.append(given.index).unique()
-    blocks = encode(table.reindex(everyone), (_padded(counts, len(everyone)) > 0).numpy())[0]
-    if not blocks:
-        return Ids(texts), table, None
-    features = side_by_side(blocks)
-    kept = (features.degrees() > 0) | (torch.arange(len(everyone)) < len(texts))
-    if not kept.all():
-        log.info(
-            "%d new %ss have no attribute that training knew, and keep the fallback.", (~kept).sum(), side
-        )
-    return Ids(everyone[kept.numpy()]), table, features[kept.nonzero()[:, 0]]
 
 
 def _as_taken_by(part: Model, change: Change, scorer: Scorer) -> Change:
@@ -159,13 +108,3 @@ def _with_columns(histories: Histories, n_items: int) -> Histories:
 
 def _padded(counts: Tensor, length: int) -> Tensor:
     return torch.nn.functional.pad(counts, (0, length - len(counts)))
-
-
-def _titles(old: Catalogue, data: Interactions, items: Ids) -> list[str] | None:
-    if old.titles is None and data.titles is None:
-        return None
-    titles = np.array([*(old.titles or ()), *[""] * (len(items) - len(old.titles or ()))], dtype=object)
-    if data.titles is not None:
-        places = items.find(data.titles["item"]).numpy()
-        titles[places[places >= 0]] = data.titles["title"].fillna("").to_numpy()[places >= 0]
-    return titles.tolist()

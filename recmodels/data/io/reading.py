@@ -13,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
+from recmodels.data.catalogue import Catalogue
 from recmodels.data.ids import Ids
 from recmodels.data.indexed import SECOND, Rows
 from recmodels.data.interactions import Interactions
@@ -44,6 +45,7 @@ def read(
     events: Source | None = None,
     columns: Choices | None = None,
     layout: str = "rows",
+    ordered: bool = False,
     time_format: str | None = None,
     scale: Sequence[float] | None = None,
     missing: float | str | Sequence[float | str] | None = None,
@@ -72,6 +74,7 @@ def read(
         columns: The header or position of `user`, `item`, `rating` or `time` in `source`. None in place
             of a header ignores the rating or the time. `tags_columns` and the like serve the side tables.
         layout: `rows`, of one pair each; `lists`, of a user and their items; or a users x items `matrix`.
+        ordered: The order of the rows is real: it breaks ties in time, or stands for time if there is none.
         time_format: A `strptime` pattern, or the unit of numeric times: s, ms, us, ns or excel.
         scale: The lowest and the highest rating. One outside it is an error.
         missing: The value or values that mean "unrated". Their rows are dropped and counted.
@@ -79,7 +82,7 @@ def read(
         item_attributes: The columns of `items` to use; by default, all. So too `user_attributes`.
     """
     options = Options.of(time_format, scale, missing, bool(drop_invalid))
-    data = _indexed(_read(source, RATINGS.choosing(columns, layout), options), options.scale)
+    data = _indexed(_read(source, RATINGS.choosing(columns, layout), options), options.scale, ordered)
     notes, sides = [*data.notes, *_summary(data)], {}
     for name, side, schema in [
         ("tags", tags, SIDE_TABLES["tags"].choosing(tags_columns)),
@@ -109,7 +112,7 @@ def read(
 
 def read_additions(
     rows: Source | Interactions | None,
-    known_items: Ids,
+    catalogue: Catalogue,
     *,
     items: Source | None,
     users: Source | None,
@@ -118,7 +121,7 @@ def read_additions(
     """What is added to a trained model. There may be no rows, and the tables may be of new ids alone."""
     if not isinstance(rows, Interactions):
         rows = _indexed(_Reading(_no_rows(RATINGS)), None) if rows is None else read(rows, **settings)
-    return _described(_described(rows, "item", items, known_items), "user", users, Ids([]))
+    return _described(_described(rows, "item", items, catalogue.items), "user", users, Ids([]))
 
 
 def _described(
@@ -168,7 +171,13 @@ def read_pairs(
 
 
 def read_history(
-    source: Source, *, columns: Choices | None = None, layout: str = "rows", **settings: Any
+    source: Source,
+    known_items: Ids | None = None,
+    *,
+    columns: Choices | None = None,
+    layout: str = "rows",
+    ordered: bool = False,
+    **settings: Any,
 ) -> Interactions:
     """Like `read`, but the table may be empty, and without a user column it is that of the user `new`."""
     options = Options.of(drop_invalid=bool(settings.pop("drop_invalid", False)), **settings)
@@ -176,7 +185,7 @@ def read_history(
     table = _read_or_empty(source, schema, options)
     if is_anonymous := "user" not in table.frame:
         table.frame["user"] = pd.Categorical(["new"] * len(table.frame), ["new"])
-    return replace(_indexed(table, options.scale), is_anonymous=is_anonymous)
+    return replace(_indexed(table, options.scale, ordered), is_anonymous=is_anonymous)
 
 
 def read_item_filter(source: Source) -> pd.DataFrame:
@@ -248,11 +257,13 @@ def _read_side(source: Source, schema: Schema, options: Options, data: Interacti
     return _read(source, schema, replace(own, time_format=time_format))
 
 
-def _indexed(table: _Reading, scale: tuple[float, float] | None) -> Interactions:
+def _indexed(table: _Reading, scale: tuple[float, float] | None, ordered: bool = False) -> Interactions:
     keys = table.frame["user"].array, table.frame["item"].array
     users, items = (Ids(key.categories.tolist()) for key in keys)
     user, item = (torch.from_numpy(key.codes.astype(np.int64)) for key in keys)
     rows = Rows(user, item, _uncopied(table.frame.get("rating")), _uncopied(table.frame.get("time")))
+    if ordered:
+        rows = replace(rows, steps=torch.arange(len(rows)))
     return Interactions(users, items, rows, scale, notes=table.notes, hints=table.hints)
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from recmodels.data.histories import Histories
-from recmodels.models.change import Change, from_attributes
+from recmodels.models.change import Change
+from recmodels.models.cold_start import from_attributes
 from recmodels.models.ease import ease_weights, ridge_weights
 from recmodels.models.hybrid.cooccurrence import Window, cooccurrences
 from recmodels.models.hybrid.item_signals import item_signal_names, item_signals

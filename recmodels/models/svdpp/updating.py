@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from recmodels.data.indexed import Rows
-from recmodels.models.change import Change, from_attributes
+from recmodels.models.change import Change
+from recmodels.models.cold_start import from_attributes
 from recmodels.models.svdpp.factors import Factors, as_features, implicit_weights
 from recmodels.models.svdpp.probit import FOLD_IN_ROUNDS
 from recmodels.ops.least_squares import posteriors

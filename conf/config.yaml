@@ -18,6 +18,8 @@ data:
   users_path: null      # user, attributes...
   item_attributes: null # the columns to use, as in [genres,year]; null is all
   user_attributes: null
+  item_types: {}        # as in {dept: category}; or number, date, list or text. Others are inferred
+  user_types: {}
   events_path: null     # user, item[, time]: browsed or saved
   columns: {}           # headers or positions, as in data.columns.user=Customer
   tags_columns: {}      # the same for each side table
@@ -30,7 +32,7 @@ data:
   time_format: null     # a strptime pattern, or s, ms, us, ns or excel
   scale: null           # [lowest, highest]; a rating outside it is an error
   missing: null         # the value or values that mean unrated; their rows are dropped and counted
-  drop_invalid: false   # drop and count unreadable rows instead of stopping
+  drop_invalid: false   # drop and count unreadable rows, and those with no user, instead of stopping
   min_tags: null        # keep only the users with at least this many tags
 
 trainer:                # options of lightning.Trainer; limits such as max_epochs apply to each stage

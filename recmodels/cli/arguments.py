@@ -1,6 +1,7 @@
 """The commands, their flags and their help."""
 
 import argparse
+import re
 
 TRAIN_HELP = """\
 usage: recmodels train [-m] [KEY=VALUE ...]
@@ -14,6 +15,7 @@ Train a model, test it, and save it in a run folder. With no arguments: svdpp on
   data.layout=KIND      rows, lists or matrix; also data.columns, data.missing and data.time_format
   data.test_path=FILE   also tags_path, genome_path, trust_path and events_path
   data.items_path=FILE  titles and attributes of items; also users_path
+  data.item_types.COLUMN=TYPE  category, number, date, list or text; also user_types
   split=KIND            random, temporal, user_temporal, last, kfold or none
   init=RUN              start from a trained run, on data that has grown
   refit=false           save the tested model, instead of training again on every row
@@ -38,6 +40,12 @@ It takes the keys of recmodels train. Settings that you give are where the searc
   objective=METRIC      by default val/rmse, or val/ndcg@10 for a click model
   fixed=[model.rank]    settings to leave as they are
   output_dir=FOLDER     repeat the command to go on with a stopped search"""
+
+
+def _column_types(text: str) -> dict[str, str]:
+    """A comma starts another column only where a name and = follow, since a date's pattern may hold one."""
+    pairs = [part.partition("=") for part in re.split(r",(?=[^,=]+=)", text)]
+    return {column.strip(): kind.strip() for column, _, kind in pairs}
 
 
 def parser() -> argparse.ArgumentParser:
@@ -158,8 +166,12 @@ def parser() -> argparse.ArgumentParser:
 
     update = command("update", "take new rows, items or users into a model, without retraining", prints=False)
     update.add_argument("rows", nargs="?", metavar="ROWS", help="a table of user, item[, rating][, time]")
-    update.add_argument("--items", metavar="FILE", help="titles and attributes of new items")
-    update.add_argument("--users", metavar="FILE", help="attributes of new users")
+    update.add_argument("--items", metavar="FILE", help="titles and attributes of new or known items")
+    update.add_argument("--users", metavar="FILE", help="attributes of new or known users")
+    for side in "item", "user":
+        update.add_argument(
+            f"--{side}-types", type=_column_types, metavar="COLUMN=TYPE,...", help=f"as data.{side}_types"
+        )
     update.add_argument("--output", required=True, metavar="FOLDER", help="where the new model is saved")
     reads_a_table(update)
 

@@ -18,7 +18,7 @@ from recmodels.serving.recommender import load
 _GROUPS = ("model", "data", "split", "experiment")
 _OVERRIDE = re.compile(r"\+{0,2}(?P<key>[\w./]+)=(?P<value>.*)", re.DOTALL)
 _PATH_KEY = re.compile(r"data\.\w*path|output_dir|init")
-_TEXT_KEY = re.compile(r"data\.time_format|data\.\w*columns\.\w+")
+_TEXT_KEY = re.compile(r"data\.time_format|data\.\w*(columns|types)\.\w+")
 # A run has a folder and messages of its own. These also hold when a run's config.yaml is the config.
 _NO_OUTPUT = (
     *("hydra.run.dir=.", "hydra.sweep.dir=runs", "hydra.sweep.subdir=.", "hydra.output_subdir=null"),

@@ -24,7 +24,7 @@ from recmodels.settings import Settings, setting
 
 Tables = tuple[Interactions, Interactions | None]
 _READER_OPTIONS = ("columns", "layout", "time_format", "scale", "missing", "drop_invalid")
-_CHOICES = ("item_attributes", "user_attributes")
+_CHOICES = ("item_attributes", "user_attributes", "item_types", "user_types")
 _DATA_KEYS = (
     "source",
     "generate",
@@ -143,7 +143,7 @@ class Job:
         options = {name: config[name] for name in _READER_OPTIONS}
         sides = {name: config[f"{name}_path"] for name in SIDE_TABLES if config[f"{name}_path"]}
         sides |= {f"{name}_columns": config[f"{name}_columns"] for name in SIDE_TABLES}
-        sides |= {name: config[name] for name in _CHOICES}
+        sides |= {name: config.get(name) for name in _CHOICES}
         if config["path"] is not None:
             require(source == "demo", f"data={source} and data.path both name the data. Drop one of them.")
             data = read(config["path"], **sides, **options)

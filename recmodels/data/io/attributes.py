@@ -1,7 +1,7 @@
 """The further columns of a table of users or of items, each as numbers or as text."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -24,7 +24,7 @@ _YEAR = r"\((\d{4})\)\s*$"
 
 
 def read_attributes(
-    table: Table, places: Places, side: str, chosen: Sequence[str] | None
+    table: Table, places: Places, side: str, chosen: Sequence[str] | None, types: Mapping[str, str]
 ) -> pd.DataFrame | None:
     """Indexed by id; of a repeated id, the last row stands. None if there is no such column.
 
@@ -46,7 +46,9 @@ def read_attributes(
     columns: dict[str, np.ndarray] = {}
     for at, column in zip(wanted, table.columns(wanted) if wanted else [], strict=True):
         name = column.label if table.header or chosen else f"column {at}"
-        columns |= dict(_typed(column, name + "'" * (name in columns), is_id(table, at)))
+        columns |= dict(
+            _typed(column, name + "'" * (name in columns), is_id(table, at) or types.get(name) == "category")
+        )
     has_year = any(re.search("year|date|release", plain(name)) or name == "year" for name in columns)
     if "title" in places and not has_year and (columns if chosen is None else "year" in chosen):
         titles = pd.Series(parse_ids(table.columns([places["title"]])[0], is_key=False)).astype(object)

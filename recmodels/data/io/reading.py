@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -58,6 +58,8 @@ def read(
     events_columns: Choices | None = None,
     item_attributes: Sequence[str] | None = None,
     user_attributes: Sequence[str] | None = None,
+    item_types: Mapping[str, str] | None = None,
+    user_types: Mapping[str, str] | None = None,
 ) -> Interactions:
     """Read ratings or clicks. The result's `notes` say what was understood.
 
@@ -80,6 +82,7 @@ def read(
         missing: The value or values that mean "unrated". Their rows are dropped and counted.
         drop_invalid: Drop and count the rows with a blank or unreadable cell, instead of stopping.
         item_attributes: The columns of `items` to use; by default, all. So too `user_attributes`.
+        item_types: The type of columns of `items`: category, number, date, list or text. So too `user_types`.
     """
     options = Options.of(time_format, scale, missing, bool(drop_invalid))
     data = _indexed(_read(source, RATINGS.choosing(columns, layout), options), options.scale, ordered)
@@ -106,8 +109,9 @@ def read(
         items_columns,
         item_attributes,
         options,
+        item_types,
     )
-    return _described(data, "user", users, data.users, users_columns, user_attributes, options)
+    return _described(data, "user", users, data.users, users_columns, user_attributes, options, user_types)
 
 
 def read_additions(
@@ -132,13 +136,16 @@ def _described(
     columns: Choices | None = None,
     chosen: Sequence[str] | None = None,
     options: Options = Options(),  # noqa: B008 (it is frozen)
+    types: Mapping[str, str] | None = None,
 ) -> Interactions:
     """With the titles and attributes in a table of users or of items."""
     if source is None:
         require(not chosen, f"{named(f'{side}_attributes')} needs a table of {side}s.")
         return data
     schema = SIDE_TABLES[f"{side}s"].choosing(columns)
-    table = _read(source, schema, Options(drop_invalid=options.drop_invalid), ids, (side, chosen))
+    table = _read(
+        source, schema, Options(drop_invalid=options.drop_invalid), ids, (side, chosen, types or {})
+    )
     frame, attributes = table.frame, table.attributes
     require(
         "title" in frame or attributes is not None or chosen is not None,
@@ -206,7 +213,7 @@ def _read(
     schema: Schema,
     options: Options,
     ids: Ids | None = None,
-    described: tuple[str, Sequence[str] | None] | None = None,
+    described: tuple[str, Sequence[str] | None, Mapping[str, str]] | None = None,
 ) -> _Reading:
     name = str(source) if as_path(source) else f"the {'-'.join(schema.required)} table"
     try:

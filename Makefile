@@ -4,14 +4,18 @@ TORCH ?= torch
 # The commit that `make benchmark` runs beside: release 0.1.0.
 BESIDE ?= 5afed52
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint kernels gpu-check benchmark
+.PHONY: demo test exhaustive lint kernels gpu-check benchmark
 
 demo: .venv/.installed
 	$(BIN)/python train.py
 
 test: .venv/.installed-test
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not compiles"
+	$(PYTEST) -m "not exhaustive and not compiles"
+
+exhaustive: .venv/.installed-test
+	$(PYTEST) -m exhaustive
 
 lint: .venv/.installed-lint
 	$(BIN)/ruff check .

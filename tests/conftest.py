@@ -1,15 +1,19 @@
 import copy
+import gc
 import logging
 import os
 import signal
 import sys
 import warnings
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+from lightning.fabric.utilities import registry as lightning_registry
 from torch.utils._pytree import tree_map_only
+from torch.utils.tensorboard import SummaryWriter
 
 from recmodels.cli.main import main
 from recmodels.models.registry import REGISTERED
@@ -25,6 +29,18 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers fill the cores already.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+# Each Trainer searches every installed package for callbacks, which takes a third of a small fit's time.
+lightning_registry.entry_points = cache(lightning_registry.entry_points)
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector a walk through every imported object on each of its full passes."""
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report their objects as leaked
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -86,9 +102,12 @@ def host_waits():
 
 
 @pytest.fixture
-def command(capsys, monkeypatch, tmp_path):
+def command(capsys, monkeypatch, request, tmp_path):
     """Runs `recmodels ...` in this process, in an empty folder, and returns what it printed."""
     monkeypatch.chdir(tmp_path)
+    if not request.node.get_closest_marker("renders_charts"):
+        # Charts are still built. Turning them into pixels takes longer than a small fit.
+        monkeypatch.setattr(SummaryWriter, "add_figure", lambda *arguments, **options: None)
     messages, on_sigterm = logging.getLogger("recmodels"), signal.getsignal(signal.SIGTERM)
     for name in "handlers", "propagate":
         monkeypatch.setattr(messages, name, getattr(messages, name))

@@ -3,12 +3,33 @@
 import itertools
 
 import pandas as pd
+import pytest
 import torch
 
 import recmodels
 from recmodels.data.indexed import Rows, TrainingData
 from recmodels.data.preparation import folds
+from recmodels.models.registry import preset_names, read_preset
 from recmodels.ops.sparse import SparseRows
+
+
+def plainest_presets():
+    """For each family, the preset that changes the fewest of its settings."""
+    by_family = {}
+    for name in sorted(preset_names(), key=lambda name: len(read_preset(name)[1])):
+        by_family.setdefault(read_preset(name)[0], name)
+    return list(by_family.values())
+
+
+def case(*values, is_quick):
+    """A test's parameters. A case that is not quick is left to the exhaustive pass."""
+    return pytest.param(*values, marks=() if is_quick else pytest.mark.exhaustive)
+
+
+def preset_cases():
+    """Every preset. One of each family is quick."""
+    plainest = plainest_presets()
+    return [case(name, is_quick=name in plainest) for name in preset_names()]
 
 
 def training_data(users, items, ratings=None, times=None, **side_data):

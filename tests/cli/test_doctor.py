@@ -1,5 +1,6 @@
 import os
 import sys
+from importlib import metadata
 
 import pytest
 import torch
@@ -26,7 +27,7 @@ def test_it_tries_every_family():
 def test_a_sound_machine_passes(command, monkeypatch):
     monkeypatch.setattr(doctor, "_cards_of_driver", str)
     printed = command("doctor").out
-    assert all(text in printed for text in [torch.__version__, *KERNELS, "ials", "No fault found"])
+    assert all(text in printed for text in [metadata.version("torch"), *KERNELS, "ials", "No fault found"])
 
 
 def test_a_model_that_is_wrong_is_a_fault(command, monkeypatch):

@@ -9,9 +9,10 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import recmodels
-from recmodels.models.registry import CONF, preset_names, recipe
+from recmodels.models.registry import CONF, recipe
 from recmodels.runs import folder as run_folder
 from recmodels.training.checkpoints import CheckedFiles
+from tests.support import preset_cases
 
 QUICK = "trainer.max_epochs=3"
 FRAME = recmodels.generate(users=60, items=40, ratings=900).to_frame()
@@ -27,6 +28,7 @@ def ratings(tmp_path):
     return "data.path=ratings.csv"
 
 
+@pytest.mark.renders_charts
 def test_the_demo_fills_a_run_folder_and_shows_results(command):
     printed = command("train", "trainer.max_epochs=15")
     (folder,) = Path("runs").iterdir()
@@ -43,14 +45,16 @@ def test_the_demo_fills_a_run_folder_and_shows_results(command):
     assert [event.step for event in events.Scalars("val/rmse")] == [*range(1, 16)]
     assert {"gibbs/loss", "ratings_per_second/gibbs", "test/rmse"} <= set(events.Tags()["scalars"])
     assert {"gibbs/factors.items", "final/items.f"} <= set(events.Tags()["histograms"])
+    assert any(tag.startswith("exposure/") for tag in events.Tags()["images"])
     assert "_hparams_/session_start_info" in events.PluginTagToContent("hparams")
     assert " no. " in next(folder.rglob("metadata.tsv")).read_text().splitlines()[1]
 
 
-@pytest.mark.parametrize("name", preset_names())
+@pytest.mark.renders_charts
+@pytest.mark.parametrize("name", preset_cases())
 def test_every_preset_trains_from_the_command_line(command, name):
     sizes = [f"data.generate.{size}" for size in ("users=80", "items=50", "ratings=1500")]
-    command("train", f"model={name}", "trainer.max_epochs=1", "output_dir=run", *sizes)
+    command("train", f"model={name}", "trainer.max_epochs=1", "exposure=none", "output_dir=run", *sizes)
     assert recmodels.load("run").name == name
 
 
@@ -67,7 +71,7 @@ def test_every_config_composes(command, config):
 @pytest.mark.parametrize("name", ["my ratings (1), new=old.csv", "评分 [~é].csv", "1.10", "it's ${x}.csv"])
 def test_any_path_reaches_the_reader(command, name):
     FRAME.to_csv(name, index=False)
-    command("train", "model=bias", f"data.path={name}", "output_dir=out (é), 2")
+    command("train", "model=bias", "exposure=none", f"data.path={name}", "output_dir=out (é), 2")
     assert len(recmodels.load("out (é), 2").catalogue.users) == 60
 
 
@@ -108,7 +112,7 @@ def test_kfold_gives_mean_and_spread_and_a_model_of_every_row(command, ratings):
 
 @pytest.mark.parametrize("where", [[], ["output_dir=runs"]])
 def test_a_sweep_gives_distinct_runs_that_compare_lines_up(command, ratings, where):
-    command("train", "-m", ratings, "model=bias,ease", "seed=0,1", *where)
+    command("train", "-m", ratings, "model=bias,ease", "seed=0,1", "exposure=none", *where)
     table = pd.read_csv(StringIO(command("compare", "runs", "--plot", "compare.png").out))
     assert sorted(zip(table.model, table.seed, strict=True)) == [
         ("bias", 0),
@@ -268,7 +272,8 @@ def test_resume_refuses_changes_by_name(command, ratings):
 @pytest.mark.parametrize("split", ["random", "temporal", "kfold"])
 def test_the_saved_model_learns_from_every_row_unless_refit_is_off(command, ratings, split):
     for refit in "true", "false":
-        command("train", ratings, "model=bias", f"split={split}", f"refit={refit}", f"output_dir={refit}")
+        settings = ["model=bias", "exposure=none", f"split={split}", f"refit={refit}"]
+        command("train", ratings, *settings, f"output_dir={refit}")
     everything, tested = recmodels.load("true"), recmodels.load("false")
     pd.testing.assert_frame_equal(everything.predict(FRAME), recmodels.fit("bias", FRAME).predict(FRAME))
     assert tested.catalogue.seen.n_entries == pytest.approx(0.8 * len(FRAME), abs=1)

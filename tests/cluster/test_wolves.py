@@ -103,6 +103,7 @@ def test_a_pack_with_nothing_to_gain_stalls():
     assert pack.leader().tolist() == [[1, 1]] * 5
 
 
+@pytest.mark.exhaustive
 def test_wolves_beat_random_starts_on_d31(real_data):
     points = torch.from_numpy(np.loadtxt(real_data / "shapes/d31.data")).float()
     totals = {"wolves": 0, "random": 0}

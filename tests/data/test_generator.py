@@ -33,9 +33,11 @@ def test_pairs_are_distinct_and_about_as_many_as_asked(monkeypatch, shape):
     assert set(frame["rating"]) <= {1, 2, 3, 4, 5}
 
 
-@pytest.mark.parametrize("shape", [(0, 5, 5), (5, 5, 26), (5, 5, 4)])
-def test_impossible_sizes_are_refused(shape):
-    with pytest.raises(UserError):
+@pytest.mark.parametrize(
+    ("shape", "message"), [((0, 5, 5), "at least one user"), ((5, 5, 26), "not 26"), ((5, 5, 4), "not 4")]
+)
+def test_impossible_sizes_are_refused(shape, message):
+    with pytest.raises(UserError, match=message):
         generate(*shape)
 
 

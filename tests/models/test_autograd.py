@@ -50,7 +50,7 @@ def test_it_gets_every_command_and_its_saved_form_names_no_code(command):
     with pytest.raises(recmodels.UserError, match=r"recmodels.register\(NAME, Dropped\)"):
         recmodels.fit(Dropped, TEST, epochs=1, device="cpu").save("model")
     recmodels.register("mine", Dropped)
-    settings = ["model=mine", "model.rank=3", "model.epochs=4", "trainer.accelerator=cpu"]
+    settings = ["model=mine", "model.rank=3", "model.epochs=4", "exposure=none", "trainer.accelerator=cpu"]
     assert "batch_size: 1024" in command("train", *settings, "--cfg", "job").out
     command("train", *settings, "output_dir=run")
     command("train", *settings, "output_dir=resumed", "trainer.max_epochs=2")
@@ -67,7 +67,10 @@ def test_it_gets_every_command_and_its_saved_form_names_no_code(command):
         recmodels.load("run")
 
 
-@pytest.mark.parametrize(("name", "family"), [("svdpp", Dropped), ("../x", Dropped), ("mine", nn.Linear)])
-def test_a_taken_name_or_another_class_is_refused(name, family):
-    with pytest.raises(recmodels.UserError):
+@pytest.mark.parametrize(
+    ("name", "family", "message"),
+    [("svdpp", Dropped, "built-in model"), ("../x", Dropped, "one word"), ("mine", nn.Linear, "subclass of")],
+)
+def test_a_taken_name_or_another_class_is_refused(name, family, message):
+    with pytest.raises(recmodels.UserError, match=message):
         recmodels.register(name, family)

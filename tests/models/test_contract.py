@@ -1,4 +1,7 @@
-"""What every model owes its users. A preset in conf/model is tested here by being there."""
+"""What every model owes its users. A preset in conf/model is tested here by being there.
+
+`make test` takes one preset of each family, and `make exhaustive` the rest.
+"""
 
 import copy
 from dataclasses import replace
@@ -15,11 +18,12 @@ import recmodels
 from recmodels.data.preparation import folds
 from recmodels.data.splits import Split
 from recmodels.models.base import Model
-from recmodels.models.registry import preset_names, read_preset, recipe
+from recmodels.models.registry import preset_names, recipe
 from recmodels.ops.tiles import tile_budget
 from recmodels.training.fitting import fit_fold
 from recmodels.training.loop import Loop
 from recmodels.training.settings import TrainerSettings
+from tests.support import case, plainest_presets, preset_cases
 
 SHORT = {"max_epochs": 4}
 DATA = recmodels.generate(users=90, items=60, ratings=1800, seed=1)
@@ -28,16 +32,31 @@ PAIRS = pd.MultiIndex.from_product(
     [FRAME.user.unique()[:12], FRAME.item.unique()], names=["user", "item"]
 ).to_frame(index=False)
 
-every_model = pytest.mark.parametrize("name", preset_names())
 
-
-def fit(name, data=DATA, **options):
-    return recmodels.fit(name, data, **{"device": "cpu", "trainer": SHORT} | options)
+def fit(name, data=DATA, exposure="none", **options):
+    return recmodels.fit(name, data, exposure=exposure, **{"device": "cpu", "trainer": SHORT} | options)
 
 
 @cache
-def fitted(name):
-    return fit(name)
+def fitted(name, exposure):
+    return fit(name, exposure=exposure)
+
+
+def scores_ratings(name):
+    return recipe(name).build(next(folds(DATA)).training.sizes).scores_ratings
+
+
+RATING_MODELS = [name for name in preset_names() if scores_ratings(name)]
+CLICK_MODELS = [name for name in preset_names() if name not in RATING_MODELS]
+BASELINES = ["popular", "trending"]
+PLAINEST = plainest_presets()
+# The model that orders a rating model's lists costs more than that model, so it joins one preset a family.
+PAIRINGS = [
+    *(case(name, "none", is_quick=name in PLAINEST) for name in preset_names()),
+    *(case(name, "auto", is_quick=name == "svdpp") for name in PLAINEST if name in RATING_MODELS),
+]
+every_model = pytest.mark.parametrize("name", preset_cases())
+every_pairing = pytest.mark.parametrize(("name", "exposure"), PAIRINGS)
 
 
 def scores(model):
@@ -52,16 +71,16 @@ def with_side_tables(frame):
 
 @every_model
 def test_scores_are_finite_and_within_the_scale(name):
-    model = fitted(name)
+    model = fitted(name, "none")
     assert np.isfinite(scores(model)).all()
     assert np.ptp(scores(model)) > 0
     if model.model.scores_ratings:
         assert 1 <= scores(model).min() <= scores(model).max() <= 5
 
 
-@every_model
-def test_a_saved_model_loads_whole(name, tmp_path):
-    model = fitted(name)
+@every_pairing
+def test_a_saved_model_loads_whole(name, exposure, tmp_path):
+    model = fitted(name, exposure)
     model.save(tmp_path / "model")
     loaded = recmodels.load(tmp_path / "model")
     pd.testing.assert_frame_equal(loaded.predict(PAIRS), model.predict(PAIRS))
@@ -70,19 +89,21 @@ def test_a_saved_model_loads_whole(name, tmp_path):
         pd.testing.assert_frame_equal(loaded.factors()[table], frame)
 
 
-@every_model
-def test_the_same_seed_gives_the_same_result_and_leaves_the_callers_random_state(name):
-    expected = scores(fitted(name))
+@every_pairing
+def test_the_same_seed_gives_the_same_result_and_leaves_the_callers_random_state(name, exposure):
+    expected = fitted(name, exposure)
     torch.manual_seed(123)
     state = torch.get_rng_state()
-    np.testing.assert_array_equal(scores(fit(name)), expected)
+    again = fit(name, exposure=exposure)
+    np.testing.assert_array_equal(scores(again), scores(expected))
+    pd.testing.assert_frame_equal(again.recommend(), expected.recommend(), check_exact=True)
     assert torch.equal(torch.get_rng_state(), state)
 
 
 @every_model
 def test_a_batch_equals_its_single_calls(name):
-    model = fitted(name).model
-    users, items = torch.tensor([7, 0, 31, 7]), torch.arange(fitted(name).scorer.n_items)
+    model = fitted(name, "none").model
+    users, items = torch.tensor([7, 0, 31, 7]), torch.arange(fitted(name, "none").scorer.n_items)
     together = model.score_users(users)
     for row, user in enumerate(users):
         torch.testing.assert_close(model.score_users(user[None])[0], together[row], atol=1e-4, rtol=1e-4)
@@ -93,45 +114,45 @@ def test_a_batch_equals_its_single_calls(name):
         torch.testing.assert_close(factors[0] @ factors[1].T, together, atol=1e-4, rtol=1e-4)
 
 
-@every_model
-def test_the_tile_size_changes_nothing(name):
+@every_pairing
+def test_the_tile_size_changes_nothing(name, exposure):
     with tile_budget(30_000):
-        tiled = scores(fit(name))
-    np.testing.assert_allclose(tiled, scores(fitted(name)), atol=0.02, rtol=0.01)
+        tiled = scores(fit(name, exposure=exposure))
+    np.testing.assert_allclose(tiled, scores(fitted(name, exposure)), atol=0.02, rtol=0.01)
 
 
-@every_model
-def test_unknown_ids_get_a_marked_fallback(name):
+@every_pairing
+def test_unknown_ids_get_a_marked_fallback(name, exposure):
     user, item = FRAME.user[0], FRAME.item[0]
     pairs = pd.DataFrame(
         {"user": [user, "nobody", user, "nobody"], "item": [item, item, "nothing", "nothing"]}
     )
-    predicted = fitted(name).predict(pairs)
+    predicted = fitted(name, exposure).predict(pairs)
     assert list(predicted.source) == ["model", "fallback", "fallback", "fallback"]
     assert np.isfinite(predicted.score).all()
-    assert list(fitted(name).recommend("nobody", k=3).source) == ["fallback"] * 3
+    assert list(fitted(name, exposure).recommend("nobody", k=3).source) == ["fallback"] * 3
 
 
-@every_model
-def test_lists_hold_every_unseen_item_and_no_seen_one(name):
-    lists = fitted(name).recommend(k=1000)
+@every_pairing
+def test_lists_hold_every_unseen_item_and_no_seen_one(name, exposure):
+    lists = fitted(name, exposure).recommend(k=1000)
     assert lists.merge(FRAME, on=["user", "item"]).empty
     assert len(lists) == FRAME.user.nunique() * FRAME.item.nunique() - len(FRAME)
     assert (lists.groupby("user").score.diff().dropna() <= 0).all()
 
 
-@every_model
-def test_rescaled_ratings_give_rescaled_predictions(name):
-    if not fitted(name).model.scores_ratings:
-        pytest.skip("scores are intensities")
+@pytest.mark.parametrize(("name", "exposure"), [one for one in PAIRINGS if one.values[0] in RATING_MODELS])
+def test_rescaled_ratings_give_rescaled_predictions(name, exposure):
     rescaled = replace(
         DATA, scale=(-30.0, 50.0), rows=replace(DATA.rows, ratings=DATA.rows.ratings * 20 - 50)
     )
-    np.testing.assert_allclose((scores(fit(name, rescaled)) + 50) / 20, scores(fitted(name)), atol=0.02)
+    np.testing.assert_allclose(
+        (scores(fit(name, rescaled, exposure)) + 50) / 20, scores(fitted(name, exposure)), atol=0.02
+    )
 
 
 @cache
-def lopsided_error(name):
+def lopsided_fold():
     data = recmodels.generate(users=200, items=120, ratings=6000)
     data = replace(data, rows=replace(data.rows, ratings=(data.rows.ratings >= 2.5).float()), scale=None)
     liked = torch.rand(len(data.rows), generator=torch.Generator().manual_seed(0)) < 0.5
@@ -139,33 +160,52 @@ def lopsided_error(name):
         folds(replace(data, rows=replace(data.rows, ratings=data.rows.ratings.maximum(liked))), Split())
     )
     assert (fold.training.events.ratings == 1).float().mean() > 0.9
-    model = fit_fold(recipe(name), fold, Loop(), torch.device("cpu"), exposure="none")
-    return recmodels.evaluate(model, fold.test).get("test/rmse", 0)
+    return fold
 
 
-@pytest.mark.parametrize("name", [name for name in preset_names() if not name.endswith("_paper")])
+@cache
+def lopsided_metrics(name):
+    model = fit_fold(recipe(name), lopsided_fold(), Loop(), torch.device("cpu"), exposure="none")
+    return recmodels.evaluate(model, lopsided_fold().test)
+
+
+@pytest.mark.parametrize(
+    "name", [case(name, is_quick=name in PLAINEST) for name in RATING_MODELS if not name.endswith("_paper")]
+)
 def test_on_lopsided_ratings_no_default_loses_to_the_biases(name):
-    assert lopsided_error(name) < lopsided_error("bias") + 0.002
+    assert lopsided_metrics(name)["test/rmse"] < lopsided_metrics("bias")["test/rmse"] + 0.002
 
 
-@every_model
-def test_one_epoch_gives_a_usable_model(name):
-    assert np.isfinite(scores(fit(name, trainer={"max_epochs": 1}))).all()
+@pytest.mark.parametrize("name", CLICK_MODELS)
+def test_on_lopsided_ratings_a_click_model_beats_chance_and_keeps_up_with_popularity(name):
+    metrics, training = lopsided_metrics(name), lopsided_fold().training
+    unseen_pairs = training.n_users * training.n_items - len(training.events)
+    precision_by_chance = metrics["test/rows"] / unseen_pairs
+    assert metrics["test/precision@10"] > 2 * precision_by_chance
+    if name not in BASELINES:
+        assert metrics["test/ndcg@10"] > lopsided_metrics("popular")["test/ndcg@10"] - 0.01
 
 
-@every_model
+@every_pairing
+def test_one_epoch_gives_a_usable_model(name, exposure):
+    model = fit(name, exposure=exposure, trainer={"max_epochs": 1})
+    assert np.isfinite(scores(model)).all()
+    assert np.isfinite(model.recommend().score).all()
+
+
+@every_pairing
 @pytest.mark.parametrize("format", ["parquet", "npz", "safetensors", "csv"])
-def test_export_has_users_and_items(name, format, tmp_path):
-    fitted(name).export(tmp_path, format)
+def test_export_has_users_and_items(name, exposure, format, tmp_path):
+    fitted(name, exposure).export(tmp_path, format)
     assert {f"users.{format}", f"items.{format}", "export.json"} <= {path.name for path in tmp_path.iterdir()}
-    tables = fitted(name).factors()
+    tables = fitted(name, exposure).factors()
     assert set(tables["users"].user) == set(FRAME.user)
     assert set(tables["items"].item) == set(FRAME.item)
 
 
 @every_model
 def test_the_state_loads_into_a_fresh_module_and_a_copy_is_its_own(name):
-    module, users = fitted(name).model, torch.arange(5)
+    module, users = fitted(name, "none").model, torch.arange(5)
     fresh, twin = recipe(name).build(module.sizes), copy.deepcopy(module)
     fresh.load_state_dict(module.state_dict())
     expected = module.score_users(users)
@@ -179,8 +219,8 @@ def test_the_state_loads_into_a_fresh_module_and_a_copy_is_its_own(name):
 @every_model
 @torch.enable_grad()
 def test_a_stock_optimizer_trains_the_module_further(name):
-    model = copy.deepcopy(fitted(name))
-    if name in ("popular", "trending"):
+    model = copy.deepcopy(fitted(name, "none"))
+    if name in BASELINES:
         pytest.skip("it has no parameters")
     module, before = model.model, scores(model)
     users, items = model.user_indices(PAIRS.user), model.item_indices(PAIRS.item)
@@ -224,7 +264,7 @@ def test_a_run_killed_again_and_again_ends_like_an_unbroken_one(name, tmp_path):
             break
         except InterruptedError:
             continue
-    torch.testing.assert_close(model.state_dict(), fitted(name).model.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(model.state_dict(), fitted(name, "none").model.state_dict(), atol=0, rtol=0)
 
 
 GRID = pd.DataFrame(
@@ -241,14 +281,15 @@ DEGENERATE = {
 }
 
 
-@every_model
+@every_pairing
 @pytest.mark.parametrize("kind", DEGENERATE)
-def test_degenerate_data_gives_finite_scores_or_a_clear_error(name, kind):
-    try:
-        model = fit(name, with_side_tables(DEGENERATE[kind]))
-    except recmodels.UserError as error:
-        assert "diverged" not in str(error)
+def test_degenerate_data_gives_finite_scores_or_a_clear_error(name, exposure, kind):
+    data = with_side_tables(DEGENERATE[kind])
+    if kind == "all zero" and name in CLICK_MODELS:
+        with pytest.raises(recmodels.UserError, match="learns from clicks, and no row has a value above 0"):
+            fit(name, data, exposure)
     else:
+        model = fit(name, data, exposure)
         assert np.isfinite(model.predict(GRID).score).all()
         assert np.isfinite(model.recommend().score).all()
 
@@ -270,28 +311,26 @@ def other_values(hint, value):
 
 
 def each_setting():
-    """Every setting of every family, under that family's first preset that is not the paper's."""
-    families = {}
-    for name in sorted(preset_names(), key=lambda name: len(read_preset(name)[1])):
-        families.setdefault(read_preset(name)[0], name)
-    for name in families.values():
+    for name in PLAINEST:
         for key in recipe(name).settings.model_dump():
             yield pytest.param(name, key, id=f"{name}.{key}")
 
 
-def outcome(name, settings):
-    model = fit(name, trainer={"max_epochs": 12}, exposure="none", **settings)
+@cache
+def outcome(name, **settings):
+    model = fit(name, trainer={"max_epochs": 12}, **settings)
     return scores(model).tolist(), [table.to_numpy().tolist() for table in model.factors().values()]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("name", "key"), list(each_setting()))
 def test_each_setting_has_an_effect(name, key):
     field = recipe(name).family.Settings.model_fields[key]
     context = field.json_schema_extra["when"]
-    value, before = getattr(recipe(name, **context).settings, key), outcome(name, context)
+    value, before = getattr(recipe(name, **context).settings, key), outcome(name, **context)
     for other in other_values(field.annotation, value):
         try:
-            if other != value and outcome(name, context | {key: other}) != before:
+            if other != value and outcome(name, **context | {key: other}) != before:
                 return
         except recmodels.UserError:
             continue
@@ -299,17 +338,22 @@ def test_each_setting_has_an_effect(name, key):
 
 
 @pytest.mark.cuda
-@every_model
-def test_cuda_agrees_with_the_cpu(name, tmp_path):
-    fitted(name).save(tmp_path / "model")
+@every_pairing
+def test_cuda_agrees_with_the_cpu(name, exposure, tmp_path):
+    fitted(name, exposure).save(tmp_path / "model")
     np.testing.assert_allclose(
-        scores(recmodels.load(tmp_path / "model", "cuda")), scores(fitted(name)), atol=2e-3, rtol=2e-3
+        scores(recmodels.load(tmp_path / "model", "cuda")),
+        scores(fitted(name, exposure)),
+        atol=2e-3,
+        rtol=2e-3,
     )
 
     # The two devices draw different random numbers, so trained models agree only in quality.
     fold, loop = next(folds(recmodels.generate(), Split())), Loop(0, TrainerSettings(max_epochs=8))
-    expected = recmodels.evaluate(fit_fold(recipe(name), fold, loop, torch.device("cpu")), fold.test)
-    on_gpu = fit_fold(recipe(name), fold, loop, torch.device("cuda:0"))
+    expected = recmodels.evaluate(
+        fit_fold(recipe(name), fold, loop, torch.device("cpu"), exposure), fold.test
+    )
+    on_gpu = fit_fold(recipe(name), fold, loop, torch.device("cuda:0"), exposure)
     metrics = recmodels.evaluate(on_gpu, fold.test)
     for metric in {"test/rmse", "test/ndcg@10"} & expected.keys():
         assert metrics[metric] == pytest.approx(expected[metric], abs=0.03)
@@ -321,7 +365,7 @@ def test_cuda_agrees_with_the_cpu(name, tmp_path):
     )
     assert len(on_gpu.recommend([1, "nobody"], exclude=[3])) == 20
     assert len(on_gpu.recommend_group([1, 2], strategy="least_misery")) == 10
-    if name not in ("popular", "trending"):
+    if name not in BASELINES:
         assert len(on_gpu.similar(3)) == 10
     assert len(on_gpu.recommend_from_history(FRAME[:5].assign(user="new"), explain=1)) == 10
 

@@ -61,7 +61,7 @@ def test_a_warm_start_is_short_accurate_and_in_the_same_coordinates(name, settin
     assert torch.cosine_similarity(item_factors(warm)[kept], item_factors(earlier)[ITEMS[kept]]).mean() > 0.9
 
 
-@pytest.mark.parametrize("name", ["tucker", "dpf", "dgd_paper"])
+@pytest.mark.parametrize("name", ["tucker", "dpf", pytest.param("dgd_paper", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize(("before", "after"), [(1, 8), (8, 2)])
 def test_the_number_of_periods_may_change(name, before, after):
     earlier = Loop().train(recipe(name, periods=before), OLD.training)

@@ -80,7 +80,7 @@ def test_filters_follow_new_users_group_members_and_the_command(model, command):
     "wrong", [[(1, 3)], np.ones((2, 2)), [True, False], {1: {2: 3}}, "absent.csv", print, [None]]
 )
 def test_any_other_filter_is_an_error(model, wrong):
-    with pytest.raises(recmodels.UserError):
+    with pytest.raises(recmodels.UserError, match=r"^exclude\S* takes |absent.csv: no such file"):
         model.recommend(1, exclude=wrong)
 
 

@@ -135,6 +135,7 @@ def test_any_possible_number_of_clusters_works(name, clusters):
     assert model.score_users(EVERYONE).isfinite().all()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "limit"), [("kmeans_svdpp", 0.895), ("wpa_fcm", 0.924), ("item_knn", 0.925), ("user_knn", 0.945)]
 )
@@ -144,6 +145,7 @@ def test_error_on_movielens(name, limit, ml100k):
     assert errors.pow(2).mean() ** 0.5 <= limit
 
 
+@pytest.mark.exhaustive
 def test_memberships_do_not_collapse_on_movielens(ml100k, real_data):
     for path in ml100k / "u.data", real_data / "ml-latest-small/ratings.csv":
         groups = recmodels.fit("wpa_fcm", path, exposure="none").groups()

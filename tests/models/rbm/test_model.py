@@ -15,6 +15,7 @@ from tests.support import prepared, step_through, training_data
 SMALL = recmodels.generate(61, 43, 900)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "most"), [("r_crbm", 0.91), ("s_rbm", 0.93), ("crbm", 0.94), ("rbm", 0.965)]
 )

@@ -13,6 +13,7 @@ from torch.nn.functional import embedding_bag, pad
 
 from recmodels.ops import compiled
 from recmodels.ops.kernels import Kernel, is_tracked
+from recmodels.ops.segments import Segments
 from recmodels.ops.tiles import tiles
 
 Plan = TypeVar("Plan")
@@ -184,8 +185,13 @@ class SparseRows:
         """As `row_sums`, over each column. A GPU would add in no fixed order, so there they are sorted."""
         if entries.is_cpu:
             return entries.new_zeros(self.n_columns).index_add_(0, self.columns, entries)
-        places = self.planned("by column", lambda: self.numbered().transposed())
-        return places.row_sums(entries.index_select(0, places.values))
+        order, segments = self.planned("by column", self._by_column)
+        return segments.sums(entries.index_select(0, order))
+
+    def _by_column(self) -> tuple[Tensor, Segments]:
+        """The order that sorts the entries by column, and each column's segment of it."""
+        positions = self.numbered().transposed()
+        return positions.values, Segments.of(positions.offsets)
 
     def sampled_product(self, left: Tensor, right: Tensor) -> Tensor:
         """`left @ right.T` at the stored entries only. No gradient flows through it."""

@@ -24,7 +24,6 @@ TILE = 16  # the side of the matrices that tensor cores multiply
 MAX_WIDTH = 5 * TILE  # of the largest Gram matrix that one program keeps in registers
 OPTIONS = {"enable_fp_fusion": True}  # of every launch; Triton's default depends on its version
 TOLERANCE = 1e-4  # of a result's largest value
-_WIDEST_EXAMPLE = 3 * MOST_LANES + 1
 
 KERNELS: dict[str, "Kernel"] = {}
 
@@ -36,6 +35,18 @@ def lanes_for(width: int) -> tuple[int, bool]:
     """
     has_border = width - 1 in (16, 32) or (width > 1 and (width - 1) % MOST_LANES == 0)
     return min(max(16, 1 << (width - has_border - 1).bit_length()), MOST_LANES), has_border
+
+
+def example_width(width: int) -> int:
+    """A small width that runs the same compiled variant. Past two programs to a row, the variants repeat."""
+    least = 2 * MOST_LANES + 1
+    return width if width < least else least + (width - least) % MOST_LANES
+
+
+def _variant(width: int) -> tuple[object, ...]:
+    """What a compiled kernel knows of a width. Triton treats 1 and multiples of 16 as special cases."""
+    n_tiles = -(-min(width, MAX_WIDTH) // TILE)
+    return lanes_for(width), n_tiles, width == 1, width % 16 == 0
 
 
 def suit(tensor: Tensor) -> bool:
@@ -75,9 +86,9 @@ class Kernel:
         if not suit(rows) or rows.device in self._faults:
             return False
         device, width = rows.device, rows.shape[1]
-        variant = device, lanes_for(width), -(-min(width, MAX_WIDTH) // TILE), *options.values()
+        variant = device, _variant(width), *options.values()
         if variant not in self._proven:
-            if fault := self.fault(device, min(width, _WIDEST_EXAMPLE), **options):
+            if fault := self.fault(device, example_width(width), **options):
                 if all(kernel._faults.get(device) != fault for kernel in KERNELS.values()):
                     log.warning("%s. PyTorch's own, slower, operations run instead on %s.", fault, device)
                 self._faults[device] = fault

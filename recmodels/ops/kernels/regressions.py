@@ -62,14 +62,15 @@ def _inverse_root(matrix: tl.tensor) -> tl.tuple:
     """L^-1, where L L^T is `matrix`, and its log-determinant.
 
     Gaussian elimination of [matrix | I], in which the right half takes the columns that the left one frees.
+    The precision is I plus a Gram matrix, so a pivot below 1 is rounding error, and is raised to 1.
     """
     rows, columns = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
     for k in range(SIDE - 1):
         row = tl.sum(tl.where(rows == k, matrix, 0.0), axis=0, keep_dims=True)
         column = tl.sum(tl.where(columns == k, matrix, 0.0), axis=1, keep_dims=True)
-        factors = column / tl.sum(tl.where(columns == k, row, 0.0))
+        factors = column / tl.maximum(tl.sum(tl.where(columns == k, row, 0.0)), 1.0)
         matrix = tl.where(rows > k, tl.where(columns == k, -factors, matrix - factors * row), matrix)
-    pivots = tl.sum(tl.where(rows == columns, matrix, 0.0), axis=1, keep_dims=True)
+    pivots = tl.maximum(tl.sum(tl.where(rows == columns, matrix, 0.0), axis=1, keep_dims=True), 1.0)
     unit = tl.where(rows > columns, matrix, (rows == columns).to(tl.float32))
     return unit / tl.sqrt(pivots), tl.sum(tl.log(pivots))
 

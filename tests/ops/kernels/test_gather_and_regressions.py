@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from recmodels.ops import sparse
-from recmodels.ops.least_squares import posteriors
+from recmodels.ops.least_squares import _compiled_posteriors, posteriors
 from recmodels.ops.sparse import SparseRows, pair_dots
 from tests.support import ragged_matrix
 
@@ -67,3 +67,16 @@ def test_pair_dots(with_kernels, n_pairs, width):
         torch.randint(9, (n_pairs,)).int(),
     )
     torch.testing.assert_close(with_kernels(pair_dots, *arguments), pair_dots(*arguments), **CLOSE)
+
+
+@pytest.mark.parametrize("twin", [1, 16], ids=["within a tile", "across tiles"])
+def test_a_pivot_that_rounding_cancels_has_the_cpus_floor(with_kernels, twin):
+    # Two equal features give a Gram matrix of 2 ** 24, to which float32 cannot add the prior's 1.
+    features = torch.zeros(64, twin + 2)
+    features[:, [0, twin]] = 512
+    rows = SparseRows.from_pairs(torch.zeros(64, dtype=torch.long), torch.arange(64), None, (1, 64))
+    no_jitter = 0.0
+    arguments = rows, features, torch.ones(1), torch.zeros(1, twin + 2), torch.randn(1, twin + 2), no_jitter
+    found = with_kernels(regressions.posteriors, *arguments)
+    assert all(part.isfinite().all() for part in found)
+    torch.testing.assert_close(found, _compiled_posteriors(*arguments), **CLOSE)

@@ -8,6 +8,7 @@ import torch
 
 import recmodels
 from recmodels.ops import kernels, sparse
+from tests.support import ragged_matrix
 
 gather = pytest.importorskip("recmodels.ops.kernels.gather")
 regressions = pytest.importorskip("recmodels.ops.kernels.regressions")
@@ -84,3 +85,30 @@ def test_a_sound_kernel_is_checked_once_and_then_used(monkeypatch, caplog):
         assert sparse.pair_dots(table, rows, table, rows).tolist() == [5, 5, 5]
     assert sizes[1:] == [3, 3]
     assert not caplog.records
+
+
+def compiled_variant(options, width):
+    """What Triton compiles anew for: the constants, and whether an integer is 1 or a multiple of 16."""
+    return options["LANES"], options["BORDER"], width == 1, width % 16 == 0
+
+
+@pytest.mark.parametrize(
+    "widths", [[256], [266], [257], [256, 266, 257, 193], [8, 1, 16], [100, 96]], ids=str
+)
+def test_each_variant_that_runs_was_checked_first(monkeypatch, widths):
+    checked, run = set(), set()
+    matrix = ragged_matrix(3, 4).to("cuda" if torch.cuda.is_available() else "cpu")
+
+    def spy(kernel, grid):
+        def launch(offsets, columns, values, table, cut_rows, carries, sums, width, quads, **options):
+            (run if len(sums) == matrix.n_rows else checked).add(compiled_variant(options, width))
+            assert run <= checked
+
+        return launch
+
+    monkeypatch.setattr(type(gather.row_sums_kernel), "__getitem__", spy)
+    monkeypatch.setattr(kernels, "TOLERANCE", torch.inf)
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)  # the spy writes no sums
+    for width in widths:
+        matrix @ torch.ones(4, width, device=matrix.device)
+    assert len(run) == len(checked) >= min(len(widths), 3)

@@ -1,5 +1,6 @@
 """CPU kernels, compiled by Numba on first use and cached. Each has a PyTorch form, which is its oracle."""
 
+import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,7 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from recmodels.errors import first_line
 from recmodels.ops.kernels import are_enabled, is_tracked
+
+log = logging.getLogger(__name__)
 
 LANES = 16  # floats in one vector operation; a kernel's rows are padded to a multiple of it
 LEAST_WORK = 10**6  # multiplications; fewer are not worth loading Numba for
@@ -39,7 +43,21 @@ def pays(work: float, *inputs: Tensor, per_request: bool = False) -> bool:
         and all(part.is_cpu and part.dtype == torch.float32 and not is_tracked(part) for part in inputs)
         and not torch.compiler.is_compiling()
         and are_enabled()
+        and _has_numba()
     )
+
+
+@cache
+def _has_numba() -> bool:
+    try:
+        import_module(f"{__name__}.lanes")
+    except Exception as failure:  # a NumPy that is too new raises ImportError, and a broken LLVM OSError
+        log.warning(
+            "Numba cannot be loaded (%s). PyTorch's own, slower, operations run instead on the CPU.",
+            first_line(failure),
+        )
+        return False
+    return True
 
 
 def padded(matrix: Tensor, copy: bool = False) -> Tensor:

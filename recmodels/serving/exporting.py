@@ -14,7 +14,7 @@ from recmodels.errors import require
 from recmodels.models.base import Table, keyed
 from recmodels.models.hybrid.model import Hybrid
 from recmodels.serving.frames import table_frame, vocabulary_of
-from recmodels.serving.onnx_graph import onnx_bytes
+from recmodels.serving.onnx_graph import OnnxGraph
 from recmodels.serving.ranking import Ranker
 from recmodels.serving.requests import by_novelty
 from recmodels.serving.retrieval import LIST_LENGTH, retrieval_vectors
@@ -22,7 +22,6 @@ from recmodels.serving.saving import tensor_bytes
 from recmodels.serving.scorer import MIN_EXPOSURE, MIN_LIKED, RATING_NOISE, Scorer
 
 Format = Literal["parquet", "npz", "safetensors", "csv", "onnx"]
-_GRAPH = "model.onnx"
 
 
 def tables(scorer: Scorer, catalogue: Catalogue) -> dict[str, Table]:
@@ -52,30 +51,28 @@ def tables(scorer: Scorer, catalogue: Catalogue) -> dict[str, Table]:
 
 
 def export(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path, format: Format) -> None:
-    graph = onnx_bytes(name, scorer.model, catalogue.scale) if format == "onnx" else None
+    graph = OnnxGraph(name, scorer.model, catalogue.scale) if format == "onnx" else None
     suffix = "parquet" if graph else format
     files = {f"{table_name}.{suffix}": table for table_name, table in tables(scorer, catalogue).items()}
-    description = _description(name, scorer, catalogue, list(files)) | {
-        "files": {file: list(table) for file, table in files.items()}
-        | ({_GRAPH: ["users", "items", "scores"]} if graph else {})
-    }
+    contents = {file: list(table) for file, table in files.items()} | (graph.files if graph else {})
+    description = _description(name, scorer, catalogue, list(files)) | {"files": contents}
     require(folder.is_dir() or not folder.exists(), f"Cannot export to {folder}: it is a file.")
     earlier = _exported_before(folder)
-    for file_name in {*files, "export.json", *([_GRAPH] if graph else [])} - earlier:
+    for file_name in {*contents, "export.json"} - earlier:
         require(
             not (folder / file_name).exists(),
             f"{folder / file_name} is not from an export. Choose another folder.",
         )
     # Tables in another format are a separate export. One left in this format would pass for the new model's.
     # The graph goes by the rows of the Parquet tables.
-    replaced = (".parquet", ".onnx") if suffix == "parquet" else (f".{suffix}",)
+    replaced = (".parquet", ".onnx", ".data") if suffix == "parquet" else (f".{suffix}",)
     obsolete = {file_name for file_name in earlier if Path(file_name).suffix in replaced}
     if left_over := earlier - {*obsolete, "export.json"}:
         description["earlier_files"] = sorted(left_over)
     with replacing_files(folder, obsolete) as draft:
         (draft / "export.json").write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
         if graph:
-            (draft / _GRAPH).write_bytes(graph)
+            graph.save(draft)
         for file_name, table in files.items():
             _write(table, catalogue, draft / file_name)
 

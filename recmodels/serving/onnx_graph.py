@@ -2,6 +2,7 @@
 
 import warnings
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,10 @@ from torch import Tensor, nn
 from recmodels.data.indexed import Scale
 from recmodels.errors import require
 from recmodels.models.base import Model
+
+_GRAPH = "model.onnx"
+_WEIGHTS = f"{_GRAPH}.data"  # PyTorch's name for a graph's external data
+_MOST_INLINE_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 
 
 class _Predictor(nn.Module):
@@ -25,8 +30,29 @@ class _Predictor(nn.Module):
         )
 
 
-def onnx_bytes(name: str, model: Model, scale: Scale) -> bytes:
-    """The inputs are int64 `users` and `items` of any one length, and the output is `scores`."""
+class OnnxGraph:
+    """The inputs are int64 `users` and `items` of any one length, and the output is `scores`.
+
+    Weights that are too large for the graph's file go to a second one beside it.
+    """
+
+    def __init__(self, name: str, model: Model, scale: Scale) -> None:
+        self._program = _traced(name, model, scale)
+        weights = (value.const_value for value in self._program.model.graph.initializers.values())
+        is_large = sum(tensor.nbytes for tensor in weights if tensor is not None) > _MOST_INLINE_BYTES
+        # Each file, with the names that it holds.
+        self.files: dict[str, list[str]] = {_GRAPH: ["users", "items", "scores"]}
+        if is_large:
+            self.files[_WEIGHTS] = []
+
+    def save(self, folder: Path) -> None:
+        if _WEIGHTS in self.files:
+            self._program.save(folder / _GRAPH, external_data=True)
+        else:
+            (folder / _GRAPH).write_bytes(self._program.model_proto.SerializeToString())
+
+
+def _traced(name: str, model: Model, scale: Scale) -> "torch.onnx.ONNXProgram":
     require(
         model.is_traceable,
         f"{name} has no ONNX form, since its scores need a user's whole history. Export it as parquet.",
@@ -47,7 +73,6 @@ def onnx_bytes(name: str, model: Model, scale: Scale) -> bytes:
             verbose=False,
         )
     assert program is not None
-    graph = program.model_proto
-    for node in graph.graph.node:  # these hold stack traces, with paths of this machine
-        del node.metadata_props[:]
-    return graph.SerializeToString()
+    for node in program.model.graph:  # these hold stack traces, with paths of this machine
+        node.metadata_props.clear()
+    return program

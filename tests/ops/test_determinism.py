@@ -1,4 +1,4 @@
-"""`trainer.deterministic`, in a process that has multiplied matrices before."""
+"""`trainer.deterministic`, and when a seed fixes a model."""
 
 import warnings
 
@@ -53,3 +53,39 @@ def test_other_operators_that_vary_still_raise():
 def test_newer_pytorch_keeps_its_strict_mode():
     with deterministic(torch.device("cpu")):
         assert not torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+class VaryingSums(TorchDispatchMode):
+    """Notes the operators that add floats on a GPU in no fixed order, unless deterministic mode is on."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        name = operator.overloadpacket.__name__.rstrip("_")
+        is_free = (
+            name in ("index_add", "scatter_add", "cumsum")
+            and not torch.are_deterministic_algorithms_enabled()
+        )
+        if is_free and arguments[0].is_cuda and arguments[0].is_floating_point():
+            self.names.add(name)
+        return operator(*arguments, **options or {})
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *[(name, {"trainer": STRICT}) for name in ("svdpp", "hybrid", "ease", "dgd", "rbm", "filled_knn")],
+        ("svdpp", {"exposure": "none", "epochs": 2}),
+    ],
+)
+def test_a_seed_fixes_the_model_on_a_gpu_where_the_docs_say_so(name, options):
+    with VaryingSums() as varying:
+        first = recmodels.fit(name, DATA, device="cuda", **options)
+    assert not varying.names
+    second = recmodels.fit(name, DATA, device="cuda", **options)
+    torch.testing.assert_close(
+        *(one.to("cpu").scorer.state_dict() for one in (first, second)), rtol=0, atol=0
+    )

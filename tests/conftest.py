@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
-from lightning.fabric.utilities import registry as lightning_registry
 from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 
@@ -29,9 +28,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers fill the cores already.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
-
-# Each Trainer searches every installed package for callbacks, which takes a third of a small fit's time.
-lightning_registry.entry_points = cache(lightning_registry.entry_points)
 
 
 def pytest_collection_finish():
@@ -54,6 +50,14 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_search_for_callbacks():
+    """Each Trainer searches every installed package for callbacks: a third of a small fit's time."""
+    from lightning.fabric.utilities import registry  # it imports Triton, so it must follow TRITON_INTERPRET
+
+    registry.entry_points = cache(registry.entry_points)
 
 
 @pytest.fixture(autouse=True)

@@ -39,7 +39,7 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize("parent", ["served", "loaded"])
+@pytest.mark.parametrize("parent", ["served", pytest.param("loaded", marks=pytest.mark.exhaustive)])
 def test_a_forked_worker_gives_its_parents_lists(saved, parent):
     done = subprocess.run([sys.executable, "-c", SERVER, saved, parent], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

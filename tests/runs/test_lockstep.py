@@ -24,6 +24,7 @@ SMALL = [
     "trainer.max_epochs=3",
     "output_dir=run",
 ]
+exhaustive = pytest.mark.exhaustive
 
 
 def trainer(**options):
@@ -150,8 +151,10 @@ def ending(process):
     ("first", "status", "message"),
     [
         pytest.param(FAILS, 1, "error: It broke.", id="fails"),
-        pytest.param("os.kill(os.getpid(), signal.SIGKILL)", -9, "", id="is killed"),
-        pytest.param("os.killpg(0, signal.SIGINT)", 130, "resume=true output_dir=run", id="Ctrl-C"),
+        pytest.param("os.kill(os.getpid(), signal.SIGKILL)", -9, "", id="is killed", marks=exhaustive),
+        pytest.param(
+            "os.killpg(0, signal.SIGINT)", 130, "resume=true output_dir=run", id="Ctrl-C", marks=exhaustive
+        ),
     ],
 )
 def test_the_others_end_with_the_first_process(tmp_path, first, status, message):
@@ -163,6 +166,7 @@ def test_the_others_end_with_the_first_process(tmp_path, first, status, message)
     assert (tmp_path / "run/checkpoints/model-0.ckpt").exists() == (status == 130)
 
 
+@exhaustive
 def test_another_machine_ends_with_the_first_and_says_so(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

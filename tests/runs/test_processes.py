@@ -24,13 +24,19 @@ ROOT = Path(__file__).parents[2]
 TRAIN = [sys.executable, ROOT / "train.py", "trainer.accelerator=cpu"]
 
 
+def exhaustive(*cases):
+    return [pytest.param(case, marks=pytest.mark.exhaustive) for case in cases]
+
+
 def run(*arguments, **options):
     done = subprocess.run(arguments, capture_output=True, text=True, timeout=300, **options)
     assert done.returncode == 0, done.stderr
     return done
 
 
-@pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    "kind", [signal.SIGTERM, *exhaustive(signal.SIGINT, signal.SIGKILL)], ids=lambda kind: kind.name
+)
 def test_a_stopped_run_resumes_to_the_same_model(command, kind):
     settings = ["model.epochs=120", "refit=false", "model.rank=4", "trainer.accelerator=cpu"]
     with subprocess.Popen(
@@ -63,7 +69,9 @@ def test_fitting_leaves_the_callers_signal_handlers():
     assert [*map(signal.getsignal, kinds)] == before
 
 
-@pytest.mark.parametrize("model", ["svdpp", "svdpp model.solver=adam", "r_crbm", "dpf", "tucker"])
+@pytest.mark.parametrize(
+    "model", ["svdpp", *exhaustive("svdpp model.solver=adam", "r_crbm", "dpf", "tucker")]
+)
 def test_two_processes_match_one(command, model):
     settings = [*f"model={model}".split(), "trainer.max_epochs=20", "trainer.accelerator=cpu"]
     run(*TRAIN, *settings, "trainer.devices=2")
@@ -206,6 +214,7 @@ def test_running_out_of_the_machines_memory_is_one_message():
         shrinking_tiles(lambda: torch.empty(2**55))
 
 
+@pytest.mark.exhaustive
 def test_two_machines_on_loopback_match_one(command):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

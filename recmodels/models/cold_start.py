@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
+from recmodels.ops.least_squares import conjugate_gradients
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.tiles import tiles
 
 _PENALTY = 3.0
 _HALF_WEIGHT = 5  # a trained vector counts for half with this many rows
+_STEPS = 10  # of conjugate gradients, between two looks at the residual
+_MOST_ROUNDS = 20
+_TOLERANCE = 1e-3  # of the residual, relative to the first
 
 
 def from_attributes(attributes: SparseRows | None, vectors: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
@@ -21,14 +24,36 @@ def from_attributes(attributes: SparseRows | None, vectors: Tensor, counts: Tens
     mean = (shares * vectors).sum(0)
     expected = mean.expand_as(vectors)
     if attributes is not None:
-        weighted = attributes.with_values(
-            attributes.values * weights[attributes.entry_rows(), 0]
-        ).transposed()
-        columns, centre = attributes.transposed(), weighted.row_sums() / weights.sum()
-        parts = tiles(columns.n_rows, 16 * len(vectors), vectors.device)
-        gram = torch.cat([weighted @ columns[tile].dense().T for tile in parts], dim=1).double()
-        gram -= weights.sum() * centre.double().outer(centre.double())
-        gram.diagonal().add_(_PENALTY)
-        coefficients = torch.linalg.solve(gram, (weighted @ (vectors - mean)).double()).float()
-        expected = attributes @ coefficients + (mean - centre @ coefficients)
-    return expected, (shares * (vectors - expected).square()).sum(0)
+        centre = attributes.column_sums(attributes.values * attributes.at_entries(shares[:, 0]))
+        coefficients = _ridge(attributes, centre, weights[:, 0], vectors - mean)
+        expected = (attributes @ coefficients).add_(mean - centre @ coefficients)
+    return expected, shares[:, 0] @ (vectors - expected).square_()
+
+
+def _ridge(attributes: SparseRows, centre: Tensor, weights: Tensor, targets: Tensor) -> Tensor:
+    """The weighted regression of centred `targets` on the attributes less their `centre`.
+
+    Conjugate gradients need only sparse products, and never the dense features x features matrix.
+    """
+    total = weights.sum()
+    entry_weights = attributes.at_entries(weights)
+    spreads = attributes.column_sums(entry_weights * attributes.values.square()) - total * centre.square()
+    # Scaled so that the system's diagonal is 1, common and rare categories converge alike.
+    scales = (spreads.clamp(min=0) + _PENALTY).rsqrt()
+    scaled = attributes.with_values(attributes.values * scales[attributes.columns])
+    weighted = scaled.with_values(scaled.values * entry_weights).transposed()
+    centre = centre * scales
+    penalties = _PENALTY * scales.square()[:, None]
+
+    def times_matrix(solutions: Tensor) -> Tensor:
+        columns = solutions.T
+        product = (weighted @ (scaled @ columns)).addcmul_(penalties, columns)
+        return product.addr_(centre, total * centre @ columns, alpha=-1).T
+
+    rhs = (weighted @ targets).T
+    solutions = torch.zeros_like(rhs)
+    for _ in range(_MOST_ROUNDS):
+        conjugate_gradients(times_matrix, rhs, solutions, _STEPS)
+        if (rhs - times_matrix(solutions)).norm() <= _TOLERANCE * rhs.norm():
+            break
+    return solutions.T * scales[:, None]

@@ -1,8 +1,5 @@
 """From a table of users' or items' attributes to blocks of features."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from recmodels.data.attribute_types import AttributeType, as_years, grouped, types_of, values_of
 from recmodels.data.ids import Ids
 from recmodels.ops.sparse import SparseRows
 
@@ -33,58 +31,61 @@ def aligned(table: pd.DataFrame | None, ids: Ids) -> pd.DataFrame | None:
     return None if table is None else table.reindex(ids.texts)
 
 
-def encode(table: pd.DataFrame, is_trained: np.ndarray) -> tuple[list[Block], list[str]]:
-    """The blocks, and the columns that tell nothing. Levels and ranges are those of the trained rows."""
-    blocks, unused = [], []
-    for name, columns in grouped(table):
+def encode(table: pd.DataFrame, is_trained: np.ndarray) -> tuple[list[Block], dict[str, str]]:
+    """The blocks, and why each other attribute has none. Levels and ranges are those of the trained rows."""
+    types = types_of(table)
+    table = table[[name for name in table if types[name].is_feature]]
+    blocks, unused = [], {}
+    for name, columns in grouped(table).items():
+        column, attribute = table[columns[0]], types[columns[0]]
         if len(columns) > 1:
-            block = vector_block(
-                name, torch.tensor(table[columns].to_numpy(np.float32)), torch.tensor(is_trained)
-            )
-        elif table[name].dtype.kind == "f":
-            block = _number_block(name, table[name].to_numpy(np.float64), is_trained)
+            vectors = torch.tensor(table[columns].to_numpy(np.float32))
+            block = vector_block(name, vectors, torch.tensor(is_trained))
+        elif attribute.is_text:
+            block = _category_block(name, column, attribute, is_trained)
         else:
-            block = _text_block(name, table[name], is_trained)
-        blocks += [block] if block else []
-        unused += [] if block else [name]
+            numbers = as_years(column) if attribute.kind == "date" else column
+            block = _number_block(name, attribute.kind, numbers.to_numpy(np.float64), is_trained)
+        if block:
+            blocks.append(block)
+        else:
+            unused[name] = _why_unused(column[is_trained], attribute)
     return blocks, unused
 
 
-def grouped(table: pd.DataFrame) -> Iterator[tuple[str, list[str]]]:
-    """Each attribute and its columns. Fractions under one stem, as in e0, e1, ..., are one vector."""
-    stems = defaultdict(list)
-    for name, column in table.items():
-        if column.dtype.kind == "f" and (column.head(1000) % 1 > 0).any():
-            stems[re.sub(r"[\W_]*\d+$", "", str(name))].append(str(name))
-    vectors = {stem or "vector": names for stem, names in stems.items() if len(names) >= 4}
-    yield from vectors.items()
-    taken = {name for names in vectors.values() for name in names}
-    yield from ((name, [name]) for name in table if name not in taken)
+def _why_unused(trained: pd.Series, attribute: AttributeType) -> str:
+    if trained.nunique() < 2:
+        return "one value throughout" if trained.count() else "blank for all that have rows"
+    return "text" if attribute.kind == "text" else "too few share a value"
 
 
-def levels_of(column: pd.Series) -> pd.Series:
-    """A row for each part of each `a|b` cell, indexed by the cell's position."""
-    parts = column.reset_index(drop=True).dropna().astype(str).str.split("|").explode().str.strip()
-    return parts[parts != ""]
-
-
-def _text_block(name: str, column: pd.Series, is_trained: np.ndarray) -> Block | None:
-    parts = levels_of(column)
-    rows = parts.index.to_numpy()
-    counts = parts[is_trained[rows]].value_counts().sort_index().sort_values(ascending=False, kind="stable")
-    shared = counts[counts > 1]  # a level of one row says nothing of any other
-    if len(counts) < 2 or 2 * shared.sum() <= counts.sum():
+def _category_block(
+    name: str, column: pd.Series, attribute: AttributeType, is_trained: np.ndarray
+) -> Block | None:
+    if attribute.kind == "text":
         return None
-    levels = shared.index[:MOST_LEVELS]
-    codes = levels.get_indexer(pd.Index(parts))
+    values = values_of(column, attribute.kind)
+    rows = values.index.to_numpy()
+    counts = values[is_trained[rows]].value_counts(sort=False).sort_values(ascending=False, kind="stable")
+    shared = counts[counts > 1]  # a level of one row says nothing of any other
+    is_near_unique = 2 * shared.sum() <= (0 if attribute.is_declared else counts.sum())
+    if np.count_nonzero(counts) < 2 or is_near_unique:
+        return None
+    levels = shared.index[:MOST_LEVELS].tolist()
+    codes = values.cat.set_categories(levels).cat.codes.to_numpy(np.int64)
     cells = torch.tensor(rows[codes >= 0]), torch.tensor(codes[codes >= 0])
-    kind = f"{'lists of ' if parts.index.has_duplicates else ''}{len(levels):,} categories"
+    kind = f"{len(levels):,} categories" + (
+        f", the commonest of {len(shared):,}" * (len(shared) > len(levels))
+    )
     return Block(
-        name, kind, unit_rows(*cells, (len(column), len(levels))), [f"{name}={level}" for level in levels]
+        name,
+        f"lists of {kind}" if attribute.kind == "list" else kind,
+        unit_rows(*cells, (len(column), len(levels))),
+        [f"{name}={level}" for level in levels],
     )
 
 
-def _number_block(name: str, values: np.ndarray, is_trained: np.ndarray) -> Block | None:
+def _number_block(name: str, kind: str, values: np.ndarray, is_trained: np.ndarray) -> Block | None:
     """A number is shared between the two quantiles around it, so that its effect may be any smooth curve."""
     rows = np.isfinite(values).nonzero()[0]
     knots = np.unique(known := values[rows[is_trained[rows]]])
@@ -97,7 +98,7 @@ def _number_block(name: str, values: np.ndarray, is_trained: np.ndarray) -> Bloc
     shares = torch.cat([1 - (place - below), place - below]).float()
     cells = torch.tensor(rows).repeat(2)[shares > 0], torch.cat([below, below + 1])[shares > 0]
     matrix = SparseRows.from_pairs(*cells, shares[shares > 0], (len(values), len(knots)))
-    return Block(name, "a number", matrix, [f"{name}={knot:.12g}" for knot in knots])
+    return Block(name, f"a {kind}", matrix, [f"{name}={knot:.12g}" for knot in knots])
 
 
 def vector_block(name: str, vectors: Tensor, is_trained: Tensor) -> Block | None:

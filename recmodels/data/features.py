@@ -60,7 +60,8 @@ def _attribute_blocks(side: str, table: pd.DataFrame | None, ids: Ids, notes: li
     require(n_known, f"No {side} in the table of attributes (data.{side}s_path) is in the ratings.")
     blocks, unused = encode(rows, np.ones(len(ids), dtype=bool))
     used = ", ".join(f"{block.name} ({block.kind})" for block in blocks) or "none"
-    left = f"; left out as near-unique or constant: {', '.join(unused)}" if unused else ""
+    causes = ", ".join(f"{name} ({cause})" for name, cause in unused.items())
+    left = f"; not learned from: {causes}" if unused else ""
     notes.append(f"Attributes of {n_known:,} of {len(ids):,} {side}s: {used}{left}")
     return blocks
 

@@ -25,7 +25,7 @@ class Interactions:
     trust: pd.DataFrame | None = None  # user, trusted, weight[, time]
     browsed: pd.DataFrame | None = None  # user, item[, time]
     titles: pd.DataFrame | None = None  # item, title
-    item_attributes: pd.DataFrame | None = None  # indexed by distinct ids; columns of floats or of text
+    item_attributes: pd.DataFrame | None = None  # indexed by distinct ids, and typed as in `AttributeType`
     user_attributes: pd.DataFrame | None = None
     notes: tuple[str, ...] = ()  # what the reader understood, for the user to check
     hints: dict[str, str] = field(default_factory=dict)  # by role

@@ -1,6 +1,7 @@
 """The attributes and titles that an update brings, joined to those that a model has."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -8,11 +9,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from recmodels.data.attribute_types import (
+    UNTYPED,
+    AttributeType,
+    as_years,
+    grouped,
+    stem_of,
+    types_of,
+    with_types,
+)
 from recmodels.data.attributes import encode, side_by_side
 from recmodels.data.catalogue import Catalogue
 from recmodels.data.ids import Ids
 from recmodels.data.interactions import Interactions
-from recmodels.errors import UserError, require
+from recmodels.errors import require
 from recmodels.ops.sparse import SparseRows
 
 log = logging.getLogger(__name__)
@@ -30,45 +40,88 @@ def widened(
     """`ids`, then those with new rows, then those that `given` describes; all attributes; their features.
 
     Unless the model `can_place` an id by its attributes alone, those with no row are not added.
+    There are no features unless `given` tells the model something new, so that a replay moves no score.
     """
     texts = ids.texts.append(with_rows.texts).unique()
     if given is None:
         return Ids(texts), known, None
-    if known is None:
-        raise UserError(
-            f"This model was trained without attributes of {side}s. Train again with data.{side}s_path."
+    known = given.iloc[:0, :0] if known is None else known
+    table = _merged(known, given)
+    if new_columns := list(grouped(given[given.columns.difference(known.columns, sort=False)])):
+        log.info(
+            "New attributes of %ss, which only filter until retraining: %s", side, ", ".join(new_columns)
         )
-    require(
-        given.columns.isin(known.columns).any(),
-        f"The {side}s table has none of the model's attributes: {', '.join(known.columns[:12])}.",
-    )
-    given = given.reindex(columns=known.columns)
-    for name in known.columns[known.dtypes.to_numpy() != given.dtypes.to_numpy()]:
-        if known[name].dtype.kind != "f":
-            given[name] = given[name].map(
-                lambda cell: cell if isinstance(cell, str) else f"{cell:.15g}", na_action="ignore"
-            )
-            continue
-        numbers = pd.to_numeric(given[name], errors="coerce")
-        require(
-            numbers.isna().equals(given[name].isna()),
-            f"The attribute {name} must hold numbers, as in training.",
-        )
-        given[name] = numbers.astype(known[name].dtype)
-    table = pd.concat([known.drop(given.index, errors="ignore"), given])
-    if not can_place:
-        return Ids(texts), table, None
+    types = types_of(table)
+    told = [name for name in given if types[name].is_feature and types[name].kind != "text"]
     everyone = texts.append(given.index).unique()
-    blocks = encode(table.reindex(everyone), (pad(counts, (0, len(everyone) - len(counts))) > 0).numpy())[0]
-    if not blocks:
-        return Ids(texts), table, None
-    features = side_by_side(blocks)
-    kept = (features.degrees() > 0) | (torch.arange(len(everyone)) < len(texts))
-    if not kept.all():
+    blocks = []
+    if can_place and told:
+        blocks = encode(table.reindex(everyone), (pad(counts, (0, len(everyone) - len(counts))) > 0).numpy())[
+            0
+        ]
+    features = side_by_side(blocks) if blocks else None
+    kept = torch.arange(len(everyone)) < len(texts)
+    if features is not None:
+        kept |= features.degrees() > 0
+    if can_place and not kept.all():
         log.info(
             "%d new %ss have no attribute that training knew, and keep the fallback.", (~kept).sum(), side
         )
-    return Ids(everyone[kept.numpy()]), table, features[kept.nonzero()[:, 0]]
+    placed = everyone[kept.numpy()]
+    described = given.index.intersection(placed)
+    has_newcomers = not described.isin(ids.texts).all()
+    if features is None or not (has_newcomers or _differ(known, table, described, told)):
+        return Ids(texts), table, None
+    return Ids(placed), table, features[kept.nonzero()[:, 0]]
+
+
+def _merged(known: pd.DataFrame, given: pd.DataFrame) -> pd.DataFrame:
+    """The cells of `given` replace those of `known`, whose other cells stay."""
+    _require_whole_vectors(known, given)
+    types = types_of(known)
+    changed = dict(known.reindex(given.index).items())
+    for name, found in types_of(given).items():
+        if name not in known:
+            changed[name] = given[name]
+            types[name] = replace(found, is_feature=False)
+        elif found.kind == "date" and types[name].format == UNTYPED:
+            changed[name] = as_years(given[name]).astype(known[name].dtype)
+        else:
+            types[name] = _agreed(name, types[name], found)
+            changed[name] = given[name].astype(known[name].dtype)
+    rows = pd.DataFrame({name: pd.Series(cells, dtype=cells.dtype) for name, cells in changed.items()})
+    others = known[~known.index.isin(given.index)]
+    table = pd.concat([others, rows]) if len(others) else rows
+    table.attrs = given.attrs | known.attrs
+    return with_types(table, types)
+
+
+def _agreed(name: str, own: AttributeType, found: AttributeType) -> AttributeType:
+    """The model's type, unless training showed only single values of what turns out to be lists."""
+    if own.is_text and found.is_text and not own.is_declared:
+        return replace(own, kind="list", format=own.format or found.format) if found.kind == "list" else own
+    require(
+        found.kind == own.kind,
+        f"The model's attribute {name} has the type {own.kind}, not {found.kind}. To change it, train again.",
+    )
+    return own
+
+
+def _require_whole_vectors(known: pd.DataFrame, given: pd.DataFrame) -> None:
+    for name, columns in grouped(known).items():
+        if len(columns) > 1 and given.columns.isin(columns).any():
+            own, theirs = (
+                sum(stem_of(axis) == stem_of(columns[0]) for axis in table) for table in (known, given)
+            )
+            require(
+                own == theirs, f"The vectors of {name} have {theirs} numbers, and the model's have {own}."
+            )
+
+
+def _differ(before: pd.DataFrame, after: pd.DataFrame, ids: pd.Index, names: list[str]) -> bool:
+    old = before[names].reindex(ids)
+    new = after[names].reindex(ids)
+    return not ((old == new) | (old.isna() & new.isna())).all(axis=None)
 
 
 def updated_titles(old: Catalogue, data: Interactions, items: Ids) -> list[str] | None:

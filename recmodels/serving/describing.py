@@ -4,7 +4,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from recmodels.data.attributes import levels_of
+from recmodels.data.attribute_types import types_of, values_of
 from recmodels.data.catalogue import Catalogue
 from recmodels.data.histories import Histories
 from recmodels.models.base import Table
@@ -70,7 +70,11 @@ def describe(memberships: Table, catalogue: Catalogue, is_dated: bool, count: in
 
 def _levels(table: pd.DataFrame) -> tuple[list[str], SparseRows] | None:
     """Each `column=value` of the text columns that several rows share, and the rows that have it."""
-    texts = [f"{name}=" + levels_of(column) for name, column in table.items() if column.dtype.kind != "f"]
+    texts = [
+        f"{name}=" + values_of(table[name], attribute.kind).astype(object)
+        for name, attribute in types_of(table).items()
+        if attribute.is_text
+    ]
     cells = pd.concat(texts).rename("level").reset_index().drop_duplicates() if texts else None
     if cells is None or not len(cells := cells[cells["level"].duplicated(keep=False)]):
         return None

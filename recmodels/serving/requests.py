@@ -156,7 +156,7 @@ def _table(name: str, given: Any, items: Ids) -> pd.DataFrame:
         pairs = [(user, item) for user, listed in lists.items() for item in listed]
         return pd.DataFrame(pairs, columns=["user", "item"], dtype=object)
     if is_source(given) or (isinstance(given, str) and _names_a_file(given, items)):
-        return read_item_filter(given)
+        return read_item_filter(given, items)
     return pd.DataFrame({"item": as_ids(name, given)}, dtype=object)
 
 

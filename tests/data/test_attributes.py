@@ -34,17 +34,17 @@ def test_columns_get_their_kinds_and_the_last_of_a_repeated_id_stands(films):
         "Crime|Drama",
         "Drama",
         "",
-        "Comedy| Drama",
+        "Comedy|Drama",
         "Comedy",
         "Crime|Opera",
     ]
     np.testing.assert_array_equal(table.price, [1.5, np.nan, np.nan, 3, 4, 100])
-    np.testing.assert_allclose(table.released[:3], [1995.95, 2000, np.nan], atol=0.01)
+    assert table.released[:3].tolist() == [pd.Timestamp("1995-12-15"), pd.Timestamp("2000-01-01"), pd.NaT]
     assert table.code_id.tolist() == list("778899")
     assert "repeated id" in repr(data)
     (note,) = next(folds(data)).notes
     assert note.startswith("Attributes of 5 of 6 items: genres (lists of 2 categories), price (a number)")
-    assert note.endswith("near-unique or constant: url")
+    assert note.endswith("not learned from: url (text)")
 
 
 def test_a_setting_picks_the_columns(films):

@@ -29,7 +29,8 @@ def set_to(name: str, value: Any) -> str:
     """`data.columns='{time: 2}'`, `--columns time=2` or `columns={'time': 2}`. `...` is left to fill in."""
     match _INTERFACE.get(), value:
         case "train", dict():
-            return f"{named(name)}='{{{', '.join(f'{key}: {_word(cell)}' for key, cell in value.items())}}}'"
+            pairs = ", ".join(f"{key}: {_in_braces(cell)}" for key, cell in value.items())
+            return f"{named(name)}='{{{pairs}}}'"
         case "train", list():
             return f"{named(name)}='[{','.join(map(_word, value))}]'"
         case "train", _:
@@ -41,6 +42,11 @@ def set_to(name: str, value: Any) -> str:
             return shlex.join([named(name), *map(_word, words)])
     argument = f"{name}={value!r}".replace("Ellipsis", "...")
     return f"read(..., {argument})" if _INTERFACE.get() else argument
+
+
+def _in_braces(value: object) -> str:
+    """Hydra would end the value at a comma, as in the pattern `%d/%m/%Y, %H:%M`."""
+    return f'"{value}"' if "," in _word(value) else _word(value)
 
 
 def _word(value: object) -> str:

@@ -1,133 +1,235 @@
-"""The further columns of a table of users or of items, each as numbers or as text."""
+"""The further columns of a table of users or of items, as a typed table with one row for each id."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from recmodels.data.ids import clean_id
-from recmodels.data.io.advice import named
+from recmodels.data.attribute_types import (
+    FROM_TITLE,
+    KINDS,
+    UNTYPED,
+    AttributeType,
+    find_column,
+    grouped,
+    stem_of,
+    types_of,
+    values_of,
+    with_types,
+)
+from recmodels.data.io.advice import named, set_to
+from recmodels.data.io.attribute_cells import blanks_note, parse_attribute
 from recmodels.data.io.columns import plain
-from recmodels.data.io.roles import Places, is_id
-from recmodels.data.io.table import Column, Table, as_text, is_number, mostly
-from recmodels.data.io.times import is_time, parse_times
-from recmodels.data.io.values import parse_ids, parse_numbers
-from recmodels.errors import UserError, require, unknown_name
+from recmodels.data.io.lists import joined
+from recmodels.data.io.numbers import DECIMAL_MARKS, TRUTHS
+from recmodels.data.io.roles import Places, as_setting, is_id, is_index
+from recmodels.data.io.table import Table, counted
+from recmodels.data.io.texts import parse_ids
+from recmodels.data.io.times import UNITS
+from recmodels.errors import require, unknown_name
 
-_BLANKS = {"", "na", "n/a", "nan", "null", "none", "-", "?", "\\n"}
-_VECTOR = re.compile(r"\[[-+\d\s.,eE]*\d\.\d[-+\d\s.,eE]*\]")
-_YEAR = r"\((\d{4})\)\s*$"
+Types = Mapping[str | int, str]
+_BY_ROWS = "rows"  # the format of a list that came as one row for each value
+
+
+@dataclass(frozen=True)
+class AttributeOptions:
+    side: str  # user or item
+    chosen: Sequence[str] | None = None
+    types: Types | None = None
+    time_format: str | None = None  # that of the ratings
+    known: pd.DataFrame = field(default_factory=pd.DataFrame)  # what the model has, in an update
+
+    def declaring(self, column: str | int, kind: str) -> str:
+        return set_to(f"{self.side}_types", {**(self.types or {}), column: kind})
 
 
 def read_attributes(
-    table: Table, places: Places, side: str, chosen: Sequence[str] | None, types: Mapping[str, str]
-) -> pd.DataFrame | None:
-    """Indexed by id; of a repeated id, the last row stands. None if there is no such column.
+    table: Table, places: Places, options: AttributeOptions
+) -> tuple[pd.DataFrame | None, list[str]]:
+    """Indexed by id, in sorted order, or None if there is no such column; and what was understood.
 
-    A column of vectors `e` becomes `e0`, `e1`, ...; a date becomes its year, with a fraction. The year in a
-    title such as `Heat (1995)` is one more column.
+    A column of vectors `e` becomes `e0`, `e1`, ...
     """
-    labels = {at: table.label(at) for at in table.unused(places)}
-    require(not isinstance(chosen, str), f"{named(f'{side}_attributes')} takes a list of columns.")
-    if chosen is None:  # other ids and row numbers say nothing, unless they repeat
-        wanted = [
-            at for at, label in labels.items() if not (table.header and plain(label) in ("0", "unnamed0"))
-        ]
-    else:
-        wanted = [
-            at
-            for at, label in labels.items()
-            if any(re.fullmatch(rf"{re.escape(str(name))}([\W_]*\d+)?", label) for name in chosen)
-        ]
-    columns: dict[str, np.ndarray] = {}
+    known = types_of(options.known)
+    names = _names(table, places, known)
+    declared = _declared(names, options)
+    left_out = _left_out(table, names, options)
+    wanted = [at for at in names if at not in left_out]
+    columns: dict[str, pd.Series] = {}
+    types: dict[str, AttributeType] = {}
+    notes = []
     for at, column in zip(wanted, table.columns(wanted) if wanted else [], strict=True):
-        name = column.label if table.header or chosen else f"column {at}"
-        columns |= dict(
-            _typed(column, name + "'" * (name in columns), is_id(table, at) or types.get(name) == "category")
+        name = names[at]
+        if pa.types.is_struct(column.cells.type) or pa.types.is_map(column.cells.type):
+            left_out[at] = "holds objects; give each field a column"
+            continue
+        column = replace(column, declaring=partial(options.declaring, as_setting(table, at)))
+        given = declared.get(name) or known.get(name) or _by_header(table, at)
+        is_known_text = name in known and known[name].is_text
+        known_values = (
+            set(values_of(options.known[name], known[name].kind).unique()) if is_known_text else set()
         )
-    has_year = any(re.search("year|date|release", plain(name)) or name == "year" for name in columns)
-    if "title" in places and not has_year and (columns if chosen is None else "year" in chosen):
-        titles = pd.Series(parse_ids(table.columns([places["title"]])[0], is_key=False)).astype(object)
-        if (years := titles.str.extract(_YEAR)[0].astype(float)).notna().mean() > 0.5:
-            columns["year"] = years.to_numpy()
-    for name in map(str, chosen or ()):
-        if not any(label.startswith(name) for label in columns):
-            raise unknown_name(f"column in {named(f'{side}_attributes')}", name, labels.values())
-    if not columns:
-        return None
-    ids = pd.Index(parse_ids(table.columns([places[side]])[0], is_key=True), dtype=object)
-    frame = pd.DataFrame(
-        {name: pd.Series(values, dtype=values.dtype) for name, values in columns.items()}
-    ).set_axis(ids)
-    return frame[ids.notna() & ~ids.duplicated(keep="last")]
+        values, found = parse_attribute(column, given, known_values, options.time_format)
+        notes += blanks_note(column, values, found.kind)
+        if pd.isna(values).all() and name not in known:
+            left_out[at] = "blank in every row"
+            continue
+        parts = (
+            {f"{name}{axis}": part for axis, part in enumerate(values.T)}
+            if values.ndim > 1
+            else {name: values}
+        )
+        columns |= {label: pd.Series(part, dtype=part.dtype) for label, part in parts.items()}
+        types |= dict.fromkeys(parts, found)
+
+    ids = pd.Index(parse_ids(table.columns([places[options.side]])[0], is_key=True), dtype=object)
+    frame = pd.DataFrame(columns, pd.RangeIndex(len(ids))).set_axis(ids)
+    if "title" in places and (years := _years(table, places["title"], frame, options)) is not None:
+        frame = frame.assign(year=years)
+        types["year"] = AttributeType("number", FROM_TITLE)
+    for name in map(str, options.chosen or ()):
+        if not (_picked(name, names) or name in frame):
+            raise unknown_name(f"column in {named(f'{options.side}_attributes')}", name, names.values())
+    frame, repeats = _one_row_each(with_types(frame[ids.notna()], types), options)
+    frame = _with_text_marked(frame, known)
+    frame.attrs["id_header"] = table.label(places[options.side]) if table.header else ""
+    causes = ", ".join(f"{names[at]} ({cause})" for at, cause in sorted(left_out.items()))
+    notes = [*_types_note(frame), *notes, *repeats, *([f"Left out: {causes[:1000]}"] if causes else [])]
+    return frame if frame.shape[1] else None, notes
 
 
-def _typed(column: Column, name: str, is_code: bool) -> Iterator[tuple[str, np.ndarray]]:
-    kind = column.cells.type
-    if pa.types.is_nested(kind):
-        if not pa.types.is_struct(kind) and not pa.types.is_map(kind):
-            yield from _lists(column, name)
-        return
-    if not is_code and (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
-        yield name, _finite(column.as_array(pa.float64()))
-        return
-    filled = [text for text in column.texts if text.lower() not in _BLANKS]
-    is_zip = any(re.fullmatch(r"0\d+", text) for text in filled[:1000])
-    if mostly(_VECTOR.fullmatch, filled[:50]):  # as pandas writes a list or an array to CSV
-        cells = [[*map(float, re.findall(r"[-+\d.][-+\d.eE]*", text))] or None for text in column.texts]
-        listed = pa.chunked_array([pa.array(cells).take(pa.array(column.by_row(np.arange(len(cells)), 0)))])
-        yield from _lists(Column(pc.if_else(column.cells.is_valid(), listed, None), name, column.table), name)
-    elif filled and not (is_code or is_zip) and sum(map(is_number, filled)) >= 0.99 * len(filled):
-        yield name, parse_numbers(column).astype(np.float64)
+def _names(table: Table, places: Places, known: Mapping[str, AttributeType]) -> dict[int, str]:
+    """Of the further columns, by position. One that the model has goes by the model's name for it."""
+    names: dict[int, str] = {}
+    for at in table.unused(places):
+        name = " ".join(table.label(at).split()) if table.header else f"column {at}"
+        name = find_column(name, known) or re.sub(r":(token|float)(_seq)?$", "", name)
+        while name in names.values():
+            name += "'"
+        names[at] = name
+    return names
+
+
+def _picked(choice: str | int, names: Mapping[int, str]) -> list[int]:
+    """The column with this name or position, or those of the vector with this stem."""
+    name = find_column(str(choice), names.values())
+    by_name = [at for at in names if names[at] == name]
+    return by_name or [at for at in names if str(choice) in (str(at), stem_of(names[at]))]
+
+
+def _left_out(table: Table, names: Mapping[int, str], options: AttributeOptions) -> dict[int, str]:
+    setting = named(f"{options.side}_attributes")
+    require(not isinstance(options.chosen, str), f"{setting} takes a list of columns.")
+    if options.chosen is None:
+        return {at: "row numbers" for at in names if is_index(table, at)}
+    picked = {at for choice in options.chosen for at in _picked(choice, names)}
+    return {at: f"not in {setting}" for at in names if at not in picked}
+
+
+def _declared(names: Mapping[int, str], options: AttributeOptions) -> dict[str, AttributeType]:
+    setting, example = named(f"{options.side}_types"), set_to(f"{options.side}_types", {"dept": "category"})
+    require(isinstance(options.types, Mapping | None), f"{setting} maps columns to types, as in {example}.")
+    declared: dict[str, AttributeType] = {}
+    for column, word in (options.types or {}).items():
+        if not (places := _picked(column, names)):
+            raise unknown_name(f"column in {setting}", str(column), names.values())
+        word = str(word)
+        if word in KINDS:
+            chosen = AttributeType(word, is_declared=True)
+        elif word in DECIMAL_MARKS or word in UNITS or "%" in word:
+            chosen = AttributeType("number" if word in DECIMAL_MARKS else "date", word, is_declared=True)
+        else:
+            raise unknown_name(f"type in {setting}", word, KINDS)
+        declared |= {names[at]: chosen for at in places}
+    return declared
+
+
+def _by_header(table: Table, place: int) -> AttributeType | None:
+    label = table.label(place)
+    if label.endswith(":token_seq"):
+        return AttributeType("list", " ")
+    return AttributeType("category") if is_id(table, place) or re.search(r"(\b|_)ids$|Ids$", label) else None
+
+
+def _years(table: Table, place: int, others: pd.DataFrame, options: AttributeOptions) -> pd.Series | None:
+    """From titles such as `Heat (1995)`, beside other attributes. An update gives them if training did."""
+    known = options.known
+    if len(known.columns):
+        was_from_titles = "year" in known and types_of(known)["year"].format in (FROM_TITLE, UNTYPED)
+        is_wanted = was_from_titles and any(
+            types_of(known)[name].is_feature for name in others if name in known
+        )
     else:
-        if not is_code and mostly(lambda text: is_time(text) and not is_number(text), filled[:50]):
-            with suppress(UserError):
-                yield (
-                    name,
-                    1970
-                    + (pd.Series(parse_times(column, None)[0]) - pd.Timestamp(0)).dt.days.to_numpy(float)
-                    / 365.2425,
-                )
-                return
-        texts = [
-            None if text.lower() in _BLANKS - {"none", "na"} else _listed(clean_id(text))
-            for text in column.texts
-        ]
-        yield name, column.by_row(np.array(texts, dtype=object), None)
-
-
-def _listed(text: str) -> str:
-    """`['a', 'b']` is `a|b`."""
+        is_wanted = len(others.columns) > 0 if options.chosen is None else "year" in options.chosen
+    if not is_wanted or any(re.search("year|date|release", plain(name)) for name in others):
+        return None
+    titles = pd.Series(parse_ids(table.columns([place])[0], is_key=False)).astype(object)
+    years = titles.str.extract(r"\((\d{4})\)\s*$")[0].astype(float).set_axis(others.index)
+    if years.notna().mean() <= 0.5:
+        return None
     return (
-        "|".join(a or b for a, b in re.findall(r"'([^']*)'|\"([^\"]*)\"", text))
-        if re.fullmatch(r"\[(['\"].*)?\]", text)
-        else text
+        years.where(years.notna(), known["year"].reindex(years.index).to_numpy())
+        if "year" in known
+        else years
     )
 
 
-def _lists(column: Column, name: str) -> Iterator[tuple[str, np.ndarray]]:
-    cells = column.cells.combine_chunks()
-    if not pa.types.is_floating(cells.type.value_type):
-        yield (
-            name,
-            np.array(
-                ["|".join(map(as_text, cell or ())) or None for cell in cells.to_pylist()], dtype=object
-            ),
-        )
-        return
-    lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
-    column.refuse(
-        (lengths > 0) & (lengths != lengths.max()),
-        f"is not as long as the longest vector, of {lengths.max()}.",
-    )
-    vectors = np.full((len(cells), lengths.max()), np.nan, dtype=np.float32)
-    vectors[lengths > 0] = cells.flatten().to_numpy(zero_copy_only=False).reshape(-1, max(1, lengths.max()))
-    yield from ((f"{name}{place}", values) for place, values in enumerate(_finite(vectors).T))
+def _one_row_each(frame: pd.DataFrame, options: AttributeOptions) -> tuple[pd.DataFrame, list[str]]:
+    """The rows of a repeated id each add a value to a list, or else the last one stands."""
+    last = frame[~frame.index.duplicated(keep="last")].sort_index()
+    if len(last) == len(frame):
+        return last, []
+    types = types_of(frame)
+    repeated = frame[frame.index.duplicated(keep=False)]
+    n_varying = (repeated.groupby(level=0).nunique() > 1).sum()
+    n_corrected = max((n_varying[name] for name in frame if not types[name].is_text), default=0)
+
+    def has_a_row_per_value(name: str) -> bool:
+        cells, found = frame[name].dropna(), types[name]
+        if found.is_declared or not found.is_text:
+            return found.kind == "list"
+        if cells.str.contains("|", regex=False).any() or cells.str.lower().isin(TRUTHS).all():
+            return False
+        is_corrected = 2 * n_corrected > n_varying[name]
+        if name in options.known:
+            return found.kind == "list" and (found.format == _BY_ROWS or not is_corrected)
+        # Rows whose numbers change too are corrections, unless most ids have them, as with tags' counts.
+        return n_varying[name] >= max(2, len(last) / (2 if is_corrected else 50))
+
+    gathered = [name for name in frame if has_a_row_per_value(name)]
+    for name in gathered:
+        lists = repeated[name].dropna().groupby(level=0).agg(lambda cells: joined("|".join(cells).split("|")))
+        last.loc[lists.index, name] = lists
+        types[name] = replace(types[name], kind="list", format=types[name].format or _BY_ROWS)
+    note = f"{counted(len(frame) - len(last), 'row')} with a repeated id: "
+    rules = [f"each adds a value to {', '.join(gathered)}"] if gathered else []
+    varying = [name for name in frame if n_varying[name] and name not in gathered]
+    rules += ["the last one stands"] if varying or not gathered else []
+    note += ", and otherwise ".join(rules)
+    if varying:
+        likeliest = next((name for name in varying if types[name].is_text), varying[0])
+        note += f". If each adds a value, set {options.declaring(likeliest, 'list')}"
+    return with_types(last, types), [note]
 
 
-def _finite(numbers: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(numbers), numbers, np.nan)
+def _with_text_marked(frame: pd.DataFrame, known: Mapping[str, AttributeType]) -> pd.DataFrame:
+    """Categories that few rows share, such as addresses, are text."""
+    types = types_of(frame)
+    for name, found in types.items():
+        if found == AttributeType("category") and name not in known:
+            is_shared = frame[name].dropna().duplicated(keep=False)
+            types[name] = found if is_shared.mean() > 0.5 else AttributeType("text")
+    return with_types(frame, types)
+
+
+def _types_note(frame: pd.DataFrame) -> list[str]:
+    types = types_of(frame)
+    words = [
+        f"{name} (vector of {len(columns):,})" if len(columns) > 1 else f"{name} ({types[name].kind})"
+        for name, columns in grouped(frame).items()
+    ]
+    return [f"Types: {', '.join(words)}"] if words else []

@@ -4,7 +4,9 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
+from recmodels.data.ids import Ids
 from recmodels.data.io.advice import named, set_to
 from recmodels.errors import require, unknown_name
 
@@ -63,8 +65,15 @@ def plain(header: str) -> str:
     return re.sub(r":(token|float)(_seq)?\s*$|\(.*\)|\[.*\]|[\W_]", "", header)
 
 
-def is_known_header(cell: str) -> bool:
-    return any(plain(cell) in names for ranks in _HEADERS.values() for names in ranks)
+def is_known_header(cell: str, role: str | None = None) -> bool:
+    """Whether `cell` names `role`, or any role."""
+    ranks = _HEADERS[role] if role else chain(*_HEADERS.values())
+    return any(plain(cell) in names for names in ranks)
+
+
+def is_bare_noun(cell: str) -> bool:
+    """As `Book` and `Member` are, which head columns but also fill them."""
+    return plain(cell) in _spelled(f"{_PEOPLE} {_THINGS}")
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,9 @@ class Schema:
     chosen: Choices = field(default_factory=dict)  # role -> header, position, or None to go without
     layout: str = "rows"
     ignored: tuple[str, ...] = ()  # roles that keep their place, but are not read
+    known: Mapping[str, Ids] = field(default_factory=dict, compare=False)  # by role, ids that show its column
+    id_header: str = ""  # of the first role, in the table that a model was trained with
+    may_be_new: bool = True  # whether all the table's ids may be unknown, as they may to a trained model
 
     @property
     def required(self) -> list[str]:
@@ -125,6 +137,9 @@ class Schema:
         by_name = {role: name for role, name in self.chosen.items() if type(name) is str}
         return all(replace(self, chosen=by_name).places(role, cells) for role in self.required)
 
+    def has_known_id(self, cells: Sequence[str]) -> bool:
+        return any(cell in ids.texts for ids in self.known.values() for cell in cells)
+
     def places(self, role: str, header: Sequence[str]) -> list[int]:
         """The column that was chosen for `role`, or else those with the most telling name for it."""
         chosen, plains = self.chosen.get(role), [plain(cell) for cell in header]
@@ -132,8 +147,9 @@ class Schema:
             return [chosen]
         if chosen in header:
             return [place for place, cell in enumerate(header) if cell == chosen]
-        for names in [{plain(chosen)} - {""}] if isinstance(chosen, str) else _HEADERS[role]:
-            if places := [place for place, cell in enumerate(plains) if cell in names]:
+        ranks = [{plain(self.id_header)} if role == self.roles[0] else set(), *_HEADERS[role]]
+        for names in [{plain(chosen)}] if isinstance(chosen, str) else ranks:
+            if places := [place for place, cell in enumerate(plains) if cell and cell in names]:
                 return places
         return []
 

@@ -24,15 +24,19 @@ from recmodels.errors import UserError, require
 LONGEST_LINE = 2**20  # bytes
 _BLOCK = 8 * LONGEST_LINE
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+# A line, or several if a quoted cell runs over them.
+_WHOLE_CELL = rf"(?:(?<![^,;|\t\r\n])|(?<=[,;] )){QUOTED_CELL}(?![^,;|\t\r\n ])"
+_ROW = re.compile(rf'(?!\Z)(?:[^"\r\n]++|{_WHOLE_CELL}|")*+(?:\r\n?|\n)?'.encode())
 _QUOTINGS = {"": QUOTED_CELL, "\\": r'"(?:[^"\\]|\\[\s\S])*"'}  # by the character that escapes a quote
 _REPEATING = pa.dictionary(pa.int32(), pa.string())  # far smaller than one string per row
 
 
 def read_delimited(text: Bytes, encoding: str, schema: Schema) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), 16 * LONGEST_LINE))
-    lines = [line[0] for line in islice(_LINE.finditer(text), SAMPLE_ROWS)]
+    lines = [line[0] for line in islice(_ROW.finditer(text), SAMPLE_ROWS)]
     head = read_head([line.decode(errors="replace") for line in lines], schema)
-    body = _Body(text, sum(map(len, lines[: head.lines_above])), head.lines_above, head.separator)
+    above = b"".join(lines[: head.lines_above])
+    body = _Body(text, len(above), len(above.splitlines()), head.separator)
     rows = list(islice((cells for _, cells in body.records() if "".join(cells).strip(BLANK)), SAMPLE_ROWS))
     if not rows:
         raise NoRows("there are no rows under the header.")

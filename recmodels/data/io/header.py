@@ -5,8 +5,9 @@ import re
 from dataclasses import dataclass
 from itertools import pairwise
 
-from recmodels.data.io.columns import ITEM_FILTER, Schema, is_known_header
-from recmodels.data.io.table import SAMPLE_ROWS, NoRows, counted, is_number, mostly
+from recmodels.data.io.columns import ITEM_FILTER, Schema, is_bare_noun, is_known_header
+from recmodels.data.io.numbers import is_number
+from recmodels.data.io.table import SAMPLE_ROWS, NoRows, counted, mostly
 from recmodels.errors import require
 
 COLONS = "\x1f"  # stands in for "::", since parsers split at one character
@@ -33,6 +34,8 @@ class Head:
 
 
 def read_head(lines: list[str], schema: Schema) -> Head:
+    """Each of `lines` is a whole row, even if a quoted cell holds line breaks."""
+    lines = [re.sub(r"[\r\n]+", " ", line.rstrip("\r\n")) for line in lines]
     every = {at: line for at, line in enumerate(lines) if line.strip(BLANK) and not _EXCEL_HINT.match(line)}
     filled = {at: line for at, line in every.items() if not re.match(COMMENT, line)}
     if not filled:
@@ -80,7 +83,7 @@ def require_no_data(line: str, number: int, separator: str, width: int, among_ro
 
 def _separator(lines: list[str]) -> str | None:
     """The one that the lines share."""
-    lines = [re.sub(QUOTED_CELL, "x", line[:10_000]).strip(" \r\n") for line in lines]
+    lines = [re.sub(QUOTED_CELL, "x", line)[:10_000].strip(" \r\n") for line in lines]
     if not all(line.count("::") == 1 and "," in line for line in lines):  # else it is part of an id
         lines = [line.replace("::", COLONS) for line in lines]
     if len({line.count("|") for line in lines}) == 1 and lines[0].count("|") > 1:
@@ -134,14 +137,29 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _find_header(lines: dict[int, str], schema: Schema) -> int | None:
-    """The first line that names the required columns and is split like the line under it."""
+    """The first line that names the required columns, is split like the line under it, and is no row."""
     for (at, line), (_, below) in pairwise([*lines.items(), (-1, "")]):
         separator = _separator([line])
         if separator and schema.is_header(cells := _split(line, separator)):
+            above = [_split(lines[earlier], separator) for earlier in lines if earlier < at]
+            if _is_data(cells, above, schema):
+                continue
             under = len(_split(below, separator))
             if not below or (under == len(cells) if line.startswith("#") else under > 1 or '"' in below):
                 return at
     return None
+
+
+def _is_data(cells: list[str], above: list[list[str]], schema: Schema) -> bool:
+    """Whether a line that names the required columns does so by chance, as `7,Dune,Book` does."""
+    has_numbers = schema.layout == "rows" and any(map(is_number, cells))
+    needs_nouns = not schema.is_header([cell for cell in cells if not is_bare_noun(cell)])
+    has_begun = any(len(row) == len(cells) and 2 * sum(map(bool, row)) > len(row) for row in above)
+    is_like_a_row = has_numbers or schema.has_known_id(cells)
+    starts_like_a_row = not is_known_header(cells[0])
+    if has_begun:
+        return has_numbers or (needs_nouns and (is_like_a_row or starts_like_a_row))
+    return needs_nouns and is_like_a_row and starts_like_a_row
 
 
 def _starts_with_header(rows: list[list[str]], number: int, schema: Schema) -> bool:
@@ -162,7 +180,8 @@ def _starts_with_header(rows: list[list[str]], number: int, schema: Schema) -> b
     if any(map(is_number, first)):
         return False
     below = [[row[place] for row in rows[1:] if place < len(row)] for place in range(len(first))]
-    if any(map(is_known_header, first)) or any(cells and all(map(is_number, cells)) for cells in below):
+    has_names = any(is_known_header(cell) and not is_bare_noun(cell) for cell in first)
+    if has_names or any(cells and all(map(is_number, cells)) for cells in below):
         return True
     # Only words: the row is data if a cell comes again below, as "ann" does, or as "u1" does in "u2".
     recurs = any(
@@ -170,7 +189,7 @@ def _starts_with_header(rows: list[list[str]], number: int, schema: Schema) -> b
         for cell, cells in zip(first, below, strict=True)
     )
     require(
-        recurs or schema.is_placed or schema.layout == "lists",
+        recurs or schema.has_known_id(first) or schema.is_placed or schema.layout == "lists",
         f"cannot tell whether line {number} ({', '.join(first)[:200]}) is a header or data. "
         f"{schema.remedy}{' Positions say that it is data.' if schema.setting else ''}",
     )

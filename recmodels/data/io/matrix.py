@@ -7,10 +7,10 @@ import pyarrow as pa
 
 from recmodels.data.io.advice import named, set_to
 from recmodels.data.io.columns import Schema
+from recmodels.data.io.numbers import is_unrated, parse_numbers
 from recmodels.data.io.options import Options
 from recmodels.data.io.roles import chosen_places
 from recmodels.data.io.table import Column, Table, is_fraction, mostly
-from recmodels.data.io.values import is_unrated, parse_numbers
 from recmodels.errors import require
 
 _NO_RATING = ("NA", "N/A", "nan", "null")  # what an empty cell may hold
@@ -30,7 +30,7 @@ def from_matrix(table: Table, schema: Schema, options: Options) -> Table:
     n_users = len(columns[0].cells)
     cells = pa.chunked_array([chunk for at in places for chunk in columns[at].cells.cast(pa.string()).chunks])
     stacked = Column(cells, "rating", replace(table, locate=lambda at: table.locate(at % n_users)))
-    numbers = parse_numbers(stacked, options.scale)
+    numbers = parse_numbers(stacked, options.scale)[0]
     is_rated = ~is_unrated(stacked, numbers, (*_NO_RATING, *options.missing))
     require(
         options.missing or options.scale or not is_rated.all() or (numbers == 0).mean() < 0.25,

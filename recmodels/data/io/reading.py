@@ -1,6 +1,7 @@
 """The one reader, for ratings, pairs, histories and side tables. docs/input.md has its rules."""
 
 import csv
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,12 +14,13 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
+from recmodels.data.attribute_types import types_of
 from recmodels.data.catalogue import Catalogue
 from recmodels.data.ids import Ids
 from recmodels.data.indexed import SECOND, Rows
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.advice import advice_for, named
-from recmodels.data.io.attributes import read_attributes
+from recmodels.data.io.attributes import AttributeOptions, Types, read_attributes
 from recmodels.data.io.columns import ITEM_FILTER, RATINGS, SIDE_TABLES, Choices, Schema
 from recmodels.data.io.matrix import from_matrix
 from recmodels.data.io.options import Options
@@ -30,6 +32,7 @@ from recmodels.data.io.writing import printable
 from recmodels.errors import UserError, require
 
 __all__ = ["Source", "is_source", "read", "read_additions", "read_history", "read_item_filter", "read_pairs"]
+log = logging.getLogger(__name__)
 _FEW_ROWS, _PLAIN_ID = 200, re.compile(r"[\w-]{1,99}", re.ASCII)
 
 
@@ -58,8 +61,8 @@ def read(
     events_columns: Choices | None = None,
     item_attributes: Sequence[str] | None = None,
     user_attributes: Sequence[str] | None = None,
-    item_types: Mapping[str, str] | None = None,
-    user_types: Mapping[str, str] | None = None,
+    item_types: Types | None = None,
+    user_types: Types | None = None,
 ) -> Interactions:
     """Read ratings or clicks. The result's `notes` say what was understood.
 
@@ -70,7 +73,7 @@ def read(
         tags: user, item, tag, and optionally time.
         genome: item, tag, relevance; or MovieLens's genome-scores.csv, with genome-tags.csv beside it.
         trust: user, trusted, and optionally weight and time.
-        items: item, and optionally title and attributes: numbers, categories, `a|b` lists or vectors.
+        items: item, and optionally title and attributes: categories, numbers, dates, lists, text or vectors.
         users: user, and attributes.
         events: user, item, and optionally time, for items that were browsed or saved.
         columns: The header or position of `user`, `item`, `rating` or `time` in `source`. None in place
@@ -87,6 +90,7 @@ def read(
     options = Options.of(time_format, scale, missing, bool(drop_invalid))
     data = _indexed(_read(source, RATINGS.choosing(columns, layout), options), options.scale, ordered)
     notes, sides = [*data.notes, *_summary(data)], {}
+    vocabularies = {"user": data.users, "trusted": data.users, "item": data.items}
     for name, side, schema in [
         ("tags", tags, SIDE_TABLES["tags"].choosing(tags_columns)),
         ("genome", genome, SIDE_TABLES["genome"].choosing(genome_columns)),
@@ -96,22 +100,29 @@ def read(
         if side is not None:
             table = _read_side(side, schema, options, data)
             sides[name] = table.frame
-            notes += [*table.notes, _overlap(name, table.frame, data)]
+            notes += [*table.notes, _overlap(name, table.frame, vocabularies)]
     if genome is not None:
         sides["genome"] = _with_tag_names(sides["genome"], genome)
     if trust is not None and "weight" not in sides["trust"]:
         sides["trust"].insert(2, "weight", np.float32(1))
-    data = _described(
-        replace(data, **sides, notes=tuple(notes)),
-        "item",
-        items,
-        data.items,
-        items_columns,
-        item_attributes,
-        options,
-        item_types,
-    )
-    return _described(data, "user", users, data.users, users_columns, user_attributes, options, user_types)
+    data = replace(data, **sides, notes=tuple(notes))
+    for side, ids, choices, wanted in [
+        (
+            items,
+            data.items,
+            items_columns,
+            AttributeOptions("item", item_attributes, item_types, time_format),
+        ),
+        (
+            users,
+            data.users,
+            users_columns,
+            AttributeOptions("user", user_attributes, user_types, time_format),
+        ),
+    ]:
+        schema = replace(SIDE_TABLES[f"{wanted.side}s"], known={wanted.side: ids}, may_be_new=False)
+        data = _described(data, side, schema.choosing(choices), wanted, options.drop_invalid)
+    return data
 
 
 def read_additions(
@@ -122,42 +133,56 @@ def read_additions(
     users: Source | None,
     **settings: Any,
 ) -> Interactions:
-    """What is added to a trained model. There may be no rows, and the tables may be of new ids alone."""
+    """What is added to a trained model, whose types of attributes apply. There may be no rows."""
+    own = {
+        key: settings.pop(key, None) for key in ("item_types", "user_types", "items_columns", "users_columns")
+    }
     if not isinstance(rows, Interactions):
         rows = _indexed(_Reading(_no_rows(RATINGS)), None) if rows is None else read(rows, **settings)
-    return _described(_described(rows, "item", items, catalogue.items), "user", users, Ids([]))
+    for side, source, ids in ("item", items, catalogue.items), ("user", users, catalogue.users):
+        known, given = getattr(catalogue, f"{side}_attributes"), getattr(rows, f"{side}_attributes")
+        choices, types = own[f"{side}s_columns"], own[f"{side}_types"]
+        if source is None and given is not None and known is not None and not given.equals(known):
+            # It was read without the model, so it is read again.
+            source = given.reset_index(names="#")
+            choices = dict.fromkeys(SIDE_TABLES[f"{side}s"].roles) | {side: 0}
+            types = {name: found.kind for name, found in types_of(given).items() if found.is_declared}
+        known = pd.DataFrame() if known is None else known
+        schema = replace(
+            SIDE_TABLES[f"{side}s"], known={side: ids}, id_header=known.attrs.get("id_header", "")
+        )
+        schema = schema.choosing(choices) if choices else replace(schema, setting=None)
+        wanted = AttributeOptions(side, None, types, settings.get("time_format"), known)
+        n_notes = len(rows.notes)
+        rows = _described(rows, source, schema, wanted, settings.get("drop_invalid") or None)
+        for note in rows.notes[n_notes:]:
+            log.info("%s", note)
+    return rows
 
 
 def _described(
     data: Interactions,
-    side: str,
     source: Source | None,
-    ids: Ids,
-    columns: Choices | None = None,
-    chosen: Sequence[str] | None = None,
-    options: Options = Options(),  # noqa: B008 (it is frozen)
-    types: Mapping[str, str] | None = None,
+    schema: Schema,
+    wanted: AttributeOptions,
+    drop_invalid: bool | None,
 ) -> Interactions:
     """With the titles and attributes in a table of users or of items."""
+    side = wanted.side
     if source is None:
-        require(not chosen, f"{named(f'{side}_attributes')} needs a table of {side}s.")
+        setting = named(f"{side}_types" if wanted.types else f"{side}_attributes")
+        require(not (wanted.chosen or wanted.types), f"{setting} needs a table of {side}s.")
         return data
-    schema = SIDE_TABLES[f"{side}s"].choosing(columns)
-    table = _read(
-        source, schema, Options(drop_invalid=options.drop_invalid), ids, (side, chosen, types or {})
-    )
-    frame, attributes = table.frame, table.attributes
+    table = _read(source, schema, Options(drop_invalid=drop_invalid), wanted)
     require(
-        "title" in frame or attributes is not None or chosen is not None,
-        f"The {side}s table has only ids. It needs titles or attributes as well.",
+        "title" in table.frame or table.attributes is not None or wanted.chosen is not None,
+        f"The {side}s table has only ids. It needs titles or attributes as well. {table.notes[-1].strip()}",
     )
-    found: dict[str, Any] = {f"{side}_attributes": attributes}
-    if "title" in frame:
-        found["titles"] = frame.drop_duplicates("item", keep="last").astype({"title": object})
-    notes = [*data.notes, *table.notes, _overlap("titles" if "title" in frame else f"{side}s", frame, data)]
-    if repeats := int(frame[side].duplicated().sum()):
-        notes.append(f"  {counted(repeats, 'row')} with a repeated id: the last one stands")
-    return replace(data, **found, notes=tuple(notes))
+    found: dict[str, Any] = {f"{side}_attributes": table.attributes}
+    if has_titles := "title" in table.frame and table.frame["title"].notna().any():
+        found["titles"] = table.frame.dropna().drop_duplicates("item", keep="last").astype({"title": object})
+    overlap = _overlap("titles" if has_titles else f"{side}s", table.frame, schema.known)
+    return replace(data, **found, notes=(*data.notes, *table.notes, overlap))
 
 
 def read_pairs(
@@ -188,16 +213,18 @@ def read_history(
 ) -> Interactions:
     """Like `read`, but the table may be empty, and without a user column it is that of the user `new`."""
     options = Options.of(drop_invalid=bool(settings.pop("drop_invalid", False)), **settings)
-    schema = replace(RATINGS, optional=("user", "rating", "time")).choosing(columns, layout)
+    known = {"item": known_items} if known_items and layout == "rows" else {}
+    schema = replace(RATINGS, optional=("user", "rating", "time"), known=known).choosing(columns, layout)
     table = _read_or_empty(source, schema, options)
     if is_anonymous := "user" not in table.frame:
         table.frame["user"] = pd.Categorical(["new"] * len(table.frame), ["new"])
     return replace(_indexed(table, options.scale, ordered), is_anonymous=is_anonymous)
 
 
-def read_item_filter(source: Source) -> pd.DataFrame:
+def read_item_filter(source: Source, known_items: Ids | None = None) -> pd.DataFrame:
     """`item`, and `user` where the table has one. It may be a bare list, with an id on each line."""
-    return _read_or_empty(source, ITEM_FILTER, Options()).frame
+    schema = replace(ITEM_FILTER, known={"item": known_items} if known_items else {})
+    return _read_or_empty(source, schema, Options()).frame
 
 
 @dataclass(frozen=True)
@@ -209,11 +236,7 @@ class _Reading:
 
 
 def _read(
-    source: Source,
-    schema: Schema,
-    options: Options,
-    ids: Ids | None = None,
-    described: tuple[str, Sequence[str] | None, Mapping[str, str]] | None = None,
+    source: Source, schema: Schema, options: Options, wanted: AttributeOptions | None = None
 ) -> _Reading:
     name = str(source) if as_path(source) else f"the {'-'.join(schema.required)} table"
     try:
@@ -224,11 +247,12 @@ def _read(
             table = from_matrix(table, schema, options)
         if schema.layout != "rows":  # the columns are now ours
             schema = replace(schema, chosen={"rating": None} if "rating" in schema.chosen else {})
-        places = assign_roles(table, schema, bool(options.time_format), ids)
+        places = assign_roles(table, schema, bool(options.time_format))
         frame, notes = validated(table, places, schema, options)
-        attributes = None if described is None else read_attributes(table, places, *described)
-        if attributes is not None:
-            notes[0] = notes[0].replace("; ignored: ", "; further: ")
+        attributes = None
+        if wanted is not None:
+            attributes, on_attributes = read_attributes(table, places, wanted)
+            notes = [notes[0].partition("; ignored: ")[0], *notes[1:], *on_attributes]
     except UserError as error:
         raise type(error)(printable(f"Cannot read {name}: {error}")) from error
     except (pa.ArrowException, csv.Error, OSError, UnicodeError) as error:
@@ -301,9 +325,8 @@ def _summary(data: Interactions) -> list[str]:
     return [line, f"  {counted(repeats, 'row')} merged: {rule}"] if repeats else [line]
 
 
-def _overlap(name: str, side: pd.DataFrame, data: Interactions) -> str:
-    """How many rows of a side table are about the users and items of `data`."""
-    vocabularies = {"user": data.users, "trusted": data.users, "item": data.items}
+def _overlap(name: str, side: pd.DataFrame, vocabularies: Mapping[str, Ids]) -> str:
+    """How many rows of a side table are about known users and items."""
     known = np.logical_and.reduce(
         [side[role].isin(ids.texts) for role, ids in vocabularies.items() if role in side]
     )

@@ -4,30 +4,39 @@ import re
 
 import pyarrow as pa
 
-from recmodels.data.ids import UNKNOWN, Ids
+from recmodels.data.ids import UNKNOWN
 from recmodels.data.io.advice import named, set_to
-from recmodels.data.io.columns import TITLE_HEADERS, Schema, plain
-from recmodels.data.io.table import Column, Table, is_fraction, is_number, mixes_separators, mostly
+from recmodels.data.io.columns import TITLE_HEADERS, Schema, is_known_header, plain
+from recmodels.data.io.numbers import TRUTHS, is_number
+from recmodels.data.io.table import Column, Table, is_fraction, mixes_separators, mostly
 from recmodels.data.io.times import is_time
 from recmodels.errors import UserError, require
 
 Places = dict[str, int]  # by role
-_ID_HEADER = re.compile(r"(?<!pa)(?<!val)id$|(idx|code|key|sku)$")  # not "paid" or "valid"
-_INDEX = ("0", "unnamed0")  # the labels of pandas' row numbers
+_ID_HEADER = re.compile(r"(?<!pa)(?<!val)id$|(idx|code|key|sku)$|^(ref|const)$")  # not "paid" or "valid"
+_LABEL_HEADER = re.compile(
+    r"(is|has|was|did|n|num)?(label|target|reward|conversion|bought|buy|ordered"
+    r"|(click|purchas|lik|convert|watch|view|install)(e?[ds]|e)?)(flag|count)?"
+)
+_VAGUE_RATINGS = ("score", "rate", "weight", "count", "value", "label")  # logs use these for other things too
+_FLAGS = {"", "na", "null", "-1", *TRUTHS}
 
 
-def assign_roles(table: Table, schema: Schema, expects_times: bool, items: Ids | None = None) -> Places:
-    """The position of each role that the table has. A table of attributes has its id where `items` are.
+def assign_roles(table: Table, schema: Schema, expects_times: bool) -> Places:
+    """The position of each role that the table has.
 
     With `expects_times`, a column in the time's place need not look like times.
     """
     found = chosen_places(table, schema)
-    if items is not None and schema.roles[0] not in found:
-        found |= _only(schema.roles[0], _matching(table, schema, items), table, schema)
+    for role in schema.known.keys() - found.keys():
+        found |= _only(role, _holding_known_ids(role, table, schema), table, schema)
     found = (_by_header if table.header else _by_position)(found, table, schema, expects_times)
     for role in schema.required:
         if role not in found:
             raise _unclear(f"found no {role} column.", table, schema)
+    if schema.awaits("rating") and (labels := _unused_labels(table, found)):
+        as_clicks = f"If every row is a click, set {schema.advice(rating=None)}."
+        raise UserError(f"{_either('rating', labels, table, schema)} {as_clicks}")
     return {role: found[role] for role in schema.roles if role in found and role not in schema.ignored}
 
 
@@ -66,12 +75,50 @@ def _by_header(given: Places, table: Table, schema: Schema, expects_times: bool)
             ids = [at for at in table.unused(found) if is_id(table, at)]
             places = ids if "title" in schema.roles else ids + places
         found |= _only(role, places, table, schema)
-    if schema.awaits("rating") and "rating" not in found and "item" in found:
-        for at in table.unused(found):  # ratings under an unusual name must not be taken for clicks
-            if re.search("rating|score|stars", plain(header[at])):
-                as_clicks = f"If the rows are clicks, set {schema.advice(rating=None)}."
-                raise UserError(f"{_either('rating', [at], table, schema)} {as_clicks}")
     return found
+
+
+def _unused_labels(table: Table, found: Places) -> list[int]:
+    """The columns that could be the rating, if one is unused. Unclicked rows must not pass for clicks."""
+    names = {at: plain(table.label(at)) for at in table.unused(found)}
+    if "rating" in found:
+        is_vague = plain(table.label(found["rating"])) in _VAGUE_RATINGS
+        labels = [
+            at for at in names if is_vague and _LABEL_HEADER.fullmatch(names[at]) and _is_label(table, at)
+        ]
+        return [*labels, found["rating"]] if labels else []
+    by_name = [at for at in names if re.search("rating|score|stars|eventvalue", names[at])]
+    labels = by_name + [at for at in names if at not in by_name and _is_label(table, at)]
+    return sorted(labels, key=lambda at: not (at in by_name or _LABEL_HEADER.fullmatch(names[at])))
+
+
+def _is_label(table: Table, place: int) -> bool:
+    """Whether a column says yes of some rows and no of others, or counts something such as clicks from 0."""
+    is_named = _LABEL_HEADER.fullmatch(plain(table.label(place)))
+    may_be_flags = all(cell.lower() in _FLAGS for cell in table.sample[place])
+    if not (is_named or may_be_flags) or is_id(table, place) or is_index(table, place):
+        return False
+    (column,) = table.columns([place])  # whole, since the first rows may all be alike
+    if pa.types.is_nested(column.cells.type) or mostly(is_time, table.sample[place]):
+        return False
+    cells = {text.lower() for text in column.texts} | ({""} if column.cells.null_count else set())
+    values = {TRUTHS.get(cell, cell) for cell in cells}
+    if is_named:
+        return 0 in values or len(values) == 2
+    return cells <= _FLAGS and 1 in values and len(values) > 1
+
+
+def session_advice(users: Column, schema: Schema) -> str:
+    """A sentence on the columns that could stand for a missing user."""
+    table = users.table
+    sessions = re.compile(
+        "session|visit|cookie|device|anonymous|pseudo|invoice|basket|(order|cart)(id|no|n?)$"
+    )
+    places = [
+        at for at, name in enumerate(table.header) if sessions.search(plain(name)) and name != users.label
+    ]
+    picks = [schema.advice(user=as_setting(table, at)) for at in places[:3]] or [schema.advice(user=...)]
+    return f" To take the session as the user, name its column: {' or '.join(picks)}."
 
 
 def _is_clearly_a_time(header: str, cells: list[str], expects_times: bool) -> bool:
@@ -134,27 +181,64 @@ def _misfit(role: str, cells: list[str], table: Table, schema: Schema) -> str | 
     return None
 
 
-def _matching(table: Table, schema: Schema, items: Ids) -> list[int]:
-    """The columns that hold the most of `items`, and any in the item's usual place that comes close."""
+def _holding_known_ids(role: str, table: Table, schema: Schema) -> list[int]:
+    """The columns that hold the most known ids, and any in the role's usual place that comes close."""
+    ids = schema.known[role]
+    usual = (
+        schema.places(role, table.header)
+        if table.header
+        else [min(schema.roles.index(role), table.width - 1)]
+    )
 
     def n_known(column: Column) -> int:
-        is_index = table.header and plain(column.label) in _INDEX
-        texts = [] if is_index or pa.types.is_nested(column.cells.type) else column.texts
-        return int((items.find(texts) != UNKNOWN).sum())
+        """Or 0 for a few matches, which are chance."""
+        if pa.types.is_nested(column.cells.type):
+            return 0
+        count = int((ids.find(column.texts) != UNKNOWN).sum())
+        return count if 2 * count > min(len(ids), len(column.texts)) else 0
 
-    usual = schema.places(schema.roles[0], table.header) if table.header else [0]
-    if len(usual) == 1 and n_known(*table.columns(usual)) >= len(items):
+    if len(usual) == 1 and n_known(column := table.columns(usual)[0]) >= min(len(ids), len(column.cells)):
         return usual  # with no look at the others, which may be large
-    columns = table.columns(range(table.width))
-    counts = list(map(n_known, columns))
-    best = [at for at, count in enumerate(counts) if count == max(counts)]
-    if 2 * max(counts) <= min(len(items), len(columns[0].cells)):
-        return []  # a few matches are chance
-    return [at for at in best if at in usual] or best + [at for at in usual if 2 * counts[at] > max(counts)]
+    others = [other for other in schema.roles if other not in (role, "title") and table.header]
+    taken = {at for other in others for at in schema.places(other, table.header)}
+    places = [at for at in range(table.width) if at not in taken and not is_index(table, at)]
+    columns = dict(zip(places, table.columns(places) if places else [], strict=True))
+    counts = {at: count for at, column in columns.items() if (count := n_known(column))}
+    is_named = any(plain(table.label(at)) not in TITLE_HEADERS for at in usual)
+
+    def is_chance(at: int) -> bool:
+        """Beside ids that are all new, quantities and other plain numbers look like known ones."""
+        has_fit_header = (
+            at in usual or is_known_header(table.label(at), role) or (is_id(table, at) and not is_named)
+        )
+        return schema.may_be_new and not has_fit_header and mostly(is_number, columns[at].texts)
+
+    if counts and usual and not is_named and all(map(is_chance, counts)):
+        return [*counts, *usual]  # the titles are unknown, so the numbers may be the ids after all
+    counts = {at: count for at, count in counts.items() if not is_chance(at)}
+    best = [at for at, count in counts.items() if count == max(counts.values())]
+    if best and not table.header and role != schema.roles[0] and usual[0] not in best:
+        raise _unclear(f"with no header, the model's items are in column {best[0]}.", table, schema)
+    if len(usual) > 1 and not schema.is_side_table and set(best) <= set(usual):
+        # Headers of equal standing are the user's to settle, as in any table of ratings.
+        return sorted(usual, key=lambda at: at not in best)
+    return [at for at in best if at in usual] or best + [at for at in usual if at in counts]
 
 
 def is_id(table: Table, place: int) -> bool:
     return _ID_HEADER.search(plain(table.label(place))) is not None
+
+
+def is_index(table: Table, place: int) -> bool:
+    """Whether a column has the header of pandas' row numbers."""
+    return bool(table.header) and plain(table.label(place)) in ("0", "unnamed0")
+
+
+def as_setting(table: Table, place: int) -> str | int:
+    """How a setting names a column. A header that a shell could mangle is chosen by position."""
+    name = table.label(place)
+    is_safe = re.fullmatch(r"[A-Za-z][\w -]*", name, re.ASCII) and table.header.count(name) == 1
+    return name if is_safe else place
 
 
 def _only(role: str, places: list[int], table: Table, schema: Schema) -> Places:
@@ -164,13 +248,10 @@ def _only(role: str, places: list[int], table: Table, schema: Schema) -> Places:
 
 
 def _either(role: str, places: list[int], table: Table, schema: Schema) -> str:
-    """Name the columns that could have `role`. A header that a shell could mangle is chosen by position."""
-    names = {at: table.label(at) for at in places[:5]}
-    is_safe = re.compile(r"[A-Za-z][\w -]*", re.ASCII).fullmatch
-    picks = [name if is_safe(name) and table.header.count(name) == 1 else at for at, name in names.items()]
-    remedy = " or ".join(schema.advice(**{role: pick}) for pick in picks)
+    """Name the columns that could have `role`."""
+    remedy = " or ".join(schema.advice(**{role: as_setting(table, at)}) for at in places[:5])
     remedy = f"set {remedy}" if schema.setting else f"rename the right one to {role}"
-    return f"{' or '.join(map(repr, names.values()))} could be the {role}: {remedy}."
+    return f"{' or '.join(repr(table.label(at)) for at in places[:5])} could be the {role}: {remedy}."
 
 
 def _unclear(problem: str, table: Table, schema: Schema) -> UserError:

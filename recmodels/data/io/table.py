@@ -4,13 +4,14 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from recmodels.data.io.advice import set_to
 from recmodels.errors import UserError
 
 SAMPLE_ROWS = 50  # where the header is looked for, and what columns are judged by
@@ -63,6 +64,7 @@ class Column:
     cells: pa.ChunkedArray
     label: str
     table: Table
+    declaring: Callable[[str], str] | None = None  # of an attribute: the setting that gives it a type
 
     @cached_property
     def _coded(self) -> tuple[pa.Array, list[tuple[np.ndarray, np.ndarray]]]:
@@ -109,6 +111,11 @@ class Column:
     def point_at(self, row: int) -> str:
         return f"{self.table.locate(row)}, column {self.label} ({as_text(self.cells[row].as_py())[:60]!r})"
 
+    def either(self, *formats: str) -> str:
+        """The settings that choose among ways to read the cells, in a sentence."""
+        setting = self.declaring or partial(set_to, "time_format")
+        return f"Set {' or '.join(map(setting, formats))}."
+
     def refuse(self, wrong_rows: np.ndarray, problem: str) -> None:
         """Raise an error that points at the first of `wrong_rows`, if there is one."""
         if wrong_rows.any():
@@ -131,7 +138,7 @@ def _only_used(cells: pa.Array, places: np.ndarray) -> pa.Array:
 
 
 def as_cells(column: Any) -> pa.ChunkedArray:
-    """In a plain type that Arrow computes with. Cells of mixed or rare types become text."""
+    """In a plain type that Arrow computes with. Cells of mixed or rare types become text, or lists of it."""
     with suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError):
         cells = pa.table([column], ["cells"])[0]
         is_coded = pa.types.is_dictionary(cells.type)
@@ -141,7 +148,8 @@ def as_cells(column: Any) -> pa.ChunkedArray:
             return cells.cast(pa.dictionary(pa.int32(), kind) if is_coded else kind)
     values = column.to_pylist() if isinstance(column, pa.ChunkedArray) else list(column)
     if any(isinstance(value, list | dict) for value in values):
-        return pa.chunked_array([pa.nulls(len(values), pa.list_(pa.string()))])
+        lists = [list(map(as_text, value if isinstance(value, list) else [value])) for value in values]
+        return pa.chunked_array([lists], pa.list_(pa.string()))
     return pa.chunked_array([list(map(as_text, values))], pa.string())
 
 
@@ -152,10 +160,6 @@ def as_text(cell: object) -> str:
     if isinstance(cell, float) and cell.is_integer():
         return str(int(cell)) if abs(cell) < 2**53 else f"{cell:.14E}"
     return "" if pd.isna(cell) is True else str(cell).encode(errors="backslashreplace").decode()
-
-
-def is_number(cell: str) -> bool:
-    return re.fullmatch(r"[-+\u2212]?[.,]?\d[\d.,]*([eE][-+]?\d+)?", cell) is not None
 
 
 def is_fraction(cell: str) -> bool:

@@ -10,12 +10,14 @@ import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 
 from recmodels.data.indexed import SECOND
-from recmodels.data.io.advice import named, set_to
-from recmodels.data.io.table import Column
+from recmodels.data.io.advice import named
+from recmodels.data.io.numbers import is_number, parse_numbers
+from recmodels.data.io.table import Column, mostly
 from recmodels.errors import UserError
 
 # Microseconds in each unit, once nanoseconds are divided and Excel's days are rounded to seconds.
 UNITS = {"s": SECOND, "ms": 1000, "us": 1, "ns": 1, "excel": SECOND}
+ISO_8601 = "ISO8601"  # as pandas calls it
 _EXCEL_1970 = 25_569  # Excel counts days from 1900
 _YEAR_1, _YEAR_10000 = -62_135_596_800 * SECOND, 253_402_300_800 * SECOND
 _COMPACT = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}  # dates that look like numbers, by length
@@ -42,27 +44,29 @@ def is_time(cell: str) -> bool:
     return _TIME.match(cell) is not None
 
 
+def in_words(time_format: str) -> str:
+    names = {unit: f"epoch {unit}" for unit in UNITS} | {"excel": "Excel days", ISO_8601: "ISO 8601"}
+    return names.get(time_format, time_format)
+
+
 def parse_times(column: Column, time_format: str | None) -> tuple[np.ndarray, str]:
-    """datetime64[us] in UTC, NaT where the cell is no time, and the reading that was used."""
+    """datetime64[us] in UTC, NaT where the cell is no time, and the unit or pattern that was used."""
     by_pattern, kind = time_format is not None and time_format not in UNITS, column.cells.type
     if isinstance(first := column.cells[0].as_py(), str) and not by_pattern:
         kind = next((cast for form, cast in _CASTS.items() if re.fullmatch(form, first)), kind)
     with suppress(pa.ArrowInvalid):  # a cell is not like the first, so each is looked at below
         if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
             times = column.as_array(pa.timestamp("us", getattr(kind, "tz", None)))
-            return times, "ISO 8601" if isinstance(first, str) else "dates"
+            return times, ISO_8601
         if (pa.types.is_integer(kind) or pa.types.is_floating(kind)) and not by_pattern:
             kind = pa.int64() if pa.types.is_integer(kind) and not column.cells.null_count else pa.float64()
             return _from_numbers(column, column.as_array(kind), time_format)
 
-    texts = _texts(column)
-    with_points = texts.str.replace(r"^(\d{5,}),(\d+)$|^(\d),(\d+E)", r"\1\3.\2\4", regex=True)
-    numbers = pd.to_numeric(with_points, errors="coerce")
-    if by_pattern or not (time_format or 2 * numbers.count() > texts.count()):
+    if by_pattern or not (time_format or mostly(is_number, column.texts)):
         return _from_texts(column, time_format)
-    is_rounded = texts.str.fullmatch(r"\d[.,]\d{1,5}[eE]\+\d\d", na=False)
+    is_rounded = _texts(column).str.fullmatch(r"\d[.,]\d{1,5}[eE]\+\d\d", na=False)
     column.refuse_distinct(is_rounded, "has been rounded by a spreadsheet. Export the column again, as text.")
-    return _from_numbers(column, column.by_row(numbers.to_numpy(dtype=float), np.nan), time_format)
+    return _from_numbers(column, parse_numbers(column, None, "decimal_point", np.float64)[0], time_format)
 
 
 def _texts(column: Column) -> pd.Series:
@@ -83,7 +87,7 @@ def _from_numbers(column: Column, numbers: np.ndarray, time_format: str | None) 
     numbers *= UNITS[unit]
     times = numbers.round(out=numbers).astype(np.int64, copy=False).view("datetime64[us]")
     times[~is_valid] = _NO_TIME
-    return times, "Excel days" if unit == "excel" else f"epoch {unit}"
+    return times, unit
 
 
 def _reading_of_numbers(column: Column, numbers: np.ndarray) -> str:
@@ -94,9 +98,13 @@ def _reading_of_numbers(column: Column, numbers: np.ndarray) -> str:
     if digits in _COMPACT and digits == len(str(low)) and "19" <= str(low) <= str(high) < "21":
         return _COMPACT[digits]
     if low > _EXCEL_1970 and high < 60_000:
-        column.refuse(np.isfinite(numbers), f"may count Excel's days or seconds. {_either('excel', 's')}")
+        column.refuse(
+            np.isfinite(numbers), f"may count Excel's days or seconds. {column.either('excel', 's')}"
+        )
     if low > 1e6 and high < 32e6 and (np.abs(known % 10_000 - 2000) < 100).all():
-        column.refuse(np.isfinite(numbers), f"may be a date or seconds. {_either('%d%m%Y', '%m%d%Y', 's')}")
+        column.refuse(
+            np.isfinite(numbers), f"may be a date or seconds. {column.either('%d%m%Y', '%m%d%Y', 's')}"
+        )
     if digits <= 11:
         return "s"
     mixed = f"is far below {high}, as if units were mixed. Use one, and name it in {named('time_format')}."
@@ -110,14 +118,16 @@ def _from_texts(column: Column, pattern: str | None) -> tuple[np.ndarray, str]:
         try:
             times = pd.to_datetime(texts, format=candidate, errors="coerce", utc=True)
         except (ValueError, re.error) as error:
-            raise UserError(f"{set_to('time_format', candidate)} is no valid pattern ({error}).") from error
+            raise UserError(
+                f"{candidate} is no valid pattern ({error}). {column.either('%d/%m/%Y')}"
+            ) from error
         readings[candidate] = times.dt.tz_localize(None).to_numpy(dtype="datetime64[us]")
     best = min(readings, key=lambda name: np.isnat(readings[name]).sum())
     for rival, other in readings.items():
         if np.isnat(other).sum() == np.isnat(readings[best]).sum():
             differs = other.view(np.int64) != readings[best].view(np.int64)
-            column.refuse_distinct(differs, f"can be read in two ways. {_either(best, rival)}")
-    return column.by_row(readings[best], _NO_TIME), best.replace("ISO8601", "ISO 8601")
+            column.refuse_distinct(differs, f"can be read in two ways. {column.either(best, rival)}")
+    return column.by_row(readings[best], _NO_TIME), best
 
 
 def _patterns(texts: pd.Series) -> list[str]:
@@ -128,12 +138,8 @@ def _patterns(texts: pd.Series) -> list[str]:
     with warnings.catch_warnings(action="ignore"):
         pattern = guess_datetime_format(re.sub(r"(?i)\d\d?(:[\d:.]+ ?)[ap]m\b", r"11\1AM", sample))
     if not pattern or "%Y" not in pattern or re.fullmatch(_ISO + r" ?(Z|[-+][\d:]+)?", text):
-        return ["ISO8601"]
+        return [ISO_8601]
     patterns = [pattern, re.sub(r"(%[dm])(.)(%[dm])(?=.*%Y)", r"\3\2\1", pattern)]
     if has_short_year and re.match(r"\d\d[-/]\d\d[-/]", text):
         patterns.append(re.sub(r"%.(.)%..%Y", r"%Y\1%m\1%d", pattern))
     return [pattern.replace("%Y", "%y") if has_short_year else pattern for pattern in dict.fromkeys(patterns)]
-
-
-def _either(*formats: str) -> str:
-    return f"Set {' or '.join(set_to('time_format', choice) for choice in formats)}."

@@ -6,18 +6,25 @@ from math import ceil, floor, inf
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from recmodels.data.io.advice import named, set_to
 from recmodels.data.io.columns import Schema
+from recmodels.data.io.numbers import is_unrated, parse_numbers
 from recmodels.data.io.options import Options
+from recmodels.data.io.roles import session_advice
 from recmodels.data.io.table import Column, NoRows, Table, as_text, counted
-from recmodels.data.io.times import parse_times
-from recmodels.data.io.values import is_unrated, parse_ids, parse_numbers
+from recmodels.data.io.texts import parse_ids
+from recmodels.data.io.times import in_words, parse_times
 from recmodels.errors import UserError
 
 _NUMBERS = ("rating", "relevance", "weight")
 _LABELS = ["title", "tag"]  # an item may go without a title, and real tag files hold a few blanks
 _MARKERS = [99, 999, 9999, 99_999, 999_999]  # by custom "no answer", however often they occur
+_NOBODY = (
+    r"(?i)\W?(n/?a|nan|null|none|nil|undefined|unknown|missing|anon(ymous)?|guest|not set)\W?|\\N|-1?|\?"
+)
 
 
 def validated(
@@ -31,10 +38,12 @@ def validated(
     with ThreadPoolExecutor() as pool:  # for the ids, while this thread does the other columns
         keys = [role for role in columns if role not in (*_NUMBERS, "time")]
         ids = pool.map(lambda role: parse_ids(columns[role], is_key=role not in _LABELS), keys)
-        values = {role: parse_numbers(columns[role], options.scale) for role in _NUMBERS if role in columns}
+        values = {
+            role: parse_numbers(columns[role], options.scale)[0] for role in _NUMBERS if role in columns
+        }
         if "time" in columns:
             values["time"], reading = parse_times(columns["time"], options.time_format)
-            used[-1] += f" ({reading})"
+            used[-1] += f" ({in_words(reading)})"
         frame = pd.DataFrame(dict(zip(keys, ids, strict=True)) | values, copy=False)
 
     notes = [f"Columns{'' if table.header else ', by position from 0'}: {', '.join(used)}"]
@@ -46,14 +55,29 @@ def validated(
         frame["rating"] = np.where(unrated, np.float32("nan"), values["rating"])
         notes += [f"Dropped {counted(unrated.sum(), 'unrated row')}"] if unrated.any() else []
     _check_values(frame, columns, options)
+    if "user" in frame and not schema.is_side_table and options.drop_invalid is not None:
+        frame["user"] = _without_placeholders(frame["user"], is_history="user" in schema.optional)
     if any(column.hasnans for _, column in frame.items()):
         notes += _account_for_gaps(frame.isna(), unrated, columns, schema, options)
-        frame = frame.dropna(ignore_index=True)
+        frame = frame.dropna(subset=frame.columns.difference(["title"]), ignore_index=True)
         for role in keys:
             frame[role] = frame[role].cat.remove_unused_categories()
     if not len(frame):
         raise (NoRows if unrated.any() else UserError)("there are no valid rows.")
     return frame, notes
+
+
+def _without_placeholders(users: pd.Series, is_history: bool) -> pd.Series:
+    """Blank where an id such as NA has too many rows to be one person. A history may be all one person's."""
+    ids = users.cat.categories
+    is_placeholder = pc.match_substring_regex(pa.array(ids, pa.string()), f"^(?:{_NOBODY})$").to_numpy(False)
+    if not is_placeholder.any() or (is_history and len(ids) == 1):
+        return users
+    counts = users.value_counts(sort=False).to_numpy()
+    others = counts[~is_placeholder]
+    most_of_one_user = min(others.max(), 5 * others.mean()) if len(others) else 0
+    is_missing = counts[is_placeholder].sum() > max(4, most_of_one_user, len(users) / 50)
+    return users.cat.remove_categories(ids[is_placeholder]) if is_missing else users
 
 
 def _check_values(frame: pd.DataFrame, columns: dict[str, Column], options: Options) -> None:
@@ -127,8 +151,12 @@ def _account_for_gaps(
                 remedy += f" To do without the column, set {schema.advice(**{role: None})}."
             if options.drop_invalid is False and not is_hopeless:
                 remedy += f" To drop such rows, set {set_to('drop_invalid', True)}."
+            if role == "user" and not schema.is_side_table:
+                share = f" The user is missing in {needed[role].sum():,} of {len(needed):,} rows."
+                remedy = share + remedy + session_advice(columns[role], schema)
             raise UserError(f"{columns[role].point_at(row)} is not {kind}; {count} in all.{remedy}")
         notes.append(f"Dropped {count}, the first at {columns[role].point_at(row)}")
     if blank := (unusable & ~invalid).sum():
-        notes.append(f"Skipped {counted(blank, 'row')} with no {'title' if 'title' in columns else 'tag'}")
+        rows = counted(blank, "row")
+        notes.append(f"No title in {rows}" if "title" in columns else f"Skipped {rows} with no tag")
     return notes

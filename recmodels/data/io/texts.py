@@ -1,7 +1,6 @@
-"""From cells to ids and numbers. Each distinct cell is looked at once."""
+"""From cells to ids and other text. Each distinct cell is looked at once."""
 
 import re
-from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -9,7 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recmodels.data.ids import clean_id
-from recmodels.data.io.advice import named
 from recmodels.data.io.table import Column, as_text
 from recmodels.data.io.writing import unescape_formula
 
@@ -21,21 +19,23 @@ _SCIENTIFIC = re.compile(r"-?\d(?:[.,](\d+)[eE]\+?|[eE]\+)(\d\d+)")
 
 def parse_ids(column: Column, is_key: bool) -> pd.Categorical:
     """Clean text, with sorted categories, and missing where the cell is blank. A tag or a title is no key."""
-    texts = pa.array(_clean_texts(column, is_key), pa.large_string())
+    texts = pa.array(clean_texts(column, is_key), pa.large_string())
+    is_long = pc.utf8_length(texts).fill_null(0).to_numpy() > LONGEST_ID
+    column.refuse_distinct(is_long, f"is over the limit of {LONGEST_ID:,} characters.")
     categories = texts.filter(pc.not_equal(texts, "")).unique().sort()
     found = pc.index_in(texts, categories).fill_null(-1).to_numpy()
     ids = pd.Categorical.from_codes(found, pd.Index(categories.to_pylist(), dtype=object))
     return pd.Categorical.from_codes(column.by_row(ids.codes, -1), dtype=ids.dtype, validate=False)
 
 
-def _clean_texts(column: Column, is_key: bool) -> list[str] | pa.Array:
+def clean_texts(column: Column, is_key: bool) -> list[str] | pa.Array:
+    """Each distinct cell."""
     distinct = column.distinct
     is_text = distinct.type in (pa.string(), pa.large_string())
     are_words = is_text and pc.all(pc.match_substring_regex(distinct, r"^[\w-]{1,99}$")).as_py()
     if are_words or pa.types.is_integer(distinct.type):
         return distinct.cast(pa.large_string())  # nothing to clean, as in most large files
     texts, refuse = list(map(clean_id, column.texts)), column.refuse_distinct
-    refuse([len(text) > LONGEST_ID for text in texts], f"is over the limit of {LONGEST_ID:,} characters.")
     if is_key:
         rounded = "is a long number that has lost its last digits. Export the column again, as text."
         refuse(list(map(_has_lost_digits, texts)), rounded)
@@ -63,46 +63,3 @@ def _has_lost_digits(text: str) -> bool:
         decimals, exponent = len(match[1] or ""), int(match[2])
         return exponent > 15 or (decimals < exponent and (decimals > 0 or exponent > 9))
     return re.fullmatch(r"-?\d{17,}\.0", text) is not None
-
-
-def parse_numbers(column: Column, scale: tuple[float, float] | None = None) -> np.ndarray:
-    """float32, and NaN where the cell is not a finite number."""
-    kind = column.cells.type
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-        return _finite(column.as_array(pa.float32()))
-    texts = [text.replace("\u2212", "-") for text in column.texts]
-    numbers = _under_convention(texts, decimal=".", thousands=",")
-    # Among semicolons, "1.234" beside "56" is as likely to be a thousand as a fraction.
-    if any("," in text or (column.table.separator == ";" and "." not in text) for text in texts):
-        comma = _under_convention(texts, decimal=",", thousands=".")
-        low, high = scale or (-np.inf, np.inf)
-        point_fits, comma_fits = (((low <= values) & (values <= high)).sum() for values in (numbers, comma))
-        column.refuse_distinct(
-            (np.abs(numbers - comma) > 0) & (point_fits == comma_fits),
-            "may hold a decimal mark or a thousands separator. Save plain numbers, "
-            f"or declare the range of ratings in {named('scale')}.",
-        )
-        numbers = comma if comma_fits > point_fits else numbers
-    return column.by_row(_finite(numbers).astype(np.float32), np.nan)
-
-
-def is_unrated(column: Column, numbers: np.ndarray, markers: Sequence[str]) -> np.ndarray:
-    """The rows whose cell is one of `markers`, as a number or as text."""
-    words = {marker.strip().lower() for marker in markers}
-    words |= {""} if "nan" in words else set()
-    by_text = np.array([text.lower() in words for text in column.texts], dtype=bool)
-    by_value = pd.to_numeric(np.array(markers, dtype=object), errors="coerce").astype(np.float32)
-    return column.by_row(by_text, "" in words) | np.isin(numbers, by_value)
-
-
-def _finite(numbers: np.ndarray) -> np.ndarray:
-    return np.where(np.abs(numbers) <= np.finfo(np.float32).max, numbers, np.float32("nan"))
-
-
-def _under_convention(texts: list[str], decimal: str, thousands: str) -> np.ndarray:
-    grouping = f"[{thousands} '\u00a0\u202f]"
-    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:{grouping}[0-9]{{3}})+)"
-    number = rf"^[-+]?(?:{whole}(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+)?$"
-    cells = pa.array(texts, pa.string())
-    plain = pc.replace_substring(pc.replace_substring_regex(cells, grouping, ""), decimal, ".")
-    return pc.if_else(pc.match_substring_regex(cells, number), plain, "nan").cast(pa.float64()).to_numpy()

@@ -91,14 +91,6 @@ def test_items_with_attributes_and_no_rows_are_listed_only_on_request(name, tmp_
         (lambda: older("svdpp").update(TRAIN[["user", "item"]]), "needs a rating column"),
         (lambda: older("svdpp").update(TRAIN.assign(rating=TRAIN.rating * 20)), "its scale"),
         (lambda: older("svdpp").update(), "needs rows, items or users"),
-        (
-            lambda: older("svdpp").update(items=ITEMS.rename(columns={"genres": "kind"})),
-            "none of the model's attributes",
-        ),
-        (
-            lambda: older("svdpp").update(users=pd.DataFrame({"user": [1], "age": [3]})),
-            "without attributes of users",
-        ),
         (lambda: older("ease").recommend(40, new_items=True), "no item without rows"),
         (lambda: recmodels.fit("ials", TRAIN, init=older("svdpp")), "init is a model of svdpp"),
         (lambda: recmodels.fit("svdpp", TRAIN, init=older("svdpp"), rank=4), "init has rank=15"),

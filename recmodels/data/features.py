@@ -46,10 +46,9 @@ def commonest_tags(tags: Tags | None, items: Ids, count: int = 10) -> pd.DataFra
     if not tags or not len(tags.tags):
         return None
     uses = pd.DataFrame({"item": tags.items.numpy(), "tag": tags.tags.numpy()}).value_counts().reset_index()
-    uses = uses.groupby("item").head(count)
-    names = pd.Series(
-        np.array(tags.names, dtype=object)[uses["tag"]], items.texts[uses["item"]], dtype=object
-    )
+    uses["name"] = np.array(tags.names, dtype=object)[uses["tag"]]
+    uses = uses.sort_values(["count", "name"], ascending=[False, True]).groupby("item").head(count)
+    names = pd.Series(uses["name"].to_numpy(), items.texts[uses["item"]], dtype=object)
     return (names + "|").groupby(level=0).sum().str[:-1].to_frame("tags")
 
 

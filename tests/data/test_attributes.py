@@ -6,6 +6,7 @@ import torch
 import recmodels
 from recmodels.data.attributes import encode
 from recmodels.data.preparation import folds
+from recmodels.data.splits import Split
 
 RATINGS = pd.DataFrame({"user": ["ann", "bo"] * 3, "item": [1, 2, 3, 4, 5, 6], "rating": [1, 2, 3, 4, 5, 4]})
 FILMS = """id,title,genres,price,url,released,code_id
@@ -96,3 +97,21 @@ def test_levels_and_ranges_are_those_of_the_trained_rows():
 def test_mistakes_are_named(sides, message):
     with pytest.raises(recmodels.UserError, match=message):
         recmodels.fit("bias", recmodels.read(RATINGS, **sides))
+
+
+def test_equally_common_tags_are_kept_by_name_whatever_their_order():
+    tags = pd.DataFrame({"user": "ann", "item": 1, "tag": list("zyxwvutsrqpoz")})
+    for rows in tags, tags[::-1]:
+        kept = next(folds(recmodels.read(RATINGS, tags=rows), Split(kind="none"))).catalogue.item_tags
+        assert kept.tags.tolist() == ["z|o|p|q|r|s|t|u|v|w"]
+
+
+def test_each_unused_column_has_its_cause():
+    table = pd.DataFrame(
+        {"same": "a", "late": [np.nan] * 4 + [1], "rare": list("aabcd"), "size": np.arange(5.0)}
+    )
+    assert encode(table, np.arange(5) < 4)[1] == {
+        "same": "one value throughout",
+        "late": "blank for all that have rows",
+        "rare": "too few share a value",
+    }

@@ -19,7 +19,7 @@ ITEMS = pd.DataFrame(
         "released": [f"{day}.0{day - 12}.{2006 + day}" for day in range(13, 21)],
         "price": ["4,50 €", "12,00 €", "19,99 €", "30,25 €", "1.041,00 €", "unknown", "5,00 €", "6,00 €"],
         "dept": [11, 11, 42, 42, 23, 23, 11, 42],
-        "city": ["Salem, OR", "Salem, MA", "Bend, OR", "Bend, OR", "Salem, OR", "Salem, MA", "", ""],
+        "city": ["Salem, OR", "Salem, MA", "Bend, OR", "Bend, OR", "Salem, OR", "Salem, MA", "OR", ""],
     }
 )
 USERS = pd.DataFrame({"user": range(1, 33), "age": range(20, 52), "town": ["x", "y"] * 16})

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Set
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +14,7 @@ from recmodels.data.io.lists import parse_lists
 from recmodels.data.io.numbers import DECIMAL_MARKS, is_number, parse_numbers
 from recmodels.data.io.table import Column, as_text, counted, mostly
 from recmodels.data.io.texts import clean_texts
-from recmodels.data.io.times import ISO_8601, is_time, parse_times
+from recmodels.data.io.times import ISO_8601, UNITS, is_time, parse_times
 from recmodels.errors import UserError
 
 # NA may be Namibia, and `unknown` a genre. Among numbers and dates they are blanks too.
@@ -24,58 +23,52 @@ _NO_VALUE = re.compile(
     r"\W*(n\W?[ad]|na[nt]|n|null|none|unknown|missing|tb[acd]|inf|0000[-0: ]*)?\W*", re.IGNORECASE
 )
 _VECTOR = re.compile(r"\[[-+\d\s.,eE]*\d\.\d[-+\d\s.,eE]*\]")
-_DATE_HEADER = re.compile(
-    r"(?i)date|timestamp|releas|creat|publish|added|launch|birth|since|(_|\b)(at|on|time)$"
-)
-_PARTIAL_ISO = re.compile(r"[12]\d{3}(-\d\d){0,2}")
+_DATE_HEADER = re.compile(r"(?i)date|stamp|releas|creat|publish|added|launch|birth|since|(_|\b)(at|on|time)$")
+_YEAR_FIRST = re.compile(r"[12]\d{3}(-\d\d){0,2}")  # a year, a month or a day
+_DAY_NUMBER = re.compile(r"(2[6-9]|[345]\d)\d{3}([.,]\d+)?|\d{3,4}(19|20)\d\d")  # Excel's, or 14032024
+_NUMBER = AttributeType("number")
 
 
 def parse_attribute(
     column: Column, given: AttributeType | None, known: Set[str], time_format: str | None
 ) -> tuple[np.ndarray, AttributeType]:
     """The values by row, of which vectors have several. A `given` type is declared, or the model's."""
-    is_listed = given is not None and given.is_text
-    if pa.types.is_nested(column.cells.type):
-        if pa.types.is_floating(column.cells.type.value_type) and not is_listed:
-            return _vectors(column, column.cells.combine_chunks()), AttributeType("number")
+    kind = column.cells.type
+    may_be_numbers = given is None or given.kind == "number"
+    if may_be_numbers and pa.types.is_floating(kind) and not _DATE_HEADER.search(column.label):
+        # With no look at single cells, since an embedding has millions.
+        dtype = np.float32 if kind == pa.float32() else np.float64
+        return parse_numbers(column, dtype=dtype)[0], given or _NUMBER
+    if pa.types.is_nested(kind):
+        if may_be_numbers and pa.types.is_floating(kind.value_type):
+            return _vectors(column, column.cells.combine_chunks()), _NUMBER
         lists = [f"[{', '.join(map(_literal, cell or ()))}]" for cell in column.cells.to_pylist()]
         column = replace(column, cells=pa.chunked_array([lists]))
-    is_native = pa.types.is_floating(column.cells.type) and not _DATE_HEADER.search(column.label)
-    if is_native and (given is None or given.kind == "number"):  # as each column of a large embedding is
-        dtype = np.float32 if column.cells.type == pa.float32() else np.float64
-        return parse_numbers(column, dtype=dtype)[0], given or AttributeType("number")
-    cells = _filled(column)
-    if not is_listed and (mostly(_VECTOR.fullmatch, cells.index) or column.label.endswith(":float_seq")):
-        numbers = [re.findall(r"[-+]?\.?\d[\d.]*(?:[eE][-+]?\d+)?", text) for text in column.texts]
-        lists = pa.array([*numbers, []], pa.list_(pa.string())).cast(pa.list_(pa.float32()))
-        return _vectors(
-            column, lists.take(column.by_row(np.arange(len(numbers)), len(numbers)))
-        ), AttributeType("number")
-    if given and given.format == UNTYPED and mostly(_is_spelled_date, cells.index):
-        given = None
-    chosen = given or AttributeType(_evident_kind(column, cells))
-    if chosen.is_text:
-        return _texts(column, chosen, known)
+    if given and given.is_text:
+        return _texts(column, given, known)
+    counts = _row_counts(column)
+    if mostly(_VECTOR.fullmatch, counts.index) or column.label.lower().endswith(":float_seq"):
+        return _vectors(column, _numbers_within(column)), _NUMBER
+    if given and not (given.format == UNTYPED and mostly(_is_spelled_date, counts.index)):
+        return _measures(column, given, time_format)
+    evident = AttributeType(_evident_kind(column.label, counts))
+    if evident.is_text:
+        return _texts(column, evident, known)
     try:
-        return _measures(column, chosen, time_format)
+        return _measures(column, evident, time_format)
     except UserError as error:
-        if given:
-            raise
-        if mostly(is_time, cells.index) or mostly(is_number, cells.index):
-            others = (
-                ["category", "number"]
-                if chosen.kind == "date" and mostly(is_number, cells.index)
-                else ["category"]
-            )
-            raise UserError(f"{error} Or are these no {chosen.kind}s? {column.either(*others)}") from error
-        return _texts(column, AttributeType("category"), known)  # such as seasons, 2019-20
+        are_numbers = mostly(is_number, counts.index)
+        if not are_numbers and not mostly(is_time, counts.index):  # such as seasons, 2019-20
+            return _texts(column, AttributeType("category"), known)
+        others = ["category", "number"] if are_numbers and evident.kind == "date" else ["category"]
+        raise UserError(f"{error} Or are these no {evident.kind}s? {column.either(*others)}") from error
 
 
 def blanks_note(column: Column, values: np.ndarray, kind: str) -> list[str]:
     """On the cells that hold something, but no number or date."""
     if values.ndim > 1 or values.dtype == object or not pd.isna(values).any():
         return []
-    lost = pd.isna(values) & column.by_row(np.array(column.texts) != "", False)
+    lost = pd.isna(values) & column.rows_where(bool)
     note = f"Blank, as they hold no {kind}: {counted(lost.sum(), 'cell')}, the first at"
     return [f"{note} {column.point_at(int(lost.argmax()))}"] if lost.any() else []
 
@@ -85,83 +78,88 @@ def _literal(value: object) -> str:
     return text if is_number(text) or isinstance(value, dict) else repr(text)
 
 
-def _filled(column: Column) -> pd.Series:
-    """The number of rows of each distinct cell that is no blank."""
-    counts = np.bincount(column.by_row(np.arange(len(column.texts)), len(column.texts)))[: len(column.texts)]
-    cells = pd.Series(counts, pd.Index(column.texts[: len(counts)], dtype=object))
-    return cells[np.array([not _NO_VALUE.fullmatch(text) for text in cells.index], dtype=bool) & (counts > 0)]
+def _has_value(cell: str) -> bool:
+    return _NO_VALUE.fullmatch(cell) is None
+
+
+def _row_counts(column: Column) -> pd.Series:
+    """Of each distinct cell that has a value."""
+    texts = column.texts
+    counts = np.bincount(column.by_row(np.arange(len(texts)), len(texts)), minlength=len(texts) + 1)[:-1]
+    return pd.Series(counts, pd.Index(texts, dtype=object))[np.fromiter(map(_has_value, texts), bool)]
 
 
 def _is_spelled_date(cell: str) -> bool:
-    return not is_number(cell) and (is_time(cell) or bool(len(cell) < 40 and re.search(r"(19|20)\d\d", cell)))
+    """It may be one: whether it is, only parsing tells."""
+    has_year = len(cell) < 40 and re.search(r"(19|20)\d\d", cell) is not None
+    return (has_year or is_time(cell)) and not is_number(cell)
 
 
-def _evident_kind(column: Column, cells: pd.Series) -> str:
-    texts = cells.index
-    is_numeric = np.array(list(map(is_number, texts)), dtype=bool)
-    numbers, strays = cells[is_numeric], cells[~is_numeric]
-    if mostly(_is_spelled_date, texts) or (
-        mostly(_PARTIAL_ISO.fullmatch, texts) and mostly(is_time, strays.index)
-    ):
+def _evident_kind(header: str, counts: pd.Series) -> str:
+    cells = counts.index
+    is_numeric = np.fromiter(map(is_number, cells), bool)
+    numbers = counts[is_numeric]
+    strays = counts[~is_numeric]
+    if len(strays) >= len(numbers):
+        return "date" if mostly(_is_spelled_date, cells) else "category"
+    if mostly(is_time, strays.index) and mostly(
+        _YEAR_FIRST.fullmatch, cells
+    ):  # of some, only the year is known
         return "date"
     # A few words do not make numbers text. Sizes such as S, M and 38 do, and so do lists of numbers.
     are_few = numbers.sum() >= 4 * strays.sum() or (len(strays) == 1 and numbers.sum() > strays.sum())
-    are_lists = strays[strays.index.str.fullmatch(r"\d+([,;|] ?\d+)+")].sum() > max(1, cells.sum() / 50)
-    if not len(numbers) or not are_few or are_lists or len(numbers) < 2 * len(strays):
+    n_lists = strays[strays.index.str.fullmatch(r"\d+([,;|] ?\d+)+")].sum()
+    if not are_few or len(numbers) < 2 * len(strays) or n_lists > max(1, counts.sum() / 50):
         return "category"
-    # 20240314 is a date. Under a date's header, so are epochs, Excel's days and 14032024.
-    is_dated = _DATE_HEADER.search(column.label) and mostly(
-        lambda text: (
-            is_time(text) or re.fullmatch(r"(2[6-9]|[345]\d)\d{3}([.,]\d+)?|\d{3,4}(19|20)\d\d", text)
-        ),
-        texts,
-    )
-    if is_dated or all(len(text) == 8 and is_time(text) for text in numbers.index):
+    if all(len(cell) == 8 and is_time(cell) for cell in numbers.index):  # as 20240314 is
+        return "date"
+    if _DATE_HEADER.search(header) and mostly(
+        lambda cell: is_time(cell) or _DAY_NUMBER.fullmatch(cell), cells
+    ):
         return "date"
     has_leading_zeros = numbers.index.str.fullmatch(r"0\d+").mean() > 0.01  # as postcodes have
     return "category" if has_leading_zeros else "number"
 
 
 def _measures(
-    column: Column, chosen: AttributeType, time_format: str | None
+    column: Column, own: AttributeType, time_format: str | None
 ) -> tuple[np.ndarray, AttributeType]:
     """Numbers or dates. A few cells may be neither, and are blanks."""
-    if chosen.kind == "number":
-        convention = chosen.format if chosen.format in DECIMAL_MARKS else None
-        values, found = parse_numbers(column, None, convention, np.float64)
+    if own.kind == "number":
+        values, found = parse_numbers(
+            column, None, own.format if own.format in DECIMAL_MARKS else None, np.float64
+        )
     else:
-        values, found = parse_dates(column, chosen, time_format)
-    is_filled = column.by_row(np.array([not _NO_VALUE.fullmatch(text) for text in column.texts], bool), False)
-    if (unread := is_filled & pd.isna(values)).any():
-        looks_right = is_number if chosen.kind == "number" else is_time
-        misspelled = unread & column.by_row(np.array(list(map(looks_right, column.texts))), False)
-        if misspelled.sum() > is_filled.sum() / 100:
-            column.refuse(misspelled, f"is no valid {chosen.kind} in the spelling of the others. Mend it.")
-        if 2 * unread.sum() >= is_filled.sum():
+        values, found = parse_dates(column, own, time_format)
+    if pd.isna(values).any():
+        has_value = column.rows_where(_has_value)
+        unread = has_value & pd.isna(values)
+        misspelled = unread & column.rows_where(is_number if own.kind == "number" else is_time)
+        if misspelled.sum() > has_value.sum() / 100:
+            column.refuse(misspelled, f"is no valid {own.kind} in the spelling of the others. Mend it.")
+        if 2 * unread.sum() >= has_value.sum():
             count = counted(unread.sum(), "row")
-            column.refuse(unread, f"is no {chosen.kind}, though that is the column's type; {count} in all.")
-    return values, replace(chosen, format=chosen.format or found)
+            column.refuse(unread, f"is no {own.kind}, though that is the column's type; {count} in all.")
+    return values, replace(own, format=own.format or found)
 
 
-def parse_dates(
-    column: Column, usual: AttributeType, time_format: str | None = None
-) -> tuple[np.ndarray, str]:
-    """As `parse_times`, but 1995 is a year. The `usual` format, or else `time_format`, settles a doubt."""
-    cells = _filled(column).index
-    if mostly(_PARTIAL_ISO.fullmatch, cells) and usual.format not in ("excel", "s"):
+def parse_dates(column: Column, own: AttributeType, time_format: str | None = None) -> tuple[np.ndarray, str]:
+    """As `parse_times`, but 1995 is a year. The type's format, or else `time_format`, settles a doubt."""
+    cells = list(filter(_has_value, column.texts))
+    if mostly(_YEAR_FIRST.fullmatch, cells):
         return parse_times(column, ISO_8601)
-    if usual.is_declared and usual.format and not mostly(re.compile(r"\d{4}-\d\d-\d\d|\d{9}").match, cells):
-        with suppress(UserError):
-            if not np.isnat((reading := parse_times(column, usual.format))[0]).all():
-                return reading
+    if own.is_declared and own.format and "%" in own.format:
+        times, found = parse_times(column, own.format)
+        if not np.isnat(times).all():  # an update or a condition may be spelled otherwise
+            return times, found
     try:
         times, found = parse_times(column, None)
     except UserError:
-        if not (usual.format or time_format):
+        if not (own.format or time_format):
             raise
-        return parse_times(column, usual.format or time_format)
-    if found == "s":  # small numbers may be steps in a log, but are no dates
-        times[np.abs(times.view(np.int64)) < 10**11] = np.datetime64("NaT")
+        return parse_times(column, own.format or time_format)
+    if found == "s" and not mostly(is_time, cells):  # small numbers may be steps in a log, but are no dates
+        return parse_times(column, own.format if own.format in UNITS else ISO_8601)
     return times, found
 
 
@@ -173,6 +171,13 @@ def _texts(column: Column, chosen: AttributeType, known: Set[str]) -> tuple[np.n
         if separator:
             chosen = replace(chosen, kind="list", format=chosen.format or separator)
     return column.by_row(np.array([cell or None for cell in cells], dtype=object), None), chosen
+
+
+def _numbers_within(column: Column) -> pa.Array:
+    """A list for each row, from text as pandas, NumPy or RecBole write a vector."""
+    numbers = [re.findall(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", text) for text in column.texts]
+    lists = pa.array([*numbers, []], pa.list_(pa.string())).cast(pa.list_(pa.float32()))
+    return lists.take(column.by_row(np.arange(len(numbers)), len(numbers)))
 
 
 def _vectors(column: Column, lists: pa.Array) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -23,8 +24,8 @@ from recmodels.data.attribute_types import (
 from recmodels.data.io.advice import named, set_to
 from recmodels.data.io.attribute_cells import blanks_note, parse_attribute
 from recmodels.data.io.columns import plain
-from recmodels.data.io.lists import joined
-from recmodels.data.io.numbers import DECIMAL_MARKS, TRUTHS
+from recmodels.data.io.numbers import DECIMAL_MARKS
+from recmodels.data.io.repeated_ids import one_row_each
 from recmodels.data.io.roles import Places, as_setting, is_id, is_index
 from recmodels.data.io.table import Table, counted
 from recmodels.data.io.texts import parse_ids
@@ -32,7 +33,6 @@ from recmodels.data.io.times import UNITS
 from recmodels.errors import require, unknown_name
 
 Types = Mapping[str | int, str]
-_BY_ROWS = "rows"  # the format of a list that came as one row for each value
 
 
 @dataclass(frozen=True)
@@ -62,29 +62,25 @@ def read_attributes(
     columns: dict[str, pd.Series] = {}
     types: dict[str, AttributeType] = {}
     notes = []
-    for at, column in zip(wanted, table.columns(wanted) if wanted else [], strict=True):
+    for at, column in zip(wanted, table.columns(wanted), strict=True):
         name = names[at]
         if pa.types.is_struct(column.cells.type) or pa.types.is_map(column.cells.type):
             left_out[at] = "holds objects; give each field a column"
             continue
         column = replace(column, declaring=partial(options.declaring, as_setting(table, at)))
         given = declared.get(name) or known.get(name) or _by_header(table, at)
-        is_known_text = name in known and known[name].is_text
-        known_values = (
-            set(values_of(options.known[name], known[name].kind).unique()) if is_known_text else set()
-        )
+        known_values = set()
+        if name in known and known[name].is_text:
+            known_values = set(values_of(options.known[name], known[name].kind).cat.categories)
         values, found = parse_attribute(column, given, known_values, options.time_format)
         notes += blanks_note(column, values, found.kind)
         if pd.isna(values).all() and name not in known:
             left_out[at] = "blank in every row"
             continue
-        parts = (
-            {f"{name}{axis}": part for axis, part in enumerate(values.T)}
-            if values.ndim > 1
-            else {name: values}
-        )
-        columns |= {label: pd.Series(part, dtype=part.dtype) for label, part in parts.items()}
-        types |= dict.fromkeys(parts, found)
+        for axis, part in enumerate(np.atleast_2d(values.T)):
+            label = f"{name}{axis}" if values.ndim > 1 else name
+            columns[label] = pd.Series(part, dtype=part.dtype)
+            types[label] = found
 
     ids = pd.Index(parse_ids(table.columns([places[options.side]])[0], is_key=True), dtype=object)
     frame = pd.DataFrame(columns, pd.RangeIndex(len(ids))).set_axis(ids)
@@ -94,11 +90,17 @@ def read_attributes(
     for name in map(str, options.chosen or ()):
         if not (_picked(name, names) or name in frame):
             raise unknown_name(f"column in {named(f'{options.side}_attributes')}", name, names.values())
-    frame, repeats = _one_row_each(with_types(frame[ids.notna()], types), options)
+    if n_nameless := frame[ids.isna()].notna().any(axis=1).sum():
+        notes.append(f"Skipped {counted(n_nameless, 'row')} with no id")
+    as_list = {name: options.declaring(as_setting(table, at), "list") for at, name in names.items()}
+    frame, on_repeats = one_row_each(with_types(frame[ids.notna()], types), known, as_list)
     frame = _with_text_marked(frame, known)
     frame.attrs["id_header"] = table.label(places[options.side]) if table.header else ""
-    causes = ", ".join(f"{names[at]} ({cause})" for at, cause in sorted(left_out.items()))
-    notes = [*_types_note(frame), *notes, *repeats, *([f"Left out: {causes[:1000]}"] if causes else [])]
+    notes = [*_types_note(frame), *notes, *on_repeats]
+    if left_out:
+        notes.append(
+            f"Left out: {', '.join(f'{names[at]} ({left_out[at]})' for at in sorted(left_out))[:1000]}"
+        )
     return frame if frame.shape[1] else None, notes
 
 
@@ -107,7 +109,7 @@ def _names(table: Table, places: Places, known: Mapping[str, AttributeType]) -> 
     names: dict[int, str] = {}
     for at in table.unused(places):
         name = " ".join(table.label(at).split()) if table.header else f"column {at}"
-        name = find_column(name, known) or re.sub(r":(token|float)(_seq)?$", "", name)
+        name = find_column(name, known) or re.sub(r"(?i):(token|float)(_seq)?$", "", name)
         while name in names.values():
             name += "'"
         names[at] = name
@@ -150,70 +152,26 @@ def _declared(names: Mapping[int, str], options: AttributeOptions) -> dict[str, 
 
 def _by_header(table: Table, place: int) -> AttributeType | None:
     label = table.label(place)
-    if label.endswith(":token_seq"):
+    if label.lower().endswith(":token_seq"):
         return AttributeType("list", " ")
     return AttributeType("category") if is_id(table, place) or re.search(r"(\b|_)ids$|Ids$", label) else None
 
 
 def _years(table: Table, place: int, others: pd.DataFrame, options: AttributeOptions) -> pd.Series | None:
     """From titles such as `Heat (1995)`, beside other attributes. An update gives them if training did."""
-    known = options.known
-    if len(known.columns):
-        was_from_titles = "year" in known and types_of(known)["year"].format in (FROM_TITLE, UNTYPED)
-        is_wanted = was_from_titles and any(
-            types_of(known)[name].is_feature for name in others if name in known
-        )
+    known = types_of(options.known)
+    if known:
+        has_features = any(known[name].is_feature for name in others if name in known)
+        is_wanted = has_features and "year" in known and known["year"].format in (FROM_TITLE, UNTYPED)
     else:
         is_wanted = len(others.columns) > 0 if options.chosen is None else "year" in options.chosen
     if not is_wanted or any(re.search("year|date|release", plain(name)) for name in others):
         return None
-    titles = pd.Series(parse_ids(table.columns([place])[0], is_key=False)).astype(object)
-    years = titles.str.extract(r"\((\d{4})\)\s*$")[0].astype(float).set_axis(others.index)
+    titles = pd.Series(parse_ids(table.columns([place])[0], is_key=False), others.index).astype(object)
+    years = titles.str.extract(r"\((\d{4})\)\s*$")[0].astype(float)
     if years.notna().mean() <= 0.5:
         return None
-    return (
-        years.where(years.notna(), known["year"].reindex(years.index).to_numpy())
-        if "year" in known
-        else years
-    )
-
-
-def _one_row_each(frame: pd.DataFrame, options: AttributeOptions) -> tuple[pd.DataFrame, list[str]]:
-    """The rows of a repeated id each add a value to a list, or else the last one stands."""
-    last = frame[~frame.index.duplicated(keep="last")].sort_index()
-    if len(last) == len(frame):
-        return last, []
-    types = types_of(frame)
-    repeated = frame[frame.index.duplicated(keep=False)]
-    n_varying = (repeated.groupby(level=0).nunique() > 1).sum()
-    n_corrected = max((n_varying[name] for name in frame if not types[name].is_text), default=0)
-
-    def has_a_row_per_value(name: str) -> bool:
-        cells, found = frame[name].dropna(), types[name]
-        if found.is_declared or not found.is_text:
-            return found.kind == "list"
-        if cells.str.contains("|", regex=False).any() or cells.str.lower().isin(TRUTHS).all():
-            return False
-        is_corrected = 2 * n_corrected > n_varying[name]
-        if name in options.known:
-            return found.kind == "list" and (found.format == _BY_ROWS or not is_corrected)
-        # Rows whose numbers change too are corrections, unless most ids have them, as with tags' counts.
-        return n_varying[name] >= max(2, len(last) / (2 if is_corrected else 50))
-
-    gathered = [name for name in frame if has_a_row_per_value(name)]
-    for name in gathered:
-        lists = repeated[name].dropna().groupby(level=0).agg(lambda cells: joined("|".join(cells).split("|")))
-        last.loc[lists.index, name] = lists
-        types[name] = replace(types[name], kind="list", format=types[name].format or _BY_ROWS)
-    note = f"{counted(len(frame) - len(last), 'row')} with a repeated id: "
-    rules = [f"each adds a value to {', '.join(gathered)}"] if gathered else []
-    varying = [name for name in frame if n_varying[name] and name not in gathered]
-    rules += ["the last one stands"] if varying or not gathered else []
-    note += ", and otherwise ".join(rules)
-    if varying:
-        likeliest = next((name for name in varying if types[name].is_text), varying[0])
-        note += f". If each adds a value, set {options.declaring(likeliest, 'list')}"
-    return with_types(last, types), [note]
+    return years.mask(years.isna(), options.known["year"].reindex(years.index).to_numpy()) if known else years
 
 
 def _with_text_marked(frame: pd.DataFrame, known: Mapping[str, AttributeType]) -> pd.DataFrame:

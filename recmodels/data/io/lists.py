@@ -1,15 +1,16 @@
 """From cells of text to lists: `a|b`, `a; b`, `a, b`, or `['a', 'b']` as Python and JSON write them."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Set
 
 from recmodels.data.attribute_types import AttributeType
+from recmodels.data.io.table import mostly
 
 _BRACKETED = re.compile(r"\[.*\]|\{[^:]*\}", re.DOTALL)
 _QUOTED = re.compile(r"""(?:'([^']*)'|"([^"]*)")(:?)""")  # with a colon, it is an object's key
-_NO_LIST = re.compile(r"://|&#?\w+;")  # addresses and HTML hold separators of their own
-_MOST_WORDS = 3.5  # in a list's average value; prose has more between its commas
+# Addresses, HTML and amounts such as 1,000+ hold separators of their own.
+_NO_LIST = re.compile(r"://|&#?\w+;|^(?![\d, ]*$).*\d,\d")
 
 
 def parse_lists(cells: list[str], usual: AttributeType, known: Set[str]) -> tuple[list[str], str | None]:
@@ -41,17 +42,36 @@ def joined(values: list[str]) -> str:
 
 
 def _separator(cells: Set[str], usual: AttributeType, known: Set[str]) -> str | None:
-    """Bars always separate. So does any other mark in a column that is known to hold such lists."""
-    counts = {mark: sum(mark in cell for cell in cells) for mark in "|;,"}
-    mark = next(mark for mark, count in counts.items() if 20 * count >= max(counts.values()))
-    if not counts[mark]:
+    """The first mark that is not far rarer than another, if the column is known or seen to hold lists."""
+    marked = {mark: [cell for cell in cells if mark in cell] for mark in "|;,"}
+    mark = next(mark for mark in marked if 20 * len(marked[mark]) >= max(map(len, marked.values())))
+    if not marked[mark]:
         return " " if usual.format == " " else None
-    if mark in ("|", usual.format) or (usual.kind == "list" and usual.format in (None, " ")):
+    if mark == usual.format or (usual.kind == "list" and usual.format in (None, " ")):
         return mark
-    lists = {cell: {value.strip() for value in cell.split(mark)} for cell in cells}
-    uses = Counter(value for values in [*lists.values(), known] for value in values)
-    is_prose = sum(len(value.split()) * count for value, count in uses.items()) > _MOST_WORDS * uses.total()
-    marked = [cell for cell in cells if mark in cell and not _NO_LIST.search(cell)]
-    # `Home, Garden` is one value, unless a part of it also comes in another cell.
-    recurs = any(", " not in cell or max(uses[value] for value in lists[cell]) > 1 for cell in marked)
-    return mark if recurs and not is_prose else None
+    is_common = 10 * len(marked[mark]) >= len(cells)
+    if mark == "|":
+        return mark if is_common or mostly(_is_short, list(cells)) else None
+    places = defaultdict(set)  # of each value in its cells; None where it is the whole cell
+    for cell in cells | known:
+        for place, value in enumerate(cell.split(mark)):
+            places[value.strip()].add(place if mark in cell else None)
+
+    def is_list(cell: str) -> bool:
+        """A list's values also come alone or in other places. Those of `Salem, OR` and `Heat, The` do not."""
+        values = [value.strip() for value in cell.split(mark)]
+        if _NO_LIST.search(cell):
+            return False
+        if any(None in places[value] for value in values):
+            return True
+        is_written_as_one = is_common and ", " not in cell
+        return mostly(_is_short, values) and (
+            is_written_as_one or mostly(lambda value: len(places[value]) > 1, values)
+        )
+
+    return mark if 10 * sum(map(is_list, marked[mark])) >= len(marked[mark]) else None
+
+
+def _is_short(value: str) -> bool:
+    """Prose has more words between its commas."""
+    return len(value.split()) <= 4

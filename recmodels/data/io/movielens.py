@@ -48,21 +48,10 @@ RELEASES = {
     "ml-32m": Release("d472be332d4daa821edc399621853b57"),
     "ml-latest-small": Release(None),
 }
-_GENRES = (
-    *("unknown", "Action", "Adventure", "Animation", "Children's", "Comedy", "Crime", "Documentary", "Drama"),
-    *(
-        "Fantasy",
-        "Film-Noir",
-        "Horror",
-        "Musical",
-        "Mystery",
-        "Romance",
-        "Sci-Fi",
-        "Thriller",
-        "War",
-        "Western",
-    ),
-)
+_GENRES = (  # noqa: SIM905 (a list would take a line for each)
+    "unknown Action Adventure Animation Children's Comedy Crime Documentary Drama Fantasy Film-Noir Horror "
+    "Musical Mystery Romance Sci-Fi Thriller War Western"
+).split()
 _HEADERS = {
     "u.item": (r"\|", ["item", "title", "released", "video", "url", *_GENRES]),
     "u.user": (r"\|", ["user", "age", "gender", "occupation", "zip"]),

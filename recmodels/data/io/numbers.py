@@ -51,7 +51,8 @@ def parse_numbers(
     if all(text.lower() in TRUTHS for text in texts if text):
         return column.by_row(np.array([TRUTHS.get(text.lower()) for text in texts], dtype), np.nan), None
     cells = pa.array(texts, pa.large_string())
-    numbers = _with_mark(cells, ".")
+    is_plain = pc.all(pc.match_substring_regex(cells, r"^-?\d+(\.\d+)?(e[-+]?\d+)?$")).as_py()  # as most are
+    numbers = cells.cast(pa.float64()).to_numpy() if is_plain else _with_mark(cells, ".")
     has_point = pc.match_substring(cells, ".").to_numpy(zero_copy_only=False) & ~np.isnan(numbers)
     # Among semicolons, "1.234" beside "56" is as likely to be a thousand as a fraction.
     is_in_doubt = column.table.separator == ";" and not has_point.all()
@@ -65,14 +66,12 @@ def parse_numbers(
             by_scale = f"Save plain numbers, or declare the range of ratings in {named('scale')}."
             remedy = column.either(*DECIMAL_MARKS) if column.declaring else by_scale
             problem = f"may hold a decimal mark or a thousands separator. {remedy}"
-            column.refuse_distinct(np.abs(numbers - comma) > 0, problem)
+            column.refuse_distinct((numbers > comma) | (numbers < comma), problem)
         numbers = comma if convention == "decimal_comma" else numbers
     elif has_point.any():
         convention = "decimal_point"
-    signs = pc.extract_regex(cells.filter(~np.isnan(numbers)), f"(?P<sign>{_CURRENCY})").drop_null()
-    if len(currencies := sorted(signs.field("sign").unique().to_pylist())) > 1:
-        problem = f"is in one of several currencies ({', '.join(currencies)}). Convert them to one."
-        column.refuse_distinct([is_number(text) and currencies[0] in text for text in texts], problem)
+    if not is_plain:
+        _require_one_currency(column, cells.filter(~np.isnan(numbers)))
     return column.by_row(_finite(numbers, dtype), np.nan), convention
 
 
@@ -83,6 +82,13 @@ def is_unrated(column: Column, numbers: np.ndarray, markers: Sequence[str]) -> n
     by_text = np.array([text.lower() in words for text in column.texts], dtype=bool)
     by_value = pd.to_numeric(np.array(markers, dtype=object), errors="coerce").astype(np.float32)
     return column.by_row(by_text, "" in words) | np.isin(numbers, by_value)
+
+
+def _require_one_currency(column: Column, numbers: pa.Array) -> None:
+    signs = pc.extract_regex(numbers, f"(?P<sign>{_CURRENCY})").drop_null().field("sign")
+    if len(currencies := sorted(signs.unique().to_pylist())) > 1:
+        problem = f"is in one of several currencies ({', '.join(currencies)}). Convert them to one."
+        column.refuse(column.rows_where(lambda text: is_number(text) and currencies[0] in text), problem)
 
 
 def _finite(numbers: np.ndarray, dtype: type) -> np.ndarray:

@@ -106,22 +106,12 @@ def read(
     if trust is not None and "weight" not in sides["trust"]:
         sides["trust"].insert(2, "weight", np.float32(1))
     data = replace(data, **sides, notes=tuple(notes))
-    for side, ids, choices, wanted in [
-        (
-            items,
-            data.items,
-            items_columns,
-            AttributeOptions("item", item_attributes, item_types, time_format),
-        ),
-        (
-            users,
-            data.users,
-            users_columns,
-            AttributeOptions("user", user_attributes, user_types, time_format),
-        ),
-    ]:
-        schema = replace(SIDE_TABLES[f"{wanted.side}s"], known={wanted.side: ids}, may_be_new=False)
-        data = _described(data, side, schema.choosing(choices), wanted, options.drop_invalid)
+    of_items = AttributeOptions("item", item_attributes, item_types, time_format)
+    of_users = AttributeOptions("user", user_attributes, user_types, time_format)
+    for side, choices, wanted in (items, items_columns, of_items), (users, users_columns, of_users):
+        known = {wanted.side: vocabularies[wanted.side]}
+        schema = replace(SIDE_TABLES[f"{wanted.side}s"], known=known, may_be_new=False).choosing(choices)
+        data = _described(data, side, schema, wanted, options.drop_invalid)
     return data
 
 
@@ -131,32 +121,35 @@ def read_additions(
     *,
     items: Source | None,
     users: Source | None,
+    item_types: Types | None = None,
+    user_types: Types | None = None,
+    items_columns: Choices | None = None,
+    users_columns: Choices | None = None,
     **settings: Any,
 ) -> Interactions:
     """What is added to a trained model, whose types of attributes apply. There may be no rows."""
-    own = {
-        key: settings.pop(key, None) for key in ("item_types", "user_types", "items_columns", "users_columns")
-    }
     if not isinstance(rows, Interactions):
         rows = _indexed(_Reading(_no_rows(RATINGS)), None) if rows is None else read(rows, **settings)
-    for side, source, ids in ("item", items, catalogue.items), ("user", users, catalogue.users):
-        known, given = getattr(catalogue, f"{side}_attributes"), getattr(rows, f"{side}_attributes")
-        choices, types = own[f"{side}s_columns"], own[f"{side}_types"]
+    n_notes = len(rows.notes)
+    for side, source, ids, types, choices in [
+        ("item", items, catalogue.items, item_types, items_columns),
+        ("user", users, catalogue.users, user_types, users_columns),
+    ]:
+        known, given = (getattr(holder, f"{side}_attributes") for holder in (catalogue, rows))
+        schema = replace(SIDE_TABLES[f"{side}s"], known={side: ids})
         if source is None and given is not None and known is not None and not given.equals(known):
             # It was read without the model, so it is read again.
             source = given.reset_index(names="#")
-            choices = dict.fromkeys(SIDE_TABLES[f"{side}s"].roles) | {side: 0}
+            choices = dict.fromkeys(schema.roles) | {side: 0}
             types = {name: found.kind for name, found in types_of(given).items() if found.is_declared}
         known = pd.DataFrame() if known is None else known
-        schema = replace(
-            SIDE_TABLES[f"{side}s"], known={side: ids}, id_header=known.attrs.get("id_header", "")
-        )
+        schema = replace(schema, id_header=known.attrs.get("id_header", ""))
+        # The command has no flag for these columns, so an error must not advise one.
         schema = schema.choosing(choices) if choices else replace(schema, setting=None)
         wanted = AttributeOptions(side, None, types, settings.get("time_format"), known)
-        n_notes = len(rows.notes)
         rows = _described(rows, source, schema, wanted, settings.get("drop_invalid") or None)
-        for note in rows.notes[n_notes:]:
-            log.info("%s", note)
+    for note in rows.notes[n_notes:]:
+        log.info("%s", note)
     return rows
 
 
@@ -174,9 +167,10 @@ def _described(
         require(not (wanted.chosen or wanted.types), f"{setting} needs a table of {side}s.")
         return data
     table = _read(source, schema, Options(drop_invalid=drop_invalid), wanted)
+    causes = "".join(note[1:] for note in table.notes if note.startswith("  Left out"))
     require(
         "title" in table.frame or table.attributes is not None or wanted.chosen is not None,
-        f"The {side}s table has only ids. It needs titles or attributes as well. {table.notes[-1].strip()}",
+        f"The {side}s table has only ids. It needs titles or attributes as well.{causes}",
     )
     found: dict[str, Any] = {f"{side}_attributes": table.attributes}
     if has_titles := "title" in table.frame and table.frame["title"].notna().any():

@@ -194,7 +194,7 @@ def _holding_known_ids(role: str, table: Table, schema: Schema) -> list[int]:
         """Or 0 for a few matches, which are chance."""
         if pa.types.is_nested(column.cells.type):
             return 0
-        count = int((ids.find(column.texts) != UNKNOWN).sum())
+        count = int((ids.find([text.removesuffix(".0") for text in column.texts]) != UNKNOWN).sum())
         return count if 2 * count > min(len(ids), len(column.texts)) else 0
 
     if len(usual) == 1 and n_known(column := table.columns(usual)[0]) >= min(len(ids), len(column.cells)):
@@ -202,7 +202,7 @@ def _holding_known_ids(role: str, table: Table, schema: Schema) -> list[int]:
     others = [other for other in schema.roles if other not in (role, "title") and table.header]
     taken = {at for other in others for at in schema.places(other, table.header)}
     places = [at for at in range(table.width) if at not in taken and not is_index(table, at)]
-    columns = dict(zip(places, table.columns(places) if places else [], strict=True))
+    columns = dict(zip(places, table.columns(places), strict=True))
     counts = {at: count for at, column in columns.items() if (count := n_known(column))}
     is_named = any(plain(table.label(at)) not in TITLE_HEADERS for at in usual)
 

@@ -55,7 +55,7 @@ class Table:
         return (self.header[place] if self.header else "") or str(place)
 
     def columns(self, places: Sequence[int]) -> list["Column"]:
-        cells = self.load(places)
+        cells = self.load(places) if places else []
         return [Column(column, self.label(at), self) for at, column in zip(places, cells, strict=True)]
 
 
@@ -98,6 +98,10 @@ class Column:
             values[np.append(places, -1)].take(rows, out=spread[start : start + len(rows)], mode="wrap")
             start += len(rows)
         return spread
+
+    def rows_where(self, test: Callable[[str], object]) -> np.ndarray:
+        """Whether each row's cell passes `test`. A null does not."""
+        return self.by_row(np.array([bool(test(text)) for text in self.texts], dtype=bool), False)
 
     def as_array(self, kind: pa.DataType) -> np.ndarray:
         """A new array. A chunk at a time needs no second copy of the column."""

@@ -3,6 +3,7 @@
 import re
 import warnings
 from contextlib import suppress
+from statistics import mode
 
 import numpy as np
 import pandas as pd
@@ -132,8 +133,12 @@ def _from_texts(column: Column, pattern: str | None) -> tuple[np.ndarray, str]:
 
 def _patterns(texts: pd.Series) -> list[str]:
     """What pandas makes of one cell, in each order of day, month and year that the cell's form allows."""
+    # The cell has the commonest form, so that a stray one that comes first does not decide.
+    forms = [re.sub(r"\w+", "0", text) for text in texts[:1000]]
+    usual = mode(sorted(forms)) if forms else ""
+    alike = [text for text, form in zip(texts, forms, strict=False) if form == usual]
     # pandas needs a four-digit year and a morning hour, and May does not show whether months are shortened.
-    text = min(texts[:1000], key=lambda text: (not is_time(text), "may" in text.lower()), default="")
+    text = min(alike, key=lambda text: (not is_time(text), "may" in text.lower()), default="")
     sample, has_short_year = re.subn(r"^(\d\d?([-/. ])\w+\2)(\d\d)\b", r"\g<1>20\3", text)
     with warnings.catch_warnings(action="ignore"):
         pattern = guess_datetime_format(re.sub(r"(?i)\d\d?(:[\d:.]+ ?)[ap]m\b", r"11\1AM", sample))

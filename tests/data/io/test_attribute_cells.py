@@ -21,7 +21,7 @@ def typed(source, **options):
     """The kind and the values of a table's only attribute."""
     table = read(CLICKS, items=source, **options).item_attributes
     ((name, found),) = types_of(table).items()
-    return found.kind, [None if pd.isna(cell) else cell for cell in table[name]]
+    return found.kind, [None if pd.isna(cell) else cell for cell in table[name].rename(int).sort_index()]
 
 
 @pytest.fixture
@@ -71,12 +71,16 @@ def test_recbole_lists_are_split_at_spaces_and_lose_their_suffix(saved):
     [
         ("category", ["Home, Garden", "Home, Garden", "Toys", "Toys"]),
         ("category", ["Lee &amp; Co", "Lee &amp; Co", "Kim &amp; Co", "Kim &amp; Co"]),
+        ("category", ["Salem, OR", "Salem, OR", "Bend, OR", "Salem, MA", "Bend, OR"]),
+        ("category", ["1,000+", "1,000+", "10,000+", "10,000+"]),
         ("category", ["NA", "NA", "unknown", "unknown"]),
         ("category", ["S", "M", "38", "38", "40", "40"]),
         ("category", ["02134", "02134", "94043", "94043"]),
         ("category", ["2018-19", "2018-19", "2019-20", "2019-20"]),
         ("text", ["A mug for tea of any kind, and for little else", "A cap, and for little else"]),
         ("text", ["http://a/1,0,0.jpg", "http://a/2,0,0.jpg"]),
+        ("text", ["Heat, The", "Good, Bad and Ugly, The", "Up"]),
+        ("text", [f"A mug of {size} cl for tea" for size in range(20)] + ["A cap | in blue and red wool"]),
         ("text", ["[REC]", "Heat (1995)", "Up (2009)"]),
     ],
 )
@@ -175,6 +179,11 @@ def test_a_doubtful_column_is_refused_with_advice_that_works(column, cells, choi
     ):
         column(cells, header="added")
     assert column(cells, header="added", item_types={"added": choice})[1][0] == first
+
+
+def test_a_stray_spelling_does_not_decide_by_coming_first(column):
+    days = pd.date_range("2019-01-14", periods=150)
+    assert column(["2019-01-14", *days.strftime("%d.%m.%Y")]) == ("date", [None, *days])
 
 
 def test_the_ratings_time_format_settles_a_doubt(column):

@@ -127,6 +127,7 @@ ITEMS = Ids(["1", "2", "3", "4", "5", "tt7", "tt8", "Dune"])
         ("Const,Your Rating,Title\n1,5,Up\n2,4,Emma\n", ["1", "2"]),
         ("Position,Link,Title\n1,tt7,Up\n2,tt8,Emma\n", ["tt7", "tt8"]),
         ("book_id,imdb_id\n901,tt7\n902,tt8\n", ["tt7", "tt8"]),
+        ("ref,title\n1.0,Up\n2.0,Emma\n", ["1", "2"]),
         ("item,sku\nUp,3\nEmma,4\n", ["3", "4"]),
         ("movieId,title\n901,Dune\n", ["Dune"]),
         ("item,quantity,order_id\n901,2,3\n902,3,4\n", ["901", "902"]),

@@ -33,7 +33,7 @@ def rmse(name: str, fold: Fold, seed: int = 0, **settings: Any) -> float:
 
 def mean_rmse(name: str, data: Interactions, seeds: tuple[int, ...] = SEEDS, **settings: Any) -> float:
     """Over random 80/20 splits."""
-    splits = {seed: next(folds(data, Split(validation=0), seed)) for seed in seeds}
+    splits = {seed: next(folds(data, Split(kind="random", validation=0), seed)) for seed in seeds}
     return float(np.mean([rmse(name, fold, seed, **settings) for seed, fold in splits.items()]))
 
 

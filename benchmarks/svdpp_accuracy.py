@@ -19,7 +19,7 @@ def data_sets() -> dict[str, list[Fold]]:
         next(
             folds(
                 recmodels.read(ml100k() / f"u{number}.base"),
-                Split(),
+                Split(kind="random"),
                 test=recmodels.read(ml100k() / f"u{number}.test"),
             )
         )
@@ -27,7 +27,8 @@ def data_sets() -> dict[str, list[Fold]]:
     ]
     files = ["filmtrust/ratings.txt", "ml-latest-small/ratings.csv", "movietweetings/ratings.dat"]
     return {"ML-100K": fixed} | {
-        file.split("/")[0]: [*folds(recmodels.read(real_data() / file), Split())] for file in files
+        file.split("/")[0]: [*folds(recmodels.read(real_data() / file), Split(kind="random"))]
+        for file in files
     }
 
 

@@ -32,7 +32,7 @@ def task_for(data_name: str, is_peer: bool) -> Task:
         n_users, n_items, n_ratings = SHAPES[data_name]
         part = min(1, PEER_RATINGS / n_ratings) if is_peer else 1
         data = recmodels.generate(int(n_users * part), n_items, int(n_ratings * part), side_tables=False)
-        fold = next(folds(data, Split(test=0.1, validation=0)))
+        fold = next(folds(data, Split(kind="random", test=0.1, validation=0)))
         rank, max_epochs = (
             31,
             2 if is_peer else 100 if DEVICE.type == "cuda" else 30 if n_ratings <= PEER_RATINGS else 3,

@@ -36,7 +36,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         for shape in options.shapes:
             rows = recmodels.generate(*SHAPES[shape], side_tables=False).to_frame().drop(columns="time")
-            for name, part in zip(("train", "test"), recmodels.split(rows, test=0.1), strict=True):
+            for name, part in zip(("train", "test"), recmodels.split(rows, "random", test=0.1), strict=True):
                 part.to_csv(f"{name}.csv", index=False)
             for rank in 31, 63:
                 code = f"import runpy; print([*runpy.run_path({__file__!r})['fitted']({rank}, 60)])"

@@ -4,8 +4,8 @@ defaults:
   - optional defaults/model@model: ${model}
   - model: svdpp        # any file in conf/model; change its settings with model.NAME=VALUE
   - exposure: auto      # what orders a rating model's lists: auto is hybrid; or ease, ials, popular, trending, none
-  - data: demo          # or a MovieLens preset; data.path=FILE takes its place
-  - split: random       # random, temporal, user_temporal, last, kfold or none
+  - split: auto         # by time if the rows have times; or random, temporal, user_temporal, last, kfold, none
+  - data: demo          # or a MovieLens preset, which splits at random; data.path=FILE takes its place
   - experiment: null    # a paper's study, in place of one run
 
 data:
@@ -29,6 +29,7 @@ data:
   users_columns: {}
   events_columns: {}
   layout: rows          # rows; lists, of a user and then their items; or matrix, with a column per item
+  ordered: false        # true says that the order of the rows is real: it breaks ties, or stands for time
   time_format: null     # a strptime pattern, or s, ms, us, ns or excel
   scale: null           # [lowest, highest]; a rating outside it is an error
   missing: null         # the value or values that mean unrated; their rows are dropped and counted

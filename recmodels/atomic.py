@@ -1,5 +1,6 @@
 """Writing that either happens whole or leaves the earlier version as it was."""
 
+import errno
 import os
 import shutil
 import sys
@@ -24,22 +25,34 @@ def replacing(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing_files(folder: Path, obsolete: Iterable[str] = ()) -> Iterator[Path]:
+def replacing_files(
+    folder: Path, obsolete: Iterable[str] = (), only_if_empty: bool = False
+) -> Iterator[Path]:
     """Yield an empty folder. All that is written in it then takes its place in `folder` at one instant.
 
-    At that instant the `obsolete` files and subfolders go. Whatever else is in `folder` stays.
+    At that instant the `obsolete` files and subfolders go. Whatever else is in `folder` stays. With
+    `only_if_empty`, anything in it is a `FileExistsError`, also if another writer has just put it there.
 
     No file system renames several files at once. So each file first becomes a symbolic link to its own old
     content, through one shared link; that link turns to the new content; and the links become files again.
     A kill may leave links, but to one whole version. Where there are no links, files are renamed one by one.
     """
     if not folder.exists():
-        with replacing(folder) as draft:
-            draft.mkdir()
-            yield draft
+        try:
+            with replacing(folder) as draft:
+                draft.mkdir()
+                yield draft
+        except OSError as error:
+            if error.errno == errno.ENOTEMPTY:  # a rename never replaces a folder that has files
+                raise FileExistsError(
+                    errno.EEXIST, "Another process has just written it", str(folder)
+                ) from error
+            raise
         return
     with _locked(folder):
         settle(folder)
+        if only_if_empty and any(folder.iterdir()):
+            raise FileExistsError(errno.EEXIST, "It is not empty", str(folder))
         new = folder / STAGING / "new"
         try:
             new.mkdir(parents=True)

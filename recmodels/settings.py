@@ -61,3 +61,8 @@ class Settings(BaseModel):
     def needs(self) -> set[str]:
         """What a model with these settings needs of the data: times, tags or trust."""
         return set()
+
+    @property
+    def side_tables(self) -> set[str]:
+        """Those that such a model learns from, if given: tags, genome, trust, events or attributes."""
+        return self.needs & {"trust"} | ({"tags", "genome"} if "tags" in self.needs else set())

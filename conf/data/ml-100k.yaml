@@ -1,1 +1,6 @@
-source: ml-100k
+# @package _global_
+defaults:
+  - override /split: random
+
+data:
+  source: ml-100k

@@ -1,1 +1,6 @@
-source: ml-1m
+# @package _global_
+defaults:
+  - override /split: random
+
+data:
+  source: ml-1m

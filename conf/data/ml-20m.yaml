@@ -1,1 +1,6 @@
-source: ml-20m
+# @package _global_
+defaults:
+  - override /split: random
+
+data:
+  source: ml-20m

@@ -1,1 +1,6 @@
-source: ml-25m
+# @package _global_
+defaults:
+  - override /split: random
+
+data:
+  source: ml-25m

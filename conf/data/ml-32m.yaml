@@ -1,1 +1,6 @@
-source: ml-32m
+# @package _global_
+defaults:
+  - override /split: random
+
+data:
+  source: ml-32m

@@ -1,1 +1,6 @@
-source: ml-latest-small
+# @package _global_
+defaults:
+  - override /split: random
+
+data:
+  source: ml-latest-small

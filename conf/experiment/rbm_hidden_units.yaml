@@ -1,8 +1,13 @@
+# @package _global_
 # Error against the number of hidden units.
-name: rbm_hidden_units
-hidden: [10, 30, 50, 70, 90, 120, 150]
-epochs: 20
-models: [r_crbm]
-versions: [paper, ours]
-paper: {}
-ours: {}
+defaults:
+  - override /split: random
+
+experiment:
+  name: rbm_hidden_units
+  hidden: [10, 30, 50, 70, 90, 120, 150]
+  epochs: 20
+  models: [r_crbm]
+  versions: [paper, ours]
+  paper: {}
+  ours: {}

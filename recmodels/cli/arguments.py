@@ -13,10 +13,11 @@ Train a model, test it, and save it in a run folder. With no arguments: svdpp on
   exposure.SETTING=VALUE  of the hybrid that orders a rating model's lists; or exposure=ease, ials or none
   data.path=FILE        your table of user, item[, rating][, time]; or data=ml-1m for a MovieLens preset
   data.layout=KIND      rows, lists or matrix; also data.columns, data.missing and data.time_format
+  data.ordered=true     the order of the rows is real: it breaks ties in time, or stands for time
   data.test_path=FILE   also tags_path, genome_path, trust_path and events_path
   data.items_path=FILE  titles and attributes of items; also users_path
   data.item_types.COLUMN=TYPE  category, number, date, list or text; also user_types
-  split=KIND            random, temporal, user_temporal, last, kfold or none
+  split=KIND            auto (by time, if there is any), random, temporal, user_temporal, last, kfold or none
   init=RUN              start from a trained run, on data that has grown
   refit=false           save the tested model, instead of training again on every row
   output_dir=FOLDER     by default a new folder in runs/; with resume=true, go on with a stopped run
@@ -76,6 +77,7 @@ def parser() -> argparse.ArgumentParser:
         sub.add_argument("--time-format", metavar="PATTERN", help="as data.time_format")
         sub.add_argument("--layout", choices=["rows", "lists", "matrix"], help="as data.layout")
         if ratings:
+            sub.add_argument("--ordered", action="store_true", help="as data.ordered")
             sub.add_argument(
                 "--missing", nargs="+", action="extend", metavar="VALUE", help="what means unrated"
             )

@@ -20,6 +20,7 @@ from recmodels.evaluation.report import evaluate
 from recmodels.ops.compiled import one_request
 from recmodels.ops.devices import choose_device, shrinking_tiles
 from recmodels.serving.recommender import Recommender, load
+from recmodels.serving.saving import save
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:
         )
     require(not (options.weights or options.member_scores), "--weights and --member-scores are for --group.")
     if options.history:
-        history = read_history(options.history, model.catalogue.items, **_reader_options(options))
+        history = read_history(options.history, model.catalogue.items, **_reader_options(options, model))
         _report_dropped(history)
         return model.recommend_from_history(history, explain=options.explain, **shared)
     users = None if options.all else [unescape_formula(name) for name in options.user]
@@ -90,15 +91,16 @@ def _groups(model: Recommender, options: Namespace) -> pd.DataFrame:
 
 def _update(model: Recommender, options: Namespace) -> None:
     output = Path(options.output)
-    require(
-        not output.exists() or (output.is_dir() and not any(output.iterdir())),
-        f"{output} is not empty. An update leaves earlier models as they are, so choose a new folder.",
-    )
-    rows = options.rows and read(options.rows, **_reader_options(options))
+    is_taken = f"{output} is not empty. An update leaves earlier models as they are, so choose a new folder."
+    require(not output.exists() or (output.is_dir() and not any(output.iterdir())), is_taken)
+    rows = options.rows and read(options.rows, **_reader_options(options, model))
     for note in rows.notes if rows else ():
         log.info(note)
     newer = model.update(rows, items=options.items, users=options.users)
-    newer.save(output)
+    try:
+        save(newer.name, newer.scorer, newer.catalogue, output, replaces=False)
+    except FileExistsError:  # another update got there first
+        raise UserError(is_taken) from None
     added = (
         len(getattr(newer.catalogue, side)) - len(getattr(model.catalogue, side))
         for side in ("users", "items")
@@ -129,14 +131,17 @@ def _report_dropped(data: Interactions) -> None:
             log.info("%s", note.strip())
 
 
-def _reader_options(options: Namespace) -> dict[str, Any]:
+def _reader_options(options: Namespace, joined_to: Recommender | None = None) -> dict[str, Any]:
+    """Rows that are `joined_to` a model's log are in order if its own were."""
     columns: dict[str, int | str | None] = {}
     for choice in options.columns.split(",") if options.columns else ():
         role, equals, header = (part.strip() for part in choice.partition("="))
         require(equals, f"--columns takes ROLE=HEADER, as in user=Customer,item=SKU, not {choice!r}.")
         columns[role] = int(header) if header.isdecimal() else None if header == "null" else header
-    names = "layout", "time_format", "scale", "missing", "drop_invalid"
-    return {"columns": columns} | {name: vars(options)[name] for name in names if vars(options).get(name)}
+    names = "layout", "ordered", "time_format", "scale", "missing", "drop_invalid"
+    given = {name: vars(options)[name] for name in names if vars(options).get(name)}
+    inherited = {"ordered": joined_to.catalogue.log.is_ordered} if joined_to else {}
+    return {"columns": columns} | inherited | given
 
 
 _TABLES: dict[str, Callable[[Recommender, Namespace], pd.DataFrame]] = {

@@ -9,32 +9,53 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from recmodels.data.events import canonical, latest_per_pair
 from recmodels.data.histories import Histories
 from recmodels.data.ids import Ids
 from recmodels.data.indexed import Rows, Scale
 from recmodels.data.interactions import Interactions
-from recmodels.data.splits import latest_per_pair
+from recmodels.data.log import EventLog, Status
 from recmodels.errors import require
+from recmodels.ops.memory import CPU
 from recmodels.ops.sparse import SparseRows
 
 
 @dataclass(frozen=True)
 class Catalogue:
     """Users with no training row come last in `users`: they have no factors, but what they saw is remembered.
-    Users and items that are known by their attributes alone have factors, and no entry in `histories`.
+    Users and items that are known by their attributes alone have factors, and no event in the `log`.
     """
 
     users: Ids
     items: Ids
     scale: Scale
-    histories: Histories  # the training rows
-    held_out: SparseRows  # the table's other rows: never recommended, but ranked when evaluating
-    has_values: bool  # whether the rows had ratings or counts
+    log: EventLog
     titles: list[str] | None = None
     user_attributes: pd.DataFrame | None = None  # as in `Interactions`
     item_attributes: pd.DataFrame | None = None
     item_tags: pd.DataFrame | None = None  # likewise: the column `tags` has each item's commonest
     features: dict[str, list[str]] = field(default_factory=dict)  # the labels of `Features`, by side
+    # The `pair_digests` of what the model's ancestors learned from, through warm starts, and the log lacks.
+    inherited_pairs: Tensor | None = None
+    device: torch.device = CPU  # of the log's views
+
+    @cached_property
+    def histories(self) -> Histories:
+        """Of the events that the model has learned from."""
+        return self.log.learned().histories().to(self.device)
+
+    @property
+    def seen(self) -> SparseRows:
+        return self.histories.matrix
+
+    @cached_property
+    def held_out(self) -> SparseRows:
+        """The pairs of the other events: never recommended, but ranked when evaluating."""
+        return self.log.having(Status.HELD_OUT).histories().matrix.to(self.device)
+
+    @property
+    def has_values(self) -> bool:
+        return self.log.has_values
 
     @cached_property
     def item_counts(self) -> Tensor:
@@ -52,47 +73,71 @@ class Catalogue:
     def has_no_row(self, users: Tensor, items: Tensor | None = None) -> np.ndarray:
         """Whether each user has none, or else the item beside them."""
         is_blank = self._are_blank[0][users.cpu().numpy()]
-        return is_blank if items is None else is_blank | self._are_blank[1][items.cpu().numpy()]
+        return is_blank if items is None else is_blank | self.is_new_item[items.cpu().numpy()]
+
+    @property
+    def is_new_item(self) -> np.ndarray:
+        return self._are_blank[1]
 
     @cached_property
     def title_column(self) -> Any:
         return None if self.titles is None else pd.Series(self.titles).array
 
-    @property
-    def seen(self) -> SparseRows:
-        return self.histories.matrix
-
     def to(self, device: torch.device) -> "Catalogue":
-        return replace(self, histories=self.histories.to(device), held_out=self.held_out.to(device))
+        return self if device == self.device else replace(self, device=device)
+
+    def for_clicks(self) -> "Catalogue":
+        """Repeats add up for a click model, where a rating model takes the latest."""
+        return replace(self, log=replace(self.log, adds_repeats=True))
 
 
 def unseen_part(
     test: Interactions, catalogue: Catalogue, may_be_empty: bool = False
 ) -> tuple[Interactions, int]:
-    """The latest test row of each pair that the model has not seen, and the count of rows that it has."""
-    is_seen = seen_mask(test, catalogue)
+    """The latest test row of each pair that the model has not learned from, and the count of other rows."""
+    is_seen = learned_mask(test, catalogue)
+    remedy = "A run's saved model learns from all of data.path, unless refit=false."
+    if catalogue.inherited_pairs is not None:
+        remedy = "What a model that it was started from with init= has learned counts too."
     require(
         may_be_empty or not is_seen.all(),
         f"All {len(is_seen):,} test rows are also training rows, so nothing is left to measure. "
-        "Test on rows that the model has not learned from. "
-        "A run's saved model learns from all of data.path, unless refit=false.",
+        f"Test on rows that the model has not learned from. {remedy}",
     )
     return latest_only(replace(test, rows=test.rows[~is_seen])), int(is_seen.sum())
 
 
-def seen_mask(data: Interactions, catalogue: Catalogue) -> Tensor:
+def learned_mask(data: Interactions, catalogue: Catalogue) -> Tensor:
+    """Whether the model, or one of its ancestors, has learned from the pair of each row."""
     rows, seen = indexed_as(data, catalogue.users, catalogue.items), catalogue.seen
-    return seen.has(rows.users.to(seen.device), rows.items.to(seen.device)).cpu()
+    is_learned = seen.has(rows.users.to(seen.device), rows.items.to(seen.device)).cpu()
+    if catalogue.inherited_pairs is not None:
+        is_learned |= torch.isin(pair_digests(data), catalogue.inherited_pairs)
+    return is_learned
+
+
+def inherited_pairs(ancestor: Catalogue, heir: Catalogue) -> Tensor | None:
+    """What a model of `heir` must record, if it starts from the model of `ancestor`."""
+    learned = Interactions(ancestor.users, ancestor.items, ancestor.log.learned().events)
+    is_left_out = ~learned_mask(learned, heir)
+    parts = [] if ancestor.inherited_pairs is None else [ancestor.inherited_pairs]
+    if is_left_out.any():
+        parts.append(pair_digests(replace(learned, rows=learned.rows[is_left_out])))
+    return torch.cat(parts).unique() if parts else None
+
+
+def pair_digests(data: Interactions) -> Tensor:
+    """An int64 for each row's pair of ids. It is the same in any table, and does not spell out the ids."""
+    users = data.users.digests(b"user")[data.rows.users]
+    return users.bitwise_xor_(data.items.digests(b"item")[data.rows.items])
 
 
 def indexed_as(data: Interactions, users: Ids, items: Ids) -> Rows:
     """The rows of `data` in the numbering of other vocabularies, with `UNKNOWN` for ids that they lack."""
     rows = data.rows
-    return replace(
-        rows, users=users.find(data.users.texts)[rows.users], items=items.find(data.items.texts)[rows.items]
-    )
+    return replace(rows, users=users.find(data.users)[rows.users], items=items.find(data.items)[rows.items])
 
 
 def latest_only(data: Interactions) -> Interactions:
-    """Without the earlier rows of any repeated pair."""
-    return replace(data, rows=latest_per_pair(data.rows, len(data.items))[0])
+    """In canonical order, without the earlier rows of any repeated pair."""
+    return replace(data, rows=latest_per_pair(canonical(data.rows, len(data.items))))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -31,7 +32,7 @@ class Ids:
     """Distinct clean ids, each standing for its position."""
 
     def __init__(self, texts: Iterable[str]) -> None:
-        self.texts = pd.Index(list(texts), dtype=object)
+        self.texts = pd.Index(texts if isinstance(texts, pd.Index) else list(texts), dtype=object)
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -52,12 +53,24 @@ class Ids:
     def _places(self) -> dict[str, int]:
         return dict(zip(self.texts.tolist(), range(len(self)), strict=True))
 
+    def ranks(self) -> Tensor:
+        """Each id's place when they are sorted by length and then as text, which puts numbers in order."""
+        order = sorted(range(len(self)), key=[(len(text), text) for text in self.texts.tolist()].__getitem__)
+        return torch.tensor(order, dtype=torch.int64).argsort()
+
+    def digests(self, salt: bytes) -> Tensor:
+        """An int64 hash of each id. Saved models hold these, so the function must never change."""
+        hashes = (hashlib.blake2b(text.encode(), digest_size=8, salt=salt).digest() for text in self.texts)
+        return torch.from_numpy(np.frombuffer(b"".join(hashes), "<i8").astype(np.int64))
+
     def take(self, indices: Tensor) -> np.ndarray:
         """The ids at `indices`: integers if every id is a plain integer, else text."""
         return self._as_given[indices.cpu().numpy()]
 
-    def find(self, values: Iterable[Any]) -> Tensor:
+    def find(self, values: Ids | Iterable[Any]) -> Tensor:
         """The index of each value, or `UNKNOWN`."""
+        if isinstance(values, Ids):  # which are clean already
+            return torch.from_numpy(self.texts.get_indexer(values.texts).astype(np.int64))
         codes, texts = cleaned(values)
         return torch.from_numpy(
             np.array([self._places.get(text, UNKNOWN) for text in texts], dtype=np.int64)[codes]

@@ -53,7 +53,7 @@ class Rows(OnDevice):
 
     def pair_keys(self, n_items: int) -> Tensor:
         """One int64 per row, equal where user and item are."""
-        return self.users * n_items + self.items
+        return self.users.long() * n_items + self.items
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class TrainingData(OnDevice):
     n_users: int
     n_items: int
     rows: Rows  # one per pair, sorted by user and then item; ratings standardized
-    events: Rows  # the same pairs with their repeats, and ratings as given; see `places`
+    events: Rows  # the same pairs with their repeats, in canonical order; ratings as given
     scale: Scale = Scale()
     browsed: Rows | None = None  # distinct pairs
     tags: Tags | None = None
@@ -143,9 +143,6 @@ class TrainingData(OnDevice):
     user_features: Features | None = None
     item_features: Features | None = None
     cut: Cut = "random"  # how rows must be held out to stand for those that the model will meet
-    # Each row's rank by time, and then by place in the file. It is given if no pair repeats, and `events` are
-    # then in the order of `rows`. Without it, dated events are in the order of the file.
-    places: Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -182,11 +179,11 @@ class TrainingData(OnDevice):
         `rows` has each pair with a click, and no ratings. Users and items may then have no row. If no
         value is above 0, they are ratings on a scale that ends there, and each still counts.
         """
-        events, rows, places = self.events, replace(self.rows, ratings=None), self.places
+        events, rows = self.events, replace(self.rows, ratings=None)
         if events.ratings is not None and (is_click := events.ratings > 0).any() and not is_click.all():
-            events, places = events[is_click], None if places is None else places[is_click]
+            events = events[is_click]
             rows = rows[torch.isin(rows.pair_keys(self.n_items), events.pair_keys(self.n_items))]
-        return replace(self, rows=rows, events=events, places=places)
+        return replace(self, rows=rows, events=events)
 
     def matrix(self) -> SparseRows:
         """Users x items, with entries in the order of `rows`: standardized ratings, or 1 for each click."""
@@ -194,16 +191,3 @@ class TrainingData(OnDevice):
         offsets = torch.searchsorted(rows.users, torch.arange(self.n_users + 1, device=self.device))
         values = torch.ones(len(rows), device=self.device) if rows.ratings is None else rows.ratings
         return SparseRows(offsets.int(), rows.items.int(), values, self.n_items)
-
-    def counts(self) -> SparseRows:
-        """As `matrix`, with the sum of each pair's values as they were given, or its number of clicks."""
-        events = self.events
-        amounts = torch.ones(len(events), device=self.device) if events.ratings is None else events.ratings
-        totals = amounts.new_zeros(len(self.rows)).index_add_(0, self.pair_of_event(), amounts)
-        return self.matrix().with_values(totals)
-
-    def pair_of_event(self) -> Tensor:
-        """The place in `rows` of each of `events`."""
-        if self.places is not None:
-            return torch.arange(len(self.rows), device=self.device)
-        return torch.searchsorted(self.rows.pair_keys(self.n_items), self.events.pair_keys(self.n_items))

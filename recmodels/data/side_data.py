@@ -6,6 +6,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from recmodels.data.events import lexical_order
 from recmodels.data.features import with_features
 from recmodels.data.ids import UNKNOWN, Ids
 from recmodels.data.indexed import Genome, Rows, Tags, TrainingData, Trust
@@ -20,13 +21,14 @@ def with_side_data(
     items: Ids,
     hidden: list[Rows],
     horizons: Tensor | None,
-) -> tuple[TrainingData, tuple[str, ...]]:
-    """Add the side tables of `data`, and say how much of each was used.
+) -> tuple[TrainingData, dict[str, list[str]]]:
+    """Add the side tables of `data`, and say under each one's name how much of it is usable.
 
     Only trained users and items are kept. A tag or a visit on a `hidden` pair would leak it, so those go too,
     as do the dated rows from their user's horizon on.
     """
-    n_items, notes = training.n_items, []
+    n_items = training.n_items
+    notes: dict[str, list[str]] = {}
 
     def trained_users(column: pd.Series) -> Tensor:
         found = users.find(column)
@@ -39,28 +41,26 @@ def with_side_data(
             usable &= ~torch.isin(rows.pair_keys(n_items), part[_known(part)].pair_keys(n_items))
         return rows[usable], usable
 
-    def note(what: str, used: Tensor) -> None:
-        notes.append(f"{what}: {int(used.sum()):,} of {len(used):,}")
+    def note(table: str, what: str, used: Tensor) -> None:
+        notes[table] = [f"{what}: {int(used.sum()):,} of {len(used):,}"]
 
     if data.browsed is not None:
         browsed, usable = usable_pairs(data.browsed)
         keys = browsed.pair_keys(n_items).unique()
         training = replace(training, browsed=Rows(keys // n_items, keys % n_items))
-        note("Browsed rows used in training", usable)
+        note("events", "Browsed rows used in training", usable)
 
     if data.tags is not None:
         tagged, usable = usable_pairs(data.tags)
         names = _folded(data.tags["tag"])
         vocabulary = Ids(sorted(names.unique()))
+        numbers = vocabulary.find(names)[usable]
+        order = lexical_order(tagged.pair_keys(n_items), numbers)
         tags = Tags(
-            tagged.users,
-            tagged.items,
-            vocabulary.find(names)[usable],
-            len(vocabulary),
-            tuple(vocabulary.texts),
+            tagged.users[order], tagged.items[order], numbers[order], len(vocabulary), tuple(vocabulary.texts)
         )
         training = replace(training, tags=tags)
-        note("Tag uses used in training", usable)
+        note("tags", "Tag uses used in training", usable)
         if data.genome is not None:
             genome_items, genome_tags = (
                 items.find(data.genome["item"]),
@@ -72,20 +72,25 @@ def with_side_data(
             )
             genome = Genome(genome_items[kept], genome_tags[kept], _numbers(data.genome["relevance"])[kept])
             training = replace(training, genome=genome)
-            note("Distinct tags found in the genome", torch.isin(tags.tags.unique(), genome.tags.unique()))
+            note(
+                "genome",
+                "Distinct tags found in the genome",
+                torch.isin(tags.tags.unique(), genome.tags.unique()),
+            )
 
     if data.trust is not None:
         links = data.trust[is_past(data.trust, trained_users(data.trust["user"]), horizons).numpy()]
+        links = links.sort_values([name for name in ("user", "trusted", "time", "weight") if name in links])
         links = links.drop_duplicates(["user", "trusted"], keep="last")
         sources, targets = trained_users(links["user"]), trained_users(links["trusted"])
         kept = (sources != UNKNOWN) & (targets != UNKNOWN) & (sources != targets)
         training = replace(
             training, trust=Trust(sources[kept], targets[kept], _numbers(links["weight"])[kept])
         )
-        note("Trust links used in training", kept)
+        note("trust", "Trust links used in training", kept)
 
     training, described = with_features(training, data, users, items)
-    return training, (*notes, *described)
+    return training, notes | ({"attributes": list(described)} if described else {})
 
 
 def is_past(table: pd.DataFrame, owners: Tensor, horizons: Tensor | None) -> Tensor:

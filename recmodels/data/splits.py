@@ -1,6 +1,5 @@
-"""Which rows are held out."""
+"""Which rows are held out. Every function here takes rows in canonical order."""
 
-import math
 from collections.abc import Iterator
 from typing import Literal
 
@@ -8,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recmodels.data.events import moments, pair_numbers, run_starts
+from recmodels.data.holdout import count_of, latest_of_all, latest_of_each_user
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Cut, Rows
 from recmodels.data.interactions import Interactions
@@ -16,111 +17,99 @@ from recmodels.settings import Settings, setting
 
 # Fewer validation rows measure nothing; more cost time and add little.
 MIN_VALIDATION_ROWS, MAX_VALIDATION_ROWS = 20, 50_000
-Kind = Literal["random", "temporal", "user_temporal", "last", "kfold", "none"]
+# split=auto cuts by time only if that tests this many known users, or a tenth of all users.
+_ENOUGH_USERS = 20
+_MOST_HELD_OUT = 0.6  # of the rows; a cut between two dates may take far more than it was asked for
+Kind = Literal["auto", "random", "temporal", "user_temporal", "last", "kfold", "none"]
 
 
 class Split(Settings):
     kind: Kind = setting(
-        "random",
-        "Test on random rows, the latest of all or of each user, each user's last, each fold, or none.",
+        "auto",
+        "Test on random rows, the latest of all or of each user, each user's last basket, each fold, "
+        "or none. auto goes by time if the rows have times.",
     )
     test: float = setting(
-        0.2, "Share of rows to test on, for random, temporal and user_temporal.", gt=0, lt=1
+        0.2, "Share of rows to test on, for auto, random, temporal and user_temporal.", gt=0, lt=1
     )
     folds: int = setting(5, "Number of folds, for kfold.", ge=2)
     validation: float = setting(0.1, "Share of the other rows to validate on; 0 skips that fit.", ge=0, lt=1)
     seed: int | None = setting(None, "Decides the random rows; null is the run's seed.", ge=0)
 
 
-def latest_per_pair(rows: Rows, n_items: int) -> tuple[Rows, Tensor]:
-    """Each pair's latest row, in file order; and each row's pair, as a place among those."""
-    keys = rows.pair_keys(n_items)
-    if np.diff(np.sort(keys.numpy())).all():
-        return rows, torch.arange(len(rows))
-    order = _in_time_order(rows)
-    keys, by_pair = keys[order].sort(stable=True)
-    order = order[by_pair]
-    is_last = torch.ones(len(rows), dtype=torch.bool)
-    is_last[:-1] = keys[:-1] != keys[1:]
-    latest, by_position = order[is_last].sort()
-    pair_of_row = torch.empty_like(order)
-    pair_of_row[order] = by_position.argsort()[is_last.cumsum(0) - is_last.long()]
-    return rows[latest], pair_of_row
+def natural_cut(rows: Rows, fraction: float = 0.2) -> Cut:
+    """How to hold out rows that stand for the future: the latest of all, or else of each user, or at random.
+
+    A cut by time is of no use if it leaves few users and items on both sides, as when each user is one
+    session, or when the times only tell how an export was sorted.
+    """
+    if rows.times is None:
+        return "random"
+    enough = min(_ENOUGH_USERS, int(run_starts(rows.users).sum()) / 10)
+    by_time: tuple[Cut, ...] = ("temporal", "user_temporal")
+    for cut in by_time:
+        is_held = _latest(rows, cut, fraction)
+        is_testable = is_held.clone()
+        for owners in rows.users, rows.items:
+            is_testable &= (torch.bincount(owners[~is_held], minlength=int(owners.max()) + 1) > 0)[owners]
+        n_tested = int(run_starts(rows.users[is_testable]).sum())
+        if n_tested >= enough and is_held.sum() <= max(_MOST_HELD_OUT, fraction) * len(rows):
+            return cut
+    return "random"
 
 
-def _in_time_order(rows: Rows) -> Tensor:
-    """Equal or missing times keep the order of the file."""
-    return torch.arange(len(rows)) if rows.times is None else rows.times.argsort(stable=True)
-
-
-def _shuffled(n_rows: int, seed: int) -> Tensor:
-    return torch.from_numpy(np.random.default_rng(seed).permutation(n_rows))
-
-
-def _mask(n_rows: int, chosen: Tensor) -> Tensor:
-    return torch.zeros(n_rows, dtype=torch.bool).index_fill_(0, chosen, True)
+def resolved(split: Split, rows: Rows) -> Split:
+    """With a definite kind in place of `auto`."""
+    return split.model_copy(update={"kind": natural_cut(rows, split.test)}) if split.kind == "auto" else split
 
 
 def held_out_masks(data: Interactions, split: Split, seed: int) -> Iterator[Tensor]:
     """One mask of test rows per fold."""
-    require(len(data.rows), "The data has no rows.")
-    require(
-        data.rows.times is not None or split.kind in ("random", "kfold", "none"),
-        f"split={split.kind} needs a time column. {data.hint('time') or 'Use split=random.'}",
-    )
-    return _masks(data.rows, len(data.items), split, seed)
-
-
-def _masks(rows: Rows, n_items: int, split: Split, seed: int) -> Iterator[Tensor]:
-    """Splits by time cut the events as they happened, so that the future cannot decide what is trained on.
-
-    Random splits keep all the rows of a pair together.
-    """
+    rows = data.rows
+    require(len(rows), "The data has no rows.")
+    split = resolved(split, rows)
     if split.kind == "none":
-        yield torch.zeros(len(rows), dtype=torch.bool)
-    elif split.kind == "temporal":
-        yield _latest(rows, split.test)
-    elif split.kind in ("last", "user_temporal"):
-        yield _each_users_latest(rows, 0 if split.kind == "last" else split.test)
-    else:
-        pairs, pair_of_row = latest_per_pair(rows, n_items)
-        order = _shuffled(len(pairs), seed)
-        if split.kind == "kfold":
-            require(
-                split.folds <= len(pairs), f"split.folds={split.folds} is more than the {len(pairs)} rows."
-            )
-        parts = (
-            order.tensor_split(split.folds) if split.kind == "kfold" else [order[: _part(pairs, split.test)]]
-        )
-        for part in parts:
-            yield _mask(len(pairs), part)[pair_of_row]
+        return iter([torch.zeros(len(rows), dtype=torch.bool)])
+    if split.kind in ("random", "kfold"):
+        # By their ids, so that the same pairs are drawn however a table numbers them.
+        keys = data.users.ranks()[rows.users] * len(data.items) + data.items.ranks()[rows.items]
+        return _random_masks(keys.unique(return_inverse=True)[1], split, seed)
+    or_ordered = "If the order of the rows is real, set data.ordered=true."
+    require(
+        rows.times is not None,
+        f"split={split.kind} needs a time column, with more than one time in it. "
+        f"{data.hint('time') or 'Use split=random.'} {or_ordered}",
+    )
+    is_held = _latest(rows, split.kind, split.test)
+    require(
+        is_held.any() or split.kind == "temporal",
+        f"No user has rows at two times, so split={split.kind} has nothing to test on. "
+        f"Use split=random. {or_ordered}",
+    )
+    return iter([is_held])
 
 
-def _part(rows: Rows, share: float) -> int:
-    return math.floor(len(rows) * share + 1e-9)
+def _latest(rows: Rows, kind: str, fraction: float) -> Tensor:
+    """Splits by time cut the events as they happened, so that the future cannot decide what is trained on."""
+    if kind == "temporal":
+        return latest_of_all(moments(rows), fraction)
+    return latest_of_each_user(rows.users, moments(rows), 0 if kind == "last" else fraction)
 
 
-def _latest(rows: Rows, share: float) -> Tensor:
-    """Rows with equal times stay together, on the side that leaves the share nearer to the one asked for."""
-    assert rows.times is not None
-    if not (count := _part(rows, share)):
-        return torch.zeros(len(rows), dtype=torch.bool)
-    cut = rows.times.kthvalue(len(rows) - count + 1).values
-    sides = [
-        is_test for is_test in (rows.times >= cut, rows.times > cut) if is_test.any() and not is_test.all()
-    ]
-    require(sides, "All rows have the same time, so they cannot be split by time. Use split=random.")
-    return min(sides, key=lambda is_test: abs(int(is_test.sum()) - count))
+def _random_masks(pairs: Tensor, split: Split, seed: int) -> Iterator[Tensor]:
+    """From the number of each row's pair. All the rows of a pair stay together."""
+    n_pairs = int(pairs.max()) + 1
+    order = _shuffled(n_pairs, seed)
+    parts = [order[: count_of(n_pairs, split.test)]]
+    if split.kind == "kfold":
+        require(split.folds <= n_pairs, f"split.folds={split.folds} is more than the {n_pairs} rows.")
+        parts = list(order.tensor_split(split.folds))
+    for part in parts:
+        yield torch.zeros(n_pairs, dtype=torch.bool).index_fill_(0, part, True)[pairs]
 
 
-def _each_users_latest(rows: Rows, share: float) -> Tensor:
-    """At least one row of each user who has several, and never all."""
-    order = _in_time_order(rows)
-    order = order[rows.users[order].argsort(stable=True)]
-    lengths, owners = torch.bincount(rows.users), rows.users[order]
-    steps_back = lengths.cumsum(0)[owners] - 1 - torch.arange(len(rows))
-    held = (lengths.double() * share + 1e-9).long().clamp(min=1).minimum(lengths - 1)
-    return _mask(len(rows), order[steps_back < held[owners]])
+def _shuffled(n_rows: int, seed: int) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(seed).permutation(n_rows))
 
 
 def horizons(past: Rows, test: Rows, n_users: int) -> Tensor | None:
@@ -135,26 +124,27 @@ def horizons(past: Rows, test: Rows, n_users: int) -> Tensor | None:
 
 
 def cut_like(past: Rows, test: Rows, n_users: int) -> Cut:
-    """How the `test` rows seem to have been cut. With none, a model is for use in the future."""
-    if not len(test):
-        return "random" if past.times is None else "temporal"
+    """How the `test` rows, in any order, seem to have been cut."""
     starts = horizons(past, test, n_users)
-    if starts is None or past.times is None or past.times.min() == past.times.max():
+    if starts is None or past.times is None or test.times is None:
         return "random"
     if starts.min() >= past.times.max():
         return "temporal"
-    known = test.users[test.users != UNKNOWN]
-    return "last" if len(known.unique()) == len(known) else "user_temporal"
+    known = test.users != UNKNOWN
+    return "last" if (test.times[known] == starts[test.users[known]]).all() else "user_temporal"
 
 
-def validation_mask(rows: Rows, n_items: int, cut: Cut, share: float, seed: int) -> Tensor:
-    """About `share` of the rows, or each user's last; or none, if there would be too few."""
+def validation_mask(rows: Rows, cut: Cut, fraction: float, seed: int) -> Tensor:
+    """About `fraction` of the rows, or each user's last basket; or none, if there would be too few."""
     nothing = torch.zeros(len(rows), dtype=torch.bool)
-    if not share or (cut == "temporal" and rows.times is not None and rows.times.min() == rows.times.max()):
+    if not fraction:
         return nothing
     if cut in ("random", "temporal"):
-        share = min(share, MAX_VALIDATION_ROWS / len(rows))
-    is_held = next(_masks(rows, n_items, Split(kind=cut, test=share), seed + 1))
+        fraction = min(fraction, MAX_VALIDATION_ROWS / len(rows))
+    if cut == "random":
+        is_held = next(_random_masks(pair_numbers(rows), Split(kind=cut, test=fraction), seed + 1))
+    else:
+        is_held = _latest(rows, cut, fraction)
     if cut in ("last", "user_temporal"):  # too many are thinned by user
         n_users = int(rows.users.max()) + 1
         is_held &= (_shuffled(n_users, seed + 1) * is_held.sum() < MAX_VALIDATION_ROWS * n_users)[rows.users]

@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 
 from recmodels.arguments import checked
+from recmodels.data.events import canonical_order, has_usable_times, with_usable_times
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
@@ -18,7 +19,7 @@ from recmodels.data.splits import Split, held_out_masks, horizons
 @checked
 def split(
     data: Source | Interactions,
-    kind: Literal["random", "temporal", "user_temporal", "last"] = "random",
+    kind: Literal["auto", "random", "temporal", "user_temporal", "last"] = "auto",
     *,
     test: float = 0.2,
     seed: int = 0,
@@ -31,11 +32,15 @@ def split(
     >>> train, test = recmodels.split(data, "temporal")
     """
     table = data if isinstance(data, Interactions) else read(data)
-    is_test = next(held_out_masks(table, Split(kind=kind, test=test, seed=seed), seed))
+    order = canonical_order(table.rows, len(table.items))
+    in_order = replace(table, rows=with_usable_times(table.rows[order]))
+    masks = held_out_masks(in_order, Split(kind=kind, test=test, seed=seed), seed)
+    is_test = torch.empty(len(order), dtype=torch.bool).scatter_(0, order, next(masks))
     if isinstance(data, pd.DataFrame) and len(data) == len(table):
         return data[~is_test.numpy()], data[is_test.numpy()]
     past, future = table.rows[~is_test], table.rows[is_test]
-    starts, n_items = horizons(past, future, len(table.users)), len(table.items)
+    starts = horizons(past, future, len(table.users)) if has_usable_times(table.rows) else None
+    n_items = len(table.items)
     secret = future.pair_keys(n_items)
     secret = secret[~torch.isin(secret, past.pair_keys(n_items))]
 

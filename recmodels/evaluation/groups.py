@@ -7,9 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from recmodels.data.catalogue import indexed_as, latest_only
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
-from recmodels.data.preparation import indexed_as, latest_only
 from recmodels.errors import require
 from recmodels.evaluation.groupings import Grouping
 from recmodels.evaluation.ranking import discounts, ndcg

@@ -19,6 +19,8 @@ from recmodels.ops.state import Resizable
 from recmodels.ops.tiles import tiles
 from recmodels.settings import Settings
 
+_LEAST_SHARE = 0.7
+
 Metrics = Mapping[str, Tensor | float]
 
 # Columns of equal length. Those named `user` or `item`, or ending in `_user` or `_item`, hold indices and
@@ -53,6 +55,9 @@ class Stage(Resizable, ABC):
         """`name` is distinct within a model. If it `validates`, the model can score after any `publish`."""
         super().__init__()
         self.name, self.epochs, self.validates = name, epochs, validates
+
+    def _may_take_shape(self, module: nn.Module, name: str, shape: torch.Size) -> bool:
+        return True  # its state comes only from a checkpoint of the same run
 
     @abstractmethod
     def step(self, epoch: int, batch: int) -> Metrics:
@@ -107,6 +112,11 @@ class Earlier:
     def shortened(self, epochs: int) -> int:
         """The more rows are new, the more of a cold fit's `epochs` are needed."""
         return math.ceil(epochs * min(1.0, 0.08 + 3.4 * (1 - self.share)))
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether so much has changed that only a whole fit will do. It then keeps just the coordinates."""
+        return self.share < _LEAST_SHARE
 
     @staticmethod
     def carry(rows: Tensor, old: Tensor, new: Tensor) -> Tensor:

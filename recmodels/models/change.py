@@ -1,8 +1,10 @@
 """What a trained model is told when rows, users or items are added to it, and the tools to take them in."""
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
+import torch
 from torch import Tensor
 
 from recmodels.data.histories import Histories
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from recmodels.models.base import Model
 
 Grown = TypeVar("Grown", bound="Model")
+_GROWTH = 1.2
 
 
 @dataclass(frozen=True)
@@ -21,12 +24,24 @@ class Change:
 
     sizes: Sizes
     histories: Histories  # of all users, with the new rows
-    rows: Rows  # the new ones, one per pair
-    first_place: int  # in `histories`, of the new rows
+    earlier: Histories  # the same, without them
+    rows: Rows  # one for each pair whose value is new, with that value
     user_counts: Tensor  # of the earlier rows; 0 for one that had none
     item_counts: Tensor
     user_attributes: SparseRows | None = None  # of all users, if those with no row are to be placed by them
     item_attributes: SparseRows | None = None
+
+    def grown_items(self) -> Tensor:
+        """The items whose count of rows has passed a power of `_GROWTH`, as it does with the first row.
+
+        Whatever is learned again at those points always rests on most of an item's rows.
+        """
+
+        def powers(histories: Histories) -> Tensor:
+            counts = torch.bincount(histories.matrix.columns, minlength=self.sizes.items)
+            return (counts.double().log() / math.log(_GROWTH)).floor()
+
+        return (powers(self.histories) > powers(self.earlier)).nonzero()[:, 0]
 
 
 def grown(model: Grown, sizes: Sizes) -> Grown:

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from recmodels.data.histories import Histories, HistoryBuffer
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Metrics, Model, Stage, Table, keyed, picked_from_rows
 from recmodels.models.change import Change, grown
@@ -19,6 +20,8 @@ from recmodels.ops.threads import map_tiles
 from recmodels.ops.tiles import tiles
 from recmodels.ops.top_k import largest
 from recmodels.settings import Settings, setting
+
+_CONJUGATE_STEPS = 10
 
 
 class EASESettings(Settings):
@@ -50,39 +53,45 @@ class EASE(Model):
 
     def __init__(self, settings: EASESettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
-        self.history = SparseBuffer(sizes.users, sizes.items)
+        self.history = HistoryBuffer(sizes.users, sizes.items)
         self.weights = SparseBuffer(sizes.items, sizes.items, trainable=True)  # W
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
-        self.history.store(data.counts())
+        self.history.keep(Histories.of_clicks(data))
         yield _Inversion(self)
 
     def updated(self, change: Change) -> Self:
-        """The weights stay. A new item is predicted by the others, and predicts none until retraining."""
-        model, counts, touched = (
-            grown(self, change.sizes),
-            change.histories.matrix,
-            change.rows.items.unique(),
-        )
-        model.history.store(counts)
-        if len(arrivals := touched[change.item_counts[touched] == 0]):
-            old, by_user = model.weights.matrix, self.picks(counts)
-            old = old.where(~torch.isin(old.columns, arrivals))
-            by_item, known = by_user.transposed(), by_user.where(change.item_counts[by_user.columns] > 0)
-            cells = [(old.columns, old.entry_rows(), old.values)]
-            for tile in tiles(len(arrivals), 32 * max(by_user.shape), old.device):
-                weights = ridge_weights(known, by_item[arrivals[tile]].dense().T, self.settings.penalty).T
-                sources = weights.abs().topk(min(self.settings.weights_per_item, old.n_rows), dim=1).indices
-                cells.append(
-                    (
-                        arrivals[tile].repeat_interleave(sources.shape[1]),
-                        sources.flatten(),
-                        weights.gather(1, sources).flatten(),
-                    )
-                )
-            targets, sources, values = map(torch.cat, zip(*cells, strict=True))
-            model.weights.store(SparseRows.from_pairs(sources, targets, values, old.shape))
+        """The weights that predict each grown item are solved again; or all, where that is quicker."""
+        model = grown(self, change.sizes)
+        model.history.keep(change.histories)
+        items = change.grown_items()
+        if is_quicker_whole(items, min(self.settings.source_items, change.sizes.items)):
+            model.solve()
+        elif len(items):
+            model._solve_columns(items)
         return model
+
+    def solve(self) -> None:
+        settings = self.settings
+        by_item = self.picks(self.history.matrix).transposed()
+        sources, targets, weights = ease_weights(
+            by_item, settings.penalty, settings.source_items, settings.weights_per_item
+        )
+        cells = sources.repeat_interleave(targets.shape[1]), targets.flatten()
+        self.weights.store(SparseRows.from_pairs(*cells, weights.flatten(), self.weights.matrix.shape))
+
+    def _solve_columns(self, items: Tensor) -> None:
+        old = self.weights.matrix
+        old = old.where(~torch.isin(old.columns, items))
+        cells = [(old.entry_rows(), old.columns, old.values)]
+        by_user = self.picks(self.history.matrix)
+        is_source = torch.ones(old.n_rows, dtype=torch.bool, device=old.device)
+        for targets, weights in ease_columns(by_user, is_source, items, self.settings.penalty):
+            count = min(self.settings.weights_per_item, old.n_rows)
+            sources = weights.abs().topk(count, dim=0).indices
+            cells.append((sources.flatten(), targets.repeat(count), weights.gather(0, sources).flatten()))
+        sources, targets, values = map(torch.cat, zip(*cells, strict=True))
+        self.weights.store(SparseRows.from_pairs(sources, targets, values, old.shape))
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
         return picked_from_rows(self, users, items)
@@ -114,14 +123,8 @@ class _Inversion(Stage):
         self.model = model
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        model, settings = self.model, self.model.settings
-        by_item = model.picks(model.history.matrix).transposed()
-        sources, targets, weights = ease_weights(
-            by_item, settings.penalty, settings.source_items, settings.weights_per_item
-        )
-        cells = sources.repeat_interleave(targets.shape[1]), targets.flatten()
-        model.weights.store(SparseRows.from_pairs(*cells, weights.flatten(), model.weights.matrix.shape))
-        return {"mean_weight": weights.abs().mean()}
+        self.model.solve()
+        return {"mean_weight": self.model.weights.values.abs().mean()}
 
 
 def ease_weights(
@@ -149,13 +152,28 @@ def ease_weights(
     return sources, targets, weights
 
 
-def ridge_weights(rows: SparseRows, targets: Tensor, penalty: float) -> Tensor:
-    """(X^T X + penalty I)^-1 X^T targets."""
-    columns = rows.transposed()
-    rhs = (columns @ targets).T
-    return conjugate_gradients(
-        lambda w: (columns @ (rows @ w.T)).T + penalty * w, rhs, torch.zeros_like(rhs), 12
-    ).T
+def ease_columns(
+    by_user: SparseRows, is_source: Tensor, items: Tensor, penalty: float
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """A tile of `items` at a time, and their columns of W: each one's regression on the other sources."""
+    by_item = by_user.transposed()
+
+    def columns(targets: Tensor) -> Tensor:
+        is_used = is_source.float().repeat(len(targets), 1).scatter_(1, targets[:, None], 0)
+
+        def times_gram(weights: Tensor) -> Tensor:
+            return (by_item @ (by_user @ weights.T)).T * is_used + penalty * weights
+
+        rhs = (by_item @ by_item[targets].dense().T).T * is_used
+        return conjugate_gradients(times_gram, rhs, torch.zeros_like(rhs), _CONJUGATE_STEPS).T
+
+    for tile in tiles(len(items), 32 * max(by_user.shape), by_user.device):
+        yield items[tile], columns(items[tile])
+
+
+def is_quicker_whole(items: Tensor, n_sources: int) -> bool:
+    """Whether `ease_weights` beats `ease_columns`, which passes over the rows twice for each of its steps."""
+    return len(items) * _CONJUGATE_STEPS > 2 * n_sources
 
 
 def _inverse_gram(rows: SparseRows, penalty: float) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Self
 
 from torch import Tensor
 
+from recmodels.data.histories import Histories
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Earlier, Metrics, Model, Stage, Table, embedding, keyed
 from recmodels.models.change import Change, grown
@@ -78,20 +79,29 @@ class ImplicitALS(Model):
             earlier.carry(
                 earlier.items, earlier.model.item_factors.weight, self.item_factors.weight.mul_(0.01)
             )
-        yield _Alternation(self, self.extra_weights(data.counts()), epochs)
+        yield _Alternation(self, self.extra_weights(Histories.of_clicks(data).matrix), epochs)
 
     warm_stages = stages
 
     def updated(self, change: Change) -> Self:
-        model, extra = grown(self, change.sizes), self.extra_weights(change.histories.matrix)
-        users, items, is_blank = model.user_factors.weight, model.item_factors.weight, change.item_counts == 0
-        touched, touched_items = change.rows.users.unique(), change.rows.items.unique()
-        # Items with no row are left out of the sum over all cells, as they were in training.
-        users[touched] = best_factors(extra[touched], items * ~is_blank[:, None], self.settings.penalty)
+        """Alternating least squares, on the users and items of the new rows alone."""
+        model = grown(self, change.sizes)
+        users, items = model.user_factors.weight, model.item_factors.weight
+        by_user = self.extra_weights(change.histories.matrix)
+        by_item = by_user.transposed()
+        counts = by_item.degrees()
+        if len(change.rows):
+            penalty = self.settings.penalty
+            touched_users, touched_items = change.rows.users.unique(), change.rows.items.unique()
+            of_users, of_items = by_user[touched_users], by_item[touched_items]
+            # Items with no row are left out of the sum over all cells, as they were in training.
+            users[touched_users] = best_factors(of_users, items * (change.item_counts > 0)[:, None], penalty)
+            items[touched_items] = better_factors(
+                items[touched_items], of_items, users, penalty, _CONJUGATE_STEPS
+            )
+            users[touched_users] = best_factors(of_users, items * (counts > 0)[:, None], penalty)
         if change.item_attributes is not None:
-            items[is_blank] = from_attributes(change.item_attributes, items, change.item_counts)[0][is_blank]
-        if len(arrivals := touched_items[is_blank[touched_items]]):
-            items[arrivals] = best_factors(extra.transposed()[arrivals], users, self.settings.penalty)
+            items[counts == 0] = from_attributes(change.item_attributes, items, counts)[0][counts == 0]
         return model
 
     def extra_weights(self, counts: SparseRows) -> SparseRows:

@@ -1,6 +1,6 @@
 """Cutting time into periods."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from recmodels.data.indexed import DAY, Rows
 from recmodels.models.base import Table
-from recmodels.ops.state import store, zeros
+from recmodels.ops.state import VaryingDims, store, zeros
 from recmodels.settings import Settings, setting
 
 _UNEVEN = 2  # the largest period that a warm start keeps, over the average
@@ -30,6 +30,8 @@ class PeriodSettings(Settings):
 
 class Periods(nn.Module):
     """Consecutive periods that each hold training rows. The first and the last are open-ended."""
+
+    varying_dims: ClassVar[VaryingDims] = {"starts": (0,)}
 
     def __init__(self) -> None:
         super().__init__()

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from recmodels.data.histories import Histories
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Model, Stage, Table, keyed
 from recmodels.models.change import Change, grown
@@ -37,20 +38,29 @@ class Popular(Model):
         return self.share[items]
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
-        self._count(data.matrix(), data.rows.times)
+        self._count(Histories.of_clicks(data))
         yield from ()
 
     def updated(self, change: Change) -> Self:
         model = grown(self, change.sizes)
-        model._count(change.histories.matrix, change.histories.places)
+        model._count(change.histories)
         return model
 
-    def _count(self, picks: SparseRows, times: Tensor | None) -> None:
-        n_users, latest = self.activity.copy_(picks.degrees()).count_nonzero(), self.settings.latest
-        self.share.copy_(torch.bincount(picks.columns, minlength=picks.n_columns) / n_users)
-        if latest < 1 and times is not None:
-            recent = picks.columns[times.argsort(stable=True)[-max(1, round(latest * len(times))) :]]
-            self.share.copy_((torch.bincount(recent, minlength=picks.n_columns) + self.share / 2) / n_users)
+    def _count(self, histories: Histories) -> None:
+        clicks, moments = histories.matrix, histories.moments
+        n_users = self.activity.copy_(clicks.degrees()).count_nonzero()
+
+        def counts(chosen: Tensor | slice) -> Tensor:
+            return torch.bincount(clicks.columns[chosen], minlength=clicks.n_columns)
+
+        self.share.copy_(counts(slice(None)) / n_users)
+        if self.settings.latest < 1:
+            n_latest = max(1, round(self.settings.latest * len(moments)))
+            cut = moments.sort().values[-n_latest]
+            # The rows at the cut happened together, so they share the room that the later ones leave.
+            later, tied = counts(moments > cut), counts(moments == cut)
+            recent = later + tied * ((n_latest - later.sum()) / tied.sum())
+            self.share.copy_((recent + self.share / 2) / n_users)
 
     def score_users(self, users: Tensor) -> Tensor:
         return self.share.repeat(len(users), 1)

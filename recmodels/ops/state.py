@@ -1,16 +1,19 @@
 """State whose size only training finds, such as a count of periods or a sparse matrix's entries.
 
-A module declares such a tensor with any shape, and `store` fills it in place with whatever shape was found.
-A `Resizable` module does the same when it loads a state, so a trained state fits a fresh module.
+A module names such a tensor in its `varying_dims`, with the dimensions that vary, and `store` fills it in
+place with whatever shape was found. Below a `Resizable` module, loading a state sets those dimensions too, so
+a trained state fits a fresh module. A mismatch in any other dimension is an error, as usual.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from recmodels.ops.sparse import SparseRows
+
+VaryingDims = Mapping[str, tuple[int, ...]]
 
 
 @torch.no_grad()
@@ -32,21 +35,33 @@ def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 class Resizable(nn.Module):
-    """In `load_state_dict`, every tensor in or below this module takes the shape that was saved."""
+    """In `load_state_dict`, the `varying_dims` of this module and of those below it take the saved sizes."""
 
     def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *rest: Any) -> None:
-        for name, parameter in self.named_parameters():
-            if prefix + name in state:
-                store(parameter, state[prefix + name])
-        for name, held in list(self.named_buffers(remove_duplicate=False)):
-            if prefix + name in state:  # a fresh tensor, since a solver's buffer may be a view of its data
-                owner, _, attribute = name.rpartition(".")
-                setattr(self.get_submodule(owner), attribute, held.new_empty(state[prefix + name].shape))
+        for path, module in self.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
+            own = *module.named_parameters(recurse=False), *module.named_buffers("", False, False)
+            for name, held in own:
+                saved = state.get(f"{path}.{name}" if path else name)
+                if saved is None or not self._may_take_shape(module, name, saved.shape):
+                    continue
+                if isinstance(held, nn.Parameter):
+                    store(held, saved)
+                else:  # a fresh tensor, since a solver's buffer may be a view of its data
+                    setattr(module, name, held.new_empty(saved.shape))
         super()._load_from_state_dict(state, prefix, *rest)
+
+    def _may_take_shape(self, module: nn.Module, name: str, shape: torch.Size) -> bool:
+        varying = getattr(module, "varying_dims", {}).get(name, ())
+        held = getattr(module, name).shape
+        return len(held) == len(shape) and all(
+            dim in varying or held[dim] == size for dim, size in enumerate(shape)
+        )
 
 
 class SparseBuffer(Resizable):
     """Keeps a sparse matrix in a module's state. It starts with no entries."""
+
+    varying_dims: ClassVar[VaryingDims] = {"columns": (0,), "values": (0,)}
 
     def __init__(self, n_rows: int, n_columns: int, trainable: bool = False) -> None:
         super().__init__()

@@ -37,10 +37,17 @@ def sparse_sweep(rows: SparseRows, transposed: SparseRows) -> Sweep:
     return lambda basis: (points := rows.rough_product(basis), transposed.rough_product(points))
 
 
-def left_singular_vectors(matrix: SparseRows, rank: int, iterations: int) -> Tensor:
-    """Exact once the subspace is the whole space. Columns past the matrix's own rank are 0."""
+def left_singular_vectors(
+    matrix: SparseRows, rank: int, iterations: int, start: Tensor | None = None
+) -> Tensor:
+    """Exact once the subspace is the whole space. Columns past the matrix's own rank are 0.
+
+    From the vectors of a similar matrix as a `start`, fewer iterations are needed.
+    """
     width = min(matrix.n_rows, rank + OVERSAMPLING)
     guess = random.normal(matrix.n_rows, width, device=matrix.device).to(matrix.values.dtype)
+    if start is not None:
+        guess[:, :rank] = start
     sweep = sparse_sweep(matrix.transposed(), matrix)
 
     def without_points(basis: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_only
+from lightning.pytorch.loggers.logger import DummyLogger
 
 from recmodels.data.preparation import Fold
 from recmodels.evaluation.report import Report, report
@@ -22,7 +23,7 @@ from recmodels.runs.folder import CHECKPOINTS, EVENTS
 from recmodels.runs.job import Job
 from recmodels.serving.recommender import Recommender
 from recmodels.training.board import Board
-from recmodels.training.fitting import fit_fold, with_newcomers
+from recmodels.training.fitting import fit_to_serve
 from recmodels.training.loop import Loop
 from recmodels.training.warm_start import earlier_models
 
@@ -93,9 +94,12 @@ class Fits:
         options, trainer, is_first = self.job.options, self.job.trainer, process_rank() == 0
         # Loggers would go by a launcher's count of tasks, which may be unrelated runs.
         rank_zero_only.rank = process_rank()  # type: ignore[attr-defined]
+        # Only the first fit is logged, but a callback such as LearningRateMonitor insists on a logger.
+        needs_logger = trainer.callback_list and trainer.logger is not False
         return Loop(
             options.seed,
             trainer,
+            loggers=[DummyLogger()] if needs_logger else [],
             progress=is_first and trainer.enable_progress_bar,
             checkpoints=(own := self.folder / CHECKPOINTS / subfolder),
             outdates=[later for later in (own / _TESTED, self.folder / CHECKPOINTS / _REFIT) if later != own],
@@ -119,7 +123,5 @@ class Fits:
         start = self.latest if goes_on else self.init
         earlier = earlier_models(start, fold) if start else None
         start = self.latest = None  # the rest of it would take room from this fit
-        self.latest = shrinking_tiles(
-            lambda: with_newcomers(fit_fold(job.recipe, fold, loop, self.device, job.exposure, earlier), fold)
-        )
+        self.latest = fit_to_serve(job.recipe, fold, loop, self.device, job.exposure, earlier)
         return time.perf_counter() - started + loop.earlier_seconds

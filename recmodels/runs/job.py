@@ -23,7 +23,7 @@ from recmodels.runs.processes import RunTrainer
 from recmodels.settings import Settings, setting
 
 Tables = tuple[Interactions, Interactions | None]
-_READER_OPTIONS = ("columns", "layout", "time_format", "scale", "missing", "drop_invalid")
+_READER_OPTIONS = ("columns", "layout", "ordered", "time_format", "scale", "missing", "drop_invalid")
 _CHOICES = ("item_attributes", "user_attributes", "item_types", "user_types")
 _DATA_KEYS = (
     "source",
@@ -88,7 +88,7 @@ class Job:
             trainer_config,
         )
         require(
-            not data["test_path"] or job.split.kind in ("random", "none"),
+            not data["test_path"] or job.split.kind in ("auto", "random", "none"),
             f"data.test_path gives the test rows, so split={job.split.kind} cannot. Drop one of them.",
         )
         require(

@@ -54,7 +54,7 @@ def run(job: Job, parent: Path = Path("runs"), tables: Tables | None = None) -> 
 
     with ExitStack() as stack:
         stack.enter_context(tile_budget(options.tile_bytes))
-        init = starting_model(job.recipe, options.init) if options.init else None
+        init = starting_model(job.recipe, options.init, data) if options.init else None
         if init and is_first and job.split.kind != "none":
             log.info("Rows that %s has learned from are trained on, and never tested on.", options.init)
         parts = folds(data, job.split, options.seed, test, init.catalogue if init else None)
@@ -84,9 +84,9 @@ def run(job: Job, parent: Path = Path("runs"), tables: Tables | None = None) -> 
                     metrics = {**table.mean().to_dict(), **table.std().dropna().add_suffix("_std").to_dict()}
                 else:
                     metrics = fits.test(fold)
-                if options.refit and not fold.is_whole:
+                if options.refit and (whole := fold.whole):
                     del fold
-                    metrics["refit_seconds"] = fits.refit(next(folds(data)))
+                    metrics["refit_seconds"] = fits.refit(whole())
         except KeyboardInterrupt:
             where = shlex.quote(f"output_dir={folder}")
             raise Interrupted(f"Stopped. To go on, repeat the command with: resume=true {where}") from None

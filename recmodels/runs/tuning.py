@@ -21,7 +21,6 @@ from recmodels.data.preparation import Fold, folds
 from recmodels.errors import UserError, require, unknown_name
 from recmodels.evaluation.report import report
 from recmodels.models.exposure import exposure_recipe
-from recmodels.ops.devices import shrinking_tiles
 from recmodels.ops.tiles import tile_budget
 from recmodels.runs import folder as run_folder
 from recmodels.runs.job import Job
@@ -29,7 +28,7 @@ from recmodels.runs.processes import plan_devices
 from recmodels.runs.run import Interrupted, Result, run
 from recmodels.settings import Settings, setting
 from recmodels.training.board import Board
-from recmodels.training.fitting import check_needs, fit_fold, with_newcomers
+from recmodels.training.fitting import check_needs, fit_to_serve
 from recmodels.training.loop import Loop
 
 log = logging.getLogger(__name__)
@@ -53,6 +52,8 @@ def tune(job: Job, tuning: Tuning, parent: Path = Path("runs")) -> Result | None
     whole = next(folds(data, job.split, job.options.seed, test))
     check_needs(job.recipe, whole, data)
     fold = whole.inner()
+    for note in whole.notes:
+        log.info(note)
     if fold is None:
         raise UserError(
             "tune needs validation rows. Use a split other than none, and raise split.validation."
@@ -180,9 +181,7 @@ def _try(
             job.options.seed, job.trainer, callbacks=[_Pruning(trial, objective)], loggers=[board.logger]
         )
         try:
-            model = shrinking_tiles(
-                lambda: with_newcomers(fit_fold(job.recipe, fold, loop, device, job.exposure), fold)
-            )
+            model = fit_to_serve(job.recipe, fold, loop, device, job.exposure)
         except (optuna.TrialPruned, UserError) as error:  # such as divergence
             study.tell(trial, state=TrialState.PRUNED)
             return f"{str(error) or 'pruned'} ({_shown(settings)})"

@@ -61,6 +61,11 @@ def sources(modelled: torch.Tensor, is_new: np.ndarray | bool = False) -> np.nda
     return is_modelled + (is_modelled & is_new).astype(np.int64)
 
 
+def with_new_items(codes: np.ndarray, is_new: np.ndarray) -> np.ndarray:
+    """The `sources` of lists' rows, where an item that `is_new` rests on its attributes, as in `predict`."""
+    return sources(torch.from_numpy(codes > 0), is_new | (codes > 1))
+
+
 def source_column(codes: np.ndarray) -> Any:
     """`sources` in words. Most requests have the same few."""
     return _few_sources(tuple(codes.tolist())).copy() if len(codes) <= _FEW_ROWS else _SOURCES.take(codes)

@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from recmodels.data.indexed import Scale, Sizes
+from recmodels.data.log import Status
+from recmodels.models.registry import FAMILIES
 from recmodels.ops.sparse import SparseRows
 
 Manifest = dict[str, Any]
@@ -67,7 +70,55 @@ def _from_format_1(manifest: Manifest, state: State) -> None:
         state["model.friends.columns"], state["model.friends.values"] = torch.zeros(2, 0)
 
 
-_STEPS = [_from_format_1]
+def _from_format_2(manifest: Manifest, state: State) -> None:
+    """The matrices `seen` and `held_out` become one log. It has an event for each pair, and no times."""
+    sizes = manifest["sizes"]
+
+    def take_matrix(name: str) -> SparseRows:
+        offsets, columns, values = (state.pop(f"{name}.{part}") for part in ("offsets", "columns", "values"))
+        return SparseRows(offsets, columns, values, sizes["items"])
+
+    seen, held_out = take_matrix("seen"), take_matrix("held_out")
+    # The places of the fitted rows were their ranks in time, or all 0. Those of updates came after them.
+    places = state.pop("seen.places").long()
+    is_fitted = places < (sizes["rows"] if sizes["has_times"] else 1)
+    status = torch.where(is_fitted, Status.FITTED, Status.TAKEN_IN).to(torch.int8)
+    status = pad(status, (0, held_out.n_entries), value=Status.HELD_OUT)
+    places = pad(places, (0, held_out.n_entries))
+
+    users = torch.cat([seen.entry_rows(), held_out.entry_rows()])
+    items = torch.cat([seen.columns, held_out.columns])
+    order = (users * sizes["items"] + items).argsort(stable=True)
+    state["log.offsets"] = seen.offsets + held_out.offsets
+    state["log.items"] = items[order]
+    state["log.values"] = torch.cat([seen.values, held_out.values])[order]
+    state["log.status"] = status[order]
+    if places.any():
+        state["log.steps"] = places[order]
+    manifest["log"] = {"adds_repeats": "bias" not in manifest["parts"], "is_ordered": False}
+
+    _shape_unused_parts(manifest, state)
+
+    # Click models keep the histories that they were saved with, which their weights were fitted to.
+    for role, part in manifest["parts"].items():
+        if part["family"] == "hybrid":
+            state[f"{role}.history.moments"] = state.pop(f"{role}.history.places").long()
+        elif part["family"] == "ease":
+            state[f"{role}.history.moments"] = torch.zeros_like(state[f"{role}.history.columns"]).long()
+
+
+def _shape_unused_parts(manifest: Manifest, state: State) -> None:
+    """Format 1 saved each unused part of a model as an empty vector, which saving it as format 2 kept."""
+    for role, part in manifest["parts"].items():
+        if part["family"] in FAMILIES:
+            family = FAMILIES[part["family"]]
+            if empty := [key for key in state if key.startswith(f"{role}.") and state[key].shape == (0,)]:
+                blank = family.blank(family.Settings(**part["settings"]), Sizes(**manifest["sizes"]))
+                tensors = blank.state_dict(prefix=f"{role}.")
+                state |= {key: tensors[key] for key in empty if key in tensors}
+
+
+_STEPS = [_from_format_1, _from_format_2]
 FORMAT_VERSION = len(_STEPS) + 1
 
 

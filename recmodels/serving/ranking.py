@@ -139,7 +139,7 @@ class Ranker:
 
         def without(entries: slice) -> Tensor:
             copies = histories[owners[entries]]
-            kept = torch.ones_like(copies.places, dtype=torch.bool)
+            kept = torch.ones_like(copies.moments, dtype=torch.bool)
             kept.index_fill_(0, copies.matrix.offsets[:-1] + places[entries], False)
             return scores(copies.where(kept), items[owners[entries]])
 

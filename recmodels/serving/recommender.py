@@ -25,8 +25,8 @@ from recmodels.ops.precision import full_precision
 from recmodels.ops.top_k import NONE, top_k
 from recmodels.serving import exporting, saving, updating
 from recmodels.serving.describing import describe
-from recmodels.serving.frames import echoed, frame_of, source_column, sources, table_frame
-from recmodels.serving.histories import joined_histories
+from recmodels.serving.frames import echoed, frame_of, source_column, sources, table_frame, with_new_items
+from recmodels.serving.histories import joined_histories, require_on_scale
 from recmodels.serving.ranking import Lists, Ranker
 from recmodels.serving.requests import Limits, as_ids, member_weights
 from recmodels.serving.scorer import RankBy, Scorer
@@ -46,7 +46,7 @@ def _request(method: Callable[Parameters, Result]) -> Callable[Parameters, Resul
 
     @wraps(method)
     def call(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
-        is_on_cpu = cast(Recommender, arguments[0]).catalogue.seen.values.is_cpu
+        is_on_cpu = cast(Recommender, arguments[0]).scorer.device.type == "cpu"
         with torch.inference_mode() if is_on_cpu else torch.no_grad(), full_precision():
             return method(*arguments, **options)
 
@@ -80,8 +80,7 @@ class Recommender:
 
     @property
     def catalogue(self) -> Catalogue:
-        if self._catalogue.seen.device != self.scorer.device:
-            self._catalogue = self._catalogue.to(self.scorer.device)
+        self._catalogue = self._catalogue.to(self.scorer.device)
         return self._catalogue
 
     @checked
@@ -310,11 +309,13 @@ class Recommender:
     ) -> "Recommender":
         """A new recommender that has taken in more `rows`, and the attributes of more `items` and `users`.
 
-        It needs no training data, and leaves this one as it is. The rows count as the latest.
+        It needs no training data, and leaves this one as it is. Dated rows stand at their own times, and
+        others count as the latest. A dated row or a rating that the model already has changes nothing.
         """
         require(
             any(given is not None for given in (rows, items, users)), "update needs rows, items or users."
         )
+        reader_options.setdefault("ordered", self.catalogue.log.is_ordered)
         data = read_additions(rows, self.catalogue, items=items, users=users, **reader_options)
         return Recommender(self.name, *updating.updated(self.scorer, self.catalogue, data))
 
@@ -346,12 +347,16 @@ class Recommender:
     def _histories(
         self, given: Source | Interactions, reader_options: dict[str, Any]
     ) -> tuple[list[str], Tensor, Histories]:
+        catalogue = self.catalogue
+        reader_options.setdefault("ordered", catalogue.log.is_ordered)
         data = (
             given
             if isinstance(given, Interactions)
-            else read_history(given, self.catalogue.items, **reader_options)
+            else read_history(given, catalogue.items, **reader_options)
         )
-        users, histories = joined_histories(data, self.catalogue, sums=not self.model.scores_ratings)
+        if self.model.scores_ratings:
+            require_on_scale(data.rows, catalogue.scale)
+        users, histories = joined_histories(data, catalogue)
         return list(data.users.texts), users.to(self.scorer.device), histories.to(self.scorer.device)
 
     def _find_users(self, names: Iterable[Any]) -> Tensor:
@@ -381,10 +386,10 @@ class Recommender:
             "score": self._shown(lists.scores, rank_by).cpu().numpy()[listed],
             "rank": places + 1,
         }
-        columns = [
-            (name, source_column(values[rows]) if name == "source" else values[rows])
-            for name, values in labels.items()
-        ]
+        columns = [(name, values[rows]) for name, values in labels.items() if name != "source"]
+        if "source" in labels:
+            codes = with_new_items(labels["source"][rows], catalogue.is_new_item[items[listed]])
+            columns.append(("source", source_column(codes)))
         titles = {} if catalogue.titles is None else {"title": catalogue.title_column.take(items[listed])}
         return frame_of(dict(columns[:1]) | own | dict(columns[1:]) | titles)
 

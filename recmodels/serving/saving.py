@@ -15,18 +15,17 @@ import pandas as pd
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import Tensor
 
 from recmodels.atomic import STAGING, replacing_files
 from recmodels.data.catalogue import Catalogue
-from recmodels.data.histories import HistoryBuffer
 from recmodels.data.ids import Ids
-from recmodels.data.indexed import Scale, Sizes
+from recmodels.data.indexed import Rows, Scale, Sizes
+from recmodels.data.log import EventLog
 from recmodels.errors import UserError, require
 from recmodels.models.base import Model
 from recmodels.models.registry import family_class, family_name
-from recmodels.ops.state import SparseBuffer
-from recmodels.serving.migrations import FORMAT_VERSION, migrate
+from recmodels.serving.migrations import FORMAT_VERSION, State, migrate
 from recmodels.serving.scorer import Scorer
 
 _READ_ATTEMPTS = 8
@@ -34,16 +33,14 @@ _ATTRIBUTES = "user_attributes", "item_attributes", "item_tags"
 FILES = MANIFEST, TENSORS, IDS = "manifest.json", "tensors.safetensors", "ids.json"
 
 
-def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path) -> None:
+def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path, replaces: bool = True) -> None:
+    """Unless it `replaces` a saved model, it raises `FileExistsError` if the folder has anything in it."""
     # Replacing the folder must never take anything else with it.
     is_ours = folder.is_dir() and {path.name for path in folder.iterdir()} <= {*FILES, STAGING}
     require(
         is_ours or not folder.exists(),
         f"{folder} holds something other than a saved model. Choose another folder.",
     )
-    everything = _everything(scorer.parts(), *catalogue.seen.shape)
-    everything.seen.keep(catalogue.histories)
-    everything.held_out.store(catalogue.held_out)
     ids = {
         "users": list(catalogue.users.texts),
         "items": list(catalogue.items.texts),
@@ -55,6 +52,7 @@ def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path) -> None:
         "name": name,
         "scale": asdict(catalogue.scale),
         "sizes": asdict(scorer.model.sizes),
+        "log": {"adds_repeats": catalogue.log.adds_repeats, "is_ordered": catalogue.log.is_ordered},
         "parts": {
             role: {"family": family_name(type(part)), "settings": part.settings.model_dump()}
             for role, part in scorer.parts().items()
@@ -65,10 +63,13 @@ def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path) -> None:
         for key in _ATTRIBUTES
         if (table := getattr(catalogue, key)) is not None
     }
-    contents = {TENSORS: tensor_bytes(everything.state_dict() | attributes), IDS: json.dumps(ids).encode()}
+    tensors = _without_views(scorer, catalogue) | _log_state(catalogue.log) | attributes
+    if catalogue.inherited_pairs is not None:
+        tensors["inherited_pairs"] = catalogue.inherited_pairs
+    contents = {TENSORS: tensor_bytes(tensors), IDS: json.dumps(ids).encode()}
     manifest["sha256"] = _digests(manifest, contents)
     contents[MANIFEST] = json.dumps(manifest, indent=2).encode() + b"\n"
-    with replacing_files(folder) as draft:
+    with replacing_files(folder, only_if_empty=not replaces) as draft:
         for file_name, content in contents.items():
             (draft / file_name).write_bytes(content)
 
@@ -81,27 +82,25 @@ def load(folder: Path) -> tuple[str, Scorer, Catalogue]:
         parts = {
             role: _build(**part, sizes=Sizes(**manifest["sizes"])) for role, part in manifest["parts"].items()
         }
-        everything = _everything(parts, len(ids["users"]), len(ids["items"]))
-        users, items, tags = (
-            pd.read_parquet(io.BytesIO(state.pop(key).numpy().tobytes())) if key in state else None
-            for key in _ATTRIBUTES
-        )
-        everything.load_state_dict(state)
         scorer = Scorer(Scale(**manifest["scale"]), **parts).eval()
-        seen, held_out = everything.seen.histories, everything.held_out.matrix
+        users, items = Ids(ids["users"]), Ids(ids["items"])
+        log = _take_log(state, (len(users), len(items)), scorer.model.sizes.has_ratings, **manifest["log"])
+        tables = {
+            key: pd.read_parquet(io.BytesIO(state.pop(key).numpy().tobytes()))
+            for key in _ATTRIBUTES
+            if key in state
+        }
         catalogue = Catalogue(
-            Ids(ids["users"]),
-            Ids(ids["items"]),
-            scorer.scale,
-            seen,
-            held_out,
-            scorer.model.sizes.has_ratings,
-            ids["titles"],
             users,
             items,
-            tags,
-            ids.get("features", {}),
+            scorer.scale,
+            log,
+            titles=ids["titles"],
+            features=ids.get("features", {}),
+            inherited_pairs=state.pop("inherited_pairs", None),
+            **tables,
         )
+        scorer.load_state_dict(_log_views(scorer, catalogue) | state)
         return manifest["name"], scorer, catalogue
     except UserError:
         raise
@@ -174,10 +173,46 @@ def _build(family: str, settings: dict[str, Any], sizes: Sizes) -> Model:
     return kind.blank(kind.Settings(**settings), sizes)
 
 
-def _everything(parts: Mapping[str, Model], n_users: int, n_items: int) -> Any:
-    return nn.ModuleDict(
-        {**parts, "seen": HistoryBuffer(n_users, n_items), "held_out": SparseBuffer(n_users, n_items)}
+def _log_state(log: EventLog) -> State:
+    events = log.events
+    columns = {
+        "offsets": log.matrix.offsets,
+        "items": events.items,
+        "values": events.ratings,
+        "times": events.times,
+        "steps": events.steps,
+        "status": log.status,
+    }
+    return {f"log.{name}": column for name, column in columns.items() if column is not None}
+
+
+def _take_log(state: State, shape: tuple[int, int], has_values: bool, **rules: bool) -> EventLog:
+    """Removes its tensors from `state`."""
+    users = torch.repeat_interleave(state.pop("log.offsets").diff())
+    times, steps = state.pop("log.times", None), state.pop("log.steps", None)
+    events = Rows(users, state.pop("log.items"), state.pop("log.values"), times, steps)
+    return EventLog(events, state.pop("log.status"), shape, has_values, **rules)
+
+
+def _log_views(scorer: Scorer, catalogue: Catalogue) -> State:
+    """The state of each of the scorer's history buffers, as it follows from the log."""
+    if not (names := scorer.history_buffers()):
+        return {}
+    view = scorer.click_histories(catalogue)
+    tensors = dict(
+        zip(("offsets", "columns", "values"), view.matrix.parts(), strict=True), moments=view.moments
     )
+    return {f"{name}.{key}": tensor for name in names for key, tensor in tensors.items()}
+
+
+def _without_views(scorer: Scorer, catalogue: Catalogue) -> State:
+    """The scorer's state, less the tensors that loading can rebuild from the log."""
+    views = _log_views(scorer, catalogue)
+    return {
+        key: tensor
+        for key, tensor in scorer.state_dict().items()
+        if key not in views or not torch.equal(tensor, views[key])
+    }
 
 
 def _digests(manifest: dict[str, Any], contents: dict[str, bytes]) -> dict[str, str]:

@@ -7,7 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from recmodels.data.histories import Histories
+from recmodels.data.catalogue import Catalogue
+from recmodels.data.histories import Histories, HistoryBuffer
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Scale
 from recmodels.errors import UserError, require
@@ -153,6 +154,14 @@ class Scorer(nn.Module):
 
         return self._signals(informative, fold_in, rank_by)
 
+    def history_buffers(self) -> dict[str, HistoryBuffer]:
+        """The click models' copies of the users' histories, by their names in the state."""
+        return {name: module for name, module in self.named_modules() if isinstance(module, HistoryBuffer)}
+
+    def click_histories(self, catalogue: Catalogue) -> Histories:
+        """What each of the `history_buffers` holds."""
+        return self.clicks(catalogue.histories[: self.model.sizes.users])
+
     def is_informative(self, histories: Histories) -> Tensor:
         return (histories if self.model.scores_ratings else self.clicks(histories)).matrix.degrees() > 0
 
@@ -166,7 +175,8 @@ class Scorer(nn.Module):
 
     def clicks(self, histories: Histories) -> Histories:
         """As `TrainingData.clicks`. On a scale with nothing above 0, every rating shows exposure."""
-        return histories.where(~(histories.matrix.values <= 0)) if self.scale.high > 0 else histories
+        is_refusal = histories.matrix.values <= 0
+        return histories.where(~is_refusal) if self.scale.high > 0 and is_refusal.any() else histories
 
     def _signals(self, known: Tensor, score_known: Callable[[Model], Tensor], rank_by: RankBy) -> Signals:
         require(

@@ -1,43 +1,36 @@
 """New rows, users and items into a trained model, which itself stays as it is."""
 
+import copy
 from dataclasses import replace
 
-import torch
-from torch import Tensor
+from torch.nn.functional import pad
 
 from recmodels.data.catalogue import Catalogue, indexed_as
+from recmodels.data.events import latest_per_pair
 from recmodels.data.histories import Histories
 from recmodels.data.ids import Ids
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
-from recmodels.data.splits import latest_per_pair
-from recmodels.errors import UserError, require
+from recmodels.data.log import EventLog
+from recmodels.errors import require
 from recmodels.models.base import Model
 from recmodels.models.change import Change
-from recmodels.ops.sparse import SparseRows
+from recmodels.ops import random
 from recmodels.serving.attribute_updates import updated_titles, widened
-from recmodels.serving.histories import extended
+from recmodels.serving.histories import require_on_scale
 from recmodels.serving.scorer import Scorer
 
 
-def updated(scorer: Scorer, catalogue: Catalogue, data: Interactions) -> tuple[Scorer, Catalogue]:
+def updated(scorer: Scorer, old: Catalogue, data: Interactions) -> tuple[Scorer, Catalogue]:
     """`data` may have no rows, and only attributes."""
-    if not scorer.model.takes_updates:
-        raise UserError(
-            "This model cannot take in new rows; svdpp, hybrid, ease and ials can. "
-            "Train it again on all the rows, starting from this one with init=."
-        )
-    device, old, sizes = scorer.device, catalogue.to(torch.device("cpu")), scorer.model.sizes
-    require(
-        not len(data.rows) or data.rows.ratings is not None or not scorer.model.scores_ratings,
-        "This model needs a rating column in new rows. recommend --history takes bare clicks.",
-    )
-    _require_on_scale(data.rows, old, scorer.model.scores_ratings)
-    user_counts, item_counts = old.seen.degrees()[: sizes.users], old.item_counts
+    model, device = scorer.model, scorer.device
+    _require_takes(model, data.rows, old)
+    user_counts = old.seen.degrees()[: model.sizes.users].cpu()
+    item_counts = old.item_counts.cpu()
     # Attributes place a user only by their taste in ratings, and an item only among other items' vectors.
-    places_users = scorer.model.scores_ratings
-    places_items = scorer.model.item_vectors() is not None
-    modelled = Ids(old.users.texts[: sizes.users])
+    places_users = model.scores_ratings
+    places_items = model.item_vectors() is not None
+    modelled = Ids(old.users.texts[: model.sizes.users])
     modelled, user_table, user_features = widened(
         modelled, data.users, user_counts, old.user_attributes, data.user_attributes, "user", places_users
     )
@@ -45,66 +38,75 @@ def updated(scorer: Scorer, catalogue: Catalogue, data: Interactions) -> tuple[S
         old.items, data.items, item_counts, old.item_attributes, data.item_attributes, "item", places_items
     )
     users = Ids(modelled.texts.append(old.users.texts).unique())  # those with no factors stay last
-    rows, shape = indexed_as(data, users, items), (len(users), len(items))
 
-    places = users.find(old.users.texts)
-    histories = extended(
-        _with_columns(old.histories, len(items)),
-        places,
-        rows,
-        len(users),
-        not scorer.model.scores_ratings,
-        old.has_values,
-    )
-    hidden = old.held_out
-    held_out = SparseRows.from_pairs(places[hidden.entry_rows()], hidden.columns, hidden.values, shape)
-    change = Change(
-        replace(sizes, users=len(modelled), items=len(items)),
-        histories[: len(modelled)].to(device),
-        latest_per_pair(rows, len(items))[0].to(device),
-        old.histories.next_place(),
-        _padded(user_counts, len(modelled)).to(device),
-        _padded(item_counts, len(items)).to(device),
-        user_features and user_features.to(device),
-        item_features and item_features.to(device),
-    )
-    parts = {role: part.updated(_as_taken_by(part, change, scorer)) for role, part in scorer.parts().items()}
-    return Scorer(scorer.scale, **parts).eval(), replace(
+    new_indices, old_indices = users.find(old.users).sort()
+    before = old.log.of_users(old_indices, new_indices, (len(users), len(items)))
+    log, added = before.union(indexed_as(data, users, items))
+    catalogue = replace(
         old,
         users=users,
         items=items,
-        histories=histories,
-        held_out=held_out,
+        log=log,
         titles=updated_titles(old, data, items),
         user_attributes=user_table,
         item_attributes=item_table,
     )
+    sizes = replace(model.sizes, users=len(modelled), items=len(items))
+    if not len(added) and sizes == model.sizes and user_features is None and item_features is None:
+        return copy.deepcopy(scorer), catalogue
+
+    histories = catalogue.histories[: sizes.users]
+    change = Change(
+        sizes=sizes,
+        histories=histories,
+        earlier=before.learned().histories()[: sizes.users].to(device),
+        rows=_changed_rows(added, log, before).to(device),
+        user_counts=pad(user_counts, (0, sizes.users - len(user_counts))).to(device),
+        item_counts=pad(item_counts, (0, sizes.items - len(item_counts))).to(device),
+        user_attributes=user_features and user_features.to(device),
+        item_attributes=item_features and item_features.to(device),
+    )
+    with random.seeded("update", device=device):
+        parts = {
+            role: part.updated(_as_taken_by(part, change, scorer)) for role, part in scorer.parts().items()
+        }
+    return Scorer(scorer.scale, **parts).eval(), catalogue
 
 
-def _require_on_scale(rows: Rows, catalogue: Catalogue, is_rated: bool) -> None:
-    scale = catalogue.scale
-    if is_rated and rows.ratings is not None and len(rows):
-        low, high, span = *map(float, rows.ratings.aminmax()), (scale.high - scale.low) / 2
+def _require_takes(model: Model, rows: Rows, catalogue: Catalogue) -> None:
+    require(
+        model.takes_updates,
+        "This model cannot take in new rows; svdpp, hybrid, ease and ials can. "
+        "Train it again on all the rows, starting from this one with init=.",
+    )
+    if model.scores_ratings and len(rows):
         require(
-            scale.low - span <= low and high <= scale.high + span,
-            f"The new ratings run from {low:g} to {high:g}, and the model's from "
-            f"{scale.low:g} to {scale.high:g}. Put them on its scale, or train again.",
+            rows.ratings is not None,
+            "This model needs a rating column in new rows. recommend --history takes bare clicks.",
         )
+        require_on_scale(rows, catalogue.scale)
+
+
+def _changed_rows(added: Rows, log: EventLog, before: EventLog) -> Rows:
+    """A row for each pair whose value the `added` events change. A rating that is overtaken changes none."""
+    rows = latest_per_pair(added)
+    rows = replace(rows, users=rows.users.long(), items=rows.items.long(), steps=None)
+    now, then = (part.current_values(rows) for part in (log, before))
+    return replace(rows, ratings=now)[now != then]
 
 
 def _as_taken_by(part: Model, change: Change, scorer: Scorer) -> Change:
     if not part.scores_ratings:
-        return replace(change, histories=scorer.clicks(change.histories))
-    histories, rows = change.histories, change.rows
-    ratings = histories.matrix.with_values(scorer.scale.standardize(histories.matrix.values))
-    rows = rows if rows.ratings is None else replace(rows, ratings=scorer.scale.standardize(rows.ratings))
-    return replace(change, histories=replace(histories, matrix=ratings), rows=rows)
+        return replace(
+            change, histories=scorer.clicks(change.histories), earlier=scorer.clicks(change.earlier)
+        )
 
+    def standardized(histories: Histories) -> Histories:
+        matrix = histories.matrix
+        return replace(histories, matrix=matrix.with_values(scorer.scale.standardize(matrix.values)))
 
-def _with_columns(histories: Histories, n_items: int) -> Histories:
-    matrix = histories.matrix
-    return Histories(SparseRows(matrix.offsets, matrix.columns, matrix.values, n_items), histories.places)
-
-
-def _padded(counts: Tensor, length: int) -> Tensor:
-    return torch.nn.functional.pad(counts, (0, length - len(counts)))
+    assert change.rows.ratings is not None
+    rows = replace(change.rows, ratings=scorer.scale.standardize(change.rows.ratings))
+    return replace(
+        change, histories=standardized(change.histories), earlier=standardized(change.earlier), rows=rows
+    )

@@ -107,7 +107,8 @@ def _trials(job: Job, with_tags: bool) -> Iterator[Trial]:
     for number, fold in enumerate(folds(data, job.split, job.options.seed, test)):
         require(fold.test, "A study needs test rows. Set data.test_path, or a split that holds some out.")
         assert fold.test is not None
-        for note in () if number else data.notes + (test.notes if test else ()) + fold.notes:
+        notes = chain(data.notes, test.notes if test else (), fold.notes, *fold.side_notes.values())
+        for note in () if number else notes:
             log.info(note)
         yield Trial(fold, fold.test, loop, device)
 

@@ -13,7 +13,7 @@ from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from tqdm import tqdm
 
-from recmodels.ops.shards import any_process
+from recmodels.ops.shards import any_process, wait_for_all
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 GRACE_SECONDS = 10.0  # for the epoch to end, after a signal
@@ -86,6 +86,7 @@ class Stopping(Checkpoint):
         if is_interrupted or now - self._saved_at >= self.every_seconds:
             self._save(trainer)
         if is_interrupted:
+            wait_for_all(module.device)  # or the launcher might end the first process while it saves
             raise KeyboardInterrupt
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:

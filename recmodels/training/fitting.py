@@ -1,13 +1,16 @@
 """From data to a Recommender."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from recmodels.arguments import checked
+from recmodels.data.events import latest_per_pair
 from recmodels.data.ids import Ids
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
@@ -17,6 +20,7 @@ from recmodels.errors import require
 from recmodels.models.base import Earlier, Model
 from recmodels.models.exposure import exposure_recipe
 from recmodels.models.registry import Recipe, recipe
+from recmodels.ops.determinism import deterministic
 from recmodels.ops.devices import choose_device, shrinking_tiles
 from recmodels.ops.memory import CPU, free_bytes
 from recmodels.ops.precision import full_precision
@@ -25,12 +29,19 @@ from recmodels.serving.recommender import Recommender, load
 from recmodels.serving.scorer import Scorer
 from recmodels.training.loop import Loop, train
 from recmodels.training.settings import TrainerSettings
-from recmodels.training.warm_start import earlier_models, in_step_with, starts_warm
+from recmodels.training.warm_start import earlier_models, in_step_with, left_out, starts_warm
 
 log = logging.getLogger(__name__)
 
 Exposure = str | Mapping[str, Any]
 _BYTES_PER_ROW = 250  # at the peak of an exposure model's fit
+_SIDE_TABLES = {
+    "tags": "tags (data.tags_path)",
+    "genome": "genome (data.genome_path)",
+    "trust": "trust links (data.trust_path)",
+    "events": "browsed rows (data.events_path)",
+    "attributes": "attributes. Filters use them, and hybrid and ials place new items by them",
+}
 _REMEDIES = {
     "ratings": "needs ratings, and the data has no rating column. "
     "For clicks, use hybrid, ease, ials, dpf, dgd or popular.",
@@ -64,7 +75,8 @@ def fit(
         data: What `read` returns, or anything that it reads.
         validation: Other rows, on which `val/rmse` and `val/mae`, or `val/ndcg@10`, are logged each epoch.
         init: A trained model, or its folder, to start from. The fit is shorter, and keeps its coordinates.
-        seed: The same seed gives the same model.
+        seed: On one machine, the same seed gives the same model. On a GPU that needs
+            `trainer={"deterministic": True}`; see docs/gpu.md.
         exposure: The model that orders a rating model's lists, by name; or the settings of the default, as
             in `{"rank": 64}`, with any other's `name`.
         device: auto, cpu, cuda or cuda:N.
@@ -77,23 +89,49 @@ def fit(
     plan, loop = recipe(model, **settings), Loop(seed, TrainerSettings(**trainer or {}), progress)
     exposure_recipe(exposure)  # a mistake in it should not wait for the training
     data = _read(data)
-    fold = next(folds(data))
+    ancestor = None if init is None else starting_model(plan, init, data)
+    fold = next(folds(data, ancestor=ancestor.catalogue if ancestor else None))
     check_needs(plan, fold, data)
     fold = fold if validation is None else with_validation(fold, _read(validation))
-    start = None if init is None else earlier_models(starting_model(plan, init), fold)
-    return shrinking_tiles(
-        lambda: with_newcomers(fit_fold(plan, fold, loop, choose_device(device), exposure, start), fold)
-    )
+    start = earlier_models(ancestor, fold) if ancestor else None
+    del ancestor  # the rest of it would take room from this fit
+    return fit_to_serve(plan, fold, loop, choose_device(device), exposure, start)
 
 
-def starting_model(plan: Recipe, init: Recommender | Path | str) -> Recommender:
+def fit_to_serve(
+    plan: Recipe,
+    fold: Fold,
+    loop: Loop,
+    device: torch.device,
+    exposure: Exposure,
+    earlier: Mapping[str, Earlier] | None = None,
+) -> Recommender:
+    """`fit_fold`, in tiles that fit the device, and with the users and items that have only attributes."""
+
+    def attempt() -> Recommender:
+        recommender = fit_fold(plan, fold, loop, device, exposure, earlier)
+        with deterministic(recommender.scorer.device) if loop.trainer.deterministic else nullcontext():
+            return _with_newcomers(recommender, fold)
+
+    return shrinking_tiles(attempt)
+
+
+def starting_model(plan: Recipe, init: Recommender | Path | str, data: Interactions) -> Recommender:
     start = init if isinstance(init, Recommender) else load(Path(init).expanduser())
     require(starts_warm(plan.family), f"{plan.name} has no factors to start from. Train it without init.")
     in_step_with(plan, start.model)
+    n_users, n_items = left_out(start.catalogue, data)
+    if n_users or n_items:
+        log.warning(
+            "The data leaves out %d users and %d items of init, and the new model will not know them. "
+            "init= needs all the rows; to add only new ones to a model, use update.",
+            n_users,
+            n_items,
+        )
     return start
 
 
-def with_newcomers(recommender: Recommender, fold: Fold) -> Recommender:
+def _with_newcomers(recommender: Recommender, fold: Fold) -> Recommender:
     """Give factors to the users and items that have attributes and no training row."""
     known, model = fold.catalogue, recommender.model
     if not model.takes_updates or model.item_vectors() is None:
@@ -123,7 +161,9 @@ def _read(data: Source | Interactions) -> Interactions:
 def check_needs(plan: Recipe, fold: Fold, source: Interactions | None = None) -> None:
     """The `source` of the fold can name the unused columns that could be what is missing."""
     data = fold.training
-    present = {"ratings": data.rows.ratings, "times": data.rows.times, "tags": data.tags, "trust": data.trust}
+    # One time on every row will do: it makes one period.
+    times = fold.catalogue.log.events.times if data.rows.times is None else data.rows.times
+    present = {"ratings": data.rows.ratings, "times": times, "tags": data.tags, "trust": data.trust}
     for need in sorted(plan.needs):
         hint = source.hint(need.removesuffix("s")) if source and need in ("ratings", "times") else ""
         require(present[need] is not None, f"This model {_REMEDIES[need]} {hint}".strip())
@@ -150,7 +190,7 @@ def fit_fold(
     check_needs(plan, fold)
     if beside and beside.needs:
         check_needs(beside, fold)
-    for note in fold.notes:
+    for note in (*fold.notes, *_side_notes(plan, fold)):
         log.info(note)
     # Among several processes the whole data stays on the host, and a device gets only its process's share.
     is_shared, is_first = process_count() > 1, process_rank() == 0
@@ -163,6 +203,9 @@ def fit_fold(
     # What follows, and serving, needs all the rows. The first process does it, on its device if they fit.
     if is_shared and is_first and _BYTES_PER_ROW * len(data.rows) < free_bytes(device):
         data, validation = data.to(device), validation and validation.to(device)
+    catalogue = fold.catalogue if model.scores_ratings else fold.catalogue.for_clicks()
+    if model.scores_ratings:  # a later rating replaces an earlier one, for the click models beside it too
+        data = replace(data, events=latest_per_pair(data.events))
     with alone():
         parts = {"model": model.to(data.device), "popular": train(recipe("popular"), data)}
         if data.rows.times is not None:
@@ -175,5 +218,17 @@ def fit_fold(
             beside = in_step_with(beside, start.model) if start else beside
             parts["exposure"] = loop.train(beside, data, validation, role="exposure", earlier=start)
     wait_for_all(device)
-    catalogue = fold.catalogue if model.scores_ratings else fold.click_catalogue()
-    return Recommender(plan.name, Scorer(data.scale, **parts), catalogue)
+    recommender = Recommender(plan.name, Scorer(data.scale, **parts), catalogue)
+    # The same histories, with moments numbered as in the log, need not be saved beside it.
+    for buffer in recommender.scorer.history_buffers().values():
+        buffer.keep(recommender.scorer.click_histories(recommender.catalogue))
+    return recommender
+
+
+def _side_notes(plan: Recipe, fold: Fold) -> Iterator[str]:
+    for table, notes in fold.side_notes.items():
+        is_used = table in plan.settings.side_tables
+        if is_used or table == "attributes":  # whose types matter to filters too
+            yield from notes
+        if not is_used:
+            yield f"{plan.name} does not learn from the {_SIDE_TABLES[table]}."

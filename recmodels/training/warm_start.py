@@ -5,12 +5,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from recmodels.data.catalogue import Catalogue, indexed_as
 from recmodels.data.ids import UNKNOWN
+from recmodels.data.interactions import Interactions
+from recmodels.data.log import Status
 from recmodels.data.preparation import Fold
 from recmodels.errors import require
 from recmodels.models.base import Earlier, Model
 from recmodels.models.registry import Recipe, family_name
 from recmodels.serving.recommender import Recommender
+
+_ERROR_COST = 2.0  # the trust that is lost for each unit of mean squared correction, in standardized ratings
 
 
 def starts_warm(family: type[Model]) -> bool:
@@ -36,27 +41,60 @@ def in_step_with(plan: Recipe, model: Model) -> Recipe:
 def earlier_models(init: Recommender, fold: Fold) -> dict[str, Earlier]:
     """By role, the parts of `init` that have factors."""
     old, new, training = init.catalogue, fold.catalogue, fold.training
-    users = old.users.find(new.users.texts[: training.n_users])
+    users = old.users.find(new.users)[: training.n_users]
     users, items = (
         users.masked_fill(users >= init.model.sizes.users, UNKNOWN),
-        old.items.find(new.items.texts),
+        old.items.find(new.items),
     )
     require(
         (users != UNKNOWN).any() or (items != UNKNOWN).any(),
         "init knows none of the users and items of this data.",
     )
-    rows, seen = training.rows, old.seen.to("cpu")
-    was_seen = seen.has(users[rows.users], items[rows.items]).float()
+    rows, learned = training.rows, old.seen.to("cpu")
+    then, now = _fitted_values(old, new, users[rows.users], items[rows.items])
+    # Format 1 kept ratings standardized, so they have come back rounded.
+    was_fitted = torch.isclose(then, now, atol=1e-4 * old.scale.std).float()
+    # A corrected rating has pulled the earlier model the wrong way, which is worse than a missing one.
+    errors = ((then - now) / new.scale.std).nan_to_num_(0) * init.model.scores_ratings
+    trust = max(0.0, 1 - _ERROR_COST * float(errors.square().mean()))
 
     def shares(owners: Tensor, known: Tensor, counts_before: Tensor) -> Tensor:
         """Of a row's ratings then and now, those that are in both."""
         counts = torch.bincount(owners).maximum(counts_before[known] * (known != UNKNOWN))
-        return torch.zeros(len(known)).index_add_(0, owners, was_seen) / counts
+        return torch.zeros(len(known)).index_add_(0, owners, was_fitted) * trust / counts
 
-    familiar = shares(rows.users, users, seen.degrees()), shares(rows.items, items, old.item_counts.cpu())
-    share, is_new = float(was_seen.mean()), was_seen == 0
+    familiar = shares(rows.users, users, learned.degrees()), shares(rows.items, items, old.item_counts.cpu())
+    share = trust * float(was_fitted.sum()) / max(len(rows), learned.n_entries)
+    is_new = was_fitted == 0
     return {
         role: Earlier(part.as_start(), users, items, familiar, share, is_new)
         for role, part in init.scorer.parts().items()
         if starts_warm(type(part))
     }
+
+
+def _fitted_values(old: Catalogue, new: Catalogue, users: Tensor, items: Tensor) -> tuple[Tensor, Tensor]:
+    """For each learned pair of `new`, the value that the model of `old` was trained on, or NaN; and its own.
+
+    `users` and `items` are those pairs in the numbering of `old`. What it took in through updates does not
+    count, since one step is no fit.
+    """
+    fitted = old.log.having(Status.FITTED).histories().matrix
+    values = replace(new.log.learned(), adds_repeats=old.log.adds_repeats).histories().matrix.values
+    if not fitted.n_entries:  # updates have replaced every rating
+        return torch.full_like(values, torch.nan), values
+    keys = fitted.entry_rows() * fitted.n_columns + fitted.columns
+    wanted = users * fitted.n_columns + items
+    places = torch.searchsorted(keys, wanted).clamp_(max=len(keys) - 1)
+    is_fitted = (keys[places] == wanted) & (users != UNKNOWN) & (items != UNKNOWN)
+    return fitted.values[places].where(is_fitted, torch.nan), values
+
+
+def left_out(earlier: Catalogue, data: Interactions) -> tuple[int, int]:
+    """How many of the users and of the items that an earlier model learned from have no row in `data`."""
+    rows = indexed_as(data, earlier.users, earlier.items)
+
+    def count(counts_before: Tensor, present: Tensor) -> int:
+        return int((counts_before.cpu() > 0).index_fill_(0, present[present != UNKNOWN], False).sum())
+
+    return count(earlier.seen.degrees(), rows.users), count(earlier.item_counts, rows.items)

@@ -1,6 +1,7 @@
 import json
 from io import StringIO
 from pathlib import Path
+from typing import get_args
 
 import pandas as pd
 import pytest
@@ -9,6 +10,7 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import recmodels
+from recmodels.data.indexed import Cut
 from recmodels.models.registry import CONF, recipe
 from recmodels.runs import folder as run_folder
 from recmodels.training.checkpoints import CheckedFiles
@@ -186,6 +188,7 @@ def test_an_overfitting_stage_stops_early_at_its_best_epoch(command):
         "model.solver=adam",
         "model.penalty=1e-4",
         "model.rank=60",
+        "split=random",
         "split.validation=0.1",
         "output_dir=run",
     )
@@ -195,7 +198,8 @@ def test_an_overfitting_stage_stops_early_at_its_best_epoch(command):
     assert refitted["epochs"] == tested["kept_epoch"] < tested["epochs"]
     curve = [event.value for event in EventAccumulator("run/tensorboard").Reload().Scalars("val/rmse")]
     assert len(curve) < 40
-    assert abs(metrics("run")["test/rmse"] - min(curve)) < abs(metrics("run")["test/rmse"] - curve[-1])
+    assert metrics("run")["val/rmse"] == pytest.approx(min(curve), abs=0.002)
+    assert curve[-1] > min(curve) + 0.02
 
 
 def test_the_tested_fit_goes_on_from_a_validated_one_that_saw_nearly_all_its_rows(command):
@@ -375,3 +379,39 @@ def test_callbacks_and_loggers_come_from_the_config(command):
     shown = EventAccumulator("run/tensorboard").Reload().Scalars("val/rmse")
     assert 3 < len(shown) == logged["val/rmse"].count() - 1 < 30
     assert logged["test/rmse"].max() == pytest.approx(metrics("run")["test/rmse"])
+
+
+@pytest.mark.parametrize(
+    ("choices", "kind"),
+    [
+        ([], "auto"),
+        (["data=ml-100k"], "random"),
+        (["data=ml-1m", "split=auto"], "auto"),
+        (["experiment=ablation"], "random"),
+        (["experiment=rbm_condition", "data=ml-latest-small", "split=kfold"], "kfold"),
+    ],
+)
+def test_only_presets_and_studies_split_at_random_by_default(command, choices, kind):
+    assert yaml.safe_load(command("train", *choices, "--cfg", "job").out)["split"]["kind"] == kind
+
+
+@pytest.mark.parametrize(("split", "cut"), [("auto", "temporal"), ("random", "random")])
+def test_the_saved_model_has_weights_for_the_cut_that_was_tested(command, ratings, split, cut):
+    printed = command("train", ratings, "model=hybrid", f"split={split}", "output_dir=run").err
+    assert get_args(Cut)[recmodels.load("run").model.weights.cut] == cut
+    assert ("split=auto is split=temporal" in printed) == (split == "auto")
+
+
+def test_a_callback_that_needs_a_logger_lives_through_every_fit(command, ratings):
+    monitor = "trainer.callbacks=[{_target_: lightning.pytorch.callbacks.LearningRateMonitor}]"
+    command("train", ratings, "model.solver=adam", "exposure=none", monitor, QUICK, "output_dir=run")
+    assert "refit_seconds" in metrics("run")
+
+
+@pytest.mark.parametrize(("name", "is_used"), [("hybrid", False), ("svdpp", True)])
+def test_a_run_says_whether_it_learns_from_a_side_table(command, ratings, name, is_used):
+    FRAME[["user", "item"]][::3].to_csv("browsed.csv", index=False)
+    choices = f"model={name}", "exposure=none", "split=none", "data.events_path=browsed.csv"
+    printed = command("train", ratings, QUICK, *choices).err
+    assert ("Browsed rows used in training" in printed) == is_used
+    assert (f"{name} does not learn from the browsed rows" in printed) != is_used

@@ -43,7 +43,7 @@ def test_columns_get_their_kinds_and_the_last_of_a_repeated_id_stands(films):
     assert table.released[:3].tolist() == [pd.Timestamp("1995-12-15"), pd.Timestamp("2000-01-01"), pd.NaT]
     assert table.code_id.tolist() == list("778899")
     assert "repeated id" in repr(data)
-    (note,) = next(folds(data)).notes
+    (note,) = next(folds(data)).side_notes["attributes"]
     assert note.startswith("Attributes of 5 of 6 items: genres (lists of 2 categories), price (a number)")
     assert note.endswith("not learned from: url (text)")
 

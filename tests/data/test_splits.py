@@ -1,10 +1,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import recmodels
+from recmodels.data.holdout import latest_of_each_user
 from recmodels.data.preparation import folds
 from recmodels.data.side_data import with_min_tags
 from recmodels.data.splits import Split
@@ -46,7 +48,8 @@ def test_training_validation_and_test_divide_the_rows(kind):
 
 def test_the_splits_seed_is_apart_from_the_models():
     first, second, third = (
-        held_out(next(folds(DATA, Split(seed=own), seed))) for own, seed in [(1, 0), (1, 2), (2, 2)]
+        held_out(next(folds(DATA, Split(kind="random", seed=own), seed)))
+        for own, seed in [(1, 0), (1, 2), (2, 2)]
     )
     assert first == second != third
 
@@ -66,8 +69,11 @@ def test_split_gives_the_commands_rows_and_hides_their_tags(kind):
 
 
 def test_random_holds_out_the_start_of_numpys_permutation():
-    chosen = DATA.to_frame().iloc[np.random.default_rng(3).permutation(len(DATA.rows))[: len(DATA.rows) // 5]]
-    assert held_out(next(folds(DATA, Split(), seed=3))) == set(zip(chosen.user, chosen.item, strict=True))
+    by_ids = DATA.to_frame().sort_values(["user", "item"])
+    chosen = by_ids.iloc[np.random.default_rng(3).permutation(len(DATA.rows))[: len(DATA.rows) // 5]]
+    assert held_out(next(folds(DATA, Split(kind="random"), seed=3))) == set(
+        zip(chosen.user, chosen.item, strict=True)
+    )
 
 
 def test_temporal_tests_only_on_the_future():
@@ -104,7 +110,11 @@ def test_the_latest_rating_wins_and_count_models_keep_every_event():
 
 def test_no_repeat_of_a_held_out_pair_reaches_training():
     frame = DATA.to_frame()
-    fold = next(folds(recmodels.read(pd.concat([frame, frame.sample(frac=0.5, random_state=0)])), Split()))
+    fold = next(
+        folds(
+            recmodels.read(pd.concat([frame, frame.sample(frac=0.5, random_state=0)])), Split(kind="random")
+        )
+    )
     assert pairs_in(fold.training.events, fold.catalogue) == pairs_in(fold.training.rows, fold.catalogue)
     assert len(fold.training.events) > len(fold.training.rows)
 
@@ -113,7 +123,10 @@ def test_tags_and_visits_on_held_out_pairs_do_not_reach_training():
     frame = DATA.to_frame()
     sides = {"tags": frame[["user", "item"]].assign(tag="x"), "events": frame[["user", "item"]]}
     data, tested = recmodels.read(frame[frame.index % 99 > 0], **sides), recmodels.read(frame[::99])
-    for fold in next(folds(recmodels.read(frame, **sides), Split())), next(folds(data, test=tested)):
+    for fold in (
+        next(folds(recmodels.read(frame, **sides), Split(kind="random"))),
+        next(folds(data, test=tested)),
+    ):
         trained = pairs_in(fold.training.rows, fold.catalogue) - held_out(fold)
         assert (
             pairs_in(fold.training.tags, fold.catalogue)
@@ -130,7 +143,7 @@ def test_tags_match_the_genome_in_any_case():
     fold = next(folds(data))
     assert fold.training.tags.tags.tolist() == [0, 0, 1]
     assert (fold.training.genome.tags.tolist(), fold.training.genome.relevance.tolist()) == ([0], [0.75])
-    assert "Distinct tags found in the genome: 1 of 2" in fold.notes
+    assert "Distinct tags found in the genome: 1 of 2" in fold.side_notes["genome"]
     assert list(with_min_tags(data, 2).to_frame().user) == ["bo"]
 
 
@@ -170,3 +183,78 @@ def test_dated_side_rows_from_the_future_do_not_reach_training(kind):
     allowed = side[(side.time < cuts) & ~side.user.isin(future[future.item == side.item.iloc[0]].user)]
     assert len(fold.training.tags.users) == len(allowed) < len(side)
     assert len(fold.training.trust.users) <= len(trust[side.time < cuts].drop_duplicates(["user", "trusted"]))
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 4)), min_size=1, max_size=40), st.floats(0, 0.9))
+def test_each_users_latest_baskets_are_held_out_whole(events, fraction):
+    users, moments = torch.tensor(events).T
+    expected = []
+    for user, moment in events:
+        own = [time for owner, time in events if owner == user]
+        n_later = sum(time > moment for time in own)
+        is_nearer = n_later + own.count(moment) / 2 <= int(len(own) * fraction + 1e-9)
+        expected.append(moment > min(own) and (not n_later or is_nearer))
+    assert latest_of_each_user(users, moments, fraction).tolist() == expected
+
+
+def baskets(n_users=3, n_baskets=2, size=3, n_items=50):
+    """Random items, with none twice for a user. Each user's baskets are a day apart."""
+    rng = np.random.default_rng(0)
+    items = rng.random((n_users, n_items)).argsort()[:, : n_baskets * size]
+    days = np.arange(n_baskets).repeat(size) + rng.integers(3, size=(n_users, 1))
+    users = np.arange(n_users).repeat(n_baskets * size)
+    return pd.DataFrame({"user": users, "item": items.ravel(), "time": 1_700_000_000 + 86_400 * days.ravel()})
+
+
+@pytest.mark.parametrize("kind", ["last", "user_temporal"])
+def test_a_basket_is_tested_whole_unless_its_order_is_real(kind):
+    rows = baskets()
+    assert recmodels.split(rows, kind)[1].equals(rows.groupby("user").tail(3))
+    found = recmodels.split(recmodels.read(rows, ordered=True), kind)[1].to_frame()
+    assert found.item.tolist() == rows.groupby("user").tail(1).item.tolist()
+
+
+@pytest.mark.parametrize("kind", ["auto", "random", "temporal", "user_temporal", "last"])
+def test_on_noise_every_split_scores_at_chance_however_the_file_is_sorted(kind):
+    rows = baskets(n_users=1200, n_baskets=3, size=5, n_items=100)
+    train, test = recmodels.split(rows.sort_values(["user", "time", "item"]), kind)
+    assert set(test.index) == set(recmodels.split(rows.sample(frac=1, random_state=0), kind)[1].index)
+    chance = (10 / (100 - train.groupby("user").size()[test.user.unique()])).mean()
+    recall = recmodels.evaluate(recmodels.fit("hybrid", train), test)["test/recall@10"]
+    assert recall == pytest.approx(chance, rel=0.2)
+
+
+def test_rows_of_one_time_for_each_user_have_no_last_basket():
+    with pytest.raises(recmodels.UserError, match=r"No user has rows at two times.*data\.ordered=true"):
+        recmodels.split(baskets(n_users=9, n_baskets=1), "last")
+
+
+FRAME = DATA.to_frame()
+_SECONDS = 1_700_000_000 + np.arange(len(FRAME))
+
+
+@pytest.mark.parametrize(
+    ("rows", "ordered", "expected"),
+    [
+        (FRAME, False, "temporal"),
+        (FRAME.drop(columns="time"), False, "random"),
+        (FRAME.assign(time="2024-01-01"), False, "random"),
+        (FRAME.assign(time=1_700_000_000 + FRAME.user), False, "random"),
+        (FRAME.sort_values(["user", "time"]).assign(time=_SECONDS), False, "user_temporal"),
+        (FRAME.sort_values(["user", "time"]).drop(columns="time"), True, "user_temporal"),
+        (FRAME.sort_values("time").drop(columns="time"), True, "temporal"),
+    ],
+    ids=["times", "none", "one date", "one time a user", "sessions", "lists", "a log"],
+)
+def test_auto_cuts_by_time_where_that_tests_known_users(rows, ordered, expected):
+    data = recmodels.read(rows, ordered=ordered)
+    fold = next(folds(data, Split()))
+    assert fold.training.cut == next(folds(data)).training.cut == expected
+    assert held_out(fold) == held_out(next(folds(data, Split(kind=expected))))
+
+
+@pytest.mark.parametrize("kind", ["random", "last", "kfold"])
+def test_the_refit_is_for_the_cut_that_was_tested(kind):
+    fold = next(folds(DATA, Split(kind=kind)))
+    whole = fold.whole()
+    assert (whole.training.cut, len(whole.training.rows)) == (fold.training.cut, len(DATA))

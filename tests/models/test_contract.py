@@ -157,7 +157,10 @@ def lopsided_fold():
     data = replace(data, rows=replace(data.rows, ratings=(data.rows.ratings >= 2.5).float()), scale=None)
     liked = torch.rand(len(data.rows), generator=torch.Generator().manual_seed(0)) < 0.5
     fold = next(
-        folds(replace(data, rows=replace(data.rows, ratings=data.rows.ratings.maximum(liked))), Split())
+        folds(
+            replace(data, rows=replace(data.rows, ratings=data.rows.ratings.maximum(liked))),
+            Split(kind="random"),
+        )
     )
     assert (fold.training.events.ratings == 1).float().mean() > 0.9
     return fold
@@ -349,7 +352,10 @@ def test_cuda_agrees_with_the_cpu(name, exposure, tmp_path):
     )
 
     # The two devices draw different random numbers, so trained models agree only in quality.
-    fold, loop = next(folds(recmodels.generate(), Split())), Loop(0, TrainerSettings(max_epochs=8))
+    fold, loop = (
+        next(folds(recmodels.generate(), Split(kind="random"))),
+        Loop(0, TrainerSettings(max_epochs=8)),
+    )
     expected = recmodels.evaluate(
         fit_fold(recipe(name), fold, loop, torch.device("cpu"), exposure), fold.test
     )

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import recmodels
+from recmodels.data.events import canonical
 from recmodels.data.histories import Histories
 from recmodels.data.indexed import Rows
 from recmodels.data.preparation import folds
@@ -27,7 +28,8 @@ def fitted(name, clicks=False):
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 4)), min_size=1, max_size=12))
 def test_steps_back_count_the_later_entries_of_a_row(entries):
     users, places = torch.tensor(entries).T
-    histories = Histories.of(Rows(users, torch.arange(len(users)), places.float()), places, (4, 12))
+    events = Rows(users, torch.arange(len(users)), times=(places - 2) * 10**17)
+    histories = Histories.of(canonical(events, 12), (4, 12), adds_repeats=True)
     expected = [sum(u == user and p > place for u, p in entries) for user, place in entries]
     assert histories.steps_back().tolist() == [expected[item] for item in histories.matrix.columns]
 
@@ -39,22 +41,21 @@ def test_a_trained_users_rows_as_a_history_give_that_users_list(name, clicks):
     np.testing.assert_allclose(found.score, model.recommend(7).score, atol=1e-4)
 
 
-def test_a_known_users_new_click_counts_as_their_latest():
+def test_a_known_users_new_click_stands_at_its_time_or_else_last():
     users, times = np.arange(300).repeat(8), np.tile(np.arange(8), 300)
     walks = pd.DataFrame({"user": users, "item": (users + times) % 60, "time": 10**9 + 8 * users + times})
     model = recmodels.fit("hybrid", walks[times < 7])
     model.model.weights.fix("last")
     assert model.recommend(0, k=1).item.tolist() == [7]
-    after, before = (
-        model.recommend_from_history(
-            pd.DataFrame({"user": user, "item": items, "time": 10**9}), candidates=[31]
-        ).score[0]
-        for user, items in ((0, [30]), (-1, [30, *range(7)]))
-    )
-    same = model.recommend_from_history(
-        pd.DataFrame({"item": [*range(7), 30], "time": 10**9}), candidates=[31]
-    )
-    assert after == pytest.approx(same.score[0]) and after > before + 0.5
+
+    def score(**history):
+        return model.recommend_from_history(pd.DataFrame(history), candidates=[31]).score[0]
+
+    in_order = 10**9 + np.arange(8)
+    latest, earliest = (score(item=items, time=in_order) for items in ([*range(7), 30], [30, *range(7)]))
+    assert latest > earliest + 0.5
+    assert score(user=0, item=[30]) == score(user=0, item=[30], time=10**9 + 7) == pytest.approx(latest)
+    assert score(user=0, item=[30], time=10**9 - 1) == pytest.approx(earliest)
 
 
 @pytest.mark.parametrize("name", ["svdpp", "r_crbm", "item_knn"])

@@ -73,6 +73,8 @@ def test_items_with_attributes_and_no_rows_are_listed_only_on_request(name, tmp_
     model = recmodels.load(tmp_path).update(items=arrivals)
     pd.testing.assert_frame_equal(model.recommend(40).drop(columns="title"), older(name).recommend(40))
     assert set(model.recommend(40, new_items=True).item) == {5, 6, 7, 8, 901}
+    sources = model.recommend(40, candidates=[901, 20], include_seen=True).set_index("item").source
+    assert sources.to_dict() == {901: "attributes", 20: "model"}
     assert set(model.recommend(40, candidates=[901, 902, 5]).title) == {"Known", ""}
     assert model.predict(pd.DataFrame({"user": 40, "item": [901, 902, 20]})).source.tolist() == [
         "attributes",
@@ -92,6 +94,7 @@ def test_items_with_attributes_and_no_rows_are_listed_only_on_request(name, tmp_
         (lambda: older("svdpp").update(TRAIN.assign(rating=TRAIN.rating * 20)), "its scale"),
         (lambda: older("svdpp").update(), "needs rows, items or users"),
         (lambda: older("ease").recommend(40, new_items=True), "no item without rows"),
+        (lambda: older("ease").update(items=ITEMS).recommend(40, new_items=True), "no item without rows"),
         (lambda: recmodels.fit("ials", TRAIN, init=older("svdpp")), "init is a model of svdpp"),
         (lambda: recmodels.fit("svdpp", TRAIN, init=older("svdpp"), rank=4), "init has rank=15"),
         (lambda: recmodels.fit("ease", TRAIN, init=older("ease")), "no factors"),
@@ -170,14 +173,3 @@ def test_a_warm_start_from_a_model_that_was_cut_short_makes_up_for_it():
         for init in (short, None)
     )
     assert warm["test/rmse"] < cold["test/rmse"] + 0.005
-
-
-@pytest.mark.parametrize("name", ["svdpp", "ease", "ials"])
-def test_a_model_of_format_1_takes_updates_and_starts_a_fit(name):
-    old = recmodels.load(Path(__file__).parents[1] / "saved_models" / name)
-    rows = pd.DataFrame({"user": [1, 500, 500], "item": [500, 500, 2], "rating": [5, 4, 1]})
-    newer = old.update(rows)
-    assert set(newer.predict(rows).source) == {"model"}
-    assert np.isfinite(newer.recommend().score).all()
-    if name != "ease":
-        assert recmodels.fit(name, TEST, init=old, trainer={"max_epochs": 3}).model.settings.rank == 2

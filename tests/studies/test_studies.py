@@ -59,9 +59,8 @@ def test_the_ablation_measures_each_part_as_two_runs_would(train):
     assert Path("out/ablation_loss.png").exists()
     row = table.loc["wpa_fcm", "all filling"]
     for column, method in ("whole", "filled"), ("without", "user"):
-        train(
-            "model=wpa_fcm", f"model.method={method}", "exposure=none", "trainer.logger=false", folder=method
-        )
+        choices = "model=wpa_fcm", f"model.method={method}", "split=random", "exposure=none"
+        train(*choices, "trainer.logger=false", folder=method)
         assert row[column] == pytest.approx(
             json.loads(Path(method, "metrics.json").read_bytes())["test/rmse"]
         )
@@ -103,7 +102,7 @@ def test_writes_a_table_figures_and_its_config(train, name):
 )
 def test_the_last_point_of_one_fit_is_what_a_run_measures(train, study, run):
     train(*f"experiment={study} seed=3".split())
-    train(*f"model={run} seed=3 exposure=none trainer.logger=false".split(), folder="run")
+    train(*f"model={run} seed=3 split=random exposure=none trainer.logger=false".split(), folder="run")
     first, last = results().iloc[0], results().iloc[-1]
     metrics = json.loads(Path("run/metrics.json").read_bytes())
     assert [last.rmse, last.mae, last.bias_rmse] == pytest.approx(
@@ -113,7 +112,7 @@ def test_the_last_point_of_one_fit_is_what_a_run_measures(train, study, run):
 
 
 def test_a_rival_takes_the_papers_settings_but_stays_itself():
-    config = yaml.safe_load((CONF / "experiment" / "rbm_comparison.yaml").read_bytes())
+    config = yaml.safe_load((CONF / "experiment" / "rbm_comparison.yaml").read_bytes())["experiment"]
     arms, _ = STUDIES["rbm_comparison"].plan(config | {"paper": {"gibbs_steps": 3}})
     settings = {str(arm): arm.recipe().settings for arm in arms}
     paper, ours = settings["rbm (paper)"], settings["rbm (ours)"]
@@ -144,7 +143,8 @@ def test_groups_on_clicks_and_on_another_split(train, ratings, held_out):
     assert "Skipped dgd (ours) at size=500" in printed.err
     assert "rmse" not in results()
     assert results().ndcg.between(0, 0.99).all()
-    assert yaml.safe_load(Path("out/group_size.yaml").read_bytes())["split"]["kind"] == "random"
+    kind = yaml.safe_load(Path("out/group_size.yaml").read_bytes())["split"]["kind"]
+    assert kind == ("random" if held_out == "split=random" else "auto")
 
 
 def test_kfold_keeps_each_fold_and_prints_their_mean(train):

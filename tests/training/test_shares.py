@@ -19,7 +19,7 @@ from recmodels.training.loop import Loop
 from recmodels.training.settings import TrainerSettings
 from recmodels.training.warm_start import earlier_models
 
-FOLD = next(folds(recmodels.generate(users=400, items=300, ratings=60_000), Split())).inner()
+FOLD = next(folds(recmodels.generate(users=400, items=300, ratings=60_000), Split(kind="random"))).inner()
 FAMILIES = [
     ("svdpp", {"rank": 2}),
     ("svdpp", {"rank": 2, "likelihood": "probit"}),

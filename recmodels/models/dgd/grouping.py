@@ -1,6 +1,7 @@
 """The stages that turn users' tastes into overlapping groups, and what they leave."""
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +12,15 @@ from recmodels.cluster.kmeans import cluster_means, membership_matrix, nearest_c
 from recmodels.cluster.overlap import overlap
 from recmodels.models.base import Metrics, Stage, Table
 from recmodels.models.dgd.settings import GroupSettings
-from recmodels.ops.state import store, zeros
+from recmodels.ops.state import VaryingDims, store, zeros
 
 _CLEAR_DROP = 3.0  # in rho * delta; smaller ones turn up by chance
 _TIGHT = 0.8  # the mean similarity of users to their group's mean
 
 
 class Groups(nn.Module):
+    varying_dims: ClassVar[VaryingDims] = {"centres": (0,), "guests": (0,), "hosts": (0,)}
+
     def __init__(self, n_users: int) -> None:
         super().__init__()
         self.home, self.centres = zeros(n_users, dtype=torch.int64), zeros(0, dtype=torch.int64)

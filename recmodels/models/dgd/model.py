@@ -66,7 +66,8 @@ class DynamicGroups(Model):
         old = earlier.model
         yield from self.poisson.warm_stages(data, replace(earlier, model=old.poisson))
         old_periods = self.poisson.periods.matches(old.poisson.periods, data.events)
-        self.preferences.carry(old.preferences, earlier, old_periods)
+        if not earlier.is_outdated:
+            self.preferences.carry(old.preferences, earlier, old_periods)
         yield from self._later_stages(data, (replace(earlier, model=old.predictor), old_periods))
         self.preferences.align(old.preferences, earlier)  # its weak factors wander
 
@@ -75,7 +76,8 @@ class DynamicGroups(Model):
     ) -> Iterator[Stage]:
         settings = self.settings
         cells = preference_cells(self.poisson, data.events, settings.unobserved, settings.activity)
-        yield completion("tucker", self.preferences, cells, settings, warm is not None)
+        is_carried = warm is not None and not warm[0].is_outdated
+        yield completion("tucker", self.preferences, cells, settings, is_carried)
         del cells
         if self.predictor:
             yield from self.predictor.stages(

@@ -44,6 +44,8 @@ class RatingPredictor(nn.Module):
             continued = warm and self.static.warm_stages(data, replace(warm[0], model=warm[0].model.static))
             yield from continued or self.static.stages(data)
             residuals, warm = residuals - self.static(rows.users, rows.items), None
+        elif warm and warm[0].is_outdated:
+            warm = None
         elif warm:
             self.drift.carry(warm[0].model.drift, *warm)
         shape = (*data.shape, len(periods))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Chart, Earlier, Model, Stage, Table, keyed
@@ -38,16 +39,34 @@ class DynamicPoisson(Model):
         # (rows, periods, rank): the expectations of the exponentials. The data decides the last two sizes.
         self.user_factors = nn.Parameter(torch.ones(sizes.users, 1, settings.rank or 1))
         self.item_factors = nn.Parameter(torch.ones(sizes.items, 1, settings.rank or 1))
+        self.varying_dims = dict.fromkeys(("user_factors", "item_factors"), (1,) if settings.rank else (1, 2))
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
         self.periods.cut(data.events, self.settings)
         yield VariationalUpdates(self.user_factors, self.item_factors, self.periods, data, self.settings)
 
     def warm_stages(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage]:
+        if earlier.is_outdated:  # its topics would hold the new ones back
+            yield from self.stages(data)
+            self._order_topics_like(earlier)
+            return
         old_periods = self.periods.follow(earlier.model.periods, data.events, self.settings)
         yield VariationalUpdates(
             self.user_factors, self.item_factors, self.periods, data, self.settings, earlier, old_periods
         )
+
+    def _order_topics_like(self, earlier: Earlier) -> None:
+        """Give each earlier topic's number to the new one that is most like it. No score changes."""
+        old = earlier.model.item_factors.mean(1)
+        old = earlier.carry(earlier.items, old, old.new_zeros(self.sizes.items, old.shape[1]))
+        likeness = normalize(old, dim=0).T @ normalize(self.item_factors.mean(1), dim=0)
+        numbers = torch.full_like(likeness[0], torch.inf)
+        for _ in range(min(likeness.shape)):
+            number, topic = divmod(int(likeness.argmax()), likeness.shape[1])
+            numbers[topic] = number
+            likeness[number] = likeness[:, topic] = -torch.inf
+        for factors in self.user_factors, self.item_factors:
+            factors.copy_(factors[..., numbers.argsort(stable=True)])
 
     def forward(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
         if times is None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from recmodels.data.holdout import latest_of_all, latest_of_each_user
 from recmodels.data.indexed import Cut
 from recmodels.models.hybrid.timeline import Timeline
 from recmodels.ops import random
@@ -15,20 +16,23 @@ Masks = tuple[Tensor, Tensor]  # of the rows that are kept, and of those to pred
 def user_cuts(timeline: Timeline, cut: Cut, share: float, n_users: int) -> list[Masks]:
     """The latest rows of all; or, for a sample of `n_users`, their last rows or a share at random.
 
-    A cut by time is made twice, since one moment's fashion, or one row a user, is thin evidence.
+    A cut by time is made twice, since one moment's fashion, or one basket a user, is thin evidence.
     """
+    users, moments = timeline.users, timeline.moments
     if cut == "temporal":
-        return [(~held, held) for held in (_latest(timeline, share / 2), _latest(timeline, share))]
-    lengths = torch.bincount(timeline.users, minlength=timeline.shape[0])
-    sampled = torch.zeros_like(lengths, dtype=torch.bool).index_fill_(0, sample(lengths > 1, n_users), True)
-    sampled = sampled[timeline.users]
+        return [(~held, held) for held in (latest_of_all(moments, part) for part in (share / 2, share))]
     if cut != "random":
-        places = timeline.users.argsort(stable=True).argsort()  # with each user's rows side by side
-        steps_back = lengths.cumsum(0)[timeline.users] - 1 - places
+        held = latest_of_each_user(users, moments, share if cut == "user_temporal" else 0)
+        held &= _of_sampled_users(
+            timeline, torch.bincount(users[held], minlength=timeline.shape[0]) > 0, n_users
+        )
         if cut == "user_temporal":
-            held = sampled & (steps_back < (lengths * share).long().clamp(min=1)[timeline.users])
             return [(~held, held)]
-        return [(~sampled | (steps_back > step), sampled & (steps_back == step)) for step in (0, 1)]
+        before = torch.zeros_like(held)
+        before[~held] = latest_of_each_user(users[~held], moments[~held], 0)
+        before &= (torch.bincount(users[held], minlength=timeline.shape[0]) > 0)[users]
+        return [(~held, held), (~held & ~before, before)]
+    sampled = _of_sampled_users(timeline, torch.bincount(users, minlength=timeline.shape[0]) > 1, n_users)
     held = sampled & (random.uniform_like(timeline.values) < share)
     return [(~held, held)]
 
@@ -38,7 +42,7 @@ def newcomer_cuts(timeline: Timeline, share: float) -> Iterator[Masks]:
     n_users = timeline.shape[0]
     for part in share / 2, share, share * 1.5:
         if timeline.dated:
-            kept = ~_latest(timeline, part)
+            kept = ~latest_of_all(timeline.moments, part)
         else:
             kept = (random.uniform_like(timeline.values.new_empty(n_users)) >= part)[timeline.users]
         yield kept, (torch.bincount(timeline.users[kept], minlength=n_users) == 0)[timeline.users]
@@ -50,5 +54,6 @@ def sample(eligible: Tensor, count: int) -> Tensor:
     return places[random.permutation(len(places), places.device)[:count]]
 
 
-def _latest(timeline: Timeline, share: float) -> Tensor:
-    return torch.arange(len(timeline), device=timeline.device) >= round(len(timeline) * (1 - share))
+def _of_sampled_users(timeline: Timeline, eligible: Tensor, count: int) -> Tensor:
+    """A mask of the rows of up to `count` of the eligible users."""
+    return torch.zeros_like(eligible).index_fill_(0, sample(eligible, count), True)[timeline.users]

@@ -20,6 +20,7 @@ from recmodels.ops.tiles import tiles
 from recmodels.ops.top_k import largest
 
 _MIN_TARGETS = 50  # in a cut; fewer would barely move the fixed weights
+_MIN_USERS = 20  # likewise; weights that are fitted to a few users' many rows suit only those users
 _CANDIDATES = 200  # in a list
 _PILOT_LISTS, _PILOT_STEPS = 500, 3
 _SLOPE_SHRINKAGE = 10  # times that of the weights themselves
@@ -53,7 +54,7 @@ def user_regression(
         # A rating model has seen the held-out rows, so it takes no part here: liking is left to it whole.
         held = held if settings.liking else held & timeline.relevant
         held = held & (torch.bincount(timeline.users[kept], minlength=timeline.shape[0]) > 0)[timeline.users]
-        if held.sum() >= _MIN_TARGETS:
+        if _is_enough(timeline.users[held]):
             n_lists = math.ceil(settings.held_out_users / len(cuts))
             parts.append(_user_lists(timeline[kept], timeline[held], n_lists, prior[:1], settings))
     if not parts:
@@ -101,7 +102,7 @@ def newcomer_regression(timeline: Timeline, prior: Tensor, settings: HybridSetti
     parts = []
     for kept_mask, held_mask in newcomer_cuts(timeline, settings.held_out):
         kept, held = timeline[kept_mask], timeline[held_mask & timeline.relevant]
-        if min(len(kept), len(held)) >= _MIN_TARGETS:
+        if len(kept) >= _MIN_TARGETS and _is_enough(held.users):
             signals = item_signals(kept)
             items, padding = _shortlist([prior @ signals], _unknown_items(kept)[None])
             # All newcomers get one list, so their targets add up.
@@ -109,6 +110,10 @@ def newcomer_regression(timeline: Timeline, prior: Tensor, settings: HybridSetti
             parts.append(_Lists(signals.T[items], targets[items], padding, items.new_zeros(1)))
     # The cuts count many rows more than once, and so the penalty too.
     return _joined(parts).regression(prior, settings.shrinkage * len(parts)) if parts else None
+
+
+def _is_enough(users_of_targets: Tensor) -> bool:
+    return len(users_of_targets) >= _MIN_TARGETS and len(users_of_targets.unique()) >= _MIN_USERS
 
 
 def _gains(held: Timeline) -> Tensor:

@@ -1,5 +1,7 @@
 """The signals that are the same for every user: what is popular, well liked and current."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -30,8 +32,15 @@ def item_signals(timeline: Timeline) -> Tensor:
     if timeline.graded:
         signals.append(sums(preferences(timeline.values, timeline.quantiles)) / (counts + 5))
     if timeline.dated:
-        ages = torch.arange(len(timeline) - 1, -1, -1, dtype=torch.int32, device=timeline.device) / len(
-            timeline
-        )
-        signals += [(0.3 + sums((ages / -life).exp2_())).log() for life in _HALF_LIVES.values()]
+        sizes = timeline.moments.unique_consecutive(return_counts=True)[1]
+        signals += [(0.3 + sums(_decayed(sizes, len(timeline), life))).log() for life in _HALF_LIVES.values()]
     return torch.stack(signals)
+
+
+def _decayed(sizes: Tensor, n_rows: int, half_life: float) -> Tensor:
+    """2^(-age / half_life) for each row. The rows of one moment, of which `sizes` has the count, share it."""
+    rate = math.log(2) / (half_life * n_rows)  # per row
+    n_later = (n_rows - sizes.cumsum(0)).float()
+    # The mean of a geometric series over the ages that the moment's rows span.
+    means = (-rate * n_later).exp_() * (-rate * sizes).expm1_() / (sizes * math.expm1(-rate))
+    return means.repeat_interleave(sizes, output_size=n_rows)

@@ -1,15 +1,19 @@
 """Items x items matrices that keep only each item's strongest weights."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor, nn
 
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.state import store, zeros
+from recmodels.ops.state import VaryingDims, store, zeros
 from recmodels.ops.terms import even_product
 
 
 class Links(nn.Module):
     """W, stored by source item in rows of one width, so that x W costs in proportion to the entries of x."""
+
+    varying_dims: ClassVar[VaryingDims] = {"targets": (0, 1), "weights": (0, 1)}
 
     def __init__(self, n_items: int) -> None:
         super().__init__()
@@ -27,8 +31,10 @@ class Links(nn.Module):
         """out = X W."""
         even_product(picks, self.row_of_item, self.targets, self.weights, out)
 
-    def add_targets(self, items: Tensor, weights: Tensor) -> None:
-        """`weights`, items x `items`, take the places of weaker links."""
+    def replace_targets(self, items: Tensor, weights: Tensor) -> None:
+        """`weights`, items x `items`, take the places of the links to `items`, and then of weaker ones."""
+        is_replaced = torch.zeros_like(self.row_of_item, dtype=torch.bool).index_fill_(0, items, True)
+        self.weights.masked_fill_(is_replaced[self.targets], 0)
         sources = ((self.row_of_item >= 0) & weights.any(1)).nonzero()[:, 0]
         rows, count = self.row_of_item[sources, None], min(len(items), self.targets.shape[1])
         slots = self.weights[rows[:, 0]].abs().topk(count, dim=1, largest=False, sorted=False).indices

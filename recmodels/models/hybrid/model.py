@@ -45,7 +45,7 @@ class Hybrid(Model):
 
     def stages(self, data: TrainingData, earlier: Earlier | None = None) -> Iterator[Stage]:
         settings, timeline = self.settings, Timeline.of(data, self.sizes)
-        self.history.keep(timeline.histories())
+        self.history.keep(Histories.of_clicks(data))
         self.weights.fix(data.cut)
         yield FitSignals(self.signals, timeline, settings)
         if earlier:
@@ -83,6 +83,8 @@ class Hybrid(Model):
     def updated(self, change: Change) -> Self:
         model = grown(self, change.sizes)
         model.history.keep(change.histories)
+        for links in model.signals.matrices().values():
+            links.row_of_item[self.sizes.items :] = -1  # an added item is no source yet
         model.signals.take_in(
             change, Timeline.of_histories(change.histories, self.signals.quantiles, self.sizes), self.settings
         )
@@ -92,7 +94,7 @@ class Hybrid(Model):
         return self.score_in_order(self.history.histories[users])
 
     def score_histories(self, histories: SparseRows) -> Tensor:
-        return self.score_in_order(Histories(histories, torch.zeros_like(histories.columns)))
+        return self.score_in_order(Histories(histories, torch.zeros_like(histories.columns).long()))
 
     def score_in_order(self, histories: Histories) -> Tensor:
         return self.signals.scores(histories, self.weights(histories.matrix.degrees()))

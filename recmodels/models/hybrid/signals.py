@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import cache
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from recmodels.data.histories import Histories
 from recmodels.models.change import Change
 from recmodels.models.cold_start import from_attributes
-from recmodels.models.ease import ease_weights, ridge_weights
+from recmodels.models.ease import ease_columns, ease_weights, is_quicker_whole
 from recmodels.models.hybrid.cooccurrence import Window, cooccurrences
 from recmodels.models.hybrid.item_signals import item_signal_names, item_signals
 from recmodels.models.hybrid.links import Links
@@ -19,7 +20,7 @@ from recmodels.models.hybrid.timeline import Timeline, preferences
 from recmodels.ops.rotation import nearest_rotation
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.squash import add_squashed
-from recmodels.ops.state import store, zeros
+from recmodels.ops.state import VaryingDims, store, zeros
 from recmodels.ops.subspace import left_singular_vectors
 from recmodels.ops.tiles import tiles
 
@@ -43,6 +44,7 @@ _LEAST_REACH, _PAIR_BUDGET = 32, 2 * 10**8
 _SEQUENCES = {"next": Window(0, 7, 0.7), "session": Window(7, 7, 0.7)}
 _POPULARITY_POWER = 0.3
 _SUBSPACE_ITERATIONS = 8
+_WARM_ITERATIONS = 3
 GAIN, FAINT_GAIN = 0.3, 4.5
 
 
@@ -53,6 +55,10 @@ def _decays(device: torch.device) -> Tensor:
     return torch.tensor(
         [[decay**step * (step < reach) for step in steps] for decay, reach in _DECAYS.values()], device=device
     )
+
+
+def _ease_penalty(history_lengths: Tensor, settings: HybridSettings) -> float:
+    return settings.ease_penalty * int(history_lengths.sum()) / int(history_lengths.count_nonzero())
 
 
 class Signals(nn.Module):
@@ -67,6 +73,8 @@ class Signals(nn.Module):
         next        0.7^s for each time that j comes s <= 7 steps after i, divided by d_i + 5
         session     the same, with j on either side of i
     """
+
+    varying_dims: ClassVar[VaryingDims] = {"factors": (1,), "quantiles": (0,), "fitted": (0,)}
 
     def __init__(self, n_items: int, dated: bool, graded: bool) -> None:
         super().__init__()
@@ -88,23 +96,24 @@ class Signals(nn.Module):
         store(self.fitted, torch.ones_like(self.damping, dtype=torch.bool))
         clicks = timeline.histories().matrix.flags()
         self._count_neighbours(clicks, settings.links_per_item)
-        by_item, d_u = clicks.transposed(), clicks.degrees()
-        d_i = by_item.degrees().clamp(min=1).float()
+        by_item = clicks.transposed()
         del clicks
-
-        penalty, width = (
-            settings.ease_penalty * len(timeline) / int(d_u.count_nonzero()),
-            settings.links_per_item,
-        )
-        self.matrices()["ease"].assign(
-            *ease_weights(by_item, penalty, settings.ease_sources, math.ceil(0.6 * width))
-        )
-
-        by_item = by_item.with_values(
-            by_item.at_entries(d_i).mul_(d_u.index_select(0, by_item.columns)).rsqrt_()
-        )
+        self._solve_ease(by_item, settings)
         rank = min(settings.rank, math.ceil(min(timeline.shape) / 8))  # further vectors hold only noise
-        vectors = left_singular_vectors(by_item, rank, _SUBSPACE_ITERATIONS)
+        self._factorize(by_item, rank, _SUBSPACE_ITERATIONS)
+
+    def _solve_ease(self, by_item: SparseRows, settings: HybridSettings) -> None:
+        width = math.ceil(0.6 * settings.links_per_item)
+        penalty = _ease_penalty(torch.bincount(by_item.columns), settings)
+        self.matrices()["ease"].assign(*ease_weights(by_item, penalty, settings.ease_sources, width))
+
+    def _factorize(
+        self, by_item: SparseRows, rank: int, iterations: int, start: Tensor | None = None
+    ) -> None:
+        d_u = torch.bincount(by_item.columns)
+        d_i = by_item.degrees().clamp(min=1).float()
+        weights = by_item.at_entries(d_i).mul_(d_u.index_select(0, by_item.columns)).rsqrt_()
+        vectors = left_singular_vectors(by_item.with_values(weights), rank, iterations, start)
         store(self.factors, vectors * d_i[:, None] ** _POPULARITY_POWER)
         self.damping.copy_(d_i ** (-2 * _POPULARITY_POWER))
 
@@ -136,46 +145,37 @@ class Signals(nn.Module):
                 own.copy_(own @ nearest_rotation(own.T @ earlier[:, part]))
 
     def take_in(self, change: Change, timeline: Timeline, settings: HybridSettings) -> None:
-        """Items that had no row get factors and incoming links from their users, or else attributes."""
+        """Follow new rows, at a small part of the cost of `fit`. Attributes place the items with none."""
         self.of_items.copy_(item_signals(timeline))
-        clicks, was_blank = change.histories.matrix.flags(), change.item_counts == 0
-        d_i = torch.bincount(clicks.columns, minlength=clicks.n_columns)
-        for links in self.matrices().values():
-            links.row_of_item[len(self.fitted) :] = -1
-        if change.item_attributes is not None:
-            self.factors[was_blank] = from_attributes(
-                change.item_attributes, self.factors, change.item_counts
-            )[0][was_blank]
-        if (arrivals := (was_blank & (d_i > 0)).nonzero()[:, 0]).numel():
-            # V_j = R_j^T (R V) / sigma^2, as for any column of R.
-            scale = d_i.clamp(min=1)[:, None] ** _POPULARITY_POWER
-            normalized = clicks.with_values(
-                (d_i[clicks.columns] * clicks.degrees()[clicks.entry_rows()]).rsqrt()
-            )
-            users = normalized @ (self.factors * ~was_blank[:, None] / scale)
-            folded = normalized.transposed()[arrivals] @ users / users.square().sum(0).clamp(min=1e-12)
-            self.factors[arrivals], self.damping[arrivals] = (
-                folded * scale[arrivals],
-                scale[arrivals, 0] ** -2,
-            )
-            self._link_to(arrivals, clicks, was_blank, settings)
         self.damping.masked_fill_(self.damping == 0, 1)
+        counts = torch.bincount(timeline.items, minlength=timeline.shape[1])
+        is_blank = counts == 0
+        if len(change.rows):
+            clicks = timeline.histories().matrix.flags()
+            by_item = clicks.transposed()
+            self._count_neighbours(clicks, settings.links_per_item)
+            self._follow_ease(clicks, by_item, change.grown_items(), settings)
+            earlier = self.factors.clone()
+            start = earlier * (self.damping.sqrt() * (change.item_counts > 0))[:, None]
+            self._factorize(by_item, earlier.shape[1], _WARM_ITERATIONS, start)
+            self.align(earlier)
+            self.factors[is_blank] = earlier[is_blank]
+        if change.item_attributes is not None:
+            self.factors[is_blank] = from_attributes(change.item_attributes, self.factors, counts)[0][
+                is_blank
+            ]
 
-    def _link_to(
-        self, items: Tensor, clicks: SparseRows, was_blank: Tensor, settings: HybridSettings
+    def _follow_ease(
+        self, clicks: SparseRows, by_item: SparseRows, items: Tensor, settings: HybridSettings
     ) -> None:
-        by_item, links, d_u = clicks.transposed(), self.matrices(), clicks.degrees()
-        d_i, penalty = (
-            by_item.degrees().clamp(min=1),
-            settings.ease_penalty * clicks.n_entries / int(d_u.count_nonzero()),
-        )
-        sources = clicks.where((links["ease"].row_of_item >= 0)[clicks.columns])
-        for tile in tiles(len(items), 32 * max(clicks.shape), clicks.device):
-            audiences = by_item[items[tile]].dense().T
-            shared = (by_item @ (audiences / d_u.clamp(min=1)[:, None])) * ~was_blank[:, None]
-            scale = d_i[:, None] ** (-0.5 - _POPULARITY_POWER) * d_i[items[tile]] ** (_POPULARITY_POWER - 0.5)
-            links["neighbours"].add_targets(items[tile], shared * scale)
-            links["ease"].add_targets(items[tile], ridge_weights(sources, audiences, penalty))
+        """Solve again for the weights that predict `items`; or for all, where that is quicker."""
+        links = self.matrices()["ease"]
+        if is_quicker_whole(items, len(links.targets)):
+            self._solve_ease(by_item, settings)
+        elif len(items):
+            penalty = _ease_penalty(clicks.degrees(), settings)
+            for targets, weights in ease_columns(clicks, links.row_of_item >= 0, items, penalty):
+                links.replace_targets(targets, weights)
 
     def matrices(self) -> dict[str, Links]:
         return {name: links for name, links in self.links.items() if isinstance(links, Links)}
@@ -239,5 +239,5 @@ class Signals(nn.Module):
         """How like `item` every item is: the neighbours, ease and taste signals of a history of it alone."""
         offsets = torch.tensor([0, 1], dtype=torch.int32, device=self.damping.device)
         history = SparseRows(offsets, offsets[1:] * item, self.damping.new_ones(1), len(self.damping))
-        signals = dict(zip(self.recipes, self(Histories(history, offsets[:1]))[:, 0], strict=True))
+        signals = dict(zip(self.recipes, self(Histories(history, offsets[:1].long()))[:, 0], strict=True))
         return signals["neighbours"] + signals["ease"] + signals["taste"]

@@ -17,45 +17,46 @@ _QUANTILES = 100
 
 @dataclass(frozen=True)
 class Timeline:
+    """Rows of one moment stand in a random order, so that no sorting of them can pass for a sequence."""
+
     users: Tensor  # int32, as are the items
     items: Tensor
+    moments: Tensor  # ascending; see `Histories`
     values: Tensor  # ratings or counts as given; for clicks, how often the pair occurs
     relevant: Tensor  # whether a list should have held the item: any click, or a rating from the median up
     quantiles: Tensor  # of all the training values, for `preferences`
     shape: tuple[int, int]
     graded: bool  # whether the values can tell some rows from others
-    dated: bool  # if not, the order is random, so that the file's cannot pass for a sequence
+    dated: bool
 
     @classmethod
     def of(cls, data: TrainingData, sizes: Sizes) -> Timeline:
-        """A repeated pair stands where its latest event does. Equal times keep the order of the events."""
-        rows, events, device = data.rows, data.events, data.device
-        if events.times is None:
-            order = random.permutation(len(rows), device)
-        elif data.places is not None:
-            order = data.places.argsort()
-        else:
-            pairs, places = (
-                data.pair_of_event()[events.times.argsort(stable=True)],
-                torch.arange(len(events), device=device),
-            )
-            latest = torch.zeros_like(rows.users).scatter_reduce_(0, pairs, places, "amax")
-            order = pairs[latest[pairs] == places]
-        values = data.counts().values[order]
-        ranked = values.sort().values
-        quantiles = ranked[(2 * torch.arange(_QUANTILES, device=device) + 1) * len(rows) // (2 * _QUANTILES)]
-        relevant = values >= ranked[0 if events.ratings is None else (len(rows) - 1) // 2]
-        kinds = sizes.has_counts, sizes.has_times
-        return cls(
-            rows.users.int()[order], rows.items.int()[order], values, relevant, quantiles, data.shape, *kinds
-        )
+        histories = Histories.of_clicks(data)
+        ranked = histories.matrix.values.sort().values
+        middles = 2 * torch.arange(_QUANTILES, device=data.device) + 1
+        timeline = cls.of_histories(histories, ranked[middles * len(ranked) // (2 * _QUANTILES)], sizes)
+        least_relevant = ranked[0 if data.events.ratings is None else (len(ranked) - 1) // 2]
+        return replace(timeline, relevant=timeline.values >= least_relevant)
 
     @classmethod
     def of_histories(cls, histories: Histories, quantiles: Tensor, sizes: Sizes) -> Timeline:
-        matrix, order = histories.matrix, histories.places.argsort(stable=True)
-        users, items, values = matrix.entry_rows().int()[order], matrix.columns[order], matrix.values[order]
+        matrix = histories.matrix
+        order = random.permutation(matrix.n_entries, matrix.device)
+        moments = torch.zeros_like(histories.moments)
+        if sizes.has_times:
+            moments, by_moment = histories.moments[order].sort(stable=True)
+            order = order[by_moment]
+        values = matrix.values[order]
         return cls(
-            users, items, values, values > 0, quantiles, matrix.shape, sizes.has_counts, sizes.has_times
+            users=matrix.entry_rows().int()[order],
+            items=matrix.columns[order],
+            moments=moments,
+            values=values,
+            relevant=values > 0,
+            quantiles=quantiles,
+            shape=matrix.shape,
+            graded=sizes.has_counts,
+            dated=sizes.has_times,
         )
 
     def __len__(self) -> int:
@@ -63,7 +64,7 @@ class Timeline:
 
     def __getitem__(self, chosen: Tensor) -> Timeline:
         places = chosen.nonzero()[:, 0]
-        names = "users", "items", "values", "relevant"
+        names = "users", "items", "moments", "values", "relevant"
         columns = {name: getattr(self, name).index_select(0, places) for name in names}
         return replace(self, **columns)
 
@@ -72,10 +73,12 @@ class Timeline:
         return self.users.device
 
     def histories(self) -> Histories:
-        """Each user's entries run from old to new, and their places are those in this timeline."""
+        """Each user's entries run from old to new."""
         by_user = SparseRows.one_row(self.users, self.shape[0]).numbered().transposed()
-        items, values = (column.index_select(0, by_user.values) for column in (self.items, self.values))
-        return Histories(SparseRows(by_user.offsets, items, values, self.shape[1]), by_user.values)
+        items, values, moments = (
+            column.index_select(0, by_user.values) for column in (self.items, self.values, self.moments)
+        )
+        return Histories(SparseRows(by_user.offsets, items, values, self.shape[1]), moments)
 
 
 def preferences(values: Tensor, quantiles: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """SVD++ factors by cluster, and how well each cluster explains a user. Vectors are [bias, factors...]."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor, nn
 
@@ -12,13 +14,16 @@ from recmodels.models.svdpp.factors import (
     scores_at,
     squared_errors,
 )
+from recmodels.models.svdpp.gibbs import best_rotation
 from recmodels.models.svdpp.probit import FOLD_IN_ROUNDS, Probit, as_ratings
 from recmodels.ops.least_squares import posteriors
 from recmodels.ops.sparse import SparseRows, pair_dots
-from recmodels.ops.state import zeros
+from recmodels.ops.state import VaryingDims, zeros
 
 
 class ClusterFactors(nn.Module):
+    varying_dims: ClassVar[VaryingDims] = {"implicit": (0,)}
+
     def __init__(self, sizes: Sizes, clusters: int, rank: int, probit: bool = False) -> None:
         super().__init__()
         width, self.probit = rank + 1, Probit() if probit else None
@@ -39,6 +44,16 @@ class ClusterFactors(nn.Module):
         return as_ratings(
             pair_dots(self.users.weight, users, as_features(table), places) + table[places, 0], self.probit
         )
+
+    def align(self, old: "ClusterFactors", earlier: Earlier) -> None:
+        """Rotate all vectors toward those of `old`. No prediction changes."""
+        items = self.items.mean(0)
+        rotation = best_rotation(
+            items.T @ Earlier.carry(earlier.items, old.items.mean(0), torch.zeros_like(items))
+        )
+        for table in self.users.weight, self.items, self.implicit, self.prior_mean:
+            table.copy_(table @ rotation)
+        self.prior_precision.copy_(rotation.T @ self.prior_precision @ rotation)
 
     def carry(self, old: "ClusterFactors", earlier: Earlier, ratings: SparseRows) -> None:
         """Take over `old`. New items start at the average, and new users where their `ratings` put them."""

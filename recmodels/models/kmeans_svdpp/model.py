@@ -56,6 +56,10 @@ class KMeansSVDppSettings(Settings):
     blend: float = setting(0.05, "The neighbours' share of a prediction.", ge=0, le=1, search=(0.0, 0.4))
     damping: float = setting(0.1, "The weight of an imaginary vote for the user's mean.", ge=0)
 
+    @property
+    def side_tables(self) -> set[str]:
+        return {"events"}
+
 
 class KMeansSVDpp(Model):
     """r_ui = (1 - blend) s_ui + blend (mean_u + sum w (r_vi - mean_v) / (damping + sum w)).
@@ -115,7 +119,13 @@ class KMeansSVDpp(Model):
         """Independent clusters have no common coordinates, and more data may call for a larger rank."""
         old, new = earlier.model.factors, self.factors
         fits = old.items[:, 0].shape == new.items[:, 0].shape and (old.probit is None) == (new.probit is None)
-        return self._continued(data, earlier) if fits and self.settings.item_factors == "shared" else None
+        if not fits or self.settings.item_factors != "shared":
+            return None
+        return self._aligned(data, earlier) if earlier.is_outdated else self._continued(data, earlier)
+
+    def _aligned(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage]:
+        yield from self.stages(data)
+        self.factors.align(earlier.model.factors, earlier)
 
     def _continued(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage]:
         camps = camp_centres(self._prepare(data), self.factors.clusters)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from recmodels.cluster.kmeans import kmeans_step, nearest_centres
 from recmodels.cluster.wolves import WolfPack
 from recmodels.models.base import Chart, Metrics, Stage
 from recmodels.models.neighbours.settings import NeighbourSettings
-from recmodels.ops.state import buffer, store, zeros
+from recmodels.ops.state import VaryingDims, buffer, store, zeros
 
 
 def cluster_count(wanted: int | None, default: int, n_rows: int, rows: str) -> int:
@@ -33,6 +34,8 @@ def size_chart(labels: Tensor, clusters: int) -> Chart:
 
 class Clustering(nn.Module):
     """Centres, and each row's share in them: all or nothing for k-means."""
+
+    varying_dims: ClassVar[VaryingDims] = {"centres": (0, 1), "memberships": (0, 1)}
 
     def __init__(self, settings: NeighbourSettings) -> None:
         super().__init__()

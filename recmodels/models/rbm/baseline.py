@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,13 @@ from recmodels.models.base import Stage, Table
 from recmodels.models.bias import Bias, BiasSettings
 from recmodels.models.rbm.pseudo_ratings import calibrated_shifts
 from recmodels.ops.sparse import SparseRows, pair_dots
-from recmodels.ops.state import store, zeros
+from recmodels.ops.state import VaryingDims, store, zeros
 
 
 class Baseline(nn.Module):
     """b_u + b_i + s_u . s_i, where the last term is what tags add. With tags, it is the pseudo-rating."""
+
+    varying_dims: ClassVar[VaryingDims] = {"user_tags": (1,), "item_tags": (1,)}
 
     def __init__(self, sizes: Sizes, has_biases: bool, has_tags: bool) -> None:
         super().__init__()

@@ -1,6 +1,7 @@
 """One restricted Boltzmann machine, and its contrastive divergence."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from recmodels.models.rbm.units import Units
 from recmodels.ops import random
 from recmodels.ops.least_squares import ridge
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.state import store, zeros
+from recmodels.ops.state import VaryingDims, store, zeros
 
 _START_SIZE = 0.02
 
@@ -37,6 +38,8 @@ class Machine(nn.Module):
     P(h_j = 1 | v, c) = sigmoid(b_j + coupling * sum_i x_i W_ij + sum_i c_i D_ij)
     input to v_i      = resting input + a_i + sum_j W_ij f_j
     """
+
+    varying_dims: ClassVar[VaryingDims] = {"weights": (0,), "visible_bias": (0,)}
 
     def __init__(self, n_cases: int, n_units: int, n_flags: int, hidden: int, centre: float) -> None:
         super().__init__()

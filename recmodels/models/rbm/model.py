@@ -90,7 +90,7 @@ class RBM(Model):
                 )
         evidence = self._evidence(data, ratings, baseline)
         yield ContrastiveDivergence(
-            self.machines, self.units, evidence, settings, is_warm=earlier is not None
+            self.machines, self.units, evidence, settings, is_warm=bool(earlier and not earlier.is_outdated)
         )
 
     def _require_memory(self, device: torch.device) -> None:

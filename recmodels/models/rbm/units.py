@@ -4,6 +4,7 @@ A unit's state has a leading axis of channels: one for a real unit, one per rati
 """
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch.nn.functional import pad
 
 from recmodels.errors import require
 from recmodels.ops import random
-from recmodels.ops.state import buffer, zeros
+from recmodels.ops.state import VaryingDims, buffer, zeros
 
 MOST_LEVELS = 25
 
@@ -88,6 +89,8 @@ class RealUnits(Units):
 
 class SoftmaxUnits(Units):
     """P(v = level k) is proportional to exp(input_k), over the levels in the training data."""
+
+    varying_dims: ClassVar[VaryingDims] = {"levels": (0,), "log_shares": (0,)}
 
     def __init__(self) -> None:
         super().__init__()

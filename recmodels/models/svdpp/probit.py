@@ -3,6 +3,8 @@
 Normal noise takes the few other ratings for huge errors, and either ignores them or fits each one.
 """
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -12,7 +14,7 @@ from recmodels.data.indexed import Scale
 from recmodels.models.base import Table
 from recmodels.ops import random
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.state import store, zeros
+from recmodels.ops.state import VaryingDims, store, zeros
 
 FOLD_IN_ROUNDS = 12  # of expectation-maximization
 _MOST_LEVELS = 16
@@ -21,6 +23,8 @@ _SPREAD = 1.2  # of latent values: the noise, and what is not known of the score
 
 class Probit(nn.Module):
     """A rating is levels[k] when its latent value, the score plus Normal(0, 1), lies past exactly k cuts."""
+
+    varying_dims: ClassVar[VaryingDims] = {"levels": (0,), "cuts": (0,), "tops": (0,)}
 
     def __init__(self) -> None:
         super().__init__()

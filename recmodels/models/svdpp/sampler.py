@@ -43,7 +43,9 @@ class GibbsSampler(Stage):
         earlier: Earlier | None = None,
     ) -> None:
         old = earlier.model.factors if earlier else None
-        self.is_settled = bool(old and old.is_settled and not settings.epochs)
+        self.is_settled = bool(
+            earlier and not earlier.is_outdated and old and old.is_settled and not settings.epochs
+        )
         self.sweeps = int(old.sweeps) if old and self.is_settled else settings.epochs or MOST_SWEEPS
         # An earlier model that was cut short has the rest of its sweeps still to come.
         self.inherited = min(self.sweeps, int(old.sweeps)) if old else 0
@@ -68,7 +70,7 @@ class GibbsSampler(Stage):
         self.head_starts: list[Tensor] = []
         probes = random.integers(len(rows), 2 * _PROBES, data.device).view(2, -1)
         self.probes, self.probed = (rows.users[probes[0]], rows.items[probes[1]]), zeros(_PROBES)
-        self.may_stop = settings.epochs is None and not earlier
+        self.may_stop = settings.epochs is None and (not earlier or earlier.is_outdated)
         self.variance: Tensor | None = None
         if earlier:
             self.head_starts = [

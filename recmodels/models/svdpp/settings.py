@@ -38,6 +38,11 @@ class SVDppSettings(Settings):
     )
     blocks: int = setting(8, "Blocks of users, and so steps, in an epoch.", ge=1, when=_ADAM)
 
+    @property
+    def side_tables(self) -> set[str]:
+        has_features = self.features and self.solver == "gibbs"
+        return {"events", *(("tags", "genome", "trust", "attributes") if has_features else ())}
+
 
 def default_rank(n_ratings: int) -> int:
     """With the bias, a power of two, which wastes no lane of a GPU kernel."""

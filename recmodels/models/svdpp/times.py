@@ -1,6 +1,7 @@
 """What the moment adds to a rating: one learned number for each sitting of a user, or period of an item."""
 
 from functools import reduce
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from recmodels.models.svdpp.regression import draw_precision
 from recmodels.ops import random
 from recmodels.ops.shards import kept, sum_over_processes
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.state import buffer, store, zeros
+from recmodels.ops.state import VaryingDims, buffer, store, zeros
 from recmodels.ops.tiles import tiles
 
 # Whose term it is, and the microseconds that it spans. An item's spans are equal shares of the rows.
@@ -31,6 +32,8 @@ _FIRST_PRECISION, _PRIOR_SQUARES = 100.0, 1e-3
 
 class Terms(nn.Module):
     """The terms of one kind. A key that training never met adds 0, and the `variance` of such terms."""
+
+    varying_dims: ClassVar[VaryingDims] = {"keys": (0,), "edges": (0,), "values": (0,)}
 
     def __init__(self, kind: str) -> None:
         super().__init__()

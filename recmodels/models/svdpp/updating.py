@@ -28,10 +28,9 @@ def take_in(factors: Factors, change: Change) -> None:
 
     # A user's prior moves with their implicit term. One who had no row starts from the prior.
     touched, histories = rows.users.unique(), change.histories.matrix
-    own = change.histories[touched]
     now, before = (
-        implicit_weights(part.matrix) @ factors.implicit
-        for part in (own, own.where(own.places < change.first_place))
+        implicit_weights(part.matrix[touched]) @ factors.implicit
+        for part in (change.histories, change.earlier)
     )
     users[touched[change.user_counts[touched] == 0]] = factors.prior_mean
     absorb(factors, rows, histories, factors.prior_precision * (now - before))

@@ -1,6 +1,7 @@
 """A user x item x period tensor, as its observed cells and in factored form."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from recmodels.ops.least_squares import ridge
 from recmodels.ops.memory import CPU, require_memory
 from recmodels.ops.rotation import nearest_rotation
 from recmodels.ops.sparse import SparseRows, pair_dots
-from recmodels.ops.state import buffer, store
+from recmodels.ops.state import VaryingDims, buffer, store
 from recmodels.ops.tiles import tiles
 
 
@@ -36,6 +37,8 @@ class Cells:
 
 class TuckerFactors(nn.Module):
     """F_uit = users[u] @ slices()[t] @ items[i]. A row of `users` or `items` is (1, factors..., bias)."""
+
+    varying_dims: ClassVar[VaryingDims] = {"periods": (0, 1), "core": (2,)}
 
     def __init__(self, sizes: Sizes, ranks: Triple) -> None:
         super().__init__()

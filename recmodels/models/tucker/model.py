@@ -75,9 +75,14 @@ class Tucker(Model):
         yield self._solver(data, self.settings.epochs, self.settings.start)
 
     def warm_stages(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage]:
+        if earlier.is_outdated:
+            yield from self.stages(data)
+            self.factors.align(earlier.model.factors, earlier)
+            return
+        epochs = self.settings.epochs
         old_periods = self.periods.follow(earlier.model.periods, data.rows, self.settings)
         self.factors.carry(earlier.model.factors, earlier, old_periods)
-        yield self._solver(data, math.ceil(self.settings.epochs / 4), "warm")
+        yield self._solver(data, max(math.ceil(epochs / 4), earlier.shortened(epochs)), "warm")
 
     def _solver(self, data: TrainingData, epochs: int, begin: Start) -> Stage:
         rows, settings = data.rows, self.settings

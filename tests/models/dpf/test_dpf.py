@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import recmodels
+from recmodels.data.histories import Histories
 from recmodels.data.indexed import Rows
 from recmodels.models.dpf.updates import event_counts
 from recmodels.models.dpf.walks import smooth
@@ -119,8 +120,11 @@ def test_ranks_movielens(ml100k):
 def test_a_history_is_scored_like_the_trained_user_who_has_it():
     data = prepared(shared_users()[0])
     model = stepped(data, 40, counts="values")[0]
-    trained, folded = model.score_users(torch.arange(data.n_users)), model.score_histories(data.counts())
+    trained, folded = (
+        model.score_users(torch.arange(data.n_users)),
+        model.score_histories(Histories.of_clicks(data).matrix),
+    )
     assert torch.cosine_similarity(trained, folded).min() > 0.95
     assert folded.sum() == pytest.approx(trained.sum().item(), rel=0.1)
-    unknown = data.counts().with_values(torch.full((len(data.rows),), torch.nan))
+    unknown = Histories.of_clicks(data).matrix.with_values(torch.full((len(data.rows),), torch.nan))
     torch.testing.assert_close(model.score_histories(unknown), model.score_histories(data.matrix()))

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import recmodels
+from recmodels.data.events import canonical
 from recmodels.data.histories import Histories
 from recmodels.data.preparation import folds
 from recmodels.data.splits import Split, held_out_masks
@@ -89,11 +90,12 @@ def test_lists_and_similar_items_stay_in_a_planted_block(settings):
 @pytest.mark.parametrize("kind", ["random", "temporal", "last"])
 def test_changing_the_test_rows_changes_no_learned_weight(kind):
     source, split = generated()[0], Split(kind=kind)
+    source = replace(source, rows=canonical(source.rows, len(source.items)))
     rows, is_test = source.rows, next(held_out_masks(source, split, 0))
-    # Each test row gets another rating, and an item that its user has not met.
+    # Each test row gets another rating and, where the ids decide no split, an item new to its user.
     items, met = rows.items.clone(), torch.rand(len(source.users), len(source.items))
     met[rows.users, rows.items] = -1
-    for place in is_test.nonzero()[:, 0]:
+    for place in is_test.nonzero()[:, 0] if kind != "random" else ():
         items[place] = met[rows.users[place]].argmax()
         met[rows.users[place], items[place]] = -1
     changed = replace(
@@ -114,7 +116,7 @@ def test_rows_are_held_out_as_the_cut_says():
     assert places(user_cuts(timeline, "temporal", 0.2, 9)) == [[[*range(9)], [9]], [[*range(8)], [8, 9]]]
     assert places(user_cuts(timeline, "last", 0.2, 9)) == [
         [[0, 1, 2, 3, 4, 5, 8], [6, 7, 9]],
-        [[0, 1, 2, 5], [3, 4, 8]],
+        [[0, 1, 2, 5, 8], [3, 4]],  # a user's first row always stays
     ]
     [(kept, held)] = user_cuts(timeline, "random", 1, 1)
     assert torch.equal(kept, ~held)

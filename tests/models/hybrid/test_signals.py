@@ -1,12 +1,14 @@
 """The signals against slow, dense references in float64."""
 
 import math
+from itertools import permutations
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from recmodels.data.events import canonical, latest_per_pair
 from recmodels.data.indexed import Rows, TrainingData
 from recmodels.models.hybrid.cooccurrence import Window, cooccurrences
 from recmodels.models.hybrid.item_signals import item_signal_names, item_signals
@@ -18,14 +20,12 @@ from recmodels.ops.tiles import tile_budget
 
 
 def timeline_of(users, items, ratings=None, times=None):
-    """Events in the order given."""
     columns = (
         None if column is None else torch.as_tensor(column) for column in (users, items, ratings, times)
     )
-    events = Rows(*columns)
-    latest = {(int(u), int(i)): place for place, (u, i) in enumerate(zip(users, items, strict=True))}
-    rows = events[torch.tensor([latest[pair] for pair in sorted(latest)])]
-    data = TrainingData(int(max(users)) + 1, int(max(items)) + 1, rows, events)
+    n_items = int(max(items)) + 1
+    events = canonical(Rows(*columns), n_items)
+    data = TrainingData(int(max(users)) + 1, n_items, latest_per_pair(events), events)
     return Timeline.of(data, data.sizes)
 
 
@@ -119,11 +119,21 @@ def test_the_signals_of_items_are_their_equations():
         assert dict(zip(names, found.tolist(), strict=True)) == pytest.approx(expected, abs=1e-5)
 
 
-def test_a_repeated_pair_stands_at_its_latest_time_and_equal_times_keep_their_order():
-    timeline = timeline_of([0, 0, 0, 0, 0], [1, 3, 2, 0, 1], times=[9, 5, 5, 5, 1])
-    assert timeline.items.tolist() == [3, 2, 0, 1]
-    assert timeline.values.tolist() == [1, 1, 1, 2]
-    assert timeline.relevant.all()
+def test_a_repeated_pair_stands_at_its_latest_time_and_equal_times_come_in_any_order():
+    timelines = [timeline_of([0, 0, 0, 0, 0], [1, 3, 2, 0, 1], times=[9, 5, 5, 5, 1]) for _ in range(60)]
+    assert {tuple(timeline.items.tolist()) for timeline in timelines} == {
+        (*order, 1) for order in permutations([0, 2, 3])
+    }
+    assert timelines[0].values.tolist() == [1, 1, 1, 2]
+    assert timelines[0].relevant.all()
+
+
+def test_rows_of_one_moment_share_the_trend_that_they_would_have_apart():
+    apart = item_signals(timeline_of(range(60), [0] * 20 + [1] * 40, times=range(60)))
+    together = item_signals(timeline_of(range(60), [0] * 20 + [1] * 40, times=[0] * 20 + [1] * 40))
+    torch.testing.assert_close(together, apart)
+    mixed = item_signals(timeline_of(range(60), [0, 1] * 30, times=[0] * 20 + [1] * 40))
+    torch.testing.assert_close(mixed[:, 0], mixed[:, 1])
 
 
 def test_preferences_are_mid_ranks_and_a_bare_click_is_neutral():

@@ -10,7 +10,7 @@ from recmodels.training.loop import Loop
 
 
 def split(data):
-    return next(folds(data, Split(validation=0)))
+    return next(folds(data, Split(kind="random", validation=0)))
 
 
 DEMO = split(recmodels.generate())

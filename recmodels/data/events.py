@@ -1,0 +1,78 @@
+"""The order of events, and what the events of one user and item come to.
+
+Canonical order is by user, item, time, step and value. It follows from the events alone, so nothing that is
+computed in it can depend on how a file was sorted.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from recmodels.data.indexed import SECOND, Rows
+
+
+def lexical_order(*columns: Tensor | None) -> Tensor:
+    """The stable order by the first column, then by the second, and so on. A None is skipped."""
+    *others, last = (column for column in columns if column is not None)
+    order = last.argsort(stable=True)
+    for column in reversed(others):
+        order = order[column[order].argsort(stable=True)]
+    return order
+
+
+def run_starts(*columns: Tensor) -> Tensor:
+    """Whether each row differs in some column from the row before it. The first does."""
+    is_start = torch.zeros_like(columns[0], dtype=torch.bool)
+    is_start[:1] = True
+    for column in columns:
+        is_start[1:] |= column[1:] != column[:-1]
+    return is_start
+
+
+def canonical_order(events: Rows, n_items: int) -> Tensor:
+    keys, order = events.pair_keys(n_items).sort(stable=True)
+    # Most pairs occur once, so only the others are sorted again.
+    is_first = run_starts(keys)
+    repeated = (~(is_first & is_first.roll(-1))).nonzero()[:, 0]
+    some = events[order[repeated]]
+    order[repeated] = order[repeated][lexical_order(keys[repeated], some.times, some.steps, some.ratings)]
+    return order
+
+
+def canonical(events: Rows, n_items: int) -> Rows:
+    return events[canonical_order(events, n_items)]
+
+
+def pair_numbers(events: Rows) -> Tensor:
+    """For events in canonical order, the number of each one's pair, from 0."""
+    return run_starts(events.users, events.items).cumsum(0).sub_(1)
+
+
+def latest_per_pair(events: Rows) -> Rows:
+    """Of events in canonical order, each pair's last: the latest, and of those the highest value."""
+    is_last = run_starts(events.users, events.items).roll(-1)
+    return events if is_last.all() else events[is_last]
+
+
+def moments(events: Rows) -> Tensor:
+    """An int64 for each event that rises with time, and is equal for events that happened together."""
+    if events.steps is None:
+        return torch.zeros_like(events.users, dtype=torch.int64) if events.times is None else events.times
+    if events.times is None:
+        return events.steps
+    order = lexical_order(events.times, events.steps)
+    ranks = run_starts(events.times[order], events.steps[order]).cumsum(0)
+    return torch.empty_like(ranks).scatter_(0, order, ranks)
+
+
+def has_usable_times(events: Rows) -> bool:
+    """One time on every row, such as the date of an export, orders nothing."""
+    return events.times is not None and len(events) > 0 and bool(events.times.min() < events.times.max())
+
+
+def with_usable_times(events: Rows) -> Rows:
+    """Without times that order nothing. A real order then stands for time, at a second a step."""
+    if has_usable_times(events):
+        return events
+    return replace(events, times=None if events.steps is None else events.steps * SECOND, steps=None)

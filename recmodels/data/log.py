@@ -1,0 +1,190 @@
+"""The event log: the one record of the rows that a model knows. Seen items and histories are views of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from recmodels.data.events import canonical, canonical_order, latest_per_pair, lexical_order, run_starts
+from recmodels.data.histories import Histories
+from recmodels.data.indexed import Rows
+from recmodels.ops.sparse import SparseRows
+
+UNDATED = torch.iinfo(torch.int64).min  # the time of an event that had none, in a log where others do
+
+
+class Status(IntEnum):
+    """What the model has made of an event."""
+
+    HELD_OUT = 0  # nothing: it was in the table, but kept for a test
+    TAKEN_IN = 1  # an update moved the model by it
+    FITTED = 2  # the model was trained on it
+
+
+@dataclass(frozen=True)
+class EventLog:
+    """Events in canonical order, on the host. `ratings` has their values: 1 for a click, NaN if unknown."""
+
+    events: Rows  # users and items are int32
+    status: Tensor  # int8
+    shape: tuple[int, int]
+    has_values: bool  # whether the rows came with ratings or counts
+    adds_repeats: bool  # whether a pair's values add up, as a click model's do, or the latest stands
+    is_ordered: bool = False  # whether the order of the rows was declared real
+
+    @classmethod
+    def of(cls, events: Rows, status: Tensor, shape: tuple[int, int]) -> EventLog:
+        """From events in canonical order, as they were read."""
+        has_values = events.ratings is not None
+        values = events.ratings if has_values else torch.ones(len(events))
+        compact = replace(events, users=events.users.int(), items=events.items.int(), ratings=values)
+        is_ordered = events.steps is not None
+        return cls(compact, status.to(torch.int8), shape, has_values, not has_values, is_ordered)
+
+    def __len__(self) -> int:
+        return len(self.events)
+
+    def where(self, kept: Tensor) -> EventLog:
+        return self if kept.all() else replace(self, events=self.events[kept], status=self.status[kept])
+
+    def having(self, status: Status) -> EventLog:
+        return self.where(self.status == status)
+
+    def learned(self) -> EventLog:
+        """All but the held-out events."""
+        return self.where(self.status != Status.HELD_OUT)
+
+    def histories(self) -> Histories:
+        return Histories.of(self.events, self.shape, self.adds_repeats)
+
+    @cached_property
+    def matrix(self) -> SparseRows:
+        """Users x items, with an entry for each event."""
+        events = self.events
+        assert events.ratings is not None
+        users = torch.arange(self.shape[0] + 1, dtype=torch.int32)
+        offsets = torch.searchsorted(events.users, users, out_int32=True)
+        return SparseRows(offsets, events.items, events.ratings, self.shape[1])
+
+    def of_users(self, users: Tensor, new_indices: Tensor, shape: tuple[int, int]) -> EventLog:
+        """The events of `users` alone, who take the ascending `new_indices` in a log of another shape."""
+        offsets = self.matrix.offsets
+        lengths = (offsets[users + 1] - offsets[users]).long()
+        shifts = offsets[users] - (lengths.cumsum(0) - lengths)
+        chosen = torch.arange(int(lengths.sum())) + shifts.repeat_interleave(lengths)
+        events = replace(self.events[chosen], users=new_indices.int().repeat_interleave(lengths))
+        return replace(self, events=events, status=self.status[chosen], shape=shape)
+
+    def current_values(self, pairs: Rows) -> Tensor:
+        """What the model has learned of each of `pairs`, which are in canonical order; NaN for nothing."""
+        own = self._about(pairs)
+        known = latest_per_pair(own).pair_keys(self.shape[1])
+        values = torch.full((len(pairs),), torch.nan)
+        places = torch.searchsorted(pairs.pair_keys(self.shape[1]), known)
+        values[places] = Histories.of(own, self.shape, self.adds_repeats).matrix.values
+        return values
+
+    def union(self, rows: Rows) -> tuple[EventLog, Rows]:
+        """The log with `rows` taken in, and those of them that it did not have.
+
+        A dated row stands at its own time, and an undated one after all others. The log has a row already if
+        it has an event with the same user, item, value and time; where either has no time, the value
+        decides. So an undated click is always new. Equal rows are matched one to one.
+        """
+        n_items = self.shape[1]
+        rows = canonical(self._with_values(rows), n_items)
+        if rows.times is None and not self.adds_repeats:
+            rows = latest_per_pair(rows)
+        rows = rows[~self._has(rows)]
+        if not len(rows):
+            return self, rows
+
+        is_replaced = self.status == Status.HELD_OUT
+        events, placed = _on_one_clock(self.events, rows)
+        if events.times is None and events.steps is None and not self.adds_repeats:
+            # Nothing would say that the new rating is the later one, so the old one goes.
+            is_replaced[:] = True
+        if is_replaced.any():
+            is_replaced &= _is_among(events.pair_keys(n_items), rows.pair_keys(n_items))
+        events = events[~is_replaced].then(placed)
+        status = torch.cat([self.status[~is_replaced], self.status.new_full((len(rows),), Status.TAKEN_IN)])
+        order = canonical_order(events, n_items)
+        return replace(self, events=events[order], status=status[order]), rows
+
+    def _with_values(self, rows: Rows) -> Rows:
+        """In a log of clicks, a value says only whether its row is one."""
+        if rows.ratings is None:
+            values = torch.full((len(rows),), torch.nan if self.has_values else 1.0)
+        else:
+            values = rows.ratings if self.has_values else (rows.ratings > 0).float()
+        return replace(rows, users=rows.users.int(), items=rows.items.int(), ratings=values)
+
+    def _about(self, rows: Rows) -> Rows:
+        """The learned events of the pairs of `rows`, which are in canonical order."""
+        n_items = self.shape[1]
+        is_concerned = _is_among(self.events.pair_keys(n_items), rows.pair_keys(n_items))
+        return self.events[is_concerned & (self.status != Status.HELD_OUT)]
+
+    def _has(self, rows: Rows) -> Tensor:
+        """Whether the model has learned each of `rows`, which are in canonical order, already."""
+        is_known = torch.zeros(len(rows), dtype=torch.bool)
+        events = self._about(rows)
+        if not len(events):
+            return is_known
+        if rows.times is None:
+            # A rating that was overwritten may be given again.
+            events = events if self.adds_repeats else latest_per_pair(events)
+        elif events.times is not None:
+            is_known = _are_matched(rows, events, by_time=True)
+            events = events[events.times == UNDATED]
+        if self.has_values:
+            is_known[~is_known] = _are_matched(rows[~is_known], events, by_time=False)
+        return is_known
+
+
+def _is_among(keys: Tensor, ascending: Tensor) -> Tensor:
+    if not len(ascending):
+        return torch.zeros_like(keys, dtype=torch.bool)
+    return ascending[torch.searchsorted(ascending, keys).clamp_(max=len(ascending) - 1)] == keys
+
+
+def _are_matched(rows: Rows, events: Rows, by_time: bool) -> Tensor:
+    """Whether each row has an equal event of its own: of n equal rows and m such events, the first m do."""
+
+    def identity(part: Rows) -> list[Tensor]:
+        assert part.ratings is not None
+        values = part.ratings.nan_to_num(torch.inf)  # NaN would differ from itself
+        return [part.users, part.items, values, *([part.times] if by_time and part.times is not None else [])]
+
+    columns = [torch.cat(both) for both in zip(identity(events), identity(rows), strict=True)]
+    order = lexical_order(*columns)  # among equals, the events come first
+    is_start = run_starts(*(column[order] for column in columns))
+    runs = is_start.cumsum(0) - 1
+    n_events = torch.bincount(runs[order < len(events)], minlength=int(is_start.sum()))
+    place_in_run = torch.arange(len(order)) - is_start.nonzero()[runs, 0]
+    is_matched = torch.empty_like(is_start).scatter_(0, order, place_in_run < 2 * n_events[runs])
+    return is_matched[len(events) :]
+
+
+def _on_one_clock(events: Rows, rows: Rows) -> tuple[Rows, Rows]:
+    """A log's `events` and new `rows` with the same columns, such that undated rows come last."""
+    if not len(events):
+        return rows[:0], rows
+    has_order = events.times is not None or events.steps is not None
+    comes_last = rows.times is None and has_order
+    if comes_last or rows.steps is not None or events.steps is not None:
+        old_steps = torch.zeros(len(events), dtype=torch.int64) if events.steps is None else events.steps
+        new_steps = torch.zeros(len(rows), dtype=torch.int64) if rows.steps is None else rows.steps
+        if comes_last or rows.steps is not None:
+            new_steps = new_steps + old_steps.max() + 1
+        events = replace(events, steps=old_steps)
+        rows = replace(rows, steps=new_steps)
+    if events.times is not None and rows.times is None:
+        rows = replace(rows, times=events.times.max().repeat(len(rows)))
+    if events.times is None and rows.times is not None:
+        events = replace(events, times=torch.full((len(events),), UNDATED))
+    return events, rows

@@ -96,7 +96,8 @@ def _update(model: Recommender, options: Namespace) -> None:
     rows = options.rows and read(options.rows, **_reader_options(options, model))
     for note in rows.notes if rows else ():
         log.info(note)
-    newer = model.update(rows, items=options.items, users=options.users)
+    types = {"item_types": options.item_types, "user_types": options.user_types}
+    newer = model.update(rows, items=options.items, users=options.users, **types)
     try:
         save(newer.name, newer.scorer, newer.catalogue, output, replaces=False)
     except FileExistsError:  # another update got there first

@@ -124,14 +124,15 @@ class Job:
         return text.replace("${", r"\${")  # which Hydra would interpolate
 
     def identity(self) -> dict[str, Any]:
-        """The settings that shape the trained model. Those of the reader show in the data's digest."""
+        """The settings that shape the trained model. The reader's others show in the data's digest."""
         config = self.resolved()
         nested = {
             f"{group}.{key}": value
             for group in ("model", "exposure", "split")
             for key, value in config[group].items()
         }
-        return nested | {key: config[key] for key in ("seed", "init")}
+        declared = {f"data.{key}": self.data[key] for key in ("ordered", "item_types", "user_types")}
+        return nested | declared | {key: config[key] for key in ("seed", "init")}
 
     @advice_for("train")
     def read_data(self, with_tags: bool = False) -> Tables:

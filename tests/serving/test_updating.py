@@ -136,6 +136,10 @@ def test_the_commands(command):
 
     assert "30 new users" in command("update", "a", "new.csv", "--output", "b").err
     assert "model" in command("recommend", "b", "--user", 1).out
+    ITEMS[["item"]].assign(aisle=ITEMS.item % 3).to_csv("aisles.csv", index=False)
+    command("update", "b", "--items", "aisles.csv", "--item-types", "aisle=category", "--output", "typed")
+    with pytest.raises(SystemExit, match="only = and !="):
+        command("recommend", "typed", "--user", 1, "--where", "aisle>1")
     with pytest.raises(SystemExit, match="not empty"):
         command("update", "a", "new.csv", "--output", "a/model")
 

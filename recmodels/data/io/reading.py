@@ -19,7 +19,7 @@ from recmodels.data.catalogue import Catalogue
 from recmodels.data.ids import Ids
 from recmodels.data.indexed import SECOND, Rows
 from recmodels.data.interactions import Interactions
-from recmodels.data.io.advice import advice_for, named
+from recmodels.data.io.advice import advice_for, named, set_to
 from recmodels.data.io.attributes import AttributeOptions, Types, read_attributes
 from recmodels.data.io.columns import ITEM_FILTER, RATINGS, SIDE_TABLES, Choices, Schema
 from recmodels.data.io.matrix import from_matrix
@@ -315,7 +315,12 @@ def _summary(data: Interactions) -> list[str]:
     pairs += rows.items.numpy()
     pairs.sort()
     repeats = int(np.count_nonzero(pairs[1:] == pairs[:-1]))
-    rule = "the latest of a repeated pair wins, and count models keep every event"
+    tie = (
+        ""
+        if rows.steps is not None
+        else f" (of equally late ones the highest, unless {set_to('ordered', True)})"
+    )
+    rule = f"the latest rating of a repeated pair wins{tie}, and count models keep every event"
     return [line, f"  {counted(repeats, 'row')} merged: {rule}"] if repeats else [line]
 
 

@@ -18,6 +18,8 @@ from recmodels.cli.main import main
 from recmodels.models.registry import REGISTERED
 from recmodels.ops import kernels
 
+KERNEL_FIXTURES = {"with_kernels", "first_use"}
+
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
@@ -39,11 +41,20 @@ def pytest_sessionfinish():
     gc.unfreeze()  # or Triton's bindings report their objects as leaked
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m cuda` imports only the files with such tests, so it needs none of the other files' libraries."""
+    if config.option.markexpr == "cuda" and collection_path.match("test_*.py"):
+        source = collection_path.read_text(encoding="utf-8")
+        if not any(word in source for word in ("mark.cuda", *KERNEL_FIXTURES)):
+            return True
+    return None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests of the kernels use a GPU if there is one, so `-m cuda` should then choose them."""
     for item in items if torch.cuda.is_available() else ():
-        if {"with_kernels", "first_use"} & set(item.fixturenames):
+        if KERNEL_FIXTURES & set(item.fixturenames):
             item.add_marker("cuda")
 
 

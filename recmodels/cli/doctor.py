@@ -1,5 +1,6 @@
 """`recmodels doctor`: this machine's devices, checked and timed."""
 
+import logging
 import os
 import platform
 import shutil
@@ -41,6 +42,7 @@ _KERNEL_WIDTH, _KERNEL_ROWS, _LONG_ENOUGH = 32, (64, 512, 4096, 32_768), 0.02
 @full_precision()
 def execute(options: Namespace) -> None:
     """Print each finding as it is made. Faults are raised together at the end."""
+    logging.getLogger("recmodels").setLevel(logging.WARNING)  # the fits' notes would bury the tables
     faults: list[str] = []
     print_table(_versions(), "Versions")
     gpus = _working_gpus(faults)
@@ -61,6 +63,7 @@ def _versions() -> pd.DataFrame:
     versions = {"python": platform.python_version()}
     for package in "recmodels", "torch", "triton", "lightning", "hydra-core":
         versions[package] = next((found.version for found in metadata.distributions(name=package)), "none")
+    versions["torch"] = torch.__version__  # with the build, such as +cu130, which PyPI's metadata leaves out
     versions["CUDA in torch"] = torch.version.cuda or "none"
     return pd.DataFrame([versions])
 
@@ -114,6 +117,8 @@ def _kernel_row(kernel: kernels.Kernel, device: torch.device, faults: list[str])
         if fault := kernel.fault(device, _KERNEL_WIDTH) or kernel.fault(device, _KERNEL_WIDTH + 1):
             row["status"] = "FAULT"
             faults.append(f"{fault}. Training still works, on PyTorch's slower operations.")
+            if torch.__version__ < "2.7":
+                faults.append("The regressions' kernel needs Triton 3.3, which comes with PyTorch 2.7.")
         else:
             row |= {"status": "agrees", "error": f"{kernel.disagreement(device, 6, _KERNEL_WIDTH):.0e}"}
             forms["kernel ms"] = kernel

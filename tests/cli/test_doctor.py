@@ -1,9 +1,9 @@
 import os
 import sys
-from importlib import metadata
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from recmodels.cli import doctor
 from recmodels.models.ials import ImplicitALS
@@ -26,8 +26,9 @@ def test_it_tries_every_family():
 
 def test_a_sound_machine_passes(command, monkeypatch):
     monkeypatch.setattr(doctor, "_cards_of_driver", str)
-    printed = command("doctor").out
-    assert all(text in printed for text in [metadata.version("torch"), *KERNELS, "ials", "No fault found"])
+    printed = command("doctor")
+    assert all(text in printed.out for text in [torch.__version__, *KERNELS, "ials", "No fault found"])
+    assert printed.err == ""
 
 
 def test_a_model_that_is_wrong_is_a_fault(command, monkeypatch):
@@ -46,6 +47,18 @@ def test_a_kernel_that_is_wrong_is_a_fault(command, monkeypatch):
     )
     with pytest.raises(SystemExit, match=r"faults.\nThe kernel pairs.densities gives wrong results[^\n]*$"):
         command("doctor")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("version", "is_advised"), [("2.6.0+cu124", True), ("2.10.0", False)])
+def test_a_kernel_that_fails_on_the_oldest_pytorch_names_the_upgrade(monkeypatch, version, is_advised):
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    monkeypatch.delenv("RECMODELS_KERNELS", raising=False)
+    monkeypatch.setattr(Kernel, "fault", lambda *arguments: "Triton cannot run a kernel here")
+    faults = []
+    row = doctor._kernel_row(KERNELS["regressions, from gather to draw"], torch.device("cuda"), faults)
+    assert row["status"] == "FAULT"
+    assert any("PyTorch 2.7" in fault for fault in faults) == is_advised
 
 
 def old_driver():

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -48,10 +49,14 @@ if __name__ == "__main__":
     JITFunction.run = lambda *arguments, **options: launches.append(
         launch(*arguments, **options | {"warmup": True})
     )
-    for job, kernel in KERNELS.items():
-        for width in WIDTHS.get(job, [65]):
-            kernel(*kernel.arguments(torch.device("cpu"), 6, width))
-            print(json.dumps({"job": job, "width": width, **costs(launches[-1])}))
-    product = KERNELS["sparse product"]
-    product(*product.arguments(torch.device("cpu"), 6, 64), halved=True)
-    print(json.dumps({"job": "halved product", "width": 64, **costs(launches[-1])}))
+    variants = [(job, kernel, WIDTHS.get(job, [65]), {}) for job, kernel in KERNELS.items()]
+    variants.append(("halved product", KERNELS["sparse product"], [64], {"halved": True}))
+    for job, kernel, widths, options in variants:
+        try:
+            lines = []
+            for width in widths:
+                kernel(*kernel.arguments(torch.device("cpu"), 6, width), **options)
+                lines.append(json.dumps({"job": job, "width": width, **costs(launches[-1])}))
+            print(*lines, sep="\n")
+        except Exception:  # the test misses its lines, and knows whether this Triton should compile it
+            traceback.print_exc()

@@ -13,10 +13,11 @@ import recmodels
 from benchmarks.harness import DEVICE, in_fresh_process, ml100k, peak_gb, real_data, show
 from recmodels.data.preparation import Fold, folds
 from recmodels.data.splits import Split
+from recmodels.models.hybrid.fixed_weights import fix_weights
 from recmodels.models.hybrid.held_out import user_regression
 from recmodels.models.hybrid.timeline import Timeline
 from recmodels.models.registry import recipe
-from recmodels.serving.ranking import Ranker
+from recmodels.ranking.rules import Rules
 from recmodels.serving.recommender import Recommender
 from recmodels.serving.retrieval import LIST_LENGTH, retrieval_vectors
 from recmodels.training.fitting import fit_fold
@@ -52,8 +53,11 @@ WORK: dict[str, tuple[str, Callable[[], Fold]]] = {
         "svdpp",
         lambda: cut(real_data() / "ml-latest-small/ratings.csv", "temporal"),
     ),
-    "ML-100K, last row": ("svdpp", lambda: cut(ml100k() / "u.data", "last")),
-    "Amazon Beauty, last row": ("hybrid", lambda: cut(real_data() / "amazon-beauty/events.csv.gz", "last")),
+    "ML-100K, last basket": ("svdpp", lambda: cut(ml100k() / "u.data", "last")),
+    "Amazon Beauty, last basket": (
+        "hybrid",
+        lambda: cut(real_data() / "amazon-beauty/events.csv.gz", "last"),
+    ),
     U1: ("svdpp", lambda: given(undated("u1.base"), undated("u1.test"))),
     "ml-latest-small, random": ("svdpp", lambda: cut(real_data() / "ml-latest-small/ratings.csv", "random")),
     PLAYS: ("hybrid", lambda: cut(plays(), "random")),
@@ -100,9 +104,12 @@ def worth_of_signals(work: str) -> dict[str, float]:
     rows = rows[torch.isin(rows.users, users[torch.randperm(len(users))[:SAMPLED_USERS]])]
     fold = replace(fold, test=replace(fold.test, rows=rows))
 
-    names, weights = hybrid.signals.names, hybrid.weights
-    weights.fix(data.cut)
-    whole = user_regression(Timeline.of(data.clicks(), data.sizes), data.cut, weights, hybrid.settings)
+    names, weights = hybrid.weights.names, hybrid.weights
+    fix_weights(weights, data.cut)
+    try:  # with no sources to train, it yields no stage
+        next(user_regression(data, Timeline.of(data.clicks(), data.sizes), [], weights, hybrid.settings))
+    except StopIteration as end:
+        whole = end.value
     found = {"learning": quality(work, model, fold)["lists"]}
     for dropped in [*names, None]:
         is_dropped = torch.tensor([name == dropped for name in names], device=DEVICE)
@@ -133,7 +140,11 @@ def retrieval() -> None:
         name, fold = WORK[work][0], WORK[work][1]()
         model = fitted(name, fold)
         users = torch.arange(0, fold.training.n_users, 1 + fold.training.n_users // 2000, device=DEVICE)
-        lists = Ranker(model.scorer, LIST_LENGTH, "relevance", [model.catalogue.seen]).for_users(users).items
+        lists = (
+            model.scorer.chain()
+            .lists(model.scorer.query(users), Rules([model.catalogue.seen]), LIST_LENGTH)
+            .items
+        )
         user_vectors, item_vectors = retrieval_vectors(
             (model.scorer.exposure or model.model).item_vectors(), lists
         )

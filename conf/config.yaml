@@ -3,7 +3,7 @@ defaults:
   - optional defaults: run    # these two come from the Settings classes
   - optional defaults/model@model: ${model}
   - model: svdpp        # any file in conf/model; change its settings with model.NAME=VALUE
-  - exposure: auto      # what orders a rating model's lists: auto is hybrid; or ease, ials, popular, trending, none
+  - exposure: auto      # what orders a rating model's lists: auto is hybrid; or any other click model, or none
   - split: auto         # by time if the rows have times; or random, temporal, user_temporal, last, kfold, none
   - data: demo          # or a MovieLens preset, which splits at random; data.path=FILE takes its place
   - experiment: null    # a paper's study, in place of one run

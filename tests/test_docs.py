@@ -47,7 +47,13 @@ def test_python_examples_run(page, files):
         exec("\n".join(blocks(page, "python")), {"__name__": __name__})
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/production.md", "docs/extending.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("commands", "production", "extending", "events", "hybrid")),
+    ],
+)
 def test_command_examples_run(page, files, command):
     lines = [
         line

@@ -11,6 +11,7 @@ Train a model, test it, and save it in a run folder. With no arguments: svdpp on
   model=NAME            svdpp, hybrid, kmeans_svdpp, r_crbm, tag_r_crbm, dpf, tucker, dgd, wpa_fcm, ...
   model.SETTING=VALUE   such as model.rank=32
   exposure.SETTING=VALUE  of the hybrid that orders a rating model's lists; or exposure=ease, ials or none
+  model.sources=[NAME]  further models whose scores the hybrid weighs; also exposure.sources
   data.path=FILE        your table of user, item[, rating][, time]; or data=ml-1m for a MovieLens preset
   data.layout=KIND      rows, lists or matrix; also data.columns, data.missing and data.time_format
   data.ordered=true     the order of the rows is real: it breaks ties in time, or stands for time

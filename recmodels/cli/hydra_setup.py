@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from recmodels.data.splits import Split
 from recmodels.errors import require, unknown_name
 from recmodels.evaluation.report import Evaluation
-from recmodels.models.exposure import EXPOSURES, exposure_config, exposure_recipe
+from recmodels.models.exposure import exposure_config, exposure_names, exposure_recipe
 from recmodels.models.registry import CONF, FAMILIES, REGISTERED
 from recmodels.serving.recommender import load
 
@@ -58,7 +58,7 @@ def for_hydra(arguments: list[str]) -> list[str]:
         if key.startswith("hydra"):
             overrides += [word for word in arguments if word.lstrip("+").startswith(f"{key}=")]
         elif key == "exposure" and groups["model"]:
-            overrides.append(_choice(key, value, list(EXPOSURES)))
+            overrides.append(_exposure_choice(value))
         elif key in _GROUPS:
             require(
                 groups[key], f"This config has no {key} presets. Change single keys, as in {key}.KEY=VALUE."
@@ -81,7 +81,7 @@ def _store_defaults(presets: dict[str, Path]) -> None:
     store, families = ConfigStore.instance(), FAMILIES | REGISTERED
     split = Split().model_dump(exclude={"kind"})
     store.store("run", {"split": split, "evaluation": Evaluation().model_dump()}, "defaults", "_global_")
-    for name in EXPOSURES:
+    for name in exposure_names():
         store.store(name, exposure_config(exposure_recipe(name)), "exposure")
     for name in REGISTERED:
         store.store(name, {"name": name, "family": name}, "model")
@@ -90,6 +90,13 @@ def _store_defaults(presets: dict[str, Path]) -> None:
         if family in families:
             defaults = {key: field.default for key, field in families[family].Settings.model_fields.items()}
             store.store(name, {"name": name, "family": family} | defaults, "defaults/model")
+
+
+def _exposure_choice(value: str) -> str:
+    for name in value.split(","):
+        if re.fullmatch(r"[\w.-]*", name):
+            exposure_recipe(name)  # for its error, which says what to use instead
+    return f"exposure={value}"
 
 
 def _choice(group: str, value: str, known: list[str]) -> str:

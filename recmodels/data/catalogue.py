@@ -44,14 +44,15 @@ class Catalogue:
         """Of the events that the model has learned from."""
         return self.log.learned().histories().to(self.device)
 
-    @property
+    @cached_property
     def seen(self) -> SparseRows:
-        return self.histories.matrix
+        """The same without times, which is quicker to slice."""
+        return self.histories.with_values(self.histories.values)
 
     @cached_property
     def held_out(self) -> SparseRows:
         """The pairs of the other events: never recommended, but ranked when evaluating."""
-        return self.log.having(Status.HELD_OUT).histories().matrix.to(self.device)
+        return self.log.having(Status.HELD_OUT).histories().flags().to(self.device)
 
     @property
     def has_values(self) -> bool:

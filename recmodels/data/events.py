@@ -56,14 +56,18 @@ def latest_per_pair(events: Rows) -> Rows:
 
 
 def moments(events: Rows) -> Tensor:
-    """An int64 for each event that rises with time, and is equal for events that happened together."""
+    """Each event's time, in microseconds since 1970, such that only events that happened together share one.
+
+    Steps put events of equal times a microsecond apart, or with no times a second. With neither, all are 0.
+    """
     if events.steps is None:
         return torch.zeros_like(events.users, dtype=torch.int64) if events.times is None else events.times
     if events.times is None:
-        return events.steps
+        return events.steps * SECOND
     order = lexical_order(events.times, events.steps)
-    ranks = run_starts(events.times[order], events.steps[order]).cumsum(0)
-    return torch.empty_like(ranks).scatter_(0, order, ranks)
+    times = events.times[order]
+    ranks = run_starts(times, events.steps[order]).cumsum(0)
+    return torch.empty_like(times).scatter_(0, order, (times - ranks).cummax(0).values + ranks)
 
 
 def has_usable_times(events: Rows) -> bool:

@@ -1,71 +1,120 @@
-"""What users have rated or clicked, and when: a view of their events with one entry for each item."""
+"""What users have rated or clicked, and when."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from recmodels.data.events import moments, pair_numbers, run_starts
+from recmodels.data.events import lexical_order, moments, pair_numbers, run_starts
 from recmodels.data.indexed import Rows, TrainingData
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import SparseBuffer, VaryingDims, store, zeros
 
 
-@dataclass(frozen=True)
-class Histories:
-    """A row per user. A value is a rating or a count as it was given, a number of clicks, or NaN for none."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Histories(SparseRows):
+    """A users x items matrix, with an entry for each item that a user has rated or clicked.
 
-    matrix: SparseRows
-    moments: Tensor  # int64, one per entry: they rise with time, and are equal where the order is not known
+    A value is a rating or a count as it was given, a number of clicks, or NaN for none. Entries are in the
+    order of the items, until `in_order` is called. A model's `score_histories` gets them from old to new.
+    """
+
+    times: Tensor  # int64, one per entry; see `moments`. They are equal where the order is not known
+    # Every event as an entry of its own, if they were asked for and some item repeats. See `events`.
+    with_repeats: Histories | None = field(default=None, repr=False)
 
     @classmethod
-    def of(cls, events: Rows, shape: tuple[int, int], adds_repeats: bool) -> Histories:
+    def of(
+        cls, events: Rows, shape: tuple[int, int], adds_repeats: bool, keeps_events: bool = False
+    ) -> Histories:
         """From events in canonical order. Those with no `ratings` are one click each.
 
-        A repeated pair has its latest value and moment. If it `adds_repeats`, it has the sum of its values
-        above 0 instead, and the moment of the latest of those.
+        A repeated pair has its latest value and time. If it `adds_repeats`, it has the sum of its values
+        above 0 instead, and the time of the latest of those.
         """
-        users, items, when = events.users, events.items, moments(events)
+
+        def matrix(users: Tensor, items: Tensor, values: Tensor, times: Tensor) -> Histories:
+            offsets = torch.searchsorted(users, torch.arange(shape[0] + 1).to(users), out_int32=True)
+            return cls(offsets, items.int(), values, shape[1], times=times)
+
+        users, items, times = events.users, events.items, moments(events)
         values = torch.ones_like(users, dtype=torch.float32) if events.ratings is None else events.ratings
         if adds_repeats and (values < 0).any():
             values = values.clamp(min=0)
         is_first = run_starts(users, items)
-        if not is_first.all():
-            users, items = users[is_first], items[is_first]
-            values, when = _merged(pair_numbers(events), values, when, adds_repeats)
-        offsets = torch.searchsorted(users, torch.arange(shape[0] + 1).to(users), out_int32=True)
-        return cls(SparseRows(offsets, items.int(), values, shape[1]), when)
+        if is_first.all():
+            return matrix(users, items, values, times)
+        pairs = matrix(
+            users[is_first], items[is_first], *_merged(pair_numbers(events), values, times, adds_repeats)
+        )
+        return replace(pairs, with_repeats=matrix(users, items, values, times)) if keeps_events else pairs
 
     @classmethod
     def of_clicks(cls, data: TrainingData) -> Histories:
         """In the order of `data.rows`: the sum of each pair's values, or its number of clicks."""
         return cls.of(data.events, data.shape, adds_repeats=True)
 
+    @classmethod
+    def timed(cls, matrix: SparseRows, times: Tensor, with_repeats: Histories | None = None) -> Histories:
+        return cls(*matrix.parts(), matrix.n_columns, matrix.plans, times=times, with_repeats=with_repeats)
+
+    @property
+    def events(self) -> Histories:
+        """An entry for every event, so that an item may occur more than once in a row."""
+        return self if self.with_repeats is None else self.with_repeats
+
     def __getitem__(self, rows: slice | Tensor) -> Histories:
-        return Histories(self.matrix[rows], self.matrix.with_values(self.moments)[rows].values)
+        matrix, times = self.with_values(self.values)[rows], self.with_values(self.times)[rows].values
+        return Histories.timed(matrix, times, None if self.with_repeats is None else self.with_repeats[rows])
 
     def where(self, kept: Tensor) -> Histories:
-        return Histories(self.matrix.where(kept), self.moments[kept])
+        """Only the entries at which `kept` is true, with their events."""
+        matrix, events = super().where(kept), self.with_repeats
+        if events is not None:
+            cells, event_cells = (
+                part.entry_rows() * self.n_columns + part.columns for part in (matrix, events)
+            )
+            events = events.where(torch.isin(event_cells, cells))
+        return Histories.timed(matrix, self.times[kept], events)
 
     def to(self, device: torch.device | str) -> Histories:
-        return Histories(self.matrix.to(device), self.moments.to(device))
+        events = None if self.with_repeats is None else self.with_repeats.to(device)
+        return Histories.timed(super().to(device), self.times.to(device), events)
+
+    def mapped(self, change: Callable[[Histories], Tensor]) -> Histories:
+        """With the values that `change` gives for these entries, and for the events."""
+        events = None if self.with_repeats is None else self.with_repeats.mapped(change)
+        return replace(self, values=change(self), with_repeats=events)
+
+    def in_order(self) -> Histories:
+        """Each row from old to new. Entries of one time stay in the order of the items."""
+        order = lexical_order(self.entry_rows(), self.times)
+        matrix = SparseRows(self.offsets, self.columns[order], self.values[order], self.n_columns)
+        events = None if self.with_repeats is None else self.with_repeats.in_order()
+        return Histories.timed(matrix, self.times[order], events)
+
+    def latest(self, length: int, padding: int) -> Tensor:
+        """(n_rows, length) int64: the items of each row's last entries, after `padding` if it has fewer."""
+        places = self.offsets[1:, None] - torch.arange(length, 0, -1, device=self.device)
+        items = torch.nn.functional.pad(self.columns, (0, 1), value=padding)
+        return items[places.where(places >= self.offsets[:-1, None], -1)].long()
 
     def steps_back(self) -> Tensor:
         """For each entry, how many of its row's came later."""
-        in_order = self.moments.sort().values
-        ranks = torch.searchsorted(in_order, self.moments, right=True)
-        if self.matrix.n_rows == 1:  # as in most requests
+        ranks = torch.searchsorted(self.times.sort().values, self.times, right=True)
+        if self.n_rows == 1:  # as in most requests
             return len(ranks) - ranks
-        owners = self.matrix.entry_rows()
+        owners = self.entry_rows()
         keys = (owners << 32) + ranks
-        return self.matrix.offsets[owners + 1] - torch.searchsorted(keys.sort().values, keys, right=True)
+        return self.offsets[owners + 1] - torch.searchsorted(keys.sort().values, keys, right=True)
 
 
-def _merged(pairs: Tensor, values: Tensor, when: Tensor, adds_repeats: bool) -> tuple[Tensor, Tensor]:
-    """The value and the moment of each of the ascending `pairs`."""
+def _merged(pairs: Tensor, values: Tensor, times: Tensor, adds_repeats: bool) -> tuple[Tensor, Tensor]:
+    """The value and the time of each of the ascending `pairs`."""
     lengths = torch.bincount(pairs)
     lasts = lengths.cumsum(0) - 1
     positions = torch.arange(len(pairs), device=pairs.device)
@@ -77,24 +126,27 @@ def _merged(pairs: Tensor, values: Tensor, when: Tensor, adds_repeats: bool) -> 
 
     latest_values = values[last_where(~values.isnan())]
     if not adds_repeats:
-        return latest_values, when[lasts]
+        return latest_values, times[lasts]
     sums = torch.zeros_like(latest_values).index_add_(0, pairs, values.nan_to_num(0))
-    return sums.masked_fill_(latest_values.isnan(), torch.nan), when[last_where(values != 0)]
+    return sums.masked_fill_(latest_values.isnan(), torch.nan), times[last_where(values != 0)]
 
 
 class HistoryBuffer(SparseBuffer):
     """A click model's copy of its users' histories. It is not saved, but rebuilt from the event log."""
 
-    varying_dims: ClassVar[VaryingDims] = {**SparseBuffer.varying_dims, "moments": (0,)}
+    varying_dims: ClassVar[VaryingDims] = {**SparseBuffer.varying_dims, "times": (0,)}
 
-    def __init__(self, n_users: int, n_items: int) -> None:
+    def __init__(self, n_users: int, n_items: int, holds_events: bool = False) -> None:
+        """If it `holds_events`, it has an entry for every click, and not one for each item."""
         super().__init__(n_users, n_items)
-        self.moments = zeros(0, dtype=torch.int64)
+        self.holds_events = holds_events
+        self.is_frozen = False  # its model takes no part in updates, so it may fall behind the log
+        self.times = zeros(0, dtype=torch.int64)
 
     @property
     def histories(self) -> Histories:
-        return Histories(self.matrix, self.moments)
+        return Histories.timed(self.matrix, self.times)
 
     def keep(self, histories: Histories) -> None:
-        self.store(histories.matrix)
-        store(self.moments, histories.moments)
+        self.store(histories)
+        store(self.times, histories.times)

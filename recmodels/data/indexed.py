@@ -111,6 +111,12 @@ class Scale:
     def unstandardize(self, scores: Tensor) -> Tensor:
         return scores.double() * self.std + self.mean
 
+    def is_relevant(self, ratings: Tensor, standardized: bool = False) -> Tensor:
+        """Whether a list should have held an item of each rating: from the median up, and above 0."""
+        bounds = torch.tensor([self.median, 0], dtype=torch.float64)
+        median, zero = (self.standardize(bounds) if standardized else bounds).tolist()
+        return (ratings >= median) & ((ratings > zero) | (self.high <= 0))
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -125,6 +131,16 @@ class Sizes:
     has_counts: bool = False  # ratings, counts or repeats, which tell some pairs from others
     user_features: int = 0
     item_features: int = 0
+    added_users: int = 0  # of `users`, those that came after training
+    added_items: int = 0
+
+    def grown(self, users: int, items: int) -> Sizes:
+        added_users = self.added_users + users - self.users
+        added_items = self.added_items + items - self.items
+        return replace(self, users=users, items=items, added_users=added_users, added_items=added_items)
+
+    def as_trained(self) -> Sizes:
+        return self.grown(self.users - self.added_users, self.items - self.added_items)
 
 
 @dataclass(frozen=True)

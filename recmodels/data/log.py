@@ -14,7 +14,7 @@ from recmodels.data.histories import Histories
 from recmodels.data.indexed import Rows
 from recmodels.ops.sparse import SparseRows
 
-UNDATED = torch.iinfo(torch.int64).min  # the time of an event that had none, in a log where others do
+UNDATED = -(2**62)  # the time of an event that had none, in a log where others do
 
 
 class Status(IntEnum):
@@ -58,8 +58,8 @@ class EventLog:
         """All but the held-out events."""
         return self.where(self.status != Status.HELD_OUT)
 
-    def histories(self) -> Histories:
-        return Histories.of(self.events, self.shape, self.adds_repeats)
+    def histories(self, keeps_events: bool = False) -> Histories:
+        return Histories.of(self.events, self.shape, self.adds_repeats, keeps_events)
 
     @cached_property
     def matrix(self) -> SparseRows:
@@ -85,7 +85,7 @@ class EventLog:
         known = latest_per_pair(own).pair_keys(self.shape[1])
         values = torch.full((len(pairs),), torch.nan)
         places = torch.searchsorted(pairs.pair_keys(self.shape[1]), known)
-        values[places] = Histories.of(own, self.shape, self.adds_repeats).matrix.values
+        values[places] = Histories.of(own, self.shape, self.adds_repeats).values
         return values
 
     def union(self, rows: Rows) -> tuple[EventLog, Rows]:

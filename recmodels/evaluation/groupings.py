@@ -12,6 +12,7 @@ from recmodels.cluster.centres import require_cluster_count
 from recmodels.cluster.kmeans import kmeans
 from recmodels.data.indexed import Scale
 from recmodels.errors import UserError
+from recmodels.models import capabilities
 from recmodels.models.base import Model
 from recmodels.ops import random
 from recmodels.ops.sparse import SparseRows
@@ -37,7 +38,7 @@ class Grouping:
 
 def discovered(model: Model, *, overlap: bool = True) -> Grouping:
     """The model's groups; without `overlap`, each user's home group only."""
-    table = model.groups()
+    table = capabilities.groups(model)
     if table is None:
         raise UserError("This model finds no groups. dgd, kmeans_svdpp and wpa_fcm do.")
     kept = table["home"] if not overlap and "home" in table else slice(None)

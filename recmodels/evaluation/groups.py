@@ -16,8 +16,8 @@ from recmodels.evaluation.ranking import discounts, ndcg
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.tiles import tiles
 from recmodels.ops.top_k import ban
+from recmodels.ranking.strategies import GroupScores
 from recmodels.serving.recommender import Recommender
-from recmodels.serving.strategies import GroupScores
 
 Aggregation = Literal["average", "least_misery"]  # the strategies that give each item one score
 
@@ -109,26 +109,28 @@ def list_quality(
     scorer, catalogue, rows = recommender.scorer, recommender.catalogue, _known_rows(recommender, test)
     n_users, device = scorer.model.sizes.users, scorer.device
     if scorer.model.scores_ratings and rows.ratings is not None:
-        rows = rows[rows.ratings >= catalogue.scale.median]
+        rows = rows[catalogue.scale.is_relevant(rows.ratings)]
     if users is not None:
         rows = rows[torch.isin(rows.users, users.to(device))]
     wanted, tested = _matrix(rows, (n_users, scorer.n_items)), rows.users.unique()
     require(len(tested), "No member of a group has a relevant test row.")
 
+    chain = scorer.chain()
+
     def orders(some: Tensor) -> Tensor:
-        return scorer.signals(some, "relevance").order()
+        return chain.shown(chain.order(scorer.query(some)))
 
     # Scoring is the costly part, so one pass over the users sums every grouping's groups.
     joined = [subgroups(grouping, n_users, None).served.to(device) for grouping in groupings.values()]
     sums = [torch.zeros(own.n_columns, scorer.n_items, device=device) for own in joined]
-    for tile in tiles(n_users, scorer.bytes_per_user, device):
+    for tile in tiles(n_users, chain.bytes_per_query, device):
         order = orders(torch.arange(tile.start, tile.stop, device=device))
         for total, own in zip(sums, joined, strict=True):
             total += own[tile].transposed() @ order
 
     others = [torch.bincount(own.columns, minlength=own.n_columns) - 1 for own in joined]
     parts = []
-    for tile in tiles(len(tested), 2 * scorer.bytes_per_user, device):
+    for tile in tiles(len(tested), 2 * chain.bytes_per_query, device):
         part, qualities = tested[tile], []
         order, relevant, seen = orders(part), wanted[part], catalogue.seen[part]
         for total, own, count in zip(sums, joined, others, strict=True):
@@ -197,7 +199,7 @@ def _received_scores(
     members = groups.members[needed.long()]
     owners = members.entry_rows()
     combined = GroupScores(strategy, len(needed), scorer.n_items, scorer.device)
-    for tile in tiles(len(owners), scorer.bytes_per_user, scorer.device):
+    for tile in tiles(len(owners), scorer.chain().bytes_per_query, scorer.device):
         combined.add(owners[tile], scorer.model.score_users(members.columns[tile].long()))
     shares = 1 / served.degrees()[served.entry_rows()]
     return SparseRows(served.offsets, places.int(), shares, len(needed)) @ combined.result()

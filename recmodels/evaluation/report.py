@@ -21,7 +21,7 @@ from recmodels.evaluation.ranking import RANKING_METRICS
 from recmodels.evaluation.variety import coverage, diversity, novelty
 from recmodels.ops.precision import full_precision
 from recmodels.ops.top_k import NONE
-from recmodels.serving.ranking import Ranker
+from recmodels.ranking.rules import Rules
 from recmodels.serving.recommender import Recommender
 from recmodels.serving.requests import by_novelty
 from recmodels.serving.scorer import RankBy, Scorer
@@ -97,9 +97,11 @@ def report(
     relevant = _is_relevant(rows, catalogue.scale, options.relevant_from)
     listed, places, n_relevant = owners[relevant].unique(return_inverse=True, return_counts=True)
     wanted = (places * scorer.n_items + rows.items[relevant])[rows.items[relevant] != UNKNOWN]
+    rules = Rules([catalogue.seen], by_novelty(catalogue))
     for prefix, (ranked_by, rank_by) in _orders(scorer, yardsticks).items() if len(listed) else ():
-        ranker = Ranker(ranked_by, max(options.lengths), rank_by, [catalogue.seen], by_novelty(catalogue))
-        longest = ranker.for_users(users[listed]).items
+        longest = (
+            ranked_by.chain(rank_by).lists(ranked_by.query(users[listed]), rules, max(options.lengths)).items
+        )
         for k in options.lengths:
             lists, item_counts = longest[:, :k], catalogue.item_counts
             scores = {
@@ -148,18 +150,16 @@ def pooled(users: pd.DataFrame) -> dict[str, float]:
 def _is_relevant(rows: Rows, scale: Scale, threshold: float | None) -> Tensor:
     if rows.ratings is None:
         return torch.ones_like(rows.users, dtype=torch.bool)
-    if threshold is not None:
-        return rows.ratings >= threshold
-    return (rows.ratings >= scale.median) & ((rows.ratings > 0) | (scale.high <= 0))  # the median may be 0
+    return scale.is_relevant(rows.ratings) if threshold is None else rows.ratings >= threshold
 
 
 def _orders(scorer: Scorer, yardsticks: bool) -> dict[str, tuple[Scorer, RankBy]]:
     orders: dict[str, tuple[Scorer, RankBy]] = {"": (scorer, "relevance")}
     if scorer.model.scores_ratings and yardsticks:
         orders["by_rating/"] = scorer, "rating"
-    for name, yardstick in ("popular", scorer.popular), ("trending", scorer.trending):
-        if yardstick and yardsticks:
-            orders[f"{name}/"] = Scorer(scorer.scale, yardstick, scorer.popular), "relevance"
+    for name, part in scorer.parts().items():
+        if name in ("popular", "trending") and yardsticks:
+            orders[f"{name}/"] = Scorer(scorer.scale, part, scorer.popular), "relevance"
     return orders
 
 

@@ -26,7 +26,10 @@ class AutogradModel(Model):
     """Trained by Adam on `loss`. Its `nn.Embedding`s with a row per user or per item are what is exported."""
 
     Settings: type[AutogradSettings] = AutogradSettings  # type: ignore[misc]
-    learns_from, draws_globally, is_traceable = "either", True, True
+    learns_from = "either"
+    draws_globally = True
+    is_traceable = True
+    liking = 1.0  # on clicks, its scores are logits
     formula = "the model's own forward"
 
     def loss(self, batch: Rows) -> Tensor:

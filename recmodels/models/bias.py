@@ -24,7 +24,8 @@ class BiasSettings(Settings):
 class Bias(Model):
     """r_ui = b_u + b_i, by alternating damped means."""
 
-    Settings, is_traceable = BiasSettings, True
+    Settings = BiasSettings
+    is_traceable = True
     formula = "global_mean + users.bias + items.bias"
 
     def __init__(self, settings: BiasSettings, sizes: Sizes) -> None:
@@ -41,8 +42,8 @@ class Bias(Model):
     def updated(self, change: Change) -> Self:
         model = grown(self, change.sizes)
         if len(change.rows):
-            model.user_bias.copy_(model.fold_in(change.histories.matrix))
-            _AlternatingMeans(model, change.histories.matrix).step(0, 0)
+            model.user_bias.copy_(model.fold_in(change.histories))
+            _AlternatingMeans(model, change.histories).step(0, 0)
         return model
 
     def score_users(self, users: Tensor) -> Tensor:

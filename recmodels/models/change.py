@@ -38,7 +38,7 @@ class Change:
         """
 
         def powers(histories: Histories) -> Tensor:
-            counts = torch.bincount(histories.matrix.columns, minlength=self.sizes.items)
+            counts = torch.bincount(histories.columns, minlength=self.sizes.items)
             return (counts.double().log() / math.log(_GROWTH)).floor()
 
         return (powers(self.histories) > powers(self.earlier)).nonzero()[:, 0]

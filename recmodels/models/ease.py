@@ -46,7 +46,7 @@ class EASE(Model):
     """
 
     Settings = EASESettings
-    learns_from, takes_updates = "clicks", True
+    learns_from = "clicks"
     formula = (
         "sum of history.strength * weights.weight over the rows whose from_item is in the user's history"
     )

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from recmodels.data.histories import Histories
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Earlier, Metrics, Model, Stage, Table, embedding, keyed
+from recmodels.models.base import Metrics, Model, Stage, Table, embedding, keyed
 from recmodels.models.change import Change, grown
 from recmodels.models.cold_start import from_attributes
 from recmodels.models.confidence import strengths
+from recmodels.models.earlier import Earlier
 from recmodels.ops.least_squares import JITTER, improve_weighted, ridge, roots
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
@@ -47,8 +48,10 @@ class ImplicitALS(Model):
     x_ui is 0 unless u picked i, and then 1 or, with `counts`, the pick's strength (see `strengths`).
     """
 
-    Settings, is_traceable = ImplicitALSSettings, True
-    learns_from, takes_updates, shaping = "clicks", True, ("rank",)
+    Settings = ImplicitALSSettings
+    learns_from = "clicks"
+    is_traceable = True
+    architecture_settings = ("rank",)
     formula = "dot(users.f, items.f)"
 
     def __init__(self, settings: ImplicitALSSettings, sizes: Sizes) -> None:
@@ -79,7 +82,7 @@ class ImplicitALS(Model):
             earlier.carry(
                 earlier.items, earlier.model.item_factors.weight, self.item_factors.weight.mul_(0.01)
             )
-        yield _Alternation(self, self.extra_weights(Histories.of_clicks(data).matrix), epochs)
+        yield _Alternation(self, self.extra_weights(Histories.of_clicks(data)), epochs)
 
     warm_stages = stages
 
@@ -87,7 +90,7 @@ class ImplicitALS(Model):
         """Alternating least squares, on the users and items of the new rows alone."""
         model = grown(self, change.sizes)
         users, items = model.user_factors.weight, model.item_factors.weight
-        by_user = self.extra_weights(change.histories.matrix)
+        by_user = self.extra_weights(change.histories)
         by_item = by_user.transposed()
         counts = by_item.degrees()
         if len(change.rows):

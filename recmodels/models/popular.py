@@ -47,11 +47,11 @@ class Popular(Model):
         return model
 
     def _count(self, histories: Histories) -> None:
-        clicks, moments = histories.matrix, histories.moments
-        n_users = self.activity.copy_(clicks.degrees()).count_nonzero()
+        moments = histories.times
+        n_users = self.activity.copy_(histories.degrees()).count_nonzero()
 
         def counts(chosen: Tensor | slice) -> Tensor:
-            return torch.bincount(clicks.columns[chosen], minlength=clicks.n_columns)
+            return torch.bincount(histories.columns[chosen], minlength=histories.n_columns)
 
         self.share.copy_(counts(slice(None)) / n_users)
         if self.settings.latest < 1:

@@ -72,8 +72,8 @@ class Recipe:
     def needs(self) -> set[str]:
         return self.settings.needs | ({"ratings"} if self.family.learns_from == "ratings" else set())
 
-    def build(self, sizes: Sizes) -> Model:
-        return self.family(self.settings, sizes)
+    def build(self, sizes: Sizes, *seed_key: object) -> Model:
+        return self.family.blank(self.settings, sizes, *seed_key)
 
 
 def recipe(model: str | type[Model], /, **settings: Any) -> Recipe:

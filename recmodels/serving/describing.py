@@ -30,7 +30,7 @@ def describe(memberships: Table, catalogue: Catalogue, is_dated: bool, count: in
 
     def picks(histories: Histories) -> tuple[Tensor, Tensor]:
         """Groups x items, and everyone's."""
-        matrix = histories.matrix.flags()
+        matrix = histories.flags()
         return (matrix.transposed() @ members.dense().T).T, torch.bincount(
             matrix.columns, minlength=len(labels)
         ).float()
@@ -60,7 +60,7 @@ def describe(memberships: Table, catalogue: Catalogue, is_dated: bool, count: in
             (of_users @ members.dense().T).T, (of_users @ everyone)[:, 0], levels, count, shares
         )
     if is_dated:  # each member's own earlier and later half
-        is_late = 2 * liked.steps_back() < liked.matrix.degrees()[liked.matrix.entry_rows()]
+        is_late = 2 * liked.steps_back() < liked.degrees()[liked.entry_rows()]
         early, late = (picks(liked.where(half))[0] for half in (~is_late, is_late))
         columns["falling"], columns["rising"] = (
             _distinctive(half, own, labels, count) for half in (early, late)

@@ -12,14 +12,15 @@ from recmodels.data.catalogue import Catalogue
 from recmodels.data.io.writing import write_table
 from recmodels.errors import require
 from recmodels.models.base import Table, keyed
-from recmodels.models.hybrid.model import Hybrid
+from recmodels.models.capabilities import HasRetrievalFactors
+from recmodels.ranking.features import MIN_EXPOSURE, MIN_LIKED, RATING_NOISE
+from recmodels.ranking.sources import ScoresLogOdds
 from recmodels.serving.frames import table_frame, vocabulary_of
 from recmodels.serving.onnx_graph import OnnxGraph
-from recmodels.serving.ranking import Ranker
-from recmodels.serving.requests import by_novelty
+from recmodels.serving.requests import Limits
 from recmodels.serving.retrieval import LIST_LENGTH, retrieval_vectors
 from recmodels.serving.saving import tensor_bytes
-from recmodels.serving.scorer import MIN_EXPOSURE, MIN_LIKED, RATING_NOISE, Scorer
+from recmodels.serving.scorer import Scorer
 
 Format = Literal["parquet", "npz", "safetensors", "csv", "onnx"]
 
@@ -36,12 +37,10 @@ def tables(scorer: Scorer, catalogue: Catalogue) -> dict[str, Table]:
         found |= {
             f"exposure_{name}": table for name, table in scorer.exposure.tables(catalogue.scale).items()
         }
-    if isinstance(hybrid := scorer.exposure or scorer.model, Hybrid):
-        ranker = Ranker(
-            scorer, LIST_LENGTH, "relevance", (catalogue.seen, catalogue.held_out), by_novelty(catalogue)
-        )
-        lists = ranker.for_users(torch.arange(hybrid.sizes.users, device=scorer.device)).items
-        vectors = keyed(*({"f": side} for side in retrieval_vectors(hybrid.item_vectors(), lists)))
+    if isinstance(clicks := scorer.exposure or scorer.model, HasRetrievalFactors):
+        everyone = scorer.query(torch.arange(scorer.model.sizes.users, device=scorer.device))
+        lists = scorer.chain().lists(everyone, Limits().rules([], catalogue), LIST_LENGTH).items
+        vectors = keyed(*({"f": side} for side in retrieval_vectors(clicks.retrieval_factors(), lists)))
         vectors["items"] = {
             name: column[catalogue.item_counts.to(column.device) > 0]
             for name, column in vectors["items"].items()
@@ -107,9 +106,9 @@ def _description(name: str, scorer: Scorer, catalogue: Catalogue, names: list[st
             "exposure_formula": f"in the exposure_ tables: {scorer.exposure.formula}",
             "rating_noise": RATING_NOISE * scale.std,
         }
-        if isinstance(scorer.exposure, Hybrid):
+        if isinstance(scorer.exposure, ScoresLogOdds):
             description["relevance_formula"] = f"exposure + liking * log(max({liked}, {MIN_LIKED}))"
-            description["liking"] = scorer.exposure.settings.liking
+            description["liking"] = scorer.exposure.liking
         else:
             description["relevance_formula"] = f"max(exposure, min_exposure) * {liked}"
             description["min_exposure"] = MIN_EXPOSURE

@@ -11,6 +11,7 @@ from recmodels.data.histories import Histories
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Rows, Scale
 from recmodels.data.interactions import Interactions
+from recmodels.data.log import EventLog
 from recmodels.errors import require
 
 log = logging.getLogger(__name__)
@@ -25,9 +26,17 @@ def joined_histories(data: Interactions, catalogue: Catalogue) -> tuple[Tensor, 
     if not (known := rows.items != UNKNOWN).all():
         log.warning("Ignored %d history rows whose items were not in training.", (~known).sum())
     users = torch.tensor([UNKNOWN]) if data.is_anonymous else catalogue.users.find(data.users)
+    return users, _log_of(users, catalogue).union(rows[known])[0].histories(keeps_events=True)
+
+
+def trained_histories(users: Tensor, catalogue: Catalogue) -> Histories:
+    """Those of `users`, on their device. That of an `UNKNOWN` one is empty."""
+    return _log_of(users.cpu(), catalogue).histories(keeps_events=True).to(users.device)
+
+
+def _log_of(users: Tensor, catalogue: Catalogue) -> EventLog:
     returning = (users != UNKNOWN).nonzero()[:, 0]
-    earlier = catalogue.log.of_users(users[returning], returning, (len(users), len(catalogue.items)))
-    return users, earlier.learned().union(rows[known])[0].histories()
+    return catalogue.log.of_users(users[returning], returning, (len(users), len(catalogue.items))).learned()
 
 
 def require_on_scale(rows: Rows, scale: Scale) -> None:

@@ -102,9 +102,9 @@ def _from_format_2(manifest: Manifest, state: State) -> None:
     # Click models keep the histories that they were saved with, which their weights were fitted to.
     for role, part in manifest["parts"].items():
         if part["family"] == "hybrid":
-            state[f"{role}.history.moments"] = state.pop(f"{role}.history.places").long()
+            state[f"{role}.history.times"] = state.pop(f"{role}.history.places").long()
         elif part["family"] == "ease":
-            state[f"{role}.history.moments"] = torch.zeros_like(state[f"{role}.history.columns"]).long()
+            state[f"{role}.history.times"] = torch.zeros_like(state[f"{role}.history.columns"]).long()
 
 
 def _shape_unused_parts(manifest: Manifest, state: State) -> None:

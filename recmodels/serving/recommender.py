@@ -14,23 +14,25 @@ from torch import Tensor
 
 from recmodels.arguments import Parameters, Result, checked
 from recmodels.data.catalogue import Catalogue
-from recmodels.data.histories import Histories
 from recmodels.data.ids import UNKNOWN, Ids
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read_additions, read_history, read_pairs
 from recmodels.errors import UserError, require
+from recmodels.models import capabilities
 from recmodels.models.base import Model, Table
 from recmodels.ops.devices import choose_device
 from recmodels.ops.precision import full_precision
 from recmodels.ops.top_k import NONE, top_k
+from recmodels.ranking.chain import Lists
+from recmodels.ranking.explain import contributors
+from recmodels.ranking.query import Query
+from recmodels.ranking.strategies import Strategy
 from recmodels.serving import exporting, saving, updating
 from recmodels.serving.describing import describe
 from recmodels.serving.frames import echoed, frame_of, source_column, sources, table_frame, with_new_items
-from recmodels.serving.histories import joined_histories, require_on_scale
-from recmodels.serving.ranking import Lists, Ranker
+from recmodels.serving.histories import joined_histories, require_on_scale, trained_histories
 from recmodels.serving.requests import Limits, as_ids, member_weights
 from recmodels.serving.scorer import RankBy, Scorer
-from recmodels.serving.strategies import Strategy
 
 log = logging.getLogger(__name__)
 # An id, several, a table of [user,] item or its path, or a mapping from users to their items.
@@ -150,26 +152,20 @@ class Recommender:
         """
         catalogue = self.catalogue
         names = catalogue.users.texts if users is None else as_ids("users", users)
-        ranker = self._ranker(k, rank_by, names, Limits(candidates, exclude, where, include_seen, new_items))
-        found = self._find_users(names)
-        modelled = self.scorer.is_trained(found)
-        if users is not None and not modelled.all():
+        rules = Limits(candidates, exclude, where, include_seen, new_items).rules(names, catalogue)
+        query = self.scorer.query(self._find_users(names))
+        if users is not None and not query.is_known.all():
             log.warning(
                 "No training rows for %d of %d users: they get the fallback list.",
-                (~modelled).sum(),
-                len(found),
+                (~query.is_known).sum(),
+                len(query),
             )
-        lists = ranker.for_users(found)
-        frame = self._frame(
-            lists,
-            rank_by,
-            user=echoed(names, catalogue.users),
-            source=sources(modelled, catalogue.has_no_row(found)),
-        )
+        lists = self.scorer.chain(rank_by).lists(query, rules, k)
+        source = sources(query.is_known, catalogue.has_no_row(query.users))
+        frame = self._frame(lists, rank_by, user=echoed(names, catalogue.users), source=source)
         if explain:
-            frame = frame.assign(
-                **self._reasons(ranker, catalogue.histories[found.clamp(min=0)], modelled, lists, explain)
-            )
+            trained = self.scorer.query(query.users, trained_histories(query.users, catalogue))
+            frame = frame.assign(**self._reasons(trained, lists, rank_by, explain))
         return frame
 
     @_request
@@ -191,22 +187,18 @@ class Recommender:
 
         A user whom the model knows keeps their trained history, and the table adds to it.
         """
-        names, users, histories = self._histories(history, reader_options)
-        modelled = self.scorer.is_informative(histories)
-        if not modelled.all():
+        names, query = self._history_query(history, reader_options)
+        if not query.is_known.all():
             log.warning(
                 "No known item in %d of %d histories: they get the fallback list.",
-                (~modelled).sum(),
+                (~query.is_known).sum(),
                 len(names),
             )
-        ranker = self._ranker(k, rank_by, names, Limits(candidates, exclude, where, include_seen, new_items))
-        lists = ranker.for_histories(histories, users)
-        frame = self._frame(
-            lists, rank_by, user=echoed(names, self.catalogue.users), source=sources(modelled)
-        )
-        return (
-            frame.assign(**self._reasons(ranker, histories, modelled, lists, explain)) if explain else frame
-        )
+        rules = Limits(candidates, exclude, where, include_seen, new_items).rules(names, self.catalogue)
+        lists = self.scorer.chain(rank_by).lists(query, rules, k)
+        user_ids = echoed(names, self.catalogue.users)
+        frame = self._frame(lists, rank_by, user=user_ids, source=sources(query.is_known))
+        return frame.assign(**self._reasons(query, lists, rank_by, explain)) if explain else frame
 
     @_request
     def recommend_group(
@@ -229,23 +221,21 @@ class Recommender:
         `weights` has a number for each member. `member_scores` adds a column `score_ID` for each.
         """
         shown = None if strategy == "fair" else rank_by  # a fair list's scores are its gains
-
-        def ranker(users: Any) -> Ranker:
-            return self._ranker(
-                k, rank_by, users, Limits(candidates, exclude, where, include_seen, new_items)
-            )
-
+        limits = Limits(candidates, exclude, where, include_seen, new_items)
+        chain = self.scorer.chain(rank_by)
         if members is None:
             require(weights is None and not member_scores, "weights and member_scores need members.")
             table = self._memberships()
             names, groups = table["group"].to(self.scorer.device).unique(return_inverse=True)
             users = table["user"].to(self.scorer.device)
-            lists = ranker(self.catalogue.users.take(users)).for_groups(groups, users, strategy)
+            rules = limits.rules(self.catalogue.users.take(users).tolist(), self.catalogue)
+            lists = chain.group_lists(self.scorer.query(users), groups, rules, k, strategy)
             return self._frame(lists, shown, group=names.cpu().numpy())
         given = pd.unique(echoed(as_ids("members", members), self.catalogue.users))
         require(len(given), "A group needs at least one member.")
         users = self._find_users(given)
-        strangers = given[~self.scorer.is_trained(users).cpu().numpy()]
+        query = self.scorer.query(users)
+        strangers = given[~query.is_known.cpu().numpy()]
         if len(strangers):
             log.warning(
                 "No training rows for %s: each counts as an average user.",
@@ -254,12 +244,12 @@ class Recommender:
         shares = (
             None if weights is None else member_weights(given.tolist(), weights, strategy).to(users.device)
         )
-        lists = ranker(given).for_groups(torch.zeros_like(users), users, strategy, shares)
+        rules = limits.rules(given, self.catalogue)
+        lists = chain.group_lists(query, torch.zeros_like(users), rules, k, strategy, shares)
         frame, items = self._frame(lists, shown), lists.items[lists.items != NONE]
-        for member, user in zip(given, users[:, None], strict=True) if member_scores else ():
-            frame[f"score_{member}"] = (
-                self._shown(self.scorer.signals(user, rank_by).order()[0, items], rank_by).cpu().numpy()
-            )
+        for row, member in enumerate(given) if member_scores else ():
+            scores = chain.shown(chain.order(query[row : row + 1], items[None])[0])
+            frame[f"score_{member}"] = self._shown(scores, rank_by).cpu().numpy()
         return frame
 
     @_public
@@ -272,7 +262,7 @@ class Recommender:
         index = int(self.catalogue.items.find(given))
         require(index != UNKNOWN, f"The item {item!r} was not in training.")
         for model in filter(None, (self.model, self.scorer.exposure)):
-            affinities = model.item_affinities(index)
+            affinities = capabilities.item_affinities(model, index)
             if affinities is not None:
                 affinities[index] = -torch.inf
                 for item_filter in Limits(where=where, new_items=new_items).filters([], self.catalogue):
@@ -286,9 +276,11 @@ class Recommender:
         memberships, scorer = self._memberships(), self.scorer
         if history is None:
             return table_frame(memberships, self.catalogue)
-        names, _, histories = self._histories(history, reader_options)
-        known = scorer.is_informative(histories).nonzero()[:, 0]
-        if (homes := self.model.home_groups(scorer.taken_by(self.model, histories[known]))) is None:
+        names, query = self._history_query(history, reader_options)
+        model = self.model
+        assert query.histories is not None and isinstance(model, capabilities.FindsGroups)
+        known = query.is_known.nonzero()[:, 0]
+        if (homes := model.home_groups(scorer.as_input(model, query.histories[known]))) is None:
             raise UserError(f"{self.name} cannot place new users in its groups.")
         found = pd.Series(homes.cpu().numpy(), known.cpu().numpy(), dtype="Int64").reindex(range(len(names)))
         return pd.DataFrame({"group": found, "user": echoed(names, self.catalogue.users)})
@@ -344,9 +336,9 @@ class Recommender:
             else scores
         )
 
-    def _histories(
+    def _history_query(
         self, given: Source | Interactions, reader_options: dict[str, Any]
-    ) -> tuple[list[str], Tensor, Histories]:
+    ) -> tuple[list[str], Query]:
         catalogue = self.catalogue
         reader_options.setdefault("ordered", catalogue.log.is_ordered)
         data = (
@@ -357,21 +349,17 @@ class Recommender:
         if self.model.scores_ratings:
             require_on_scale(data.rows, catalogue.scale)
         users, histories = joined_histories(data, catalogue)
-        return list(data.users.texts), users.to(self.scorer.device), histories.to(self.scorer.device)
+        device = self.scorer.device
+        return list(data.users.texts), self.scorer.query(users.to(device), histories.to(device))
 
     def _find_users(self, names: Iterable[Any]) -> Tensor:
         return self.catalogue.users.find(names).to(self.scorer.device)
 
     def _memberships(self) -> Table:
-        table = self.model.groups()
+        table = capabilities.groups(self.model)
         if table is None:
-            raise UserError(f"{self.name} finds no groups. dgd, kmeans_svdpp and wpa_fcm do.")
+            raise UserError(f"{self.name} finds no groups. {capabilities.FIND_GROUPS} do.")
         return table
-
-    def _ranker(self, k: int, rank_by: RankBy, users: Any, limits: Limits) -> Ranker:
-        catalogue = self.catalogue
-        seen = () if limits.include_seen else (catalogue.seen, catalogue.held_out)
-        return Ranker(self.scorer, k, rank_by, seen, limits.filters(users, catalogue))
 
     def _shown(self, scores: Tensor, rank_by: RankBy | None) -> Tensor:
         is_rating = rank_by == "rating" or (rank_by and self.scorer.exposure is None)
@@ -393,13 +381,11 @@ class Recommender:
         titles = {} if catalogue.titles is None else {"title": catalogue.title_column.take(items[listed])}
         return frame_of(dict(columns[:1]) | own | dict(columns[1:]) | titles)
 
-    def _reasons(
-        self, ranker: Ranker, histories: Histories, modelled: Tensor, lists: Lists, count: int
-    ) -> dict[str, Any]:
+    def _reasons(self, query: Query, lists: Lists, rank_by: RankBy, count: int) -> dict[str, Any]:
         count = min(count, self.scorer.n_items)
         reasons = torch.full((*lists.items.shape, count), NONE, device=self.scorer.device)
-        rows = modelled.nonzero()[:, 0]
-        reasons[rows] = ranker.contributors(histories[rows], lists.items[rows], count)
+        rows = query.is_known.nonzero()[:, 0]
+        reasons[rows] = contributors(self.scorer.chain(rank_by), query[rows], lists.items[rows], count)
         return {
             f"because_{place + 1}": pd.Series(pd.array(self.catalogue.items.take(items))).mask(
                 (items == NONE).numpy()

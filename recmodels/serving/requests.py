@@ -17,8 +17,9 @@ from recmodels.data.catalogue import Catalogue
 from recmodels.data.ids import UNKNOWN, Ids, clean_id
 from recmodels.data.io.reading import is_source, read_item_filter
 from recmodels.errors import UserError, require
+from recmodels.models.capabilities import PLACE_NEW_ITEMS
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.top_k import ban
+from recmodels.ranking.rules import ItemFilter, Rules
 from recmodels.serving.conditions import meets
 
 log = logging.getLogger(__name__)
@@ -41,24 +42,6 @@ def as_ids(name: str, given: Any) -> list[Any]:
 
 
 @dataclass(frozen=True)
-class ItemFilter:
-    """The `candidates` or the `exclude` of a request: a row of items for each user, or one for all."""
-
-    items: SparseRows
-    is_shared: bool
-    keeps: bool  # whether these are the items to keep
-
-    def apply(self, scores: Tensor, users: slice | Tensor) -> Tensor:
-        """Rule out, in place, items in the rows of `scores`, which are for these places in the request."""
-        if self.is_shared and not self.keeps:
-            return scores.index_fill_(1, self.items.columns.long(), -torch.inf)
-        if self.keeps:
-            listed = (self.items if self.is_shared else self.items[users]).flags().dense() > 0
-            return scores.masked_fill_(~listed, -torch.inf)
-        return ban(scores, self.items[users])
-
-
-@dataclass(frozen=True)
 class Limits:
     """Which items a list may hold. `Recommender` says what each means."""
 
@@ -67,6 +50,10 @@ class Limits:
     where: Any = None
     include_seen: bool = False
     new_items: bool = False
+
+    def rules(self, users: Sequence[Any], catalogue: Catalogue) -> Rules:
+        seen = () if self.include_seen else (catalogue.seen, catalogue.held_out)
+        return Rules(seen, self.filters(users, catalogue))
 
     def filters(self, users: Sequence[Any], catalogue: Catalogue) -> list[ItemFilter]:
         device = catalogue.seen.device
@@ -137,7 +124,7 @@ def by_novelty(catalogue: Catalogue, only_new: bool = False) -> list[ItemFilter]
     new = catalogue.new_items
     require(
         len(new) or not only_new,
-        "The model knows no item without rows. Train svdpp, hybrid or ials with attributes in "
+        f"The model knows no item without rows. Train {PLACE_NEW_ITEMS} with attributes in "
         "data.items_path, or add such items with update.",
     )
     return [_shared(new, catalogue, only_new)] if len(new) else []

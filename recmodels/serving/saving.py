@@ -24,6 +24,7 @@ from recmodels.data.indexed import Rows, Scale, Sizes
 from recmodels.data.log import EventLog
 from recmodels.errors import UserError, require
 from recmodels.models.base import Model
+from recmodels.models.exposure import exposure_sizes
 from recmodels.models.registry import family_class, family_name
 from recmodels.serving.migrations import FORMAT_VERSION, State, migrate
 from recmodels.serving.scorer import Scorer
@@ -80,7 +81,7 @@ def load(folder: Path) -> tuple[str, Scorer, Catalogue]:
         ids, state = json.loads(contents[IDS]), safetensors.torch.load(contents[TENSORS])
         migrate(manifest, state)
         parts = {
-            role: _build(**part, sizes=Sizes(**manifest["sizes"])) for role, part in manifest["parts"].items()
+            role: _build(role, Sizes(**manifest["sizes"]), **part) for role, part in manifest["parts"].items()
         }
         scorer = Scorer(Scale(**manifest["scale"]), **parts).eval()
         users, items = Ids(ids["users"]), Ids(ids["items"])
@@ -168,9 +169,9 @@ def tensor_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None 
     return safetensors.torch.save(copies, metadata)
 
 
-def _build(family: str, settings: dict[str, Any], sizes: Sizes) -> Model:
+def _build(role: str, sizes: Sizes, family: str, settings: dict[str, Any]) -> Model:
     kind = family_class(family)
-    return kind.blank(kind.Settings(**settings), sizes)
+    return kind.blank(kind.Settings(**settings), exposure_sizes(kind, sizes) if role == "exposure" else sizes)
 
 
 def _log_state(log: EventLog) -> State:
@@ -196,13 +197,11 @@ def _take_log(state: State, shape: tuple[int, int], has_values: bool, **rules: b
 
 def _log_views(scorer: Scorer, catalogue: Catalogue) -> State:
     """The state of each of the scorer's history buffers, as it follows from the log."""
-    if not (names := scorer.history_buffers()):
-        return {}
-    view = scorer.click_histories(catalogue)
-    tensors = dict(
-        zip(("offsets", "columns", "values"), view.matrix.parts(), strict=True), moments=view.moments
-    )
-    return {f"{name}.{key}": tensor for name in names for key, tensor in tensors.items()}
+    return {
+        f"{name}.{key}": getattr(view, key)
+        for name, _, view in scorer.history_views(catalogue)
+        for key in ("offsets", "columns", "values", "times")
+    }
 
 
 def _without_views(scorer: Scorer, catalogue: Catalogue) -> State:

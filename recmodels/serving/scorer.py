@@ -1,8 +1,9 @@
 """Scores for anyone and anything: the model where it was trained, and fallbacks elsewhere."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,43 +12,24 @@ from recmodels.data.catalogue import Catalogue
 from recmodels.data.histories import Histories, HistoryBuffer
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Scale
-from recmodels.errors import UserError, require
+from recmodels.errors import require
 from recmodels.models.base import Model
-from recmodels.models.bias import Bias
-from recmodels.models.hybrid.model import Hybrid
-from recmodels.models.popular import Popular
-from recmodels.ops.sparse import SparseRows
+from recmodels.models.capabilities import HasDeviations
+from recmodels.ranking.chain import Chain
+from recmodels.ranking.query import Query
+from recmodels.ranking.sources import ModelSource, ScoresNewcomers
 
 RankBy = Literal["relevance", "rating"]
 
-# P(liked) is the chance that a rating beats the mean, given this much (standardized) noise.
-RATING_NOISE = 0.8
-# Items with no evidence of exposure keep this much, so that they are still ordered by P(liked).
-MIN_EXPOSURE = 1e-6
-MIN_LIKED = 1e-20  # keeps the logarithm finite
+
+class Popularity(Protocol):
+    share: Tensor  # of the users who have each item
+    activity: Tensor  # each user's number of items
 
 
-@dataclass(frozen=True)
-class Signals:
-    """What users' items are ranked from: the model's scores and, where that order is wanted, exposure."""
-
-    scores: Tensor
-    exposure: Tensor | None = None
-    liking: Tensor | None = None  # if exposure is a logarithm, each row's (n, 1) weight of log P(liked)
-
-    def at(self, items: Tensor) -> "Signals":
-        """Only these (n, any number) items of each row."""
-        exposure = None if self.exposure is None else self.exposure.gather(1, items)
-        return Signals(self.scores.gather(1, items), exposure, self.liking)
-
-    def order(self) -> Tensor:
-        """People must first pick an item up, and then like it."""
-        if self.exposure is None:
-            return self.scores
-        liked = (self.scores * (-(0.5**0.5) / RATING_NOISE)).erfc_().mul_(0.5)
-        if self.liking is None:
-            return liked.mul_(self.exposure.clamp(min=MIN_EXPOSURE))
-        return liked.clamp_(min=MIN_LIKED).log_().mul_(self.liking).add_(self.exposure)
+class Biases(Protocol):
+    user_bias: Tensor
+    item_bias: Tensor
 
 
 class Scorer(nn.Module):
@@ -56,9 +38,9 @@ class Scorer(nn.Module):
     Indices may be `UNKNOWN`, or those of users who have no training row.
     """
 
-    popular: Popular
-    bias: Bias | None
-    trending: Popular | None
+    popular: Popularity
+    trending: Popularity | None  # if the rows have times
+    bias: Biases | None  # if the model predicts ratings
 
     def __init__(
         self,
@@ -70,8 +52,12 @@ class Scorer(nn.Module):
         trending: Any = None,
     ) -> None:
         super().__init__()
-        self.scale, self.model, self.exposure = scale, model, exposure
-        self.popular, self.trending, self.bias = popular, trending, bias
+        self.scale = scale
+        self.model = model
+        self.exposure = exposure
+        self.popular = popular
+        self.trending = trending
+        self.bias = bias
 
     def parts(self) -> dict[str, Model]:
         return {role: part for role, part in self.named_children() if isinstance(part, Model)}
@@ -84,10 +70,23 @@ class Scorer(nn.Module):
     def n_items(self) -> int:
         return len(self.popular.share)
 
-    @property
-    def bytes_per_user(self) -> int:
-        """Of working memory, to rank every item."""
-        return 24 * self.n_items
+    def chain(self, rank_by: RankBy = "relevance") -> Chain:
+        require(
+            rank_by != "rating" or self.model.scores_ratings,
+            "This model predicts no ratings, so it cannot rank by rating.",
+        )
+        exposure = self._source(self.exposure) if self.exposure and rank_by == "relevance" else None
+        return Chain.of(self._source(self.model), exposure, self.n_items)
+
+    def _source(self, model: Model) -> ModelSource:
+        return ModelSource(model, partial(self._newcomers_scores, model), partial(self.as_input, model))
+
+    def query(self, users: Tensor, histories: Histories | None = None) -> Query:
+        """For users as they were trained, or as their `histories` show them."""
+        if histories is None:
+            return Query(users, self.is_trained(users))
+        informative = histories if self.model.scores_ratings else self.clicks(histories)
+        return Query(users, informative.degrees() > 0, histories.in_order())
 
     def is_trained(self, users: Tensor) -> Tensor:
         """A click model knows nothing of a user whose rows were all rejections."""
@@ -126,82 +125,46 @@ class Scorer(nn.Module):
         self, users: Tensor, items: Tensor, times: Tensor | None = None, known: Tensor | None = None
     ) -> Tensor | None:
         """In standardized ratings, where 1 is the spread of all ratings: what a fallback is left with."""
+        if not isinstance(self.model, HasDeviations):
+            return None
         known = self.is_modelled(users, items) if known is None else known
         dated = [times] if times is not None and self.model.takes_times else []
-        modelled = self.model.deviation(users * known, items * known, *dated)
-        return None if modelled is None else modelled.where(known, 1)
+        return self.model.deviation(users * known, items * known, *dated).where(known, 1)
 
-    def signals(self, users: Tensor, rank_by: RankBy) -> Signals:
-        trained = self.is_trained(users)
-        known = users[trained]
-        return self._signals(trained, lambda model: model.score_users(known), rank_by)
-
-    def factored(self, users: Tensor, rank_by: RankBy) -> tuple[Tensor, Tensor] | None:
-        """`Model.factored` for trained users, if the model's scores alone give the order."""
-        is_plain = self.model.scores_ratings if rank_by == "rating" else self.exposure is None
-        return self.model.factored(users) if is_plain else None
-
-    def history_signals(self, histories: Histories, rank_by: RankBy) -> Signals:
-        informative = self.is_informative(histories)
-        histories = histories[informative.nonzero()[:, 0]]
-
-        def fold_in(model: Model) -> Tensor:
-            if isinstance(model, Hybrid):
-                return model.score_in_order(self.clicks(histories))
-            if (scores := model.score_histories(self.taken_by(model, histories))) is None:
-                raise UserError("This model cannot score a history without retraining.")
-            return scores
-
-        return self._signals(informative, fold_in, rank_by)
-
-    def history_buffers(self) -> dict[str, HistoryBuffer]:
-        """The click models' copies of the users' histories, by their names in the state."""
-        return {name: module for name, module in self.named_modules() if isinstance(module, HistoryBuffer)}
-
-    def click_histories(self, catalogue: Catalogue) -> Histories:
-        """What each of the `history_buffers` holds."""
-        return self.clicks(catalogue.histories[: self.model.sizes.users])
-
-    def is_informative(self, histories: Histories) -> Tensor:
-        return (histories if self.model.scores_ratings else self.clicks(histories)).matrix.degrees() > 0
-
-    def taken_by(self, model: Model, histories: Histories) -> SparseRows:
+    def as_input(self, model: Model, histories: Histories) -> Histories:
         """For a rating model a bare click is the item's usual rating, so that only the choice tells."""
-        if self.bias is None or not model.scores_ratings:
-            return self.clicks(histories).matrix
-        matrix = histories.matrix
-        ratings = self.scale.standardize(matrix.values)
-        return matrix.with_values(ratings.where(~ratings.isnan(), self.bias.item_bias[matrix.columns]))
+        if (bias := self.bias) is None or not model.scores_ratings:
+            return self.clicks(histories)
+
+        def standardized(own: Histories) -> Tensor:
+            ratings = self.scale.standardize(own.values)
+            return ratings.where(~ratings.isnan(), bias.item_bias[own.columns])
+
+        return histories.mapped(standardized)
 
     def clicks(self, histories: Histories) -> Histories:
         """As `TrainingData.clicks`. On a scale with nothing above 0, every rating shows exposure."""
-        is_refusal = histories.matrix.values <= 0
-        return histories.where(~is_refusal) if self.scale.high > 0 and is_refusal.any() else histories
-
-    def _signals(self, known: Tensor, score_known: Callable[[Model], Tensor], rank_by: RankBy) -> Signals:
-        require(
-            rank_by != "rating" or self.model.scores_ratings,
-            "This model predicts no ratings, so it cannot rank by rating.",
+        if self.scale.high <= 0 or not (histories.events.values <= 0).any():
+            return histories
+        clicked = histories.where(~(histories.values <= 0))
+        return (
+            clicked
+            if clicked.with_repeats is None
+            else replace(clicked, with_repeats=self.clicks(clicked.events))
         )
-        n_known = int(known.sum())
 
-        def rows(model: Model) -> Tensor:
-            if n_known == len(known) > 0:
-                return score_known(model)
-            scores = self._newcomers_scores(model).repeat(len(known), 1)
-            if n_known:
-                scores[known] = score_known(model)
-            return scores
-
-        exposure = self.exposure
-        if exposure is None or rank_by == "rating":
-            return Signals(rows(self.model))
-        # The hybrid's list for newcomers was fitted to what they liked, so it needs no more of that.
-        liking = exposure.settings.liking * known[:, None] if isinstance(exposure, Hybrid) else None
-        return Signals(rows(self.model), rows(exposure), liking)
+    def history_views(self, catalogue: Catalogue) -> Iterator[tuple[str, HistoryBuffer, Histories]]:
+        """Each click model's buffer of histories: its name in the state, and what the log says it holds."""
+        for name, buffer in self.named_modules():
+            if isinstance(buffer, HistoryBuffer) and not buffer.is_frozen:
+                histories = catalogue.histories
+                if buffer.holds_events:
+                    histories = catalogue.log.learned().histories(keeps_events=True).events.to(self.device)
+                yield name, buffer, self.clicks(histories[: self.model.sizes.users])
 
     def _newcomers_scores(self, model: Model) -> Tensor:
         if self.bias is not None and model.scores_ratings:
             return self.bias.item_bias
-        own = model.score_newcomers()
-        return (self.trending or self.popular).share if own is None else own
+        if isinstance(model, ScoresNewcomers):
+            return model.score_newcomers()
+        return (self.trending or self.popular).share

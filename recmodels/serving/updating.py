@@ -2,18 +2,19 @@
 
 import copy
 from dataclasses import replace
+from typing import Any
 
 from torch.nn.functional import pad
 
 from recmodels.data.catalogue import Catalogue, indexed_as
 from recmodels.data.events import latest_per_pair
-from recmodels.data.histories import Histories
 from recmodels.data.ids import Ids
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
 from recmodels.data.log import EventLog
-from recmodels.errors import require
+from recmodels.errors import UserError, require
 from recmodels.models.base import Model
+from recmodels.models.capabilities import TAKE_UPDATES, TakesUpdates, item_vectors
 from recmodels.models.change import Change
 from recmodels.ops import random
 from recmodels.serving.attribute_updates import updated_titles, widened
@@ -24,12 +25,18 @@ from recmodels.serving.scorer import Scorer
 def updated(scorer: Scorer, old: Catalogue, data: Interactions) -> tuple[Scorer, Catalogue]:
     """`data` may have no rows, and only attributes."""
     model, device = scorer.model, scorer.device
-    _require_takes(model, data.rows, old)
+    parts = {role: part for role, part in scorer.parts().items() if isinstance(part, TakesUpdates)}
+    for role in sorted(scorer.parts().keys() - parts.keys(), reverse=True):
+        raise UserError(
+            f"This {role if role == 'model' else f'{role} model'} cannot take in new rows; "
+            f"{TAKE_UPDATES} can. Train it again on all the rows, starting from this one with init=."
+        )
+    _require_ratings(model, data.rows, old)
     user_counts = old.seen.degrees()[: model.sizes.users].cpu()
     item_counts = old.item_counts.cpu()
     # Attributes place a user only by their taste in ratings, and an item only among other items' vectors.
-    places_users = model.scores_ratings
-    places_items = model.item_vectors() is not None
+    places_items = item_vectors(model) is not None
+    places_users = places_items and model.scores_ratings
     modelled = Ids(old.users.texts[: model.sizes.users])
     modelled, user_table, user_features = widened(
         modelled, data.users, user_counts, old.user_attributes, data.user_attributes, "user", places_users
@@ -51,7 +58,7 @@ def updated(scorer: Scorer, old: Catalogue, data: Interactions) -> tuple[Scorer,
         user_attributes=user_table,
         item_attributes=item_table,
     )
-    sizes = replace(model.sizes, users=len(modelled), items=len(items))
+    sizes = model.sizes.grown(len(modelled), len(items))
     if not len(added) and sizes == model.sizes and user_features is None and item_features is None:
         return copy.deepcopy(scorer), catalogue
 
@@ -67,18 +74,13 @@ def updated(scorer: Scorer, old: Catalogue, data: Interactions) -> tuple[Scorer,
         item_attributes=item_features and item_features.to(device),
     )
     with random.seeded("update", device=device):
-        parts = {
-            role: part.updated(_as_taken_by(part, change, scorer)) for role, part in scorer.parts().items()
+        newer: dict[str, Any] = {
+            role: part.updated(_as_taken_by(part, change, scorer)) for role, part in parts.items()
         }
-    return Scorer(scorer.scale, **parts).eval(), catalogue
+    return Scorer(scorer.scale, **newer).eval(), catalogue
 
 
-def _require_takes(model: Model, rows: Rows, catalogue: Catalogue) -> None:
-    require(
-        model.takes_updates,
-        "This model cannot take in new rows; svdpp, hybrid, ease and ials can. "
-        "Train it again on all the rows, starting from this one with init=.",
-    )
+def _require_ratings(model: Model, rows: Rows, catalogue: Catalogue) -> None:
     if model.scores_ratings and len(rows):
         require(
             rows.ratings is not None,
@@ -100,13 +102,10 @@ def _as_taken_by(part: Model, change: Change, scorer: Scorer) -> Change:
         return replace(
             change, histories=scorer.clicks(change.histories), earlier=scorer.clicks(change.earlier)
         )
-
-    def standardized(histories: Histories) -> Histories:
-        matrix = histories.matrix
-        return replace(histories, matrix=matrix.with_values(scorer.scale.standardize(matrix.values)))
-
+    histories, earlier = (
+        own.mapped(lambda entries: scorer.scale.standardize(entries.values))
+        for own in (change.histories, change.earlier)
+    )
     assert change.rows.ratings is not None
     rows = replace(change.rows, ratings=scorer.scale.standardize(change.rows.ratings))
-    return replace(
-        change, histories=standardized(change.histories), earlier=standardized(change.earlier), rows=rows
-    )
+    return replace(change, histories=histories, earlier=earlier, rows=rows)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from recmodels.data.io.writing import printable
+from recmodels.models.capabilities import charts, item_vectors
 from recmodels.ops.devices import on_host
 from recmodels.serving.recommender import Recommender
 from recmodels.training.charts import draw
@@ -50,13 +51,10 @@ class Board(Callback):
         model, catalogue = recommender.model, recommender.catalogue
         for table_name, table in model.tables(catalogue.scale).items():
             self._histograms(f"final/{table_name}.", table, 0)
-        exposure = recommender.scorer.exposure
-        beside = {
-            f"exposure/{name}": chart for name, chart in (exposure.charts() if exposure else {}).items()
-        }
-        for name, chart in (model.charts() | beside).items():
+        beside = {f"exposure/{name}": chart for name, chart in charts(recommender.scorer.exposure).items()}
+        for name, chart in (charts(model) | beside).items():
             self.writer.add_figure(name, draw(name, chart), 0, close=False)
-        vectors = model.item_vectors()
+        vectors = item_vectors(model)
         if vectors is not None:
             shown = recommender.scorer.popular.share.argsort(descending=True, stable=True)[
                 :PROJECTED_ITEMS

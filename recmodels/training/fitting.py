@@ -17,7 +17,9 @@ from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read
 from recmodels.data.preparation import Fold, folds, with_validation
 from recmodels.errors import require
-from recmodels.models.base import Earlier, Model
+from recmodels.models.base import Model
+from recmodels.models.capabilities import StartsWarm, TakesUpdates, item_vectors
+from recmodels.models.earlier import Earlier
 from recmodels.models.exposure import exposure_recipe
 from recmodels.models.registry import Recipe, recipe
 from recmodels.ops.determinism import deterministic
@@ -29,7 +31,7 @@ from recmodels.serving.recommender import Recommender, load
 from recmodels.serving.scorer import Scorer
 from recmodels.training.loop import Loop, train
 from recmodels.training.settings import TrainerSettings
-from recmodels.training.warm_start import earlier_models, in_step_with, left_out, starts_warm
+from recmodels.training.warm_start import earlier_models, in_step_with, left_out
 
 log = logging.getLogger(__name__)
 
@@ -77,8 +79,8 @@ def fit(
         init: A trained model, or its folder, to start from. The fit is shorter, and keeps its coordinates.
         seed: On one machine, the same seed gives the same model. On a GPU that needs
             `trainer={"deterministic": True}`; see docs/gpu.md.
-        exposure: The model that orders a rating model's lists, by name; or the settings of the default, as
-            in `{"rank": 64}`, with any other's `name`.
+        exposure: The click model that orders a rating model's lists, by name; or the settings of the
+            default, as in `{"rank": 64}`, with any other's `name`.
         device: auto, cpu, cuda or cuda:N.
         trainer: Options of `lightning.Trainer`, such as `callbacks`, `logger` and `max_epochs`.
         progress: Show a bar for each stage.
@@ -118,7 +120,10 @@ def fit_to_serve(
 
 def starting_model(plan: Recipe, init: Recommender | Path | str, data: Interactions) -> Recommender:
     start = init if isinstance(init, Recommender) else load(Path(init).expanduser())
-    require(starts_warm(plan.family), f"{plan.name} has no factors to start from. Train it without init.")
+    require(
+        issubclass(plan.family, StartsWarm),
+        f"{plan.name} has no factors to start from. Train it without init.",
+    )
     in_step_with(plan, start.model)
     n_users, n_items = left_out(start.catalogue, data)
     if n_users or n_items:
@@ -134,7 +139,8 @@ def starting_model(plan: Recipe, init: Recommender | Path | str, data: Interacti
 def _with_newcomers(recommender: Recommender, fold: Fold) -> Recommender:
     """Give factors to the users and items that have attributes and no training row."""
     known, model = fold.catalogue, recommender.model
-    if not model.takes_updates or model.item_vectors() is None:
+    takes_updates = all(isinstance(part, TakesUpdates) for part in recommender.scorer.parts().values())
+    if not takes_updates or item_vectors(model) is None:
         return recommender
     users, items = (
         table if table is not None and not table.index.isin(ids).all() else None
@@ -190,7 +196,7 @@ def fit_fold(
     check_needs(plan, fold)
     if beside and beside.needs:
         check_needs(beside, fold)
-    for note in (*fold.notes, *_side_notes(plan, fold)):
+    for note in (*fold.notes, *_side_notes(plan, beside, fold)):
         log.info(note)
     # Among several processes the whole data stays on the host, and a device gets only its process's share.
     is_shared, is_first = process_count() > 1, process_rank() == 0
@@ -219,15 +225,17 @@ def fit_fold(
             parts["exposure"] = loop.train(beside, data, validation, role="exposure", earlier=start)
     wait_for_all(device)
     recommender = Recommender(plan.name, Scorer(data.scale, **parts), catalogue)
-    # The same histories, with moments numbered as in the log, need not be saved beside it.
-    for buffer in recommender.scorer.history_buffers().values():
-        buffer.keep(recommender.scorer.click_histories(recommender.catalogue))
+    # A model's own histories may list the same entries otherwise. The log's need not be saved beside it.
+    for _, buffer, view in recommender.scorer.history_views(recommender.catalogue):
+        buffer.keep(view)
     return recommender
 
 
-def _side_notes(plan: Recipe, fold: Fold) -> Iterator[str]:
+def _side_notes(plan: Recipe, exposure: Recipe | None, fold: Fold) -> Iterator[str]:
+    has_exposure = plan.family.learns_from != "clicks" and fold.catalogue.has_values
+    used = plan.settings.side_tables | (exposure.settings.side_tables if exposure and has_exposure else set())
     for table, notes in fold.side_notes.items():
-        is_used = table in plan.settings.side_tables
+        is_used = table in used
         if is_used or table == "attributes":  # whose types matter to filters too
             yield from notes
         if not is_used:

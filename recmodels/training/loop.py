@@ -21,7 +21,10 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from recmodels.data.indexed import Rows, TrainingData
 from recmodels.errors import UserError, require
-from recmodels.models.base import Earlier, Model
+from recmodels.models.base import Model
+from recmodels.models.capabilities import StartsWarm
+from recmodels.models.earlier import Earlier
+from recmodels.models.exposure import exposure_sizes
 from recmodels.models.registry import Recipe
 from recmodels.ops import random
 from recmodels.ops.determinism import deterministic
@@ -85,12 +88,15 @@ class Loop:
             torch.no_grad(),
             quiet_lightning(),
         ):
-            with random.seeded(self.seed, role, device=device, borrow=recipe.family.draws_globally):
-                model = recipe.build(data.sizes).to(device)
+            sizes = exposure_sizes(recipe.family, data.sizes) if role else data.sizes
+            model = recipe.build(sizes, self.seed, role).to(device)
             measure = validator(model, validation, data)
             theirs = _Callbacks([] if role else self.trainer.callback_list, measure)
-            data_used = data if model.scores_ratings else data.clicks()
-            stages = (earlier and model.warm_stages(data_used, earlier)) or model.stages(data_used)
+            data_used = model.training_view(data)
+            warm = (
+                model.warm_stages(data_used, earlier) if earlier and isinstance(model, StartsWarm) else None
+            )
+            stages = warm or model.stages(data_used)
             for number in itertools.count():
                 with random.seeded(self.seed, role, number, device=device, borrow=model.draws_globally):
                     if (stage := next(stages, None)) is None:

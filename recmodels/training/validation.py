@@ -58,6 +58,5 @@ def validator(model: Model, rows: Rows | None, data: TrainingData) -> Validator 
     if model.scores_ratings:
         return None if rows.ratings is None else Errors(rows, data)
     if rows.ratings is not None:
-        median, zero = data.scale.standardize(torch.tensor([data.scale.median, 0])).tolist()
-        rows = rows[(rows.ratings >= median) & ((rows.ratings > zero) | (data.scale.high <= 0))]
+        rows = rows[data.scale.is_relevant(rows.ratings, standardized=True)]
     return ListQuality(rows, data) if len(rows) else None

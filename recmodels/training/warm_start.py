@@ -11,15 +11,13 @@ from recmodels.data.interactions import Interactions
 from recmodels.data.log import Status
 from recmodels.data.preparation import Fold
 from recmodels.errors import require
-from recmodels.models.base import Earlier, Model
+from recmodels.models.base import Model
+from recmodels.models.capabilities import HasLeanStart, StartsWarm
+from recmodels.models.earlier import Earlier
 from recmodels.models.registry import Recipe, family_name
 from recmodels.serving.recommender import Recommender
 
 _ERROR_COST = 2.0  # the trust that is lost for each unit of mean squared correction, in standardized ratings
-
-
-def starts_warm(family: type[Model]) -> bool:
-    return family.warm_stages is not Model.warm_stages
 
 
 def in_step_with(plan: Recipe, model: Model) -> Recipe:
@@ -28,14 +26,15 @@ def in_step_with(plan: Recipe, model: Model) -> Recipe:
         type(model) is plan.family,
         f"init is a model of {family_name(type(model))}, so {plan.name} cannot start from it.",
     )
-    shaping = {name: getattr(model.settings, name) for name in plan.family.shaping}
-    for name, value in shaping.items():
+    names = getattr(plan.family, "architecture_settings", ())
+    architecture = {name: getattr(model.settings, name) for name in names}
+    for name, value in architecture.items():
         wanted = getattr(plan.settings, name)
         require(
             wanted in (value, plan.family.Settings.model_fields[name].default),
             f"init has {name}={value}, so a fit that starts from it cannot have {name}={wanted}.",
         )
-    return replace(plan, settings=plan.settings.model_copy(update=shaping))
+    return replace(plan, settings=plan.settings.model_copy(update=architecture))
 
 
 def earlier_models(init: Recommender, fold: Fold) -> dict[str, Earlier]:
@@ -67,9 +66,11 @@ def earlier_models(init: Recommender, fold: Fold) -> dict[str, Earlier]:
     share = trust * float(was_fitted.sum()) / max(len(rows), learned.n_entries)
     is_new = was_fitted == 0
     return {
-        role: Earlier(part.as_start(), users, items, familiar, share, is_new)
+        role: Earlier(
+            part.as_start() if isinstance(part, HasLeanStart) else part, users, items, familiar, share, is_new
+        )
         for role, part in init.scorer.parts().items()
-        if starts_warm(type(part))
+        if isinstance(part, StartsWarm)
     }
 
 
@@ -79,8 +80,8 @@ def _fitted_values(old: Catalogue, new: Catalogue, users: Tensor, items: Tensor)
     `users` and `items` are those pairs in the numbering of `old`. What it took in through updates does not
     count, since one step is no fit.
     """
-    fitted = old.log.having(Status.FITTED).histories().matrix
-    values = replace(new.log.learned(), adds_repeats=old.log.adds_repeats).histories().matrix.values
+    fitted = old.log.having(Status.FITTED).histories()
+    values = replace(new.log.learned(), adds_repeats=old.log.adds_repeats).histories().values
     if not fitted.n_entries:  # updates have replaced every rating
         return torch.full_like(values, torch.nan), values
     keys = fitted.entry_rows() * fitted.n_columns + fitted.columns

@@ -38,14 +38,14 @@ def listed(log):
 
 
 def by_pair(histories, entries):
-    matrix = histories.matrix
+    matrix = histories
     pairs = zip(matrix.entry_rows().tolist(), matrix.columns.tolist(), strict=True)
     return dict(zip(pairs, entries.tolist(), strict=True))
 
 
 def values_of(log):
     histories = log.histories()
-    return by_pair(histories, histories.matrix.values)
+    return by_pair(histories, histories.values)
 
 
 @given(EVENTS)
@@ -62,8 +62,8 @@ def test_a_history_has_the_latest_rating_or_the_sum_of_the_clicks(events, adds_r
         clicks = [(time, value) for time, value in own if value > 0]
         values[pair] = sum(value for _, value in clicks) if adds_repeats else max(own)[1]
         moments[pair] = max(clicks if adds_repeats and clicks else own)[0]
-    assert by_pair(histories, histories.matrix.values) == values
-    assert by_pair(histories, histories.moments) == moments
+    assert by_pair(histories, histories.values) == values
+    assert by_pair(histories, histories.times) == moments
 
 
 @given(EVENTS, st.booleans())
@@ -94,6 +94,21 @@ def test_any_batches_in_any_order_give_the_same_log(first, later, adds_repeats, 
         log = log.union(rows_of(batch, dated))[0]
     assert listed(log) == listed(expected)
     assert torch.equal(log.status, expected.status)
+
+
+@given(EVENTS, st.integers(1, 5), st.integers(0, 3))
+def test_histories_in_order_keep_every_event_and_lose_those_of_a_dropped_item(events, length, dropped):
+    histories = log_of(events, ordered=True).histories(keeps_events=True).in_order()
+    for own, kept in (
+        (histories, range(4)),
+        (histories.where(histories.columns != dropped), {*range(4)} - {dropped}),
+    ):
+        in_order = [event for event in sorted(events, key=lambda event: event[3]) if event[1] in kept]
+        expected = [
+            ([9] * length + [item for owner, item, *_ in in_order if owner == user])[-length:]
+            for user in (2, 0)
+        ]
+        assert own[torch.tensor([2, 0])].events.latest(length, padding=9).tolist() == expected
 
 
 KINDS = st.fixed_dictionaries({"dated": st.booleans(), "ordered": st.booleans()})

@@ -25,14 +25,14 @@ def plays():
 
 def test_a_strength_is_the_log_of_a_count_over_the_users_typical_one():
     data, expected = plays()
-    torch.testing.assert_close(strengths(Histories.of_clicks(data).matrix).dense(), expected.float())
+    torch.testing.assert_close(strengths(Histories.of_clicks(data)).dense(), expected.float())
 
 
 def test_repeated_clicks_are_counted():
     data, _ = plays()
     clicks = replace(data.rows, ratings=None)
     repeated = torch.repeat_interleave(data.rows.ratings.long())
-    found = Histories.of_clicks(replace(data, rows=clicks, events=clicks[repeated])).matrix
+    found = Histories.of_clicks(replace(data, rows=clicks, events=clicks[repeated]))
     assert torch.equal(found.values, data.rows.ratings)
 
 
@@ -42,9 +42,7 @@ def test_ease_regresses_strengths_on_strengths():
     inverse = (cells.T @ cells + 3 * torch.eye(12)).inverse()
     expected = (cells @ (-inverse / inverse.diagonal()).fill_diagonal_(0)).float()
     torch.testing.assert_close(model.score_users(torch.arange(30)), expected, atol=1e-4, rtol=0)
-    torch.testing.assert_close(
-        model.score_histories(Histories.of_clicks(data).matrix), expected, atol=1e-4, rtol=0
-    )
+    torch.testing.assert_close(model.score_histories(Histories.of_clicks(data)), expected, atol=1e-4, rtol=0)
 
 
 def test_ials_weights_each_cell_by_its_strength():
@@ -62,7 +60,7 @@ def test_ials_weights_each_cell_by_its_strength():
     items = model.item_factors.weight
     torch.testing.assert_close(items, best(cells.T, model.user_factors.weight), atol=1e-3, rtol=0)
     torch.testing.assert_close(
-        model.score_histories(Histories.of_clicks(data).matrix),
+        model.score_histories(Histories.of_clicks(data)),
         best(cells, items) @ items.T,
         atol=1e-3,
         rtol=0,

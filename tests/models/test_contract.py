@@ -17,9 +17,9 @@ from lightning import Callback
 import recmodels
 from recmodels.data.preparation import folds
 from recmodels.data.splits import Split
-from recmodels.models.base import Model
 from recmodels.models.registry import preset_names, recipe
 from recmodels.ops.tiles import tile_budget
+from recmodels.ranking.sources import Factored
 from recmodels.training.fitting import fit_fold
 from recmodels.training.loop import Loop
 from recmodels.training.settings import TrainerSettings
@@ -110,7 +110,7 @@ def test_a_batch_equals_its_single_calls(name):
         torch.testing.assert_close(
             model.score_pairs(user.repeat(len(items)), items), together[row], atol=1e-4, rtol=1e-4
         )
-    if factors := model.factored(users):
+    if isinstance(model, Factored) and (factors := model.factored(users)):
         torch.testing.assert_close(factors[0] @ factors[1].T, together, atol=1e-4, rtol=1e-4)
 
 
@@ -376,12 +376,11 @@ def test_cuda_agrees_with_the_cpu(name, exposure, tmp_path):
     assert len(on_gpu.recommend_from_history(FRAME[:5].assign(user="new"), explain=1)) == 10
 
 
-def test_a_mixin_after_the_model_still_hears_of_its_subclasses():
-    class Labelled:
-        def __init_subclass__(cls, label):
-            cls.label = label
-
-    class Mine(Model, Labelled, label="mine"):
-        pass
-
-    assert Mine.label == "mine"
+@pytest.mark.parametrize("name", preset_cases())
+def test_a_historys_scores_follow_its_times_and_not_the_order_of_its_entries(name):
+    model = fitted(name, "none")
+    histories = model.scorer.as_input(model.model, model.catalogue.histories[:20])
+    in_order = histories.in_order()
+    assert not torch.equal(in_order.columns, histories.columns)
+    found, expected = (model.model.score_histories(own) for own in (in_order, histories))
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-3)

@@ -9,7 +9,7 @@ import torch
 import recmodels
 from recmodels.data.indexed import Scale
 from recmodels.data.preparation import folds, indexed_as
-from recmodels.models.base import Earlier
+from recmodels.models.earlier import Earlier
 from recmodels.models.registry import recipe
 from recmodels.training.loop import Loop
 

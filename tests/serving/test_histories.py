@@ -15,6 +15,7 @@ from recmodels.data.histories import Histories
 from recmodels.data.indexed import Rows
 from recmodels.data.preparation import folds
 from recmodels.data.splits import Split
+from recmodels.models.hybrid.fixed_weights import fix_weights
 
 FRAME = recmodels.generate(users=150, items=90, ratings=4000).to_frame()
 PLAYS = pd.concat([FRAME, FRAME[::3], FRAME[::7]]).drop(columns="rating")
@@ -31,7 +32,7 @@ def test_steps_back_count_the_later_entries_of_a_row(entries):
     events = Rows(users, torch.arange(len(users)), times=(places - 2) * 10**17)
     histories = Histories.of(canonical(events, 12), (4, 12), adds_repeats=True)
     expected = [sum(u == user and p > place for u, p in entries) for user, place in entries]
-    assert histories.steps_back().tolist() == [expected[item] for item in histories.matrix.columns]
+    assert histories.steps_back().tolist() == [expected[item] for item in histories.columns]
 
 
 @pytest.mark.parametrize(("name", "clicks"), [("hybrid", False), ("hybrid", True), ("ease", True)])
@@ -45,7 +46,7 @@ def test_a_known_users_new_click_stands_at_its_time_or_else_last():
     users, times = np.arange(300).repeat(8), np.tile(np.arange(8), 300)
     walks = pd.DataFrame({"user": users, "item": (users + times) % 60, "time": 10**9 + 8 * users + times})
     model = recmodels.fit("hybrid", walks[times < 7])
-    model.model.weights.fix("last")
+    fix_weights(model.model.weights, "last")
     assert model.recommend(0, k=1).item.tolist() == [7]
 
     def score(**history):

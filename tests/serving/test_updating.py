@@ -90,6 +90,10 @@ def test_items_with_attributes_and_no_rows_are_listed_only_on_request(name, tmp_
     ("call", "message"),
     [
         (lambda: recmodels.fit("item_knn", TEST, exposure="none").update(TRAIN), "init="),
+        (
+            lambda: recmodels.fit("bias", TEST, exposure={"name": "dpf", "epochs": 1}).update(TRAIN),
+            "exposure model",
+        ),
         (lambda: older("svdpp").update(TRAIN[["user", "item"]]), "needs a rating column"),
         (lambda: older("svdpp").update(TRAIN.assign(rating=TRAIN.rating * 20)), "its scale"),
         (lambda: older("svdpp").update(), "needs rows, items or users"),

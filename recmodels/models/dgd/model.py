@@ -9,13 +9,14 @@ from torch import Tensor
 from recmodels.cluster.centres import require_cluster_count
 from recmodels.cluster.kmeans import cluster_means
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Chart, Earlier, Model, Stage, Table
+from recmodels.models.base import Chart, Model, Stage, Table
 from recmodels.models.dgd.completion import completion
 from recmodels.models.dgd.grouping import FindPeaks, Groups, Refine, ShareBorders
 from recmodels.models.dgd.predictor import RatingPredictor
 from recmodels.models.dgd.preferences import preference_cells
 from recmodels.models.dgd.settings import GroupSettings
 from recmodels.models.dpf.model import DynamicPoisson
+from recmodels.models.earlier import Earlier
 from recmodels.models.tucker.factors import TuckerFactors, slice_vectors
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.tiles import tiles
@@ -31,9 +32,10 @@ class DynamicGroups(Model):
     A user's own score is the predicted rating, or dpf's rate on clicks.
     """
 
-    Settings, is_traceable = GroupSettings, True
-    learns_from, takes_times = "either", True
-    shaping = ("rank", "tucker_rank", "period_rank", "predictor")
+    Settings = GroupSettings
+    learns_from = "either"
+    is_traceable = True
+    architecture_settings = ("rank", "tucker_rank", "period_rank", "predictor")
 
     def __init__(self, settings: GroupSettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Earlier, Stage, Table
+from recmodels.models.base import Stage, Table
 from recmodels.models.dgd.completion import completion
 from recmodels.models.dgd.settings import GroupSettings
+from recmodels.models.earlier import Earlier
 from recmodels.models.periods import Periods
 from recmodels.models.svdpp.model import SVDpp
 from recmodels.models.svdpp.settings import SVDppSettings

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Chart, Earlier, Model, Stage, Table, keyed
+from recmodels.models.base import Chart, Model, Stage, Table, keyed
 from recmodels.models.confidence import strengths
 from recmodels.models.dpf.settings import PoissonSettings
 from recmodels.models.dpf.updates import VariationalUpdates
+from recmodels.models.earlier import Earlier
 from recmodels.models.periods import Periods, per_period
 from recmodels.ops.sparse import SparseRows, pair_dots
 
@@ -25,9 +26,11 @@ class DynamicPoisson(Model):
     The score is the expected rate in the period of the given time, or a mean over the periods without one.
     """
 
-    Settings, is_traceable = PoissonSettings, True
-    learns_from, takes_times, shards_users = "clicks", True, True
-    shaping = ("rank",)
+    Settings = PoissonSettings
+    learns_from = "clicks"
+    shards_users = True
+    is_traceable = True
+    architecture_settings = ("rank",)
     formula = (
         "the sum over periods of periods.weight * (user_periods.f . item_periods.f); "
         "users.f and items.f hold the same factors side by side, so that it is also users.f . items.f"

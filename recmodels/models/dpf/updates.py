@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from recmodels.data.indexed import Rows, TrainingData
-from recmodels.models.base import Earlier, Metrics, Stage
+from recmodels.models.base import Metrics, Stage
 from recmodels.models.dpf.settings import PoissonSettings
 from recmodels.models.dpf.start import MOST_TOPICS, item_topics
 from recmodels.models.dpf.walks import Walks
+from recmodels.models.earlier import Earlier
 from recmodels.models.periods import Periods
 from recmodels.ops.memory import require_memory
 from recmodels.ops.shards import share_by_entries, sum_over_processes

@@ -5,19 +5,20 @@ import torch
 from recmodels.data.histories import Histories
 from recmodels.models.base import Table
 from recmodels.models.hybrid.signals import FAINT_GAIN, GAIN, Signals
-from recmodels.models.hybrid.weights import Weights
+from recmodels.models.hybrid.sources import TrainedSource
 from recmodels.ops.squash import MIN_RMS
+from recmodels.ranking.ranker import LinearRanker
 
 
-def tables(ordered: Histories, signals: Signals, weights: Weights) -> dict[str, Table]:
-    histories, lengths = ordered.matrix, ordered.matrix.degrees()
+def tables(histories: Histories, signals: Signals, weights: LinearRanker) -> dict[str, Table]:
+    lengths = histories.degrees()
     found = {
         "users": {
             "user": torch.arange(histories.n_rows),
             "count": lengths,
             **{
                 f"{name}_weight": column
-                for name, column in zip(signals.names, weights(lengths).T, strict=True)
+                for name, column in zip(weights.names, weights.weights(lengths).T, strict=True)
             },
         },
         "items": {
@@ -31,7 +32,7 @@ def tables(ordered: Histories, signals: Signals, weights: Weights) -> dict[str, 
         "history": {
             "user": histories.entry_rows(),
             "item": histories.columns,
-            **signals.weightings(ordered),
+            **signals.weightings(histories),
         },
     }
     for name, links in signals.matrices().items():
@@ -39,7 +40,12 @@ def tables(ordered: Histories, signals: Signals, weights: Weights) -> dict[str, 
     return found
 
 
-def formula(signals: Signals) -> str:
+def formula(signals: Signals, sources: list[TrainedSource]) -> str:
+    others = "".join(
+        f" For {source.names[0]}, s is a score less its mean over that model's items, or else 0; "
+        f"in the {source.names[0]}_ tables, that score is: {source.model.formula}."
+        for source in sources
+    )
     recipes = ", ".join(f"{name} = ({x}, {matrix})" for name, (x, matrix) in signals.recipes.items())
     return (
         f"sum of users.S_weight * S over the signals S. For {', '.join(signals.item_names)}, S is items.S. "
@@ -48,5 +54,5 @@ def formula(signals: Signals) -> str:
         f"faint_neighbours and otherwise {GAIN}, and s_i = sum of history.x * W_ji over the "
         "items j of the user's history. W_ji is items.damping_j * dot(items.W_j, items.W_i) for taste and "
         "broad_taste, and otherwise the weight in table W from_item j to item i, or 0. "
-        "A user with no history scores items.newcomer_score."
+        "A user with no history scores items.newcomer_score." + others
     )

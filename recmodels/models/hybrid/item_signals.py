@@ -1,13 +1,29 @@
 """The signals that are the same for every user: what is popular, well liked and current."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from recmodels.models.hybrid.timeline import Timeline, preferences
+from recmodels.ranking.query import Query
 
 _HALF_LIVES = {"slow_trend": 0.1, "fast_trend": 0.02}  # as shares of the rows
+
+
+@dataclass(frozen=True)
+class ItemSignals:
+    """The rows of `item_signals`, as features for a ranker."""
+
+    names: list[str]
+    values: Tensor
+
+    def features(self, query: Query) -> Tensor:
+        return self.values[:, None]
+
+    def add_weighted(self, total: Tensor, query: Query, weights: Tensor) -> None:
+        total.addmm_(weights, self.values)
 
 
 def item_signal_names(dated: bool, graded: bool) -> list[str]:

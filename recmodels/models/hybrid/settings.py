@@ -1,9 +1,32 @@
 """The hybrid model's settings."""
 
+from typing import TYPE_CHECKING, Any
+
+from recmodels.errors import require
 from recmodels.settings import Settings, setting
+
+if TYPE_CHECKING:
+    from recmodels.models.registry import Recipe
+
+Source = str | dict[str, Any]  # a preset's name, or settings with a `name`
+
+
+def source_recipe(source: Source) -> "Recipe":
+    from recmodels.models.registry import Recipe, family_class, recipe  # which imports the hybrid
+
+    settings: dict[str, Any] = {"name": source} if isinstance(source, str) else dict(source)
+    name = settings.pop("name", "")
+    require(name and isinstance(name, str), f"A source needs a name, and {source} has none.")
+    if "family" not in settings:
+        return recipe(name, **settings)
+    family = family_class(settings.pop("family"))
+    return Recipe(name, family, family.Settings(**settings))
 
 
 class HybridSettings(Settings):
+    sources: list[Source] = setting(
+        [], "Further models whose scores are signals: presets or registered names, or settings with a `name`."
+    )
     rank: int = setting(
         256,
         "Most singular vectors in the taste signal; broad taste takes a quarter.",
@@ -35,3 +58,15 @@ class HybridSettings(Settings):
         ge=0,
         search=(0.0, 3.0),
     )
+
+    def model_post_init(self, context: object) -> None:
+        names = [source_recipe(source).name for source in self.sources]
+        require(len(set(names)) == len(names), f"Each source may be named once, not as in {names}.")
+
+    @property
+    def needs(self) -> set[str]:
+        return set().union(*(source_recipe(source).needs for source in self.sources))
+
+    @property
+    def side_tables(self) -> set[str]:
+        return set().union(*(source_recipe(source).settings.side_tables for source in self.sources))

@@ -13,7 +13,7 @@ from recmodels.models.change import Change
 from recmodels.models.cold_start import from_attributes
 from recmodels.models.ease import ease_columns, ease_weights, is_quicker_whole
 from recmodels.models.hybrid.cooccurrence import Window, cooccurrences
-from recmodels.models.hybrid.item_signals import item_signal_names, item_signals
+from recmodels.models.hybrid.item_signals import ItemSignals, item_signal_names, item_signals
 from recmodels.models.hybrid.links import Links
 from recmodels.models.hybrid.settings import HybridSettings
 from recmodels.models.hybrid.timeline import Timeline, preferences
@@ -23,6 +23,7 @@ from recmodels.ops.squash import add_squashed
 from recmodels.ops.state import VaryingDims, store, zeros
 from recmodels.ops.subspace import left_singular_vectors
 from recmodels.ops.tiles import tiles
+from recmodels.ranking.query import Query
 
 # Each of these signals is a weighting of the history, times an items x items matrix.
 _ALWAYS = {
@@ -81,8 +82,7 @@ class Signals(nn.Module):
         self.dated, self.graded, self.item_names = dated, graded, item_signal_names(dated, graded)
         # The weighting and the matrix of each signal of a history.
         self.recipes = _ALWAYS | (_IF_GRADED if graded else {}) | (_IF_DATED if dated else {})
-        self.names = [*self.recipes, *self.item_names]
-        self.bytes_per_user = 16 * len(self.recipes) * n_items
+        self.names = list(self.recipes)
         names = "neighbours", "ease", *(_SEQUENCES if dated else ())
         self.links = nn.ModuleDict({name: Links(n_items) for name in names})
         self.factors, self.damping = zeros(n_items, 0), zeros(n_items)  # A V, and A^-2
@@ -94,7 +94,7 @@ class Signals(nn.Module):
         self.of_items.copy_(item_signals(timeline))
         store(self.quantiles, timeline.quantiles)
         store(self.fitted, torch.ones_like(self.damping, dtype=torch.bool))
-        clicks = timeline.histories().matrix.flags()
+        clicks = timeline.histories().flags()
         self._count_neighbours(clicks, settings.links_per_item)
         by_item = clicks.transposed()
         del clicks
@@ -151,7 +151,7 @@ class Signals(nn.Module):
         counts = torch.bincount(timeline.items, minlength=timeline.shape[1])
         is_blank = counts == 0
         if len(change.rows):
-            clicks = timeline.histories().matrix.flags()
+            clicks = timeline.histories().flags()
             by_item = clicks.transposed()
             self._count_neighbours(clicks, settings.links_per_item)
             self._follow_ease(clicks, by_item, change.grown_items(), settings)
@@ -186,7 +186,7 @@ class Signals(nn.Module):
 
     def weightings(self, histories: Histories) -> dict[str, Tensor]:
         """Each weighting's value at each entry."""
-        values = histories.matrix.values
+        values = histories.values
         found = {"whole": torch.ones_like(values)}
         if self.graded:
             found["liked"] = preferences(values, self.quantiles)
@@ -195,31 +195,35 @@ class Signals(nn.Module):
             found |= dict(zip(_DECAYS, _decays(values.device).index_select(1, steps_back), strict=True))
         return found
 
-    def forward(self, ordered: Histories) -> Tensor:
+    def forward(self, histories: Histories) -> Tensor:
         """(len(recipes), n_users, n_items), for a tile of histories.
 
         A product s = x W becomes sign(s) log(1 + 0.3 |s| / rms(s)), with the root mean square taken over
         the items of training, so that adding others changes no score. That puts every signal, history and
         data set on one scale. `faint_neighbours` has 4.5 in place of 0.3, which tells a weak link from none.
         """
-        signals = self.damping.new_zeros(len(self.recipes), *ordered.matrix.shape)
+        signals = self.damping.new_zeros(len(self.recipes), *histories.shape)
         ones = signals.new_ones(signals.shape[1], 1)
-        for places, products, gain in self._products(ordered):
+        for places, products, gain in self._products(histories):
             for signal, product in zip(signals[places], products, strict=True):
                 add_squashed(signal, product[None], gain, ones, len(self.fitted))
         return signals
 
-    def scores(self, ordered: Histories, weights: Tensor) -> Tensor:
-        """The sum of all signals under each user's `weights`, without holding the signals at once."""
-        scores, counted = weights[:, len(self.recipes) :] @ self.of_items, len(self.fitted)
-        for places, products, gain in self._products(ordered):
-            add_squashed(scores, products, gain, weights[:, places], counted)
-        return scores
+    def features(self, query: Query) -> Tensor:
+        return self(query.histories)
 
-    def _products(self, ordered: Histories) -> Iterator[tuple[slice, Tensor, float]]:
+    def add_weighted(self, total: Tensor, query: Query, weights: Tensor) -> None:
+        assert query.histories is not None
+        for places, products, gain in self._products(query.histories):
+            add_squashed(total, products, gain, weights[:, places], len(self.fitted))
+
+    def for_everyone(self) -> ItemSignals:
+        return ItemSignals(self.item_names, self.of_items)
+
+    def _products(self, histories: Histories) -> Iterator[tuple[slice, Tensor, float]]:
         """A few recipes at a time: their places, their x W, which the next few overwrite, and the gain."""
-        histories, links, tastes = ordered.matrix, self.matrices(), self.tastes()
-        picks = {name: histories.with_values(values) for name, values in self.weightings(ordered).items()}
+        links, tastes = self.matrices(), self.tastes()
+        picks = {name: histories.with_values(values) for name, values in self.weightings(histories).items()}
         query = histories.with_values(self.damping.index_select(0, histories.columns)) @ self.factors
         # The first two recipes differ only in their gain.
         recipes, products = list(self.recipes.values())[1:], None
@@ -239,5 +243,7 @@ class Signals(nn.Module):
         """How like `item` every item is: the neighbours, ease and taste signals of a history of it alone."""
         offsets = torch.tensor([0, 1], dtype=torch.int32, device=self.damping.device)
         history = SparseRows(offsets, offsets[1:] * item, self.damping.new_ones(1), len(self.damping))
-        signals = dict(zip(self.recipes, self(Histories(history, offsets[:1].long()))[:, 0], strict=True))
+        signals = dict(
+            zip(self.recipes, self(Histories.timed(history, offsets[:1].long()))[:, 0], strict=True)
+        )
         return signals["neighbours"] + signals["ease"] + signals["taste"]

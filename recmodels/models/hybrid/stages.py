@@ -3,9 +3,9 @@
 from recmodels.models.base import Metrics, Stage
 from recmodels.models.hybrid.settings import HybridSettings
 from recmodels.models.hybrid.signals import Signals
-from recmodels.models.hybrid.softmax import ListRegression
 from recmodels.models.hybrid.timeline import Timeline
-from recmodels.models.hybrid.weights import Weights
+from recmodels.ranking.ranker import LinearRanker
+from recmodels.ranking.softmax import ListRegression
 
 _TOLERANCE = 1e-3  # of the cross-entropy; Newton's next step would gain far less
 
@@ -24,7 +24,7 @@ class LearnWeights(Stage):
     """An epoch is one Newton step for users and one for newcomers. Either may have nothing to learn from."""
 
     def __init__(
-        self, weights: Weights, users: ListRegression | None, newcomers: ListRegression | None
+        self, weights: LinearRanker, users: ListRegression | None, newcomers: ListRegression | None
     ) -> None:
         super().__init__("weights", epochs=12, validates=True)
         self.weights, self.users, self.newcomers, self.gain = weights, users, newcomers, 0.0
@@ -33,7 +33,7 @@ class LearnWeights(Stage):
         metrics, self.gain = {}, 0.0
         for prefix, regression, weights, names in (
             ("", self.users, self.weights.of_users, self.weights.names),
-            ("newcomer_", self.newcomers, self.weights.of_newcomers, self.weights.item_names),
+            ("newcomer_", self.newcomers, self.weights.of_newcomers, self.weights.newcomer_names),
         ):
             if regression:
                 better, metrics[f"{prefix}loss"], gain = regression.improved(weights)

@@ -32,7 +32,7 @@ class Timeline:
     @classmethod
     def of(cls, data: TrainingData, sizes: Sizes) -> Timeline:
         histories = Histories.of_clicks(data)
-        ranked = histories.matrix.values.sort().values
+        ranked = histories.values.sort().values
         middles = 2 * torch.arange(_QUANTILES, device=data.device) + 1
         timeline = cls.of_histories(histories, ranked[middles * len(ranked) // (2 * _QUANTILES)], sizes)
         least_relevant = ranked[0 if data.events.ratings is None else (len(ranked) - 1) // 2]
@@ -40,21 +40,20 @@ class Timeline:
 
     @classmethod
     def of_histories(cls, histories: Histories, quantiles: Tensor, sizes: Sizes) -> Timeline:
-        matrix = histories.matrix
-        order = random.permutation(matrix.n_entries, matrix.device)
-        moments = torch.zeros_like(histories.moments)
+        order = random.permutation(histories.n_entries, histories.device)
+        moments = torch.zeros_like(histories.times)
         if sizes.has_times:
-            moments, by_moment = histories.moments[order].sort(stable=True)
+            moments, by_moment = histories.times[order].sort(stable=True)
             order = order[by_moment]
-        values = matrix.values[order]
+        values = histories.values[order]
         return cls(
-            users=matrix.entry_rows().int()[order],
-            items=matrix.columns[order],
+            users=histories.entry_rows().int()[order],
+            items=histories.columns[order],
             moments=moments,
             values=values,
             relevant=values > 0,
             quantiles=quantiles,
-            shape=matrix.shape,
+            shape=histories.shape,
             graded=sizes.has_counts,
             dated=sizes.has_times,
         )
@@ -78,7 +77,7 @@ class Timeline:
         items, values, moments = (
             column.index_select(0, by_user.values) for column in (self.items, self.values, self.moments)
         )
-        return Histories(SparseRows(by_user.offsets, items, values, self.shape[1]), moments)
+        return Histories.timed(SparseRows(by_user.offsets, items, values, self.shape[1]), moments)
 
 
 def preferences(values: Tensor, quantiles: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from recmodels.data.indexed import Sizes
-from recmodels.models.base import Earlier, embedding
+from recmodels.models.base import embedding
+from recmodels.models.earlier import Earlier
 from recmodels.models.svdpp.factors import (
     as_features,
     implicit_weights,

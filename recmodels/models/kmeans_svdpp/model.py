@@ -10,7 +10,8 @@ from torch import Tensor
 
 from recmodels.cluster.kmeans import cluster_means
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Chart, Earlier, Model, Stage, Table, keyed
+from recmodels.models.base import Chart, Model, Stage, Table, keyed
+from recmodels.models.earlier import Earlier
 from recmodels.models.kmeans_svdpp.factors import ClusterFactors
 from recmodels.models.kmeans_svdpp.independent import independent_stages
 from recmodels.models.kmeans_svdpp.mixture import Mixture
@@ -69,7 +70,7 @@ class KMeansSVDpp(Model):
     """
 
     Settings = KMeansSVDppSettings
-    shaping = ("clusters", "rank", "item_factors")
+    architecture_settings = ("clusters", "rank", "item_factors")
 
     def __init__(self, settings: KMeansSVDppSettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)

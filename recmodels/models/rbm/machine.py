@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from recmodels.models.base import Earlier
+from recmodels.models.earlier import Earlier
 from recmodels.models.rbm.cases import Cases
 from recmodels.models.rbm.units import Units
 from recmodels.ops import random

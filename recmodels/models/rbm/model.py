@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Chart, Earlier, Model, Stage, Table
+from recmodels.models.base import Chart, Model, Stage, Table
+from recmodels.models.earlier import Earlier
 from recmodels.models.rbm.baseline import Baseline
 from recmodels.models.rbm.cases import Cases, Evidence
 from recmodels.models.rbm.machine import Machine
@@ -36,9 +37,18 @@ class RBM(Model):
     case's hidden probabilities, averaged over the machines.
     """
 
-    Settings, is_traceable = RBMSettings, True
+    Settings = RBMSettings
+    is_traceable = True
     shards_users = True
-    shaping = ("visible", "condition", "orientation", "hidden", "baseline", "centre", "normalize")
+    architecture_settings = (
+        "visible",
+        "condition",
+        "orientation",
+        "hidden",
+        "baseline",
+        "centre",
+        "normalize",
+    )
 
     def __init__(self, settings: RBMSettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)

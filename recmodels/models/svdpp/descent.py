@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from recmodels.data.indexed import TrainingData
-from recmodels.models.base import Earlier, Metrics, Stage, embedding
+from recmodels.models.base import Metrics, Stage, embedding
+from recmodels.models.earlier import Earlier
 from recmodels.models.svdpp.factors import Factors, as_features, implicit_weights, rated_or_browsed, scores_at
 from recmodels.models.svdpp.settings import SVDppSettings
 from recmodels.ops import random

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Chart, Earlier, Model, Stage, Table, keyed
+from recmodels.models.base import Chart, Model, Stage, Table, keyed
 from recmodels.models.change import Change, grown
+from recmodels.models.earlier import Earlier
 from recmodels.models.svdpp.contributions import contributions
 from recmodels.models.svdpp.descent import GradientDescent
 from recmodels.models.svdpp.factors import (
@@ -37,8 +38,10 @@ class SVDpp(Model):
     one pair of matrices. The sampler also learns from features, and adds terms for a pair's time.
     """
 
-    Settings, takes_updates, is_traceable = SVDppSettings, True, True
-    shards_users, takes_times, shaping = True, True, ("rank", "likelihood")
+    Settings = SVDppSettings
+    shards_users = True
+    is_traceable = True
+    architecture_settings = ("rank", "likelihood")
 
     def __init__(self, settings: SVDppSettings, sizes: Sizes) -> None:
         is_ordinal = sizes.is_lopsided if settings.likelihood == "auto" else settings.likelihood == "probit"

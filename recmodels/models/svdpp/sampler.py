@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from recmodels.data.indexed import Rows, TrainingData
-from recmodels.models.base import Earlier, Metrics, Stage
+from recmodels.models.base import Metrics, Stage
+from recmodels.models.earlier import Earlier
 from recmodels.models.svdpp.factors import Factors, scores_at
 from recmodels.models.svdpp.gibbs import Side, best_rotation, both_sides
 from recmodels.models.svdpp.probit import as_ratings

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from recmodels.data.indexed import DAY, SECOND, Rows
-from recmodels.models.base import Earlier, Table
+from recmodels.models.base import Table
+from recmodels.models.earlier import Earlier
 from recmodels.models.svdpp.regression import draw_precision
 from recmodels.ops import random
 from recmodels.ops.shards import kept, sum_over_processes

@@ -27,10 +27,9 @@ def take_in(factors: Factors, change: Change) -> None:
         return
 
     # A user's prior moves with their implicit term. One who had no row starts from the prior.
-    touched, histories = rows.users.unique(), change.histories.matrix
+    touched, histories = rows.users.unique(), change.histories
     now, before = (
-        implicit_weights(part.matrix[touched]) @ factors.implicit
-        for part in (change.histories, change.earlier)
+        implicit_weights(part[touched]) @ factors.implicit for part in (change.histories, change.earlier)
     )
     users[touched[change.user_counts[touched] == 0]] = factors.prior_mean
     absorb(factors, rows, histories, factors.prior_precision * (now - before))

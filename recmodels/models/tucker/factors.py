@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from recmodels.data.indexed import Sizes
-from recmodels.models.base import Earlier, Table, keyed
+from recmodels.models.base import Table, keyed
+from recmodels.models.earlier import Earlier
 from recmodels.ops import random
 from recmodels.ops.hosvd import Triple
 from recmodels.ops.least_squares import ridge

@@ -7,7 +7,8 @@ from typing import Literal
 from torch import Tensor
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Chart, Earlier, Model, Stage, Table
+from recmodels.models.base import Chart, Model, Stage, Table
+from recmodels.models.earlier import Earlier
 from recmodels.models.periods import Periods, PeriodSettings
 from recmodels.models.tucker.descent import DECAY, LEARNING_RATE, GradientDescent
 from recmodels.models.tucker.factors import Cells, TuckerFactors, slice_vectors
@@ -52,9 +53,10 @@ class Tucker(Model):
     of the biases. Without a time, or with a future one, t is the last period.
     """
 
-    Settings, is_traceable = TuckerSettings, True
-    takes_times = shards_users = True
-    shaping = ("rank", "item_rank", "period_rank")
+    Settings = TuckerSettings
+    shards_users = True
+    is_traceable = True
+    architecture_settings = ("rank", "item_rank", "period_rank")
     formula = (
         "global_mean + users.bias + items.bias + the sum over the rows of core of "
         "value * users.f[a] * items.f[b] * periods.f[c]"

@@ -122,9 +122,9 @@ def test_a_history_is_scored_like_the_trained_user_who_has_it():
     model = stepped(data, 40, counts="values")[0]
     trained, folded = (
         model.score_users(torch.arange(data.n_users)),
-        model.score_histories(Histories.of_clicks(data).matrix),
+        model.score_histories(Histories.of_clicks(data)),
     )
     assert torch.cosine_similarity(trained, folded).min() > 0.95
     assert folded.sum() == pytest.approx(trained.sum().item(), rel=0.1)
-    unknown = Histories.of_clicks(data).matrix.with_values(torch.full((len(data.rows),), torch.nan))
+    unknown = Histories.of_clicks(data).with_values(torch.full((len(data.rows),), torch.nan))
     torch.testing.assert_close(model.score_histories(unknown), model.score_histories(data.matrix()))

@@ -38,10 +38,11 @@ def walks(step):
     return replace(training_data(users, items, times=times), cut="last"), items.view(300, 8)
 
 
-def history(model, items, values=None):
-    values = torch.full((len(items),), torch.nan) if values is None else torch.tensor(values)
+def history(model, items):
     items = torch.tensor(items, dtype=torch.int64)
-    return SparseRows(torch.tensor([0, len(items)]).int(), items.int(), values, model.sizes.items)
+    values = torch.full((len(items),), torch.nan)
+    matrix = SparseRows(torch.tensor([0, len(items)]).int(), items.int(), values, model.sizes.items)
+    return Histories.timed(matrix, torch.zeros_like(items))
 
 
 @pytest.mark.parametrize("step", [1, -1])
@@ -55,8 +56,8 @@ def test_it_learns_which_way_users_walk(step):
 def test_a_history_counts_its_order_only_if_it_has_one():
     model = train(recipe("hybrid"), walks(1)[0])
     forwards, backwards = history(model, [10, 11, 30, 31]), history(model, [30, 31, 10, 11])
-    assert ban(model.score_in_order(Histories(forwards, torch.arange(4))), forwards).argmax() == 32
-    assert ban(model.score_in_order(Histories(backwards, torch.arange(4))), backwards).argmax() == 12
+    assert ban(model.score_histories(replace(forwards, times=torch.arange(4))), forwards).argmax() == 32
+    assert ban(model.score_histories(replace(backwards, times=torch.arange(4))), backwards).argmax() == 12
     torch.testing.assert_close(model.score_histories(forwards), model.score_histories(backwards))
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tensorly.decomposition import tucker
 
 import recmodels
-from recmodels.models.base import Earlier
+from recmodels.models.earlier import Earlier
 from recmodels.models.registry import recipe
 from recmodels.models.tucker.factors import slice_vectors
 from recmodels.ops import tucker as plain

@@ -1,8 +1,8 @@
 import torch
 from torch.autograd.functional import hessian, jacobian
 
-from recmodels.models.hybrid.softmax import ListRegression
 from recmodels.ops.tiles import tile_budget
+from recmodels.ranking.softmax import ListRegression
 
 
 def test_the_loss_and_its_derivatives_match_a_loop_over_lists():

@@ -12,14 +12,14 @@ _HALVINGS = 12
 
 @dataclass(frozen=True)
 class ListRegression:
-    """The convex problem of finding W (n_contexts, n_signals) that minimizes
+    """The convex problem of finding W (n_contexts, n_features) that minimizes
 
-        - sum_lc targets_lc log softmax_c(context_l W signals_lc) + sum penalty (W - prior)^2 / 2
+        - sum_lc targets_lc log softmax_c(context_l W features_lc) + sum penalty (W - prior)^2 / 2
 
     over lists l and their candidates c.
     """
 
-    signals: Tensor  # (n_lists, n_candidates, n_signals)
+    features: Tensor  # (n_lists, n_candidates, n_features)
     context: Tensor  # (n_lists, n_contexts)
     targets: Tensor  # (n_lists, n_candidates)
     padding: Tensor  # (n_lists, n_candidates); true where a short list has no candidate, and so no target
@@ -34,19 +34,20 @@ class ListRegression:
         """The gradient and the Hessian in the flattened W, in float64.
 
         With p the softmax, m the sum of a list's targets and z its context, a list adds
-        z (x) sum_c (m p_c - targets_c) signals_c to the first, and z z^T (x) m Cov_p(signals) to the second.
+        z (x) sum_c (m p_c - targets_c) features_c to the first,
+        and z z^T (x) m Cov_p(features) to the second.
         """
-        n_lists, n_candidates, n_signals = self.signals.shape
+        n_lists, n_candidates, n_features = self.features.shape
         gradient = (self.penalty * (weights - self.prior)).double()
         hessian = self.penalty.flatten().double().diag()
         probabilities = self._log_probabilities(weights).exp_()
-        for tile in tiles(n_lists, 64 * n_candidates * n_signals, weights.device):
+        for tile in tiles(n_lists, 64 * n_candidates * n_features, weights.device):
             p, targets, context = (
                 probabilities[tile, None],
                 self.targets[tile, None],
                 self.context[tile].double(),
             )
-            centred = self.signals[tile] - p @ self.signals[tile]
+            centred = self.features[tile] - p @ self.features[tile]
             gradient -= context.T @ (targets @ centred)[:, 0].double()
             covariances = (centred.mT * (p * targets.sum(2, keepdim=True))) @ centred
             blocks = torch.einsum(
@@ -70,5 +71,5 @@ class ListRegression:
         return weights, before / mass, 0.0
 
     def _log_probabilities(self, weights: Tensor) -> Tensor:
-        scores = ((self.context @ weights)[:, None] @ self.signals.mT)[:, 0]
+        scores = ((self.context @ weights)[:, None] @ self.features.mT)[:, 0]
         return scores.masked_fill_(self.padding, -1e30).log_softmax(1)

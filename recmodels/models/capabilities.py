@@ -1,0 +1,103 @@
+"""What a model may be able to do, beyond `Model`. It has a capability if it has the protocol's methods.
+
+Those that bear on lists, such as scoring a history, are in `recmodels.ranking.sources`.
+"""
+
+from collections.abc import Iterator
+from typing import Protocol, Self, runtime_checkable
+
+from torch import Tensor
+from torch.nn.functional import cosine_similarity
+
+from recmodels.data.histories import Histories
+from recmodels.data.indexed import TrainingData
+from recmodels.models.base import Chart, Stage, Table
+from recmodels.models.change import Change
+from recmodels.models.earlier import Earlier
+
+# For errors that say which model to use instead.
+TAKE_UPDATES = "svdpp, hybrid, ease, ials and the baselines"
+FIND_GROUPS = "dgd, kmeans_svdpp and wpa_fcm"
+PLACE_NEW_ITEMS = "svdpp, hybrid or ials"
+
+
+@runtime_checkable
+class StartsWarm(Protocol):
+    """For `init=`. The class's `architecture_settings`, if any, name those that both models must share."""
+
+    def warm_stages(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage] | None:
+        """As `stages`, but shorter, from `earlier` and in its coordinates. None if it is of no use."""
+
+
+@runtime_checkable
+class HasLeanStart(Protocol):
+    def as_start(self) -> Self:
+        """A smaller model with all that `warm_stages` reads of an earlier one, to keep during that fit."""
+
+
+@runtime_checkable
+class TakesUpdates(Protocol):
+    def updated(self, change: Change) -> Self:
+        """A copy that has taken in new rows, users and items."""
+
+
+@runtime_checkable
+class HasDeviations(Protocol):
+    def deviation(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
+        """The standard deviation of each pair's standardized rating."""
+
+
+@runtime_checkable
+class HasItemVectors(Protocol):
+    def item_vectors(self) -> Tensor | None:
+        """A row per item, such that the cosine measures likeness. None if these settings give none."""
+
+
+@runtime_checkable
+class ComparesItems(Protocol):
+    def item_affinities(self, item: int) -> Tensor:
+        """How like `item` every item is, where that is not the cosine of their vectors."""
+
+
+@runtime_checkable
+class HasRetrievalFactors(Protocol):
+    """For a click model whose scores are no inner product."""
+
+    def retrieval_factors(self) -> Tensor:
+        """A row per item, against which a vector can be fitted to each user's list."""
+
+
+@runtime_checkable
+class FindsGroups(Protocol):
+    """Both methods give None if these settings find no groups."""
+
+    def groups(self) -> Table | None:
+        """One row per membership: `group`, `user` and any details. A user's first row is their home group."""
+
+    def home_groups(self, histories: Histories) -> Tensor | None:
+        """The group of each new user, whose rows are as in `score_histories`."""
+
+
+@runtime_checkable
+class HasCharts(Protocol):
+    def charts(self) -> dict[str, Chart]:
+        """Pictures for TensorBoard, by name."""
+
+
+def item_vectors(model: object) -> Tensor | None:
+    return model.item_vectors() if isinstance(model, HasItemVectors) else None
+
+
+def item_affinities(model: object, item: int) -> Tensor | None:
+    if isinstance(model, ComparesItems):
+        return model.item_affinities(item)
+    vectors = item_vectors(model)
+    return None if vectors is None else cosine_similarity(vectors, vectors[item, None])
+
+
+def groups(model: object) -> Table | None:
+    return model.groups() if isinstance(model, FindsGroups) else None
+
+
+def charts(model: object) -> dict[str, Chart]:
+    return model.charts() if isinstance(model, HasCharts) else {}

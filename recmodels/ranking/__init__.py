@@ -1,0 +1,1 @@
+"""The chain from a query to a list, on tensors: query, sources, features, ranker, rules."""

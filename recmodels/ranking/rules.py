@@ -1,0 +1,52 @@
+"""Rules: which items a list may hold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from recmodels.data.indexed import UNKNOWN
+from recmodels.ops.sparse import SparseRows
+from recmodels.ops.top_k import ban
+from recmodels.ranking.query import Query
+
+
+@dataclass(frozen=True)
+class ItemFilter:
+    """Items to keep or to exclude: a row of them for each row of a query, or one for all."""
+
+    items: SparseRows
+    is_shared: bool
+    keeps: bool  # whether these are the items to keep
+
+    def apply(self, scores: Tensor, rows: slice | Tensor) -> Tensor:
+        """Rule out, in place, items in `scores`, which are for these rows of the query."""
+        if self.is_shared and not self.keeps:
+            return scores.index_fill_(1, self.items.columns.long(), -torch.inf)
+        if self.keeps:
+            listed = (self.items if self.is_shared else self.items[rows]).flags().dense() > 0
+            return scores.masked_fill_(~listed, -torch.inf)
+        return ban(scores, self.items[rows])
+
+
+@dataclass(frozen=True)
+class Rules:
+    seen: Sequence[SparseRows] = ()  # users x items: never listed. With any, a given history is not either
+    filters: Sequence[ItemFilter] = ()
+
+    def apply(self, scores: Tensor, query: Query, rows: slice | Tensor) -> Tensor:
+        """Give -inf to what may not be listed. `query` is these `rows` of the whole one. Spoils `scores`."""
+        for item_filter in self.filters:
+            item_filter.apply(scores, rows)
+        if self.seen and query.histories is not None:
+            ban(scores, query.histories)
+        scores = scores.contiguous()
+        places = (query.users != UNKNOWN).nonzero()[:, 0]
+        for matrix in (matrix for matrix in self.seen if matrix.n_entries):
+            own = matrix[query.users[places]]
+            cells = own.columns.long()
+            if len(scores) > 1:
+                cells += own.at_entries(places * scores.shape[1])
+            scores.view(-1).index_fill_(0, cells, -torch.inf)
+        return scores

@@ -34,6 +34,8 @@ def canonical_order(events: Rows, n_items: int) -> Tensor:
     keys, order = events.pair_keys(n_items).sort(stable=True)
     # Most pairs occur once, so only the others are sorted again.
     is_first = run_starts(keys)
+    if is_first.all():
+        return order
     repeated = (~(is_first & is_first.roll(-1))).nonzero()[:, 0]
     some = events[order[repeated]]
     order[repeated] = order[repeated][lexical_order(keys[repeated], some.times, some.steps, some.ratings)]

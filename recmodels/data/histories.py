@@ -92,7 +92,7 @@ class Histories(SparseRows):
 
     def in_order(self) -> Histories:
         """Each row from old to new. Entries of one time stay in the order of the items."""
-        order = lexical_order(self.entry_rows(), self.times)
+        order = lexical_order(self.entry_rows() if self.n_rows > 1 else None, self.times)
         matrix = SparseRows(self.offsets, self.columns[order], self.values[order], self.n_columns)
         events = None if self.with_repeats is None else self.with_repeats.in_order()
         return Histories.timed(matrix, self.times[order], events)
@@ -105,12 +105,14 @@ class Histories(SparseRows):
 
     def steps_back(self) -> Tensor:
         """For each entry, how many of its row's came later."""
-        ranks = torch.searchsorted(self.times.sort().values, self.times, right=True)
         if self.n_rows == 1:  # as in most requests
-            return len(ranks) - ranks
+            return self.n_entries - torch.searchsorted(self.times.sort().values, self.times, right=True)
         owners = self.entry_rows()
-        keys = (owners << 32) + ranks
-        return self.offsets[owners + 1] - torch.searchsorted(keys.sort().values, keys, right=True)
+        order = lexical_order(owners, self.times)
+        is_last = run_starts(owners, self.times[order]).roll(-1)
+        positions = torch.arange(1, self.n_entries + 1, device=self.device)
+        stops = positions.masked_fill_(~is_last, self.n_entries).flip(0).cummin(0).values.flip(0)
+        return torch.empty_like(order).scatter_(0, order, self.offsets[owners + 1] - stops)
 
 
 def _merged(pairs: Tensor, values: Tensor, times: Tensor, adds_repeats: bool) -> tuple[Tensor, Tensor]:

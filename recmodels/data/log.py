@@ -99,6 +99,10 @@ class EventLog:
         rows = canonical(self._with_values(rows), n_items)
         if rows.times is None and not self.adds_repeats:
             rows = latest_per_pair(rows)
+        if not len(self):  # as for a stranger's history
+            return replace(
+                self, events=rows, status=self.status.new_full((len(rows),), Status.TAKEN_IN)
+            ), rows
         rows = rows[~self._has(rows)]
         if not len(rows):
             return self, rows
@@ -172,8 +176,6 @@ def _are_matched(rows: Rows, events: Rows, by_time: bool) -> Tensor:
 
 def _on_one_clock(events: Rows, rows: Rows) -> tuple[Rows, Rows]:
     """A log's `events` and new `rows` with the same columns, such that undated rows come last."""
-    if not len(events):
-        return rows[:0], rows
     has_order = events.times is not None or events.steps is not None
     comes_last = rows.times is None and has_order
     if comes_last or rows.steps is not None or events.steps is not None:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 Grown = TypeVar("Grown", bound="Model")
 _GROWTH = 1.2
+_TOTAL_GROWTH = 1.003
+_FEW_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -31,17 +33,30 @@ class Change:
     user_attributes: SparseRows | None = None  # of all users, if those with no row are to be placed by them
     item_attributes: SparseRows | None = None
 
-    def grown_items(self) -> Tensor:
-        """The items whose count of rows has passed a power of `_GROWTH`, as it does with the first row.
+    def grown_items(self, growth: float = _GROWTH) -> Tensor:
+        """The items whose count of rows has passed a power of `growth`, as it does with the first row.
 
         Whatever is learned again at those points always rests on most of an item's rows.
         """
+        before, after = (
+            torch.bincount(own.columns, minlength=self.sizes.items) for own in (self.earlier, self.histories)
+        )
+        return _passes_a_power(before, after, growth).nonzero()[:, 0]
 
-        def powers(histories: Histories) -> Tensor:
-            counts = torch.bincount(histories.columns, minlength=self.sizes.items)
-            return (counts.double().log() / math.log(_GROWTH)).floor()
+    def is_substantial(self) -> bool:
+        """Whether to learn again what rests on all the rows: if they have grown enough, or some item's have.
 
-        return (powers(self.histories) > powers(self.earlier)).nonzero()[:, 0]
+        The smallest items double with any few rows, so for them only the first counts.
+        """
+        doubled = self.grown_items(growth=2)
+        counts = torch.bincount(self.histories.columns, minlength=self.sizes.items)[doubled]
+        has_news = ((self.item_counts[doubled] == 0) | (counts >= _FEW_ROWS)).any()
+        before, after = torch.tensor([self.earlier.n_entries, self.histories.n_entries])
+        return bool(_passes_a_power(before, after, _TOTAL_GROWTH) or has_news)
+
+
+def _passes_a_power(before: Tensor, after: Tensor, base: float) -> Tensor:
+    return (after.double().log() / math.log(base)).floor() > (before.double().log() / math.log(base)).floor()
 
 
 def grown(model: Grown, sizes: Sizes) -> Grown:

@@ -118,6 +118,16 @@ def test_an_item_keeps_learning_from_a_few_rows_a_night(name):
     assert found > 0.8 * expected > 5
 
 
+def test_a_few_rows_leave_the_hybrids_factors_until_enough_have_come():
+    model = older("hybrid")
+    rows = TEST[~TEST.item.isin(LATE_ITEMS)].assign(user=999).drop_duplicates("item")[:30]
+    moves = []
+    for row in range(len(rows)):
+        before, model = model.model.item_vectors(), model.update(rows[row : row + 1])
+        moves.append(not torch.equal(model.model.item_vectors(), before))
+    assert 2 <= sum(moves) <= 8
+
+
 def test_single_columns_of_ease_equal_those_of_the_whole():
     by_user = ragged_matrix(40, 12).flags()
     sources, targets, weights = ease_weights(by_user.transposed(), 5.0, 8, 12)

@@ -151,13 +151,13 @@ class Signals(nn.Module):
         counts = torch.bincount(timeline.items, minlength=timeline.shape[1])
         is_blank = counts == 0
         if len(change.rows):
+            self._follow_ease(change.histories.flags(), change.grown_items(), settings)
+        if change.is_substantial():
             clicks = timeline.histories().flags()
-            by_item = clicks.transposed()
             self._count_neighbours(clicks, settings.links_per_item)
-            self._follow_ease(clicks, by_item, change.grown_items(), settings)
             earlier = self.factors.clone()
             start = earlier * (self.damping.sqrt() * (change.item_counts > 0))[:, None]
-            self._factorize(by_item, earlier.shape[1], _WARM_ITERATIONS, start)
+            self._factorize(clicks.transposed(), earlier.shape[1], _WARM_ITERATIONS, start)
             self.align(earlier)
             self.factors[is_blank] = earlier[is_blank]
         if change.item_attributes is not None:
@@ -165,13 +165,11 @@ class Signals(nn.Module):
                 is_blank
             ]
 
-    def _follow_ease(
-        self, clicks: SparseRows, by_item: SparseRows, items: Tensor, settings: HybridSettings
-    ) -> None:
+    def _follow_ease(self, clicks: SparseRows, items: Tensor, settings: HybridSettings) -> None:
         """Solve again for the weights that predict `items`; or for all, where that is quicker."""
         links = self.matrices()["ease"]
         if is_quicker_whole(items, len(links.targets)):
-            self._solve_ease(by_item, settings)
+            self._solve_ease(clicks.transposed(), settings)
         elif len(items):
             penalty = _ease_penalty(clicks.degrees(), settings)
             for targets, weights in ease_columns(clicks, links.row_of_item >= 0, items, penalty):

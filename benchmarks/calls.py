@@ -74,7 +74,7 @@ def calls(name: str, with_command: bool) -> dict[str, float | None]:
         "load": lambda: recmodels.load(name),
     }
     commands = {
-        "train": f"train model={name} data.path=train.csv",
+        "train": f"train model={name} data.path=train.csv split=random",
         "one list": f"recommend {name} --user {user}",
         "all lists": f"recommend {name} --all",
         "predict": f"predict {name} test.csv",

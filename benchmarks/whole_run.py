@@ -23,7 +23,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         in_fresh_process(write, options.shape, (folder := Path(name)) / "ratings.csv")
         steps = {
-            "train": ["train", "data.path=ratings.csv", "output_dir=run", *options.settings],
+            "train": ["train", "data.path=ratings.csv", "split=random", "output_dir=run", *options.settings],
             "recommend --all": ["recommend", "run", "--all", "--output", "lists.csv"],
         }
         rows = [

@@ -20,7 +20,7 @@ def latest_of_all(moments: Tensor, fraction: float) -> Tensor:
     nothing = torch.zeros_like(moments, dtype=torch.bool)
     if not (count := count_of(len(moments), fraction)):
         return nothing
-    cut = moments.kthvalue(len(moments) - count + 1).values
+    cut = moments.topk(count, sorted=False).values.min()
     choices = [is_late for is_late in (moments >= cut, moments > cut) if is_late.any() and not is_late.all()]
     return min(choices, key=lambda is_late: abs(int(is_late.sum()) - count), default=nothing)
 

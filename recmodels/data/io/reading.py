@@ -315,12 +315,11 @@ def _summary(data: Interactions) -> list[str]:
     pairs += rows.items.numpy()
     pairs.sort()
     repeats = int(np.count_nonzero(pairs[1:] == pairs[:-1]))
-    tie = (
-        ""
-        if rows.steps is not None
-        else f" (of equally late ones the highest, unless {set_to('ordered', True)})"
-    )
-    rule = f"the latest rating of a repeated pair wins{tie}, and count models keep every event"
+    rule = "the latest rating of a repeated pair wins, and count models keep every event"
+    if rows.ratings is None:
+        rule = "each repeat of a pair counts as one more click"
+    elif rows.steps is None:
+        rule += f". Of equally late ones the highest wins, unless you set {set_to('ordered', True)}"
     return [line, f"  {counted(repeats, 'row')} merged: {rule}"] if repeats else [line]
 
 

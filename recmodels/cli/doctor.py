@@ -117,8 +117,8 @@ def _kernel_row(kernel: kernels.Kernel, device: torch.device, faults: list[str])
         if fault := kernel.fault(device, _KERNEL_WIDTH) or kernel.fault(device, _KERNEL_WIDTH + 1):
             row["status"] = "FAULT"
             faults.append(f"{fault}. Training still works, on PyTorch's slower operations.")
-            if torch.__version__ < "2.7":
-                faults.append("The regressions' kernel needs Triton 3.3, which comes with PyTorch 2.7.")
+            if torch.__version__ < "2.7.1":
+                faults.append("Some kernels need Triton 3.3.1, which comes with PyTorch 2.7.1.")
         else:
             row |= {"status": "agrees", "error": f"{kernel.disagreement(device, 6, _KERNEL_WIDTH):.0e}"}
             forms["kernel ms"] = kernel

@@ -51,7 +51,7 @@ def test_a_kernel_that_is_wrong_is_a_fault(command, monkeypatch):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("version", "is_advised"), [("2.6.0+cu124", True), ("2.10.0", False)])
-def test_a_kernel_that_fails_on_the_oldest_pytorch_names_the_upgrade(monkeypatch, version, is_advised):
+def test_a_kernel_that_fails_on_an_old_pytorch_names_the_upgrade(monkeypatch, version, is_advised):
     monkeypatch.setattr(torch, "__version__", TorchVersion(version))
     monkeypatch.delenv("RECMODELS_KERNELS", raising=False)
     monkeypatch.setattr(Kernel, "fault", lambda *arguments: "Triton cannot run a kernel here")

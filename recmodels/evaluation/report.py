@@ -17,6 +17,7 @@ from recmodels.data.indexed import Rows, Scale
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read
 from recmodels.errors import require
+from recmodels.evaluation.pooling import metric_names, pooled
 from recmodels.evaluation.ranking import RANKING_METRICS
 from recmodels.evaluation.variety import coverage, diversity, novelty
 from recmodels.ops.precision import full_precision
@@ -127,24 +128,11 @@ def report(
     )
     table.attrs["test_rows"] = _digest(data, relevant.cpu())
     for name, part in ("known_users", table[table["known"]]), ("new_users", table[~table["known"]]):
-        metrics |= {f"{name}/{metric}": value for metric, value in pooled(part).items()}
+        measured = metric_names(part.dropna(axis="columns", how="all"))
+        metrics |= {f"{name}/{metric}": pooled(part, metric) for metric in measured}
+        metrics |= {f"{name}/users": len(part), f"{name}/rows": part["rows"].sum()}
     metrics |= {"users": len(table), "rows": len(rows), "overlap_rows": overlap_rows}
     return Report({name: float(value) for name, value in metrics.items()}, table)
-
-
-def pooled(users: pd.DataFrame) -> dict[str, float]:
-    """The metrics of some of a report's users. Errors are means over rows, and the others over users."""
-    means = {}
-    if "rmse" in users and len(users):
-        squares, sizes = (
-            np.average(part, weights=users["rows"]) for part in (users["rmse"] ** 2, users["mae"])
-        )
-        means = {"rmse": squares**0.5, "mae": sizes}
-    return (
-        means
-        | users.filter(like="@").mean().dropna().to_dict()
-        | {"users": len(users), "rows": users["rows"].sum()}
-    )
 
 
 def _is_relevant(rows: Rows, scale: Scale, threshold: float | None) -> Tensor:

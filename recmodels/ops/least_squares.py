@@ -133,21 +133,45 @@ def _work(rows: SparseRows, features: Tensor) -> int:
     return (rows.n_entries + rows.n_rows * width) * width
 
 
+class ConjugateSearch:
+    """The recurrence of conjugate gradients, for many systems A x = b, whose unknowns lie along `dim`."""
+
+    def __init__(self, residual: Tensor, dim: int = -1, preconditioner: Tensor | None = None) -> None:
+        """`residual` is b - A x at the start. `preconditioner` is the inverse of A's diagonal."""
+        self.dim = dim
+        self.preconditioner = preconditioner
+        self.direction = self._take(residual)
+
+    def length(self, curvature: Tensor) -> Tensor:
+        """How far x moves along the direction d, given d . A d."""
+        return (self.size / curvature.clamp(min=1e-30)).unsqueeze(self.dim)
+
+    def turn(self, length: Tensor, image: Tensor) -> None:
+        """Find the next direction, after a move of `length` along one whose `image` is A d."""
+        earlier = self.size.clamp(min=1e-30)
+        scaled = self._take(self.residual.addcmul(length, image, value=-1))
+        self.direction = scaled.addcmul((self.size / earlier).unsqueeze(self.dim), self.direction)
+
+    def _take(self, residual: Tensor) -> Tensor:
+        scaled = residual if self.preconditioner is None else self.preconditioner * residual
+        self.residual = residual
+        self.size = torch.linalg.vecdot(residual, scaled, dim=self.dim)
+        return scaled
+
+
 def conjugate_gradients(
-    times_matrix: Callable[[Tensor], Tensor], rhs: Tensor, start: Tensor, steps: int
+    times_matrix: Callable[[Tensor], Tensor], rhs: Tensor, start: Tensor | None, steps: int
 ) -> Tensor:
-    """Move each row of `start`, in place, towards the solution of its own positive definite system."""
-    direction = residual = rhs - times_matrix(start)
-    error = torch.linalg.vecdot(residual, residual)
+    """Move each row of `start` (in place) or of zeros towards its positive definite system's solution."""
+    search = ConjugateSearch(rhs if start is None else rhs - times_matrix(start))
+    solution = torch.zeros_like(rhs) if start is None else start
     for remaining in reversed(range(steps)):
-        image = times_matrix(direction)
-        length = (error / torch.linalg.vecdot(direction, image).clamp(min=1e-30))[:, None]
-        start.addcmul_(length, direction)
+        image = times_matrix(search.direction)
+        length = search.length(torch.linalg.vecdot(search.direction, image))
+        solution.addcmul_(length, search.direction)
         if remaining:
-            residual = residual.addcmul(length, image, value=-1)
-            error, earlier = torch.linalg.vecdot(residual, residual), error.clamp(min=1e-30)
-            direction = residual.addcmul((error / earlier)[:, None], direction)
-    return start
+            search.turn(length, image)
+    return solution
 
 
 def _example(n_rows: int, width: int, generator: torch.Generator) -> tuple[object, ...]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from recmodels.errors import require
 from recmodels.ops import random
 from recmodels.ops.hosvd import hosvd
-from recmodels.ops.least_squares import ridge
+from recmodels.ops.least_squares import conjugate_gradients, ridge
 from recmodels.ops.precision import full_precision
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.tiles import tiles
@@ -94,13 +94,10 @@ def _improve_core(found: Decomposition, cells: Tensor, values: Tensor, penalty: 
     def onto_core(by_cell: Tensor) -> Tensor:
         rows = found.factors[0][cells[0]] * by_cell[:, None]
         sums = [rows[tile].T @ pairs for tile, pairs in _pairs(found, cells, 0)]
-        return torch.stack(sums).sum(0).view_as(found.core)
+        return torch.stack(sums).sum(0).flatten()
 
-    direction = residual = onto_core(values - found.at(cells)) - penalty * found.core
-    for _ in range(_CONJUGATE_STEPS):
-        image = onto_core(found._replace(core=direction).at(cells)) + penalty * direction
-        size = residual.square().sum().clamp(min=1e-30)
-        length = size / (direction * image).sum().clamp(min=1e-30)
-        found.core.addcmul_(length, direction)
-        residual = residual - length * image
-        direction = residual + residual.square().sum() / size * direction
+    def times_matrix(core: Tensor) -> Tensor:
+        return onto_core(found._replace(core=core.view_as(found.core)).at(cells)) + penalty * core
+
+    residual = onto_core(values - found.at(cells)) - penalty * found.core.flatten()
+    found.core.add_(conjugate_gradients(times_matrix, residual, None, _CONJUGATE_STEPS).view_as(found.core))

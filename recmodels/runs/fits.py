@@ -16,6 +16,7 @@ from lightning.fabric.utilities.rank_zero import rank_zero_only
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from recmodels.data.preparation import Fold
+from recmodels.evaluation.pooling import metric_names, pooled
 from recmodels.evaluation.report import Report, report
 from recmodels.ops.devices import shrinking_tiles
 from recmodels.ops.shards import process_rank
@@ -76,12 +77,11 @@ class Fits:
         """Over several folds, a user's errors are pooled, and their list metrics averaged."""
         table = self.users[0]
         if len(self.users) > 1:
-            every = pd.concat(self.users)
-            table = every.groupby("user").mean().assign(rows=every.groupby("user")["rows"].sum())
-            for name, power in [("rmse", 2), ("mae", 1)] if "rmse" in table else []:
-                sums = (every[name] ** power * every["rows"]).groupby(every["user"]).sum()
-                table[name] = (sums / table["rows"]) ** (1 / power)
-            table = table.assign(known=table["known"] == 1).reset_index()
+            every = pd.concat(self.users, ignore_index=True)
+            table = every.groupby("user").agg({"known": "all", "rows": "sum"})
+            for metric in metric_names(every):
+                table[metric] = pooled(every, metric, lambda column: column.groupby(every["user"]).sum())
+            table = table.reset_index()
         table.attrs["test_rows"] = "+".join(part.attrs["test_rows"] for part in self.users)
         return table
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from recmodels.ops import random
+from recmodels.ops.least_squares import ConjugateSearch
 from recmodels.ops.shards import join_shares, kept_rows, share_by_entries, sum_over_processes
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import buffer
@@ -54,20 +55,17 @@ class Regression(nn.Module):
         prior_draw = random.normal_like(self.coefficients).mul_(precision.rsqrt())
         residual = self._back(unexplained[self.share]).addcmul_(ratio, prior_draw - self.coefficients)
 
-        preconditioner = (self.diagonal + ratio).reciprocal_()
-        direction = preconditioner * residual
-        size, change = (residual * direction).sum(0), unexplained[self.share].zero_()
+        # The matrix is A^T A + ratio. Taken in halves, it gives the change in A Y too, and saves a product.
+        search = ConjugateSearch(residual, dim=0, preconditioner=(self.diagonal + ratio).reciprocal_())
+        change = unexplained[self.share].zero_()
         for remaining in reversed(range(CONJUGATE_GRADIENT_STEPS)):
+            direction = search.direction
             image, held = self.design.rough_product(direction), ratio * direction
-            curvature = sum_over_processes(image.square().sum(0)) + (held * direction).sum(0)
-            step = size / curvature.clamp(min=1e-30)
-            self.coefficients.addcmul_(step, direction)
-            change.addcmul_(step, image)
+            length = search.length(sum_over_processes(image.square().sum(0)) + (held * direction).sum(0))
+            self.coefficients.addcmul_(length, direction)
+            change.addcmul_(length, image)
             if remaining:
-                residual.addcmul_(step, self._back(image).add_(held), value=-1)
-                scaled, previous = preconditioner * residual, size.clamp(min=1e-30)
-                size = (residual * scaled).sum(0)
-                direction = scaled.addcmul_(size / previous, direction)
+                search.turn(length, self._back(image).add_(held))
         return join_shares(change, self.share, self.n_rows)
 
     def _back(self, rows: Tensor) -> Tensor:

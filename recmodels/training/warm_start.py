@@ -10,11 +10,11 @@ from recmodels.data.ids import UNKNOWN
 from recmodels.data.interactions import Interactions
 from recmodels.data.log import Status
 from recmodels.data.preparation import Fold
-from recmodels.errors import require
+from recmodels.errors import UserError, require
 from recmodels.models.base import Model
 from recmodels.models.capabilities import HasLeanStart, StartsWarm
 from recmodels.models.earlier import Earlier
-from recmodels.models.registry import Recipe, family_name
+from recmodels.models.registry import FAMILIES, Recipe, family_name
 from recmodels.serving.recommender import Recommender
 
 _ERROR_COST = 2.0  # the trust that is lost for each unit of mean squared correction, in standardized ratings
@@ -22,10 +22,9 @@ _ERROR_COST = 2.0  # the trust that is lost for each unit of mean squared correc
 
 def in_step_with(plan: Recipe, model: Model) -> Recipe:
     """`plan`, with the settings that shape `model`, where it has the defaults. It may not ask for others."""
-    require(
-        type(model) is plan.family,
-        f"init is a model of {family_name(type(model))}, so {plan.name} cannot start from it.",
-    )
+    if type(model) is not plan.family:
+        name = family_name(type(model)) if type(model) in FAMILIES.values() else type(model).__name__
+        raise UserError(f"init is a model of {name}, so {plan.name} cannot start from it.")
     names = getattr(plan.family, "architecture_settings", ())
     architecture = {name: getattr(model.settings, name) for name in names}
     for name, value in architecture.items():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.ops import random
 from recmodels.ops.memory import CPU, require_memory
-from recmodels.ops.state import Resizable
+from recmodels.ops.state import HoldsData, Resizable
 from recmodels.ops.tiles import tiles
 from recmodels.settings import Settings
 
@@ -35,7 +35,7 @@ class Chart:
     labels: Sequence[str] = ()  # of bars
 
 
-class Stage(Resizable, ABC):
+class Stage(Resizable, HoldsData, ABC):
     """A solver: it holds a part of a model and improves it in place, while Lightning runs the loop.
 
     Whatever else changes between epochs must be a buffer of the stage, so that it is checkpointed. Draw
@@ -43,7 +43,7 @@ class Stage(Resizable, ABC):
     """
 
     steps: int = 1  # per epoch
-    patience: int | None = None  # epochs without a better validation error before the best one is restored
+    patience: int | None = None  # epochs without a better validation metric before the best one is restored
     remedy: str = "Check the ratings for huge outliers."  # shown if a metric stops being finite
 
     def __init__(self, name: str, epochs: int = 1, validates: bool = False) -> None:
@@ -88,6 +88,7 @@ class Model(Resizable, ABC):
     learns_from: ClassVar[Literal["ratings", "clicks", "either"]] = "ratings"
     shards_users: ClassVar[bool] = False  # every stage keeps only its process's rows; see `ops.shards`
     is_traceable: ClassVar[bool] = False  # `forward` has no loop or branch on its input, so ONNX can hold it
+    learns_by_gradients: ClassVar[bool] = False  # it yields a `GradientStage`
     draws_globally: bool = False  # it uses PyTorch's own random numbers; see `ops.random`
     formula: str  # how a score follows from `tables`; goes into export.json
 

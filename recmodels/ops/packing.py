@@ -16,6 +16,9 @@ class Packing:
         self.places[self.rows, self.columns] = torch.arange(self.width, device=device)
         self.places[self.columns, self.rows] = torch.arange(self.width, device=device)
 
+    def to(self, device: torch.device) -> Packing:
+        return Packing(len(self.places), device)
+
     def pack(self, matrices: Tensor) -> Tensor:
         return _take(matrices.flatten(-2), self.rows * len(self.places) + self.columns)
 

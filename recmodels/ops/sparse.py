@@ -46,9 +46,9 @@ class SparseRows:
         return self.planned("host offsets", self.offsets.cpu)
 
     def to(self, device: torch.device | str) -> SparseRows:
-        return SparseRows(
-            self.offsets.to(device), self.columns.to(device), self.values.to(device), self.n_columns
-        )
+        columns = self.columns.to(device)
+        values = columns if self.values is self.columns else self.values.to(device)
+        return SparseRows(self.offsets.to(device), columns, values, self.n_columns)
 
     @classmethod
     def from_pairs(

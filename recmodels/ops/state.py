@@ -5,11 +5,12 @@ place with whatever shape was found. Below a `Resizable` module, loading a state
 a trained state fits a fresh module. A mismatch in any other dimension is an error, as usual.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from recmodels.ops.sparse import SparseRows
 
@@ -32,6 +33,19 @@ def buffer(value: Tensor) -> Tensor:
 
 def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return buffer(torch.zeros(shape, dtype=dtype))
+
+
+class HoldsData(nn.Module):
+    """`to(device)` takes along its data: the public attributes that have a `to`, alone or in containers.
+
+    Unlike buffers, they may be sparse matrices or lists of batches, and they are not checkpointed.
+    """
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        device = fn(torch.empty(0)).device
+        data = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        vars(self).update(tree_map(lambda part: part.to(device) if hasattr(part, "to") else part, data))
+        return super()._apply(fn, recurse)
 
 
 class Resizable(nn.Module):

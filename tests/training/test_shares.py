@@ -12,7 +12,6 @@ from recmodels.data.preparation import folds
 from recmodels.data.splits import Split
 from recmodels.models.registry import recipe
 from recmodels.ops import shards
-from recmodels.ops.moving import replace_tensors
 from recmodels.ops.sparse import offsets_of
 from recmodels.training import fitting
 from recmodels.training.loop import Loop
@@ -64,9 +63,17 @@ class Holdings(Callback):
 
 
 def tensors_of(owner):
-    found = []
-    replace_tensors(owner, lambda tensor: found.append(tensor) or tensor)
-    return found
+    """Through containers, modules and this package's objects. A matrix's plans are partly on the host."""
+    found, waiting = {}, [owner]
+    while waiting:
+        if id(thing := waiting.pop()) in found:
+            continue
+        found[id(thing)] = thing
+        if isinstance(thing, list | tuple | dict):
+            waiting += thing.values() if isinstance(thing, dict) else thing
+        elif isinstance(thing, torch.nn.Module) or type(thing).__module__.startswith("recmodels."):
+            waiting += [part for name, part in vars(thing).items() if name != "plans"]
+    return [thing for thing in found.values() if isinstance(thing, torch.Tensor)]
 
 
 def fitted(name, settings, device="cpu", **options):

@@ -46,7 +46,7 @@ class DynamicPoisson(Model):
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
         self.periods.cut(data.events, self.settings)
-        yield VariationalUpdates(self.user_factors, self.item_factors, self.periods, data, self.settings)
+        yield VariationalUpdates(self, data)
 
     def warm_stages(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage]:
         if earlier.is_outdated:  # its topics would hold the new ones back
@@ -54,9 +54,7 @@ class DynamicPoisson(Model):
             self._order_topics_like(earlier)
             return
         old_periods = self.periods.follow(earlier.model.periods, data.events, self.settings)
-        yield VariationalUpdates(
-            self.user_factors, self.item_factors, self.periods, data, self.settings, earlier, old_periods
-        )
+        yield VariationalUpdates(self, data, earlier, old_periods)
 
     def _order_topics_like(self, earlier: Earlier) -> None:
         """Give each earlier topic's number to the new one that is most like it. No score changes."""

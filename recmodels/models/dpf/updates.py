@@ -1,6 +1,7 @@
 """Variational updates for dynamic Poisson factorization, at a cost that is linear in the events."""
 
 import math
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,12 +12,14 @@ from recmodels.models.dpf.settings import PoissonSettings
 from recmodels.models.dpf.start import MOST_TOPICS, item_topics
 from recmodels.models.dpf.walks import Walks
 from recmodels.models.earlier import Earlier
-from recmodels.models.periods import Periods
 from recmodels.ops.memory import require_memory
 from recmodels.ops.shards import share_by_entries, sum_over_processes
 from recmodels.ops.sparse import SparseRows, offsets_of
-from recmodels.ops.state import store
+from recmodels.ops.state import HoldsData, store
 from recmodels.ops.tiles import tiles
+
+if TYPE_CHECKING:
+    from recmodels.models.dpf.model import DynamicPoisson
 
 _WARM_UP = 10  # epochs before the walks' size is learned
 _ERAS = 3  # for the start: few, so that a user has several events in each
@@ -33,11 +36,12 @@ def event_counts(events: Rows, counts: str) -> Tensor:
     return ((2 * rows.cumsum(0) - rows) / len(values))[level]
 
 
-class _Stretch:
+class _Stretch(HoldsData):
     """Consecutive periods' counts, as one block-diagonal (period, user) x (period, item) matrix."""
 
     def __init__(self, periods: slice, cells: Tensor, counts: Tensor, n_users: int, n_items: int) -> None:
         """`cells` are distinct ascending places in the (period, user, item) tensor of these periods."""
+        super().__init__()
         self.periods, length = periods, periods.stop - periods.start
         rows = cells // n_items
         offsets = offsets_of(torch.bincount(rows, minlength=length * n_users))
@@ -67,21 +71,20 @@ class VariationalUpdates(Stage):
 
     def __init__(
         self,
-        user_factors: Tensor,
-        item_factors: Tensor,
-        cuts: Periods,
+        model: "DynamicPoisson",
         data: TrainingData,
-        settings: PoissonSettings,
         earlier: Earlier | None = None,
         old_periods: Tensor | None = None,
     ) -> None:
         """With `earlier`, each period starts from that model's factors in one of its `old_periods`."""
+        settings: PoissonSettings = model.settings
+        cuts = model.periods
         # Beside ratings, as in dgd, the rates are not what the model scores by.
         super().__init__(
             "poisson", math.ceil(settings.epochs / (4 if earlier else 1)), data.rows.ratings is None
         )
         self.warm_up = 0 if earlier else _WARM_UP
-        self.user_factors, self.item_factors = user_factors, item_factors
+        self.model = model
         events, n_periods = data.events, len(cuts)
         counts, periods = event_counts(events, settings.counts), cuts.of(events.times, len(events))
         self.total = counts.sum()
@@ -136,8 +139,8 @@ class VariationalUpdates(Stage):
         return {"loss": loss, "user_walk": users.walk, "item_walk": items.walk}
 
     def publish(self) -> None:
-        store(self.user_factors, self.users.expected().transpose(0, 1))
-        store(self.item_factors, self.items.expected().transpose(0, 1))
+        store(self.model.user_factors, self.users.expected().transpose(0, 1))
+        store(self.model.item_factors, self.items.expected().transpose(0, 1))
 
 
 def _carried(factors: Tensor, rows: Tensor, settings: PoissonSettings) -> Walks:

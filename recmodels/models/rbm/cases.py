@@ -31,6 +31,11 @@ class Evidence:
     def __getitem__(self, cases: Tensor | slice) -> Evidence:
         return self._rearranged(lambda matrix: matrix[cases])
 
+    def to(self, device: torch.device) -> Evidence:
+        ratings = self.ratings.to(device)
+        flags = tuple(ratings if kind is self.ratings else kind.to(device) for kind in self.flags)
+        return Evidence(ratings, self.baseline.to(device), flags)
+
     def _rearranged(self, change: Callable[[SparseRows], SparseRows]) -> Evidence:
         ratings = self.ratings
         moved = change(ratings.numbered())

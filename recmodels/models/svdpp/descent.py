@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from recmodels.data.indexed import TrainingData
+from recmodels.data.indexed import OnDevice, TrainingData
 from recmodels.models.base import Metrics, Stage, embedding
 from recmodels.models.earlier import Earlier
 from recmodels.models.svdpp.factors import Factors, as_features, implicit_weights, rated_or_browsed, scores_at
@@ -22,7 +22,7 @@ IMPLICIT_PENALTY = 3.0  # on y, as a multiple of that on q
 
 
 @dataclass(frozen=True)
-class Block:
+class Block(OnDevice):
     """Some users' ratings and implicit weights, laid out by user and by item."""
 
     users: Tensor

@@ -1,7 +1,7 @@
 """Bayesian SVD++ by blocked Gibbs sampling (after Rendle, Zhang and Koren 2019)."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from recmodels.data.indexed import Features, TrainingData
 from recmodels.models.svdpp.factors import (
@@ -16,7 +16,7 @@ from recmodels.ops.least_squares import posteriors
 from recmodels.ops.rotation import nearest_rotation
 from recmodels.ops.shards import join_shares, share_by_entries
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.state import buffer
+from recmodels.ops.state import HoldsData, buffer
 
 RELAXATION = -0.8
 NOISE_PRIOR_RATINGS = 20.0  # a row's own noise level counts for half after this many ratings
@@ -56,7 +56,7 @@ def best_rotation(agreement: Tensor) -> Tensor:
     return torch.block_diag(agreement.new_ones(1, 1), nearest_rotation(agreement[1:, 1:]))
 
 
-class Side(nn.Module):
+class Side(HoldsData):
     """The chain's state for the users, or for the items: the model treats the two alike.
 
     vector_r ~ Normal(mean + (A Y)_r + (F W)_r, 1 / precision), where A is what was rated and F the features.

@@ -1,14 +1,14 @@
 """The prior of one side's vectors: a regression on a sparse matrix, drawn by conjugate gradients."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import one_hot
 
 from recmodels.ops import random
 from recmodels.ops.least_squares import ConjugateSearch
 from recmodels.ops.shards import join_shares, kept_rows, share_by_entries, sum_over_processes
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.state import buffer
+from recmodels.ops.state import HoldsData, buffer
 
 CONJUGATE_GRADIENT_STEPS = 3  # warm-started, so more do no better
 
@@ -18,7 +18,7 @@ def draw_precision(count: Tensor | float, squares: Tensor) -> Tensor:
     return 2 * random.gamma((torch.zeros_like(squares) + count) / 2) / squares
 
 
-class Regression(nn.Module):
+class Regression(HoldsData):
     """The term A Y, where Y ~ Normal(0, 1 / precision), with a precision for each block and coordinate.
 
     So a block of A's columns that explains nothing shrinks away.

@@ -13,7 +13,7 @@ from recmodels.models.svdpp.regression import draw_precision
 from recmodels.ops import random
 from recmodels.ops.shards import kept, sum_over_processes
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.state import VaryingDims, buffer, store, zeros
+from recmodels.ops.state import HoldsData, VaryingDims, buffer, store, zeros
 from recmodels.ops.tiles import tiles
 
 # Whose term it is, and the microseconds that it spans. An item's spans are equal shares of the rows.
@@ -91,7 +91,7 @@ def averaging_weights(counted: float, head_start: Tensor) -> Tensor:
     return (head_start + counted).reciprocal_() if counted > 0 else (head_start < 1).float()
 
 
-class _KindChain(nn.Module):
+class _KindChain(HoldsData):
     """`rows` is a one-row matrix with an entry for each rating, by user, in the column of its term."""
 
     def __init__(self, terms: Terms, key_of_row: Tensor) -> None:
@@ -104,7 +104,7 @@ class _KindChain(nn.Module):
 
     def keep(self, by_user: Tensor, by_item: Tensor) -> None:
         """The key of each row, in both orders."""
-        self.keys = by_user, by_item
+        self.by_item = by_item
         self.rows = SparseRows.one_row(by_user, len(self.terms.keys))
 
     def at_rows(self, by_key: Tensor) -> Tensor:
@@ -184,7 +184,10 @@ class TimeChain(nn.Module):
 
     def total(self, side: int) -> Tensor | float:
         """Of all terms, at the rows by user (0) or by item (1)."""
-        parts = (chain.drawn.index_select(0, chain.keys[side]) for chain in self.chains.values())
+        parts = (
+            chain.drawn.index_select(0, chain.by_item if side else chain.rows.columns)
+            for chain in self.chains.values()
+        )
         return reduce(Tensor.add_, parts) if self.chains else 0.0
 
     def spread(self) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from recmodels.data.indexed import Sizes
+from recmodels.data.indexed import OnDevice, Sizes
 from recmodels.models.base import Table, keyed
 from recmodels.models.earlier import Earlier
 from recmodels.ops import random
@@ -21,7 +21,7 @@ from recmodels.ops.tiles import tiles
 
 
 @dataclass(frozen=True)
-class Cells:
+class Cells(OnDevice):
     """Distinct cells, with values of about zero mean and unit variance."""
 
     users: Tensor

@@ -48,7 +48,7 @@ trainer:                # options of lightning.Trainer; limits such as max_epoch
 
 seed: 0
 init: null              # a run to start from; the fit is shorter, and keeps its coordinates
-objective: null         # what tune and sweepers go by; null is val/rmse, or val/ndcg@10 for a click model
+objective: null         # what early stopping, tune and sweepers go by; null is val/rmse, or val/ndcg@10 for a click model
 refit: true             # after testing, train on every row and save that model
 output_dir: null        # null makes a new folder in runs/
 resume: false           # go on from the checkpoints in output_dir

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from recmodels.models.autograd import AutogradModel as AutogradModel
     from recmodels.models.base import Model as Model
     from recmodels.models.registry import register as register
+    from recmodels.models.sequence import SequenceModel as SequenceModel
     from recmodels.serving.recommender import Recommender as Recommender
     from recmodels.serving.recommender import load as load
     from recmodels.training.fitting import fit as fit
@@ -28,6 +29,7 @@ _HOMES = {
     "AutogradModel": "models.autograd",
     "Model": "models.base",
     "Recommender": "serving.recommender",
+    "SequenceModel": "models.sequence",
     "evaluate": "evaluation.report",
     "fit": "training.fitting",
     "generate": "data.generator",

@@ -21,6 +21,14 @@ def blocks(page, language):
     )
 
 
+def example(name):
+    """The file in docs/extending.md that registers this model."""
+    (source,) = [
+        block for block in blocks(ROOT / "docs/extending.md", "python") if f'register("{name}"' in block
+    ]
+    return source
+
+
 @pytest.fixture
 def files(command):
     ratings = recmodels.generate(users=60, items=40, ratings=900).to_frame()

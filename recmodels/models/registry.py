@@ -15,6 +15,7 @@ from recmodels.models.dgd.model import DynamicGroups
 from recmodels.models.dpf.model import DynamicPoisson
 from recmodels.models.ease import EASE
 from recmodels.models.hybrid.model import Hybrid
+from recmodels.models.hybrid.settings import HybridSettings, source_recipe
 from recmodels.models.ials import ImplicitALS
 from recmodels.models.kmeans_svdpp.model import KMeansSVDpp
 from recmodels.models.neighbours.model import Neighbours
@@ -71,6 +72,14 @@ class Recipe:
     @property
     def needs(self) -> set[str]:
         return self.settings.needs | ({"ratings"} if self.family.learns_from == "ratings" else set())
+
+    @property
+    def learns_by_gradients(self) -> bool:
+        """Whether this model, or one of its sources, has a `GradientStage`."""
+        sources = self.settings.sources if isinstance(self.settings, HybridSettings) else ()
+        return self.family.learns_by_gradients or any(
+            source_recipe(source).learns_by_gradients for source in sources
+        )
 
     def build(self, sizes: Sizes, *seed_key: object) -> Model:
         return self.family.blank(self.settings, sizes, *seed_key)

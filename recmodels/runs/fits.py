@@ -18,6 +18,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from recmodels.data.preparation import Fold
 from recmodels.evaluation.pooling import metric_names, pooled
 from recmodels.evaluation.report import Report, report
+from recmodels.models.exposure import exposure_recipe
 from recmodels.ops.devices import shrinking_tiles
 from recmodels.ops.shards import process_rank
 from recmodels.runs.folder import CHECKPOINTS, EVENTS
@@ -99,6 +100,7 @@ class Fits:
         return Loop(
             options.seed,
             trainer,
+            objective=self.job.stopping_objective,
             loggers=[DummyLogger()] if needs_logger else [],
             progress=is_first and trainer.enable_progress_bar,
             checkpoints=(own := self.folder / CHECKPOINTS / subfolder),
@@ -120,6 +122,10 @@ class Fits:
         job, started = self.job, time.perf_counter()
         if process_rank() == 0:
             log.info("Training %s on %s: %s", job.recipe.name, self.device, fold.summary(purpose))
+        # A network that was stopped early would overfit if it went on.
+        recipes = job.recipe, exposure_recipe(job.exposure)
+        if self.kept_epochs and any(recipe and recipe.family.learns_by_gradients for recipe in recipes):
+            goes_on = False
         start = self.latest if goes_on else self.init
         earlier = earlier_models(start, fold) if start else None
         start = self.latest = None  # the rest of it would take room from this fit

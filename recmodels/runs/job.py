@@ -95,6 +95,7 @@ class Job:
             not (job.options.objective or "").startswith("test/"),
             "Settings are chosen on validation rows. Use objective=val/...",
         )
+        job.trainer.check_use(job.recipe, exposure_recipe(job.exposure))
         return job
 
     def resolved(self) -> dict[str, Any]:
@@ -118,6 +119,11 @@ class Job:
         """The name of the validation metric that settings are chosen by."""
         usual = "val/rmse" if "val/rmse" in metrics else f"val/ndcg@{self.evaluation.lengths[0]}"
         return f"val/{self.options.objective.removeprefix('val/')}" if self.options.objective else usual
+
+    @property
+    def stopping_objective(self) -> str:
+        """For `Loop`. A model that cannot measure it each epoch goes by its own default."""
+        return self.objective({})
 
     def to_yaml(self) -> str:
         text = yaml.safe_dump(self.resolved(), sort_keys=False, allow_unicode=True)

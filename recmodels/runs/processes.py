@@ -67,7 +67,7 @@ def plan_devices(trainer: RunTrainer, shards_users: bool) -> Callable[[], torch.
     require(
         shards_users,
         "This model trains on one device: set trainer.devices=1. "
-        "svdpp, the RBMs, dpf and tucker can use several.",
+        "svdpp, the RBMs, dpf, tucker, AutogradModels and SequenceModels can use several.",
     )
     device = choose_device(fabric.device)
 

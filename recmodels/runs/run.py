@@ -95,7 +95,8 @@ def run(job: Job, parent: Path = Path("runs"), tables: Tables | None = None) -> 
         if job.trainer.logger is not False:
             with closing(Board(work / EVENTS)) as board:
                 board.show_model(recommender)
-                board.show_result(job.identity() | {"data": job.data["path"] or job.data["source"]}, metrics)
+                settings = job.identity() | {"data": job.data["path"] or job.data["source"]}
+                board.show_result(settings, metrics, job.stopping_objective)
         for logger in job.trainer.logger_list:
             logger.log_hyperparams(job.identity())
             logger.log_metrics(metrics, step=0)

@@ -178,7 +178,11 @@ def _try(
     job = _with(job, settings)
     with closing(Board(work / run_folder.EVENTS / f"trial-{trial.number}")) as board:
         loop = Loop(
-            job.options.seed, job.trainer, callbacks=[_Pruning(trial, objective)], loggers=[board.logger]
+            job.options.seed,
+            job.trainer,
+            objective=job.stopping_objective,
+            callbacks=[_Pruning(trial, objective)],
+            loggers=[board.logger],
         )
         try:
             model = fit_to_serve(job.recipe, fold, loop, device, job.exposure)
@@ -189,7 +193,7 @@ def _try(
         metrics = report(model, fold.test, job.evaluation, yardsticks=False).prefixed("val")
         if objective not in metrics:
             raise unknown_name("objective", objective, metrics)
-        board.show_result(job.identity(), metrics, varied=space)
+        board.show_result(job.identity(), metrics, job.stopping_objective, varied=space)
     study.tell(trial, metrics[objective])
     return f"{objective} {metrics[objective]:.4f}, best {study.best_value:.4f} ({_shown(settings)})"
 

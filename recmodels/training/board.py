@@ -18,7 +18,6 @@ from recmodels.training.charts import draw
 from recmodels.training.hparams import hparams_summaries
 from recmodels.training.validation import Errors, ListQuality
 
-_CURVES = *Errors.names, *ListQuality.names
 HISTOGRAMS_PER_STAGE = 10
 HISTOGRAM_VALUES = 100_000
 PROJECTED_ITEMS = 10_000  # the most popular; the projector runs in the browser
@@ -69,10 +68,15 @@ class Board(Callback):
             )
 
     def show_result(
-        self, settings: Mapping[str, Any], metrics: Mapping[str, float], varied: Collection[str] = ()
+        self,
+        settings: Mapping[str, Any],
+        metrics: Mapping[str, float],
+        objective: str,
+        varied: Collection[str] = (),
     ) -> None:
         # The curves keep their names. They leave out fallbacks, and sample the users.
-        metrics = {f"{name}_final" if name in _CURVES else name: value for name, value in metrics.items()}
+        curves = *Errors.names, *ListQuality.names_for(objective)
+        metrics = {f"{name}_final" if name in curves else name: value for name, value in metrics.items()}
         for name, value in metrics.items():
             self.writer.add_scalar(name, value, 0)
         for summary in hparams_summaries(settings, metrics, varied):

@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from tqdm import tqdm
 
 from recmodels.ops.shards import any_process, wait_for_all
+from recmodels.training.validation import Validator
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 GRACE_SECONDS = 10.0  # for the epoch to end, after a signal
@@ -29,18 +30,21 @@ class EpochEnd(Callback):
 class BestEpoch(Callback):
     """Early stopping that, unlike Lightning's, goes back to the best weights."""
 
-    def __init__(self, patience: int) -> None:
+    def __init__(self, patience: int, validator: Validator) -> None:
         self.patience = patience
+        self.validator = validator
         self.best: dict[str, Any] = {"error": float("inf")}
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        if (error := module.metrics.get("val/rmse")) is None:
+        if (value := module.metrics.get(self.validator.objective)) is None:
             return
+        error = -value if self.validator.higher_is_better else value
         epoch = module.progress.epochs
-        if error < self.best["error"]:
+        best = self.best["error"]
+        if error < best:
             self.best = {"error": error, "epoch": epoch, "weights": copy.deepcopy(module.state_dict())}
         # A small validation set wavers; only a clear loss is worth giving up the later epochs for.
-        elif epoch - self.best["epoch"] >= self.patience and error >= 1.005 * self.best["error"]:
+        elif epoch - self.best["epoch"] >= self.patience and error > best + 0.005 * abs(best):
             module.load_state_dict(self.best["weights"])
             module.progress.kept_epoch, trainer.should_stop = self.best["epoch"], True
 

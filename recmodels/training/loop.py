@@ -17,7 +17,6 @@ from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from recmodels.data.indexed import Rows, TrainingData
 from recmodels.errors import UserError, require
@@ -25,17 +24,19 @@ from recmodels.models.base import Model
 from recmodels.models.capabilities import StartsWarm
 from recmodels.models.earlier import Earlier
 from recmodels.models.exposure import exposure_sizes
+from recmodels.models.gradients import GradientStage
 from recmodels.models.registry import Recipe
 from recmodels.ops import random
 from recmodels.ops.determinism import deterministic
 from recmodels.ops.devices import made_current
-from recmodels.ops.moving import moved
 from recmodels.ops.precision import full_precision
 from recmodels.process_state import shared_by_threads
 from recmodels.training.callbacks import STOP_SIGNALS, BestEpoch, EpochBar, EpochEnd, Stopping
 from recmodels.training.checkpoints import CheckedFiles
-from recmodels.training.settings import TrainerSettings
+from recmodels.training.gradient_module import GradientModule
+from recmodels.training.settings import GRADIENT_OPTIONS, TrainerSettings
 from recmodels.training.stage_module import Progress, StageModule
+from recmodels.training.strategies import strategy
 from recmodels.training.validation import Validator, validator
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ class Loop:
     seed: int = 0
     trainer: TrainerSettings = field(default_factory=TrainerSettings)  # its callbacks see the main model only
     progress: bool = False
+    objective: str = ""  # what early stopping follows, where it can be measured; see `validator`
     callbacks: Sequence[Callback] = ()  # these see every stage, as do all loggers
     loggers: Sequence[Logger] = ()
     checkpoints: Path | None = None  # stages found here are resumed
@@ -90,7 +92,7 @@ class Loop:
         ):
             sizes = exposure_sizes(recipe.family, data.sizes) if role else data.sizes
             model = recipe.build(sizes, self.seed, role).to(device)
-            measure = validator(model, validation, data)
+            measure = validator(model, validation, data, self.objective)
             theirs = _Callbacks([] if role else self.trainer.callback_list, measure)
             data_used = model.training_view(data)
             warm = (
@@ -105,8 +107,9 @@ class Loop:
                 callbacks = [*self.callbacks, *theirs.for_stage(stage.name, check)]
                 loggers = [*self.loggers, *self.trainer.logger_list]
                 key, is_watched = f"{role} {stage.name}".strip(), bool(callbacks or loggers)
-                with moved((model, stage, check), device, steps_on):
-                    module = StageModule(
+                kind = GradientModule if isinstance(stage, GradientStage) else StageModule
+                with _taken_to(steps_on, device, model, stage, check):
+                    module = kind(
                         model, stage, steps_on, len(data.rows), key, self.seed, validated_epochs, is_watched
                     )
                     self._run(module, check, callbacks, loggers, role or "model", number)
@@ -145,16 +148,19 @@ class Loop:
             for folder in self.outdates if saved else ():
                 shutil.rmtree(folder, ignore_errors=True)
             has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
-            with _handlers_kept(), torch.no_grad():  # Lightning turns gradients on, and leaves them so
+            by_autograd = module.automatic_optimization
+            passed_on = _PASSED_ON if by_autograd else _PASSED_ON - {*GRADIENT_OPTIONS}
+            # Lightning turns gradients on, and would leave them so.
+            with _handlers_kept(), torch.set_grad_enabled(by_autograd):
                 Trainer(
                     accelerator=module.device.type,
                     devices=[module.device.index] if module.device.type == "cuda" else 1,
-                    strategy=_InPlace(module.device, checkpoint_io=CheckedFiles()),
+                    strategy=strategy(module.device, by_autograd),
                     plugins=[LightningEnvironment()],  # a cluster's processes are connected already
                     max_epochs=epochs,
                     callbacks=[
                         EpochEnd(),
-                        *([BestEpoch(stage.patience)] if stage.patience and validation else []),
+                        *([BestEpoch(stage.patience, validation)] if stage.patience and validation else []),
                         *([EpochBar()] if self.progress and not has_own_bar else []),
                         *callbacks,
                         Stopping(saved, self.checkpoint_seconds or 0, options.seconds),
@@ -164,8 +170,8 @@ class Loop:
                     enable_model_summary=False,
                     inference_mode=False,  # it would poison the tensors that `publish` leaves in a stage
                     num_sanity_val_steps=0,
-                    **{name: value for name, value in options if name in _PASSED_ON and value is not None},
-                ).fit(module, range(stage.steps), validation and _OneBatch(validation), ckpt_path=resumed)
+                    **{name: value for name, value in options if name in passed_on and value is not None},
+                ).fit(module, val_dataloaders=validation and _OneBatch(validation), ckpt_path=resumed)
         stage.publish()
         if any(tensor.isnan().any() for tensor in module.model.state_dict().values()):
             raise module.divergence(module.progress.epochs)
@@ -215,14 +221,12 @@ class _Callbacks:
             log.warning("A callback monitors %s, which no stage of this model logs.", monitor)
 
 
-class _InPlace(SingleDeviceStrategy):
-    """The model is on its device before a stage, and must stay there for the next."""
-
-    def model_to_device(self) -> None:
-        pass
-
-    def teardown(self) -> None:
-        pass
+@contextmanager
+def _taken_to(device: torch.device, home: torch.device, *parts: torch.nn.Module | None) -> Iterator[None]:
+    moving = torch.nn.ModuleList(part for part in parts if part is not None and device != home)
+    moving.to(device)
+    yield
+    moving.to(home)
 
 
 @dataclass(frozen=True)

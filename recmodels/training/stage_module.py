@@ -1,8 +1,9 @@
-"""The one LightningModule, which runs any stage of any model."""
+"""The LightningModule that runs a solver, and what all stages record."""
 
 import math
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from recmodels.errors import UserError
 from recmodels.models.base import Model, Stage
+from recmodels.models.gradients import GradientStage
 from recmodels.ops import random
 from recmodels.ops.devices import on_host
 from recmodels.training.validation import Validator
@@ -50,7 +52,7 @@ class StageModule(LightningModule):
             validated_epochs  # of earlier stages, whose validation curve this one continues
         )
         self.is_watched = is_watched  # by a logger or a callback; logging costs as much as a small epoch
-        self.automatic_optimization = False
+        self.automatic_optimization = isinstance(stage, GradientStage)
         self.progress = Progress()
         self.metrics: dict[str, float] = {}  # of the latest epoch
         self._pending: dict[str, list[Tensor | float]] = defaultdict(list)
@@ -63,10 +65,13 @@ class StageModule(LightningModule):
             LambdaLR(optimizer, lambda step: stage.decay(step / (stage.epochs * stage.steps)))
         ]
 
+    def train_dataloader(self) -> Iterable[Any]:
+        return range(self.stage.steps)
+
     def on_train_epoch_start(self) -> None:
         self.metrics, self._started = {}, time.perf_counter()
 
-    def training_step(self, batch: int) -> None:
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
         place = self.seed, self.key, self.progress.epochs, batch
         with torch.no_grad(), random.seeded(*place, device=self.device, borrow=self.model.draws_globally):
             for name, value in self.stage.step(self.progress.epochs, batch).items():
@@ -76,6 +81,7 @@ class StageModule(LightningModule):
         optimizer.zero_grad()
         if schedule := self.lr_schedulers():
             schedule.step()  # type: ignore[union-attr]
+        return None
 
     def validation_step(self, validator: Validator) -> None:
         self.stage.publish()
@@ -97,11 +103,14 @@ class StageModule(LightningModule):
 
     def _fetch(self) -> None:
         """All the epoch's metrics in one copy, which is the only time that the host waits for the device."""
-        means = on_host({name: sum(values) / len(values) for name, values in self._pending.items()})
+        means = on_host({name: self._mean(values) for name, values in self._pending.items()})
         self._pending.clear()
         self.metrics |= {name: float(value) for name, value in means.items()}
         if not all(map(math.isfinite, self.metrics.values())):
             raise self.divergence(self.progress.epochs + 1)
+
+    def _mean(self, values: list[Any]) -> Tensor | float:
+        return sum(values) / len(values)
 
     def _log(self, prefixes: str | tuple[str, ...], step: int) -> None:
         values = {name: value for name, value in self.metrics.items() if name.startswith(prefixes)}

@@ -1,27 +1,35 @@
 """What is measured on the validation rows after each epoch."""
 
+import re
+
 import torch
 from torch import Tensor
 
 from recmodels.data.indexed import Rows, TrainingData
-from recmodels.evaluation.ranking import ndcg
+from recmodels.evaluation.ranking import RANKING_METRICS
 from recmodels.models.base import Model
 from recmodels.ops.sparse import SparseRows
+from recmodels.ops.state import HoldsData
 from recmodels.ops.tiles import tiles
 from recmodels.ops.top_k import ban
 
-_K, _SAMPLED_USERS = 10, 500
+_SAMPLED_USERS = 500
+_LIST_METRIC = re.compile(rf"val/({'|'.join(RANKING_METRICS)})@([1-9]\d*)")
 
 
-class Errors:
+class Errors(HoldsData):
     """Of a rating model."""
 
     names = "val/rmse", "val/mae"
+    higher_is_better = False
 
-    def __init__(self, rows: Rows, data: TrainingData) -> None:
-        self.rows, self.scale = rows, data.scale
+    def __init__(self, rows: Rows, data: TrainingData, objective: str) -> None:
+        super().__init__()
+        self.rows = rows
+        self.scale = data.scale
+        self.objective = objective if objective in self.names else self.names[0]
 
-    def __call__(self, model: Model) -> list[Tensor]:
+    def forward(self, model: Model) -> list[Tensor]:
         rows, scale = self.rows, self.scale
         assert rows.ratings is not None
         predicted = scale.unstandardize(model.score_pairs(rows.users, rows.items, rows.times))
@@ -29,34 +37,47 @@ class Errors:
         return [errors.square().mean().sqrt(), errors.abs().mean()]
 
 
-class ListQuality:
+class ListQuality(HoldsData):
     """Of a click model, for a sample of the users who have one of the `relevant` rows."""
 
-    names = (f"val/ndcg@{_K}",)
+    higher_is_better = True
 
-    def __init__(self, relevant: Rows, data: TrainingData) -> None:
+    @staticmethod
+    def names_for(objective: str) -> tuple[str, ...]:
+        """nDCG@10, and after it the `objective`, if that is another metric of a list."""
+        usual = "val/ndcg@10"
+        return (usual, objective) if objective != usual and _LIST_METRIC.fullmatch(objective) else (usual,)
+
+    def __init__(self, relevant: Rows, data: TrainingData, objective: str) -> None:
+        super().__init__()
+        self.names = self.names_for(objective)
+        self.objective = self.names[-1]
+        parsed = (name.removeprefix("val/").split("@") for name in self.names)
+        self.metrics = [(RANKING_METRICS[metric], min(int(k), data.n_items)) for metric, k in parsed]
         wanted = SparseRows.from_pairs(relevant.users, relevant.items, None, data.shape)
         users, seen = relevant.users.unique(), data.matrix()
         users = users[:: len(users) // _SAMPLED_USERS + 1]
         parts = (users[tile] for tile in tiles(len(users), 24 * data.n_items, data.device))
         self.parts = [(part, seen[part], wanted[part]) for part in parts]
 
-    def __call__(self, model: Model) -> list[Tensor]:
-        gains = []
+    def forward(self, model: Model) -> list[Tensor]:
+        longest = max(k for _, k in self.metrics)
+        values = []
         for users, seen, wanted in self.parts:
-            lists = ban(model.score_users(users), seen).topk(min(_K, seen.n_columns)).indices
-            gains.append(ndcg(wanted.dense().gather(1, lists), wanted.degrees()))
-        return [torch.cat(gains).mean()]
+            hits = wanted.dense().gather(1, ban(model.score_users(users), seen).topk(longest).indices)
+            values.append(torch.stack([metric(hits[:, :k], wanted.degrees()) for metric, k in self.metrics]))
+        return list(torch.cat(values, dim=1).mean(1))
 
 
 Validator = Errors | ListQuality
 
 
-def validator(model: Model, rows: Rows | None, data: TrainingData) -> Validator | None:
+def validator(model: Model, rows: Rows | None, data: TrainingData, objective: str) -> Validator | None:
+    """Its `objective`, which early stopping follows, is the given one if it can measure that."""
     if rows is None:
         return None
     if model.scores_ratings:
-        return None if rows.ratings is None else Errors(rows, data)
+        return None if rows.ratings is None else Errors(rows, data, objective)
     if rows.ratings is not None:
         rows = rows[data.scale.is_relevant(rows.ratings, standardized=True)]
-    return ListQuality(rows, data) if len(rows) else None
+    return ListQuality(rows, data, objective) if len(rows) else None

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
+from lightning import Callback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
@@ -74,3 +76,99 @@ def test_it_gets_every_command_and_its_saved_form_names_no_code(command):
 def test_a_taken_name_or_another_class_is_refused(name, family, message):
     with pytest.raises(recmodels.UserError, match=message):
         recmodels.register(name, family)
+
+
+class Padded(recmodels.AutogradModel):
+    class Settings(recmodels.AutogradModel.Settings):
+        rank: int = 4
+        padding: int = 0
+
+    def __init__(self, settings, sizes):
+        super().__init__(settings, sizes)
+        self.users = nn.Embedding(sizes.users, settings.rank)
+        self.items = nn.Embedding(sizes.items + 1, settings.rank, padding_idx=settings.padding)
+        self.head = nn.Linear(settings.rank, sizes.items)
+        self.mix = nn.Linear(settings.rank, 1)
+        self.user_bias = nn.Parameter(torch.randn(sizes.users))
+        self.items.weight.data[settings.padding] = torch.rand(settings.rank)
+
+    def forward(self, users, items):
+        vectors = self.users(users) * self.items(items + (self.settings.padding == 0))
+        return self.mix(vectors + self.head.weight[items])[:, 0] + self.user_bias[users]
+
+
+class Epochs(Callback):
+    count = 0
+
+    def on_train_epoch_end(self, trainer, module):
+        self.count += 1
+
+
+QUICK = {"exposure": "none", "device": "cpu"}
+EARLIER = TRAIN[(TRAIN.user % 50 != 1) & (TRAIN.item % 50 != 1)]
+
+
+@pytest.mark.parametrize("padding", [0, -1])
+def test_init_carries_rows_by_id_and_takes_fewer_epochs(padding):
+    first = recmodels.fit(Padded, EARLIER, padding=padding, epochs=1, **QUICK)
+    trainer = {"callbacks": (epochs := Epochs())}
+    second = recmodels.fit(
+        Padded, TRAIN, init=first, padding=padding, learning_rate=1e-9, seed=1, trainer=trainer, **QUICK
+    )
+    assert 1 < epochs.count < 8
+    before, after = (
+        fit.model(fit.user_indices(EARLIER.user), fit.item_indices(EARLIER.item)) for fit in (first, second)
+    )
+    torch.testing.assert_close(after, before, atol=1e-4, rtol=0)
+    torch.testing.assert_close(second.model.items.weight[padding], first.model.items.weight[padding])
+    with pytest.raises(recmodels.UserError, match="init has rank=4"):
+        recmodels.fit(Padded, TRAIN, init=first, padding=padding, rank=5, **QUICK)
+
+
+def test_a_table_that_cannot_be_matched_by_id_starts_afresh(caplog):
+    class Joint(recmodels.AutogradModel):
+        def __init__(self, settings, sizes):
+            super().__init__(settings, sizes)
+            self.table = nn.Embedding(sizes.users + sizes.items, 2)
+
+        def forward(self, users, items):
+            return (self.table(users) * self.table(items + self.sizes.users)).sum(1)
+
+    cold = recmodels.fit(Joint, TRAIN, epochs=2, **QUICK)
+    warm = recmodels.fit(Joint, TRAIN, epochs=2, init=cold, **QUICK)
+    assert "table.weight cannot be matched" in caplog.text
+    pd.testing.assert_frame_equal(warm.predict(TEST), cold.predict(TEST))
+
+
+@pytest.mark.parametrize("padding", [0, -1])
+def test_an_embedding_is_exported_without_its_padding_row(padding):
+    model = recmodels.fit(Padded, TRAIN, padding=padding, epochs=1, **QUICK)
+    table = model.factors()["items"].reset_index()
+    expected = model.model.items(model.item_indices(table.item) + (padding == 0))
+    np.testing.assert_array_equal(table.filter(like="items_"), expected)
+    assert len(model.similar(3)) == 10
+
+
+def test_forward_gets_times_in_training_validation_and_predictions():
+    class Seasonal(recmodels.AutogradModel):
+        def __init__(self, settings, sizes):
+            super().__init__(settings, sizes)
+            self.by_parity = nn.Parameter(torch.zeros(2))
+
+        def forward(self, users, items, times=None):
+            return torch.zeros(len(users)) if times is None else self.by_parity[times // 10**6 % 2]
+
+    class Errors(Callback):
+        def on_train_epoch_end(self, trainer, module):
+            self.last = module.metrics["val/rmse"]
+
+    rows = FRAME.assign(time=10**9 + FRAME.index, rating=1.0 + 4 * (FRAME.index % 2))
+    trainer = {"callbacks": (errors := Errors())}
+    test = rows.loc[TEST.index]
+    model = recmodels.fit(
+        Seasonal, rows.loc[TRAIN.index], validation=test, learning_rate=0.1, trainer=trainer, **QUICK
+    )
+    assert errors.last < 0.1
+    predicted = model.predict(test)
+    assert np.abs(predicted.score - test.rating.to_numpy())[predicted.source == "model"].max() < 0.1
+    assert len(model.recommend(1)) == 10

@@ -18,7 +18,7 @@ from recmodels.models.svdpp.sampler import GibbsSampler
 from recmodels.ops.devices import shrinking_tiles
 from recmodels.ops.tiles import budget
 from recmodels.training import callbacks
-from tests.test_docs import blocks
+from tests.test_docs import example
 
 ROOT = Path(__file__).parents[2]
 TRAIN = [sys.executable, ROOT / "train.py", "trainer.accelerator=cpu"]
@@ -163,8 +163,7 @@ def test_the_wheel_trains_and_recommends_from_another_folder(tmp_path):
     listed = run(tmp_path / "site/bin/recmodels", "recommend", "run", "--user", "1", **options).stdout
     assert listed.startswith("user,item,score,rank")
 
-    (source,) = [block for block in blocks(ROOT / "docs/extending.md", "python") if "recmodels.main" in block]
-    (tmp_path / "mine.py").write_text(source)
+    (tmp_path / "mine.py").write_text(example("mine"))
     run(sys.executable, "mine.py", "train", "model=mine", "model.epochs=2", "output_dir=own", **options)
     assert (
         len(run(sys.executable, "mine.py", "recommend", "own", "--user", "1", **options).stdout.split("\n"))

@@ -56,7 +56,7 @@ class TrainedSource(nn.Module):
     def stages(self, data: TrainingData, label: str) -> Iterator[Stage]:
         """Train a fresh model. `label` tells this fit's stages from those of the others."""
         self._rebuild(int(random.integers(2**31, 1)))
-        self.model.to(data.device)
+        self.model.to(data.device).train()
         self.scale.copy_(self.scale.new_tensor([data.scale.mean, data.scale.std]))
         for stage in self.model.stages(self.model.training_view(data)):
             stage.name = f"{self.recipe.name}_{label}_{stage.name}"

@@ -1,0 +1,114 @@
+"""The base for a next-item model of your own: write `__init__` and `next_logits`."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from recmodels.data.events import run_starts
+from recmodels.data.histories import Histories, HistoryBuffer
+from recmodels.data.indexed import OnDevice, Sizes, TrainingData
+from recmodels.errors import require
+from recmodels.models.autograd import AutogradModel
+from recmodels.models.base import Stage, picked_from_rows
+from recmodels.models.gradients import GradientSettings, GradientStage
+from recmodels.ops.tiles import tiles
+from recmodels.settings import setting
+
+_BYTES_PER_EVENT = 4096  # a guess at the activations of an unknown network
+
+
+class SequenceSettings(GradientSettings):
+    window: int = setting(20, "The most events of a history that the model sees.", ge=1)
+    batch_size: int = setting(256, "Targets in a batch, over all processes.", ge=1)
+    weight_decay: float = setting(1e-5, "L2 penalty on all parameters.", ge=0, search=(1e-07, 0.001))
+
+    @property
+    def needs(self) -> set[str]:
+        return {"times"}
+
+
+@dataclass(frozen=True)
+class Prefixes(OnDevice):
+    """Each of the `targets`, with its user's strictly earlier events, which are `items[start:stop]`."""
+
+    items: Tensor
+    starts: Tensor
+    stops: Tensor
+    targets: Tensor
+
+    @classmethod
+    def of(cls, events: Histories) -> "Prefixes":
+        """From events in order. Those of one time share a prefix, so a basket's order teaches nothing."""
+        users = events.entry_rows()
+        starts = events.offsets[users]
+        positions = torch.arange(len(users), dtype=starts.dtype, device=users.device)
+        stops = (positions * run_starts(users, events.times)).cummax(0).values
+        return cls(events.columns, starts, stops, events.columns.long())[stops > starts]
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, chosen: Tensor) -> "Prefixes":
+        return replace(
+            self, starts=self.starts[chosen], stops=self.stops[chosen], targets=self.targets[chosen]
+        )
+
+    def latest(self, length: int, padding: int) -> Tensor:
+        """As `Histories.latest`."""
+        positions = self.stops[:, None] - torch.arange(length, 0, -1, device=self.stops.device)
+        return (
+            self.items[positions.clamp(min=0)].long().masked_fill_(positions < self.starts[:, None], padding)
+        )
+
+
+class SequenceModel(AutogradModel):
+    """Trained to tell each event's item from its user's earlier events, by cross-entropy over all items."""
+
+    Settings: type[SequenceSettings] = SequenceSettings  # type: ignore[misc]
+    learns_from = "clicks"
+    is_traceable = False
+    formula = "the model's own next_logits, for the user's latest events"
+
+    def __init__(self, settings: Any, sizes: Sizes) -> None:
+        super().__init__(settings, sizes)
+        self.padding = sizes.items  # the index that fills a short history
+        self.history = HistoryBuffer(sizes.users, sizes.items, holds_events=True)
+
+    @abstractmethod
+    def next_logits(self, items: Tensor) -> Tensor:
+        """(n, n_items) logits, from (n, window) int64 items. Each row has any `padding`, then old to new."""
+
+    def loss(self, batch: Prefixes) -> Tensor:  # type: ignore[override]
+        return cross_entropy(
+            self.next_logits(batch.latest(self.settings.window, self.padding)), batch.targets
+        )
+
+    def stages(self, data: TrainingData) -> Iterator[Stage]:
+        events = Histories.of(data.events, data.shape, adds_repeats=True, keeps_events=True).events
+        self.history.keep(events)
+        prefixes = Prefixes.of(events.in_order())
+        require(
+            len(prefixes),
+            "No user has events at two different times, so there is no next item to learn. "
+            "If the rows are in order, set data.ordered=true.",
+        )
+        yield GradientStage(self, self.loss, prefixes, self.settings)
+
+    def forward(self, users: Tensor, items: Tensor) -> Tensor:
+        return picked_from_rows(self, users, items)
+
+    def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
+        return self(users, items)
+
+    def score_users(self, users: Tensor) -> Tensor:
+        return self.score_histories(self.history.histories[users])
+
+    def score_histories(self, histories: Histories) -> Tensor:
+        items = histories.events.in_order().latest(self.settings.window, self.padding)
+        parts = tiles(len(items), _BYTES_PER_EVENT * self.settings.window, items.device)
+        return torch.cat([self.next_logits(items[tile]) for tile in parts])

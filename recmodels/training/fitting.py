@@ -48,7 +48,8 @@ _REMEDIES = {
     "ratings": "needs ratings, and the data has no rating column. "
     "For clicks, use hybrid, ease, ials, dpf, dgd or popular.",
     "times": "needs a time column, and the data has none. "
-    "Add one; dpf, tucker and dgd can also take model.periods=1.",
+    "Add one, or set data.ordered=true if the rows are in order; "
+    "dpf, tucker and dgd can also take model.periods=1.",
     "tags": "needs tags. Set data.tags_path, or pass tags= to recmodels.read.",
     "trust": "needs trust links. Set data.trust_path, or pass trust= to recmodels.read.",
 }
@@ -89,7 +90,7 @@ def fit(
     >>> model = recmodels.fit("svdpp", "ratings.csv", rank=32)
     """
     plan, loop = recipe(model, **settings), Loop(seed, TrainerSettings(**trainer or {}), progress)
-    exposure_recipe(exposure)  # a mistake in it should not wait for the training
+    loop.trainer.check_use(plan, exposure_recipe(exposure))  # a mistake should not wait for the training
     data = _read(data)
     ancestor = None if init is None else starting_model(plan, init, data)
     fold = next(folds(data, ancestor=ancestor.catalogue if ancestor else None))

@@ -69,8 +69,11 @@ def _by_id(
 
 
 def _require_same_architecture(old: Model, new: Model) -> None:
-    changed = [f"{key}={value}" for key, value in old.settings if value != getattr(new.settings, key)]
-    require(
-        not changed or _shapes(new, old.settings, new.sizes) == _shapes(new, new.settings, new.sizes),
-        f"init has {', '.join(changed)}. To start from it, keep the settings that size its tensors.",
-    )
+    shapes = {name: tensor.shape for name, tensor in new.state_dict().items()}
+    for name, value in old.settings:
+        wanted = getattr(new.settings, name)
+        require(
+            value == wanted
+            or _shapes(new, new.settings.model_copy(update={name: value}), new.sizes) == shapes,
+            f"init has {name}={value}, so a fit that starts from it cannot have {name}={wanted}.",
+        )

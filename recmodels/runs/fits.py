@@ -20,7 +20,7 @@ from recmodels.evaluation.pooling import metric_names, pooled
 from recmodels.evaluation.report import Report, report
 from recmodels.models.exposure import exposure_recipe
 from recmodels.ops.devices import shrinking_tiles
-from recmodels.ops.shards import process_rank
+from recmodels.ops.shards import any_process, process_rank
 from recmodels.runs.folder import CHECKPOINTS, EVENTS
 from recmodels.runs.job import Job
 from recmodels.serving.recommender import Recommender
@@ -117,15 +117,19 @@ class Fits:
         trainer = loop.trainer.model_copy(update={"callbacks": unmonitored, "logger": None})
         return replace(loop, trainer=trainer, epoch_limits=self.kept_epochs)
 
+    def _has_stopped_a_network(self) -> bool:
+        """One that validation stopped early would overfit if it went on."""
+        recipes = self.job.recipe, exposure_recipe(self.job.exposure)
+        has_network = any(recipe and recipe.family.learns_by_gradients for recipe in recipes)
+        # Only the first process knows where the exposure model stopped.
+        return has_network and any_process([bool(self.kept_epochs)], self.device)[0]
+
     def _fit(self, fold: Fold, loop: Loop, purpose: str, goes_on: bool = False) -> float:
         """Replace `latest`, starting from it if the fit `goes_on`. Returns the seconds taken."""
         job, started = self.job, time.perf_counter()
         if process_rank() == 0:
             log.info("Training %s on %s: %s", job.recipe.name, self.device, fold.summary(purpose))
-        # A network that was stopped early would overfit if it went on.
-        recipes = job.recipe, exposure_recipe(job.exposure)
-        if self.kept_epochs and any(recipe and recipe.family.learns_by_gradients for recipe in recipes):
-            goes_on = False
+        goes_on = goes_on and not self._has_stopped_a_network()
         start = self.latest if goes_on else self.init
         earlier = earlier_models(start, fold) if start else None
         start = self.latest = None  # the rest of it would take room from this fit

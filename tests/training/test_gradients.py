@@ -1,5 +1,6 @@
 """Lightning's own options, early stopping and resuming, for models that learn by autograd."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import recmodels
 from recmodels.data.preparation import folds, with_validation
 from recmodels.models.registry import recipe
+from recmodels.training.checkpoints import CheckedFiles
 from recmodels.training.gradient_module import GradientModule
 from recmodels.training.loop import Loop
 from recmodels.training.settings import TrainerSettings
 from tests.models.test_autograd import Dropped
+from tests.runs.test_processes import run
+from tests.test_docs import example
 from tests.training.test_shares import one_of
 
 FRAME = recmodels.generate(users=90, items=60, ratings=1800).to_frame()
@@ -147,6 +151,27 @@ def test_the_commands_objective_is_a_curve_that_agrees_with_the_report(command):
     curve, (final,) = events.Scalars("val/recall@20"), events.Scalars("val/recall@20_final")
     assert len(curve) == 3
     assert curve[-1].value == pytest.approx(final.value, abs=1e-5)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "model=mine model.epochs=60 model.learning_rate=0.2 exposure=none",
+        "model=svdpp model.epochs=60 exposure=mine exposure.epochs=60 exposure.learning_rate=0.2",
+    ],
+)
+def test_two_processes_stop_early_together_and_refit_afresh(command, choice):
+    Path("mine.py").write_text(example("mine"))
+    FRAME.to_csv("rows.csv", index=False)
+    line = "train data.path=rows.csv trainer.accelerator=cpu trainer.devices=2 output_dir=run"
+    run(sys.executable, "mine.py", *line.split(), *choice.split())
+    role = "model" if "model=mine" in choice else "exposure"
+    first, last = (
+        CheckedFiles().load_checkpoint(f"run/checkpoints/{fit}/{role}-0.ckpt")["progress"]
+        for fit in (".", "refit")
+    )
+    assert last["epochs"] == first["kept_epoch"] < first["epochs"]
 
 
 def test_two_processes_divide_the_rows():

@@ -371,7 +371,7 @@ def test_cuda_agrees_with_the_cpu(name, exposure, tmp_path):
     )
     assert len(on_gpu.recommend([1, "nobody"], exclude=[3])) == 20
     assert len(on_gpu.recommend_group([1, 2], strategy="least_misery")) == 10
-    if name not in BASELINES:
+    if name not in [*BASELINES, "bias"]:  # these have no item vectors
         assert len(on_gpu.similar(3)) == 10
     assert len(on_gpu.recommend_from_history(FRAME[:5].assign(user="new"), explain=1)) == 10
 

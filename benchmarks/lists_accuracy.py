@@ -156,13 +156,9 @@ def retrieval() -> None:
 
 
 def confidence() -> None:
-    fold = WORK[PLAYS][1]()
-    events = fold.training.events
-    order = torch.from_numpy(np.random.default_rng(0).permutation(len(events)))
-    shuffled = replace(
-        fold, training=replace(fold.training, events=replace(events, ratings=events.ratings[order]))
-    )
-    parts = [(PLAYS, "as given", fold), (PLAYS, "shuffled", shuffled)]
+    train, test = recmodels.split(plays(), "random")
+    shuffled = train.assign(rating=np.random.default_rng(0).permutation(train["rating"]))
+    parts = [(PLAYS, "as given", WORK[PLAYS][1]()), (PLAYS, "shuffled", given(shuffled, test))]
     parts += [(work, "as given", WORK[work][1]()) for work in (U1, GOWALLA)]
     rows = []
     for work, counts, part in parts:

@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import recmodels
+from recmodels.models.migrations import FORMAT_VERSION
 from recmodels.models.registry import FAMILIES, read_preset
-from recmodels.serving.migrations import FORMAT_VERSION
 
 FOLDER = Path(__file__).parent / "saved_models"
 CURRENT = FOLDER / f"format-{FORMAT_VERSION}"

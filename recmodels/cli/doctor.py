@@ -52,7 +52,7 @@ def execute(options: Namespace) -> None:
     for device in gpus or [CPU]:
         rows = [_kernel_row(kernel, device, faults) for kernel in kernels.KERNELS.values()]
         print_table(pd.DataFrame(rows), f"Kernels on {device}")
-    fold = next(folds(generate(), Split()))
+    fold = next(folds(generate(), Split(kind="random")))
     rows = [_model_row(name, fold, [CPU, *gpus], faults) for name in PRESETS]
     print_table(pd.DataFrame(rows), "Models on generated data")
     require(not faults, "\n".join(["The doctor found faults.", *dict.fromkeys(faults)]))

@@ -25,8 +25,8 @@ from recmodels.data.log import EventLog
 from recmodels.errors import UserError, require
 from recmodels.models.base import Model
 from recmodels.models.exposure import exposure_sizes
+from recmodels.models.migrations import FORMAT_VERSION, State, migrate
 from recmodels.models.registry import family_class, family_name
-from recmodels.serving.migrations import FORMAT_VERSION, State, migrate
 from recmodels.serving.scorer import Scorer
 
 _READ_ATTEMPTS = 8

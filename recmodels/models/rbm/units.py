@@ -137,7 +137,7 @@ class SoftmaxUnits(Units):
 
     def resting_input(self, baseline: Tensor) -> Tensor:
         intercepts, slopes = (part.view(-1, *[1] * baseline.dim()) for part in self.resting_line())
-        return torch.addcmul(intercepts, slopes, baseline)
+        return intercepts + slopes * baseline  # PyTorch 2.6 cannot export this as an addcmul to ONNX
 
     def resting_line(self) -> tuple[Tensor, Tensor]:
         """Each level's resting input as a line in the baseline.
@@ -154,9 +154,11 @@ class SoftmaxUnits(Units):
         return random.uniform_like(like.new_empty(count))
 
     def sample(self, means: Tensor, noise: Tensor) -> Tensor:
-        return _last_reached(noise >= pad(means[:-1].cumsum(dim=0), (0, 0, 1, 0)), means.dtype)
+        edges = torch.cat([torch.zeros_like(means[:1]), means[:-1].cumsum(dim=0)])
+        return _last_reached(noise >= edges, means.dtype)
 
 
 def _last_reached(reached: Tensor, dtype: torch.dtype) -> Tensor:
     """One-hot at the last true channel, where the true ones all come first."""
-    return (reached ^ pad(reached[1:], (0, 0, 0, 1))).to(dtype)
+    # PyTorch 2.6 cannot pad a batch with no entries.
+    return (reached ^ torch.cat([reached[1:], torch.zeros_like(reached[:1])])).to(dtype)

@@ -48,7 +48,8 @@ class Probit(nn.Module):
         levels = self.levels**power
         expected = torch.zeros_like(scores) + levels[0]
         for step, cut in zip(levels.diff(), self.cuts, strict=True):
-            expected = expected.addcmul(step, ndtr((scores - cut) / _SPREAD))
+            # PyTorch 2.6 cannot export an addcmul that broadcasts to ONNX.
+            expected = expected + step * ndtr((scores - cut) / _SPREAD)
         return expected
 
     def deviation(self, scores: Tensor) -> Tensor:

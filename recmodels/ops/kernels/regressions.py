@@ -6,6 +6,8 @@ it but the diagonal ones.
 
 A warp would keep the GPU waiting on a popular item. So entries past a row's first `CHUNK` are summed by an
 earlier launch, a chunk to a warp. Only those sums pass through memory. There are no atomics.
+
+Tuples need Triton 3.3. Their annotations are quoted so that Triton 3.2 can still import and interpret this.
 """
 
 import torch
@@ -35,7 +37,7 @@ def _sums(
     first: tl.tensor,
     stop: tl.tensor,
     N: tl.constexpr,
-) -> tl.tuple:
+) -> "tl.tuple":
     """The tiles of sum x x^T, and the N parts of sum value * x."""
     lanes, gram, rhs = tl.arange(0, SIDE), (), ()
     for j in tl.static_range(N):
@@ -58,7 +60,7 @@ def _sums(
 
 
 @triton.jit
-def _inverse_root(matrix: tl.tensor) -> tl.tuple:
+def _inverse_root(matrix: tl.tensor) -> "tl.tuple":
     """L^-1, where L L^T is `matrix`, and its log-determinant.
 
     Gaussian elimination of [matrix | I], in which the right half takes the columns that the left one frees.
@@ -156,7 +158,7 @@ def posteriors_kernel(
 
 
 @triton.jit
-def _solve_upper(upper: tl.tuple, rhs: tl.tuple, places: tl.tensor, N: tl.constexpr) -> None:
+def _solve_upper(upper: "tl.tuple", rhs: "tl.tuple", places: tl.tensor, N: tl.constexpr) -> None:
     """Stores U^-1 rhs."""
     solved = ()  # from the last part back
     for i in tl.static_range(N - 1, -1, -1):

@@ -136,6 +136,7 @@ def sharded_results():
 def one_of_two(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     torch.save(sharded_results(), folder / f"{rank}.pt")
+    dist.barrier()  # PyTorch 2.6 deadlocks if the group ends while gloo still holds a tensor
     dist.destroy_process_group()
 
 

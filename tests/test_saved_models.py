@@ -16,6 +16,7 @@ PRESETS = {
     **{name: {"rank": 2} for name in ("svdpp", "svdpp-lopsided", "kmeans_svdpp", "dpf", "ials")},
     **{name: {"hidden": 3} for name in ("crbm", "tag_r_crbm", "r_crbm_trust")},
     **{name: {} for name in ("tucker", "dgd", "wpa_fcm", "item_knn", "bias", "popular", "ease", "hybrid")},
+    "hybrid-sources": {"sources": [{"name": "dpf", "rank": 2}, "ease"]},
 }
 
 
@@ -25,9 +26,7 @@ def behaviour(model):
 
 
 def test_every_family_has_a_saved_model_of_the_current_format():
-    assert {read_preset(path.name.removesuffix("-lopsided"))[0] for path in CURRENT.iterdir()} == set(
-        FAMILIES
-    )
+    assert {read_preset(path.name.partition("-")[0])[0] for path in CURRENT.iterdir()} == set(FAMILIES)
     assert sum(folder.parent == FOLDER for folder in SAVED) == 14  # of format 1
 
 

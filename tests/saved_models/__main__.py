@@ -9,8 +9,8 @@ for name, settings in PRESETS.items():
     folder = CURRENT / name
     if not folder.exists():
         model = recmodels.fit(
-            name.removesuffix("-lopsided"),
-            lopsided if "-" in name else data,
+            name.partition("-")[0],
+            lopsided if name.endswith("-lopsided") else data,
             trainer={"max_epochs": 8},
             **settings,
         )

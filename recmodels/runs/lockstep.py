@@ -42,6 +42,8 @@ def lockstep(device: torch.device) -> Iterator[None]:
         require_same_draws(device)
         yield
         wait_for_all(device)
+    if process_rank():  # the first serves the store, which the others may still be reading
+        dist.destroy_process_group()  # left to the interpreter's exit, its threads can abort the process
 
 
 def require_same_draws(device: torch.device) -> None:

@@ -21,6 +21,8 @@ from recmodels.runs.lockstep import LONGEST_WAIT
 from recmodels.training.loop import quiet_lightning
 from recmodels.training.settings import TrainerSettings
 
+_watched: list[list[Any]] = []  # the child processes whose death Lightning answers by killing this one
+
 
 class RunTrainer(TrainerSettings):
     """With the keys that only the command has. Their defaults are in conf/config.yaml."""
@@ -94,6 +96,7 @@ def _launch(fabric: Any) -> None:
     try:
         with quiet_lightning():
             fabric.launch()
+        _watched.append(fabric.strategy.launcher.procs)
     except BaseException:
         children = fabric.strategy.launcher.procs
         while children:
@@ -101,6 +104,12 @@ def _launch(fabric: Any) -> None:
             child.kill()
             child.wait()
         raise
+
+
+def release_other_processes() -> None:
+    """Their work is done. However they exit now, this process must go on and save the model."""
+    while _watched:
+        _watched.pop().clear()
 
 
 def _environment(devices: int, nodes: int) -> list[Any]:

@@ -20,7 +20,7 @@ from recmodels.runs.fits import Fits
 from recmodels.runs.folder import CONFIG, EVENTS, METRICS, MODEL
 from recmodels.runs.job import Job, Tables
 from recmodels.runs.lockstep import lockstep
-from recmodels.runs.processes import is_first_process, plan_devices
+from recmodels.runs.processes import is_first_process, plan_devices, release_other_processes
 from recmodels.serving.recommender import Recommender
 from recmodels.training.board import Board
 from recmodels.training.fitting import check_needs, starting_model
@@ -90,6 +90,7 @@ def run(job: Job, parent: Path = Path("runs"), tables: Tables | None = None) -> 
         except KeyboardInterrupt:
             where = shlex.quote(f"output_dir={folder}")
             raise Interrupted(f"Stopped. To go on, repeat the command with: resume=true {where}") from None
+        release_other_processes()
         if not is_first or not (recommender := fits.latest):
             return None
         if job.trainer.logger is not False:

@@ -197,7 +197,7 @@ def fit_fold(
     check_needs(plan, fold)
     if beside and beside.needs:
         check_needs(beside, fold)
-    for note in (*fold.notes, *_side_notes(plan, beside, fold)):
+    for note in (*fold.notes, *_side_notes(plan, beside, fold)) if process_rank() == 0 else ():
         log.info(note)
     # Among several processes the whole data stays on the host, and a device gets only its process's share.
     is_shared, is_first = process_count() > 1, process_rank() == 0

@@ -309,6 +309,8 @@ def other_values(hint, value):
             yield from (2, 1, 3, 0, 1000)
         elif option is float:
             yield from ((value or 1) * 0.5, (value or 0.2) * 3, 0.9, 1.5, 100.0)
+        elif get_origin(hint) is list:
+            yield ["ials"]
         elif option is str:
             yield from ("month", "year")
 

@@ -191,3 +191,26 @@ def test_devices_that_draw_different_noise_are_refused(tmp_path):
     assert messages.count("Process 0 (CPU) and process 1 (CPU) draw different random numbers") == 1
     assert not (tmp_path / "waited").exists()
     assert not (tmp_path / "run/model").exists()
+
+
+CRASHES_ON_EXIT = """
+import os
+import time
+
+import recmodels
+
+recmodels.main()
+if os.environ.get("LOCAL_RANK", "0") != "0":
+    os._exit(9)
+time.sleep(6)  # as while a large model is saved; Lightning looks at the other processes every five seconds
+"""
+
+
+@exhaustive
+def test_a_process_that_crashes_after_its_work_does_not_end_the_first(tmp_path):
+    (tmp_path / "script.py").write_text(CRASHES_ON_EXIT)
+    line = [sys.executable, "script.py", "train", *SMALL, "trainer.devices=2", "exposure=none", "split=none"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "run" / "metrics.json").exists()

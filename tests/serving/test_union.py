@@ -39,7 +39,7 @@ def older(name):
 def log_of(model):
     known = model.catalogue
     frame = Interactions(known.users, known.items, known.log.events).to_frame()
-    return frame.assign(status=known.log.status).sort_values(list(frame), ignore_index=True)
+    return frame.assign(status=known.log.status.numpy()).sort_values(list(frame), ignore_index=True)
 
 
 def assert_same_answers(found, expected):

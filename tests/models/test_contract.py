@@ -321,10 +321,12 @@ def each_setting():
             yield pytest.param(name, key, id=f"{name}.{key}")
 
 
-@cache
 def outcome(name, **settings):
     model = fit(name, trainer={"max_epochs": 12}, **settings)
     return scores(model).tolist(), [table.to_numpy().tolist() for table in model.factors().values()]
+
+
+usual_outcome = cache(outcome)
 
 
 @pytest.mark.exhaustive
@@ -332,7 +334,7 @@ def outcome(name, **settings):
 def test_each_setting_has_an_effect(name, key):
     field = recipe(name).family.Settings.model_fields[key]
     context = field.json_schema_extra["when"]
-    value, before = getattr(recipe(name, **context).settings, key), outcome(name, **context)
+    value, before = getattr(recipe(name, **context).settings, key), usual_outcome(name, **context)
     for other in other_values(field.annotation, value):
         try:
             if other != value and outcome(name, **context | {key: other}) != before:

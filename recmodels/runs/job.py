@@ -18,7 +18,7 @@ from recmodels.data.splits import Split
 from recmodels.errors import require, unknown_name
 from recmodels.evaluation.report import Evaluation
 from recmodels.models.exposure import exposure_config, exposure_recipe
-from recmodels.models.registry import Recipe, family_class, family_name
+from recmodels.models.registry import CONF, Recipe, family_class, family_name
 from recmodels.runs.processes import RunTrainer
 from recmodels.settings import Settings, setting
 
@@ -77,6 +77,8 @@ class Job:
         name, family = model.pop("name"), family_class(model.pop("family"))
         for key in data.keys() - _DATA_KEYS:
             raise unknown_name("data setting", key, _DATA_KEYS)
+        # A run's config.yaml stands alone, and has only the keys that there were when it was written.
+        data = yaml.safe_load((CONF / "config.yaml").read_bytes())["data"] | data
         job = cls(
             Recipe(name, family, family.Settings(**model)),
             exposure_config(exposure_recipe(rest.pop("exposure"))),

@@ -415,3 +415,12 @@ def test_a_run_says_whether_it_learns_from_a_side_table(command, ratings, name, 
     printed = command("train", ratings, QUICK, *choices).err
     assert ("Browsed rows used in training" in printed) == is_used
     assert (f"{name} does not learn from the browsed rows" in printed) != is_used
+
+
+def test_a_runs_config_that_lacks_newer_keys_repeats_the_run(command, ratings):
+    command("train", ratings, "model=hybrid", "split=random", "trainer.logger=false", "output_dir=run")
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    del config["model"]["sources"], config["data"]["ordered"], config["data"]["item_types"]
+    Path("run/config.yaml").write_text(yaml.safe_dump(config))
+    command("train", "--config-path", "run", "--config-name", "config", "output_dir=again")
+    assert metrics("again")["test/ndcg@10"] == metrics("run")["test/ndcg@10"]

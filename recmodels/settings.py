@@ -65,4 +65,5 @@ class Settings(BaseModel):
     @property
     def side_tables(self) -> set[str]:
         """Those that such a model learns from, if given: tags, genome, trust, events or attributes."""
-        return self.needs & {"trust"} | ({"tags", "genome"} if "tags" in self.needs else set())
+        tables = self.needs & {"tags", "trust"}
+        return tables | {"genome"} if "tags" in tables else tables

@@ -99,9 +99,7 @@ class Histories(SparseRows):
 
     def latest(self, length: int, padding: int) -> Tensor:
         """(n_rows, length) int64: the items of each row's last entries, after `padding` if it has fewer."""
-        places = self.offsets[1:, None] - torch.arange(length, 0, -1, device=self.device)
-        items = torch.nn.functional.pad(self.columns, (0, 1), value=padding)
-        return items[places.where(places >= self.offsets[:-1, None], -1)].long()
+        return latest_items(self.columns, self.offsets[:-1], self.offsets[1:], length, padding)
 
     def steps_back(self) -> Tensor:
         """For each entry, how many of its row's came later."""
@@ -113,6 +111,14 @@ class Histories(SparseRows):
         positions = torch.arange(1, self.n_entries + 1, device=self.device)
         stops = positions.masked_fill_(~is_last, self.n_entries).flip(0).cummin(0).values.flip(0)
         return torch.empty_like(order).scatter_(0, order, self.offsets[owners + 1] - stops)
+
+
+def latest_items(items: Tensor, starts: Tensor, stops: Tensor, length: int, padding: int) -> Tensor:
+    """(len(starts), length) int64: the end of each `items[start:stop]`, after `padding` if it is shorter."""
+    positions = stops[:, None] - torch.arange(length, 0, -1, device=items.device)
+    if not len(items):
+        return torch.full_like(positions, padding)
+    return items[positions.clamp(min=0)].long().masked_fill_(positions < starts[:, None], padding)
 
 
 def _merged(pairs: Tensor, values: Tensor, times: Tensor, adds_repeats: bool) -> tuple[Tensor, Tensor]:

@@ -79,15 +79,6 @@ class EventLog:
         events = replace(self.events[chosen], users=new_indices.int().repeat_interleave(lengths))
         return replace(self, events=events, status=self.status[chosen], shape=shape)
 
-    def current_values(self, pairs: Rows) -> Tensor:
-        """What the model has learned of each of `pairs`, which are in canonical order; NaN for nothing."""
-        own = self._about(pairs)
-        known = latest_per_pair(own).pair_keys(self.shape[1])
-        values = torch.full((len(pairs),), torch.nan)
-        places = torch.searchsorted(pairs.pair_keys(self.shape[1]), known)
-        values[places] = Histories.of(own, self.shape, self.adds_repeats).values
-        return values
-
     def union(self, rows: Rows) -> tuple[EventLog, Rows]:
         """The log with `rows` taken in, and those of them that it did not have.
 
@@ -100,9 +91,7 @@ class EventLog:
         if rows.times is None and not self.adds_repeats:
             rows = latest_per_pair(rows)
         if not len(self):  # as for a stranger's history
-            return replace(
-                self, events=rows, status=self.status.new_full((len(rows),), Status.TAKEN_IN)
-            ), rows
+            return replace(self, events=rows, status=_taken_in(rows)), rows
         rows = rows[~self._has(rows)]
         if not len(rows):
             return self, rows
@@ -115,7 +104,7 @@ class EventLog:
         if is_replaced.any():
             is_replaced &= _is_among(events.pair_keys(n_items), rows.pair_keys(n_items))
         events = events[~is_replaced].then(placed)
-        status = torch.cat([self.status[~is_replaced], self.status.new_full((len(rows),), Status.TAKEN_IN)])
+        status = torch.cat([self.status[~is_replaced], _taken_in(rows)])
         order = canonical_order(events, n_items)
         return replace(self, events=events[order], status=status[order]), rows
 
@@ -127,16 +116,12 @@ class EventLog:
             values = rows.ratings if self.has_values else (rows.ratings > 0).float()
         return replace(rows, users=rows.users.int(), items=rows.items.int(), ratings=values)
 
-    def _about(self, rows: Rows) -> Rows:
-        """The learned events of the pairs of `rows`, which are in canonical order."""
-        n_items = self.shape[1]
-        is_concerned = _is_among(self.events.pair_keys(n_items), rows.pair_keys(n_items))
-        return self.events[is_concerned & (self.status != Status.HELD_OUT)]
-
     def _has(self, rows: Rows) -> Tensor:
         """Whether the model has learned each of `rows`, which are in canonical order, already."""
         is_known = torch.zeros(len(rows), dtype=torch.bool)
-        events = self._about(rows)
+        n_items = self.shape[1]
+        is_same_pair = _is_among(self.events.pair_keys(n_items), rows.pair_keys(n_items))
+        events = self.events[is_same_pair & (self.status != Status.HELD_OUT)]
         if not len(events):
             return is_known
         if rows.times is None:
@@ -148,6 +133,10 @@ class EventLog:
         if self.has_values:
             is_known[~is_known] = _are_matched(rows[~is_known], events, by_time=False)
         return is_known
+
+
+def _taken_in(rows: Rows) -> Tensor:
+    return torch.full((len(rows),), Status.TAKEN_IN, dtype=torch.int8)
 
 
 def _is_among(keys: Tensor, ascending: Tensor) -> Tensor:

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from recmodels.models.base import Model
 
 Grown = TypeVar("Grown", bound="Model")
-_GROWTH = 1.2
-_TOTAL_GROWTH = 1.003
-_FEW_ROWS = 32
+_GROWTH = 1.2  # of an item's count of rows, between the points at which it is learned again
+_TOTAL_GROWTH = 1.003  # likewise, of the count of all rows
+_FEW_ROWS = 32  # an item with fewer doubles too easily for that to count
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,15 @@ class Change:
         return _passes_a_power(before, after, growth).nonzero()[:, 0]
 
     def is_substantial(self) -> bool:
-        """Whether to learn again what rests on all the rows: if they have grown enough, or some item's have.
+        """Whether to learn again what rests on all the rows.
 
-        The smallest items double with any few rows, so for them only the first counts.
+        That is when their count has grown enough, or an item has its first row, or its rows have doubled.
         """
         doubled = self.grown_items(growth=2)
         counts = torch.bincount(self.histories.columns, minlength=self.sizes.items)[doubled]
-        has_news = ((self.item_counts[doubled] == 0) | (counts >= _FEW_ROWS)).any()
+        has_grown_item = ((self.item_counts[doubled] == 0) | (counts >= _FEW_ROWS)).any()
         before, after = torch.tensor([self.earlier.n_entries, self.histories.n_entries])
-        return bool(_passes_a_power(before, after, _TOTAL_GROWTH) or has_news)
+        return bool(_passes_a_power(before, after, _TOTAL_GROWTH) or has_grown_item)
 
 
 def _passes_a_power(before: Tensor, after: Tensor, base: float) -> Tensor:

@@ -65,7 +65,7 @@ class EASE(Model):
         model = grown(self, change.sizes)
         model.history.keep(change.histories)
         items = change.grown_items()
-        if is_quicker_whole(items, min(self.settings.source_items, change.sizes.items)):
+        if full_solve_is_quicker(items, min(self.settings.source_items, change.sizes.items)):
             model.solve()
         elif len(items):
             model._solve_columns(items)
@@ -165,13 +165,13 @@ def ease_columns(
             return (by_item @ (by_user @ weights.T)).T * is_used + penalty * weights
 
         rhs = (by_item @ by_item[targets].dense().T).T * is_used
-        return conjugate_gradients(times_gram, rhs, torch.zeros_like(rhs), _CONJUGATE_STEPS).T
+        return conjugate_gradients(times_gram, rhs, None, _CONJUGATE_STEPS).T
 
     for tile in tiles(len(items), 32 * max(by_user.shape), by_user.device):
         yield items[tile], columns(items[tile])
 
 
-def is_quicker_whole(items: Tensor, n_sources: int) -> bool:
+def full_solve_is_quicker(items: Tensor, n_sources: int) -> bool:
     """Whether `ease_weights` beats `ease_columns`, which passes over the rows twice for each of its steps."""
     return len(items) * _CONJUGATE_STEPS > 2 * n_sources
 

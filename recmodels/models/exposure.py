@@ -44,5 +44,5 @@ def exposure_config(plan: Recipe | None) -> dict[str, Any]:
 
 
 def exposure_sizes(family: type[Model], sizes: Sizes) -> Sizes:
-    """A model that would predict ratings if it were told of them is not."""
+    """An exposure model learns from clicks, so a family that can learn from either is told of no ratings."""
     return replace(sizes, has_ratings=False) if family.learns_from == "either" else sizes

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from recmodels.data.events import run_starts
-from recmodels.data.histories import Histories, HistoryBuffer
+from recmodels.data.histories import Histories, HistoryBuffer, latest_items
 from recmodels.data.indexed import OnDevice, Sizes, TrainingData
 from recmodels.errors import require
 from recmodels.models.autograd import AutogradModel
@@ -59,11 +59,7 @@ class Prefixes(OnDevice):
         )
 
     def latest(self, length: int, padding: int) -> Tensor:
-        """As `Histories.latest`."""
-        positions = self.stops[:, None] - torch.arange(length, 0, -1, device=self.stops.device)
-        return (
-            self.items[positions.clamp(min=0)].long().masked_fill_(positions < self.starts[:, None], padding)
-        )
+        return latest_items(self.items, self.starts, self.stops, length, padding)
 
 
 class SequenceModel(AutogradModel):

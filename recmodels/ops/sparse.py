@@ -144,9 +144,22 @@ class SparseRows:
 
     def has(self, rows: Tensor, columns: Tensor) -> Tensor:
         """Whether each cell has an entry. Columns must ascend within a row; a negative index has none."""
-        keys, wanted = self.entry_rows() * self.n_columns + self.columns, rows * self.n_columns + columns
-        is_stored = torch.searchsorted(keys, wanted, right=True) > torch.searchsorted(keys, wanted)
-        return is_stored & (rows >= 0) & (columns >= 0)
+        return self._find(rows, columns)[0]
+
+    def values_at(self, rows: Tensor, columns: Tensor) -> Tensor:
+        """Each cell's value, or NaN unless the matrix `has` it."""
+        is_stored, positions = self._find(rows, columns)
+        values = self.values.new_full(is_stored.shape, torch.nan)
+        values[is_stored] = self.values[positions[is_stored]]
+        return values
+
+    def _find(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """Whether each cell has an entry, and if so its position among the entries."""
+        keys = self.entry_rows() * self.n_columns + self.columns
+        wanted = rows * self.n_columns + columns
+        positions = torch.searchsorted(keys, wanted)
+        is_stored = torch.searchsorted(keys, wanted, right=True) > positions
+        return is_stored & (rows >= 0) & (columns >= 0), positions
 
     def where(self, kept: Tensor) -> SparseRows:
         """Only the entries at which `kept` is true."""

@@ -53,8 +53,8 @@ class Resizable(nn.Module):
 
     def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *rest: Any) -> None:
         for path, module in self.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
-            own = *module.named_parameters(recurse=False), *module.named_buffers("", False, False)
-            for name, held in own:
+            buffers = module.named_buffers(recurse=False, remove_duplicate=False)
+            for name, held in [*module.named_parameters(recurse=False), *buffers]:
                 saved = state.get(f"{path}.{name}" if path else name)
                 if saved is None or not self._may_take_shape(module, name, saved.shape):
                     continue

@@ -132,7 +132,7 @@ class Job:
         return text.replace("${", r"\${")  # which Hydra would interpolate
 
     def identity(self) -> dict[str, Any]:
-        """The settings that shape the trained model. The reader's others show in the data's digest."""
+        """The settings that shape the trained model, less those whose effect shows in the data's digest."""
         config = self.resolved()
         nested = {
             f"{group}.{key}": value
@@ -152,7 +152,7 @@ class Job:
         options = {name: config[name] for name in _READER_OPTIONS}
         sides = {name: config[f"{name}_path"] for name in SIDE_TABLES if config[f"{name}_path"]}
         sides |= {f"{name}_columns": config[f"{name}_columns"] for name in SIDE_TABLES}
-        sides |= {name: config.get(name) for name in _CHOICES}
+        sides |= {name: config[name] for name in _CHOICES}
         if config["path"] is not None:
             require(source == "demo", f"data={source} and data.path both name the data. Drop one of them.")
             data = read(config["path"], **sides, **options)

@@ -42,7 +42,7 @@ def lockstep(device: torch.device) -> Iterator[None]:
         require_same_draws(device)
         yield
         wait_for_all(device)
-    if process_rank():  # the first serves the store, which the others may still be reading
+    if process_rank() > 0:  # the first serves the store, which the others may still be reading
         dist.destroy_process_group()  # left to the interpreter's exit, its threads can abort the process
 
 
@@ -56,8 +56,10 @@ def require_same_draws(device: torch.device) -> None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     reports: list[Any] = [None] * process_count()
     dist.all_gather_object(reports, (name, sample[-16:].tolist()))
+    if process_rank() > 0:
+        return
     first_name, first_draws = reports[0]
-    for rank, (other_name, draws) in enumerate(reports) if process_rank() == 0 else ():
+    for rank, (other_name, draws) in enumerate(reports):
         require(
             draws == first_draws,
             f"Process 0 ({first_name}) and process {rank} ({other_name}) draw different random numbers from "

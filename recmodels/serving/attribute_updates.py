@@ -56,9 +56,8 @@ def widened(
     everyone = texts.append(given.index).unique()
     blocks = []
     if can_place and told:
-        blocks = encode(table.reindex(everyone), (pad(counts, (0, len(everyone) - len(counts))) > 0).numpy())[
-            0
-        ]
+        has_rows = pad(counts, (0, len(everyone) - len(counts))) > 0
+        blocks = encode(table.reindex(everyone), has_rows.numpy())[0]
     features = side_by_side(blocks) if blocks else None
     kept = torch.arange(len(everyone)) < len(texts)
     if features is not None:

@@ -14,6 +14,7 @@ from recmodels.models.base import Table
 
 _FEW_ROWS = 100
 _SOURCES = pd.Series(["fallback", "model", "attributes"]).array
+_MODEL, _ATTRIBUTES = 1, 2  # their codes, which index `_SOURCES`
 
 
 def frame_of(columns: dict[str, Any], index: pd.Index | None = None) -> pd.DataFrame:
@@ -63,7 +64,7 @@ def sources(modelled: torch.Tensor, is_new: np.ndarray | bool = False) -> np.nda
 
 def with_new_items(codes: np.ndarray, is_new: np.ndarray) -> np.ndarray:
     """The `sources` of lists' rows, where an item that `is_new` rests on its attributes, as in `predict`."""
-    return sources(torch.from_numpy(codes > 0), is_new | (codes > 1))
+    return np.where(is_new & (codes == _MODEL), _ATTRIBUTES, codes)
 
 
 def source_column(codes: np.ndarray) -> Any:

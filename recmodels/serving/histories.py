@@ -12,7 +12,7 @@ from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Rows, Scale
 from recmodels.data.interactions import Interactions
 from recmodels.data.log import EventLog
-from recmodels.errors import require
+from recmodels.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +44,11 @@ def require_on_scale(rows: Rows, scale: Scale) -> None:
     if rows.ratings is None:
         return
     is_outside = (rows.ratings < scale.low) | (rows.ratings > scale.high)
+    if not is_outside.any():
+        return
     strays = ", ".join(f"{rating:g}" for rating in rows.ratings[is_outside].unique()[:5].tolist())
-    require(
-        not strays,
+    raise UserError(
         f"{int(is_outside.sum()):,} of the ratings are outside the model's scale of {scale.low:g} to "
         f"{scale.high:g}, such as {strays}. Put them on its scale. If one stands for no rating, name it with "
-        "--missing, or missing= in Python. If the scale is wider, train again with data.scale.",
+        "--missing, or missing= in Python. If the scale is wider, train again with data.scale."
     )

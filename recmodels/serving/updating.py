@@ -8,10 +8,10 @@ from torch.nn.functional import pad
 
 from recmodels.data.catalogue import Catalogue, indexed_as
 from recmodels.data.events import latest_per_pair
+from recmodels.data.histories import Histories
 from recmodels.data.ids import Ids
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
-from recmodels.data.log import EventLog
 from recmodels.errors import UserError, require
 from recmodels.models.base import Model
 from recmodels.models.capabilities import TAKE_UPDATES, TakesUpdates, item_vectors
@@ -63,11 +63,12 @@ def updated(scorer: Scorer, old: Catalogue, data: Interactions) -> tuple[Scorer,
         return copy.deepcopy(scorer), catalogue
 
     histories = catalogue.histories[: sizes.users]
+    earlier = before.learned().histories()[: sizes.users].to(device)
     change = Change(
         sizes=sizes,
         histories=histories,
-        earlier=before.learned().histories()[: sizes.users].to(device),
-        rows=_changed_rows(added, log, before).to(device),
+        earlier=earlier,
+        rows=_changed_rows(added.to(device), histories, earlier),
         user_counts=pad(user_counts, (0, sizes.users - len(user_counts))).to(device),
         item_counts=pad(item_counts, (0, sizes.items - len(item_counts))).to(device),
         user_attributes=user_features and user_features.to(device),
@@ -89,11 +90,12 @@ def _require_ratings(model: Model, rows: Rows, catalogue: Catalogue) -> None:
         require_on_scale(rows, catalogue.scale)
 
 
-def _changed_rows(added: Rows, log: EventLog, before: EventLog) -> Rows:
+def _changed_rows(added: Rows, histories: Histories, earlier: Histories) -> Rows:
     """A row for each pair whose value the `added` events change. A rating that is overtaken changes none."""
     rows = latest_per_pair(added)
     rows = replace(rows, users=rows.users.long(), items=rows.items.long(), steps=None)
-    now, then = (part.current_values(rows) for part in (log, before))
+    now = histories.values_at(rows.users, rows.items)
+    then = earlier.values_at(rows.users, rows.items)
     return replace(rows, ratings=now)[now != then]
 
 

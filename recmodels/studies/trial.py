@@ -36,10 +36,8 @@ class Trial:
 
     def fit(self, plan: Recipe, *callbacks: Callback) -> Recommender:
         """Train a model as a run would, but with no exposure model, which only `with_exposure` needs."""
-        loop, fold = (
-            replace(self.loop, progress=False, callbacks=callbacks),
-            replace(self.fold, notes=(), side_notes={}),
-        )
+        loop = replace(self.loop, progress=False, callbacks=callbacks)
+        fold = replace(self.fold, notes=(), side_notes={})
         return shrinking_tiles(lambda: fit_fold(plan, fold, loop, self.device, exposure="none"))
 
     def with_exposure(self, recommender: Recommender) -> Recommender:

@@ -197,10 +197,11 @@ def fit_fold(
     check_needs(plan, fold)
     if beside and beside.needs:
         check_needs(beside, fold)
-    for note in (*fold.notes, *_side_notes(plan, beside, fold)) if process_rank() == 0 else ():
-        log.info(note)
-    # Among several processes the whole data stays on the host, and a device gets only its process's share.
     is_shared, is_first = process_count() > 1, process_rank() == 0
+    if is_first:
+        for note in (*fold.notes, *_side_notes(plan, beside, fold)):
+            log.info(note)
+    # Among several processes the whole data stays on the host, and a device gets only its process's share.
     home = CPU if is_shared else device
     data, validation = fold.training.to(home), fold.validation and fold.validation.to(home)
     if start := earlier.get("model"):
@@ -226,7 +227,7 @@ def fit_fold(
             parts["exposure"] = loop.train(beside, data, validation, role="exposure", earlier=start)
     wait_for_all(device)
     recommender = Recommender(plan.name, Scorer(data.scale, **parts), catalogue)
-    # A model's own histories may list the same entries otherwise. The log's need not be saved beside it.
+    # Each model takes its histories from the log, so that a save can leave them out and rebuild them.
     for _, buffer, view in recommender.scorer.history_views(recommender.catalogue):
         buffer.keep(view)
     return recommender

@@ -40,10 +40,8 @@ def earlier_models(init: Recommender, fold: Fold) -> dict[str, Earlier]:
     """By role, the parts of `init` that have factors."""
     old, new, training = init.catalogue, fold.catalogue, fold.training
     users = old.users.find(new.users)[: training.n_users]
-    users, items = (
-        users.masked_fill(users >= init.model.sizes.users, UNKNOWN),
-        old.items.find(new.items),
-    )
+    users = users.masked_fill(users >= init.model.sizes.users, UNKNOWN)
+    items = old.items.find(new.items)
     require(
         (users != UNKNOWN).any() or (items != UNKNOWN).any(),
         "init knows none of the users and items of this data.",
@@ -81,13 +79,7 @@ def _fitted_values(old: Catalogue, new: Catalogue, users: Tensor, items: Tensor)
     """
     fitted = old.log.having(Status.FITTED).histories()
     values = replace(new.log.learned(), adds_repeats=old.log.adds_repeats).histories().values
-    if not fitted.n_entries:  # updates have replaced every rating
-        return torch.full_like(values, torch.nan), values
-    keys = fitted.entry_rows() * fitted.n_columns + fitted.columns
-    wanted = users * fitted.n_columns + items
-    places = torch.searchsorted(keys, wanted).clamp_(max=len(keys) - 1)
-    is_fitted = (keys[places] == wanted) & (users != UNKNOWN) & (items != UNKNOWN)
-    return fitted.values[places].where(is_fitted, torch.nan), values
+    return fitted.values_at(users, items), values
 
 
 def left_out(earlier: Catalogue, data: Interactions) -> tuple[int, int]:

@@ -32,6 +32,18 @@ def test_rows_are_taken_by_index_or_slice(matrix, data):
     assert torch.equal(matrix[1:5].dense(), matrix.dense()[1:5])
 
 
+@given(matrices, st.booleans())
+def test_cells_are_looked_up_as_in_the_dense_matrix(matrix, is_empty):
+    matrix = matrix.where(torch.full((matrix.n_entries,), not is_empty))
+    rows, columns = torch.cartesian_prod(
+        torch.arange(-1, matrix.n_rows), torch.arange(-1, matrix.n_columns)
+    ).T
+    is_stored = matrix.flags().dense()[rows, columns].bool() & (rows >= 0) & (columns >= 0)
+    expected = matrix.dense()[rows, columns].where(is_stored, torch.nan)
+    assert torch.equal(matrix.has(rows, columns), is_stored)
+    torch.testing.assert_close(matrix.values_at(rows, columns), expected, atol=0, rtol=0, equal_nan=True)
+
+
 def test_indices_past_two_to_the_31_cells():
     rows, columns = torch.tensor([69_999, 0, 69_999]), torch.tensor([79_999, 5, 1])
     matrix = SparseRows.from_pairs(rows.int(), columns.int(), torch.tensor([1.0, 2.0, 3.0]), (70_000, 80_000))

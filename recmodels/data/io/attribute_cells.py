@@ -102,9 +102,8 @@ def _evident_kind(header: str, counts: pd.Series) -> str:
     strays = counts[~is_numeric]
     if len(strays) >= len(numbers):
         return "date" if mostly(_is_spelled_date, cells) else "category"
-    if mostly(is_time, strays.index) and mostly(
-        _YEAR_FIRST.fullmatch, cells
-    ):  # of some, only the year is known
+    # Dates, of some of which only the year is known.
+    if mostly(is_time, strays.index) and mostly(_YEAR_FIRST.fullmatch, cells):
         return "date"
     # A few words do not make numbers text. Sizes such as S, M and 38 do, and so do lists of numbers.
     are_few = numbers.sum() >= 4 * strays.sum() or (len(strays) == 1 and numbers.sum() > strays.sum())

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from recmodels.data.histories import Histories
 from recmodels.models.change import Change
 from recmodels.models.cold_start import from_attributes
-from recmodels.models.ease import ease_columns, ease_weights, is_quicker_whole
+from recmodels.models.ease import ease_columns, ease_weights, full_solve_is_quicker
 from recmodels.models.hybrid.cooccurrence import Window, cooccurrences
 from recmodels.models.hybrid.item_signals import ItemSignals, item_signal_names, item_signals
 from recmodels.models.hybrid.links import Links
@@ -161,14 +161,13 @@ class Signals(nn.Module):
             self.align(earlier)
             self.factors[is_blank] = earlier[is_blank]
         if change.item_attributes is not None:
-            self.factors[is_blank] = from_attributes(change.item_attributes, self.factors, counts)[0][
-                is_blank
-            ]
+            placed = from_attributes(change.item_attributes, self.factors, counts)[0]
+            self.factors[is_blank] = placed[is_blank]
 
     def _follow_ease(self, clicks: SparseRows, items: Tensor, settings: HybridSettings) -> None:
         """Solve again for the weights that predict `items`; or for all, where that is quicker."""
         links = self.matrices()["ease"]
-        if is_quicker_whole(items, len(links.targets)):
+        if full_solve_is_quicker(items, len(links.targets)):
             self._solve_ease(clicks.transposed(), settings)
         elif len(items):
             penalty = _ease_penalty(clicks.degrees(), settings)

@@ -66,18 +66,14 @@ def _step(
     new = SparseRows.from_pairs(
         places, partners, torch.arange(len(rows)).to(places), (len(touched), len(others))
     )
-    weights, prior_rhs = (
-        own_noise[owners] * others_noise[partners],
-        torch.zeros_like(own[touched]) + prior_rhs,
-    )
+    weights = own_noise[owners] * others_noise[partners]
+    prior_rhs = torch.zeros_like(own[touched]) + prior_rhs
     histories, confidence = histories[touched].flags(), own_noise[touched]
     curvature = prior_precision + confidence[:, None] * (histories @ weighted.square())
     variances[touched] = variances[touched].minimum(1 / curvature)
     # With targets of 0, a posterior's mean is its covariance times the prior's precision and mean.
-    histories, no_noise = (
-        histories.with_values(torch.zeros_like(histories.values)),
-        torch.zeros_like(prior_rhs),
-    )
+    histories = histories.with_values(torch.zeros_like(histories.values))
+    no_noise = torch.zeros_like(prior_rhs)
     start, rows, weights = own[touched], rows[new.values], weights[new.values]
     assert rows.ratings is not None
     scores, targets = factors(rows.users, rows.items, rows.times), new.with_values(rows.ratings)

@@ -1,9 +1,8 @@
-"""Top-N lists on real data with default settings: accuracy, each signal's worth, retrieval and confidence."""
+"""Top-N lists on real data with default settings: accuracy, each source's worth, retrieval and confidence."""
 
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -13,9 +12,6 @@ import recmodels
 from benchmarks.harness import DEVICE, in_fresh_process, ml100k, peak_gb, real_data, show
 from recmodels.data.preparation import Fold, folds
 from recmodels.data.splits import Split
-from recmodels.models.hybrid.fixed_weights import fix_weights
-from recmodels.models.hybrid.held_out import user_regression
-from recmodels.models.hybrid.timeline import Timeline
 from recmodels.models.registry import recipe
 from recmodels.ranking.rules import Rules
 from recmodels.serving.recommender import Recommender
@@ -24,7 +20,6 @@ from recmodels.training.fitting import fit_fold
 from recmodels.training.loop import Loop
 
 GOWALLA, PLAYS, U1 = "Gowalla, recall@20", "Last.fm plays, random", "ML-100K u1, no times"
-SAMPLED_USERS = 2000  # of the test users, when a signal's worth is measured
 
 
 def cut(source: object, kind: str) -> Fold:
@@ -92,44 +87,35 @@ def accuracy() -> None:
     show("nDCG@10", [in_fresh_process(measured, work) for work in WORK])
 
 
-@torch.no_grad()
-def worth_of_signals(work: str) -> dict[str, float]:
-    """The change in quality, in per cent, when a signal's weight is held at 0 and the others are learned."""
-    name, fold = WORK[work][0], WORK[work][1]()
-    model, data, rows = fitted(name, fold), fold.training.to(DEVICE), fold.test.rows
-    hybrid = model.scorer.exposure or model.model
-    torch.manual_seed(0)
-    users = rows.users.unique()
-    users = users[model.scorer.is_trained(fold.catalogue.users.find(fold.test.users.texts)[users])]
-    rows = rows[torch.isin(rows.users, users[torch.randperm(len(users))[:SAMPLED_USERS]])]
-    fold = replace(fold, test=replace(fold.test, rows=rows))
-
-    names, weights = hybrid.weights.names, hybrid.weights
-    fix_weights(weights, data.cut)
-    try:  # with no sources to train, it yields no stage
-        next(user_regression(data, Timeline.of(data.clicks(), data.sizes), [], weights, hybrid.settings))
-    except StopIteration as end:
-        whole = end.value
-    found = {"learning": quality(work, model, fold)["lists"]}
-    for dropped in [*names, None]:
-        is_dropped = torch.tensor([name == dropped for name in names], device=DEVICE)
-        rest = replace(whole, prior=whole.prior * ~is_dropped, penalty=whole.penalty + 1e12 * is_dropped)
-        weights.of_users.copy_(rest.prior)
-        for _ in range(6):
-            weights.of_users.copy_(rest.improved(weights.of_users)[0])
-        found[dropped] = quality(work, model, fold)["lists"]
-    if hybrid.settings.liking:
-        hybrid.settings = hybrid.settings.model_copy(update={"liking": 0.0})
-        found["liking"] = quality(work, model, fold)["lists"]
-    with_all = found.pop(None)
-    return {name: round(100 * (value / with_all - 1), 1) for name, value in found.items()}
+def worth() -> None:
+    """What the fit itself reports: how far its held-out loss rises without each source."""
+    rows = []
+    for work, (name, prepare) in WORK.items():
+        model = fitted(name, prepare())
+        hybrid = model.scorer.exposure or model.model
+        of_sources = dict(zip(hybrid.feature_names, hybrid.worth.tolist(), strict=True))
+        rows.append({"work": work, **of_sources, "trust": float(hybrid.ranker.trust)})
+    show("Rise of the cross-entropy without a source, and the trust in the network", rows)
 
 
-def signals() -> None:
-    table = pd.DataFrame(
-        {work: worth_of_signals(work) for work in WORK if work != "ml-latest-small, by time"}
-    )
-    show("Change for known users without a signal, %", table.reset_index(names="without").to_dict("records"))
+def sources() -> None:
+    rows = []
+    for work in U1, "ML-100K, last basket", "ml-latest-small, random", PLAYS:
+        name, fold = WORK[work][0], WORK[work][1]()
+        row = {"work": work}
+        for source in None, "dpf", "r_crbm", "ials":
+            needs_periods = source == "dpf" and fold.training.rows.times is None
+            settings = {
+                "sources": [{"name": source, "periods": 1} if needs_periods else source] * bool(source)
+            }
+            plan, exposure = (
+                (recipe(name, **settings), "auto") if name == "hybrid" else (recipe(name), settings)
+            )
+            row[source or "none"] = quality(work, fit_fold(plan, fold, Loop(), DEVICE, exposure), fold)[
+                "lists"
+            ]
+        rows.append(row)
+    show("nDCG@10 with a further source", rows)
 
 
 @torch.no_grad()
@@ -170,7 +156,7 @@ def confidence() -> None:
 
 def main() -> None:
     """Arguments may name some of the tables."""
-    tables = {table.__name__: table for table in (accuracy, signals, retrieval, confidence)}
+    tables = {table.__name__: table for table in (accuracy, worth, sources, retrieval, confidence)}
     for name in [name for name in sys.argv[1:] if name in tables] or tables:
         tables[name]()
 

@@ -9,7 +9,7 @@ defaults:
   - experiment: null    # a paper's study, in place of one run
 
 data:
-  path: null            # user, item[, rating][, time]: a file, or a folder or glob of shards
+  path: null            # user, item[, rating][, time][, event]: a file, or a folder or glob of shards
   test_path: null       # test on this file, and train on all of data.path
   tags_path: null       # user, item, tag[, time]
   genome_path: null     # item, tag, relevance
@@ -20,7 +20,7 @@ data:
   user_attributes: null
   item_types: {}        # as in {dept: category}; or number, date, list or text. Others are inferred
   user_types: {}
-  events_path: null     # user, item[, time]: browsed or saved
+  events_path: null     # user, item[, time][, event]: browsed or saved; signals, and never targets
   columns: {}           # headers or positions, as in data.columns.user=Customer
   tags_columns: {}      # the same for each side table
   genome_columns: {}
@@ -30,6 +30,7 @@ data:
   events_columns: {}
   layout: rows          # rows; lists, of a user and then their items; or matrix, with a column per item
   ordered: false        # true says that the order of the rows is real: it breaks ties, or stands for time
+  target: null          # the kinds of event to predict, as in [buy]; null is all. The others are signals
   time_format: null     # a strptime pattern, or s, ms, us, ns or excel
   scale: null           # [lowest, highest]; a rating outside it is an error
   missing: null         # the value or values that mean unrated; their rows are dropped and counted
@@ -48,6 +49,7 @@ trainer:                # options of lightning.Trainer; limits such as max_epoch
 
 seed: 0
 init: null              # a run to start from; the fit is shorter, and keeps its coordinates
+repeats: false          # learn, test and list the items that a user already has, too
 objective: null         # what early stopping, tune and sweepers go by; null is val/rmse, or val/ndcg@10 for a click model
 refit: true             # after testing, train on every row and save that model
 output_dir: null        # null makes a new folder in runs/

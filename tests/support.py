@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import recmodels
+from recmodels.data.histories import Histories
 from recmodels.data.indexed import Rows, TrainingData
 from recmodels.data.preparation import folds
+from recmodels.models.hybrid.timeline import Timeline
 from recmodels.models.registry import preset_names, read_preset
 from recmodels.ops.sparse import SparseRows
 
@@ -45,6 +47,10 @@ def training_data(users, items, ratings=None, times=None, **side_data):
 def prepared(data):
     """The TrainingData of every row of a DataFrame or Interactions."""
     return next(folds(recmodels.read(data) if isinstance(data, pd.DataFrame) else data)).training
+
+
+def timeline_of(data):
+    return Timeline.of(Histories.of_events(data.all_events, data.shape, data.kinds), data.sizes)
 
 
 def ragged_matrix(n_rows, n_columns, seed=0):

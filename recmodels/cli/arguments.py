@@ -12,9 +12,11 @@ Train a model, test it, and save it in a run folder. With no arguments: svdpp on
   model.SETTING=VALUE   such as model.rank=32
   exposure.SETTING=VALUE  of the hybrid that orders a rating model's lists; or exposure=ease, ials or none
   model.sources=[NAME]  further models whose scores the hybrid weighs; also exposure.sources
-  data.path=FILE        your table of user, item[, rating][, time]; or data=ml-1m for a MovieLens preset
+  data.path=FILE        your table of user, item[, rating][, time][, event]; or a MovieLens preset: data=ml-1m
   data.layout=KIND      rows, lists or matrix; also data.columns, data.missing and data.time_format
   data.ordered=true     the order of the rows is real: it breaks ties in time, or stands for time
+  data.target=[KIND]    the kinds of event to predict, such as buy; the others are signals
+  repeats=true          learn, test and list the items that a user already has, too
   data.test_path=FILE   also tags_path, genome_path, trust_path and events_path
   data.items_path=FILE  titles and attributes of items; also users_path
   data.item_types.COLUMN=TYPE  category, number, date, list or text; also user_types
@@ -87,7 +89,12 @@ def parser() -> argparse.ArgumentParser:
                 "--drop-invalid", action="store_true", help="drop the rows with an unreadable cell"
             )
 
-    recommend = command("recommend", "list the best unseen items for users or a group")
+    def lists_new_items(sub: argparse.ArgumentParser) -> None:
+        new = sub.add_mutually_exclusive_group()
+        new.add_argument("--new-items", action="store_true", help="only items that have no rows")
+        new.add_argument("--include-new", action="store_true", help="let those compete with the others")
+
+    recommend = command("recommend", "list the best items for users or a group")
     whom = recommend.add_mutually_exclusive_group(required=True)
     whom.add_argument("--user", nargs="+", action="extend", metavar="ID")
     whom.add_argument("--all", action="store_true", help="every user")
@@ -119,12 +126,18 @@ def parser() -> argparse.ArgumentParser:
         metavar="CONDITION",
         help="on items' attributes, as in genres=Comedy 'year>=1990'",
     )
-    recommend.add_argument(
-        "--include-seen", action="store_true", help="allow what a user or a member has seen"
+    seen = recommend.add_mutually_exclusive_group()
+    seen.add_argument(
+        "--include-seen",
+        action="store_const",
+        const=True,
+        help="allow what a user or a member has seen; the default for a model of repeats=true",
     )
-    recommend.add_argument(
-        "--new-items", action="store_true", help="only items that have attributes and no rows"
+    seen.add_argument(
+        "--exclude-seen", dest="include_seen", action="store_const", const=False, help="leave that out"
     )
+    seen.add_argument("--only-seen", action="store_true", help="keep to that")
+    lists_new_items(recommend)
     recommend.add_argument("--candidates", metavar="FILE", help="choose only among these [user,] item rows")
     recommend.add_argument("--exclude", metavar="FILE", help="never these [user,] item rows")
     recommend.add_argument(
@@ -144,9 +157,7 @@ def parser() -> argparse.ArgumentParser:
 
     similar = command("similar", "list the items most like one item")
     similar.add_argument("--item", required=True, metavar="ID")
-    similar.add_argument(
-        "--new-items", action="store_true", help="only items that have attributes and no rows"
-    )
+    lists_new_items(similar)
     similar.add_argument("--where", nargs="+", action="extend", metavar="CONDITION", help="as for recommend")
     similar.add_argument("-k", type=int, default=10)
 

@@ -48,7 +48,9 @@ def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:
         "candidates": options.candidates and Path(options.candidates),
         "exclude": options.exclude and Path(options.exclude),
         "include_seen": options.include_seen,
+        "only_seen": options.only_seen,
         "new_items": options.new_items,
+        "include_new": options.include_new,
         "where": options.where,
     }
     if options.group is not None or options.all_groups:
@@ -110,7 +112,7 @@ def _update(model: Recommender, options: Namespace) -> None:
 
 
 def _evaluate(model: Recommender, options: Namespace) -> pd.DataFrame:
-    test = read(options.file, **_reader_options(options))
+    test = read(options.file, target=model.catalogue.log.kinds, **_reader_options(options))
     _report_dropped(test)
     metrics = evaluate(
         model, test, per_user=options.per_user, k=options.k or 10, relevant_from=options.relevant_from
@@ -133,7 +135,7 @@ def _report_dropped(data: Interactions) -> None:
 
 
 def _reader_options(options: Namespace, joined_to: Recommender | None = None) -> dict[str, Any]:
-    """Rows that are `joined_to` a model's log are in order if its own were."""
+    """Rows that are `joined_to` a model's log have its target kinds, and are in order if its own were."""
     columns: dict[str, int | str | None] = {}
     for choice in options.columns.split(",") if options.columns else ():
         role, equals, header = (part.strip() for part in choice.partition("="))
@@ -141,7 +143,8 @@ def _reader_options(options: Namespace, joined_to: Recommender | None = None) ->
         columns[role] = int(header) if header.isdecimal() else None if header == "null" else header
     names = "layout", "ordered", "time_format", "scale", "missing", "drop_invalid"
     given = {name: vars(options)[name] for name in names if vars(options).get(name)}
-    inherited = {"ordered": joined_to.catalogue.log.is_ordered} if joined_to else {}
+    known = joined_to.catalogue.log if joined_to else None
+    inherited = {} if known is None else {"ordered": known.is_ordered, "target": known.kinds}
     return {"columns": columns} | inherited | given
 
 
@@ -149,7 +152,11 @@ _TABLES: dict[str, Callable[[Recommender, Namespace], pd.DataFrame]] = {
     "recommend": _recommend,
     "predict": lambda model, options: model.predict(options.pairs, **_reader_options(options)),
     "similar": lambda model, options: model.similar(
-        unescape_formula(options.item), options.k, new_items=options.new_items, where=options.where
+        unescape_formula(options.item),
+        options.k,
+        new_items=options.new_items,
+        include_new=options.include_new,
+        where=options.where,
     ),
     "groups": _groups,
     "evaluate": _evaluate,

@@ -53,10 +53,13 @@ def beside_yardsticks(name: str, metrics: Mapping[str, float]) -> pd.DataFrame:
         "val": "on validation rows",
         "test/known_users": "known users",
         "test/new_users": "new users",
+        "test/repeats": "repeats",
+        "test/new": "new items",
         "test/by_rating": "by rating",
         "test/bias": "bias yardstick",
         "test/popular": "popularity yardstick",
         "test/trending": "trending yardstick",
+        "test/history": "own history",
         "": name,
     }
     if not metrics.get("test/new_users/users"):

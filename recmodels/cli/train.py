@@ -21,6 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from recmodels.cli.hydra_setup import for_hydra
 from recmodels.cli.output import beside_yardsticks, print_table
 from recmodels.errors import UserError, first_line, require, unknown_name
+from recmodels.evaluation.verdict import losses_to_baselines
 from recmodels.models.registry import CONF
 from recmodels.runs.job import Job
 from recmodels.runs.run import Result, run
@@ -75,7 +76,7 @@ def train(config: DictConfig, tunes: bool = False) -> float | None:
 
         print_table(run_study(study, job, parent), study["name"])
     elif result := _tuned(job, tuning, parent) if tunes else run(job, parent):
-        _report(job.recipe.name, result)
+        _report(job, result)
         objective = job.objective(result.metrics)
         if job.options.objective and objective not in result.metrics:
             raise unknown_name(
@@ -126,8 +127,11 @@ def _sweep_subfolder() -> str:
     return re.sub(r"[^\w.=-]+", "_", "-".join([str(settings.job.num), *values]).replace("model=", ""))[:100]
 
 
-def _report(name: str, result: Result) -> None:
+def _report(job: Job, result: Result) -> None:
+    name = job.recipe.name
     print_table(beside_yardsticks(name, result.metrics), "Metrics")
     users = result.recommender.catalogue.users.texts[:2]
     print_table(result.recommender.recommend(users, k=5), "Sample recommendations")
+    for sentence in losses_to_baselines(name, result.metrics, job.evaluation.lengths[0]):
+        log.warning(sentence)
     log.info("Saved. Next: recmodels recommend %s --all", shlex.quote(str(result.folder)))

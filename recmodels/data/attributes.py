@@ -24,6 +24,7 @@ class Block:
     kind: str  # in words
     matrix: SparseRows
     labels: list[str]  # of the columns
+    is_vector: bool = False
 
 
 def aligned(table: pd.DataFrame | None, ids: Ids) -> pd.DataFrame | None:
@@ -112,9 +113,8 @@ def vector_block(name: str, vectors: Tensor, is_trained: Tensor) -> Block | None
     points, width = ((vectors[rows] - centre) @ axes / spread).float(), axes.shape[1]
     cells = rows.repeat_interleave(width), torch.arange(width).repeat(len(rows))
     matrix = SparseRows.from_pairs(*cells, points.flatten(), (len(vectors), width))
-    return Block(
-        name, f"vectors of {vectors.shape[1]:,}", matrix, [f"{name} axis {axis}" for axis in range(width)]
-    )
+    labels = [f"{name} axis {axis}" for axis in range(width)]
+    return Block(name, f"vectors of {vectors.shape[1]:,}", matrix, labels, is_vector=True)
 
 
 def unit_rows(rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> SparseRows:

@@ -9,11 +9,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from recmodels.data.events import canonical, latest_per_pair
+from recmodels.data.events import canonical, has_usable_times, latest_per_pair
 from recmodels.data.histories import Histories
 from recmodels.data.ids import Ids
 from recmodels.data.indexed import Rows, Scale
 from recmodels.data.interactions import Interactions
+from recmodels.data.kinds import target_rows
 from recmodels.data.log import EventLog, Status
 from recmodels.errors import require
 from recmodels.ops.memory import CPU
@@ -37,11 +38,12 @@ class Catalogue:
     features: dict[str, list[str]] = field(default_factory=dict)  # the labels of `Features`, by side
     # The `pair_digests` of what the model's ancestors learned from, through warm starts, and the log lacks.
     inherited_pairs: Tensor | None = None
+    repeats: bool = False  # whether items that a user already has are learned, tested and listed
     device: torch.device = CPU  # of the log's views
 
     @cached_property
     def histories(self) -> Histories:
-        """Of the events that the model has learned from."""
+        """Of the target events that the model has learned from."""
         return self.log.learned().histories().to(self.device)
 
     @cached_property
@@ -63,13 +65,21 @@ class Catalogue:
         return torch.bincount(self.seen.columns, minlength=len(self.items))
 
     @cached_property
-    def new_items(self) -> Tensor:
-        """Those with no row."""
-        return (self.item_counts == 0).nonzero()[:, 0]
+    def event_counts(self) -> tuple[Tensor, Tensor]:
+        """How many learned events, of any kind, each user has and each item."""
+        events = self.log.learned().events
+        of_users = torch.bincount(events.users, minlength=len(self.users))
+        of_items = torch.bincount(events.items, minlength=len(self.items))
+        return of_users.to(self.device), of_items.to(self.device)
 
     @cached_property
-    def _are_blank(self) -> tuple[np.ndarray, np.ndarray]:
-        return (self.seen.degrees() == 0).cpu().numpy(), (self.item_counts == 0).cpu().numpy()
+    def new_items(self) -> Tensor:
+        """Those with no row."""
+        return (self.event_counts[1] == 0).nonzero()[:, 0]
+
+    @cached_property
+    def _are_blank(self) -> list[np.ndarray]:
+        return [(counts == 0).cpu().numpy() for counts in self.event_counts]
 
     def has_no_row(self, users: Tensor, items: Tensor | None = None) -> np.ndarray:
         """Whether each user has none, or else the item beside them."""
@@ -95,8 +105,19 @@ class Catalogue:
 def unseen_part(
     test: Interactions, catalogue: Catalogue, may_be_empty: bool = False
 ) -> tuple[Interactions, int]:
-    """The latest test row of each pair that the model has not learned from, and the count of other rows."""
-    is_seen = learned_mask(test, catalogue)
+    """The latest test row of each pair that the model has not learned from, and the count of other rows.
+
+    Rows of no target kind are in neither. With `repeats`, only the very event counts as learned.
+    """
+    n_rows, targets = len(test), catalogue.log.kinds.targets
+    test = target_rows(test, catalogue.log.kinds)
+    require(
+        may_be_empty or len(test) or not n_rows,
+        f"No test row is of a kind that the model predicts: {', '.join(targets)}.",
+    )
+    is_seen = learned_mask(test, catalogue, catalogue.repeats)
+    if catalogue.repeats and not _are_dated(test, catalogue):
+        is_seen[:] = False  # with no times, a repeat cannot be told from the event that it repeats
     remedy = "A run's saved model learns from all of data.path, unless refit=false."
     if catalogue.inherited_pairs is not None:
         remedy = "What a model that it was started from with init= has learned counts too."
@@ -108,10 +129,19 @@ def unseen_part(
     return latest_only(replace(test, rows=test.rows[~is_seen])), int(is_seen.sum())
 
 
-def learned_mask(data: Interactions, catalogue: Catalogue) -> Tensor:
-    """Whether the model, or one of its ancestors, has learned from the pair of each row."""
+def _are_dated(data: Interactions, catalogue: Catalogue) -> bool:
+    return data.rows.times is not None and has_usable_times(catalogue.log.events)
+
+
+def learned_mask(data: Interactions, catalogue: Catalogue, by_event: bool = False) -> Tensor:
+    """Whether the model, or one of its ancestors, has learned from the pair of each row.
+
+    `by_event` asks for the same time as well, if both have times.
+    """
     rows, seen = indexed_as(data, catalogue.users, catalogue.items), catalogue.seen
     is_learned = seen.has(rows.users.to(seen.device), rows.items.to(seen.device)).cpu()
+    if by_event and _are_dated(data, catalogue):
+        is_learned &= catalogue.log.learned().has_moments(rows)
     if catalogue.inherited_pairs is not None:
         is_learned |= torch.isin(pair_digests(data), catalogue.inherited_pairs)
     return is_learned
@@ -119,7 +149,8 @@ def learned_mask(data: Interactions, catalogue: Catalogue) -> Tensor:
 
 def inherited_pairs(ancestor: Catalogue, heir: Catalogue) -> Tensor | None:
     """What a model of `heir` must record, if it starts from the model of `ancestor`."""
-    learned = Interactions(ancestor.users, ancestor.items, ancestor.log.learned().events)
+    events = ancestor.log.kinds.targets_of(ancestor.log.learned().events)
+    learned = Interactions(ancestor.users, ancestor.items, events)
     is_left_out = ~learned_mask(learned, heir)
     parts = [] if ancestor.inherited_pairs is None else [ancestor.inherited_pairs]
     if is_left_out.any():

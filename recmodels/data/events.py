@@ -1,7 +1,7 @@
 """The order of events, and what the events of one user and item come to.
 
-Canonical order is by user, item, time, step and value. It follows from the events alone, so nothing that is
-computed in it can depend on how a file was sorted.
+Canonical order is by user, item, time, step, value and kind. It follows from the events alone, so nothing
+that is computed in it can depend on how a file was sorted.
 """
 
 from dataclasses import replace
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from recmodels.data.indexed import SECOND, Rows
+
+UNDATED = -(2**62)  # the time of an event that had none, among others that do
 
 
 def lexical_order(*columns: Tensor | None) -> Tensor:
@@ -38,7 +40,8 @@ def canonical_order(events: Rows, n_items: int) -> Tensor:
         return order
     repeated = (~(is_first & is_first.roll(-1))).nonzero()[:, 0]
     some = events[order[repeated]]
-    order[repeated] = order[repeated][lexical_order(keys[repeated], some.times, some.steps, some.ratings)]
+    within_pairs = lexical_order(keys[repeated], some.times, some.steps, some.ratings, some.kinds)
+    order[repeated] = order[repeated][within_pairs]
     return order
 
 
@@ -79,6 +82,8 @@ def has_usable_times(events: Rows) -> bool:
 
 def with_usable_times(events: Rows) -> Rows:
     """Without times that order nothing. A real order then stands for time, at a second a step."""
-    if has_usable_times(events):
-        return events
+    return events if has_usable_times(events) else without_clock(events)
+
+
+def without_clock(events: Rows) -> Rows:
     return replace(events, times=None if events.steps is None else events.steps * SECOND, steps=None)

@@ -9,8 +9,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from recmodels.data.events import lexical_order, moments, pair_numbers, run_starts
-from recmodels.data.indexed import Rows, TrainingData
+from recmodels.data.events import lexical_order, moments, run_starts
+from recmodels.data.indexed import NO_KINDS, Kinds, Rows, TrainingData
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import SparseBuffer, VaryingDims, store, zeros
 
@@ -24,34 +24,41 @@ class Histories(SparseRows):
     """
 
     times: Tensor  # int64, one per entry; see `moments`. They are equal where the order is not known
-    # Every event as an entry of its own, if they were asked for and some item repeats. See `events`.
+    kinds: Tensor | None = None  # int8, one per entry, where each entry is an event that names its kind
+    # Every event as an entry of its own, if they were asked for and that tells more. See `events`.
     with_repeats: Histories | None = field(default=None, repr=False)
 
     @classmethod
     def of(
-        cls, events: Rows, shape: tuple[int, int], adds_repeats: bool, keeps_events: bool = False
+        cls,
+        events: Rows,
+        shape: tuple[int, int],
+        adds_repeats: bool,
+        keeps_events: bool = False,
+        kinds: Kinds = NO_KINDS,
     ) -> Histories:
-        """From events in canonical order. Those with no `ratings` are one click each.
+        """From events in canonical order. Those of the target `kinds` make the entries; see `merged`."""
+        every = cls.of_events(events, shape, kinds, adds_repeats)
+        pairs = every.of_targets(kinds)._merged_runs(adds_repeats)[0]
+        tells_more = pairs.n_entries < every.n_entries or every.kinds is not None
+        return replace(pairs, with_repeats=every) if keeps_events and tells_more else pairs
 
-        A repeated pair has its latest value and time. If it `adds_repeats`, it has the sum of its values
-        above 0 instead, and the time of the latest of those.
+    @classmethod
+    def of_events(
+        cls, events: Rows, shape: tuple[int, int], kinds: Kinds = NO_KINDS, adds_repeats: bool = True
+    ) -> Histories:
+        """An entry for each of the `events`, which are sorted by user.
+
+        One that has no `ratings`, or is of no target kind, is a click.
         """
-
-        def matrix(users: Tensor, items: Tensor, values: Tensor, times: Tensor) -> Histories:
-            offsets = torch.searchsorted(users, torch.arange(shape[0] + 1).to(users), out_int32=True)
-            return cls(offsets, items.int(), values, shape[1], times=times)
-
-        users, items, times = events.users, events.items, moments(events)
+        users = events.users
         values = torch.ones_like(users, dtype=torch.float32) if events.ratings is None else events.ratings
+        if events.kinds is not None and kinds.others:
+            values = values.where(kinds.is_target(events.kinds), 1)
         if adds_repeats and (values < 0).any():
             values = values.clamp(min=0)
-        is_first = run_starts(users, items)
-        if is_first.all():
-            return matrix(users, items, values, times)
-        pairs = matrix(
-            users[is_first], items[is_first], *_merged(pair_numbers(events), values, times, adds_repeats)
-        )
-        return replace(pairs, with_repeats=matrix(users, items, values, times)) if keeps_events else pairs
+        offsets = torch.searchsorted(users, torch.arange(shape[0] + 1).to(users), out_int32=True)
+        return cls(offsets, events.items.int(), values, shape[1], times=moments(events), kinds=events.kinds)
 
     @classmethod
     def of_clicks(cls, data: TrainingData) -> Histories:
@@ -59,31 +66,58 @@ class Histories(SparseRows):
         return cls.of(data.events, data.shape, adds_repeats=True)
 
     @classmethod
-    def timed(cls, matrix: SparseRows, times: Tensor, with_repeats: Histories | None = None) -> Histories:
-        return cls(*matrix.parts(), matrix.n_columns, matrix.plans, times=times, with_repeats=with_repeats)
+    def timed(cls, matrix: SparseRows, times: Tensor, kinds: Tensor | None = None) -> Histories:
+        return cls(*matrix.parts(), matrix.n_columns, matrix.plans, times=times, kinds=kinds)
 
     @property
     def events(self) -> Histories:
-        """An entry for every event, so that an item may occur more than once in a row."""
+        """An entry for every event, of any kind, so that an item may occur more than once in a row."""
         return self if self.with_repeats is None else self.with_repeats
 
+    def of_targets(self, kinds: Kinds) -> Histories:
+        """Of entries that are events, those of the target `kinds`."""
+        return self if self.kinds is None or not kinds.others else self.where(kinds.is_target(self.kinds))
+
+    def merged(self, adds_repeats: bool) -> tuple[Histories, Tensor]:
+        """Of entries that are events, one for each item, in the items' order; and each event's entry.
+
+        A repeated item has its latest value and time. If it `adds_repeats`, it has the sum of its values
+        above 0 instead, and the time of the latest of those. An item's events must run from old to new.
+        """
+        order = (self.entry_rows() * self.n_columns + self.columns).argsort(stable=True)
+        pairs, numbers = self._rearranged(order)._merged_runs(adds_repeats)
+        return pairs, torch.empty_like(order).scatter_(0, order, numbers)
+
+    def _merged_runs(self, adds_repeats: bool) -> tuple[Histories, Tensor]:
+        """`merged`, where each item's events stand together already."""
+        is_first = run_starts(self.entry_rows(), self.columns)
+        numbers = is_first.cumsum(0).sub_(1)
+        if is_first.all():
+            return replace(self, kinds=None), numbers
+        values, times = _merged(numbers, self.values, self.times, adds_repeats)
+        return Histories.timed(SparseRows.where(self, is_first).with_values(values), times), numbers
+
     def __getitem__(self, rows: slice | Tensor) -> Histories:
-        matrix, times = self.with_values(self.values)[rows], self.with_values(self.times)[rows].values
-        return Histories.timed(matrix, times, None if self.with_repeats is None else self.with_repeats[rows])
+        def of_rows(column: Tensor) -> SparseRows:
+            return self.with_values(column)[rows]
+
+        kinds = None if self.kinds is None else of_rows(self.kinds).values
+        chosen = Histories.timed(of_rows(self.values), of_rows(self.times).values, kinds)
+        return chosen if self.with_repeats is None else replace(chosen, with_repeats=self.with_repeats[rows])
 
     def where(self, kept: Tensor) -> Histories:
-        """Only the entries at which `kept` is true, with their events."""
-        matrix, events = super().where(kept), self.with_repeats
-        if events is not None:
-            cells, event_cells = (
-                part.entry_rows() * self.n_columns + part.columns for part in (matrix, events)
-            )
-            events = events.where(torch.isin(event_cells, cells))
-        return Histories.timed(matrix, self.times[kept], events)
+        """Only the entries at which `kept` is true. The events of the other entries go too."""
+        kinds = None if self.kinds is None else self.kinds[kept]
+        chosen = Histories.timed(super().where(kept), self.times[kept], kinds)
+        if (events := self.with_repeats) is None:
+            return chosen
+        cells, event_cells = (part.entry_rows() * self.n_columns + part.columns for part in (self, events))
+        return replace(chosen, with_repeats=events.where(~torch.isin(event_cells, cells[~kept])))
 
     def to(self, device: torch.device | str) -> Histories:
+        kinds = None if self.kinds is None else self.kinds.to(device)
         events = None if self.with_repeats is None else self.with_repeats.to(device)
-        return Histories.timed(super().to(device), self.times.to(device), events)
+        return replace(Histories.timed(super().to(device), self.times.to(device), kinds), with_repeats=events)
 
     def mapped(self, change: Callable[[Histories], Tensor]) -> Histories:
         """With the values that `change` gives for these entries, and for the events."""
@@ -92,14 +126,25 @@ class Histories(SparseRows):
 
     def in_order(self) -> Histories:
         """Each row from old to new. Entries of one time stay in the order of the items."""
-        order = lexical_order(self.entry_rows() if self.n_rows > 1 else None, self.times)
+        ordered = self._rearranged(lexical_order(self.entry_rows() if self.n_rows > 1 else None, self.times))
+        if self.with_repeats is None:
+            return ordered
+        return replace(ordered, with_repeats=self.with_repeats.in_order())
+
+    def _rearranged(self, order: Tensor) -> Histories:
+        """The entries in an `order` that keeps each within its row."""
         matrix = SparseRows(self.offsets, self.columns[order], self.values[order], self.n_columns)
-        events = None if self.with_repeats is None else self.with_repeats.in_order()
-        return Histories.timed(matrix, self.times[order], events)
+        return Histories.timed(matrix, self.times[order], None if self.kinds is None else self.kinds[order])
 
     def latest(self, length: int, padding: int) -> Tensor:
         """(n_rows, length) int64: the items of each row's last entries, after `padding` if it has fewer."""
         return latest_items(self.columns, self.offsets[:-1], self.offsets[1:], length, padding)
+
+    def places_back(self) -> Tensor:
+        """For each entry, its place in its row when that runs from new to old."""
+        order = lexical_order(self.entry_rows(), self.times)
+        from_end = self.at_entries(self.offsets[1:]) - torch.arange(1, self.n_entries + 1, device=self.device)
+        return torch.empty_like(order).scatter_(0, order, from_end)
 
     def steps_back(self) -> Tensor:
         """For each entry, how many of its row's came later."""
@@ -142,19 +187,24 @@ def _merged(pairs: Tensor, values: Tensor, times: Tensor, adds_repeats: bool) ->
 class HistoryBuffer(SparseBuffer):
     """A click model's copy of its users' histories. It is not saved, but rebuilt from the event log."""
 
-    varying_dims: ClassVar[VaryingDims] = {**SparseBuffer.varying_dims, "times": (0,)}
+    varying_dims: ClassVar[VaryingDims] = {**SparseBuffer.varying_dims, "times": (0,), "kinds": (0,)}
 
     def __init__(self, n_users: int, n_items: int, holds_events: bool = False) -> None:
-        """If it `holds_events`, it has an entry for every click, and not one for each item."""
+        """If it `holds_events`, it has an entry for every event of any kind, and not one for each item."""
         super().__init__(n_users, n_items)
         self.holds_events = holds_events
         self.is_frozen = False  # its model takes no part in updates, so it may fall behind the log
         self.times = zeros(0, dtype=torch.int64)
+        self.kinds = zeros(0, dtype=torch.int8)  # empty unless the entries name theirs
 
     @property
     def histories(self) -> Histories:
-        return Histories.timed(self.matrix, self.times)
+        return Histories.timed(self.matrix, self.times, self.kinds if len(self.kinds) else None)
+
+    def has_entries(self, users: Tensor) -> Tensor:
+        return self.offsets[users + 1] > self.offsets[users]
 
     def keep(self, histories: Histories) -> None:
         self.store(histories)
         store(self.times, histories.times)
+        store(self.kinds, self.kinds[:0] if histories.kinds is None else histories.kinds)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
-from typing import Literal, Self
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
+from recmodels.errors import require
 from recmodels.ops.sparse import SparseRows
 
 UNKNOWN = -1  # the index of an id that is not known
 SECOND = 1_000_000  # times are int64 microseconds since 1970, UTC
 DAY = 86_400 * SECOND
 Cut = Literal["random", "temporal", "last", "user_temporal"]
+MOST_KINDS = 100  # of event
 LOPSIDED = 2 / 3  # the share of equal ratings past which their noise is far from normal
 
 
@@ -38,6 +41,7 @@ class Rows(OnDevice):
     ratings: Tensor | None = None  # float32; None for clicks
     times: Tensor | None = None
     steps: Tensor | None = None  # int64; orders the rows of equal times, or of none, where that order is real
+    kinds: Tensor | None = None  # int8; see `Kinds`
 
     def __len__(self) -> int:
         return len(self.users)
@@ -54,6 +58,51 @@ class Rows(OnDevice):
     def pair_keys(self, n_items: int) -> Tensor:
         """One int64 per row, equal where user and item are."""
         return self.users.long() * n_items + self.items
+
+
+@dataclass(frozen=True)
+class Kinds:
+    """The kinds of event that `Rows.kinds` numbers. It is false if the rows name none.
+
+    Only an event of a target kind is predicted, and makes its item seen. The others are signals.
+    """
+
+    names: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    is_declared: bool = False  # whether the user named the targets, so that a kind that comes later is none
+
+    def __post_init__(self) -> None:
+        require(len(self.names) <= MOST_KINDS, f"There are over {MOST_KINDS} kinds of event.")
+
+    @classmethod
+    def saved(
+        cls, names: Iterable[str] = (), targets: Iterable[str] = (), is_declared: bool = False
+    ) -> Kinds:
+        """From JSON, which has lists in place of tuples."""
+        return cls(tuple(names), tuple(targets), is_declared)
+
+    def __bool__(self) -> bool:
+        return bool(self.names)
+
+    @property
+    def others(self) -> tuple[str, ...]:
+        return tuple(name for name in self.names if name not in self.targets)
+
+    def is_target(self, kinds: Tensor) -> Tensor:
+        table = torch.tensor([name in self.targets for name in self.names], device=kinds.device)
+        return table[kinds.long()]
+
+    def targets_of(self, rows: Rows) -> Rows:
+        return rows if rows.kinds is None or not self.others else rows[self.is_target(rows.kinds)]
+
+    def extended(self, names: Iterable[str], targets: Iterable[str]) -> Kinds:
+        """With those of `names` that are new, of which `targets` says which are targets."""
+        new = [name for name in dict.fromkeys(names) if name not in self.names]
+        new_targets = [name for name in new if name in targets]
+        return replace(self, names=(*self.names, *new), targets=(*self.targets, *new_targets))
+
+
+NO_KINDS = Kinds()
 
 
 @dataclass(frozen=True)
@@ -96,6 +145,18 @@ class Features(OnDevice):
 
 
 @dataclass(frozen=True)
+class Content(OnDevice):
+    """What the items are like, whether or not they have events. Each matrix has a row per item."""
+
+    # Any of `text`, `attributes` and `vectors`. A row has the length 1, or no entry.
+    rows: dict[str, SparseRows] = field(default_factory=dict)
+    features: SparseRows | None = None  # the attributes and vectors as they are, for regressions
+
+    def to(self, device: torch.device | str) -> Self:
+        return replace(super().to(device), rows={name: own.to(device) for name, own in self.rows.items()})
+
+
+@dataclass(frozen=True)
 class Scale:
     """The user's rating scale, and the map between it and the standardized one that models work on."""
 
@@ -133,11 +194,31 @@ class Sizes:
     item_features: int = 0
     added_users: int = 0  # of `users`, those that came after training
     added_items: int = 0
+    has_clock: bool = False  # the times are real ones, and not only an order
+    content: tuple[str, ...] = ()  # the names of the rows of the items' `Content`
+    kinds: Kinds = NO_KINDS
+    added_kinds: int = 0
+    repeats: bool = False  # items that a user already has are predicted too
+    adds_repeats: bool = True  # the values of a pair's events add up; otherwise the latest stands
+
+    @classmethod
+    def saved(cls, content: Iterable[str] = (), kinds: dict[str, Any] | None = None, **others: Any) -> Sizes:
+        """From the JSON form of `asdict`."""
+        return cls(content=tuple(content), kinds=Kinds.saved(**kinds or {}), **others)
 
     def grown(self, users: int, items: int) -> Sizes:
         added_users = self.added_users + users - self.users
         added_items = self.added_items + items - self.items
         return replace(self, users=users, items=items, added_users=added_users, added_items=added_items)
+
+    def with_kinds(self, kinds: Kinds) -> Sizes:
+        return replace(
+            self, kinds=kinds, added_kinds=self.added_kinds + len(kinds.names) - len(self.kinds.names)
+        )
+
+    @property
+    def trained_kinds(self) -> tuple[str, ...]:
+        return self.kinds.names[: len(self.kinds.names) - self.added_kinds]
 
     def as_trained(self) -> Sizes:
         return self.grown(self.users - self.added_users, self.items - self.added_items)
@@ -145,7 +226,11 @@ class Sizes:
 
 @dataclass(frozen=True)
 class TrainingData(OnDevice):
-    """Everything that a model may learn from. Each user and each item has at least one of `rows`."""
+    """Everything that a model may learn from.
+
+    `rows` and `events` are of the target kinds. Each user and each item has at least one of them, or for a
+    model that `takes_every_kind` at least one of `all_events`.
+    """
 
     n_users: int
     n_items: int
@@ -159,6 +244,18 @@ class TrainingData(OnDevice):
     user_features: Features | None = None
     item_features: Features | None = None
     cut: Cut = "random"  # how rows must be held out to stand for those that the model will meet
+    content: Content = field(default_factory=Content)
+    kinds: Kinds = NO_KINDS
+    with_other_events: Rows | None = None  # see `all_events`
+    # These three are as in `Sizes`.
+    has_clock: bool = False
+    repeats: bool = False
+    adds_repeats: bool = True
+
+    @property
+    def all_events(self) -> Rows:
+        """Every event of every kind, in canonical order. One that is no target has the rating NaN."""
+        return self.events if self.with_other_events is None else self.with_other_events
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -177,6 +274,11 @@ class TrainingData(OnDevice):
             has_counts=self.events.ratings is not None or len(self.events) > len(self.rows),
             user_features=len(self.user_features.labels) if self.user_features else 0,
             item_features=len(self.item_features.labels) if self.item_features else 0,
+            has_clock=self.has_clock,
+            content=tuple(self.content.rows),
+            kinds=self.kinds,
+            repeats=self.repeats,
+            adds_repeats=self.adds_repeats,
         )
 
     @property
@@ -195,11 +297,16 @@ class TrainingData(OnDevice):
         `rows` has each pair with a click, and no ratings. Users and items may then have no row. If no
         value is above 0, they are ratings on a scale that ends there, and each still counts.
         """
-        events, rows = self.events, replace(self.rows, ratings=None)
-        if events.ratings is not None and (is_click := events.ratings > 0).any() and not is_click.all():
-            events = events[is_click]
-            rows = rows[torch.isin(rows.pair_keys(self.n_items), events.pair_keys(self.n_items))]
-        return replace(self, rows=rows, events=events)
+        data = replace(self, rows=replace(self.rows, ratings=None))
+        ratings = self.events.ratings
+        if ratings is None or not (is_click := ratings > 0).any() or is_click.all():
+            return data
+        events = self.events[is_click]
+        rows = data.rows[torch.isin(data.rows.pair_keys(self.n_items), events.pair_keys(self.n_items))]
+        every = self.with_other_events
+        if every is not None and every.ratings is not None:
+            every = every[~(every.ratings <= 0)]
+        return replace(self, rows=rows, events=events, with_other_events=every)
 
     def matrix(self) -> SparseRows:
         """Users x items, with entries in the order of `rows`: standardized ratings, or 1 for each click."""

@@ -9,12 +9,17 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from recmodels.data.events import canonical, canonical_order, latest_per_pair, lexical_order, run_starts
+from recmodels.data.events import (
+    UNDATED,
+    canonical,
+    canonical_order,
+    latest_per_pair,
+    lexical_order,
+    run_starts,
+)
 from recmodels.data.histories import Histories
-from recmodels.data.indexed import Rows
+from recmodels.data.indexed import NO_KINDS, Kinds, Rows
 from recmodels.ops.sparse import SparseRows
-
-UNDATED = -(2**62)  # the time of an event that had none, in a log where others do
 
 
 class Status(IntEnum):
@@ -35,15 +40,17 @@ class EventLog:
     has_values: bool  # whether the rows came with ratings or counts
     adds_repeats: bool  # whether a pair's values add up, as a click model's do, or the latest stands
     is_ordered: bool = False  # whether the order of the rows was declared real
+    kinds: Kinds = NO_KINDS
+    whole_until: int | None = None  # of a part of a log, the whole one's `latest_time`
 
     @classmethod
-    def of(cls, events: Rows, status: Tensor, shape: tuple[int, int]) -> EventLog:
+    def of(cls, events: Rows, status: Tensor, shape: tuple[int, int], kinds: Kinds = NO_KINDS) -> EventLog:
         """From events in canonical order, as they were read."""
         has_values = events.ratings is not None
         values = events.ratings if has_values else torch.ones(len(events))
         compact = replace(events, users=events.users.int(), items=events.items.int(), ratings=values)
         is_ordered = events.steps is not None
-        return cls(compact, status.to(torch.int8), shape, has_values, not has_values, is_ordered)
+        return cls(compact, status.to(torch.int8), shape, has_values, not has_values, is_ordered, kinds)
 
     def __len__(self) -> int:
         return len(self.events)
@@ -59,7 +66,14 @@ class EventLog:
         return self.where(self.status != Status.HELD_OUT)
 
     def histories(self, keeps_events: bool = False) -> Histories:
-        return Histories.of(self.events, self.shape, self.adds_repeats, keeps_events)
+        return Histories.of(self.events, self.shape, self.adds_repeats, keeps_events, self.kinds)
+
+    @cached_property
+    def latest_time(self) -> int | None:
+        """Of the events that the model has learned from."""
+        if self.whole_until is not None or self.events.times is None or not len(self):
+            return self.whole_until
+        return int(self.events.times.masked_fill(self.status == Status.HELD_OUT, UNDATED).max())
 
     @cached_property
     def matrix(self) -> SparseRows:
@@ -77,43 +91,66 @@ class EventLog:
         shifts = offsets[users] - (lengths.cumsum(0) - lengths)
         chosen = torch.arange(int(lengths.sum())) + shifts.repeat_interleave(lengths)
         events = replace(self.events[chosen], users=new_indices.int().repeat_interleave(lengths))
-        return replace(self, events=events, status=self.status[chosen], shape=shape)
+        status = self.status[chosen]
+        return replace(self, events=events, status=status, shape=shape, whole_until=self.latest_time)
 
     def union(self, rows: Rows) -> tuple[EventLog, Rows]:
         """The log with `rows` taken in, and those of them that it did not have.
 
         A dated row stands at its own time, and an undated one after all others. The log has a row already if
-        it has an event with the same user, item, value and time; where either has no time, the value
-        decides. So an undated click is always new. Equal rows are matched one to one.
+        it has an event with the same user, item, kind, value and time; where either has no time, the others
+        decide. So an undated click is always new. Equal rows are matched one to one.
         """
         n_items = self.shape[1]
         rows = canonical(self._with_values(rows), n_items)
         if rows.times is None and not self.adds_repeats:
-            rows = latest_per_pair(rows)
+            rows = self._standing(rows)
         if not len(self):  # as for a stranger's history
-            return replace(self, events=rows, status=_taken_in(rows)), rows
+            placed = rows
+            if rows.times is None and self.latest_time is not None:
+                placed = replace(rows, times=torch.full((len(rows),), self.latest_time))
+            return replace(self, events=placed, status=_taken_in(rows), whole_until=None), rows
         rows = rows[~self._has(rows)]
         if not len(rows):
-            return self, rows
+            return replace(self, whole_until=None), rows
 
         is_replaced = self.status == Status.HELD_OUT
-        events, placed = _on_one_clock(self.events, rows)
+        events, placed = _on_one_clock(self.events, rows, self.latest_time)
         if events.times is None and events.steps is None and not self.adds_repeats:
             # Nothing would say that the new rating is the later one, so the old one goes.
-            is_replaced[:] = True
+            is_replaced |= True if events.kinds is None else self.kinds.is_target(events.kinds)
         if is_replaced.any():
-            is_replaced &= _is_among(events.pair_keys(n_items), rows.pair_keys(n_items))
+            new_pairs = self.kinds.targets_of(rows).pair_keys(n_items)
+            is_replaced &= _is_among(events.pair_keys(n_items), new_pairs)
         events = events[~is_replaced].then(placed)
         status = torch.cat([self.status[~is_replaced], _taken_in(rows)])
         order = canonical_order(events, n_items)
-        return replace(self, events=events[order], status=status[order]), rows
+        return replace(self, events=events[order], status=status[order], whole_until=None), rows
+
+    def has_moments(self, rows: Rows) -> Tensor:
+        """Whether each dated row's pair has a target event at its time, or one whose time is not known."""
+        events = self.kinds.targets_of(self.events)
+        assert events.times is not None and rows.times is not None
+        keys, wanted = events.pair_keys(self.shape[1]), rows.pair_keys(self.shape[1])
+        pair_numbers = torch.cat([keys, wanted]).unique(return_inverse=True)[1]
+        times, time_numbers = torch.cat([events.times, rows.times]).unique(return_inverse=True)
+        cells = pair_numbers * len(times) + time_numbers
+        is_known = torch.isin(cells[len(events) :], cells[: len(events)])
+        return is_known | torch.isin(wanted, keys[events.times == UNDATED])
+
+    def _standing(self, events: Rows) -> Rows:
+        """Of events in canonical order, each pair's latest rating, and all that are of no target kind."""
+        if events.kinds is None:
+            return latest_per_pair(events)
+        is_target = self.kinds.is_target(events.kinds)
+        return canonical(latest_per_pair(events[is_target]).then(events[~is_target]), self.shape[1])
 
     def _with_values(self, rows: Rows) -> Rows:
         """In a log of clicks, a value says only whether its row is one."""
         if rows.ratings is None:
             values = torch.full((len(rows),), torch.nan if self.has_values else 1.0)
         else:
-            values = rows.ratings if self.has_values else (rows.ratings > 0).float()
+            values = rows.ratings if self.has_values else (~(rows.ratings <= 0)).float()
         return replace(rows, users=rows.users.int(), items=rows.items.int(), ratings=values)
 
     def _has(self, rows: Rows) -> Tensor:
@@ -126,7 +163,7 @@ class EventLog:
             return is_known
         if rows.times is None:
             # A rating that was overwritten may be given again.
-            events = events if self.adds_repeats else latest_per_pair(events)
+            events = events if self.adds_repeats else self._standing(events)
         elif events.times is not None:
             is_known = _are_matched(rows, events, by_time=True)
             events = events[events.times == UNDATED]
@@ -151,7 +188,8 @@ def _are_matched(rows: Rows, events: Rows, by_time: bool) -> Tensor:
     def identity(part: Rows) -> list[Tensor]:
         assert part.ratings is not None
         values = part.ratings.nan_to_num(torch.inf)  # NaN would differ from itself
-        return [part.users, part.items, values, *([part.times] if by_time and part.times is not None else [])]
+        columns = [part.users, part.items, values, part.kinds, part.times if by_time else None]
+        return [column for column in columns if column is not None]
 
     columns = [torch.cat(both) for both in zip(identity(events), identity(rows), strict=True)]
     order = lexical_order(*columns)  # among equals, the events come first
@@ -163,7 +201,7 @@ def _are_matched(rows: Rows, events: Rows, by_time: bool) -> Tensor:
     return is_matched[len(events) :]
 
 
-def _on_one_clock(events: Rows, rows: Rows) -> tuple[Rows, Rows]:
+def _on_one_clock(events: Rows, rows: Rows, latest_time: int | None) -> tuple[Rows, Rows]:
     """A log's `events` and new `rows` with the same columns, such that undated rows come last."""
     has_order = events.times is not None or events.steps is not None
     comes_last = rows.times is None and has_order
@@ -174,8 +212,8 @@ def _on_one_clock(events: Rows, rows: Rows) -> tuple[Rows, Rows]:
             new_steps = new_steps + old_steps.max() + 1
         events = replace(events, steps=old_steps)
         rows = replace(rows, steps=new_steps)
-    if events.times is not None and rows.times is None:
-        rows = replace(rows, times=events.times.max().repeat(len(rows)))
+    if latest_time is not None and rows.times is None:
+        rows = replace(rows, times=torch.full((len(rows),), latest_time))
     if events.times is None and rows.times is not None:
         events = replace(events, times=torch.full((len(events),), UNDATED))
     return events, rows

@@ -9,13 +9,22 @@ from functools import partial
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from recmodels.data.catalogue import Catalogue, indexed_as, inherited_pairs, learned_mask, unseen_part
-from recmodels.data.events import canonical, has_usable_times, latest_per_pair, with_usable_times
+from recmodels.data.events import (
+    UNDATED,
+    canonical,
+    canonical_order,
+    has_usable_times,
+    latest_per_pair,
+    without_clock,
+)
 from recmodels.data.features import commonest_tags
 from recmodels.data.ids import UNKNOWN, Ids
-from recmodels.data.indexed import Cut, Rows, Scale, TrainingData
+from recmodels.data.indexed import Cut, Kinds, Rows, Scale, TrainingData
 from recmodels.data.interactions import Interactions
+from recmodels.data.kinds import target_rows, with_browsed_rows
 from recmodels.data.log import EventLog, Status
 from recmodels.data.side_data import with_side_data
 from recmodels.data.splits import (
@@ -23,6 +32,7 @@ from recmodels.data.splits import (
     cut_like,
     held_out_masks,
     horizons,
+    is_before,
     natural_cut,
     resolved,
     validation_mask,
@@ -30,6 +40,7 @@ from recmodels.data.splits import (
 from recmodels.errors import require
 
 ALL_ROWS = Split(kind="none", validation=0)
+_MANY_REPEATS = 0.1  # of the rows; from here on a run says what its metrics leave out
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,7 @@ class Fold:
     training: TrainingData
     test: Interactions | None
     overlap_rows: int  # left out of `test`, because their pairs are trained on
+    cut_rows: int  # that were held out, with those and any repeats
     titles: pd.DataFrame | None  # as they were given, with those of items that have no row
     notes: tuple[str, ...]
     side_notes: dict[str, list[str]]  # how much training may use of each side table, by its name
@@ -57,12 +69,42 @@ class Fold:
 class _Source:
     """What all the folds of one table share."""
 
-    data: Interactions  # in canonical order, with its times as given
+    data: Interactions  # the target rows, in canonical order and with their times as given
     rows: Rows  # the same rows, with the times that a model may use
+    others: Rows  # the events of no target kind, as `data` has its rows
+    has_clock: bool  # whether the times as given are of use
     ancestor: Catalogue | None  # of the model that training starts from
+    repeats: bool
+    every_kind: bool
+
+    @classmethod
+    def of(cls, data: Interactions, ancestor: Catalogue | None, repeats: bool, every_kind: bool) -> _Source:
+        has_clock = has_usable_times(data.rows)
+        data = with_browsed_rows(data)
+        rows = canonical(data.rows, len(data.items))
+        targets = data.kinds.targets_of(rows)
+        others = rows[:0] if rows.kinds is None else rows[~data.kinds.is_target(rows.kinds)]
+        if others.times is not None and not has_clock:
+            others = replace(others, times=targets.times[:1].repeat(len(others)))  # type: ignore[index]
+        usable = targets if has_clock else without_clock(targets)
+        return cls(replace(data, rows=targets), usable, others, has_clock, ancestor, repeats, every_kind)
 
     def part(self, chosen: Tensor) -> Interactions:
-        return Interactions(self.data.users, self.data.items, self.rows[chosen])
+        return Interactions(self.data.users, self.data.items, self.rows[chosen], kinds=self.data.kinds)
+
+    def others_before(self, past: Rows, hidden: list[Interactions]) -> Rows:
+        """The other events that give away none of the `hidden` rows, which were cut from `past`."""
+        data, others = self.data, self.others
+        usable = others if self.has_clock else without_clock(others)
+        if others.steps is not None and not self.has_clock:
+            usable = replace(usable, times=usable.times.masked_fill(others.steps < 0, UNDATED))  # type: ignore[union-attr]
+        is_kept = torch.ones(len(others), dtype=torch.bool)
+        for part in hidden if len(others) else ():
+            rows = indexed_as(part, data.users, data.items)
+            if part.users is not data.users:  # another file's steps count from its own start
+                rows = replace(rows, steps=None)
+            is_kept &= is_before(usable, rows, horizons(past, rows, len(data.users)), len(data.items))
+        return others[is_kept]
 
 
 def folds(
@@ -71,24 +113,33 @@ def folds(
     seed: int = 0,
     test: Interactions | None = None,
     ancestor: Catalogue | None = None,
+    repeats: bool = False,
+    every_kind: bool = False,
 ) -> Iterator[Fold]:
-    """Prepare each fold of `split`; all but kfold have one. A separate `test` table replaces the split's.
+    """Prepare each fold of `split`; all but kfold have one. Splits cut the rows of the target kinds.
 
-    `ancestor` is of the model that training starts from. What it has learned is never tested or validated on.
+    Args:
+        test: A separate table, which replaces the split's test rows.
+        ancestor: Of the model that training starts from. What it has learned is never tested or validated on.
+        repeats: Whether a row is tested on although its user already has its item.
+        every_kind: Whether to train on the users and items that have no row of a target kind.
     """
     require(len(data.rows), "The data has no rows.")
-    data = replace(data, rows=canonical(data.rows, len(data.items)))
-    source = _Source(data, with_usable_times(data.rows), ancestor)
+    source = _Source.of(data, ancestor, repeats, every_kind)
+    data = source.data
+    test = test and _test_rows(test, data)
     seed = seed if split.seed is None else split.seed
-    is_fresh = ~learned_mask(data, ancestor) if ancestor else torch.ones(len(data.rows), dtype=torch.bool)
+    is_fresh = torch.ones(len(data.rows), dtype=torch.bool)
+    if ancestor:
+        is_fresh = ~learned_mask(data, ancestor, by_event=repeats)
     if ancestor and test:
-        unseen_part(test, ancestor)  # for its error, if nothing is left
+        unseen_part(test, replace(ancestor, repeats=repeats))  # for its error, if nothing is left
     chosen = ALL_ROWS if test else resolved(split, source.rows)
     notes = (f"split=auto is split={chosen.kind} here",) if split.kind == "auto" and not test else ()
 
     def inner(is_test: Tensor, cut: Cut) -> Fold | None:
         is_held = torch.zeros_like(is_test)
-        is_held[~is_test] = validation_mask(source.rows[~is_test], cut, split.validation, seed)
+        is_held[~is_test] = validation_mask(source.rows[~is_test], cut, split.validation, seed, repeats)
         if not (is_held := is_held & is_fresh).any():
             return None
         later = test or source.part(is_test)
@@ -105,13 +156,33 @@ def folds(
         is_test &= is_fresh
         cut = None if chosen.kind in ("none", "auto") else "random" if chosen.kind == "kfold" else chosen.kind
         fold = _prepare(source, ~is_test, test or source.part(is_test), cut, is_given=bool(test))
-        fold = replace(fold, notes=notes + fold.notes)
+        fold = replace(fold, notes=notes + fold.notes + _on_repeats(fold))
         if test or split.kind != "none":
             fold = replace(fold, inner=partial(inner, is_test, fold.training.cut))
         return replace(fold, whole=partial(whole, fold.training.cut)) if is_test.any() else fold
 
     # A generator's frame would keep each fold alive until the next is asked for.
-    return map(outer, held_out_masks(replace(data, rows=source.rows), chosen, seed))
+    return map(outer, held_out_masks(replace(data, rows=source.rows), chosen, seed, repeats))
+
+
+def _test_rows(test: Interactions, data: Interactions) -> Interactions:
+    targets = target_rows(test, data.kinds)
+    require(targets, f"No test row is of a kind that is predicted: {', '.join(data.kinds.targets)}.")
+    return targets
+
+
+def _on_repeats(fold: Fold) -> tuple[str, ...]:
+    """What the metrics leave out, if that is much."""
+    training = fold.training
+    if training.repeats or not (fold.test or fold.overlap_rows):
+        return ()
+    if (fraction := fold.overlap_rows / fold.cut_rows) >= _MANY_REPEATS:
+        left_out = f"{fraction:.0%} of the test rows, whose users have those items already"
+    elif (fraction := 1 - len(training.rows) / len(training.events)) >= _MANY_REPEATS:
+        left_out = f"repeats, which are {fraction:.0%} of the training rows"
+    else:
+        return ()
+    return (f"The metrics leave out {left_out}. To learn, test and list repeats, set repeats=true.",)
 
 
 def _prepare(
@@ -125,8 +196,10 @@ def _prepare(
     """`later` rows are not tested on, but must not leak through the side tables either."""
     data = source.data
     past = source.rows if is_past.all() else source.rows[is_past]
-    user_order, new_user, n_users = _trained_first(past.users, len(data.users))
-    item_order, new_item, n_items = _trained_first(past.items, len(data.items))
+    others = source.others_before(past, [part for part in (tested, later) if part])
+    trained = Rows(past.users, past.items).then(others) if source.every_kind and len(others) else past
+    user_order, new_user, n_users = _trained_first(trained.users, len(data.users))
+    item_order, new_item, n_items = _trained_first(trained.items, len(data.items))
     users = data.users[user_order]
     items = data.items[item_order[:n_items]]
 
@@ -138,17 +211,31 @@ def _prepare(
     pairs = latest_per_pair(events)
     scale = _scale_of(pairs.ratings, data.scale)
     standardized = None if pairs.ratings is None else scale.standardize(pairs.ratings)
-    training = TrainingData(n_users, n_items, replace(pairs, ratings=standardized), events, scale)
+    training = TrainingData(
+        n_users,
+        n_items,
+        replace(pairs, ratings=standardized),
+        events,
+        scale,
+        kinds=data.kinds,
+        has_clock=source.has_clock,
+        repeats=source.repeats,
+    )
 
-    log = _log_of(renumbered(data.rows), is_past, n_users, (len(users), n_items))
-    catalogue = Catalogue(users, items, scale, log, _titles(data, items))
+    others = renumbered(others)
+    others = others[(others.users < n_users) & (others.items < n_items)]
+    if len(others):
+        usable = others if source.has_clock else without_clock(others)
+        training = replace(training, with_other_events=canonical(events.then(usable), n_items))
+    log = _log_of(renumbered(data.rows), is_past, others, n_users, (len(users), n_items), data.kinds)
+    catalogue = Catalogue(users, items, scale, log, _titles(data, items), repeats=source.repeats)
     if source.ancestor:
         catalogue = replace(catalogue, inherited_pairs=inherited_pairs(source.ancestor, catalogue))
 
     test, overlap_rows = unseen_part(tested, catalogue, may_be_empty=not is_given) if tested else (tested, 0)
     ahead = indexed_as(tested, users, items)
     hidden = [indexed_as(part, users, items) for part in (test, later) if part]
-    future = horizons(events, ahead, len(users)) if has_usable_times(data.rows) else None
+    future = horizons(events, ahead, len(users)) if source.has_clock else None
     if future is not None and later and (beyond := horizons(events, hidden[-1], len(users))) is not None:
         future = future.minimum(beyond)
     training, side_notes = with_side_data(training, data, users, items, hidden, future)
@@ -165,18 +252,24 @@ def _prepare(
     if overlap_rows:
         left = f"{len(test):,} are left to test on" if test else "none is left to test on"
         notes = (f"Test rows whose user and item are also in training: {overlap_rows:,}; {left}",)
-    return Fold(catalogue, training, test or None, overlap_rows, data.titles, notes, side_notes)
+    return Fold(catalogue, training, test or None, overlap_rows, len(tested), data.titles, notes, side_notes)
 
 
-def _log_of(events: Rows, is_past: Tensor, n_trained_users: int, shape: tuple[int, int]) -> EventLog:
+def _log_of(
+    targets: Rows, is_past: Tensor, others: Rows, n_trained_users: int, shape: tuple[int, int], kinds: Kinds
+) -> EventLog:
     """Held-out events of items with no training row are dropped, since no list can hold those."""
-    status = is_past.to(torch.int8).mul_(Status.FITTED)
-    if is_past.all():
-        return EventLog.of(events, status, shape)
-    is_kept = events.items < shape[1]
-    is_trained = events.users < n_trained_users
-    order = torch.cat([(is_kept & is_trained).nonzero(), (is_kept & ~is_trained).nonzero()])[:, 0]
-    return EventLog.of(events[order], status[order], shape)
+    events, status = targets, is_past.to(torch.int8).mul_(Status.FITTED)
+    if not is_past.all():
+        is_kept = events.items < shape[1]
+        is_trained = events.users < n_trained_users
+        order = torch.cat([(is_kept & is_trained).nonzero(), (is_kept & ~is_trained).nonzero()])[:, 0]
+        events, status = events[order], status[order]
+    if len(others):
+        events = events.then(others)
+        order = canonical_order(events, shape[1])
+        events, status = events[order], pad(status, (0, len(others)), value=Status.FITTED)[order]
+    return EventLog.of(events, status, shape, kinds)
 
 
 def _cut_of(catalogue: Catalogue, training: TrainingData, test: Rows) -> Cut:
@@ -195,7 +288,8 @@ def with_validation(fold: Fold, validation: Interactions) -> Fold:
     catalogue, training = fold.catalogue, fold.training
     rows = _scorable(fold, unseen_part(validation, catalogue)[0])
     require(rows, "No validation row has both a user and an item that are in training.")
-    cut = _cut_of(catalogue, training, indexed_as(validation, catalogue.users, catalogue.items))
+    targets = target_rows(validation, catalogue.log.kinds)
+    cut = _cut_of(catalogue, training, indexed_as(targets, catalogue.users, catalogue.items))
     return replace(fold, training=replace(training, cut=cut), validation=rows)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recmodels.data.events import moments, pair_numbers, run_starts
+from recmodels.data.events import UNDATED, moments, pair_numbers, run_starts
 from recmodels.data.holdout import count_of, latest_of_all, latest_of_each_user
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Cut, Rows
@@ -63,8 +63,8 @@ def resolved(split: Split, rows: Rows) -> Split:
     return split.model_copy(update={"kind": natural_cut(rows, split.test)}) if split.kind == "auto" else split
 
 
-def held_out_masks(data: Interactions, split: Split, seed: int) -> Iterator[Tensor]:
-    """One mask of test rows per fold."""
+def held_out_masks(data: Interactions, split: Split, seed: int, repeats: bool = False) -> Iterator[Tensor]:
+    """One mask of test rows per fold. A random one cuts between pairs, unless it tests `repeats`."""
     rows = data.rows
     require(len(rows), "The data has no rows.")
     split = resolved(split, rows)
@@ -73,7 +73,8 @@ def held_out_masks(data: Interactions, split: Split, seed: int) -> Iterator[Tens
     if split.kind in ("random", "kfold"):
         # By their ids, so that the same pairs are drawn however a table numbers them.
         keys = data.users.ranks()[rows.users] * len(data.items) + data.items.ranks()[rows.items]
-        return _random_masks(keys.unique(return_inverse=True)[1], split, seed)
+        numbers = keys.argsort(stable=True).argsort() if repeats else keys.unique(return_inverse=True)[1]
+        return _random_masks(numbers, split, seed)
     or_ordered = "If the order of the rows is real, set data.ordered=true."
     require(
         rows.times is not None,
@@ -118,8 +119,8 @@ def horizons(past: Rows, test: Rows, n_users: int) -> Tensor | None:
         return None
     if test.times.min() >= past.times.max():
         return test.times.min().repeat(n_users)
-    known, never = test.users != UNKNOWN, torch.full((n_users,), torch.iinfo(torch.int64).max)
-    starts = never.scatter_reduce_(0, test.users[known], test.times[known], "amin")
+    known = test.users != UNKNOWN
+    starts = _earliest(test.times[known], test.users[known], n_users)
     return starts if (past.times <= starts[past.users]).all() else None
 
 
@@ -134,7 +135,7 @@ def cut_like(past: Rows, test: Rows, n_users: int) -> Cut:
     return "last" if (test.times[known] == starts[test.users[known]]).all() else "user_temporal"
 
 
-def validation_mask(rows: Rows, cut: Cut, fraction: float, seed: int) -> Tensor:
+def validation_mask(rows: Rows, cut: Cut, fraction: float, seed: int, repeats: bool = False) -> Tensor:
     """About `fraction` of the rows, or each user's last basket; or none, if there would be too few."""
     nothing = torch.zeros(len(rows), dtype=torch.bool)
     if not fraction:
@@ -142,10 +143,44 @@ def validation_mask(rows: Rows, cut: Cut, fraction: float, seed: int) -> Tensor:
     if cut in ("random", "temporal"):
         fraction = min(fraction, MAX_VALIDATION_ROWS / len(rows))
     if cut == "random":
-        is_held = next(_random_masks(pair_numbers(rows), Split(kind=cut, test=fraction), seed + 1))
+        numbers = torch.arange(len(rows)) if repeats else pair_numbers(rows)
+        is_held = next(_random_masks(numbers, Split(kind=cut, test=fraction), seed + 1))
     else:
         is_held = _latest(rows, cut, fraction)
     if cut in ("last", "user_temporal"):  # too many are thinned by user
         n_users = int(rows.users.max()) + 1
         is_held &= (_shuffled(n_users, seed + 1) * is_held.sum() < MAX_VALIDATION_ROWS * n_users)[rows.users]
     return is_held if is_held.sum() >= MIN_VALIDATION_ROWS else nothing
+
+
+def is_before(events: Rows, hidden: Rows, starts: Tensor | None, n_items: int) -> Tensor:
+    """Which `events` of no target kind may be trained on, beside `hidden` target rows of the same numbering.
+
+    Under a cut by time, which has the `horizons` `starts`, they are those of the past. Otherwise they are all
+    but those that may have followed a hidden row of their pair. With no order at all, every one may be.
+    """
+    if events.times is None or not len(hidden):
+        return torch.ones(len(events), dtype=torch.bool)
+    hidden = hidden[(hidden.users != UNKNOWN) & (hidden.items != UNKNOWN)]
+    pairs, numbers = torch.cat([hidden.pair_keys(n_items), events.pair_keys(n_items)]).unique(
+        return_inverse=True
+    )
+    of_hidden, of_events = numbers.split([len(hidden), len(events)])
+    is_undated = events.times == UNDATED
+    is_clear = ~torch.isin(of_events, of_hidden)
+    if hidden.times is None:
+        return is_clear | ~is_undated
+    owners, owners_of_hidden, count = of_events, of_hidden, len(pairs)
+    limits = _earliest(hidden.times, of_hidden, count)
+    if starts is not None:
+        owners, owners_of_hidden, count, limits = events.users, hidden.users, len(starts), starts
+    is_past = events.times < limits[owners]
+    if events.steps is not None and hidden.steps is not None:
+        is_sooner = events.steps < _earliest(hidden.steps, owners_of_hidden, count)[owners]
+        is_past |= (events.times == limits[owners]) & is_sooner & (events.steps >= 0)
+    return is_clear.where(is_undated, is_past)
+
+
+def _earliest(moments: Tensor, owners: Tensor, n_owners: int) -> Tensor:
+    never = torch.full((n_owners,), torch.iinfo(torch.int64).max)
+    return never.scatter_reduce_(0, owners, moments, "amin")

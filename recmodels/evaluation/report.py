@@ -1,6 +1,6 @@
 """All the metrics of a model on a test table, beside those of the yardsticks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,15 +17,17 @@ from recmodels.data.indexed import Rows, Scale
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read
 from recmodels.errors import require
+from recmodels.evaluation.own_history import OwnHistory
 from recmodels.evaluation.pooling import metric_names, pooled
 from recmodels.evaluation.ranking import RANKING_METRICS
 from recmodels.evaluation.variety import coverage, diversity, novelty
 from recmodels.ops.precision import full_precision
 from recmodels.ops.top_k import NONE
+from recmodels.ranking.chain import Chain
 from recmodels.ranking.rules import Rules
 from recmodels.serving.recommender import Recommender
 from recmodels.serving.requests import by_novelty
-from recmodels.serving.scorer import RankBy, Scorer
+from recmodels.serving.scorer import Scorer
 from recmodels.settings import Settings, setting
 
 Z_90 = 1.6448536  # 90 % of a normal distribution lies within this many standard deviations
@@ -61,12 +63,15 @@ def evaluate(
     """Flat metrics such as `test/rmse` and `test/ndcg@10`; or with `per_user`, a row for each user.
 
     Unknown ids count, with their fallbacks. Rows that the model has learned from are left out, and counted in
-    `test/overlap_rows`. The settings are `k`, which may be a list, and `relevant_from`.
+    `test/overlap_rows`. For a model of `repeats`, `test/repeats/` and `test/new/` have the metrics of lists
+    that keep to the items that a user has, and to the others.
+
+    The settings are `k`, which may be a list, and `relevant_from`.
     """
     if isinstance(settings.get("k"), tuple | range | np.ndarray):
         settings["k"] = np.asarray(settings["k"]).tolist()
-    options = Evaluation(**settings)
-    found = report(recommender, test if isinstance(test, Interactions) else read(test), options)
+    options, kinds = Evaluation(**settings), recommender.catalogue.log.kinds
+    found = report(recommender, test if isinstance(test, Interactions) else read(test, target=kinds), options)
     return found.users if per_user else found.prefixed("test")
 
 
@@ -81,7 +86,7 @@ def report(
     # Unlike `rows.users`, owners tell unknown users apart.
     names, owners, counts = data.rows.users.to(scorer.device).unique(return_inverse=True, return_counts=True)
     users = torch.empty_like(counts).scatter_(0, owners, rows.users)
-    is_known = scorer.is_trained(users) & (catalogue.seen.degrees()[users] > 0)
+    is_known = scorer.is_trained(users) & (catalogue.event_counts[0][users] > 0)
     each: dict[str, Tensor] = {"known": is_known, "rows": counts}
 
     metrics: dict[str, Any] = {}
@@ -96,32 +101,22 @@ def report(
     metrics["fallback_share"] = (~scorer.is_modelled(rows.users, rows.items)).double().mean()
 
     relevant = _is_relevant(rows, catalogue.scale, options.relevant_from)
-    listed, places, n_relevant = owners[relevant].unique(return_inverse=True, return_counts=True)
-    wanted = (places * scorer.n_items + rows.items[relevant])[rows.items[relevant] != UNKNOWN]
-    rules = Rules([catalogue.seen], by_novelty(catalogue))
-    for prefix, (ranked_by, rank_by) in _orders(scorer, yardsticks).items() if len(listed) else ():
-        longest = (
-            ranked_by.chain(rank_by).lists(ranked_by.query(users[listed]), rules, max(options.lengths)).items
-        )
-        for k in options.lengths:
-            lists, item_counts = longest[:, :k], catalogue.item_counts
-            scores = {
-                f"{name}@{k}": values
-                for name, values in _list_metrics(lists, k, scorer.n_items, wanted, n_relevant).items()
-            }
-            metrics |= {prefix + name: values.mean() for name, values in scores.items()}
-            metrics[f"{prefix}coverage@{k}"] = coverage(lists, item_counts)
-            metrics[f"{prefix}novelty@{k}"] = novelty(
-                lists, item_counts, int(catalogue.seen.degrees().count_nonzero())
-            )
-            metrics[f"{prefix}diversity@{k}"] = diversity(lists, item_counts, catalogue.seen)
-            if not prefix:
-                each |= {
-                    name: torch.full_like(counts, torch.nan, dtype=values.dtype).index_copy_(
-                        0, listed, values
-                    )
-                    for name, values in scores.items()
-                }
+    rules = Rules([] if catalogue.repeats else [catalogue.seen], by_novelty(catalogue))
+    lists = _ListTest(recommender, users, owners[relevant], rows.items[relevant], options.lengths)
+    if relevant.any():
+        found, of_users = lists.metrics(scorer.chain(), rules)
+        metrics |= found
+        each |= of_users
+        for prefix, chain in _baselines(recommender).items() if yardsticks else ():
+            metrics |= _prefixed(prefix, lists.metrics(chain, rules)[0])
+    if catalogue.repeats and yardsticks:
+        is_repeat = catalogue.seen.has(rows.users, rows.items)
+        metrics["repeat_share"] = is_repeat.double().mean()
+        for prefix, is_part in ("repeats/", relevant & is_repeat), ("new/", relevant & ~is_repeat):
+            if is_part.any():
+                own = replace(rules, seen=[catalogue.seen], keeps_seen=prefix == "repeats/")
+                part = replace(lists, owners=owners[is_part], items=rows.items[is_part])
+                metrics |= _prefixed(prefix, part.metrics(scorer.chain(), own)[0])
 
     table = pd.DataFrame(
         {"user": data.users.take(names)} | {name: values.cpu().numpy() for name, values in each.items()}
@@ -141,14 +136,49 @@ def _is_relevant(rows: Rows, scale: Scale, threshold: float | None) -> Tensor:
     return scale.is_relevant(rows.ratings) if threshold is None else rows.ratings >= threshold
 
 
-def _orders(scorer: Scorer, yardsticks: bool) -> dict[str, tuple[Scorer, RankBy]]:
-    orders: dict[str, tuple[Scorer, RankBy]] = {"": (scorer, "relevance")}
-    if scorer.model.scores_ratings and yardsticks:
-        orders["by_rating/"] = scorer, "rating"
+def _prefixed(prefix: str, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {prefix + name: value for name, value in metrics.items()}
+
+
+def _baselines(recommender: Recommender) -> dict[str, Chain]:
+    """Other orders to compare the model's with, by the prefix of their metrics."""
+    scorer, catalogue = recommender.scorer, recommender.catalogue
+    chains = {"by_rating/": scorer.chain("rating")} if scorer.model.scores_ratings else {}
     for name, part in scorer.parts().items():
-        if name in ("popular", "trending") and yardsticks:
-            orders[f"{name}/"] = Scorer(scorer.scale, part, scorer.popular), "relevance"
-    return orders
+        if name in ("popular", "trending"):
+            chains[f"{name}/"] = Scorer(scorer.scale, part, scorer.popular).chain()
+    if catalogue.repeats or catalogue.log.kinds.others:
+        chains["history/"] = OwnHistory.of(catalogue, scorer.popular.share).chain()
+    return chains
+
+
+@dataclass(frozen=True)
+class _ListTest:
+    recommender: Recommender
+    users: Tensor  # each test user's index, or `UNKNOWN`
+    owners: Tensor  # for each relevant row, its user's place in `users`
+    items: Tensor
+    lengths: list[int]
+
+    def metrics(self, chain: Chain, rules: Rules) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Of all the lists; and of each user's, with NaN for one who has no relevant row."""
+        scorer, catalogue = self.recommender.scorer, self.recommender.catalogue
+        listed, places, n_relevant = self.owners.unique(return_inverse=True, return_counts=True)
+        wanted = (places * scorer.n_items + self.items)[self.items != UNKNOWN]
+        longest = chain.lists(scorer.query(self.users[listed]), rules, max(self.lengths)).items
+        counts, n_users = catalogue.item_counts, int(catalogue.seen.degrees().count_nonzero())
+        overall, each = {}, {}
+        for k in self.lengths:
+            lists = longest[:, :k]
+            for name, values in _list_metrics(lists, k, scorer.n_items, wanted, n_relevant).items():
+                overall[f"{name}@{k}"] = values.mean()
+                each[f"{name}@{k}"] = values.new_full(self.users.shape, torch.nan).index_copy_(
+                    0, listed, values
+                )
+            overall[f"coverage@{k}"] = coverage(lists, catalogue.event_counts[1])
+            overall[f"novelty@{k}"] = novelty(lists, counts, n_users)
+            overall[f"diversity@{k}"] = diversity(lists, counts, catalogue.seen)
+        return overall, each
 
 
 def _digest(test: Interactions, relevant: Tensor) -> str:

@@ -25,11 +25,12 @@ def diversity(lists: Tensor, counts: Tensor, seen: SparseRows) -> Tensor:
 
     Audiences belong to the data and not to a model, so models can be compared.
     """
+    lists = lists.masked_fill(counts[lists] == 0, NONE)  # an item that was only viewed has no audience
     lists = lists[(lists != NONE).sum(1) > 1]
     lists, picks = lists[:: len(lists) // _SAMPLED_LISTS + 1], seen.flags()
     lengths, squares = (lists != NONE).sum(1), []
     for tile in tiles(len(lists), 8 * sum(seen.shape), seen.device):
-        scaled = counts[lists[tile]].float().rsqrt() * (lists[tile] != NONE)
+        scaled = counts[lists[tile]].clamp(min=1).rsqrt() * (lists[tile] != NONE)
         chosen = scaled.new_zeros(len(scaled), seen.n_columns).scatter_add_(
             1, lists[tile].clamp(min=0), scaled
         )

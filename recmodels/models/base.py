@@ -70,6 +70,10 @@ class Stage(Resizable, HoldsData, ABC):
         """Asked after each epoch; True ends the stage early."""
         return False
 
+    def summary(self) -> Metrics:
+        """Further metrics, which are measured once at the end of each epoch."""
+        return {}
+
     def publish(self) -> None:
         """Write into the model whatever `step` does not. Called before validation and when the stage ends.
 
@@ -89,6 +93,7 @@ class Model(Resizable, ABC):
     shards_users: ClassVar[bool] = False  # every stage keeps only its process's rows; see `ops.shards`
     is_traceable: ClassVar[bool] = False  # `forward` has no loop or branch on its input, so ONNX can hold it
     learns_by_gradients: ClassVar[bool] = False  # it yields a `GradientStage`
+    takes_every_kind: ClassVar[bool] = False  # it learns from `all_events`, and says who `has_events`
     draws_globally: bool = False  # it uses PyTorch's own random numbers; see `ops.random`
     formula: str  # how a score follows from `tables`; goes into export.json
 

@@ -1,14 +1,14 @@
 """What a trained model is told when rows, users or items are added to it, and the tools to take them in."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
 
 from recmodels.data.histories import Histories
-from recmodels.data.indexed import Rows, Sizes
+from recmodels.data.indexed import Content, Rows, Sizes
 from recmodels.ops.sparse import SparseRows
 
 if TYPE_CHECKING:
@@ -28,10 +28,12 @@ class Change:
     histories: Histories  # of all users, with the new rows
     earlier: Histories  # the same, without them
     rows: Rows  # one for each pair whose value is new, with that value
+    users: Tensor  # who has a new event of any kind
     user_counts: Tensor  # of the earlier rows; 0 for one that had none
     item_counts: Tensor
     user_attributes: SparseRows | None = None  # of all users, if those with no row are to be placed by them
     item_attributes: SparseRows | None = None
+    content: Content = field(default_factory=Content)  # of all items, if any of it is new
 
     def grown_items(self, growth: float = _GROWTH) -> Tensor:
         """The items whose count of rows has passed a power of `growth`, as it does with the first row.

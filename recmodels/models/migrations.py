@@ -2,7 +2,6 @@
 
 import math
 import re
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -11,8 +10,10 @@ from torch.nn.functional import pad
 
 from recmodels.data.indexed import Scale, Sizes
 from recmodels.data.log import Status
+from recmodels.models.hybrid.model import Hybrid
 from recmodels.models.registry import FAMILIES
-from recmodels.ops.sparse import SparseRows
+from recmodels.ops.sparse import SparseRows, offsets_of
+from recmodels.ops.state import store
 
 Manifest = dict[str, Any]
 State = dict[str, Tensor]
@@ -38,7 +39,13 @@ def _from_format_1(manifest: Manifest, state: State) -> None:
     for part in manifest["parts"].values():
         if part["family"] in ("ease", "ials"):
             part["settings"]["counts"] = False
-    manifest["sizes"] = asdict(Sizes(len(activity), n_items, int(activity.sum()), has_ratings))
+    sizes = {
+        "users": len(activity),
+        "items": n_items,
+        "rows": int(activity.sum()),
+        "has_ratings": has_ratings,
+    }
+    manifest["sizes"] = sizes | {"has_times": False}
     for key in list(state):
         role, _, name = key.partition(".")
         family = manifest["parts"].get(role, {}).get("family")
@@ -103,14 +110,49 @@ def _from_format_2(manifest: Manifest, state: State) -> None:
     for role, part in manifest["parts"].items():
         if part["family"] == "hybrid":
             state[f"{role}.history.times"] = state.pop(f"{role}.history.places").long()
+            _hybrid_from_format_2(f"{role}.", part, Sizes(**sizes), state)
         elif part["family"] == "ease":
             state[f"{role}.history.times"] = torch.zeros_like(state[f"{role}.history.columns"]).long()
+
+
+def _hybrid_from_format_2(prefix: str, part: dict[str, Any], sizes: Sizes, state: State) -> None:
+    """Its signals keep their weights. Those that it lacked get 0, and so does the trust in the network."""
+    model = Hybrid.blank(Hybrid.Settings(**part["settings"]), sizes)
+    ranker, signals = model.ranker, model.signals
+    own_keys = [key for key in state if key.startswith((f"{prefix}signals.", f"{prefix}weights."))]
+    old = {key.removeprefix(prefix): state.pop(key) for key in own_keys}
+    names = [
+        *("faint_neighbours", "neighbours", "ease", "taste", "broad_taste"),
+        *(["liked_ease"] if sizes.has_counts else []),
+        *(["recent_neighbours", "next", "session"] if sizes.has_times else []),
+        *signals.item_names,
+    ]
+    with torch.no_grad():
+        ranker.of_users[:, [ranker.names.index(name) for name in names]] = old["weights.of_users"]
+        ranker.of_newcomers.copy_(old["weights.of_newcomers"])
+    ranker.log_lengths.copy_(old["weights.log_lengths"])
+    model.cut.copy_(old["weights.cut"])
+    for name, links in signals.links.items():  # which had a row of one width for each item that had any
+        rows, targets, weights = (
+            old[f"signals.links.{name}.{key}"] for key in ("row_of_item", "targets", "weights")
+        )
+        used = rows[rows >= 0]
+        offsets = offsets_of((rows >= 0) * targets.shape[1])
+        links.store(SparseRows(offsets, targets[used].flatten(), weights[used].flatten(), sizes.items))
+    signals.of_items.copy_(old["signals.of_items"])
+    store(signals.quantiles, old["signals.quantiles"])
+    signals.taste.damping.copy_(old["signals.damping"])
+    signals.taste.keep(torch.arange(sizes.items), old["signals.factors"], len(old["signals.fitted"]))
+    signals.n_fitted.fill_(len(old["signals.fitted"]))
+    state |= {
+        key: tensor for key, tensor in model.state_dict(prefix=prefix).items() if ".history." not in key
+    }
 
 
 def _shape_unused_parts(manifest: Manifest, state: State) -> None:
     """Format 1 saved each unused part of a model as an empty vector, which saving it as format 2 kept."""
     for role, part in manifest["parts"].items():
-        if part["family"] in FAMILIES:
+        if part["family"] in FAMILIES.keys() - {"hybrid"}:
             family = FAMILIES[part["family"]]
             if empty := [key for key in state if key.startswith(f"{role}.") and state[key].shape == (0,)]:
                 blank = family.blank(family.Settings(**part["settings"]), Sizes(**manifest["sizes"]))

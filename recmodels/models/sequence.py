@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from recmodels.data.events import run_starts
 from recmodels.data.histories import Histories, HistoryBuffer, latest_items
-from recmodels.data.indexed import OnDevice, Sizes, TrainingData
+from recmodels.data.indexed import NO_KINDS, Kinds, OnDevice, Sizes, TrainingData
 from recmodels.errors import require
 from recmodels.models.autograd import AutogradModel
 from recmodels.models.base import Stage, picked_from_rows
@@ -42,13 +42,16 @@ class Prefixes(OnDevice):
     targets: Tensor
 
     @classmethod
-    def of(cls, events: Histories) -> "Prefixes":
+    def of(cls, events: Histories, kinds: Kinds = NO_KINDS) -> "Prefixes":
         """From events in order. Those of one time share a prefix, so a basket's order teaches nothing."""
         users = events.entry_rows()
         starts = events.offsets[users]
         positions = torch.arange(len(users), dtype=starts.dtype, device=users.device)
         stops = (positions * run_starts(users, events.times)).cummax(0).values
-        return cls(events.columns, starts, stops, events.columns.long())[stops > starts]
+        is_predicted = stops > starts
+        if events.kinds is not None:
+            is_predicted &= kinds.is_target(events.kinds)
+        return cls(events.columns, starts, stops, events.columns.long())[is_predicted]
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -68,6 +71,7 @@ class SequenceModel(AutogradModel):
     Settings: type[SequenceSettings] = SequenceSettings  # type: ignore[misc]
     learns_from = "clicks"
     is_traceable = False
+    takes_every_kind = True
     formula = "the model's own next_logits, for the user's latest events"
 
     def __init__(self, settings: Any, sizes: Sizes) -> None:
@@ -85,15 +89,18 @@ class SequenceModel(AutogradModel):
         )
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
-        events = Histories.of(data.events, data.shape, adds_repeats=True, keeps_events=True).events
+        events = Histories.of_events(data.all_events, data.shape, data.kinds)
         self.history.keep(events)
-        prefixes = Prefixes.of(events.in_order())
+        prefixes = Prefixes.of(events.in_order(), data.kinds)
         require(
             len(prefixes),
             "No user has events at two different times, so there is no next item to learn. "
             "If the rows are in order, set data.ordered=true.",
         )
         yield GradientStage(self, self.loss, prefixes, self.settings)
+
+    def has_events(self, users: Tensor) -> Tensor:
+        return self.history.has_entries(users)
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
         return picked_from_rows(self, users, items)

@@ -101,6 +101,11 @@ class SparseRows:
     def with_values(self, values: Tensor) -> SparseRows:
         return SparseRows(self.offsets, self.columns, values, self.n_columns, self.plans)
 
+    def with_blank_rows(self, n_rows: int) -> SparseRows:
+        """Followed by rows with no entry, up to `n_rows` in all."""
+        offsets = pad(self.offsets, (0, n_rows - self.n_rows), value=self.n_entries)
+        return SparseRows(offsets, self.columns, self.values, self.n_columns)
+
     def flags(self) -> SparseRows:
         """The same entries, each set to 1."""
         return self.with_values(torch.ones_like(self.values))
@@ -144,16 +149,16 @@ class SparseRows:
 
     def has(self, rows: Tensor, columns: Tensor) -> Tensor:
         """Whether each cell has an entry. Columns must ascend within a row; a negative index has none."""
-        return self._find(rows, columns)[0]
+        return self.find(rows, columns)[0]
 
     def values_at(self, rows: Tensor, columns: Tensor) -> Tensor:
         """Each cell's value, or NaN unless the matrix `has` it."""
-        is_stored, positions = self._find(rows, columns)
+        is_stored, positions = self.find(rows, columns)
         values = self.values.new_full(is_stored.shape, torch.nan)
         values[is_stored] = self.values[positions[is_stored]]
         return values
 
-    def _find(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    def find(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
         """Whether each cell has an entry, and if so its position among the entries."""
         keys = self.entry_rows() * self.n_columns + self.columns
         wanted = rows * self.n_columns + columns

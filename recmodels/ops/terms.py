@@ -109,38 +109,6 @@ def dense_product(left: SparseRows, right: SparseRows) -> Tensor:
     )
 
 
-def even_product(
-    left: SparseRows, row_of_column: Tensor, targets: Tensor, values: Tensor, out: Tensor
-) -> None:
-    """out = left @ right, where row c of `right` has `values[r]` in the columns `targets[r]`.
-
-    r is `row_of_column[c]`, or -1 for an empty row. Rows of one width are taken whole, with no list of terms.
-    """
-    (n_sources, width), (n_rows, n_columns) = targets.shape, out.shape
-    if (
-        left.n_entries > 4 * n_sources
-        and n_columns < _DENSE_RATIO * width
-        and 4 * n_columns**2 < budget(out.device)
-    ):
-        dense = out.new_zeros(n_sources + 1, n_columns)
-        dense[:-1].scatter_add_(1, targets.long(), values)
-        out.copy_(left @ dense[row_of_column])
-    elif compiled.pays(left.n_entries * width, left.values, values, per_request=True):
-        compiled.over_rows(
-            "scatter.even_sums", left.offsets, *left.parts(), row_of_column, targets, values, out
-        )
-    else:
-        sources, flat = row_of_column.index_select(0, left.columns), out.zero_().view(-1)
-        entries = ((sources >= 0) & (left.values != 0)).nonzero()[:, 0]
-        for tile in tiles(len(entries), _BYTES_PER_TERM * width, out.device):
-            chosen = entries[tile]
-            cells = targets.index_select(0, sources[chosen]).long()
-            if n_rows > 1:
-                cells += left.planned("rows", left.entry_rows)[chosen, None] * n_columns
-            terms = values.index_select(0, sources[chosen]).mul_(left.values[chosen, None])
-            flat.scatter_add_(0, cells.flatten(), terms.flatten())
-
-
 def gram(rows: SparseRows) -> Tensor:
     """`rows @ rows.T`."""
     n_terms = float(torch.bincount(rows.columns).double().square().sum())

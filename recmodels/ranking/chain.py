@@ -12,14 +12,15 @@ from torch import Tensor
 
 from recmodels.ops.threads import map_tiles
 from recmodels.ops.tiles import tiles
-from recmodels.ops.top_k import top_k, top_products
+from recmodels.ops.top_k import NONE, largest, top_k, top_products
 from recmodels.ranking.features import log_intensity, log_liked, unchanged
 from recmodels.ranking.query import Query
 from recmodels.ranking.rules import Rules
 from recmodels.ranking.sources import ModelSource, ScoresLogOdds
-from recmodels.ranking.strategies import FAVOURITES, GroupScores, Strategy, fair_lists
 
+CANDIDATES = 200  # that a reranking model scores for a list; or twice its length, if that is more
 _MANY_USERS = 64  # fewer are ranked quicker from their stored scores
+_BYTES_PER_CANDIDATE = 512
 
 
 class Lists(NamedTuple):
@@ -69,21 +70,23 @@ class Chain:
         return cls([Term(exposure, log_intensity), Term(model, log_liked)], n_items, shown=torch.exp)
 
     @property
+    def reranks(self) -> bool:
+        """Whether candidates are chosen by estimates first."""
+        return any(term.source.reranks for term in self.terms)
+
+    @property
     def bytes_per_query(self) -> int:
         """Of working memory, to rank every item."""
-        return 24 * self.n_items
+        return 24 * self.n_items + _BYTES_PER_CANDIDATE * CANDIDATES * self.reranks
 
     def order(self, query: Query, items: Tensor | None = None) -> Tensor:
         """(len(query), n_items); or only for the (len(query), any number of) `items`."""
-        scores = self._scores(query)
-        return self._sum(
-            scores if items is None else [own.gather(1, items) for own in scores], query.is_known
-        )
+        if items is None:
+            return self.total([term.source.every_score(query) for term in self.terms], query.is_known)
+        return self.total([term.source.scores(query).at(items) for term in self.terms], query.is_known)
 
-    def _scores(self, query: Query) -> list[Tensor]:
-        return [term.source.scores(query) for term in self.terms]
-
-    def _sum(self, scores: Sequence[Tensor], known: Tensor) -> Tensor:
+    def total(self, scores: Sequence[Tensor], known: Tensor) -> Tensor:
+        """From the scores of each term's source, which it spoils."""
         return reduce(
             Tensor.add_, (term.of(own, known) for term, own in zip(self.terms, scores, strict=True))
         )
@@ -93,17 +96,26 @@ class Chain:
             lists = self._from_scores(query, rules, k)
         return Lists(self.shown(lists.scores), lists.items)
 
-    def _from_scores(self, query: Query, rules: Rules, k: int) -> Lists:
-        def best(tile: slice) -> tuple[Tensor, Tensor]:
-            part = query[tile]
-            return top_k(rules.apply(self.order(part), part, tile), k)
+    def best(self, query: Query, rules: Rules, rows: slice | Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The `top_k` of the order. `query` is a tile: these `rows` of the one that the rules are for."""
+        if not self.reranks:
+            return top_k(rules.apply(self.order(query), query, rows), k)
+        scores = [term.source.scores(query) for term in self.terms]
+        estimates = self.total([own.estimates() for own in scores], query.is_known)
+        return reranked(
+            rules.apply(estimates, query, rows),
+            lambda items: self.total([own.at(items) for own in scores], query.is_known),
+            k,
+        )
 
+    def _from_scores(self, query: Query, rules: Rules, k: int) -> Lists:
         device = query.users.device
-        return Lists.joined(map_tiles(best, tiles(len(query), self.bytes_per_query, device), device))
+        parts = tiles(len(query), self.bytes_per_query, device)
+        return Lists.joined(map_tiles(lambda tile: self.best(query[tile], rules, tile, k), parts, device))
 
     def _from_factors(self, query: Query, rules: Rules, k: int) -> Lists | None:
         """None unless the order is a plain product, and the filters are the same for everyone."""
-        is_plain = len(self.terms) == 1 and query.histories is None
+        is_plain = len(self.terms) == 1 and query.histories is None and not rules.keeps_seen
         if not is_plain or not all(item_filter.is_shared for item_filter in rules.filters):
             return None
         users = query.users[query.is_known]
@@ -117,46 +129,10 @@ class Chain:
         places = query.is_known.argsort(descending=True, stable=True).argsort()
         return Lists(found.scores[places], found.items[places])
 
-    def group_lists(
-        self,
-        members: Query,
-        groups: Tensor,
-        rules: Rules,
-        k: int,
-        strategy: Strategy,
-        weights: Tensor | None = None,
-    ) -> Lists:
-        """One list for each of the groups 0, 1, ...; `groups` and `weights` have an entry for each member.
 
-        The strategy pools the scores of the model itself. Those of other sources are averaged.
-        """
-        device, lists = groups.device, []
-        weights = torch.ones(len(members), device=device) if weights is None else weights
-        for tile in tiles(int(groups.max()) + 1, self.bytes_per_query, device):
-            inside = ((groups >= tile.start) & (groups < tile.stop)).nonzero()[:, 0]
-            places = groups[inside] - tile.start
-            n_groups = tile.stop - tile.start
-            pooled = [GroupScores("average", n_groups, self.n_items, device) for _ in self.terms[:-1]]
-            pooled.append(GroupScores(strategy, n_groups, self.n_items, device))
-            known = GroupScores("average", n_groups, 1, device)
-            vetoes = GroupScores("least_misery", n_groups, self.n_items, device)
-            favourites = []
-            for some in tiles(len(inside), self.bytes_per_query, device):
-                rows = inside[some]
-                part = members[rows]
-                scores = self._scores(part)
-                for pool, own in zip(
-                    [*pooled, known], [*scores, part.is_known[:, None].float()], strict=True
-                ):
-                    pool.add(places[some], own, weights[rows])
-                refused = rules.apply(torch.zeros_like(scores[0]), part, rows)
-                vetoes.add(places[some], refused)
-                if strategy == "fair":
-                    favourites.append(top_k(self._sum(scores, part.is_known) + refused, FAVOURITES)[1])
-            order = self._sum([pool.result() for pool in pooled], known.result()[:, 0]) + vetoes.result()
-            if favourites:
-                lists.append(fair_lists(order, places, torch.cat(favourites), weights[inside], k))
-            else:
-                best, items = top_k(order, k)
-                lists.append((self.shown(best), items))
-        return Lists.joined(lists)
+def reranked(estimates: Tensor, scores_at: Callable[[Tensor], Tensor], k: int) -> tuple[Tensor, Tensor]:
+    """`top_k` by the true scores, among the best by `estimates`, in which -inf bans an item."""
+    estimated, candidates = largest(estimates, max(CANDIDATES, 2 * k), in_order=False)
+    scores = scores_at(candidates).masked_fill_(estimated.isneginf(), -torch.inf)
+    best, places = scores.topk(min(k, scores.shape[1]), dim=1)
+    return best, candidates.gather(1, places).masked_fill_(best.isneginf(), NONE)

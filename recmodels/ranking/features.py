@@ -1,11 +1,11 @@
 """Features: what the sources' scores become before they are weighted and added."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
-
-from recmodels.ranking.query import Query
 
 # P(liked) is the chance that a rating beats the mean, given this much (standardized) noise.
 RATING_NOISE = 0.8
@@ -15,16 +15,86 @@ MIN_EXPOSURE = 1e-6
 
 
 class Features(Protocol):
-    """Some named columns for each query and item, which a ranker weights."""
+    """What one source says of a batch of queries: some columns for each query and item."""
 
     @property
-    def names(self) -> Sequence[str]: ...
+    def n_features(self) -> int: ...
 
-    def features(self, query: Query) -> Tensor:
-        """(len(names), len(query), n_items). The middle size is 1 if they are the same for everyone."""
+    def add_weighted(self, total: Tensor, weights: Tensor) -> None:
+        """Add their sum under the (n_queries, n_features) `weights` to the (n_queries, n_items) `total`.
 
-    def add_weighted(self, total: Tensor, query: Query, weights: Tensor) -> None:
-        """Add them to `total` under the (len(query), len(names)) `weights`, without holding all at once."""
+        This only chooses candidates, so a cheaper approximation will do.
+        """
+
+    def at(self, items: Tensor) -> Tensor:
+        """(n_features, n_queries, n_candidates), for each query's row of `items`."""
+
+
+@dataclass(frozen=True)
+class JoinedFeatures:
+    """Those of several sources, one after another."""
+
+    parts: Sequence[Features]
+
+    @property
+    def n_features(self) -> int:
+        return sum(part.n_features for part in self.parts)
+
+    def add_weighted(self, total: Tensor, weights: Tensor) -> None:
+        widths = [part.n_features for part in self.parts]
+        for part, own in zip(self.parts, weights.split(widths, dim=1), strict=True):
+            part.add_weighted(total, own)
+
+    def at(self, items: Tensor) -> Tensor:
+        return torch.cat([part.at(items) for part in self.parts])
+
+
+@dataclass(frozen=True)
+class ItemFeatures:
+    """Those that are the same for every query."""
+
+    values: Tensor  # (n_features, n_items)
+
+    @property
+    def n_features(self) -> int:
+        return len(self.values)
+
+    def add_weighted(self, total: Tensor, weights: Tensor) -> None:
+        total.addmm_(weights, self.values)
+
+    def at(self, items: Tensor) -> Tensor:
+        return self.values.index_select(1, items.flatten()).view(self.n_features, *items.shape)
+
+
+@dataclass(frozen=True)
+class QueryFeatures:
+    """Those that are the same for every item. They order nothing, but tell a network whom it serves."""
+
+    values: Tensor  # (n_features, n_queries)
+
+    @property
+    def n_features(self) -> int:
+        return len(self.values)
+
+    def add_weighted(self, total: Tensor, weights: Tensor) -> None:
+        pass
+
+    def at(self, items: Tensor) -> Tensor:
+        return self.values[..., None].expand(-1, *items.shape)
+
+
+@dataclass(frozen=True)
+class DenseFeature:
+    """One that is known for every query and item."""
+
+    values: Tensor  # (n_queries, n_items)
+    n_features = 1
+
+    def add_weighted(self, total: Tensor, weights: Tensor) -> None:
+        total.addcmul_(weights, self.values)
+
+    def at(self, items: Tensor) -> Tensor:
+        return self.values.gather(1, items)[None]
 
 
 def unchanged(scores: Tensor) -> Tensor:

@@ -1,17 +1,50 @@
 """The ranker: how features add up to a score."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-from recmodels.ops.state import zeros
+from recmodels.ops import random
+from recmodels.ops.state import buffer, zeros
+from recmodels.ops.tiles import tiles
 from recmodels.ranking.features import Features
-from recmodels.ranking.query import Query
+
+_HIDDEN_UNITS = 64, 32
+_MOST_DEVIATIONS = 8.0  # from a feature's mean; the network never met anything further out
+_BYTES_PER_CANDIDATE = 8192  # several times its activations, so that a tile's stay in the cache
 
 
-class LinearRanker(nn.Module):
-    """A history of n items weights the features by w_0 + w_1 log(n / typical n).
+class Network(nn.Module):
+    """Two layers of ReLU units over standardized features. It starts at 0 everywhere."""
+
+    def __init__(self, n_features: int) -> None:
+        super().__init__()
+        self.means = zeros(n_features)
+        self.scales = buffer(torch.ones(n_features))
+        widths = list(pairwise([n_features, *_HIDDEN_UNITS]))
+        self.weights = nn.ParameterList(random.normal(out, inputs) / inputs**0.5 for inputs, out in widths)
+        self.biases = nn.ParameterList(torch.zeros(out) for _, out in widths)
+        self.output = nn.Parameter(torch.zeros(_HIDDEN_UNITS[-1]))
+
+    def standardize_like(self, features: Tensor) -> None:
+        """`features` is (n_candidates, n_features). One that is mostly 0 keeps its own scale."""
+        deviations, means = torch.std_mean(features, dim=0, correction=0)
+        self.means.copy_(means)
+        self.scales.copy_(1 / deviations.maximum(features.abs().amax(0) / _MOST_DEVIATIONS).clamp(min=1e-6))
+        self.scales.masked_fill_(deviations == 0, 0)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """From (..., n_features) to (...)."""
+        units = (features - self.means).mul_(self.scales).clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        for weight, bias in zip(self.weights, self.biases, strict=True):
+            units = nn.functional.linear(units, weight, bias).relu_()
+        return units @ self.output
+
+
+class Ranker(nn.Module):
+    """score = w . features + trust * network(features), where w = w_0 + w_1 log(n / typical n) for n items.
 
     An empty history has weights of its own, for the last features: those that are the same for everyone.
     """
@@ -23,7 +56,8 @@ class LinearRanker(nn.Module):
         self.of_users = nn.Parameter(torch.zeros(2, len(names)))  # w_0 and w_1
         self.of_newcomers = nn.Parameter(torch.zeros(1, len(newcomer_names)))
         self.log_lengths = zeros(3)  # the least, mean and greatest log n that w_1 was learned from
-        self.cut = zeros(dtype=torch.int64)  # that the weights are for, as a place in `Cut`
+        self.network = Network(len(names))
+        self.trust = zeros()  # from 0 to 1
 
     def context(self, lengths: Tensor) -> Tensor:
         """(n_users, 2): 1 and log(n / typical n), with n kept to the range that there is evidence for."""
@@ -36,12 +70,39 @@ class LinearRanker(nn.Module):
         of_newcomers = nn.functional.pad(self.of_newcomers, (len(self.names) - len(self.newcomer_names), 0))
         return torch.where(lengths[:, None] > 0, self.context(lengths) @ self.of_users, of_newcomers)
 
-    def forward(self, features: Sequence[Features], query: Query) -> Tensor:
-        """(len(query), n_items) scores, for a query with histories."""
-        assert query.histories is not None
-        weights = self.weights(query.histories.degrees())
-        total = weights.new_zeros(query.histories.shape)
-        shares = weights.split([len(some.names) for some in features], dim=1)
-        for some, own_weights in zip(features, shares, strict=True):
-            some.add_weighted(total, query, own_weights)
-        return total
+    def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """(n_users, n_candidates) scores, from (n_users, n_candidates, n_features) `features`."""
+        scores = (self.weights(lengths)[:, None] @ features.mT)[:, 0]
+        if not self.trust:
+            return scores
+        rows = features.flatten(0, 1)
+        parts = [self.network(rows[tile]) for tile in tiles(len(rows), _BYTES_PER_CANDIDATE, rows.device)]
+        return scores.addcmul(torch.cat(parts).view_as(scores), self.trust * (lengths[:, None] > 0))
+
+
+@dataclass(frozen=True)
+class RankedScores:
+    """A ranker's `Scores` for a batch of queries. Its linear part chooses the candidates."""
+
+    ranker: Ranker
+    features: Features
+    lengths: Tensor  # of the histories
+    n_items: int
+
+    def estimates(self) -> Tensor:
+        return weighted_sum(self.features, self.ranker.weights(self.lengths), self.n_items)
+
+    def at(self, items: Tensor) -> Tensor:
+        bytes_per_column = 16 * self.features.n_features * len(items)
+        parts = (items[:, tile] for tile in tiles(items.shape[1], bytes_per_column, items.device))
+        return torch.cat(
+            [self.ranker(self.features.at(part.contiguous()).movedim(0, 2), self.lengths) for part in parts],
+            dim=1,
+        )
+
+
+def weighted_sum(features: Features, weights: Tensor, n_items: int) -> Tensor:
+    """(n_queries, n_items), under a row of `weights` for each query."""
+    total = weights.new_zeros(len(weights), n_items)
+    features.add_weighted(total, weights)
+    return total

@@ -34,19 +34,32 @@ class ItemFilter:
 class Rules:
     seen: Sequence[SparseRows] = ()  # users x items: never listed. With any, a given history is not either
     filters: Sequence[ItemFilter] = ()
+    keeps_seen: bool = False  # the reverse: only what is seen is listed
 
     def apply(self, scores: Tensor, query: Query, rows: slice | Tensor) -> Tensor:
         """Give -inf to what may not be listed. `query` is these `rows` of the whole one. Spoils `scores`."""
         for item_filter in self.filters:
             item_filter.apply(scores, rows)
-        if self.seen and query.histories is not None:
-            ban(scores, query.histories)
-        scores = scores.contiguous()
-        places = (query.users != UNKNOWN).nonzero()[:, 0]
-        for matrix in (matrix for matrix in self.seen if matrix.n_entries):
-            own = matrix[query.users[places]]
-            cells = own.columns.long()
-            if len(scores) > 1:
-                cells += own.at_entries(places * scores.shape[1])
-            scores.view(-1).index_fill_(0, cells, -torch.inf)
-        return scores
+        if self.keeps_seen:
+            return scores.masked_fill_(~seen_mask(self.seen, query), -torch.inf)
+        return _ban_seen(scores, self.seen, query)
+
+
+def seen_mask(seen: Sequence[SparseRows], query: Query) -> Tensor:
+    """(len(query), n_items): whether each item is in the user's row of some matrix, or in their history."""
+    blank = torch.zeros(len(query), seen[0].n_columns, device=query.users.device)
+    return _ban_seen(blank, seen, query).isneginf()
+
+
+def _ban_seen(scores: Tensor, seen: Sequence[SparseRows], query: Query) -> Tensor:
+    if seen and query.histories is not None:
+        ban(scores, query.histories)
+    scores = scores.contiguous()
+    places = (query.users != UNKNOWN).nonzero()[:, 0]
+    for matrix in (matrix for matrix in seen if matrix.n_entries):
+        own = matrix[query.users[places]]
+        cells = own.columns.long()
+        if len(scores) > 1:
+            cells += own.at_entries(places * scores.shape[1])
+        scores.view(-1).index_fill_(0, cells, -torch.inf)
+    return scores

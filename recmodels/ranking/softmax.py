@@ -14,7 +14,8 @@ _HALVINGS = 12
 class ListRegression:
     """The convex problem of finding W (n_contexts, n_features) that minimizes
 
-        - sum_lc targets_lc log softmax_c(context_l W features_lc) + sum penalty (W - prior)^2 / 2
+        - sum_lc targets_lc log softmax_c(offsets_lc + context_l W features_lc)
+        + sum penalty (W - prior)^2 / 2
 
     over lists l and their candidates c.
     """
@@ -22,7 +23,7 @@ class ListRegression:
     features: Tensor  # (n_lists, n_candidates, n_features)
     context: Tensor  # (n_lists, n_contexts)
     targets: Tensor  # (n_lists, n_candidates)
-    padding: Tensor  # (n_lists, n_candidates); true where a short list has no candidate, and so no target
+    offsets: Tensor  # as the targets; vastly negative where a short list has no candidate
     prior: Tensor  # as W
     penalty: Tensor  # as W
 
@@ -50,9 +51,8 @@ class ListRegression:
             centred = self.features[tile] - p @ self.features[tile]
             gradient -= context.T @ (targets @ centred)[:, 0].double()
             covariances = (centred.mT * (p * targets.sum(2, keepdim=True))) @ centred
-            blocks = torch.einsum(
-                "lab,lij->aibj", context[:, :, None] * context[:, None], covariances.double()
-            )
+            outer = (context[:, :, None] * context[:, None]).to(covariances.dtype)
+            blocks = torch.einsum("lab,lij->aibj", outer, covariances)
             hessian += blocks.reshape(hessian.shape)
         return gradient.flatten(), hessian
 
@@ -70,6 +70,18 @@ class ListRegression:
                 return tried, after / mass, (before - after) / mass
         return weights, before / mass, 0.0
 
+    def worth(self, weights: Tensor, widths: list[int]) -> Tensor:
+        """How far the loss per unit of target would rise without each group of features, of these `widths`.
+
+        The other weights are learned again, on the quadratic model of the loss around the best `weights`.
+        """
+        inverse = torch.linalg.inv_ex(self.derivatives(weights)[1]).inverse
+        flat, rises = weights.flatten().double(), []
+        for group in torch.arange(len(flat), device=flat.device).view_as(weights).split(widths, dim=1):
+            own = group.flatten()
+            rises.append(flat[own] @ torch.linalg.solve_ex(inverse[own][:, own], flat[own]).result / 2)
+        return torch.stack(rises) / self.targets.sum()
+
     def _log_probabilities(self, weights: Tensor) -> Tensor:
         scores = ((self.context @ weights)[:, None] @ self.features.mT)[:, 0]
-        return scores.masked_fill_(self.padding, -1e30).log_softmax(1)
+        return scores.add_(self.offsets).log_softmax(1)

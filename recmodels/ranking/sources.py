@@ -1,14 +1,19 @@
 """Sources score every item for a query. Any model is one; the protocols say what more it can do."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol, cast, runtime_checkable
 
+import torch
 from torch import Tensor
 
 from recmodels.data.histories import Histories
 from recmodels.errors import UserError
+from recmodels.ops.tiles import tiles, uneven_tiles
 from recmodels.ranking.query import Query
+
+_BYTES_PER_SCORE = 1024  # of a model that reranks
 
 
 class ScoresUsers(Protocol):
@@ -49,17 +54,79 @@ class Factored(Protocol):
         """
 
 
+class Scores(Protocol):
+    """Those of a batch of queries. Each method gives a fresh tensor."""
+
+    def estimates(self) -> Tensor:
+        """(n_queries, n_items): near enough to the scores to choose candidates by."""
+
+    def at(self, items: Tensor) -> Tensor:
+        """The scores of each query's row of `items`."""
+
+
+@runtime_checkable
+class Reranks(Protocol):
+    """A click model whose scores cost too much to compute for every item."""
+
+    def rerank(self, query: Query) -> Scores:
+        """A row that is not known gets the scores of a newcomer."""
+
+
+@dataclass(frozen=True)
+class _StoredScores:
+    values: Tensor
+
+    def estimates(self) -> Tensor:
+        return self.values.clone()
+
+    def at(self, items: Tensor) -> Tensor:
+        return self.values.gather(1, items)
+
+
+def every_score(model: Reranks, query: Query, n_items: int) -> Tensor:
+    """(len(query), n_items)."""
+    items = torch.arange(n_items, device=query.users.device)
+    parts = (query[tile] for tile in tiles(len(query), _BYTES_PER_SCORE * n_items, items.device))
+    return torch.cat([model.rerank(part).at(items.expand(len(part), -1)) for part in parts])
+
+
+def pair_scores(model: Reranks, users: Tensor, items: Tensor, n_items: int) -> Tensor:
+    """A score for each pair. Each trained user is one query, among others who have about as many items."""
+    distinct, places, counts = users.unique(return_inverse=True, return_counts=True)
+    counts, by_count = counts.sort(descending=True, stable=True)
+    order = by_count.argsort()[places].argsort(stable=True)
+    starts, found = counts.cumsum(0) - counts, []
+    for tile in uneven_tiles(_BYTES_PER_SCORE * counts + 24 * n_items, 1, users.device):
+        steps = torch.arange(int(counts[tile.start]), device=users.device)
+        positions = (starts[tile, None] + steps).clamp(max=len(order) - 1)
+        own = distinct[by_count[tile]]
+        scores = model.rerank(Query(own, torch.ones_like(own, dtype=torch.bool))).at(items[order[positions]])
+        found.append(scores[steps < counts[tile, None]])
+    return torch.cat(found)[order.argsort()] if found else torch.zeros(0, device=users.device)
+
+
 @dataclass(frozen=True)
 class ModelSource:
     """A model where it knows something of a query, and a fallback elsewhere."""
 
     model: ScoresUsers
     newcomer_scores: Callable[[], Tensor]  # (n_items,)
-    as_input: Callable[
-        [Histories], Histories
-    ]  # from values as they were given, to those that the model takes
+    # From values as they were given, to those that the model takes.
+    as_input: Callable[[Histories], Histories]
+    scores_ratings: bool = False
 
-    def scores(self, query: Query) -> Tensor:
+    @cached_property
+    def reranks(self) -> bool:
+        return isinstance(self.model, Reranks) and self._is_current("rerank")
+
+    def scores(self, query: Query) -> Scores:
+        if not self.reranks:
+            return _StoredScores(self.every_score(query))
+        if query.histories is not None:
+            query = replace(query, histories=self.as_input(query.histories))
+        return cast(Reranks, self.model).rerank(query)
+
+    def every_score(self, query: Query) -> Tensor:
         """A fresh (len(query), n_items) tensor."""
         n_known = int(query.is_known.sum())
         if n_known == len(query) > 0:
@@ -78,10 +145,10 @@ class ModelSource:
         return self.model.score_histories(self.as_input(query.histories))
 
     def factors(self, users: Tensor) -> tuple[Tensor, Tensor] | None:
-        """`Factored.factored`, unless a subclass has since changed how the model scores."""
-        for kind in type(self.model).__mro__:
-            if "factored" in vars(kind):
-                return self.model.factored(users) if isinstance(self.model, Factored) else None
-            if "score_users" in vars(kind):
-                break
-        return None
+        model = self.model
+        return model.factored(users) if isinstance(model, Factored) and self._is_current("factored") else None
+
+    def _is_current(self, method: str) -> bool:
+        """False if a subclass has changed how the model scores, and left `method` as it was."""
+        definitions = (vars(kind).keys() & {method, "score_users"} for kind in type(self.model).__mro__)
+        return method in next(filter(None, definitions))

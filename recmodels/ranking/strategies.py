@@ -20,10 +20,23 @@ class GroupScores:
         self.averages = strategy != "least_misery"
         self._combined = torch.full((n_groups, n_items), 0.0 if self.averages else torch.inf, device=device)
         self._sizes = torch.zeros(n_groups, 1, device=device)
+        self._of_others: GroupScores | None = None  # without the members who own each item
 
-    def add(self, groups: Tensor, scores: Tensor, weights: Tensor | None = None) -> None:
-        """Take in one row of `scores` for each entry of `groups`."""
+    def add(
+        self, groups: Tensor, scores: Tensor, weights: Tensor | None = None, is_owned: Tensor | None = None
+    ) -> None:
+        """Take in one row of `scores` for each entry of `groups`. One that `is_owned` may only help."""
         weights = torch.ones_like(scores[:, :1]) if weights is None else weights[:, None]
+        self._add(groups, scores, weights)
+        if is_owned is not None:
+            if self._of_others is None:
+                strategy: Strategy = "average" if self.averages else "least_misery"
+                self._of_others = GroupScores(strategy, len(self._sizes), scores.shape[1], scores.device)
+                self._of_others._sizes = torch.zeros_like(self._combined)
+            neutral = 0 if self.averages else torch.inf
+            self._of_others._add(groups, scores.masked_fill(is_owned, neutral), weights * ~is_owned)
+
+    def _add(self, groups: Tensor, scores: Tensor, weights: Tensor) -> None:
         self._sizes.index_add_(0, groups, weights)
         if self.averages:
             self._combined.index_add_(0, groups, scores * weights)
@@ -31,7 +44,10 @@ class GroupScores:
             self._combined.scatter_reduce_(0, groups[:, None].expand_as(scores), scores, "amin")
 
     def result(self) -> Tensor:
-        return self._combined / self._sizes if self.averages else self._combined
+        of_all = self._combined / self._sizes if self.averages else self._combined
+        if (others := self._of_others) is None:
+            return of_all
+        return of_all.maximum(others.result()).where(others._sizes > 0, of_all)
 
 
 def fair_lists(
@@ -46,10 +62,9 @@ def fair_lists(
     ranks = torch.arange(favourites.shape[1], device=average.device)
     worth = (favourites != NONE) / (1 + (ranks / _HALF_RANK) ** 2)
     cells = (groups[:, None] * average.shape[1] + favourites.clamp(min=0)).flatten()
-    base, totals = (
-        (1e-7 * average.argsort(1).argsort(1) / average.shape[1]).masked_fill(average.isneginf(), -torch.inf),
-        torch.zeros_like(weights),
-    )
+    tie_breaks = 1e-7 * average.argsort(1).argsort(1) / average.shape[1]
+    base = tie_breaks.masked_fill(average.isneginf(), -torch.inf)
+    totals = torch.zeros_like(weights)
     picks = []
     for _ in range(min(k, average.shape[1])):
         had = (_HEAD_START + totals)[:, None]

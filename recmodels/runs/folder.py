@@ -144,6 +144,7 @@ def data_digests(data: Interactions, test: Interactions | None) -> dict[str, str
         "data.genome_path": data.genome,
         "data.trust_path": data.trust,
         "data.events_path": data.browsed,
+        "the titles of data.items_path": data.titles,
         "data.items_path": None
         if data.item_attributes is None
         else data.item_attributes.reset_index(names=" "),

@@ -1,18 +1,20 @@
 """A composed config, checked, and the data that it names."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
+from recmodels.data.catalogue import Catalogue
 from recmodels.data.generator import generate
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.advice import advice_for
 from recmodels.data.io.columns import SIDE_TABLES
 from recmodels.data.io.movielens import read_movielens
 from recmodels.data.io.reading import read
+from recmodels.data.preparation import Fold, folds
 from recmodels.data.side_data import with_min_tags
 from recmodels.data.splits import Split
 from recmodels.errors import require, unknown_name
@@ -23,7 +25,16 @@ from recmodels.runs.processes import RunTrainer
 from recmodels.settings import Settings, setting
 
 Tables = tuple[Interactions, Interactions | None]
-_READER_OPTIONS = ("columns", "layout", "ordered", "time_format", "scale", "missing", "drop_invalid")
+_READER_OPTIONS = (
+    "columns",
+    "layout",
+    "ordered",
+    "target",
+    "time_format",
+    "scale",
+    "missing",
+    "drop_invalid",
+)
 _CHOICES = ("item_attributes", "user_attributes", "item_types", "user_types")
 _DATA_KEYS = (
     "source",
@@ -42,6 +53,7 @@ class RunOptions(Settings):
 
     seed: int = setting(ge=0)
     init: str | None
+    repeats: bool = False
     objective: str | None
     refit: bool
     output_dir: str | None
@@ -139,8 +151,10 @@ class Job:
             for group in ("model", "exposure", "split")
             for key, value in config[group].items()
         }
-        declared = {f"data.{key}": self.data[key] for key in ("ordered", "item_types", "user_types")}
-        return nested | declared | {key: config[key] for key in ("seed", "init")}
+        declared = {
+            f"data.{key}": self.data[key] for key in ("ordered", "target", "item_types", "user_types")
+        }
+        return nested | declared | {key: config[key] for key in ("seed", "init", "repeats")}
 
     @advice_for("train")
     def read_data(self, with_tags: bool = False) -> Tables:
@@ -159,6 +173,7 @@ class Job:
         elif source == "demo":
             for key in config:
                 require(not (key.endswith("_path") and config[key]), f"data.{key} needs data.path too.")
+            require(config["target"] is None, "data.target needs data.path too.")
             known = inspect.signature(generate).parameters
             for key in config["generate"].keys() - known:
                 raise unknown_name("data.generate setting", key, known)
@@ -169,4 +184,10 @@ class Job:
             )
         if config["min_tags"]:
             data = with_min_tags(data, config["min_tags"])
+        options["target"] = data.kinds
         return data, read(config["test_path"], **options) if config["test_path"] else None
+
+    def folds(self, tables: Tables, ancestor: Catalogue | None = None) -> Iterator[Fold]:
+        (data, test), options = tables, self.options
+        every_kind = self.recipe.family.takes_every_kind
+        return folds(data, self.split, options.seed, test, ancestor, options.repeats, every_kind)

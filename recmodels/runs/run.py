@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pandas as pd
 
-from recmodels.data.preparation import folds
 from recmodels.errors import require
 from recmodels.evaluation.comparison import TEST_USERS
 from recmodels.ops.tiles import tile_budget
@@ -57,7 +56,7 @@ def run(job: Job, parent: Path = Path("runs"), tables: Tables | None = None) -> 
         init = starting_model(job.recipe, options.init, data) if options.init else None
         if init and is_first and job.split.kind != "none":
             log.info("Rows that %s has learned from are trained on, and never tested on.", options.init)
-        parts = folds(data, job.split, options.seed, test, init.catalogue if init else None)
+        parts = job.folds((data, test), init.catalogue if init else None)
         fold = next(parts)
         check_needs(job.recipe, fold, data)
         start_processes = plan_devices(job.trainer, job.recipe.family.shards_users)

@@ -17,7 +17,7 @@ from pydantic import PositiveInt
 from sqlalchemy import URL
 
 from recmodels.data.io.writing import write_table
-from recmodels.data.preparation import Fold, folds
+from recmodels.data.preparation import Fold
 from recmodels.errors import UserError, require, unknown_name
 from recmodels.evaluation.report import report
 from recmodels.models.exposure import exposure_recipe
@@ -49,7 +49,7 @@ def tune(job: Job, tuning: Tuning, parent: Path = Path("runs")) -> Result | None
     tables = data, test = job.read_data()
     for note in data.notes:
         log.info(note)
-    whole = next(folds(data, job.split, job.options.seed, test))
+    whole = next(job.folds(tables))
     check_needs(job.recipe, whole, data)
     fold = whole.inner()
     for note in whole.notes:

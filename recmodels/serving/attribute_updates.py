@@ -18,8 +18,9 @@ from recmodels.data.attribute_types import (
     types_of,
     with_types,
 )
-from recmodels.data.attributes import encode, side_by_side
+from recmodels.data.attributes import aligned, encode, side_by_side
 from recmodels.data.catalogue import Catalogue
+from recmodels.data.content import item_texts
 from recmodels.data.ids import Ids
 from recmodels.data.interactions import Interactions
 from recmodels.errors import require
@@ -121,6 +122,21 @@ def _differ(before: pd.DataFrame, after: pd.DataFrame, ids: pd.Index, names: lis
     old = before[names].reindex(ids)
     new = after[names].reindex(ids)
     return not ((old == new) | (old.isna() & new.isna())).all(axis=None)
+
+
+def with_described(items: Ids, data: Interactions, table: pd.DataFrame | None) -> Ids:
+    """`items`, and then those that `data` gives a title or other text."""
+    named = [] if data.titles is None else [pd.Index(data.titles["item"], dtype=object)]
+    if table is not None and data.item_attributes is not None:
+        given = table.loc[data.item_attributes.index]
+        if texts := item_texts(given, None):
+            named.append(given.index[[bool(text.strip()) for text in texts]])
+    return Ids(items.texts.append([own.sort_values() for own in named]).unique())
+
+
+def texts_differ(old: Catalogue, new: Catalogue) -> bool:
+    before, after = (item_texts(aligned(own.item_attributes, own.items), own.titles) for own in (old, new))
+    return before != after
 
 
 def updated_titles(old: Catalogue, data: Interactions, items: Ids) -> list[str] | None:

@@ -27,10 +27,8 @@ Format = Literal["parquet", "npz", "safetensors", "csv", "onnx"]
 
 def tables(scorer: Scorer, catalogue: Catalogue) -> dict[str, Table]:
     found = scorer.model.tables(catalogue.scale)
-    for name, counts in (
-        ("users", catalogue.seen.degrees()[: scorer.model.sizes.users]),
-        ("items", catalogue.item_counts),
-    ):
+    user_counts, item_counts = catalogue.event_counts
+    for name, counts in ("users", user_counts[: scorer.model.sizes.users]), ("items", item_counts):
         if not counts.all():
             found[name]["is_new"] = counts == 0  # placed by its attributes alone
     if scorer.exposure is not None:
@@ -42,8 +40,7 @@ def tables(scorer: Scorer, catalogue: Catalogue) -> dict[str, Table]:
         lists = scorer.chain().lists(everyone, Limits().rules([], catalogue), LIST_LENGTH).items
         vectors = keyed(*({"f": side} for side in retrieval_vectors(clicks.retrieval_factors(), lists)))
         vectors["items"] = {
-            name: column[catalogue.item_counts.to(column.device) > 0]
-            for name, column in vectors["items"].items()
+            name: column[item_counts.to(column.device) > 0] for name, column in vectors["items"].items()
         }
         found |= {f"retrieval_{name}": table for name, table in vectors.items()}
     return found

@@ -11,6 +11,8 @@ from recmodels.data.histories import Histories
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Rows, Scale
 from recmodels.data.interactions import Interactions
+from recmodels.data.io.writing import printable
+from recmodels.data.kinds import in_kinds_of
 from recmodels.data.log import EventLog
 from recmodels.errors import UserError
 
@@ -22,11 +24,27 @@ def joined_histories(data: Interactions, catalogue: Catalogue) -> tuple[Tensor, 
 
     Items that were not in training are dropped.
     """
+    data = _in_known_kinds(data, catalogue)
     rows = replace(data.rows, items=catalogue.items.find(data.items)[data.rows.items])
     if not (known := rows.items != UNKNOWN).all():
         log.warning("Ignored %d history rows whose items were not in training.", (~known).sum())
     users = torch.tensor([UNKNOWN]) if data.is_anonymous else catalogue.users.find(data.users)
     return users, _log_of(users, catalogue).union(rows[known])[0].histories(keeps_events=True)
+
+
+def _in_known_kinds(data: Interactions, catalogue: Catalogue) -> Interactions:
+    """A kind that training did not have is a target if every kind is, and is otherwise dropped."""
+    known = catalogue.log.kinds
+    data = in_kinds_of(known, data)
+    rows = data.rows
+    if rows.kinds is None or data.kinds == known:
+        return data
+    is_known, is_target = rows.kinds < len(known.names), data.kinds.is_target(rows.kinds)
+    new_kinds = ", ".join(data.kinds.names[len(known.names) :])
+    fate = "count as " + known.targets[0] if is_target[~is_known].all() else "were ignored"
+    log.warning("Training had no events of the kinds %s, so those rows %s.", printable(new_kinds), fate)
+    rows = replace(rows, kinds=rows.kinds.where(is_known, known.names.index(known.targets[0])))
+    return replace(data, rows=rows[is_known | is_target], kinds=known)
 
 
 def trained_histories(users: Tensor, catalogue: Catalogue) -> Histories:

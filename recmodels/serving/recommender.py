@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from functools import wraps
+from dataclasses import replace
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, cast
 
@@ -25,7 +26,9 @@ from recmodels.ops.precision import full_precision
 from recmodels.ops.top_k import NONE, top_k
 from recmodels.ranking.chain import Lists
 from recmodels.ranking.explain import contributors
+from recmodels.ranking.groups import group_lists
 from recmodels.ranking.query import Query
+from recmodels.ranking.rules import seen_mask
 from recmodels.ranking.strategies import Strategy
 from recmodels.serving import exporting, saving, updating
 from recmodels.serving.describing import describe
@@ -58,14 +61,16 @@ def _request(method: Callable[Parameters, Result]) -> Callable[Parameters, Resul
 class Recommender:
     """What `recmodels.fit` and `recmodels.load` return.
 
-    Every list leaves out what its user has already rated or clicked, unless `include_seen`. It is limited to
+    A list leaves out what its user has already rated or clicked, unless the model was trained with `repeats`.
+    `include_seen` decides that for one call, and `only_seen` keeps to those items. A list is limited to
     `candidates` if given, and leaves out `exclude`; each is ids, a table or its path, or a dict by user. A
     table with a user column applies to each user apart. `where` keeps items by their attributes, as in
     `["genres=Comedy", "year>=1990"]` or `{"genres": "Comedy"}`. A rating model ranks by relevance, the
     chance that an item is picked and then liked, unless `rank_by="rating"`.
 
-    Items that are known only by their attributes are listed if they are `candidates`, or alone with
-    `new_items`. Unknown users and items get a fallback. The `source` column marks both.
+    Items that are known only by their titles or attributes compete with the others under `include_new` or as
+    `candidates`, and are listed alone with `new_items`. Unknown users and items get a fallback. The `source`
+    column marks both.
     """
 
     def __init__(self, name: str, scorer: Scorer, catalogue: Catalogue) -> None:
@@ -142,8 +147,10 @@ class Recommender:
         candidates: Items = None,
         exclude: Items = None,
         where: Any = None,
-        include_seen: bool = False,
+        include_seen: bool | None = None,
+        only_seen: bool = False,
         new_items: bool = False,
+        include_new: bool = False,
         explain: NonNegativeInt = 0,
     ) -> pd.DataFrame:
         """`user, item, score, rank, source` for the given users, or for all.
@@ -152,7 +159,9 @@ class Recommender:
         """
         catalogue = self.catalogue
         names = catalogue.users.texts if users is None else as_ids("users", users)
-        rules = Limits(candidates, exclude, where, include_seen, new_items).rules(names, catalogue)
+        rules = Limits(candidates, exclude, where, include_seen, new_items, only_seen, include_new).rules(
+            names, catalogue
+        )
         query = self.scorer.query(self._find_users(names))
         if users is not None and not query.is_known.all():
             log.warning(
@@ -178,8 +187,10 @@ class Recommender:
         candidates: Items = None,
         exclude: Items = None,
         where: Any = None,
-        include_seen: bool = False,
+        include_seen: bool | None = None,
+        only_seen: bool = False,
         new_items: bool = False,
+        include_new: bool = False,
         explain: NonNegativeInt = 0,
         **reader_options: Any,
     ) -> pd.DataFrame:
@@ -194,7 +205,9 @@ class Recommender:
                 (~query.is_known).sum(),
                 len(names),
             )
-        rules = Limits(candidates, exclude, where, include_seen, new_items).rules(names, self.catalogue)
+        rules = Limits(candidates, exclude, where, include_seen, new_items, only_seen, include_new).rules(
+            names, self.catalogue
+        )
         lists = self.scorer.chain(rank_by).lists(query, rules, k)
         user_ids = echoed(names, self.catalogue.users)
         frame = self._frame(lists, rank_by, user=user_ids, source=sources(query.is_known))
@@ -213,23 +226,26 @@ class Recommender:
         candidates: Items = None,
         exclude: Items = None,
         where: Any = None,
-        include_seen: bool = False,
+        include_seen: bool | None = None,
+        only_seen: bool = False,
         new_items: bool = False,
+        include_new: bool = False,
     ) -> pd.DataFrame:
         """`item, score, rank` for one group; or with no `members`, for each of `groups()`, led by `group`.
 
         `weights` has a number for each member. `member_scores` adds a column `score_ID` for each.
         """
         shown = None if strategy == "fair" else rank_by  # a fair list's scores are its gains
-        limits = Limits(candidates, exclude, where, include_seen, new_items)
+        limits = Limits(candidates, exclude, where, include_seen, new_items, only_seen, include_new)
         chain = self.scorer.chain(rank_by)
+        owned = partial(seen_mask, [self.catalogue.seen]) if limits.lists_seen(self.catalogue) else None
         if members is None:
             require(weights is None and not member_scores, "weights and member_scores need members.")
             table = self._memberships()
             names, groups = table["group"].to(self.scorer.device).unique(return_inverse=True)
             users = table["user"].to(self.scorer.device)
             rules = limits.rules(self.catalogue.users.take(users).tolist(), self.catalogue)
-            lists = chain.group_lists(self.scorer.query(users), groups, rules, k, strategy)
+            lists = group_lists(chain, self.scorer.query(users), groups, rules, k, strategy, owned=owned)
             return self._frame(lists, shown, group=names.cpu().numpy())
         given = pd.unique(echoed(as_ids("members", members), self.catalogue.users))
         require(len(given), "A group needs at least one member.")
@@ -245,7 +261,7 @@ class Recommender:
             None if weights is None else member_weights(given.tolist(), weights, strategy).to(users.device)
         )
         rules = limits.rules(given, self.catalogue)
-        lists = chain.group_lists(query, torch.zeros_like(users), rules, k, strategy, shares)
+        lists = group_lists(chain, query, torch.zeros_like(users), rules, k, strategy, shares, owned)
         frame, items = self._frame(lists, shown), lists.items[lists.items != NONE]
         for row, member in enumerate(given) if member_scores else ():
             scores = chain.shown(chain.order(query[row : row + 1], items[None])[0])
@@ -254,18 +270,30 @@ class Recommender:
 
     @_public
     def similar(
-        self, item: Any, k: PositiveInt = 10, *, where: Any = None, new_items: bool = False
+        self,
+        item: Any,
+        k: PositiveInt = 10,
+        *,
+        where: Any = None,
+        new_items: bool = False,
+        include_new: bool = False,
     ) -> pd.DataFrame:
         """`item, score, rank` for the items most like `item`."""
         given = as_ids("item", item)
         require(len(given) == 1, f"item takes one id, not {len(given)}.")
         index = int(self.catalogue.items.find(given))
         require(index != UNKNOWN, f"The item {item!r} was not in training.")
-        for model in filter(None, (self.model, self.scorer.exposure)):
+        models = [self.model, *filter(None, [self.scorer.exposure])]
+        if "text" in self.model.sizes.content and (
+            new_items or include_new or self.catalogue.is_new_item[index]
+        ):
+            models.reverse()  # a rating model knows nothing of an item that has only a title
+        for model in models:
             affinities = capabilities.item_affinities(model, index)
             if affinities is not None:
                 affinities[index] = -torch.inf
-                for item_filter in Limits(where=where, new_items=new_items).filters([], self.catalogue):
+                limits = Limits(where=where, new_items=new_items, include_new=include_new)
+                for item_filter in limits.filters([], self.catalogue):
                     item_filter.apply(affinities[None], slice(1))
                 return self._frame(Lists(*top_k(affinities[None], k)))
         raise UserError(f"{self.name} has no notion of similar items.")
@@ -344,7 +372,7 @@ class Recommender:
         data = (
             given
             if isinstance(given, Interactions)
-            else read_history(given, catalogue.items, **reader_options)
+            else read_history(given, catalogue.items, target=catalogue.log.kinds, **reader_options)
         )
         if self.model.scores_ratings:
             require_on_scale(data.rows, catalogue.scale)
@@ -384,6 +412,9 @@ class Recommender:
     def _reasons(self, query: Query, lists: Lists, rank_by: RankBy, count: int) -> dict[str, Any]:
         count = min(count, self.scorer.n_items)
         reasons = torch.full((*lists.items.shape, count), NONE, device=self.scorer.device)
+        if self.model.takes_every_kind and (events := query.histories and query.histories.with_repeats):
+            # An item that was only viewed can be a reason too.
+            query = replace(query, histories=replace(events.merged(True)[0], with_repeats=events))
         rows = query.is_known.nonzero()[:, 0]
         reasons[rows] = contributors(self.scorer.chain(rank_by), query[rows], lists.items[rows], count)
         return {

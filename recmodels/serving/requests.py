@@ -48,19 +48,29 @@ class Limits:
     candidates: Any = None
     exclude: Any = None
     where: Any = None
-    include_seen: bool = False
+    include_seen: bool | None = None
     new_items: bool = False
+    only_seen: bool = False
+    include_new: bool = False
+
+    def lists_seen(self, catalogue: Catalogue) -> bool:
+        require(
+            not (self.only_seen and self.include_seen is False),
+            "A list cannot both keep to seen items and leave them out.",
+        )
+        return self.only_seen or (catalogue.repeats if self.include_seen is None else self.include_seen)
 
     def rules(self, users: Sequence[Any], catalogue: Catalogue) -> Rules:
-        seen = () if self.include_seen else (catalogue.seen, catalogue.held_out)
-        return Rules(seen, self.filters(users, catalogue))
+        is_free = self.lists_seen(catalogue) and not self.only_seen
+        seen = () if is_free else (catalogue.seen, catalogue.held_out)
+        return Rules(seen, self.filters(users, catalogue), keeps_seen=self.only_seen)
 
     def filters(self, users: Sequence[Any], catalogue: Catalogue) -> list[ItemFilter]:
         device = catalogue.seen.device
         filters = item_filters(
             users, catalogue.items, device, candidates=self.candidates, exclude=self.exclude
         )
-        if self.new_items or self.candidates is None:
+        if self.new_items or (self.candidates is None and not self.include_new):
             filters += by_novelty(catalogue, self.new_items)
         if self.where is not None:
             filters.append(

@@ -81,11 +81,12 @@ def load(folder: Path) -> tuple[str, Scorer, Catalogue]:
         ids, state = json.loads(contents[IDS]), safetensors.torch.load(contents[TENSORS])
         migrate(manifest, state)
         parts = {
-            role: _build(role, Sizes(**manifest["sizes"]), **part) for role, part in manifest["parts"].items()
+            role: _build(role, Sizes.saved(**manifest["sizes"]), **part)
+            for role, part in manifest["parts"].items()
         }
         scorer = Scorer(Scale(**manifest["scale"]), **parts).eval()
         users, items = Ids(ids["users"]), Ids(ids["items"])
-        log = _take_log(state, (len(users), len(items)), scorer.model.sizes.has_ratings, **manifest["log"])
+        log = _take_log(state, (len(users), len(items)), scorer.model.sizes, **manifest["log"])
         tables = {
             key: pd.read_parquet(io.BytesIO(state.pop(key).numpy().tobytes()))
             for key in _ATTRIBUTES
@@ -99,6 +100,7 @@ def load(folder: Path) -> tuple[str, Scorer, Catalogue]:
             titles=ids["titles"],
             features=ids.get("features", {}),
             inherited_pairs=state.pop("inherited_pairs", None),
+            repeats=scorer.model.sizes.repeats,
             **tables,
         )
         scorer.load_state_dict(_log_views(scorer, catalogue) | state)
@@ -182,26 +184,27 @@ def _log_state(log: EventLog) -> State:
         "values": events.ratings,
         "times": events.times,
         "steps": events.steps,
+        "kinds": events.kinds,
         "status": log.status,
     }
     return {f"log.{name}": column for name, column in columns.items() if column is not None}
 
 
-def _take_log(state: State, shape: tuple[int, int], has_values: bool, **rules: bool) -> EventLog:
+def _take_log(state: State, shape: tuple[int, int], sizes: Sizes, **rules: Any) -> EventLog:
     """Removes its tensors from `state`."""
     users = torch.repeat_interleave(state.pop("log.offsets").diff())
-    times, steps = state.pop("log.times", None), state.pop("log.steps", None)
-    events = Rows(users, state.pop("log.items"), state.pop("log.values"), times, steps)
-    return EventLog(events, state.pop("log.status"), shape, has_values, **rules)
+    optional = (state.pop(f"log.{name}", None) for name in ("times", "steps", "kinds"))
+    events = Rows(users, state.pop("log.items"), state.pop("log.values"), *optional)
+    return EventLog(events, state.pop("log.status"), shape, sizes.has_ratings, kinds=sizes.kinds, **rules)
 
 
 def _log_views(scorer: Scorer, catalogue: Catalogue) -> State:
     """The state of each of the scorer's history buffers, as it follows from the log."""
-    return {
-        f"{name}.{key}": getattr(view, key)
-        for name, _, view in scorer.history_views(catalogue)
-        for key in ("offsets", "columns", "values", "times")
-    }
+    views: State = {}
+    for name, _, view in scorer.history_views(catalogue):
+        views |= {f"{name}.{key}": getattr(view, key) for key in ("offsets", "columns", "values", "times")}
+        views[f"{name}.kinds"] = view.columns[:0].to(torch.int8) if view.kinds is None else view.kinds
+    return views
 
 
 def _without_views(scorer: Scorer, catalogue: Catalogue) -> State:

@@ -79,19 +79,24 @@ class Scorer(nn.Module):
         return Chain.of(self._source(self.model), exposure, self.n_items)
 
     def _source(self, model: Model) -> ModelSource:
-        return ModelSource(model, partial(self._newcomers_scores, model), partial(self.as_input, model))
+        newcomers = partial(self._newcomers_scores, model)
+        return ModelSource(model, newcomers, partial(self.as_input, model), model.scores_ratings)
 
     def query(self, users: Tensor, histories: Histories | None = None) -> Query:
         """For users as they were trained, or as their `histories` show them."""
         if histories is None:
             return Query(users, self.is_trained(users))
         informative = histories if self.model.scores_ratings else self.clicks(histories)
+        if self.model.takes_every_kind:
+            informative = informative.events
         return Query(users, informative.degrees() > 0, histories.in_order())
 
     def is_trained(self, users: Tensor) -> Tensor:
         """A click model knows nothing of a user whose rows were all rejections."""
         activity = self.popular.activity
         is_known = (users != UNKNOWN) & (users < activity.shape[0])
+        if self.model.takes_every_kind:
+            return is_known & self.model.has_events(users * is_known)  # type: ignore[operator]
         return is_known if self.model.scores_ratings else is_known & (activity[users * is_known] > 0)
 
     def is_modelled(self, users: Tensor, items: Tensor) -> Tensor:
@@ -133,6 +138,8 @@ class Scorer(nn.Module):
 
     def as_input(self, model: Model, histories: Histories) -> Histories:
         """For a rating model a bare click is the item's usual rating, so that only the choice tells."""
+        if histories.with_repeats is not None and not model.takes_every_kind:
+            histories = replace(histories, with_repeats=histories.events.of_targets(model.sizes.kinds))
         if (bias := self.bias) is None or not model.scores_ratings:
             return self.clicks(histories)
 
@@ -159,7 +166,10 @@ class Scorer(nn.Module):
             if isinstance(buffer, HistoryBuffer) and not buffer.is_frozen:
                 histories = catalogue.histories
                 if buffer.holds_events:
-                    histories = catalogue.log.learned().histories(keeps_events=True).events.to(self.device)
+                    log = catalogue.log.learned()
+                    histories = Histories.of_events(log.events, log.shape, log.kinds, log.adds_repeats).to(
+                        self.device
+                    )
                 yield name, buffer, self.clicks(histories[: self.model.sizes.users])
 
     def _newcomers_scores(self, model: Model) -> Tensor:

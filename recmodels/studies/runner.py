@@ -97,6 +97,7 @@ def _refuse_what_only_runs_use(job: Job) -> None:
         job.exposure in [exposure_config(exposure_recipe(name)) for name in ("auto", "none")],
         "A study chooses its own exposure model. Drop exposure=.",
     )
+    require(not job.options.repeats, "A study has its paper's protocol. Drop repeats=true.")
     require(job.evaluation == Evaluation(), "A study has its paper's metrics. Drop the evaluation settings.")
 
 

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from recmodels.arguments import checked
+from recmodels.data.content import item_content
 from recmodels.data.events import latest_per_pair
 from recmodels.data.ids import Ids
-from recmodels.data.indexed import Rows
+from recmodels.data.indexed import Kinds, Rows
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read
 from recmodels.data.preparation import Fold, folds, with_validation
@@ -64,6 +65,7 @@ def fit(
     *,
     validation: Source | Interactions | None = None,
     init: Recommender | Path | str | None = None,
+    repeats: bool = False,
     seed: int = 0,
     exposure: Exposure = "auto",
     device: torch.device | str = "auto",
@@ -78,6 +80,7 @@ def fit(
         data: What `read` returns, or anything that it reads.
         validation: Other rows, on which `val/rmse` and `val/mae`, or `val/ndcg@10`, are logged each epoch.
         init: A trained model, or its folder, to start from. The fit is shorter, and keeps its coordinates.
+        repeats: Learn, test and list the items that a user already has, too.
         seed: On one machine, the same seed gives the same model. On a GPU that needs
             `trainer={"deterministic": True}`; see docs/gpu.md.
         exposure: The click model that orders a rating model's lists, by name; or the settings of the
@@ -93,11 +96,12 @@ def fit(
     loop.trainer.check_use(plan, exposure_recipe(exposure))  # a mistake should not wait for the training
     data = _read(data)
     ancestor = None if init is None else starting_model(plan, init, data)
-    fold = next(folds(data, ancestor=ancestor.catalogue if ancestor else None))
+    known = ancestor.catalogue if ancestor else None
+    fold = next(folds(data, ancestor=known, repeats=repeats, every_kind=plan.family.takes_every_kind))
     check_needs(plan, fold, data)
-    fold = fold if validation is None else with_validation(fold, _read(validation))
+    fold = fold if validation is None else with_validation(fold, _read(validation, data.kinds))
     start = earlier_models(ancestor, fold) if ancestor else None
-    del ancestor  # the rest of it would take room from this fit
+    del ancestor, known  # the rest of it would take room from this fit
     return fit_to_serve(plan, fold, loop, choose_device(device), exposure, start)
 
 
@@ -141,7 +145,8 @@ def _with_newcomers(recommender: Recommender, fold: Fold) -> Recommender:
     """Give factors to the users and items that have attributes and no training row."""
     known, model = fold.catalogue, recommender.model
     takes_updates = all(isinstance(part, TakesUpdates) for part in recommender.scorer.parts().values())
-    if not takes_updates or item_vectors(model) is None:
+    reads_text = any("text" in part.settings.side_tables for part in recommender.scorer.parts().values())
+    if not takes_updates or not (reads_text or item_vectors(model) is not None):
         return recommender
     users, items = (
         table if table is not None and not table.index.isin(ids).all() else None
@@ -150,7 +155,10 @@ def _with_newcomers(recommender: Recommender, fold: Fold) -> Recommender:
             (known.item_attributes, known.items.texts),
         )
     )
-    if users is None and items is None:
+    has_new_titles = (
+        reads_text and fold.titles is not None and not fold.titles["item"].isin(known.items.texts).all()
+    )
+    if users is None and items is None and not has_new_titles:
         return recommender
     nobody = Ids([]), Ids([]), Rows(*torch.zeros(2, 0, dtype=torch.int64))
     larger = recommender.update(
@@ -161,8 +169,8 @@ def _with_newcomers(recommender: Recommender, fold: Fold) -> Recommender:
     return larger
 
 
-def _read(data: Source | Interactions) -> Interactions:
-    return data if isinstance(data, Interactions) else read(data)
+def _read(data: Source | Interactions, kinds: Kinds | None = None) -> Interactions:
+    return data if isinstance(data, Interactions) else read(data, target=kinds)
 
 
 def check_needs(plan: Recipe, fold: Fold, source: Interactions | None = None) -> None:
@@ -203,7 +211,10 @@ def fit_fold(
             log.info(note)
     # Among several processes the whole data stays on the host, and a device gets only its process's share.
     home = CPU if is_shared else device
-    data, validation = fold.training.to(home), fold.validation and fold.validation.to(home)
+    data = fold.training
+    if "text" in _used_tables(plan, beside, fold):
+        data = replace(data, content=item_content(fold.catalogue, data.n_items))
+    data, validation = data.to(home), fold.validation and fold.validation.to(home)
     if start := earlier.get("model"):
         plan = in_step_with(plan, start.model)
     model = loop.train(plan, data, validation, earlier=start and start.to(home), steps_on=device)
@@ -213,7 +224,8 @@ def fit_fold(
         data, validation = data.to(device), validation and validation.to(device)
     catalogue = fold.catalogue if model.scores_ratings else fold.catalogue.for_clicks()
     if model.scores_ratings:  # a later rating replaces an earlier one, for the click models beside it too
-        data = replace(data, events=latest_per_pair(data.events))
+        every = data.all_events if data.repeats or data.kinds else None
+        data = replace(data, events=latest_per_pair(data.events), with_other_events=every, adds_repeats=False)
     with alone():
         parts = {"model": model.to(data.device), "popular": train(recipe("popular"), data)}
         if data.rows.times is not None:
@@ -233,9 +245,15 @@ def fit_fold(
     return recommender
 
 
-def _side_notes(plan: Recipe, exposure: Recipe | None, fold: Fold) -> Iterator[str]:
+def _used_tables(plan: Recipe, exposure: Recipe | None, fold: Fold) -> set[str]:
     has_exposure = plan.family.learns_from != "clicks" and fold.catalogue.has_values
-    used = plan.settings.side_tables | (exposure.settings.side_tables if exposure and has_exposure else set())
+    return plan.settings.side_tables | (exposure.settings.side_tables if exposure and has_exposure else set())
+
+
+def _side_notes(plan: Recipe, exposure: Recipe | None, fold: Fold) -> Iterator[str]:
+    used = _used_tables(plan, exposure, fold)
+    if fold.training.kinds.others and "events" not in used | fold.side_notes.keys():
+        yield f"{plan.name} learns only from the target kinds of event. hybrid learns from all."
     for table, notes in fold.side_notes.items():
         is_used = table in used
         if is_used or table == "attributes":  # whose types matter to filters too

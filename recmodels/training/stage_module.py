@@ -94,6 +94,8 @@ class StageModule(LightningModule):
 
     def close_epoch(self) -> None:
         """Called before any callback sees the end of the epoch, which is before the module's own hook."""
+        for name, value in self.stage.summary().items():
+            self._pending[f"{self.stage.name}/{name}"].append(value)
         self._fetch()
         seconds = time.perf_counter() - self._started
         self.progress.epochs += 1

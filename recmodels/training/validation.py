@@ -11,7 +11,10 @@ from recmodels.models.base import Model
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import HoldsData
 from recmodels.ops.tiles import tiles
-from recmodels.ops.top_k import ban
+from recmodels.ops.top_k import NONE, ban
+from recmodels.ranking.chain import reranked
+from recmodels.ranking.query import Query
+from recmodels.ranking.sources import Reranks
 
 _SAMPLED_USERS = 500
 _LIST_METRIC = re.compile(rf"val/({'|'.join(RANKING_METRICS)})@([1-9]\d*)")
@@ -56,6 +59,8 @@ class ListQuality(HoldsData):
         self.metrics = [(RANKING_METRICS[metric], min(int(k), data.n_items)) for metric, k in parsed]
         wanted = SparseRows.from_pairs(relevant.users, relevant.items, None, data.shape)
         users, seen = relevant.users.unique(), data.matrix()
+        if data.repeats:
+            seen = seen.where(torch.zeros_like(seen.columns, dtype=torch.bool))
         users = users[:: len(users) // _SAMPLED_USERS + 1]
         parts = (users[tile] for tile in tiles(len(users), 24 * data.n_items, data.device))
         self.parts = [(part, seen[part], wanted[part]) for part in parts]
@@ -64,9 +69,17 @@ class ListQuality(HoldsData):
         longest = max(k for _, k in self.metrics)
         values = []
         for users, seen, wanted in self.parts:
-            hits = wanted.dense().gather(1, ban(model.score_users(users), seen).topk(longest).indices)
+            hits = _hits(model, users, seen, wanted, longest)
             values.append(torch.stack([metric(hits[:, :k], wanted.degrees()) for metric, k in self.metrics]))
         return list(torch.cat(values, dim=1).mean(1))
+
+
+def _hits(model: Model, users: Tensor, seen: SparseRows, wanted: SparseRows, k: int) -> Tensor:
+    if not isinstance(model, Reranks):
+        return wanted.dense().gather(1, ban(model.score_users(users), seen).topk(k).indices)
+    scores = model.rerank(Query(users, torch.ones_like(users, dtype=torch.bool)))
+    items = reranked(ban(scores.estimates(), seen), scores.at, k)[1]
+    return wanted.dense().gather(1, items.clamp(min=0)) * (items != NONE)
 
 
 Validator = Errors | ListQuality

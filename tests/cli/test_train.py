@@ -398,7 +398,7 @@ def test_only_presets_and_studies_split_at_random_by_default(command, choices, k
 @pytest.mark.parametrize(("split", "cut"), [("auto", "temporal"), ("random", "random")])
 def test_the_saved_model_has_weights_for_the_cut_that_was_tested(command, ratings, split, cut):
     printed = command("train", ratings, "model=hybrid", f"split={split}", "output_dir=run").err
-    assert get_args(Cut)[recmodels.load("run").model.weights.cut] == cut
+    assert get_args(Cut)[recmodels.load("run").model.cut] == cut
     assert ("split=auto is split=temporal" in printed) == (split == "auto")
 
 
@@ -408,7 +408,7 @@ def test_a_callback_that_needs_a_logger_lives_through_every_fit(command, ratings
     assert "refit_seconds" in metrics("run")
 
 
-@pytest.mark.parametrize(("name", "is_used"), [("hybrid", False), ("svdpp", True)])
+@pytest.mark.parametrize(("name", "is_used"), [("ease", False), ("hybrid", True), ("svdpp", True)])
 def test_a_run_says_whether_it_learns_from_a_side_table(command, ratings, name, is_used):
     FRAME[["user", "item"]][::3].to_csv("browsed.csv", index=False)
     choices = f"model={name}", "exposure=none", "split=none", "data.events_path=browsed.csv"

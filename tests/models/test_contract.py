@@ -15,6 +15,7 @@ import torch
 from lightning import Callback
 
 import recmodels
+from recmodels.data.content import item_content
 from recmodels.data.preparation import folds
 from recmodels.data.splits import Split
 from recmodels.models.registry import preset_names, recipe
@@ -253,7 +254,8 @@ class KillAfter(Callback):
 
 @every_model
 def test_a_run_killed_again_and_again_ends_like_an_unbroken_one(name, tmp_path):
-    data = next(folds(DATA)).training
+    fold = next(folds(DATA))
+    data = replace(fold.training, content=item_content(fold.catalogue, fold.training.n_items))
     for _ in range(30):
         try:
             loop = Loop(

@@ -86,5 +86,5 @@ def test_weights_are_not_learned_from_a_few_users_many_rows():
     early = pd.DataFrame({"user": np.arange(100).repeat(10), "item": rng.integers(300, size=1000), "time": 1})
     late = pd.DataFrame({"user": np.arange(2).repeat(125), "item": np.arange(250), "time": 2})
     rows = recmodels.read(pd.concat([early, late]), time_format="s")
-    weights = recmodels.fit("hybrid", rows, validation=late[:1].assign(item=299, time=10**9)).model.weights
+    weights = recmodels.fit("hybrid", rows, validation=late[:1].assign(item=299, time=10**9)).model.ranker
     assert not weights.of_users[1].any()  # these are 0 until they are learned

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from recmodels.ops import compiled
 from recmodels.ops.least_squares import improve_weighted, posteriors
+from recmodels.ops.links import LinkProducts
 from recmodels.ops.pair_sums import pair_sums
-from recmodels.ops.squash import add_squashed
-from recmodels.ops.terms import Terms, dense_product, even_product, gram
+from recmodels.ops.terms import Terms, dense_product, gram
 from recmodels.ops.tiles import tile_budget
 from recmodels.ops.top_k import NONE, top_products
 from tests.support import ragged_matrix
@@ -98,23 +98,6 @@ def test_products_of_two_sparse_matrices(n_rows, n_inner, n_columns, seed, budge
 
 
 @in_each_form
-@given(sizes, sizes, st.integers(1, 12), seeds, budgets)
-def test_products_with_rows_of_one_width(n_rows, n_items, width, seed, budget):
-    left, out = ragged_matrix(n_rows, n_items, seed), torch.full((n_rows, n_items), torch.nan)
-    rows, targets, values = (
-        torch.randint(-1, 6, (n_items,)),
-        torch.randint(n_items, (6, width)),
-        torch.randn(6, width),
-    )
-    right = torch.zeros(n_items, n_items, dtype=torch.float64)
-    for item in (rows >= 0).nonzero()[:, 0]:
-        right[item].index_add_(0, targets[rows[item]], values[rows[item]].double())
-    with tile_budget(budget):
-        even_product(left, rows, targets.int(), values, out)
-    torch.testing.assert_close(out, left.dense().double() @ right, **CLOSE)
-
-
-@in_each_form
 @given(sizes, st.integers(1, 12), st.booleans(), seeds, budgets)
 def test_tallies_take_each_cells_first_terms(n_inner, limit, by_factor, seed, budget):
     left, right = ragged_matrix(5, n_inner, seed), ragged_matrix(n_inner, 7, seed + 1)
@@ -146,18 +129,29 @@ def test_pair_sums_stop_at_the_limit(n_columns, limit, n_pairs, seed, budget):
 
 
 @in_each_form
-@given(st.integers(1, 100), st.sampled_from([1e-5, 1.0, 1e6]), st.sampled_from([0.3, 4500.0]))
-def test_squashed_sums(n_columns, size, gain):
-    signals, weights, total = (
-        size * torch.randn(3, 4, n_columns + 2) ** 3,
-        torch.randn(4, 3),
-        torch.randn(4, n_columns + 2),
+@given(st.sampled_from([3, 30, 400]), st.sampled_from([1e-5, 1.0, 1e6]), st.integers(0, 2), seeds)
+def test_link_products_are_normalized_and_squashed(n_items, size, n_added, seed):
+    histories, links = ragged_matrix(6, n_items, seed), ragged_matrix(n_items, n_items, seed + 1)
+    if n_items == 400:  # so few terms that the kernels follow them, and not the items
+        histories, links = (own.where(torch.rand(own.n_entries) < 0.02) for own in (histories, links))
+    weightings = size * torch.randn(2, histories.n_entries) * (torch.rand(2, histories.n_entries) < 0.8)
+    products = LinkProducts(histories, weightings, links, n_items - n_added)
+    dense = (
+        torch.stack([histories.with_values(own).dense() for own in weightings]).double()
+        @ links.dense().double()
     )
-    signals[0, 1] = 0
-    rms = signals[..., :n_columns].double().square().mean(2, keepdim=True).sqrt().clamp(min=1e-7)
-    expected = total + (weights.T[..., None] * signals.sign() * (gain * signals.abs() / rms).log1p()).sum(0)
-    add_squashed(total, signals, gain, weights, n_columns)
-    torch.testing.assert_close(total, expected, atol=2e-5, rtol=1e-5, check_dtype=False)
+    rms = dense[..., : n_items - n_added].square().mean(2).sqrt().clamp(min=1e-7)
+
+    items = torch.randint(n_items, (6, 5))
+    values, scales = products.at(items)
+    torch.testing.assert_close(values / size, dense.gather(2, items.expand(2, -1, -1)) / size, **CLOSE)
+    torch.testing.assert_close(scales * rms, torch.ones(2, 6), atol=1e-2, rtol=0, check_dtype=False)
+
+    gains, coefficients, total = torch.tensor([0.3, 4.5]), torch.randn(6, 2, 2), torch.randn(6, n_items)
+    logs = (gains[:, None, None, None] * dense.abs() / rms[..., None]).log1p() * dense.sign()
+    expected = total + torch.einsum("rkg,gkri->ri", coefficients.double(), logs)
+    products.add_squashed(total, gains, coefficients)
+    torch.testing.assert_close(total, expected, atol=2e-3, rtol=1e-3, check_dtype=False)
 
 
 @in_each_form

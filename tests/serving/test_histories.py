@@ -46,7 +46,7 @@ def test_a_known_users_new_click_stands_at_its_time_or_else_last():
     users, times = np.arange(300).repeat(8), np.tile(np.arange(8), 300)
     walks = pd.DataFrame({"user": users, "item": (users + times) % 60, "time": 10**9 + 8 * users + times})
     model = recmodels.fit("hybrid", walks[times < 7])
-    fix_weights(model.model.weights, "last")
+    fix_weights(model.model.ranker, "last")
     assert model.recommend(0, k=1).item.tolist() == [7]
 
     def score(**history):

@@ -50,6 +50,10 @@ _HEADERS: dict[str, list[set[str]]] = {
         _spelled("datetime ts ratedat createdat ratingtimestamp"),
         _spelled("time date 时间 日期") | _spelled("rating review event", "time", "date") | {"daterated"},
     ],
+    "event": [
+        _spelled("event action behavior behaviour interaction activity", "type", "kind"),
+        _spelled("event eventname action behavior behaviour interaction 行为 行为类型"),
+    ],
     "tag": [_spelled("tag tagvalue tagname 标签"), {"tagid"}],
     "relevance": [{"relevance"}, _spelled("score weight value")],
     "trusted": [_spelled("trusted trustee friend followee target trusteduser", "", "id")],
@@ -66,8 +70,8 @@ def plain(header: str) -> str:
 
 
 def is_known_header(cell: str, role: str | None = None) -> bool:
-    """Whether `cell` names `role`, or any role."""
-    ranks = _HEADERS[role] if role else chain(*_HEADERS.values())
+    """Whether `cell` names `role`, or any role but the event, whose headers are everyday words."""
+    ranks = _HEADERS[role] if role else chain(*(_HEADERS[own] for own in _HEADERS if own != "event"))
     return any(plain(cell) in names for names in ranks)
 
 
@@ -114,7 +118,7 @@ class Schema:
     def remedy(self) -> str:
         if self.setting is None:
             return f"Start the table with a header that names its columns, such as {','.join(self.roles)}."
-        roles = self.required if self.is_side_table else self.roles
+        roles = self.required if self.is_side_table else [role for role in self.roles if role != "event"]
         picks = self.advice(**{role: self.chosen.get(role, ...) for role in roles})
         return f"Give the header or position of each column that it has in {picks}."
 
@@ -154,7 +158,7 @@ class Schema:
         return []
 
 
-RATINGS = Schema(("user", "item", "rating", "time"), ("rating", "time"), "columns")
+RATINGS = Schema(("user", "item", "rating", "time", "event"), ("rating", "time", "event"), "columns")
 ITEM_FILTER = Schema(("user", "item"), ("user",))
 SIDE_TABLES = {
     "tags": Schema(("user", "item", "tag", "time"), ("time",), "tags_columns"),
@@ -162,5 +166,5 @@ SIDE_TABLES = {
     "trust": Schema(("user", "trusted", "weight", "time"), ("weight", "time"), "trust_columns"),
     "items": Schema(("item", "title"), ("title",), "items_columns"),
     "users": Schema(("user",), (), "users_columns"),
-    "events": Schema(("user", "item", "time"), ("time",), "events_columns"),
+    "events": Schema(("user", "item", "time", "event"), ("time", "event"), "events_columns"),
 }

@@ -17,7 +17,7 @@ import torch
 from recmodels.data.attribute_types import types_of
 from recmodels.data.catalogue import Catalogue
 from recmodels.data.ids import Ids
-from recmodels.data.indexed import SECOND, Rows
+from recmodels.data.indexed import SECOND, Kinds, Rows
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.advice import advice_for, named, set_to
 from recmodels.data.io.attributes import AttributeOptions, Types, read_attributes
@@ -29,7 +29,7 @@ from recmodels.data.io.sources import Source, as_path, is_source, open_table
 from recmodels.data.io.table import NoRows, counted
 from recmodels.data.io.validation import validated
 from recmodels.data.io.writing import printable
-from recmodels.errors import UserError, require
+from recmodels.errors import UserError, require, unknown_name
 
 __all__ = ["Source", "is_source", "read", "read_additions", "read_history", "read_item_filter", "read_pairs"]
 log = logging.getLogger(__name__)
@@ -49,6 +49,7 @@ def read(
     columns: Choices | None = None,
     layout: str = "rows",
     ordered: bool = False,
+    target: str | int | Sequence[str | int] | Kinds | None = None,
     time_format: str | None = None,
     scale: Sequence[float] | None = None,
     missing: float | str | Sequence[float | str] | None = None,
@@ -69,17 +70,18 @@ def read(
     Each table is a file, a folder or glob of shards, a pandas, polars or Arrow table, or a SciPy matrix.
 
     Args:
-        source: user, item, and optionally rating and time.
+        source: user, item, and optionally rating, time and event, which is its kind.
         tags: user, item, tag, and optionally time.
         genome: item, tag, relevance; or MovieLens's genome-scores.csv, with genome-tags.csv beside it.
         trust: user, trusted, and optionally weight and time.
         items: item, and optionally title and attributes: categories, numbers, dates, lists, text or vectors.
         users: user, and attributes.
-        events: user, item, and optionally time, for items that were browsed or saved.
-        columns: The header or position of `user`, `item`, `rating` or `time` in `source`. None in place
-            of a header ignores the rating or the time. `tags_columns` and the like serve the side tables.
+        events: user, item, and optionally time and event, for items that were browsed or saved.
+        columns: The header or position of `user`, `item`, `rating`, `time` or `event` in `source`. None in
+            place of a header ignores that column. `tags_columns` and the like serve the side tables.
         layout: `rows`, of one pair each; `lists`, of a user and their items; or a users x items `matrix`.
         ordered: The order of the rows is real: it breaks ties in time, or stands for time if there is none.
+        target: The kinds of event to predict, as in `["buy"]`. The others are signals. By default all count.
         time_format: A `strptime` pattern, or the unit of numeric times: s, ms, us, ns or excel.
         scale: The lowest and the highest rating. One outside it is an error.
         missing: The value or values that mean "unrated". Their rows are dropped and counted.
@@ -87,8 +89,10 @@ def read(
         item_attributes: The columns of `items` to use; by default, all. So too `user_attributes`.
         item_types: The type of columns of `items`: category, number, date, list or text. So too `user_types`.
     """
-    options = Options.of(time_format, scale, missing, bool(drop_invalid))
-    data = _indexed(_read(source, RATINGS.choosing(columns, layout), options), options.scale, ordered)
+    options = Options.of(time_format, scale, missing, bool(drop_invalid), target)
+    data = _indexed(_read(source, RATINGS.choosing(columns, layout), options), options, ordered)
+    if not isinstance(target, Kinds):
+        _require_kinds(options.target, data.kinds)
     notes, sides = [*data.notes, *_summary(data)], {}
     vocabularies = {"user": data.users, "trusted": data.users, "item": data.items}
     for name, side, schema in [
@@ -115,6 +119,15 @@ def read(
     return data
 
 
+def _require_kinds(wanted: Sequence[str], kinds: Kinds) -> None:
+    require(
+        kinds or not wanted,
+        f"{named('target')} needs a column of the kinds of event. Name it in {RATINGS.advice(event=...)}.",
+    )
+    for name in (name for name in wanted if name not in kinds.names):
+        raise unknown_name(f"kind of event in {named('target')}", name, kinds.names)
+
+
 def read_additions(
     rows: Source | Interactions | None,
     catalogue: Catalogue,
@@ -129,7 +142,8 @@ def read_additions(
 ) -> Interactions:
     """What is added to a trained model, whose types of attributes apply. There may be no rows."""
     if not isinstance(rows, Interactions):
-        rows = _indexed(_Reading(_no_rows(RATINGS)), None) if rows is None else read(rows, **settings)
+        settings.setdefault("target", catalogue.log.kinds)
+        rows = _indexed(_Reading(_no_rows(RATINGS)), Options()) if rows is None else read(rows, **settings)
     n_notes = len(rows.notes)
     for side, source, ids, types, choices in [
         ("item", items, catalogue.items, item_types, items_columns),
@@ -192,7 +206,7 @@ def read_pairs(
                 type(cell) in (int, str) and _PLAIN_ID.fullmatch(str(cell)) for cell in chain(*cells.values())
             ):
                 return cells
-    schema = replace(RATINGS, ignored=("rating",)).choosing(columns, layout)
+    schema = replace(RATINGS, ignored=("rating", "event")).choosing(columns, layout)
     return _read_or_empty(source, schema, Options.of(time_format)).frame
 
 
@@ -203,16 +217,17 @@ def read_history(
     columns: Choices | None = None,
     layout: str = "rows",
     ordered: bool = False,
+    target: Kinds | None = None,
     **settings: Any,
 ) -> Interactions:
     """Like `read`, but the table may be empty, and without a user column it is that of the user `new`."""
-    options = Options.of(drop_invalid=bool(settings.pop("drop_invalid", False)), **settings)
+    options = Options.of(drop_invalid=bool(settings.pop("drop_invalid", False)), target=target, **settings)
     known = {"item": known_items} if known_items and layout == "rows" else {}
-    schema = replace(RATINGS, optional=("user", "rating", "time"), known=known).choosing(columns, layout)
+    schema = replace(RATINGS, optional=("user", *RATINGS.optional), known=known).choosing(columns, layout)
     table = _read_or_empty(source, schema, options)
     if is_anonymous := "user" not in table.frame:
         table.frame["user"] = pd.Categorical(["new"] * len(table.frame), ["new"])
-    return replace(_indexed(table, options.scale, ordered), is_anonymous=is_anonymous)
+    return replace(_indexed(table, options, ordered), is_anonymous=is_anonymous)
 
 
 def read_item_filter(source: Source, known_items: Ids | None = None) -> pd.DataFrame:
@@ -282,14 +297,20 @@ def _read_side(source: Source, schema: Schema, options: Options, data: Interacti
     return _read(source, schema, replace(own, time_format=time_format))
 
 
-def _indexed(table: _Reading, scale: tuple[float, float] | None, ordered: bool = False) -> Interactions:
+def _indexed(table: _Reading, options: Options, ordered: bool = False) -> Interactions:
     keys = table.frame["user"].array, table.frame["item"].array
     users, items = (Ids(key.categories.tolist()) for key in keys)
     user, item = (torch.from_numpy(key.codes.astype(np.int64)) for key in keys)
     rows = Rows(user, item, _uncopied(table.frame.get("rating")), _uncopied(table.frame.get("time")))
     if ordered:
         rows = replace(rows, steps=torch.arange(len(rows)))
-    return Interactions(users, items, rows, scale, notes=table.notes, hints=table.hints)
+    kinds = Kinds()
+    if (events := table.frame.get("event")) is not None:
+        names = tuple(events.cat.categories)
+        targets = tuple(name for name in options.target or names if name in names)
+        kinds = Kinds(names, targets, is_declared=bool(options.target))
+        rows = replace(rows, kinds=torch.tensor(events.cat.codes.to_numpy(np.int8)))
+    return Interactions(users, items, rows, options.scale, notes=table.notes, hints=table.hints, kinds=kinds)
 
 
 def _uncopied(column: pd.Series | None) -> torch.Tensor | None:
@@ -303,16 +324,18 @@ def _uncopied(column: pd.Series | None) -> torch.Tensor | None:
 def _summary(data: Interactions) -> list[str]:
     rows, ids = data.rows, f"{counted(len(data.users), 'user')}, {counted(len(data.items), 'item')}"
     line = f"  {counted(len(rows), 'event')} (no rating column), {ids}"
-    if rows.ratings is not None:
-        low, high = data.scale or map(float, rows.ratings.aminmax())
-        line = f"  {counted(len(rows), 'rating')}, {ids}, scale {low:g} to {high:g}"
+    targets = data.kinds.targets_of(rows)
+    if targets.ratings is not None and len(targets):
+        low, high = data.scale or map(float, targets.ratings.aminmax())
+        line = f"  {counted(len(targets), 'rating')}, {ids}, scale {low:g} to {high:g}"
     if rows.times is not None:
         first, last = torch.stack(rows.times.aminmax()).numpy().view("datetime64[us]").astype("datetime64[D]")
         line += f", from {first} to {last}"
+    lines = [line, *_on_kinds(data)]
     is_narrow = len(data.users) * len(data.items) < 2**31  # and so twice as fast to sort
-    pairs: np.ndarray = rows.users.numpy().astype(np.int32 if is_narrow else np.int64)
+    pairs: np.ndarray = targets.users.numpy().astype(np.int32 if is_narrow else np.int64)
     pairs *= len(data.items)
-    pairs += rows.items.numpy()
+    pairs += targets.items.numpy()
     pairs.sort()
     repeats = int(np.count_nonzero(pairs[1:] == pairs[:-1]))
     rule = "the latest rating of a repeated pair wins, and count models keep every event"
@@ -320,7 +343,18 @@ def _summary(data: Interactions) -> list[str]:
         rule = "each repeat of a pair counts as one more click"
     elif rows.steps is None:
         rule += f". Of equally late ones the highest wins, unless you set {set_to('ordered', True)}"
-    return [line, f"  {counted(repeats, 'row')} merged: {rule}"] if repeats else [line]
+    return [*lines, f"  {counted(repeats, 'row')} merged: {rule}"] if repeats else lines
+
+
+def _on_kinds(data: Interactions) -> list[str]:
+    if data.rows.kinds is None:
+        return []
+    kinds, counts = data.kinds, torch.bincount(data.rows.kinds).tolist()
+    listing = ", ".join(f"{name} ({count:,})" for name, count in zip(kinds.names, counts, strict=True))
+    rule = f"Predicted: {', '.join(kinds.targets)}"
+    if not kinds.is_declared:
+        rule = f"Every kind counts. To predict only some, name them in {named('target')}"
+    return [printable(f"  Kinds of event: {listing}. {rule}")]
 
 
 def _overlap(name: str, side: pd.DataFrame, vocabularies: Mapping[str, Ids]) -> str:

@@ -5,6 +5,7 @@ import re
 import pyarrow as pa
 
 from recmodels.data.ids import UNKNOWN
+from recmodels.data.indexed import MOST_KINDS
 from recmodels.data.io.advice import named, set_to
 from recmodels.data.io.columns import TITLE_HEADERS, Schema, is_known_header, plain
 from recmodels.data.io.numbers import TRUTHS, is_number
@@ -71,11 +72,19 @@ def _by_header(given: Places, table: Table, schema: Schema, expects_times: bool)
         places = [at for at in schema.places(role, header) if at in table.unused(found) or role == "title"]
         if role == "time" and schema.is_side_table:  # "time" may be how long a visit took
             places = [at for at in places if _is_clearly_a_time(header[at], table.sample[at], expects_times)]
+        if role == "event":  # the word also heads ids, as of concerts
+            places = [at for at in places if _holds_kinds(table, at)][:1]
         if role == "item" and places and plain(header[places[0]]) in TITLE_HEADERS:
             ids = [at for at in table.unused(found) if is_id(table, at)]
             places = ids if "title" in schema.roles else ids + places
         found |= _only(role, places, table, schema)
     return found
+
+
+def _holds_kinds(table: Table, place: int) -> bool:
+    (column,) = table.columns([place])
+    is_plain = not pa.types.is_nested(column.cells.type) and not mostly(is_fraction, table.sample[place])
+    return is_plain and any(table.sample[place]) and len(column.distinct) <= MOST_KINDS // 2
 
 
 def _unused_labels(table: Table, found: Places) -> list[int]:
@@ -135,7 +144,7 @@ def _by_position(given: Places, table: Table, schema: Schema, expects_times: boo
     for usual, role in enumerate(schema.roles if table.width > 1 else schema.required):
         unused = table.unused(found)
         times = [at for at in unused if mostly(is_time, table.sample[at])]
-        if role in given or not schema.awaits(role) or (has_moved and role in schema.optional):
+        if role in (*given, "event") or not schema.awaits(role) or (has_moved and role in schema.optional):
             continue
         if role == "time" and (schema.is_side_table or table.width == 3):
             found |= {role: times[0]} if len(times) == 1 else {}

@@ -17,6 +17,7 @@ from recmodels.data.io.roles import session_advice
 from recmodels.data.io.table import Column, NoRows, Table, as_text, counted
 from recmodels.data.io.texts import parse_ids
 from recmodels.data.io.times import in_words, parse_times
+from recmodels.data.kinds import UNNAMED
 from recmodels.errors import UserError
 
 _NUMBERS = ("rating", "relevance", "weight")
@@ -49,22 +50,41 @@ def validated(
     notes = [f"Columns{'' if table.header else ', by position from 0'}: {', '.join(used)}"]
     if ignored := [table.label(at) for at in table.unused(places) if any(table.sample[at])]:
         notes[0] += f"; ignored: {', '.join(ignored)[:200]}"
+    needs_rating = np.ones(len(frame), dtype=bool)
+    if "event" in frame:
+        frame["event"] = _as_kinds(frame["event"])
+        if "rating" in frame:
+            events = frame["event"]
+            needs_rating = (
+                events.isin(options.target) if options.target else ~events.isin(options.others)
+            ).to_numpy()
+            frame["rating"] = frame["rating"].where(needs_rating)
     unrated = np.zeros(len(frame), dtype=bool)
     if options.missing and "rating" in frame:
-        unrated = is_unrated(columns["rating"], values["rating"], options.missing)
-        frame["rating"] = np.where(unrated, np.float32("nan"), values["rating"])
+        unrated = is_unrated(columns["rating"], values["rating"], options.missing) & needs_rating
+        frame["rating"] = frame["rating"].mask(unrated)
         notes += [f"Dropped {counted(unrated.sum(), 'unrated row')}"] if unrated.any() else []
     _check_values(frame, columns, options)
     if "user" in frame and not schema.is_side_table and options.drop_invalid is not None:
         frame["user"] = _without_placeholders(frame["user"], is_history="user" in schema.optional)
     if any(column.hasnans for _, column in frame.items()):
-        notes += _account_for_gaps(frame.isna(), unrated, columns, schema, options)
-        frame = frame.dropna(subset=frame.columns.difference(["title"]), ignore_index=True)
+        gaps = frame.drop(columns="event", errors="ignore").isna()
+        if "rating" in gaps:
+            gaps["rating"] &= needs_rating | gaps.all(axis=1)
+        notes += _account_for_gaps(gaps, unrated, columns, schema, options)
+        frame = frame[~gaps.drop(columns="title", errors="ignore").any(axis=1)].reset_index(drop=True)
         for role in keys:
             frame[role] = frame[role].cat.remove_unused_categories()
     if not len(frame):
         raise (NoRows if unrated.any() else UserError)("there are no valid rows.")
     return frame, notes
+
+
+def _as_kinds(events: pd.Series) -> pd.Categorical:
+    """`Buy` and `buy` are one kind, and a blank is a kind of its own."""
+    names = [*events.cat.categories.str.casefold(), UNNAMED]
+    codes, kinds = pd.factorize(pd.Index(names, dtype=object), sort=True)
+    return pd.Categorical.from_codes(codes[events.cat.codes], kinds).remove_unused_categories()
 
 
 def _without_placeholders(users: pd.Series, is_history: bool) -> pd.Series:
@@ -84,7 +104,9 @@ def _check_values(frame: pd.DataFrame, columns: dict[str, Column], options: Opti
     first = next(iter(columns.values()))
     if first.table.header and first.table.separator and not {*_NUMBERS, "time"} & columns.keys():
         # With no column of numbers to give it away, a second header would pass for a row.
-        again = np.logical_and.reduce([frame[role] == column.label for role, column in columns.items()])
+        again = np.logical_and.reduce(
+            [frame[role] == column.label for role, column in columns.items() if role != "event"]
+        )
         first.refuse(again, "repeats the header. Delete the line.")
     if "relevance" in frame:
         columns["relevance"].refuse((frame.relevance < 0) | (frame.relevance > 1), "is not from 0 to 1.")
@@ -149,6 +171,8 @@ def _account_for_gaps(
             remedy = f" {named('time_format')} sets how times are read." if role == "time" else ""
             if role in schema.optional and schema.setting and (is_hopeless or schema.is_side_table):
                 remedy += f" To do without the column, set {schema.advice(**{role: None})}."
+            if role == "rating" and "event" in columns and not options.target and not is_hopeless:
+                remedy += f" If only some kinds of event have one, name those in {named('target')}."
             if options.drop_invalid is False and not is_hopeless:
                 remedy += f" To drop such rows, set {set_to('drop_invalid', True)}."
             if role == "user" and not schema.is_side_table:

@@ -25,11 +25,16 @@ class Window:
 
 
 def cooccurrences(
-    histories: SparseRows, occurrences: SparseRows, shares: Tensor, window: Window, scale: Tensor, width: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The sources, and the targets and weights of each one's `width` strongest links, of
+    histories: SparseRows,
+    occurrences: SparseRows,
+    shares: Tensor,
+    window: Window,
+    scale: Tensor,
+    widths: Tensor,
+) -> SparseRows:
+    """The strongest entries of each row i, at most `widths[i]` of them, of
 
-    W_ij = scale_j sum x_ui decay^|s|,   over the users u who have j != i in the window of i.
+    W_ij = scale_j sum x_ui decay^|s|,   over the users u who have j in the window of i.
 
     `occurrences` is `histories.numbered().transposed()`, and `shares` has x_ui for each of its entries.
     """
@@ -46,24 +51,33 @@ def cooccurrences(
 
     # No window is longer than its history.
     spans = histories.degrees().clamp(max=len(steps)).float().index_select(0, occurrences.columns)
-    sizes, sources = occurrences.row_sums(spans).long().sort(descending=True, stable=True)
-    width = min(width, n_items, int(sizes[0]))
-    targets = torch.empty(n_items, width, dtype=torch.int32, device=device)
-    weights = torch.empty(n_items, width, device=device)
+    sizes = occurrences.row_sums(spans).long()
+    parts = []
+    for width in widths.unique().tolist():
+        items = (widths == width).nonzero()[:, 0]
+        own_sizes, order = sizes[items].sort(descending=True, stable=True)
+        costs = own_sizes.clamp(min=1, max=n_items // _SORT_COST + 1)  # a dense row's is that of its cells
+        parts += [
+            (items[order[tile]], cost, width) for tile, cost in _tiles_of_descending(costs.tolist(), device)
+        ]
 
-    def link(part: tuple[slice, int]) -> None:
-        tile, most_terms = part
-        terms = terms_of(sources[tile])
+    def strongest(part: tuple[Tensor, int, int]) -> tuple[Tensor, Tensor, Tensor]:
+        """The number of links of each of some sources, and their targets and weights."""
+        sources, most_terms, width = part
         if n_items <= _SORT_COST * most_terms:
-            sums, columns = terms.sums(), torch.arange(n_items, device=device)
+            sums, columns = terms_of(sources).sums(), torch.arange(n_items, device=device)
         else:
-            sums, columns = _packed_sums(terms, width)
-        strongest, slots = largest(sums.mul_(scale[columns]), width, in_order=False)
-        weights[tile], targets[tile] = strongest, columns.expand_as(sums).gather(1, slots)
+            sums, columns = _packed_sums(terms_of(sources))
+        weights, targets = sums.mul_(scale[columns]), columns.expand_as(sums)
+        if sums.shape[1] > width:
+            weights, slots = largest(weights, width, in_order=False)
+            targets = targets.gather(1, slots)
+        is_link = weights > 0
+        return is_link.sum(1), targets[is_link].int(), weights[is_link]
 
-    costs = sizes.clamp(min=width, max=n_items // _SORT_COST + 1)  # a dense row's is that of its cells
-    map_tiles(link, _tiles_of_descending(costs.tolist(), device), device)
-    return sources, targets, weights
+    degrees, targets, weights = map(torch.cat, zip(*map_tiles(strongest, parts, device), strict=True))
+    order = torch.cat([sources for sources, _, _ in parts]).argsort()
+    return SparseRows(offsets_of(degrees), targets, weights, n_items)[order]
 
 
 def _tiles_of_descending(sizes: list[int], device: torch.device) -> Iterator[tuple[slice, int]]:
@@ -75,13 +89,13 @@ def _tiles_of_descending(sizes: list[int], device: torch.device) -> Iterator[tup
         start = stop
 
 
-def _packed_sums(terms: Terms, width: int) -> tuple[Tensor, Tensor]:
-    """The sum in each cell that has a term, and its column, in rows padded to at least `width`."""
+def _packed_sums(terms: Terms) -> tuple[Tensor, Tensor]:
+    """The sum in each cell that has a term, and its column, in rows that are padded with 0."""
     (cells, factors, values), n_rows, n_columns = terms.listed(), terms.left.n_rows, terms.n_columns
     cells, cell_of_term = cells.unique(return_inverse=True)
     rows = cells // n_columns
     counts = torch.bincount(rows, minlength=n_rows)
-    width = max(width, int(counts.max()))
+    width = int(counts.max())
     slots = rows * width + torch.arange(len(cells), device=cells.device) - offsets_of(counts)[rows]
     sums = values.new_zeros(n_rows * width).index_add_(0, slots[cell_of_term], factors * values)
     columns = cells.new_zeros(n_rows * width).scatter_(0, slots, cells % n_columns)

@@ -1,107 +1,142 @@
-"""The regressions that give the weights: held-out rows, predicted from features that never saw them."""
+"""What the ranker learns from: held-out events, and features that never saw them."""
 
 import math
 from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from recmodels.data.indexed import TrainingData
+from recmodels.data.histories import Histories
+from recmodels.data.indexed import Cut, TrainingData
 from recmodels.models.base import Stage
-from recmodels.models.hybrid.cuts import newcomer_cuts, sample, user_cuts
+from recmodels.models.hybrid.activity import merged_pairs
+from recmodels.models.hybrid.cuts import Holdout, gains, held_out_queries, newcomer_cuts, user_cuts
 from recmodels.models.hybrid.item_signals import item_signals
 from recmodels.models.hybrid.settings import HybridSettings
 from recmodels.models.hybrid.signals import Signals
-from recmodels.models.hybrid.sources import TrainedSource, without_pairs
+from recmodels.models.hybrid.sources import TrainedSource, all_features, without_events
 from recmodels.models.hybrid.timeline import Timeline
+from recmodels.ops import random
 from recmodels.ops.sparse import SparseRows
-from recmodels.ranking.candidates import TrainingLists, shortlist, training_lists
-from recmodels.ranking.features import Features
+from recmodels.ops.top_k import largest
+from recmodels.ranking.candidates import Cases, TrainingLists, offsets_for
+from recmodels.ranking.chain import CANDIDATES
 from recmodels.ranking.query import Query
-from recmodels.ranking.ranker import LinearRanker
 from recmodels.ranking.softmax import ListRegression
 
 _MIN_TARGETS = 50  # in a cut; fewer would barely move the fixed weights
 _MIN_USERS = 20  # likewise; weights that are fitted to a few users' many rows suit only those users
-_SLOPE_SHRINKAGE = 10  # times that of the weights themselves
+_WITHHELD_ITEMS = 0.06  # the fraction that lose all their events, to show the ranker what new items are worth
+_VALIDATED_USERS = 0.1  # the fraction whose lists decide how far the network is trusted
+_PREFIXES_PER_USER = 8  # a list of one next basket tells less than one of all that a user went on to take
+_CANDIDATE_BUDGET = 800_000  # over all lists
+_LEAST_CANDIDATES = 48
+_ITEM_BUDGET = 4 * 10**9  # lists times items
 
 
-def user_regression(
+def user_lists(
     data: TrainingData,
     timeline: Timeline,
+    cut: Cut,
     sources: Sequence[TrainedSource],
-    ranker: LinearRanker,
-    settings: HybridSettings,
-) -> Generator[Stage, None, ListRegression | None]:
-    """For `ranker.of_users`, which is its prior; None if rows are too few. Sets `ranker.log_lengths`.
-
-    On the way, it yields the stages that train the `sources` without the rows of each cut.
-    """
-    cuts = user_cuts(timeline, data.cut, settings.held_out, settings.held_out_users)
-    prior = ranker.of_users.clone()
-    parts = []
-    for number, (kept, held) in enumerate(cuts, 1):
-        # A rating model has seen the held-out rows, so it takes no part here: liking is left to it whole.
-        held = held if settings.liking else held & timeline.relevant
-        held = held & (torch.bincount(timeline.users[kept], minlength=timeline.shape[0]) > 0)[timeline.users]
-        if not _is_enough(timeline.users[held]):
-            continue
-        for source in sources:
-            shown = without_pairs(data, timeline.users[~kept], timeline.items[~kept])
-            yield from source.stages(shown, f"cut{number}")
-        n_lists = math.ceil(settings.held_out_users / len(cuts))
-        parts.append(_user_lists(timeline[kept], timeline[held], sources, n_lists, prior[:1], settings))
-    if not parts:
-        return None
-    lists = TrainingLists.joined(parts)
-    logs = lists.lengths.log()
-    ranker.log_lengths.copy_(torch.stack([logs.min(), logs.mean(), logs.max()]))
-    penalty = settings.shrinkage * prior.new_tensor([[1], [_SLOPE_SHRINKAGE]])
-    return lists.regression(prior, penalty, ranker.context(lists.lengths))
-
-
-def _user_lists(
-    kept: Timeline,
-    held: Timeline,
-    sources: Sequence[TrainedSource],
-    n_lists: int,
     prior: Tensor,
     settings: HybridSettings,
-) -> TrainingLists:
-    signals = Signals(kept.shape[1], kept.dated, kept.graded).to(kept.device)
-    signals.fit(kept, settings)
-    targets = SparseRows.from_pairs(held.users, held.items, _gains(held), held.shape)
-    users = sample(targets.degrees() > 0, n_lists)
-    query = Query(users, torch.ones_like(users, dtype=torch.bool), kept.histories()[users])
-    features: list[Features] = [signals, *sources, signals.for_everyone()]
-    return training_lists(features, query, targets[users], _unknown_items(kept), prior, settings.shrinkage)
+) -> Generator[Stage, None, tuple[TrainingLists, float] | None]:
+    """The lists, and the fraction of all the targets' gain that they hold. None if events are too few.
+
+    On the way, it yields the stages that train the `sources` without the events of each cut.
+    """
+    n_lists = settings.held_out_users * (_PREFIXES_PER_USER if cut == "last" else 1)
+    n_lists = min(n_lists, _ITEM_BUDGET // timeline.shape[1])
+    holdouts = user_cuts(timeline, cut, settings.held_out, n_lists)
+    plans = [
+        _Plan.of(timeline, holdout, math.ceil(n_lists / len(holdouts)), settings) for holdout in holdouts
+    ]
+    plans = [plan for plan in plans if _is_enough(plan.users, plan.targets.n_entries)]
+    if not plans:
+        return None
+    n_queries = sum(len(plan.users) for plan in plans)
+    width = min(CANDIDATES, max(_LEAST_CANDIDATES, _CANDIDATE_BUDGET // n_queries))
+    is_validated_user = random.uniform_like(prior.new_empty(timeline.shape[0])) < _VALIDATED_USERS
+    parts = []
+    for number, plan in enumerate(plans, 1):
+        for source in sources:
+            yield from source.stages(without_events(data, timeline, plan.holdout.kept), f"cut{number}")
+        is_validated = is_validated_user[plan.users]
+        if cut == "temporal":
+            # A network can learn one period's fashion by heart, so only a later period tells its worth.
+            is_validated.fill_(number == 1)
+        signals = Signals(timeline.sizes).to(timeline.device)
+        signals.fit(timeline[plan.holdout.kept & plan.is_shown], data.content, settings)
+        parts.append(plan.cases(is_validated, signals, sources, cut).lists(prior, settings.shrinkage, width))
+        del signals
+    lists = TrainingLists.joined(parts)
+    whole_gain = sum(float(plan.targets.values.sum()) for plan in plans)
+    return (lists, float(lists.targets.sum()) / whole_gain) if lists else None
+
+
+def _is_enough(users: Tensor, n_targets: int) -> bool:
+    return n_targets >= _MIN_TARGETS and len(users.unique()) >= _MIN_USERS
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The queries of one cut, in random order."""
+
+    holdout: Holdout
+    is_shown: Tensor  # of each event: false for those of withheld items
+    users: Tensor
+    events: Histories
+    targets: SparseRows
+
+    @classmethod
+    def of(cls, timeline: Timeline, holdout: Holdout, count: int, settings: HybridSettings) -> "_Plan":
+        # A rating model has seen the held-out rows, so it takes no part here: liking is left to it whole.
+        wanted = holdout.held if settings.liking else holdout.held & timeline.is_relevant()
+        fraction = _WITHHELD_ITEMS if timeline.sizes.content else 0
+        is_shown = (random.uniform_like(timeline.values.new_empty(timeline.shape[1])) >= fraction)[
+            timeline.items
+        ]
+        return cls(
+            holdout, is_shown, *held_out_queries(timeline, replace(holdout, held=wanted), is_shown, count)
+        )
+
+    def cases(
+        self, is_validated: Tensor, signals: Signals, sources: Sequence[TrainedSource], cut: Cut
+    ) -> Cases:
+        sizes, users = signals.sizes, self.users
+        pairs = merged_pairs(self.events, sizes)[0]
+        is_described = torch.zeros_like(signals.is_new)
+        for likeness in signals.content.values():
+            is_described |= likeness.matrix.degrees() > 0
+        return Cases(
+            query=Query(
+                users, torch.ones_like(users, dtype=torch.bool), replace(pairs, with_repeats=self.events)
+            ),
+            lengths=pairs.degrees(),
+            targets=self.targets,
+            is_validated=is_validated,
+            banned=None if sizes.repeats else self.events.of_targets(sizes.kinds),
+            features_of=lambda part: all_features(signals, sources, part, cut, self.holdout.by_prefix)[0],
+            new_items=(signals.is_new & is_described).nonzero()[:, 0],
+            unknown_items=(signals.is_new & ~is_described).nonzero()[:, 0],
+        )
 
 
 def newcomer_regression(timeline: Timeline, prior: Tensor, settings: HybridSettings) -> ListRegression | None:
-    """For `LinearRanker.of_newcomers`; None if rows are too few."""
-    parts = []
-    for kept_mask, held_mask in newcomer_cuts(timeline, settings.held_out):
-        kept, held = timeline[kept_mask], timeline[held_mask & timeline.relevant]
-        if len(kept) >= _MIN_TARGETS and _is_enough(held.users):
-            signals = item_signals(kept)
-            items, padding = shortlist([prior @ signals], _unknown_items(kept)[None])
-            # All newcomers get one list, so their targets add up.
-            targets = torch.zeros_like(signals[0]).index_add_(0, held.items, _gains(held))
-            parts.append(TrainingLists(signals.T[items], targets[items], padding, items.new_zeros(1)))
+    """For `Ranker.of_newcomers`; None if events are too few."""
+    parts, is_relevant = [], timeline.is_relevant()
+    for holdout in newcomer_cuts(timeline, settings.held_out):
+        kept, held = timeline[holdout.kept], timeline[holdout.held & is_relevant].pairs()
+        if not _is_enough(held.users, min(len(kept), len(held))):
+            continue
+        signals = item_signals(kept, kept.pairs())
+        is_unknown = torch.bincount(kept.items, minlength=kept.shape[1]) == 0
+        best, items = largest((prior @ signals).masked_fill_(is_unknown, -torch.inf), CANDIDATES)
+        # All newcomers get one list, so their targets add up.
+        of_items = torch.zeros_like(signals[0]).index_add_(0, held.items, gains(held.users))
+        targets, lengths = of_items[items] * best.isfinite(), items.new_zeros(1)
+        parts.append(TrainingLists(signals.T[items], targets, offsets_for(best), lengths, lengths.bool()))
     # The cuts count many rows more than once, and so the penalty too.
     return TrainingLists.joined(parts).regression(prior, settings.shrinkage * len(parts)) if parts else None
-
-
-def _is_enough(users_of_targets: Tensor) -> bool:
-    return len(users_of_targets) >= _MIN_TARGETS and len(users_of_targets.unique()) >= _MIN_USERS
-
-
-def _gains(held: Timeline) -> Tensor:
-    """What each row adds to its user's nDCG@10 when it heads their list."""
-    ideal = (1 / torch.arange(2, 12, device=held.device).log2()).cumsum(0)
-    return 1 / ideal[torch.bincount(held.users)[held.users].clamp(max=len(ideal)) - 1]
-
-
-def _unknown_items(kept: Timeline) -> Tensor:
-    """Those with no row. A served model has none, so they are no candidates."""
-    return torch.bincount(kept.items, minlength=kept.shape[1]) == 0

@@ -1,55 +1,57 @@
 """The signals that are the same for every user: what is popular, well liked and current."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from recmodels.data.indexed import Sizes
+from recmodels.models.hybrid.activity import signalled_kinds
 from recmodels.models.hybrid.timeline import Timeline, preferences
-from recmodels.ranking.query import Query
 
-_HALF_LIVES = {"slow_trend": 0.1, "fast_trend": 0.02}  # as shares of the rows
-
-
-@dataclass(frozen=True)
-class ItemSignals:
-    """The rows of `item_signals`, as features for a ranker."""
-
-    names: list[str]
-    values: Tensor
-
-    def features(self, query: Query) -> Tensor:
-        return self.values[:, None]
-
-    def add_weighted(self, total: Tensor, query: Query, weights: Tensor) -> None:
-        total.addmm_(weights, self.values)
+_HALF_LIVES = {"slow_trend": 0.1, "fast_trend": 0.02}  # as fractions of the pairs
+EXPORTED = "popularity", "audience", "quality", *_HALF_LIVES
 
 
-def item_signal_names(dated: bool, graded: bool) -> list[str]:
-    return ["popularity", "audience", *(["quality"] if graded else []), *(_HALF_LIVES if dated else [])]
+def item_signal_names(sizes: Sizes) -> list[str]:
+    return [
+        "popularity",
+        "audience",
+        *(["quality"] if sizes.has_counts else []),
+        *(_HALF_LIVES if sizes.has_times else []),
+        *(f"popularity {kind}" for kind in signalled_kinds(sizes)),
+        *(["is_new"] if sizes.content else []),
+    ]
 
 
-def item_signals(timeline: Timeline) -> Tensor:
-    """A row for each of `item_signal_names`, and a column per item. With sums over the d_i rows of item i:
+def item_signals(timeline: Timeline, pairs: Timeline) -> Tensor:
+    """A row for each of `item_signal_names`, and a column per item. With sums over the d_i users of item i:
 
-    popularity = log(1 + d_i)
-    audience   = sum (log d_u - its mean over all rows) / (d_i + 3), which is low where light users go
-    quality    = sum preference / (d_i + 5)
-    trend      = log(0.3 + sum 2^(-age / half-life)), where a row's age is the share of rows after it
+    popularity      = log(1 + d_i), and for a kind, the same of its events
+    audience        = sum (log d_u - its mean over all pairs) / (d_i + 3), which is low where light users go
+    quality         = sum preference / (d_i + 5)
+    trend           = log(0.3 + sum 2^(-age / half-life)), where an age is the fraction of later pairs
+    is_new          = 1 if d_i is 0
     """
+    sizes = timeline.sizes
 
-    def sums(terms: Tensor) -> Tensor:
-        return terms.new_zeros(timeline.shape[1]).index_add_(0, timeline.items, terms)
+    def sums(terms: Tensor, of: Timeline = pairs) -> Tensor:
+        return terms.new_zeros(sizes.items).index_add_(0, of.items, terms)
 
-    counts = torch.bincount(timeline.items, minlength=timeline.shape[1])
-    activity = torch.bincount(timeline.users).log().index_select(0, timeline.users)
+    counts = torch.bincount(pairs.items, minlength=sizes.items)
+    activity = torch.bincount(pairs.users).log().index_select(0, pairs.users)
     signals = [counts.log1p(), sums(activity.sub_(activity.mean())) / (counts + 3)]
-    if timeline.graded:
-        signals.append(sums(preferences(timeline.values, timeline.quantiles)) / (counts + 5))
-    if timeline.dated:
-        sizes = timeline.moments.unique_consecutive(return_counts=True)[1]
-        signals += [(0.3 + sums(_decayed(sizes, len(timeline), life))).log() for life in _HALF_LIVES.values()]
+    if sizes.has_counts:
+        signals.append(sums(preferences(pairs.values, pairs.quantiles)) / (counts + 5))
+    if sizes.has_times:
+        basket_sizes = pairs.moments.unique_consecutive(return_counts=True)[1]
+        signals += [
+            (0.3 + sums(_decayed(basket_sizes, len(pairs), life))).log() for life in _HALF_LIVES.values()
+        ]
+    for kind in range(len(signalled_kinds(sizes))):
+        signals.append(sums((timeline.kinds == kind).float(), timeline).log1p())  # type: ignore[union-attr]
+    if sizes.content:
+        signals.append((counts == 0).float())
     return torch.stack(signals)
 
 

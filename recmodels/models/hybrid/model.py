@@ -1,132 +1,207 @@
 """The hybrid model."""
 
 from collections.abc import Iterator
-from typing import Self, cast
+from dataclasses import replace
+from typing import Self, cast, get_args
 
 import torch
 from torch import Tensor, nn
 
 from recmodels.data.histories import Histories, HistoryBuffer
-from recmodels.data.indexed import UNKNOWN, Scale, Sizes, TrainingData
-from recmodels.models.base import Chart, Model, Stage, Table, picked_from_rows
+from recmodels.data.indexed import UNKNOWN, Cut, Scale, Sizes, TrainingData
+from recmodels.models.base import Chart, Model, Stage, Table, keyed
 from recmodels.models.change import Change, grown
 from recmodels.models.earlier import Earlier
-from recmodels.models.hybrid import export
+from recmodels.models.hybrid.activity import keeps_events, merged_pairs
+from recmodels.models.hybrid.cuts import learned_cut
 from recmodels.models.hybrid.fixed_weights import fix_weights
-from recmodels.models.hybrid.held_out import newcomer_regression, user_regression
+from recmodels.models.hybrid.held_out import newcomer_regression, user_lists
+from recmodels.models.hybrid.item_signals import EXPORTED
+from recmodels.models.hybrid.memory import require_room
 from recmodels.models.hybrid.settings import HybridSettings
 from recmodels.models.hybrid.signals import Signals
-from recmodels.models.hybrid.sources import TrainedSource, resolved
-from recmodels.models.hybrid.stages import FitSignals, LearnWeights
+from recmodels.models.hybrid.sources import TrainedSource, all_features, resolved
+from recmodels.models.hybrid.stages import MIN_NETWORK_LISTS, FitSignals, LearnNetwork, LearnWeights
 from recmodels.models.hybrid.timeline import Timeline
-from recmodels.ranking.features import Features
+from recmodels.ops.state import zeros
 from recmodels.ranking.query import Query
-from recmodels.ranking.ranker import LinearRanker
+from recmodels.ranking.ranker import RankedScores, Ranker
+from recmodels.ranking.sources import every_score, pair_scores
 
-_STILL_VALID = 0.93  # a warm start keeps the users' weights if this share of the rows is old
+_STILL_VALID = 0.93  # a warm start keeps the users' ranker if this fraction of the rows is old
+_SLOPE_SHRINKAGE = 10  # times that of the weights themselves
+_CONTENT_SHRINKAGE = 0.1  # cosines are small numbers, which need large weights
+_PINNED = 1e9  # for a feature that orders nothing, whose weight only rounding errors would move
 
 
 class Hybrid(Model):
-    """s_ui = sum_k w_k(length of u's history) feature_k(u, i): up to a constant, the log-odds that u picks i.
+    """s_ui = ranker(features(u, i)): up to a constant, the log-odds that u picks i.
 
-    It is a `LinearRanker` over `Signals`, any other models as `sources`, and `item_signals`. The weights are
-    learned on held-out training rows.
+    The features come from `Signals`, from any other models as `sources`, and from `item_signals`. The
+    `Ranker` is learned on held-out training events.
     """
 
     Settings = HybridSettings
     learns_from = "clicks"
+    takes_every_kind = True
+    formula = "the model's own ranker; the retrieval_ tables find its candidates"
 
     def __init__(self, settings: HybridSettings, sizes: Sizes) -> None:
         super().__init__(settings.model_copy(update={"sources": [*map(resolved, settings.sources)]}), sizes)
-        self.history = HistoryBuffer(sizes.users, sizes.items)
-        self.signals = Signals(sizes.items, sizes.has_times, sizes.has_counts)
+        own_sizes = sizes if settings.content else replace(sizes, content=())
+        self.history = HistoryBuffer(sizes.users, sizes.items, holds_events=keeps_events(sizes))
+        self.signals = Signals(own_sizes)
         modules = nn.ModuleList(TrainedSource(source, sizes) for source in self.settings.sources)
         self.sources = cast(list[TrainedSource], modules)
-        names = [name for some in self._features() for name in some.names]
-        self.weights = LinearRanker(names, self.signals.item_names)
+        # The names of the features, by source and in the order of `all_features`.
+        self.feature_names = {
+            **self.signals.names,
+            **{source.name: [source.name] for source in self.sources},
+            "items": self.signals.item_names,
+        }
+        names = [name for names in self.feature_names.values() for name in names]
+        self.ranker = Ranker(names, self.signals.item_names)
+        self.cut = zeros(dtype=torch.int64)  # that the ranker is for, as a place in `Cut`
+        self.worth = zeros(len(self.feature_names))  # how far the held-out loss rises without each source
         self.draws_globally = any(source.model.draws_globally for source in self.sources)
-        self.formula = export.formula(self.signals, self.sources)
 
     @property
     def liking(self) -> float:
         return self.settings.liking
 
-    def _features(self) -> list[Features]:
-        return [self.signals, *self.sources, self.signals.for_everyone()]
-
-    def forward(self, users: Tensor, items: Tensor) -> Tensor:
-        return picked_from_rows(self, users, items)
-
     def training_view(self, data: TrainingData) -> TrainingData:
         return data  # a source may learn from the ratings
 
     def stages(self, data: TrainingData, earlier: Earlier | None = None) -> Iterator[Stage]:
-        settings, clicks = self.settings, data.clicks()
-        timeline = Timeline.of(clicks, self.sizes)
-        self.history.keep(Histories.of_clicks(clicks))
-        fix_weights(self.weights, data.cut)
-        yield FitSignals(self.signals, timeline, settings)
+        settings, ranker = self.settings, self.ranker
+        require_room(data, settings)
+        timeline = self._timeline(data.clicks())
+        cut = learned_cut(timeline, data.cut)
+        self.cut.fill_(get_args(Cut).index(cut))
+        fix_weights(ranker, cut)
+        yield FitSignals(self.signals, timeline, data.content, settings)
         if earlier:
-            old, factors = earlier.model.signals.factors, self.signals.factors
-            self.signals.align(
-                earlier.carry(earlier.items, old, factors.new_zeros(len(factors), old.shape[1]))
-            )
-        users = newcomers = None
+            self._align_with(earlier)
+
+        found = users = newcomers = None
         if settings.held_out:
             # The newcomers' weights are cheap, and go out of date sooner.
-            newcomers = newcomer_regression(timeline, self.weights.of_newcomers.clone(), settings)
-            if earlier and self._may_keep_weights(earlier):
-                self.weights.load_state_dict(earlier.model.weights.state_dict())
+            newcomers = newcomer_regression(timeline, ranker.of_newcomers.clone(), settings)
+            if earlier and self._may_keep_ranker(earlier):
+                ranker.load_state_dict(earlier.model.ranker.state_dict())
+                self.worth.copy_(earlier.model.worth)
             else:
-                users = yield from user_regression(data, timeline, self.sources, self.weights, settings)
+                prior = ranker.of_users[:1].clone()
+                found = yield from user_lists(data, timeline, cut, self.sources, prior, settings)
         for source in self.sources:
             yield from source.stages(data, "all")
+
+        lists, recall = found or (None, 0.0)
+        if lists:
+            logs = lists.lengths.log()
+            ranker.log_lengths.copy_(torch.stack([logs.min(), logs.mean(), logs.max()]))
+            penalty = settings.shrinkage * logs.new_tensor([[1], [_SLOPE_SHRINKAGE]]) * self._penalties()
+            users = lists.regression(ranker.of_users.clone(), penalty, ranker.context(lists.lengths))
         if users or newcomers:
-            yield LearnWeights(self.weights, users, newcomers)
+            yield LearnWeights(ranker, users, newcomers, recall)
+        if users and lists:
+            widths = [len(names) for names in self.feature_names.values()]
+            self.worth.copy_(users.worth(ranker.of_users, widths))
+            if settings.network_epochs and len(lists) >= MIN_NETWORK_LISTS and not lists.is_validated.all():
+                yield LearnNetwork(ranker, lists, settings.network_epochs)
 
     warm_stages = stages
 
+    def _penalties(self) -> Tensor:
+        """Of each feature, relative to `shrinkage`."""
+        signals = self.signals
+        of_content = [name for likeness in signals.content.values() for name in likeness.names]
+        factors = dict.fromkeys(of_content, _CONTENT_SHRINKAGE) | dict.fromkeys(
+            signals.constant_names, _PINNED
+        )
+        return self.worth.new_tensor([factors.get(name, 1.0) for name in self.ranker.names])
+
+    def _timeline(self, clicks: TrainingData) -> Timeline:
+        """It also keeps the histories."""
+        holds_events = self.history.holds_events
+        events = Histories.of_events(
+            clicks.all_events if holds_events else clicks.events, clicks.shape, clicks.kinds
+        )
+        self.history.keep(events if holds_events else Histories.of_clicks(clicks))
+        return Timeline.of(events, self.signals.sizes)
+
+    def _align_with(self, earlier: Earlier) -> None:
+        taste, old_items = self.signals.taste, earlier.items[self.signals.taste.items]
+        taste.align(earlier.model.signals.taste.factors_of(old_items) * (old_items != UNKNOWN)[:, None])
+
     def as_start(self) -> Self:
-        start = self.blank(self.settings, self.sizes).to(self.signals.factors.device)
-        start.weights = self.weights
-        start.signals.factors = self.signals.factors
+        start = self.blank(self.settings, self.sizes).to(self.cut.device)
+        start.ranker = self.ranker
+        start.cut = self.cut
+        start.worth = self.worth
+        start.signals.taste = self.signals.taste
         return start
 
-    def _may_keep_weights(self, earlier: Earlier) -> bool:
-        old, new = earlier.model.weights, self.weights
-        is_alike = (
-            earlier.model.settings == self.settings and old.names == new.names and bool(old.cut == new.cut)
+    def _may_keep_ranker(self, earlier: Earlier) -> bool:
+        old = earlier.model
+        is_alike = old.settings == self.settings and old.ranker.names == self.ranker.names
+        has_same_task = bool(old.cut == self.cut) and old.sizes.kinds.targets == self.sizes.kinds.targets
+        return (
+            is_alike
+            and has_same_task
+            and old.sizes.repeats == self.sizes.repeats
+            and earlier.share > _STILL_VALID
         )
-        return is_alike and earlier.share > _STILL_VALID
 
     def updated(self, change: Change) -> Self:
         model = grown(self, change.sizes)
-        model.history.keep(change.histories)
-        for links in model.signals.matrices().values():
-            links.row_of_item[self.sizes.items :] = -1  # an added item is no source yet
-        model.signals.take_in(
-            change, Timeline.of_histories(change.histories, self.signals.quantiles, self.sizes), self.settings
-        )
+        sizes, holds_events = model.signals.sizes, self.history.holds_events
+        events = change.histories.events if holds_events else change.histories
+        model.history.keep(events)
+        if sizes.kinds.others:
+            now, then = (merged_pairs(own.events, sizes)[0] for own in (change.histories, change.earlier))
+            change = replace(change, histories=now, earlier=then)
+        model.signals.take_in(change, Timeline.of(events, sizes, self.signals.quantiles), self.settings)
         for source in model.sources:
-            source.has_new_rows.index_fill_(0, change.rows.users, True)
+            source.has_new_rows.index_fill_(0, change.users, True)
         return model
 
+    def rerank(self, query: Query) -> RankedScores:
+        """See `Reranks`."""
+        is_given = query.histories is not None
+        if not is_given:
+            histories = self.history.histories[query.users * query.is_known]
+            if not query.is_known.all():
+                histories = histories.where(histories.at_entries(query.is_known))
+            query = replace(query, histories=histories)
+        features, lengths = all_features(
+            self.signals, self.sources, query, get_args(Cut)[int(self.cut)], is_given
+        )
+        return RankedScores(self.ranker, features, lengths, self.sizes.items)
+
+    def forward(self, users: Tensor, items: Tensor) -> Tensor:
+        return pair_scores(self, users, items, self.sizes.items)
+
     def score_users(self, users: Tensor) -> Tensor:
-        return self._score(users, self.history.histories[users])
+        return every_score(self, Query(users, torch.ones_like(users, dtype=torch.bool)), self.sizes.items)
 
     def score_histories(self, histories: Histories) -> Tensor:
-        return self._score(torch.full_like(histories.degrees(), UNKNOWN, dtype=torch.int64), histories)
-
-    def _score(self, users: Tensor, histories: Histories) -> Tensor:
-        return self.weights(
-            self._features(), Query(users, torch.ones_like(users, dtype=torch.bool), histories)
-        )
+        strangers = torch.full_like(histories.degrees(), UNKNOWN, dtype=torch.int64)
+        return every_score(self, Query(strangers, strangers == UNKNOWN, histories), self.sizes.items)
 
     def score_newcomers(self) -> Tensor:
-        return (self.weights.of_newcomers @ self.signals.of_items)[0]
+        return (self.ranker.of_newcomers @ self.signals.of_items)[0]
+
+    def has_events(self, users: Tensor) -> Tensor:
+        return self.history.has_entries(users)
+
+    def _pairs(self) -> Histories:
+        histories = self.history.histories
+        return merged_pairs(histories, self.sizes)[0] if self.history.holds_events else histories
 
     def item_vectors(self) -> Tensor:
-        return self.signals.factors
+        taste = self.signals.taste
+        return taste.factors if len(taste.items) == self.sizes.items else taste.every_vector(self._pairs())
 
     retrieval_factors = item_vectors
 
@@ -134,19 +209,24 @@ class Hybrid(Model):
         return self.signals.affinities(item)
 
     def tables(self, scale: Scale) -> dict[str, Table]:
-        found = export.tables(self.history.histories, self.signals, self.weights)
+        signals = dict(zip(self.signals.item_names, self.signals.of_items, strict=True))
+        of_items = {
+            "newcomer_score": self.score_newcomers(),
+            **{name: signals[name] for name in EXPORTED if name in signals},
+            "taste": self.item_vectors(),
+        }
+        found = keyed({"count": self._pairs().degrees()}, of_items)
         for source in self.sources:
-            found |= {
-                f"{source.names[0]}_{name}": table for name, table in source.model.tables(scale).items()
-            }
+            found |= {f"{source.name}_{name}": table for name, table in source.model.tables(scale).items()}
         return found
 
     def charts(self) -> dict[str, Chart]:
-        weights, (levels, slopes) = self.weights, self.weights.of_users
+        ranker, (levels, slopes) = self.ranker, self.ranker.of_users
         return {
-            "weights": Chart("bars", levels, "", "weight", labels=weights.names),
-            "weights_by_history_length": Chart("bars", slopes, "", "per log(length)", labels=weights.names),
+            "worth": Chart("bars", self.worth, "", "loss without it", labels=list(self.feature_names)),
+            "weights": Chart("bars", levels, "", "weight", labels=ranker.names),
+            "weights_by_history_length": Chart("bars", slopes, "", "per log(length)", labels=ranker.names),
             "newcomer_weights": Chart(
-                "bars", weights.of_newcomers[0], "", "weight", labels=weights.newcomer_names
+                "bars", ranker.of_newcomers[0], "", "weight", labels=ranker.newcomer_names
             ),
         }

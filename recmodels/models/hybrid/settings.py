@@ -46,9 +46,17 @@ class HybridSettings(Settings):
         3000, "Only this many of the most popular items predict others in EASE.", ge=1
     )
     held_out: float = setting(
-        0.2, "Share of rows held out to learn the weights; 0 keeps fixed weights.", ge=0, le=0.5
+        0.2, "Share of rows held out to learn the ranker; 0 keeps fixed weights.", ge=0, le=0.5
     )
-    held_out_users: int = setting(4000, "Most users whose lists the weights are learned from.", ge=1)
+    held_out_users: int = setting(
+        4000,
+        "Most users whose lists the ranker learns from; for a next item, eight times as many lists.",
+        ge=1,
+    )
+    network_epochs: int = setting(
+        6, "Passes of the ranker's network over its lists; 0 keeps to linear weights.", ge=0
+    )
+    content: bool = setting(True, "Whether items' titles, text, attributes and vectors are signals.")
     shrinkage: float = setting(
         3.0, "L2 penalty that draws the weights to the fixed ones.", gt=0, search=(0.3, 30.0)
     )
@@ -69,4 +77,5 @@ class HybridSettings(Settings):
 
     @property
     def side_tables(self) -> set[str]:
-        return set().union(*(source_recipe(source).settings.side_tables for source in self.sources))
+        own = {"events", *(("attributes", "text") if self.content else ())}
+        return own.union(*(source_recipe(source).settings.side_tables for source in self.sources))

@@ -1,6 +1,6 @@
 """Other models as sources of the hybrid: any preset or registered model gives it one more feature."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,17 +8,31 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from recmodels.data.events import latest_per_pair, lexical_order, run_starts
 from recmodels.data.histories import Histories, HistoryBuffer
-from recmodels.data.indexed import UNKNOWN, Rows, Sizes, TrainingData
+from recmodels.data.indexed import UNKNOWN, Cut, Rows, Sizes, TrainingData
 from recmodels.errors import UserError
 from recmodels.models.base import Model, Stage
+from recmodels.models.hybrid.links import GAIN
 from recmodels.models.hybrid.settings import Source, source_recipe
-from recmodels.models.hybrid.signals import GAIN
+from recmodels.models.hybrid.signals import Signals
+from recmodels.models.hybrid.timeline import Timeline
 from recmodels.ops import random
-from recmodels.ops.squash import add_squashed
+from recmodels.ops.links import normalized, squashed
 from recmodels.ops.state import zeros
+from recmodels.ranking.features import DenseFeature, JoinedFeatures
 from recmodels.ranking.query import Query
 from recmodels.ranking.sources import ScoresHistories
+
+
+def all_features(
+    signals: Signals, sources: Sequence["TrainedSource"], query: Query, cut: Cut, has_later_events: bool
+) -> tuple[JoinedFeatures, Tensor]:
+    """For a query with histories; and their lengths. They may have events that the sources have not seen."""
+    assert query.histories is not None
+    own, lengths = signals.features(query.histories, is_at_present=cut == "temporal")
+    others = [source.feature(query, has_later_events, signals.is_new) for source in sources]
+    return JoinedFeatures([*own, *others, signals.for_everyone()]), lengths
 
 
 def resolved(source: Source) -> dict[str, Any]:
@@ -41,8 +55,9 @@ class TrainedSource(nn.Module):
     def __init__(self, source: Source, sizes: Sizes) -> None:
         super().__init__()
         self.recipe = source_recipe(source)
-        self.names = [f"source_{self.recipe.name}"]
+        self.name = f"source_{self.recipe.name}"
         self.sizes = sizes.as_trained()
+        self.kinds = sizes.kinds
         self._rebuild()
         self.has_new_rows = zeros(sizes.users, dtype=torch.bool)
         self.scale = zeros(2, dtype=torch.float64)  # the mean and the standard deviation of the ratings
@@ -64,64 +79,70 @@ class TrainedSource(nn.Module):
             yield stage
         self.model.eval()
 
-    def features(self, query: Query) -> Tensor:
-        assert query.histories is not None
-        total = query.histories.values.new_zeros(query.histories.shape)
-        self.add_weighted(total, query, total.new_ones(len(query), 1))
-        return total[None]
+    def feature(self, query: Query, has_later_events: bool, is_new: Tensor) -> DenseFeature:
+        scores = self._scores(query, has_later_events)
+        values = squashed(normalized(scores - scores.mean(1, keepdim=True), self.sizes.items), GAIN)
+        return DenseFeature(pad(values, (0, len(is_new) - self.sizes.items)).masked_fill_(is_new, 0))
 
-    def add_weighted(self, total: Tensor, query: Query, weights: Tensor) -> None:
-        scores = self._scores(query)
-        scores = pad(scores - scores.mean(1, keepdim=True), (0, total.shape[1] - self.sizes.items))
-        add_squashed(total, scores[None], GAIN, weights, self.sizes.items)
-
-    def _scores(self, query: Query) -> Tensor:
+    def _scores(self, query: Query, has_later_events: bool) -> Tensor:
         """(len(query), the items that the model was trained on); 0 for a user of whom it knows nothing."""
         model, histories = self.model, query.histories
         assert histories is not None
         scores = histories.values.new_zeros(len(query), self.sizes.items)
-        is_trained = (query.users != UNKNOWN) & (query.users < self.sizes.users)
+        is_trained = query.is_known & (query.users != UNKNOWN) & (query.users < self.sizes.users)
         if isinstance(model, ScoresHistories):
-            is_trained &= ~self.has_new_rows[query.users]
+            is_trained &= ~self.has_new_rows[query.users * is_trained] & (not has_later_events)
             rows = (~is_trained).nonzero()[:, 0]
-            own = self._as_input(histories[rows])
-            if len(informative := (own.degrees() > 0).nonzero()[:, 0]):
+            own = self._as_input(histories.events[rows])
+            used = own.events if model.takes_every_kind else own
+            if len(informative := (used.degrees() > 0).nonzero()[:, 0]):
                 scores[rows[informative]] = model.score_histories(own[informative])
-        elif (query.users == UNKNOWN).any():
+        elif (query.is_known & (query.users == UNKNOWN)).any():
             raise UserError(f"The source {self.recipe.name} cannot score a history without retraining.")
         if len(rows := is_trained.nonzero()[:, 0]):
             scores[rows] = model.score_users(query.users[rows])
         return scores
 
     def _as_input(self, histories: Histories) -> Histories:
-        known = histories.where(histories.columns < self.sizes.items).in_order()
-        events = known.with_repeats and replace(known.events, n_columns=self.sizes.items)
-        known = replace(known, n_columns=self.sizes.items, with_repeats=events)
+        """From entries that may be events of any kind."""
+        events = replace(histories.where(histories.columns < self.sizes.items), n_columns=self.sizes.items)
+        targets = events.in_order().of_targets(self.kinds)
+        pairs = targets.merged(self.sizes.adds_repeats)[0]
+        known = replace(pairs, with_repeats=events if self.model.takes_every_kind else targets).in_order()
         if not self.model.scores_ratings:
             return known
         return known.mapped(lambda own: ((own.values - self.scale[0]) / self.scale[1]).float().nan_to_num_(0))
 
 
-def without_pairs(data: TrainingData, users: Tensor, items: Tensor) -> TrainingData:
-    """`data` less these pairs, in its rows and its side tables.
+def without_events(data: TrainingData, timeline: Timeline, is_kept: Tensor) -> TrainingData:
+    """`data` with only these events of its `timeline`, and with the pairs that go hidden in its side tables.
 
-    Every user and item must keep a row. One that would not keeps its first, which gives nothing away: the
-    weights are learned only from users and items that have other rows.
+    Every user and item must keep an event. One that would not keeps its first target, which gives nothing
+    away: the ranker takes the feature only from users and items that have other events.
     """
-    rows, n_items = data.rows, data.n_items
-    hidden = users.long() * n_items + items
-    is_kept = ~torch.isin(rows.pair_keys(n_items), hidden)
-    positions = torch.arange(len(rows), device=data.device)
-    for owners, count in (rows.users, data.n_users), (rows.items, n_items):
-        firsts = positions.new_zeros(count).scatter_reduce_(0, owners, positions, "amin", include_self=False)
-        is_kept[firsts[torch.bincount(owners[is_kept], minlength=count) == 0]] = True
+    n_items, gone = data.n_items, timeline[~is_kept]
+    every = data.all_events
+    is_gone = _are_among(every, gone)
+    is_target = data.kinds.is_target(every.kinds) if every.kinds is not None else torch.ones_like(is_gone)
+    positions = torch.arange(len(every), device=data.device)
+    for owners, count in (every.users, data.n_users), (every.items, n_items):
+        firsts = positions.new_full((count,), len(every))
+        firsts.scatter_reduce_(0, owners[is_target], positions[is_target], "amin")
+        is_bare = (torch.bincount(owners[~is_gone], minlength=count) == 0) & (firsts < len(every))
+        is_gone[firsts[is_bare]] = False
+    events = every[is_target & ~is_gone]
+    rows = latest_per_pair(events)
+    if rows.ratings is not None:
+        rows = replace(rows, ratings=data.scale.standardize(rows.ratings))
+    if not data.adds_repeats:
+        events = latest_per_pair(events)
+    others = None if data.with_other_events is None else every[~is_gone]
+    hidden = Rows(gone.users, gone.items).pair_keys(n_items)
+    data = replace(data, rows=rows, events=events, with_other_events=others)
 
     def is_shown(part: Any) -> Tensor:
         return ~torch.isin(Rows(part.users, part.items).pair_keys(n_items), hidden)
 
-    kept = rows[is_kept]
-    events = data.events[torch.isin(data.events.pair_keys(n_items), kept.pair_keys(n_items))]
-    data = replace(data, rows=kept, events=events)
     if data.browsed is not None:
         data = replace(data, browsed=data.browsed[is_shown(data.browsed)])
     if (tags := data.tags) is not None:
@@ -130,3 +151,19 @@ def without_pairs(data: TrainingData, users: Tensor, items: Tensor) -> TrainingD
             data, tags=replace(tags, users=tags.users[shown], items=tags.items[shown], tags=tags.tags[shown])
         )
     return data
+
+
+def _are_among(events: Rows, some: Timeline) -> Tensor:
+    """Whether each event has the user, the item, the moment and the kind of one of `some`."""
+    moments = Histories.of_events(events, some.shape).times * some.sizes.has_times
+    columns = [
+        torch.cat([events.pair_keys(some.shape[1]), Rows(some.users, some.items).pair_keys(some.shape[1])]),
+        torch.cat([moments, some.moments]),
+    ]
+    if events.kinds is not None and some.kinds is not None:
+        columns.append(torch.cat([events.kinds, some.kinds]))
+    order = lexical_order(*columns)
+    numbers = torch.empty_like(order).scatter_(
+        0, order, run_starts(*(own[order] for own in columns)).cumsum(0)
+    )
+    return torch.isin(numbers[: len(events)], numbers[len(events) :])

@@ -31,37 +31,6 @@ def term_sums(
 
 
 @kernel
-def even_sums(
-    first: int,
-    last: int,
-    offsets: Array,
-    columns: Array,
-    factors: Array,
-    row_of_column: Array,
-    targets: Array,
-    values: Array,
-    sums: Array,
-) -> None:
-    """See `even_product`."""
-    for row in range(first, last):
-        cells = sums[row]
-        cells[:] = 0
-        for entry in range(offsets[row], offsets[row + 1]):
-            source, factor = row_of_column[columns[entry]], factors[entry]
-            if (
-                entry + 1 < offsets[row + 1]
-                and factors[entry + 1] != 0
-                and row_of_column[columns[entry + 1]] >= 0
-            ):
-                prefetch(targets, row_of_column, columns[entry + 1], 0, targets.shape[1])
-                prefetch(values, row_of_column, columns[entry + 1], 0, targets.shape[1])
-            if source >= 0 and factor != 0:
-                own, weights = targets[source], values[source]
-                for term in range(np.uintp(len(own))):
-                    cells[np.uintp(own[term])] += factor * weights[term]
-
-
-@kernel
 def term_tallies(
     first: int,
     last: int,

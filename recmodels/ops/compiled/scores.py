@@ -1,7 +1,5 @@
 """Passes over users x items scores that keep each row in the cache, or never store it."""
 
-from typing import Any
-
 import numpy as np
 
 from recmodels.ops.compiled import LANES
@@ -18,43 +16,6 @@ from recmodels.ops.compiled.lanes import (
 )
 
 _BLOCK = 128  # rows that meet each panel of columns while it is in the first cache
-_ROOT_HALF = np.float32(0.5**0.5).view(np.int32)
-_LOG_2, _ONE = np.float32(np.log(2)), np.float32(1)
-_SERIES = tuple(np.float32(2 / odd) for odd in (9, 7, 5, 3, 1))
-
-
-@step
-def _log(number: Any) -> Any:
-    """Of a float32 from 1 up, in arithmetic that vectorizes: log(2^e m) = e log 2 + 2 atanh((m-1)/(m+1))."""
-    bits = np.float32(number).view(np.int32)
-    exponent = np.int32(bits - _ROOT_HALF) >> 23
-    mantissa = np.int32(bits - (exponent << 23)).view(np.float32)
-    ratio, series = (mantissa - _ONE) / (mantissa + _ONE), np.float32(0)
-    for coefficient in _SERIES:
-        series = series * (ratio * ratio) + coefficient
-    return series * ratio + np.float32(np.int32(exponent)) * _LOG_2
-
-
-@kernel
-def add_squashed(
-    first: int,
-    last: int,
-    signals: Array,
-    gain: float,
-    least: float,
-    counted: int,
-    weights: Array,
-    total: Array,
-) -> None:
-    for row in range(first, last):
-        sums = total[row]
-        for signal in range(len(signals)):
-            cells, squares = signals[signal, row], np.float32(0)
-            for column in range(np.uintp(counted)):
-                squares += cells[column] * cells[column]
-            scale, weight = np.float32(gain / max(np.sqrt(squares / counted), least)), weights[row, signal]
-            for column in range(np.uintp(len(cells))):
-                sums[column] += weight * np.copysign(_log(_ONE + abs(cells[column]) * scale), cells[column])
 
 
 @step

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import cache
 
-import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -13,15 +12,14 @@ from recmodels.data.events import canonical
 from recmodels.data.histories import Histories
 from recmodels.data.preparation import folds
 from recmodels.data.splits import Split, held_out_masks
-from recmodels.models.hybrid.cuts import newcomer_cuts, user_cuts
-from recmodels.models.hybrid.timeline import Timeline
+from recmodels.models.hybrid.cuts import held_out_queries, newcomer_cuts, user_cuts
 from recmodels.models.registry import recipe
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.tiles import tile_budget
 from recmodels.ops.top_k import NONE, ban
 from recmodels.serving.retrieval import retrieval_vectors
 from recmodels.training.loop import train
-from tests.support import training_data
+from tests.support import timeline_of, training_data
 
 
 @cache
@@ -103,26 +101,38 @@ def test_changing_the_test_rows_changes_no_learned_weight(kind):
         source, rows=replace(rows, items=items, ratings=rows.ratings.where(~is_test, 6 - rows.ratings))
     )
     first, second = (train(recipe("hybrid"), next(folds(part, split)).training) for part in (source, changed))
-    assert first.weights.of_users[1].any()  # these are 0 until they are learned
+    assert first.ranker.of_users[1].any()  # these are 0 until they are learned
     torch.testing.assert_close(first.state_dict(), second.state_dict(), atol=0, rtol=0)
 
 
 def test_rows_are_held_out_as_the_cut_says():
     data = training_data([0, 1, 0, 1, 0, 2, 1, 0, 3, 3], range(10), times=range(10))
-    timeline = Timeline.of(data, data.sizes)
+    timeline = timeline_of(data)
 
     def places(cuts):
-        return [[mask.nonzero()[:, 0].tolist() for mask in masks] for masks in cuts]
+        return [[mask.nonzero()[:, 0].tolist() for mask in (cut.kept, cut.held)] for cut in cuts]
 
     assert places(user_cuts(timeline, "temporal", 0.2, 9)) == [[[*range(9)], [9]], [[*range(8)], [8, 9]]]
-    assert places(user_cuts(timeline, "last", 0.2, 9)) == [
-        [[0, 1, 2, 3, 4, 5, 8], [6, 7, 9]],
-        [[0, 1, 2, 5, 8], [3, 4]],  # a user's first row always stays
-    ]
-    [(kept, held)] = user_cuts(timeline, "random", 1, 1)
-    assert torch.equal(kept, ~held)
-    assert len(timeline.users[held].unique()) == 1
+    assert places(user_cuts(timeline, "user_temporal", 0.2, 9)) == [[[0, 1, 2, 3, 4, 5, 8], [6, 7, 9]]]
+    [cut] = user_cuts(timeline, "random", 1, 1)
+    assert torch.equal(cut.kept, ~cut.held)
+    assert len(timeline.users[cut.held].unique()) == 1
     assert [held for _, held in places(newcomer_cuts(timeline, 0.2))] == [[], [8, 9], [8, 9]]
+
+
+def test_for_the_next_item_each_late_basket_follows_from_all_before_it_and_short_sessions_go_whole():
+    lengths = torch.arange(200) % 8 + 1
+    users, times = torch.repeat_interleave(lengths), torch.cat([torch.arange(length) for length in lengths])
+    timeline = timeline_of(training_data(users, times, times=times))  # an item is its place in the history
+    first, second = user_cuts(timeline, "last", 0.5, 10**6)
+    assert not (first.held & second.held).any() and first.held.float().mean() <= 0.25
+    is_chosen = torch.isin(timeline.users, timeline.users[first.held])
+    assert torch.equal(first.held, is_chosen & (timeline.items >= lengths[timeline.users] - 4))
+
+    owners, histories, targets = held_out_queries(timeline, first, torch.ones_like(first.held), 10**6)
+    assert len(owners) == (first.held & (timeline.items > 0)).sum()
+    assert torch.equal(histories.degrees(), targets.columns)
+    assert torch.equal(histories.columns.long(), torch.cat([torch.arange(item) for item in targets.columns]))
 
 
 def test_scores_depend_on_neither_the_batch_nor_the_tiles():
@@ -131,34 +141,6 @@ def test_scores_depend_on_neither_the_batch_nor_the_tiles():
         alone = torch.cat([model.score_users(user[None]) for user in users])
     torch.testing.assert_close(model.score_users(users), alone, atol=1e-4, rtol=0)
     torch.testing.assert_close(model.score_pairs(users, users), alone[range(4), users], atol=1e-4, rtol=0)
-
-
-def test_the_tables_and_the_formula_rebuild_the_scores():
-    _, data, model = generated()
-    tables = {
-        name: {
-            key: column.double().numpy() if column.is_floating_point() else column.numpy()
-            for key, column in table.items()
-        }
-        for name, table in model.tables(data.scale).items()
-    }
-    users, items, picks = tables["users"], tables["items"], tables["history"]
-    signals = {name: items[name] for name in model.signals.item_names}
-    for name, (weighting, matrix) in model.signals.recipes.items():
-        assert f"{name} = ({weighting}, {matrix})" in model.formula
-        x, links = np.zeros(data.shape), np.zeros((data.n_items, data.n_items))
-        x[picks["user"], picks["item"]] = picks[weighting]
-        if matrix in tables:
-            links[tables[matrix]["from_item"], tables[matrix]["item"]] = tables[matrix]["weight"]
-        else:
-            links = items["damping"][:, None] * items[matrix] @ items[matrix].T
-        s, gain = x @ links, 4.5 if name == "faint_neighbours" else 0.3
-        signals[name] = np.sign(s) * np.log1p(
-            gain * abs(s) / np.sqrt((s**2).mean(1, keepdims=True)).clip(1e-7)
-        )
-    rebuilt = sum(users[f"{name}_weight"][:, None] * signal for name, signal in signals.items())
-    np.testing.assert_allclose(rebuilt, model.score_users(torch.arange(data.n_users)), atol=1e-4)
-    np.testing.assert_allclose(items["newcomer_score"], model.score_newcomers())
 
 
 def test_inner_products_retrieve_the_head_of_each_list():

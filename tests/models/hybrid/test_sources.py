@@ -12,8 +12,8 @@ from torch import nn
 
 import recmodels
 from recmodels.models.base import keyed
-from recmodels.models.hybrid.sources import without_pairs
-from tests.support import prepared, preset_cases
+from recmodels.models.hybrid.sources import without_events
+from tests.support import prepared, preset_cases, timeline_of
 
 DATA = recmodels.generate(users=120, items=80, ratings=2600)
 FRAME = DATA.to_frame()
@@ -66,7 +66,7 @@ def test_a_source_is_weighted_by_what_it_knows_of_rows_that_it_has_not_seen():
 
     model = recmodels.fit("hybrid", rows, sources=["diagonal", "memory"], device="cpu")
     assert right(model) > 0.9 > 0.6 > right(recmodels.fit("hybrid", rows, device="cpu"))
-    weights = dict(zip(model.model.weights.names, model.model.weights.of_users[0].tolist(), strict=True))
+    weights = dict(zip(model.model.ranker.names, model.model.ranker.of_users[0].tolist(), strict=True))
     assert weights["source_diagonal"] > 2 and weights["source_memory"] == pytest.approx(0.5, abs=0.2)
     with pytest.raises(recmodels.UserError, match="source diagonal cannot score a history"):
         model.recommend_from_history(rows[:3][["item"]])
@@ -74,11 +74,11 @@ def test_a_source_is_weighted_by_what_it_knows_of_rows_that_it_has_not_seen():
 
 def test_hidden_pairs_leave_the_rows_and_the_side_tables_and_nobody_is_left_without_a_row():
     data = prepared(DATA)
-    rows = data.rows
-    hidden = rows[(torch.rand(len(rows)) < 0.3) | (rows.users == 4) | (rows.items == 9)]
-    shown = without_pairs(data, hidden.users, hidden.items)
+    timeline = timeline_of(data)
+    is_hidden = (torch.rand(len(timeline)) < 0.3) | (timeline.users == 4) | (timeline.items == 9)
+    hidden, shown = timeline[is_hidden], without_events(data, timeline, ~is_hidden)
     assert len(shown.rows.users.unique()) == data.n_users and len(shown.rows.items.unique()) == data.n_items
-    keys = hidden.pair_keys(data.n_items)
+    keys = hidden.users.long() * data.n_items + hidden.items
     assert 2 <= torch.isin(shown.events.pair_keys(data.n_items), keys).sum() < 6
     assert not torch.isin(shown.tags.users * data.n_items + shown.tags.items, keys).any()
     assert 0 < len(shown.tags.users) < len(data.tags.users)
@@ -97,7 +97,7 @@ def test_any_preset_is_a_source_for_users_histories_and_updates(name, tmp_path):
     np.testing.assert_allclose(newer.recommend(900).score, from_history.score, atol=1e-3)
 
     before = model.recommend(3).score
-    model.model.weights.of_users[0, model.model.weights.names.index(f"source_{name}")] += 1
+    model.model.ranker.of_users[0, model.model.ranker.names.index(f"source_{name}")] += 1
     assert not np.allclose(model.recommend(3).score, before)
 
 

@@ -1,0 +1,176 @@
+"""Signals of low rank: a history, projected on the leading singular vectors of all histories."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from recmodels.models.cold_start import from_attributes
+from recmodels.models.hybrid.links import GAIN, POPULARITY_POWER
+from recmodels.ops.links import MIN_RMS, squashed
+from recmodels.ops.rotation import nearest_rotation
+from recmodels.ops.sparse import SparseRows
+from recmodels.ops.state import VaryingDims, store, zeros
+from recmodels.ops.subspace import left_singular_vectors
+from recmodels.ops.tiles import tiles
+
+_ITERATIONS = 8
+_WARM_ITERATIONS = 3
+
+
+class Taste(nn.Module):
+    """x A^-1 V V^T A for some weightings x of a history. A broad signal takes the first quarter of V.
+
+    V holds the leading right singular vectors of R, with R and A as in `count_neighbours`. Only frequent
+    items have a row of it, and those with no events that their attributes place.
+    """
+
+    varying_dims: ClassVar[VaryingDims] = {"items": (0,), "factors": (0, 1), "gram": (0, 1)}
+
+    def __init__(self, n_items: int, signals: dict[str, tuple[str, bool]]) -> None:
+        """`signals` has each one's weighting, and whether it is broad, by name."""
+        super().__init__()
+        self.signals = signals
+        self.names = list(signals)
+        self.items = zeros(0, dtype=torch.int64)  # that have factors, in ascending order
+        self.factors = zeros(0, 0)  # A V
+        self.row_of_item = zeros(n_items, dtype=torch.int64)  # 0 for an item with no factors
+        self.has_factors = zeros(n_items, dtype=torch.bool)
+        self.damping = zeros(n_items)  # A^-2
+        self.gram = zeros(0, 0)  # of the factors, as a mean over the items of training
+
+    @property
+    def broad_rank(self) -> int:
+        return math.ceil(self.factors.shape[1] / 4)
+
+    def fit(self, by_item: SparseRows, is_frequent: Tensor, rank: int) -> None:
+        frequent = is_frequent.nonzero()[:, 0]
+        rank = min(
+            rank, math.ceil(min(len(frequent), by_item.n_columns) / 8)
+        )  # further vectors hold only noise
+        self.keep(frequent, self._factorized(by_item, frequent, rank, _ITERATIONS), by_item.n_rows)
+
+    def follow(self, by_item: SparseRows, is_frequent: Tensor, counted: int) -> None:
+        """Fit again from the present factors, and in their coordinates. Items with no events stay."""
+        has_events = by_item.degrees() > 0
+        items = ((is_frequent & has_events) | self.has_factors).nonzero()[:, 0]
+        earlier = self.factors_of(items)
+        start = earlier * (self.damping.sqrt() * has_events)[items, None]
+        factors = self._factorized(by_item, items, earlier.shape[1], _WARM_ITERATIONS, start)
+        self.keep(items, self._aligned(factors, earlier).where(has_events[items, None], earlier), counted)
+
+    def place(self, attributes: SparseRows, counts: Tensor, counted: int) -> None:
+        """Give factors to the items that have `attributes`, and by their `counts` no events."""
+        items = (((counts == 0) & (attributes.degrees() > 0)) | self.has_factors).nonzero()[:, 0]
+        factors, counts = self.factors_of(items), counts[items]
+        if not counts.all():
+            placed = from_attributes(attributes[items], factors, counts)[0]
+            self.keep(items, factors.where(counts[:, None] > 0, placed), counted)
+
+    def align(self, earlier: Tensor) -> None:
+        """Rotate the factors to be like `earlier` ones, of the same `items`. No signal changes."""
+        earlier = pad(earlier, (0, self.factors.shape[1] - earlier.shape[1]))
+        self.keep(self.items, self._aligned(self.factors, earlier), len(self.damping))
+
+    def keep(self, items: Tensor, factors: Tensor, counted: int) -> None:
+        """The first `counted` items of the catalogue set the scale of the signals."""
+        store(self.items, items)
+        store(self.factors, factors)
+        self.has_factors.zero_().index_fill_(0, items, True)
+        self.row_of_item.zero_().index_copy_(0, items, torch.arange(len(items), device=items.device))
+        self.damping.masked_fill_(self.damping == 0, 1)
+        of_training = factors[: int((items < counted).sum())]
+        store(self.gram, of_training.T @ of_training / counted)
+
+    def factors_of(self, items: Tensor) -> Tensor:
+        """0 for an item that has none."""
+        return self.factors[self.row_of_item[items]] * self.has_factors[items, None]
+
+    def every_vector(self, clicks: SparseRows) -> Tensor:
+        """A row per item. A rare item has the mean of the vectors of its users, who have `clicks`."""
+        if len(self.items) == len(self.damping):
+            return self.factors
+        vectors = self.factors_of(torch.arange(len(self.damping), device=self.items.device))
+        rare = (~self.has_factors).nonzero()[:, 0]
+        of_users = self._projected(clicks, 1 / clicks.at_entries(clicks.degrees()))
+        by_item = clicks.flags().transposed()[rare]
+        return vectors.index_copy_(
+            0, rare, (by_item @ of_users).div_(by_item.degrees().clamp(min=1)[:, None])
+        )
+
+    def features(self, pairs: SparseRows, weightings: dict[str, Tensor]) -> "_TasteFeatures":
+        used = dict.fromkeys(weighting for weighting, _ in self.signals.values())
+        projected = {name: self._projected(pairs, weightings[name]) for name in used}
+        is_broad_axis = torch.arange(self.factors.shape[1], device=pairs.device) < self.broad_rank
+        vectors = torch.stack(
+            [
+                projected[name] * is_broad_axis if is_broad else projected[name]
+                for name, is_broad in self.signals.values()
+            ]
+        )
+        rms = torch.linalg.vecdot(vectors @ self.gram, vectors).clamp_(min=MIN_RMS**2).sqrt_()
+        return _TasteFeatures(self, vectors / rms[..., None])
+
+    def _projected(self, pairs: SparseRows, values: Tensor) -> Tensor:
+        items = pairs.columns
+        values = values * self.damping.index_select(0, items) * self.has_factors.index_select(0, items)
+        rows = self.row_of_item.index_select(0, items).int()
+        return SparseRows(pairs.offsets, rows, values, len(self.factors)) @ self.factors
+
+    def _factorized(
+        self, by_item: SparseRows, items: Tensor, rank: int, iterations: int, start: Tensor | None = None
+    ) -> Tensor:
+        d_u = torch.bincount(by_item.columns)
+        d_i = by_item.degrees().clamp(min=1).float()
+        self.damping.copy_(d_i ** (-2 * POPULARITY_POWER))
+        matrix = by_item.with_values(
+            by_item.at_entries(d_i).mul_(d_u.index_select(0, by_item.columns)).rsqrt_()
+        )
+        if len(items) < by_item.n_rows:
+            matrix = matrix[items]
+        return left_singular_vectors(matrix, rank, iterations, start) * d_i[items, None] ** POPULARITY_POWER
+
+    def _aligned(self, factors: Tensor, earlier: Tensor) -> Tensor:
+        """The broad axes turn among themselves."""
+        parts = (table.tensor_split([self.broad_rank], dim=1) for table in (factors, earlier))
+        turned = [
+            own @ nearest_rotation(own.T @ old) if own.numel() else own
+            for own, old in zip(*parts, strict=True)
+        ]
+        return torch.cat(turned, dim=1)
+
+
+@dataclass(frozen=True)
+class _TasteFeatures:
+    taste: Taste
+    vectors: Tensor  # (n_features, n_queries, rank); their products with the factors have the rms 1
+
+    @property
+    def n_features(self) -> int:
+        return len(self.vectors)
+
+    def add_weighted(self, total: Tensor, weights: Tensor) -> None:
+        """One dense product for all the signals: their weighted mean is squashed, and not each of them."""
+        taste = self.taste
+        size = weights.abs().sum(1, keepdim=True).clamp(min=MIN_RMS)
+        mean = ((weights / size)[:, None] @ self.vectors.transpose(0, 1))[:, 0]
+        values = squashed(mean @ taste.factors.T, GAIN)
+        if len(taste.items) == total.shape[1]:
+            total.addcmul_(values, size)
+        else:
+            total.index_add_(1, taste.items, values.mul_(size))
+
+    def at(self, items: Tensor) -> Tensor:
+        taste, vectors = self.taste, self.vectors.transpose(0, 1)
+        rows, rank = taste.row_of_item[items], taste.factors.shape[1]
+        if 8 * items.shape[1] > len(taste.factors):  # a dense product is then quicker than gathering
+            products = (vectors @ taste.factors.T).gather(2, rows[:, None].expand(-1, self.n_features, -1))
+        else:
+            parts = tiles(len(items), 256 * rank * items.shape[1], items.device)
+            products = torch.cat(
+                [vectors[tile] @ nn.functional.embedding(rows[tile], taste.factors).mT for tile in parts]
+            )
+        return squashed(products.transpose(0, 1) * taste.has_factors[items], GAIN)

@@ -6,7 +6,7 @@ import runpy
 import sys
 from pathlib import Path
 
-_SHARED = {"__init__", "__main__", "contenders", "groups_dated_data", "harness", "shop_data"}
+_SHARED = {"__init__", "__main__", "contenders", "groups_dated_data", "harness", "rectools_peer", "shop_data"}
 SUITES = {
     path.stem.replace("_", "-"): path
     for path in sorted(Path(__file__).parent.glob("*.py"))

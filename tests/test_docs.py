@@ -2,8 +2,11 @@
 
 import re
 import shlex
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -30,7 +33,7 @@ def example(name):
 
 
 @pytest.fixture
-def files(command):
+def files(command, monkeypatch):
     ratings = recmodels.generate(users=60, items=40, ratings=900).to_frame()
     for name, rows in {
         "ratings": ratings.drop(ratings.index[::9]),
@@ -44,6 +47,17 @@ def files(command):
     pd.DataFrame(
         {"item": range(1, 46), "genres": ["Comedy", "Drama", "War"] * 15, "year": range(1975, 2020)}
     ).to_csv("items.csv", index=False)
+    ratings.drop(columns="rating").assign(event=np.resize(["view", "buy", "cart"], len(ratings))).to_csv(
+        "shop.csv", index=False
+    )
+    Path("visit.csv").write_text("item,event\n3,view\n5,cart\n")
+    pd.DataFrame({"item": range(1, 46), "title": ["Red mug", "Blue mug", "Tea"] * 15}).to_csv(
+        "products.csv", index=False
+    )
+    encoder = SimpleNamespace(encode=lambda texts: np.random.default_rng(0).normal(size=(len(texts), 8)))
+    monkeypatch.setitem(
+        sys.modules, "sentence_transformers", SimpleNamespace(SentenceTransformer=lambda name: encoder)
+    )
     Path("sold_out.txt").write_text("3\n4\n")
 
 
@@ -59,7 +73,10 @@ def test_python_examples_run(page, files):
     "page",
     [
         "README.md",
-        *(f"docs/{name}.md" for name in ("commands", "production", "extending", "events", "hybrid")),
+        *(
+            f"docs/{name}.md"
+            for name in ("commands", "production", "extending", "events", "hybrid", "shop", "sasrec")
+        ),
     ],
 )
 def test_command_examples_run(page, files, command):

@@ -16,7 +16,8 @@ PRESETS = {
     **{name: {"rank": 2} for name in ("svdpp", "svdpp-lopsided", "kmeans_svdpp", "dpf", "ials")},
     **{name: {"hidden": 3} for name in ("crbm", "tag_r_crbm", "r_crbm_trust")},
     **{name: {} for name in ("tucker", "dgd", "wpa_fcm", "item_knn", "bias", "popular", "ease", "hybrid")},
-    "hybrid-sources": {"sources": [{"name": "dpf", "rank": 2}, "ease"]},
+    "sasrec": {"width": 4},
+    "hybrid-sources": {"sources": [{"name": "dpf", "rank": 2}, "ease", {"name": "sasrec", "width": 4}]},
 }
 
 

@@ -32,7 +32,7 @@ from recmodels.training.settings import TrainerSettings
 
 PRESETS = (
     *("svdpp", "kmeans_svdpp", "r_crbm", "crbm", "dpf", "tucker", "dgd", "wpa_fcm"),
-    *("bias", "popular", "hybrid", "ease", "ials"),
+    *("bias", "popular", "hybrid", "sasrec", "ease", "ials"),
 )
 # Devices draw different random numbers, so their models agree only in quality.
 _TOLERANCE = {"rmse": 0.02, "ndcg@10": 0.03}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from recmodels.data.attribute_types import AttributeType, as_years, grouped, types_of, values_of
 from recmodels.data.ids import Ids
-from recmodels.ops.sparse import SparseRows
+from recmodels.ops.sparse import SparseRows, side_by_side
 
 MOST_LEVELS = 1000  # of one column, the commonest
 MOST_AXES = 64  # of vectors, the principal ones
@@ -124,12 +124,5 @@ def unit_rows(rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> SparseRo
     return matrix.with_values(matrix.degrees().float().rsqrt()[matrix.entry_rows()])
 
 
-def side_by_side(blocks: list[Block]) -> SparseRows:
-    matrices = [block.matrix for block in blocks]
-    starts = np.cumsum([0, *(matrix.n_columns for matrix in matrices)]).tolist()
-    return SparseRows.from_pairs(
-        torch.cat([matrix.entry_rows() for matrix in matrices]),
-        torch.cat([matrix.columns + start for matrix, start in zip(matrices, starts, strict=False)]),
-        torch.cat([matrix.values for matrix in matrices]),
-        (matrices[0].n_rows, starts[-1]),
-    )
+def joined_blocks(blocks: list[Block]) -> SparseRows:
+    return side_by_side([block.matrix for block in blocks])

@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from recmodels.data.attribute_types import types_of
-from recmodels.data.attributes import aligned, encode, side_by_side
+from recmodels.data.attributes import aligned, encode, joined_blocks
 from recmodels.data.catalogue import Catalogue
 from recmodels.data.indexed import Content
 from recmodels.ops.sparse import SparseRows
@@ -30,10 +30,10 @@ def item_content(catalogue: Catalogue, n_trained: int) -> Content:
     if (text := text_rows(item_texts(table, catalogue.titles), n_trained)) is not None:
         rows["text"] = text
     if table is not None and (blocks := encode(table, np.arange(len(table)) < n_trained)[0]):
-        features = side_by_side(blocks)
+        features = joined_blocks(blocks)
         for name, is_vector in ("attributes", False), ("vectors", True):
             if own := [block for block in blocks if block.is_vector == is_vector]:
-                rows[name] = _weighted(side_by_side(own), n_trained)
+                rows[name] = _weighted(joined_blocks(own), n_trained)
     return Content(rows, features)
 
 

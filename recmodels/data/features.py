@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from recmodels.data.attributes import Block, aligned, encode, side_by_side, unit_rows, vector_block
+from recmodels.data.attributes import Block, aligned, encode, joined_blocks, unit_rows, vector_block
 from recmodels.data.ids import Ids
 from recmodels.data.indexed import Features, Tags, TrainingData
 from recmodels.data.interactions import Interactions
@@ -80,5 +80,5 @@ def _joined(blocks: list[Block]) -> Features | None:
     widths = torch.tensor([len(block.labels) for block in blocks])
     labels = tuple(label for block in blocks for label in block.labels)
     return Features(
-        side_by_side(blocks), torch.repeat_interleave(widths), tuple(block.name for block in blocks), labels
+        joined_blocks(blocks), torch.repeat_interleave(widths), tuple(block.name for block in blocks), labels
     )

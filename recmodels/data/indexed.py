@@ -194,6 +194,7 @@ class Sizes:
     item_features: int = 0
     added_users: int = 0  # of `users`, those that came after training
     added_items: int = 0
+    events: int = 0  # of every kind, with repeats, in training
     has_clock: bool = False  # the times are real ones, and not only an order
     content: tuple[str, ...] = ()  # the names of the rows of the items' `Content`
     kinds: Kinds = NO_KINDS
@@ -274,6 +275,7 @@ class TrainingData(OnDevice):
             has_counts=self.events.ratings is not None or len(self.events) > len(self.rows),
             user_features=len(self.user_features.labels) if self.user_features else 0,
             item_features=len(self.item_features.labels) if self.item_features else 0,
+            events=len(self.all_events),
             has_clock=self.has_clock,
             content=tuple(self.content.rows),
             kinds=self.kinds,

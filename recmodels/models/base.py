@@ -35,6 +35,16 @@ class Chart:
     labels: Sequence[str] = ()  # of bars
 
 
+@dataclass(frozen=True)
+class Graph:
+    """What ONNX holds of a model: one of its methods, whose arguments all have the same open dimensions."""
+
+    method: str
+    example: dict[str, Tensor]  # the arguments, by name
+    dimensions: tuple[str, ...]
+    output: str
+
+
 class Stage(Resizable, HoldsData, ABC):
     """A solver: it holds a part of a model and improves it in place, while Lightning runs the loop.
 

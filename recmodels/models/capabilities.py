@@ -11,14 +11,14 @@ from torch.nn.functional import cosine_similarity
 
 from recmodels.data.histories import Histories
 from recmodels.data.indexed import TrainingData
-from recmodels.models.base import Chart, Stage, Table
+from recmodels.models.base import Chart, Graph, Stage, Table
 from recmodels.models.change import Change
 from recmodels.models.earlier import Earlier
 
 # For errors that say which model to use instead.
-TAKE_UPDATES = "svdpp, hybrid, ease, ials and the baselines"
+TAKE_UPDATES = "svdpp, hybrid, sasrec, ease, ials and the baselines"
 FIND_GROUPS = "dgd, kmeans_svdpp and wpa_fcm"
-PLACE_NEW_ITEMS = "svdpp, hybrid or ials"
+PLACE_NEW_ITEMS = "svdpp, hybrid, sasrec or ials"
 
 
 @runtime_checkable
@@ -82,6 +82,12 @@ class FindsGroups(Protocol):
 class HasCharts(Protocol):
     def charts(self) -> dict[str, Chart]:
         """Pictures for TensorBoard, by name."""
+
+
+@runtime_checkable
+class HasGraph(Protocol):
+    def graph(self) -> Graph:
+        """What to export as ONNX, in place of `forward`."""
 
 
 def item_vectors(model: object) -> Tensor | None:

@@ -36,7 +36,8 @@ class GradientStage(Stage):
     Steps run with gradients on, and may draw from PyTorch's global generators, which are seeded for each.
     """
 
-    patience = 5
+    patience: int | None = 5
+    prefers_bfloat16 = False  # on a card that has it, unless `trainer.precision` is set
     remedy = "Lower model.learning_rate."
 
     def __init__(

@@ -21,6 +21,7 @@ from recmodels.models.kmeans_svdpp.model import KMeansSVDpp
 from recmodels.models.neighbours.model import Neighbours
 from recmodels.models.popular import Popular
 from recmodels.models.rbm.model import RBM
+from recmodels.models.sasrec.model import SASRec
 from recmodels.models.svdpp.model import SVDpp
 from recmodels.models.tucker.model import Tucker
 from recmodels.settings import Settings
@@ -41,6 +42,7 @@ FAMILIES: dict[str, type[Model]] = {
     "bias": Bias,
     "popular": Popular,
     "hybrid": Hybrid,
+    "sasrec": SASRec,
     "ease": EASE,
     "ials": ImplicitALS,
 }

@@ -32,6 +32,20 @@ class SequenceSettings(GradientSettings):
         return {"times"}
 
 
+def has_two_baskets(events: Histories) -> Tensor:
+    """Whether each row of events, which are in order, has some at two different times."""
+    owners = events.entry_rows()
+    return torch.bincount(owners[run_starts(owners, events.times)], minlength=events.n_rows) > 1
+
+
+def require_sequences(events: Histories) -> None:
+    require(
+        has_two_baskets(events).any(),
+        "No user has events at two different times, so there is no next item to learn. "
+        "If the rows are in order, set data.ordered=true.",
+    )
+
+
 @dataclass(frozen=True)
 class Prefixes(OnDevice):
     """Each of the `targets`, with its user's strictly earlier events, which are `items[start:stop]`."""
@@ -91,12 +105,9 @@ class SequenceModel(AutogradModel):
     def stages(self, data: TrainingData) -> Iterator[Stage]:
         events = Histories.of_events(data.all_events, data.shape, data.kinds)
         self.history.keep(events)
-        prefixes = Prefixes.of(events.in_order(), data.kinds)
-        require(
-            len(prefixes),
-            "No user has events at two different times, so there is no next item to learn. "
-            "If the rows are in order, set data.ordered=true.",
-        )
+        events = events.in_order()
+        require_sequences(events)
+        prefixes = Prefixes.of(events, data.kinds)
         yield GradientStage(self, self.loss, prefixes, self.settings)
 
     def has_events(self, users: Tensor) -> Tensor:

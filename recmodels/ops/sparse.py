@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import torch
@@ -230,6 +231,16 @@ class SparseRows:
 
 def offsets_of(degrees: Tensor) -> Tensor:
     return pad(degrees.cumsum(0), (1, 0)).int()
+
+
+def side_by_side(matrices: list[SparseRows]) -> SparseRows:
+    starts = [0, *accumulate(matrix.n_columns for matrix in matrices)]
+    return SparseRows.from_pairs(
+        torch.cat([matrix.entry_rows() for matrix in matrices]),
+        torch.cat([matrix.columns + start for matrix, start in zip(matrices, starts, strict=False)]),
+        torch.cat([matrix.values for matrix in matrices]),
+        (matrices[0].n_rows, starts[-1]),
+    )
 
 
 def bag_sums(indices: Tensor, offsets: Tensor, table: Tensor, weights: Tensor | None = None) -> Tensor:

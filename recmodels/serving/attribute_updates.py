@@ -18,7 +18,7 @@ from recmodels.data.attribute_types import (
     types_of,
     with_types,
 )
-from recmodels.data.attributes import aligned, encode, side_by_side
+from recmodels.data.attributes import aligned, encode, joined_blocks
 from recmodels.data.catalogue import Catalogue
 from recmodels.data.content import item_texts
 from recmodels.data.ids import Ids
@@ -59,7 +59,7 @@ def widened(
     if can_place and told:
         has_rows = pad(counts, (0, len(everyone) - len(counts))) > 0
         blocks = encode(table.reindex(everyone), has_rows.numpy())[0]
-    features = side_by_side(blocks) if blocks else None
+    features = joined_blocks(blocks) if blocks else None
     kept = torch.arange(len(everyone)) < len(texts)
     if features is not None:
         kept |= features.degrees() > 0

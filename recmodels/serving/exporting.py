@@ -95,6 +95,8 @@ def _description(name: str, scorer: Scorer, catalogue: Catalogue, names: list[st
             "for a pair with a time t, in microseconds since 1970, add to the sum of biases and factors "
             "the term of each time_ table's row, if any, that has its user or item and start <= t < end"
         )
+    if kinds := scorer.model.sizes.kinds.names:
+        description["kinds"] = list(kinds)
     if scorer.model.scores_ratings:
         description |= {"rating_std": scale.std, "rating_low": scale.low, "rating_high": scale.high}
     if scorer.exposure is not None:

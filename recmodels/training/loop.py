@@ -29,7 +29,7 @@ from recmodels.models.registry import Recipe
 from recmodels.ops import random
 from recmodels.ops.determinism import deterministic
 from recmodels.ops.devices import made_current
-from recmodels.ops.precision import full_precision
+from recmodels.ops.precision import full_precision, has_bfloat16
 from recmodels.process_state import shared_by_threads
 from recmodels.training.callbacks import STOP_SIGNALS, BestEpoch, EpochBar, EpochEnd, Stopping
 from recmodels.training.checkpoints import CheckedFiles
@@ -150,6 +150,9 @@ class Loop:
             has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
             by_autograd = module.automatic_optimization
             passed_on = _PASSED_ON if by_autograd else _PASSED_ON - {*GRADIENT_OPTIONS}
+            chosen = {name: value for name, value in options if name in passed_on and value is not None}
+            if isinstance(stage, GradientStage) and stage.prefers_bfloat16 and has_bfloat16(module.device):
+                chosen.setdefault("precision", "bf16-mixed")
             # Lightning turns gradients on, and would leave them so.
             with _handlers_kept(), torch.set_grad_enabled(by_autograd):
                 Trainer(
@@ -170,7 +173,7 @@ class Loop:
                     enable_model_summary=False,
                     inference_mode=False,  # it would poison the tensors that `publish` leaves in a stage
                     num_sanity_val_steps=0,
-                    **{name: value for name, value in options if name in passed_on and value is not None},
+                    **chosen,
                 ).fit(module, val_dataloaders=validation and _OneBatch(validation), ckpt_path=resumed)
         stage.publish()
         if any(tensor.isnan().any() for tensor in module.model.state_dict().values()):

@@ -17,6 +17,7 @@ from recmodels.ranking.query import Query
 from recmodels.ranking.sources import Reranks
 
 _SAMPLED_USERS = 500
+_USERS_TO_STOP_BY = 2000  # where early stopping follows the metric
 _LIST_METRIC = re.compile(rf"val/({'|'.join(RANKING_METRICS)})@([1-9]\d*)")
 
 
@@ -51,7 +52,9 @@ class ListQuality(HoldsData):
         usual = "val/ndcg@10"
         return (usual, objective) if objective != usual and _LIST_METRIC.fullmatch(objective) else (usual,)
 
-    def __init__(self, relevant: Rows, data: TrainingData, objective: str) -> None:
+    def __init__(
+        self, relevant: Rows, data: TrainingData, objective: str, n_users: int = _SAMPLED_USERS
+    ) -> None:
         super().__init__()
         self.names = self.names_for(objective)
         self.objective = self.names[-1]
@@ -61,7 +64,7 @@ class ListQuality(HoldsData):
         users, seen = relevant.users.unique(), data.matrix()
         if data.repeats:
             seen = seen.where(torch.zeros_like(seen.columns, dtype=torch.bool))
-        users = users[:: len(users) // _SAMPLED_USERS + 1]
+        users = users[:: len(users) // n_users + 1]
         parts = (users[tile] for tile in tiles(len(users), 24 * data.n_items, data.device))
         self.parts = [(part, seen[part], wanted[part]) for part in parts]
 
@@ -93,4 +96,5 @@ def validator(model: Model, rows: Rows | None, data: TrainingData, objective: st
         return None if rows.ratings is None else Errors(rows, data, objective)
     if rows.ratings is not None:
         rows = rows[data.scale.is_relevant(rows.ratings, standardized=True)]
-    return ListQuality(rows, data, objective) if len(rows) else None
+    n_users = _USERS_TO_STOP_BY if model.learns_by_gradients else _SAMPLED_USERS
+    return ListQuality(rows, data, objective, n_users) if len(rows) else None

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recmodels.data.attributes import encode, side_by_side
+from recmodels.data.attributes import encode, joined_blocks
 from recmodels.models.cold_start import from_attributes
 
 
@@ -21,7 +21,7 @@ def problem(seed, n_rows, n_levels):
         }
     )
     counts = torch.tensor(random.integers(0, 30, n_rows))
-    attributes = side_by_side(encode(table, counts.numpy() > 0)[0])
+    attributes = joined_blocks(encode(table, counts.numpy() > 0)[0])
     effects = torch.tensor(random.normal(size=(attributes.n_columns, 4))).float()
     return attributes, attributes @ effects + torch.tensor(random.normal(5, 1, (n_rows, 4))).float(), counts
 

@@ -186,7 +186,7 @@ def test_on_lopsided_ratings_a_click_model_beats_chance_and_keeps_up_with_popula
     unseen_pairs = training.n_users * training.n_items - len(training.events)
     precision_by_chance = metrics["test/rows"] / unseen_pairs
     assert metrics["test/precision@10"] > 2 * precision_by_chance
-    if name not in BASELINES:
+    if name not in [*BASELINES, "sasrec"]:  # which lists what comes next, where this split tests any row
         assert metrics["test/ndcg@10"] > lopsided_metrics("popular")["test/ndcg@10"] - 0.01
 
 
@@ -210,7 +210,7 @@ def test_export_has_users_and_items(name, exposure, format, tmp_path):
 @every_model
 def test_the_state_loads_into_a_fresh_module_and_a_copy_is_its_own(name):
     module, users = fitted(name, "none").model, torch.arange(5)
-    fresh, twin = recipe(name).build(module.sizes), copy.deepcopy(module)
+    fresh, twin = recipe(name).build(module.sizes).eval(), copy.deepcopy(module)
     fresh.load_state_dict(module.state_dict())
     expected = module.score_users(users)
     for other in fresh, twin:
@@ -292,6 +292,9 @@ def test_degenerate_data_gives_finite_scores_or_a_clear_error(name, exposure, ki
     data = with_side_tables(DEGENERATE[kind])
     if kind == "all zero" and name in CLICK_MODELS:
         with pytest.raises(recmodels.UserError, match="learns from clicks, and no row has a value above 0"):
+            fit(name, data, exposure)
+    elif kind in ("one row", "one item") and name == "sasrec":
+        with pytest.raises(recmodels.UserError, match="no next item to learn"):
             fit(name, data, exposure)
     else:
         model = fit(name, data, exposure)

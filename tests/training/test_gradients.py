@@ -196,7 +196,7 @@ class Bag(recmodels.SequenceModel):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("home", ["cpu", "cuda:0"])
-@pytest.mark.parametrize("family", [Dropped, Bag])
+@pytest.mark.parametrize("family", [Dropped, Bag, "sasrec"])
 def test_a_step_on_a_gpu_makes_no_host_wait(family, home, host_waits, monkeypatch, request):
     if request.config.pluginmanager.has_plugin("pretend_gpu"):  # which has no backward pass
         monkeypatch.setattr(GradientModule, "backward", lambda *arguments: None)

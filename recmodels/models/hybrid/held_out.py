@@ -45,7 +45,8 @@ def user_lists(
 ) -> Generator[Stage, None, tuple[TrainingLists, float] | None]:
     """The lists, and the fraction of all the targets' gain that they hold. None if events are too few.
 
-    On the way, it yields the stages that train the `sources` without the events of each cut.
+    On the way, it yields the stages that train the `sources` without the events of each cut. One that
+    `reads_sequences` is trained once, without those of all the cuts.
     """
     n_lists = settings.held_out_users * (_PREFIXES_PER_USER if cut == "last" else 1)
     n_lists = min(n_lists, _ITEM_BUDGET // timeline.shape[1])
@@ -59,9 +60,12 @@ def user_lists(
     n_queries = sum(len(plan.users) for plan in plans)
     width = min(CANDIDATES, max(_LEAST_CANDIDATES, _CANDIDATE_BUDGET // n_queries))
     is_validated_user = random.uniform_like(prior.new_empty(timeline.shape[0])) < _VALIDATED_USERS
+    always_kept = torch.stack([plan.holdout.kept for plan in plans]).all(0)
+    for source in (source for source in sources if source.reads_sequences):
+        yield from source.stages(without_events(data, timeline, always_kept), "once")
     parts = []
     for number, plan in enumerate(plans, 1):
-        for source in sources:
+        for source in (source for source in sources if not source.reads_sequences):
             yield from source.stages(without_events(data, timeline, plan.holdout.kept), f"cut{number}")
         is_validated = is_validated_user[plan.users]
         if cut == "temporal":

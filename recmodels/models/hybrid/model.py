@@ -20,7 +20,7 @@ from recmodels.models.hybrid.item_signals import EXPORTED
 from recmodels.models.hybrid.memory import require_room
 from recmodels.models.hybrid.settings import HybridSettings
 from recmodels.models.hybrid.signals import Signals
-from recmodels.models.hybrid.sources import TrainedSource, all_features, resolved
+from recmodels.models.hybrid.sources import TrainedSource, all_features
 from recmodels.models.hybrid.stages import MIN_NETWORK_LISTS, FitSignals, LearnNetwork, LearnWeights
 from recmodels.models.hybrid.timeline import Timeline
 from recmodels.ops.state import zeros
@@ -47,12 +47,13 @@ class Hybrid(Model):
     formula = "the model's own ranker; the retrieval_ tables find its candidates"
 
     def __init__(self, settings: HybridSettings, sizes: Sizes) -> None:
-        super().__init__(settings.model_copy(update={"sources": [*map(resolved, settings.sources)]}), sizes)
-        own_sizes = sizes if settings.content else replace(sizes, content=())
-        self.history = HistoryBuffer(sizes.users, sizes.items, holds_events=keeps_events(sizes))
-        self.signals = Signals(own_sizes)
-        modules = nn.ModuleList(TrainedSource(source, sizes) for source in self.settings.sources)
+        super().__init__(settings, sizes)
+        modules = nn.ModuleList(TrainedSource(source, sizes) for source in settings.sources)
         self.sources = cast(list[TrainedSource], modules)
+        self.settings = settings.model_copy(update={"sources": [own.description() for own in self.sources]})
+        holds_events = keeps_events(sizes) or any(source.reads_sequences for source in self.sources)
+        self.history = HistoryBuffer(sizes.users, sizes.items, holds_events)
+        self.signals = Signals(sizes if settings.content else replace(sizes, content=()))
         # The names of the features, by source and in the order of `all_features`.
         self.feature_names = {
             **self.signals.names,
@@ -84,17 +85,23 @@ class Hybrid(Model):
             self._align_with(earlier)
 
         found = users = newcomers = None
+        keeps_ranker = earlier is not None and self._may_keep_ranker(earlier)
         if settings.held_out:
             # The newcomers' weights are cheap, and go out of date sooner.
             newcomers = newcomer_regression(timeline, ranker.of_newcomers.clone(), settings)
-            if earlier and self._may_keep_ranker(earlier):
+            if earlier and keeps_ranker:
                 ranker.load_state_dict(earlier.model.ranker.state_dict())
                 self.worth.copy_(earlier.model.worth)
             else:
                 prior = ranker.of_users[:1].clone()
                 found = yield from user_lists(data, timeline, cut, self.sources, prior, settings)
-        for source in self.sources:
-            yield from source.stages(data, "all")
+        for number, source in enumerate(self.sources):
+            if source.reads_sequences and earlier and keeps_ranker:
+                yield from source.stages(data, "all", earlier.model.sources[number].as_start(earlier))
+            elif not (
+                source.reads_sequences and source.item_counts.any()
+            ):  # or else it was trained for the cuts
+                yield from source.stages(data, "all")
 
         lists, recall = found or (None, 0.0)
         if lists:
@@ -140,6 +147,9 @@ class Hybrid(Model):
         start.cut = self.cut
         start.worth = self.worth
         start.signals.taste = self.signals.taste
+        for kept, source in zip(start.sources, self.sources, strict=True):
+            if source.reads_sequences:
+                kept.model = source.model
         return start
 
     def _may_keep_ranker(self, earlier: Earlier) -> bool:
@@ -173,6 +183,8 @@ class Hybrid(Model):
             histories = self.history.histories[query.users * query.is_known]
             if not query.is_known.all():
                 histories = histories.where(histories.at_entries(query.is_known))
+            if self.history.holds_events and not keeps_events(self.sizes):
+                histories = replace(merged_pairs(histories, self.sizes)[0], with_repeats=histories)
             query = replace(query, histories=histories)
         features, lengths = all_features(
             self.signals, self.sources, query, get_args(Cut)[int(self.cut)], is_given

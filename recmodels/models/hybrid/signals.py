@@ -188,7 +188,10 @@ class Signals(nn.Module):
             of_queries.append(pairs.row_sums(hours_before.log1p() * weightings["latest"]))
         if self.own:
             found.append(self.own.features(activity, now))
-        if self.eras:
+        if self.eras and is_at_present:
+            # They would all but repeat the items' trends, and weights that play the two off do not last.
+            found.append(QueryFeatures(self.of_items.new_zeros(len(self.eras.names), len(lengths))))
+        elif self.eras:
             found.append(self.eras.features(now))
         return [*found, QueryFeatures(torch.stack(of_queries))], lengths
 

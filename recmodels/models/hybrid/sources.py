@@ -13,6 +13,8 @@ from recmodels.data.histories import Histories, HistoryBuffer
 from recmodels.data.indexed import UNKNOWN, Cut, Rows, Sizes, TrainingData
 from recmodels.errors import UserError
 from recmodels.models.base import Model, Stage
+from recmodels.models.capabilities import StartsWarm
+from recmodels.models.earlier import Earlier
 from recmodels.models.hybrid.links import GAIN
 from recmodels.models.hybrid.settings import Source, source_recipe
 from recmodels.models.hybrid.signals import Signals
@@ -23,6 +25,8 @@ from recmodels.ops.state import zeros
 from recmodels.ranking.features import DenseFeature, JoinedFeatures
 from recmodels.ranking.query import Query
 from recmodels.ranking.sources import ScoresHistories
+
+_LEAST_LOG_RATIO = -8.0
 
 
 def all_features(
@@ -35,16 +39,9 @@ def all_features(
     return JoinedFeatures([*own, *others, signals.for_everyone()]), lengths
 
 
-def resolved(source: Source) -> dict[str, Any]:
-    """With its family and every setting, so that a saved model depends on no preset."""
-    from recmodels.models.registry import family_name  # which imports the hybrid
-
-    plan = source_recipe(source)
-    return {"name": plan.name, "family": family_name(plan.family), **plan.settings.model_dump()}
-
-
 class TrainedSource(nn.Module):
-    """The feature is the model's scores, less their mean over the items, squashed as in `Signals`.
+    """A next-item model's feature is its log-probability over the item's popularity, which goes out of date.
+    Any other model's scores, less their mean over the items, are squashed as in `Signals`.
 
     An update leaves the model as it is. Users with new rows are then scored from their histories, and new
     items get 0.
@@ -59,8 +56,18 @@ class TrainedSource(nn.Module):
         self.sizes = sizes.as_trained()
         self.kinds = sizes.kinds
         self._rebuild()
+        # Such a model is dear to train, and makes up for the events that it missed by reading them.
+        self.reads_sequences = self.model.takes_every_kind and self.model.learns_by_gradients
         self.has_new_rows = zeros(sizes.users, dtype=torch.bool)
+        self.item_counts = zeros(sizes.items)  # of the events that the model was trained on
         self.scale = zeros(2, dtype=torch.float64)  # the mean and the standard deviation of the ratings
+
+    def description(self) -> dict[str, Any]:
+        """With its family and every setting, so that a saved model depends on no preset."""
+        from recmodels.models.registry import family_name  # which imports the hybrid
+
+        settings = self.model.settings.model_dump()
+        return {"name": self.recipe.name, "family": family_name(self.recipe.family), **settings}
 
     def _rebuild(self, *seed_key: object) -> None:
         self.model = self.recipe.build(self.sizes, *seed_key).eval()
@@ -68,21 +75,39 @@ class TrainedSource(nn.Module):
             if isinstance(module, HistoryBuffer):
                 module.is_frozen = True
 
-    def stages(self, data: TrainingData, label: str) -> Iterator[Stage]:
-        """Train a fresh model. `label` tells this fit's stages from those of the others."""
+    def stages(self, data: TrainingData, label: str, earlier: Earlier | None = None) -> Iterator[Stage]:
+        """Train a fresh model, or one that starts from an `earlier` one of this source.
+
+        `label` tells this fit's stages from those of the others.
+        """
         self._rebuild(int(random.integers(2**31, 1)))
-        self.model.to(data.device).train()
+        model, view = self.model.to(data.device).train(), self.model.training_view(data)
         self.scale.copy_(self.scale.new_tensor([data.scale.mean, data.scale.std]))
-        for stage in self.model.stages(self.model.training_view(data)):
+        self.item_counts.copy_(torch.bincount(data.all_events.items, minlength=data.n_items))
+        warm = model.warm_stages(view, earlier) if earlier and isinstance(model, StartsWarm) else None
+        for stage in warm or model.stages(view):
             stage.name = f"{self.recipe.name}_{label}_{stage.name}"
             stage.validates = False  # the hybrid cannot score yet
             yield stage
         self.model.eval()
 
+    def as_start(self, earlier: Earlier) -> Earlier:
+        """From the `earlier` hybrid that this is a source of, which updates may have given more ids."""
+        users = earlier.users.where(earlier.users < self.sizes.users, UNKNOWN)
+        items = earlier.items.where(earlier.items < self.sizes.items, UNKNOWN)
+        return replace(earlier, model=self.model, users=users, items=items)
+
     def feature(self, query: Query, has_later_events: bool, is_new: Tensor) -> DenseFeature:
-        scores = self._scores(query, has_later_events)
-        values = squashed(normalized(scores - scores.mean(1, keepdim=True), self.sizes.items), GAIN)
-        return DenseFeature(pad(values, (0, len(is_new) - self.sizes.items)).masked_fill_(is_new, 0))
+        scores = self._scores(query, has_later_events or self.reads_sequences)
+        n_items = self.sizes.items
+        if self.reads_sequences:
+            counts = self.item_counts[:n_items] + 1
+            values = (scores.log_softmax(1) - (counts / counts.sum()).log()).clamp(min=_LEAST_LOG_RATIO)
+        else:
+            values = squashed(normalized(scores - scores.mean(1, keepdim=True), n_items), GAIN)
+        return DenseFeature(
+            pad(values, (0, len(is_new) - n_items)).masked_fill(is_new | (self.item_counts == 0), 0)
+        )
 
     def _scores(self, query: Query, has_later_events: bool) -> Tensor:
         """(len(query), the items that the model was trained on); 0 for a user of whom it knows nothing."""

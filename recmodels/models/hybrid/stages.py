@@ -72,7 +72,7 @@ class LearnWeights(Stage):
 class LearnNetwork(GradientStage):
     """The network learns what the linear weights leave. Lists that it has not seen then set its trust."""
 
-    patience = None  # type: ignore[assignment]
+    patience = None
     remedy = "Set model.network_epochs=0."
 
     def __init__(self, ranker: Ranker, lists: TrainingLists, epochs: int) -> None:

@@ -1,0 +1,2 @@
+name: sasrec
+family: sasrec

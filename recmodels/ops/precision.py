@@ -19,11 +19,6 @@ def full_precision() -> Iterator[None]:
         yield
 
 
-def has_bfloat16(device: torch.device) -> bool:
-    """In hardware, as cards have from Ampere on."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
 @shared_by_threads
 def _float32_everywhere() -> Iterator[None]:
     # From PyTorch 2.9, each back end has its own setting too. If one was set, the overall one cannot be read.

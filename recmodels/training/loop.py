@@ -28,8 +28,8 @@ from recmodels.models.gradients import GradientStage
 from recmodels.models.registry import Recipe
 from recmodels.ops import random
 from recmodels.ops.determinism import deterministic
-from recmodels.ops.devices import made_current
-from recmodels.ops.precision import full_precision, has_bfloat16
+from recmodels.ops.devices import has_bfloat16, made_current
+from recmodels.ops.precision import full_precision
 from recmodels.process_state import shared_by_threads
 from recmodels.training.callbacks import STOP_SIGNALS, BestEpoch, EpochBar, EpochEnd, Stopping
 from recmodels.training.checkpoints import CheckedFiles

@@ -115,7 +115,7 @@ class Hybrid(Model):
             widths = [len(names) for names in self.feature_names.values()]
             self.worth.copy_(users.worth(ranker.of_users, widths))
             if settings.network_epochs and len(lists) >= MIN_NETWORK_LISTS and not lists.is_validated.all():
-                yield LearnNetwork(ranker, lists, settings.network_epochs)
+                yield LearnNetwork(ranker, lists, settings.network_epochs, is_by_time=cut == "temporal")
 
     warm_stages = stages
 

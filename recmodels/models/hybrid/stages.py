@@ -19,6 +19,7 @@ from recmodels.ranking.softmax import ListRegression
 _TOLERANCE = 1e-3  # of the cross-entropy; Newton's next step would gain far less
 _TRUSTS = 0.0, 0.25, 0.5, 0.75, 1.0
 _STANDARD_ERRORS = 0.5  # by which the network must beat the linear weights
+_STANDARD_ERRORS_BY_TIME = 3.0
 MIN_NETWORK_LISTS = 1000  # fewer teach a network nothing that linear weights cannot learn
 _BATCH_CANDIDATES = 2048
 _STANDARDIZED_LISTS = 2000
@@ -75,12 +76,19 @@ class LearnNetwork(GradientStage):
     patience = None
     remedy = "Set model.network_epochs=0."
 
-    def __init__(self, ranker: Ranker, lists: TrainingLists, epochs: int) -> None:
+    def __init__(self, ranker: Ranker, lists: TrainingLists, epochs: int, is_by_time: bool = False) -> None:
+        """Lists that are cut by time share a few periods, whose fashions will not last.
+
+        The network then does not see the items' own features, by which it could learn those by heart, and
+        it must win by a wider margin.
+        """
+        hidden = ranker.newcomer_names if is_by_time else []
         ranker.trust.zero_()
         some = lists[
             torch.arange(0, len(lists), len(lists) // _STANDARDIZED_LISTS + 1, device=ranker.trust.device)
         ]
         ranker.network.standardize_like(some.features[some.offsets > ABSENT])
+        ranker.network.scales.mul_(ranker.trust.new_tensor([name not in hidden for name in ranker.names]))
         lists = replace(lists, offsets=lists.offsets + ranker(lists.features, lists.lengths))
         batch_size = max(16, _BATCH_CANDIDATES // lists.targets.shape[1])
         settings = GradientSettings(
@@ -88,6 +96,7 @@ class LearnNetwork(GradientStage):
         )
         super().__init__(ranker.network, self._loss, (~lists.is_validated).nonzero()[:, 0], settings)
         self.name = "network"
+        self.margin = _STANDARD_ERRORS_BY_TIME if is_by_time else _STANDARD_ERRORS
         self.ranker = ranker
         self.lists = lists
         self.validation = lists[lists.is_validated]
@@ -126,7 +135,7 @@ class LearnNetwork(GradientStage):
         corrections = self.network(self.validation.features)
         losses = torch.stack([_cross_entropies(self.validation, trust * corrections) for trust in _TRUSTS])
         gains = losses[0] - losses
-        bounds = gains.mean(1) - _STANDARD_ERRORS * gains.std(1) / math.sqrt(max(1, gains.shape[1]))
+        bounds = gains.mean(1) - self.margin * gains.std(1) / math.sqrt(max(1, gains.shape[1]))
         self.ranker.trust.copy_(bounds.nan_to_num(0).argmax() / (len(_TRUSTS) - 1))
         return losses
 

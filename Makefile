@@ -34,7 +34,7 @@ lowest: BOUNDS = $(UV) compile --resolution lowest-direct --no-deps pyproject.to
 lowest:
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/pip install -q uv
-	$(BOUNDS) --extra onnx --extra tune --extra xlsx -o $(LOWEST)/bounds.txt
+	$(BOUNDS) --extra onnx --extra serve --extra tune --extra xlsx -o $(LOWEST)/bounds.txt
 	$(BOUNDS) --extra kernels -o $(LOWEST)/kernel-bounds.txt
 	$(UV) install --compile-bytecode -c $(LOWEST)/bounds.txt -e ".[test,onnx]"
 	$(LOWEST)/bin/pytest $(PARALLEL)

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from typing import Any
 
 TRAIN_HELP = """\
 usage: recmodels train [-m] [KEY=VALUE ...]
@@ -89,10 +90,39 @@ def parser() -> argparse.ArgumentParser:
                 "--drop-invalid", action="store_true", help="drop the rows with an unreadable cell"
             )
 
+    def lists_seen_items(sub: argparse.ArgumentParser) -> Any:
+        seen = sub.add_mutually_exclusive_group()
+        seen.add_argument(
+            "--include-seen",
+            action="store_const",
+            const=True,
+            help="allow what a user or a member has seen; the default for a model of repeats=true",
+        )
+        seen.add_argument(
+            "--exclude-seen", dest="include_seen", action="store_const", const=False, help="leave that out"
+        )
+        return seen
+
     def lists_new_items(sub: argparse.ArgumentParser) -> None:
         new = sub.add_mutually_exclusive_group()
         new.add_argument("--new-items", action="store_true", help="only items that have no rows")
         new.add_argument("--include-new", action="store_true", help="let those compete with the others")
+
+    def varies_lists(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument(
+            "--max-per",
+            nargs="+",
+            action="extend",
+            metavar="ATTRIBUTE=N",
+            help="at most N items with one value",
+        )
+        sub.add_argument(
+            "--diversity",
+            type=float,
+            default=0.0,
+            metavar="0..1",
+            help="trade rank for unlikeness to the items above",
+        )
 
     recommend = command("recommend", "list the best items for users or a group")
     whom = recommend.add_mutually_exclusive_group(required=True)
@@ -126,19 +156,14 @@ def parser() -> argparse.ArgumentParser:
         metavar="CONDITION",
         help="on items' attributes, as in genres=Comedy 'year>=1990'",
     )
-    seen = recommend.add_mutually_exclusive_group()
-    seen.add_argument(
-        "--include-seen",
-        action="store_const",
-        const=True,
-        help="allow what a user or a member has seen; the default for a model of repeats=true",
-    )
-    seen.add_argument(
-        "--exclude-seen", dest="include_seen", action="store_const", const=False, help="leave that out"
-    )
+    seen = lists_seen_items(recommend)
     seen.add_argument("--only-seen", action="store_true", help="keep to that")
     lists_new_items(recommend)
     recommend.add_argument("--candidates", metavar="FILE", help="choose only among these [user,] item rows")
+    recommend.add_argument(
+        "--keep-all", action="store_true", help="order all the candidates, seen and unknown ones too"
+    )
+    varies_lists(recommend)
     recommend.add_argument("--exclude", metavar="FILE", help="never these [user,] item rows")
     recommend.add_argument(
         "--explain",
@@ -155,11 +180,31 @@ def parser() -> argparse.ArgumentParser:
     predict.add_argument("pairs", metavar="PAIRS")
     reads_a_table(predict, ratings=False)
 
-    similar = command("similar", "list the items most like one item")
-    similar.add_argument("--item", required=True, metavar="ID")
+    similar = command("similar", "list the items most like some items")
+    which = similar.add_mutually_exclusive_group(required=True)
+    which.add_argument("--item", nargs="+", action="extend", metavar="ID")
+    which.add_argument("--all", action="store_true", help="every item")
+    similar.add_argument(
+        "--by", choices=["model", "baskets"], default="model", help="baskets: what is bought together"
+    )
+    varies_lists(similar)
     lists_new_items(similar)
     similar.add_argument("--where", nargs="+", action="extend", metavar="CONDITION", help="as for recommend")
     similar.add_argument("-k", type=int, default=10)
+
+    audience = command("audience", "list the users who are most likely to take an item")
+    audience.add_argument("--item", nargs="+", action="extend", required=True, metavar="ID")
+    audience.add_argument("-k", type=int, default=100, help="users per item (default 100)")
+    lists_seen_items(audience)
+
+    serve = command("serve", "answer requests over HTTP, and follow the folder's model", prints=False)
+    serve.add_argument("--host", default="127.0.0.1", help="any other address needs RECMODELS_API_KEY")
+    serve.add_argument("--port", type=int, default=8000)
+    serve.add_argument(
+        "--workers", type=int, default=1, help="processes, each with its own copy of the model"
+    )
+    serve.add_argument("--no-api-key", action="store_true", help="let anyone who can reach --host call it")
+    serve.set_defaults(device="cpu")
 
     groups = command("groups", "list each user's clusters or groups")
     view = groups.add_mutually_exclusive_group()

@@ -52,6 +52,9 @@ def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:
         "new_items": options.new_items,
         "include_new": options.include_new,
         "where": options.where,
+        "keep_all": options.keep_all,
+        "max_per": options.max_per,
+        "diversity": options.diversity,
     }
     if options.group is not None or options.all_groups:
         require(not options.explain, "--explain works for single users, not for groups.")
@@ -76,6 +79,13 @@ def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:
         return model.recommend_from_history(history, explain=options.explain, **shared)
     users = None if options.all else [unescape_formula(name) for name in options.user]
     return model.recommend(users, explain=options.explain, **shared)
+
+
+def _similar(model: Recommender, options: Namespace) -> pd.DataFrame:
+    items = None if options.all else [*map(unescape_formula, options.item)]
+    names = "by", "where", "new_items", "include_new", "max_per", "diversity"
+    chosen = {name: getattr(options, name) for name in names}
+    return model.similar(items[0] if items and len(items) == 1 else items, options.k, **chosen)
 
 
 def _numbers(text: str) -> list[float]:
@@ -151,12 +161,9 @@ def _reader_options(options: Namespace, joined_to: Recommender | None = None) ->
 _TABLES: dict[str, Callable[[Recommender, Namespace], pd.DataFrame]] = {
     "recommend": _recommend,
     "predict": lambda model, options: model.predict(options.pairs, **_reader_options(options)),
-    "similar": lambda model, options: model.similar(
-        unescape_formula(options.item),
-        options.k,
-        new_items=options.new_items,
-        include_new=options.include_new,
-        where=options.where,
+    "similar": _similar,
+    "audience": lambda model, options: model.audience(
+        [*map(unescape_formula, options.item)], options.k, include_seen=options.include_seen
     ),
     "groups": _groups,
     "evaluate": _evaluate,

@@ -39,9 +39,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _dispatch(arguments: list[str]) -> None:
     if arguments[:1] not in (["train"], ["tune"]):
         options = parser().parse_args(arguments)
-        import_module(f"recmodels.cli.{'doctor' if options.command == 'doctor' else 'commands'}").execute(
-            options
-        )
+        module = options.command if options.command in ("doctor", "serve") else "commands"
+        import_module(f"recmodels.cli.{module}").execute(options)
     elif {"-h", "--help"} & set(arguments):
         print(TRAIN_HELP if arguments[0] == "train" else TUNE_HELP)
     else:

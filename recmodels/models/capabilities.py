@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import Protocol, Self, runtime_checkable
 
 from torch import Tensor
-from torch.nn.functional import cosine_similarity
 
 from recmodels.data.histories import Histories
 from recmodels.data.indexed import TrainingData
 from recmodels.models.base import Chart, Graph, Stage, Table
 from recmodels.models.change import Change
 from recmodels.models.earlier import Earlier
+from recmodels.ops.sparse import SparseRows
 
 # For errors that say which model to use instead.
 TAKE_UPDATES = "svdpp, hybrid, sasrec, ease, ials and the baselines"
@@ -56,7 +56,13 @@ class HasItemVectors(Protocol):
 @runtime_checkable
 class ComparesItems(Protocol):
     def item_affinities(self, item: int) -> Tensor:
-        """How like `item` every item is, where that is not the cosine of their vectors."""
+        """How like `item` every item is, from -1 to 1, where that is not the cosine of their vectors."""
+
+
+@runtime_checkable
+class HasItemRows(Protocol):
+    def item_rows(self) -> list[Tensor | SparseRows]:
+        """Tables with a row per item, whose cosines together measure likeness."""
 
 
 @runtime_checkable
@@ -92,13 +98,6 @@ class HasGraph(Protocol):
 
 def item_vectors(model: object) -> Tensor | None:
     return model.item_vectors() if isinstance(model, HasItemVectors) else None
-
-
-def item_affinities(model: object, item: int) -> Tensor | None:
-    if isinstance(model, ComparesItems):
-        return model.item_affinities(item)
-    vectors = item_vectors(model)
-    return None if vectors is None else cosine_similarity(vectors, vectors[item, None])
 
 
 def groups(model: object) -> Table | None:

@@ -105,8 +105,9 @@ class EASE(Model):
     def picks(self, counts: SparseRows) -> SparseRows:
         return strengths(counts) if self.settings.counts else counts.flags()
 
-    def item_affinities(self, item: int) -> Tensor:
-        return self.weights.matrix[item : item + 1].dense()[0]
+    def item_rows(self) -> list[Tensor | SparseRows]:
+        """Their products are the Gram matrix that the weights come from."""
+        return [self.picks(self.history.matrix).transposed()]
 
     def tables(self, scale: Scale) -> dict[str, Table]:
         history, weights = self.picks(self.history.matrix), self.weights.matrix

@@ -1,7 +1,7 @@
 """Rules: which items a list may hold."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -35,6 +35,11 @@ class Rules:
     seen: Sequence[SparseRows] = ()  # users x items: never listed. With any, a given history is not either
     filters: Sequence[ItemFilter] = ()
     keeps_seen: bool = False  # the reverse: only what is seen is listed
+
+    def __getitem__(self, rows: Tensor) -> "Rules":
+        """For these rows of the query."""
+        filters = [own if own.is_shared else replace(own, items=own.items[rows]) for own in self.filters]
+        return replace(self, filters=filters)
 
     def apply(self, scores: Tensor, query: Query, rows: slice | Tensor) -> Tensor:
         """Give -inf to what may not be listed. `query` is these `rows` of the whole one. Spoils `scores`."""

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from recmodels.data.catalogue import Catalogue
-from recmodels.data.ids import INTEGER, Ids, cleaned
+from recmodels.data.ids import INTEGER, Ids, clean_id, cleaned
 from recmodels.models.base import Table
 
 _FEW_ROWS = 100
@@ -54,6 +54,34 @@ def echoed(values: Iterable[Any], like: Ids) -> np.ndarray:
     codes, texts = cleaned(values)
     are_integers = like.are_integers and all(map(INTEGER.fullmatch, texts))
     return np.array(texts, dtype=object).astype(np.int64 if are_integers else object)[codes]
+
+
+def with_unknown_items(
+    lists: pd.DataFrame,
+    rows: np.ndarray,
+    unknown: pd.DataFrame,
+    users: np.ndarray | None,
+    catalogue: Catalogue,
+) -> pd.DataFrame:
+    """Each list, followed by its `unknown` items, at the score of its last known one.
+
+    `rows` has the number of each row's list, and `users` each list's user, or is None for a group's one list.
+    """
+    owners = pd.DataFrame({"list": [0]} if users is None else {"list": range(len(users)), "user": users})
+    if "user" in unknown and users is not None:
+        added = owners.assign(name=[*map(clean_id, users)]).merge(unknown.rename(columns={"user": "name"}))
+    else:
+        added = owners.merge(unknown[["item"]].drop_duplicates(), how="cross")
+    if not len(added):
+        return lists
+    added["item"] = echoed(added["item"], catalogue.items)
+    added["score"] = (
+        added["list"].map(lists["score"].groupby(rows).min()).fillna(0).astype(lists["score"].dtype)
+    )
+    added = added.assign(source="fallback", title="")
+    whole = pd.concat([lists.assign(list=rows), added], ignore_index=True).sort_values("list", kind="stable")
+    whole["rank"] = whole.groupby("list").cumcount() + 1
+    return whole[lists.columns].reset_index(drop=True)
 
 
 def sources(modelled: torch.Tensor, is_new: np.ndarray | bool = False) -> np.ndarray:

@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial, wraps
+from functools import wraps
 from pathlib import Path
-from typing import Any, cast
+from typing import Annotated, Any, cast
 
 import numpy as np
 import pandas as pd
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from recmodels.arguments import Parameters, Result, checked
@@ -23,23 +23,32 @@ from recmodels.models import capabilities
 from recmodels.models.base import Model, Table
 from recmodels.ops.devices import choose_device
 from recmodels.ops.precision import full_precision
-from recmodels.ops.top_k import NONE, top_k
+from recmodels.ops.top_k import NONE
 from recmodels.ranking.chain import Lists
 from recmodels.ranking.explain import contributors
-from recmodels.ranking.groups import group_lists
 from recmodels.ranking.query import Query
-from recmodels.ranking.rules import seen_mask
 from recmodels.ranking.strategies import Strategy
 from recmodels.serving import exporting, saving, updating
 from recmodels.serving.describing import describe
-from recmodels.serving.frames import echoed, frame_of, source_column, sources, table_frame, with_new_items
+from recmodels.serving.frames import (
+    echoed,
+    frame_of,
+    source_column,
+    sources,
+    table_frame,
+    with_new_items,
+    with_unknown_items,
+)
 from recmodels.serving.histories import joined_histories, require_on_scale, trained_histories
+from recmodels.serving.lister import Lister
 from recmodels.serving.requests import Limits, as_ids, member_weights
 from recmodels.serving.scorer import RankBy, Scorer
+from recmodels.serving.similarity import SimilarBy
 
 log = logging.getLogger(__name__)
 # An id, several, a table of [user,] item or its path, or a mapping from users to their items.
 Items = Any
+Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 def _public(method: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -68,13 +77,19 @@ class Recommender:
     `["genres=Comedy", "year>=1990"]` or `{"genres": "Comedy"}`. A rating model ranks by relevance, the
     chance that an item is picked and then liked, unless `rank_by="rating"`.
 
+    `keep_all` returns every candidate in order, whatever `k` is: seen ones too, and unknown ones last.
+    `max_per`, as in `{"genres": 3}`, caps the items that share a value. `diversity`, from 0 to 1, trades
+    rank for unlikeness to the items above.
+
     Items that are known only by their titles or attributes compete with the others under `include_new` or as
     `candidates`, and are listed alone with `new_items`. Unknown users and items get a fallback. The `source`
     column marks both.
     """
 
     def __init__(self, name: str, scorer: Scorer, catalogue: Catalogue) -> None:
-        self.name, self.scorer, self._catalogue = name, scorer, catalogue
+        self.name = name
+        self.scorer = scorer
+        self._lister = Lister(scorer, catalogue)
 
     def __repr__(self) -> str:
         users, items = self.catalogue.users, self.catalogue.items
@@ -87,8 +102,9 @@ class Recommender:
 
     @property
     def catalogue(self) -> Catalogue:
-        self._catalogue = self._catalogue.to(self.scorer.device)
-        return self._catalogue
+        lister = self._lister
+        lister.catalogue = lister.catalogue.to(self.scorer.device)
+        return lister.catalogue
 
     @checked
     def to(self, device: torch.device | str) -> "Recommender":
@@ -151,6 +167,9 @@ class Recommender:
         only_seen: bool = False,
         new_items: bool = False,
         include_new: bool = False,
+        keep_all: bool = False,
+        max_per: Any = None,
+        diversity: Fraction = 0.0,
         explain: NonNegativeInt = 0,
     ) -> pd.DataFrame:
         """`user, item, score, rank, source` for the given users, or for all.
@@ -159,9 +178,18 @@ class Recommender:
         """
         catalogue = self.catalogue
         names = catalogue.users.texts if users is None else as_ids("users", users)
-        rules = Limits(candidates, exclude, where, include_seen, new_items, only_seen, include_new).rules(
-            names, catalogue
-        )
+        limits = Limits(
+            candidates,
+            exclude,
+            where,
+            include_seen,
+            new_items,
+            only_seen,
+            include_new,
+            keep_all,
+            max_per,
+            diversity,
+        ).with_tables(self.catalogue.items)
         query = self.scorer.query(self._find_users(names))
         if users is not None and not query.is_known.all():
             log.warning(
@@ -169,13 +197,14 @@ class Recommender:
                 (~query.is_known).sum(),
                 len(query),
             )
-        lists = self.scorer.chain(rank_by).lists(query, rules, k)
+        lists = self._lister.for_users(self.scorer.chain(rank_by), query, names, limits, k)
         source = sources(query.is_known, catalogue.has_no_row(query.users))
-        frame = self._frame(lists, rank_by, user=echoed(names, catalogue.users), source=source)
+        user_ids = echoed(names, catalogue.users)
+        frame = self._frame(lists, rank_by, user=user_ids, source=source)
         if explain:
             trained = self.scorer.query(query.users, trained_histories(query.users, catalogue))
             frame = frame.assign(**self._reasons(trained, lists, rank_by, explain))
-        return frame
+        return self._completed(frame, lists, limits, user_ids)
 
     @_request
     def recommend_from_history(
@@ -191,6 +220,9 @@ class Recommender:
         only_seen: bool = False,
         new_items: bool = False,
         include_new: bool = False,
+        keep_all: bool = False,
+        max_per: Any = None,
+        diversity: Fraction = 0.0,
         explain: NonNegativeInt = 0,
         **reader_options: Any,
     ) -> pd.DataFrame:
@@ -205,13 +237,24 @@ class Recommender:
                 (~query.is_known).sum(),
                 len(names),
             )
-        rules = Limits(candidates, exclude, where, include_seen, new_items, only_seen, include_new).rules(
-            names, self.catalogue
-        )
-        lists = self.scorer.chain(rank_by).lists(query, rules, k)
+        limits = Limits(
+            candidates,
+            exclude,
+            where,
+            include_seen,
+            new_items,
+            only_seen,
+            include_new,
+            keep_all,
+            max_per,
+            diversity,
+        ).with_tables(self.catalogue.items)
+        lists = self._lister.for_users(self.scorer.chain(rank_by), query, names, limits, k)
         user_ids = echoed(names, self.catalogue.users)
         frame = self._frame(lists, rank_by, user=user_ids, source=sources(query.is_known))
-        return frame.assign(**self._reasons(query, lists, rank_by, explain)) if explain else frame
+        if explain:
+            frame = frame.assign(**self._reasons(query, lists, rank_by, explain))
+        return self._completed(frame, lists, limits, user_ids)
 
     @_request
     def recommend_group(
@@ -230,22 +273,40 @@ class Recommender:
         only_seen: bool = False,
         new_items: bool = False,
         include_new: bool = False,
+        keep_all: bool = False,
+        max_per: Any = None,
+        diversity: Fraction = 0.0,
     ) -> pd.DataFrame:
         """`item, score, rank` for one group; or with no `members`, for each of `groups()`, led by `group`.
 
         `weights` has a number for each member. `member_scores` adds a column `score_ID` for each.
         """
         shown = None if strategy == "fair" else rank_by  # a fair list's scores are its gains
-        limits = Limits(candidates, exclude, where, include_seen, new_items, only_seen, include_new)
+        limits = Limits(
+            candidates,
+            exclude,
+            where,
+            include_seen,
+            new_items,
+            only_seen,
+            include_new,
+            keep_all,
+            max_per,
+            diversity,
+        ).with_tables(self.catalogue.items)
         chain = self.scorer.chain(rank_by)
-        owned = partial(seen_mask, [self.catalogue.seen]) if limits.lists_seen(self.catalogue) else None
         if members is None:
-            require(weights is None and not member_scores, "weights and member_scores need members.")
+            require(
+                weights is None and not (member_scores or keep_all),
+                "weights, member_scores and keep_all need members.",
+            )
             table = self._memberships()
             names, groups = table["group"].to(self.scorer.device).unique(return_inverse=True)
             users = table["user"].to(self.scorer.device)
-            rules = limits.rules(self.catalogue.users.take(users).tolist(), self.catalogue)
-            lists = group_lists(chain, self.scorer.query(users), groups, rules, k, strategy, owned=owned)
+            member_ids = self.catalogue.users.take(users).tolist()
+            lists = self._lister.for_groups(
+                chain, self.scorer.query(users), groups, member_ids, limits, k, strategy
+            )
             return self._frame(lists, shown, group=names.cpu().numpy())
         given = pd.unique(echoed(as_ids("members", members), self.catalogue.users))
         require(len(given), "A group needs at least one member.")
@@ -260,43 +321,60 @@ class Recommender:
         shares = (
             None if weights is None else member_weights(given.tolist(), weights, strategy).to(users.device)
         )
-        rules = limits.rules(given, self.catalogue)
-        lists = group_lists(chain, query, torch.zeros_like(users), rules, k, strategy, shares, owned)
+        lists = self._lister.for_groups(
+            chain, query, torch.zeros_like(users), given, limits, k, strategy, shares
+        )
         frame, items = self._frame(lists, shown), lists.items[lists.items != NONE]
         for row, member in enumerate(given) if member_scores else ():
             scores = chain.shown(chain.order(query[row : row + 1], items[None])[0])
             frame[f"score_{member}"] = self._shown(scores, rank_by).cpu().numpy()
-        return frame
+        return self._completed(frame, lists, limits, None)
 
     @_public
     def similar(
         self,
-        item: Any,
+        item: Any = None,
         k: PositiveInt = 10,
         *,
+        by: SimilarBy = "model",
         where: Any = None,
         new_items: bool = False,
         include_new: bool = False,
+        max_per: Any = None,
+        diversity: Fraction = 0.0,
     ) -> pd.DataFrame:
-        """`item, score, rank` for the items most like `item`."""
-        given = as_ids("item", item)
-        require(len(given) == 1, f"item takes one id, not {len(given)}.")
-        index = int(self.catalogue.items.find(given))
-        require(index != UNKNOWN, f"The item {item!r} was not in training.")
-        models = [self.model, *filter(None, [self.scorer.exposure])]
-        if "text" in self.model.sizes.content and (
-            new_items or include_new or self.catalogue.is_new_item[index]
-        ):
-            models.reverse()  # a rating model knows nothing of an item that has only a title
-        for model in models:
-            affinities = capabilities.item_affinities(model, index)
-            if affinities is not None:
-                affinities[index] = -torch.inf
-                limits = Limits(where=where, new_items=new_items, include_new=include_new)
-                for item_filter in limits.filters([], self.catalogue):
-                    item_filter.apply(affinities[None], slice(1))
-                return self._frame(Lists(*top_k(affinities[None], k)))
-        raise UserError(f"{self.name} has no notion of similar items.")
+        """`item, score, rank` for the items most like `item`. The score is a cosine.
+
+        For a list of items, or with none for all, `from_item` leads.
+        `by="baskets"` lists what is bought together.
+        """
+        catalogue = self.catalogue
+        items = torch.arange(len(catalogue.items)) if item is None else self._known_items("item", item)
+        limits = Limits(
+            where=where, new_items=new_items, include_new=include_new, max_per=max_per, diversity=diversity
+        )
+        lists = self._lister.similar(items.to(self.scorer.device), by, limits, k)
+        is_one = isinstance(item, str) or not isinstance(item, Iterable | None)
+        return self._frame(lists) if is_one else self._frame(lists, from_item=catalogue.items.take(items))
+
+    @_public
+    def audience(self, items: Any, k: PositiveInt = 100, *, include_seen: bool | None = None) -> pd.DataFrame:
+        """`item, user, score, rank` for the users who are most likely to take each of `items`.
+
+        The score is a user's activity times the chance that one of their picks is the item. Users who have it
+        already are left out, as it is from their lists.
+        """
+        catalogue, indices = self.catalogue, self._known_items("items", items)
+        lists = self._lister.audiences(indices.to(self.scorer.device), Limits(include_seen=include_seen), k)
+        users = lists.items.cpu()
+        rows, places = (users != NONE).nonzero().T
+        columns = {
+            "item": catalogue.items.take(indices[rows]),
+            "user": catalogue.users.take(users[rows, places]),
+            "score": lists.scores.cpu()[rows, places].numpy(),
+            "rank": places.numpy() + 1,
+        }
+        return frame_of(columns)
 
     @_public
     def groups(self, history: Source | Interactions | None = None, **reader_options: Any) -> pd.DataFrame:
@@ -379,6 +457,21 @@ class Recommender:
         users, histories = joined_histories(data, catalogue)
         device = self.scorer.device
         return list(data.users.texts), self.scorer.query(users.to(device), histories.to(device))
+
+    def _known_items(self, argument: str, given: Any) -> Tensor:
+        found = self.catalogue.items.find(ids := as_ids(argument, given))
+        for place in (found == UNKNOWN).nonzero()[:1, 0].tolist():
+            raise UserError(f"The item {ids[place]!r} was not in training.")
+        return found
+
+    def _completed(self, frame: pd.DataFrame, lists: Lists, limits: Limits, users: Any) -> pd.DataFrame:
+        """Under `keep_all`, with the candidates that the model does not know."""
+        if not limits.keep_all:
+            return frame
+        rows = (lists.items != NONE).nonzero()[:, 0].cpu().numpy()
+        return with_unknown_items(
+            frame, rows, limits.unknown_candidates(self.catalogue.items), users, self.catalogue
+        )
 
     def _find_users(self, names: Iterable[Any]) -> Tensor:
         return self.catalogue.users.find(names).to(self.scorer.device)

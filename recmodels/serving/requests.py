@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any
 from uuid import UUID
@@ -42,6 +42,13 @@ def as_ids(name: str, given: Any) -> list[Any]:
 
 
 @dataclass(frozen=True)
+class _Table:
+    """Of `[user,] item`, which has been read already."""
+
+    frame: pd.DataFrame
+
+
+@dataclass(frozen=True)
 class Limits:
     """Which items a list may hold. `Recommender` says what each means."""
 
@@ -52,13 +59,55 @@ class Limits:
     new_items: bool = False
     only_seen: bool = False
     include_new: bool = False
+    keep_all: bool = False
+    max_per: Any = None
+    diversity: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.keep_all:
+            require(self.candidates is not None, "keep_all orders the candidates, so it needs some.")
+            drops = self.exclude is not None or self.where is not None or self.include_seen is False
+            require(
+                not (drops or self.only_seen or self.new_items or self.max_per),
+                "keep_all returns every candidate, so it takes nothing that leaves items out.",
+            )
+
+    @property
+    def varies(self) -> bool:
+        return bool(self.max_per or self.diversity)
+
+    def length(self, k: int, rules: Rules) -> int:
+        """Of the lists, under the `rules` that these limits gave."""
+        return max([1, *rules.filters[0].items.degrees().tolist()]) if self.keep_all else k
+
+    def with_tables(self, items: Ids) -> "Limits":
+        """With any candidates that are all to be kept as a table, so that their file is read once."""
+        return (
+            replace(self, candidates=_Table(_table("candidates", self.candidates, items)))
+            if self.keep_all
+            else self
+        )
+
+    def unknown_candidates(self, items: Ids) -> pd.DataFrame:
+        """After `with_tables`: the distinct rows of those that are to be kept, and that `items` lacks."""
+        table = self.candidates.frame
+        return (
+            table[(items.find(table["item"]) == UNKNOWN).numpy()]
+            .astype(object)
+            .map(clean_id)
+            .drop_duplicates()
+        )
 
     def lists_seen(self, catalogue: Catalogue) -> bool:
         require(
             not (self.only_seen and self.include_seen is False),
             "A list cannot both keep to seen items and leave them out.",
         )
-        return self.only_seen or (catalogue.repeats if self.include_seen is None else self.include_seen)
+        return (
+            self.only_seen
+            or self.keep_all
+            or (catalogue.repeats if self.include_seen is None else self.include_seen)
+        )
 
     def rules(self, users: Sequence[Any], catalogue: Catalogue) -> Rules:
         is_free = self.lists_seen(catalogue) and not self.only_seen
@@ -152,6 +201,8 @@ def _table(name: str, given: Any, items: Ids) -> pd.DataFrame:
         lists = {user: as_ids(f"{name}[{user!r}]", given[user]) for user in as_ids(name, list(given))}
         pairs = [(user, item) for user, listed in lists.items() for item in listed]
         return pd.DataFrame(pairs, columns=["user", "item"], dtype=object)
+    if isinstance(given, _Table):
+        return given.frame
     if is_source(given) or (isinstance(given, str) and _names_a_file(given, items)):
         return read_item_filter(given, items)
     return pd.DataFrame({"item": as_ids(name, given)}, dtype=object)

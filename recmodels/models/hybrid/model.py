@@ -23,6 +23,7 @@ from recmodels.models.hybrid.signals import Signals
 from recmodels.models.hybrid.sources import TrainedSource, all_features
 from recmodels.models.hybrid.stages import MIN_NETWORK_LISTS, FitSignals, LearnNetwork, LearnWeights
 from recmodels.models.hybrid.timeline import Timeline
+from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import zeros
 from recmodels.ranking.query import Query
 from recmodels.ranking.ranker import RankedScores, Ranker
@@ -217,8 +218,10 @@ class Hybrid(Model):
 
     retrieval_factors = item_vectors
 
-    def item_affinities(self, item: int) -> Tensor:
-        return self.signals.affinities(item)
+    def item_rows(self) -> list[Tensor | SparseRows]:
+        """Its factors, who has it, and its content."""
+        content = [likeness.matrix for likeness in self.signals.content.values()]
+        return [self.item_vectors(), self._pairs().flags().transposed(), *content]
 
     def tables(self, scale: Scale) -> dict[str, Table]:
         signals = dict(zip(self.signals.item_names, self.signals.of_items, strict=True))

@@ -32,7 +32,6 @@ from recmodels.ranking.features import Features, ItemFeatures, QueryFeatures
 # An item is frequent if it has this many users, or is among this many of the most popular.
 _FREQUENT_USERS = 5
 _FREQUENT_ITEMS = 20_000
-_CONTENT_AFFINITY = 3.0  # the weight of a cosine, beside signals of the events, in the likeness of two items
 _HOUR = 3600 * SECOND
 
 
@@ -197,18 +196,3 @@ class Signals(nn.Module):
 
     def for_everyone(self) -> ItemFeatures:
         return ItemFeatures(self.of_items)
-
-    def affinities(self, item: int) -> Tensor:
-        """How like `item` every item is: the signals of a history of it alone that do not follow time."""
-        offsets = torch.tensor([0, 1], dtype=torch.int32, device=self.now.device)
-        ones = self.of_items.new_ones(1)
-        history = Histories(offsets, offsets[1:] * item, ones, self.sizes.items, times=self.now[None])
-        items = torch.arange(self.sizes.items, device=ones.device)[None]
-        total = torch.zeros_like(self.of_items[0])
-        for (source, names), features in zip(
-            self.names.items(), self.features(history, False)[0], strict=True
-        ):
-            if source in ("neighbours", "ease", "taste", *self.content):
-                weight = _CONTENT_AFFINITY if source in self.content else 1
-                total += weight * features.at(items)[names.index(source), 0]
-        return total

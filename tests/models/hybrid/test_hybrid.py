@@ -18,6 +18,7 @@ from recmodels.ops.sparse import SparseRows
 from recmodels.ops.tiles import tile_budget
 from recmodels.ops.top_k import NONE, ban
 from recmodels.serving.retrieval import retrieval_vectors
+from recmodels.serving.similarity import model_similarity
 from recmodels.training.loop import train
 from tests.support import timeline_of, training_data
 
@@ -83,7 +84,7 @@ def test_lists_and_similar_items_stay_in_a_planted_block(settings):
     )
     best = ban(model.score_users(torch.arange(90)), model.history.matrix).argmax(1)
     assert torch.equal(best % 3, torch.arange(90) % 3)
-    assert (model.item_affinities(4).topk(10).indices % 3 == 1).all()
+    assert (model_similarity(model)(torch.tensor([4]))[0].topk(10).indices % 3 == 1).all()
 
 
 @pytest.mark.parametrize("kind", ["random", "temporal", "last"])
@@ -176,6 +177,6 @@ def test_degenerate_data_gives_finite_scores(kind, cut):
     for scores in (
         model.score_users(torch.arange(data.n_users)),
         model.score_newcomers(),
-        model.item_affinities(0),
+        model_similarity(model)(torch.tensor([0])),
     ):
         assert scores.isfinite().all()

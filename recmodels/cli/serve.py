@@ -1,0 +1,17 @@
+"""`recmodels serve`."""
+
+from argparse import Namespace
+from importlib.util import find_spec
+from pathlib import Path
+
+from recmodels.errors import require
+
+
+def execute(options: Namespace) -> None:
+    require(
+        all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))),
+        "serve needs the extra of that name: in a clone, pip install '.[serve]'.",
+    )
+    from recmodels.server.process import serve
+
+    serve(Path(options.run), options.host, options.port, options.device, options.workers, options.no_api_key)

@@ -6,6 +6,7 @@ import pandas as pd
 import recmodels
 from benchmarks import shop_data
 from benchmarks.harness import real_data, show
+from recmodels.evaluation.variety import diversity
 
 _ITEMS = 300  # of those that the test users take
 
@@ -52,6 +53,7 @@ def variety() -> None:
         **{f"diversity {value}": {"diversity": value} for value in (0.1, 0.3, 0.6)},
     }.items():
         lists = model.recommend(liked.user.unique(), **options)
+        catalogue, listed = model.catalogue, model.item_indices(lists.item).view(-1, 10)
         counts = (
             lists.assign(genre=lists.item.map(genres)).explode("genre").groupby("user").genre.value_counts()
         )
@@ -59,6 +61,7 @@ def variety() -> None:
             {
                 "options": name,
                 "ndcg@10": shop_data.ndcg(lists, liked),
+                "diversity@10": float(diversity(listed, catalogue.item_counts, catalogue.seen)),
                 "genres in a list": counts.groupby("user").size().mean(),
                 "most of one genre": counts.max(),
                 "shortest list": lists.groupby("user").size().min(),

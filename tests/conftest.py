@@ -17,6 +17,7 @@ from torch.utils.tensorboard import SummaryWriter
 from recmodels.cli.main import main
 from recmodels.models.registry import REGISTERED
 from recmodels.ops import kernels
+from recmodels.training.gradient_module import GradientModule
 
 KERNEL_FIXTURES = {"with_kernels", "first_use"}
 
@@ -102,6 +103,17 @@ def with_kernels(monkeypatch):
             return tree_map_only(torch.Tensor, torch.Tensor.cpu, function(*moved))
 
     return call
+
+
+@pytest.fixture(autouse=True)
+def _simulated_card(request, monkeypatch):
+    """It has no backward pass, so a network runs forward on it and learns nothing."""
+    if "pretend_gpu" in sys.modules and request.node.get_closest_marker("cuda"):
+        backward = GradientModule.backward
+        monkeypatch.setattr(
+            GradientModule, "backward", lambda module, loss: None if loss.is_cuda else backward(module, loss)
+        )
+        monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda *arguments, **options: True)
 
 
 @pytest.fixture

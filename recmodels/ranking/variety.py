@@ -1,6 +1,5 @@
 """Lists that are not all alike: caps on the items that share a value, and a penalty on likeness."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,7 +24,7 @@ class Caps:
 class Variety:
     """Each pick is the item that the caps allow with the highest maximal marginal relevance:
 
-    (1 - diversity) * (1 - log(rank) / log(100))  -  diversity * its highest cosine to an earlier pick
+    (1 - diversity) * (1 - rank / 100)  -  diversity * its highest cosine to an earlier pick
     """
 
     caps: Caps | None = None
@@ -63,7 +62,7 @@ class Variety:
         rows = torch.arange(len(items), device=items.device)
         ranks = torch.arange(1, items.shape[1] + 1, device=items.device)
         # The rank still breaks ties at full diversity.
-        relevance = max(1 - self.diversity, 1e-4) * (1 - ranks.log() / math.log(_POOL))
+        relevance = max(1 - self.diversity, 1e-4) * (1 - ranks / _POOL)
         is_out, likeness = items == NONE, torch.zeros_like(scores)
         vectors = None if self.vectors is None else self.vectors[items]
         if self.caps:

@@ -73,7 +73,7 @@ def test_varied_lists_are_the_greedy_picks_from_the_whole_order(seed, diversity,
         for _ in range(8):
             used = Counter(value for item in picks for value in values[item].tolist() if value != 6)
             gains = {
-                item: max(1 - diversity, 1e-4) * (1 - np.log(rank) / np.log(100))
+                item: max(1 - diversity, 1e-4) * (1 - rank / 100)
                 - diversity * max([0, *(float(vectors[item] @ vectors[other]) for other in picks)])
                 for rank, item in enumerate(order, 1)
                 if item not in picks and all(used[value] < limit for value in values[item].tolist())

@@ -12,7 +12,6 @@ import recmodels
 from recmodels.data.preparation import folds, with_validation
 from recmodels.models.registry import recipe
 from recmodels.training.checkpoints import CheckedFiles
-from recmodels.training.gradient_module import GradientModule
 from recmodels.training.loop import Loop
 from recmodels.training.settings import TrainerSettings
 from tests.models.test_autograd import Dropped
@@ -197,9 +196,7 @@ class Bag(recmodels.SequenceModel):
 @pytest.mark.cuda
 @pytest.mark.parametrize("home", ["cpu", "cuda:0"])
 @pytest.mark.parametrize("family", [Dropped, Bag, "sasrec"])
-def test_a_step_on_a_gpu_makes_no_host_wait(family, home, host_waits, monkeypatch, request):
-    if request.config.pluginmanager.has_plugin("pretend_gpu"):  # which has no backward pass
-        monkeypatch.setattr(GradientModule, "backward", lambda *arguments: None)
+def test_a_step_on_a_gpu_makes_no_host_wait(family, home, host_waits):
     waits = []
 
     class Waits(Callback):

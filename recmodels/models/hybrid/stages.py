@@ -19,7 +19,7 @@ from recmodels.ranking.softmax import ListRegression
 _TOLERANCE = 1e-3  # of the cross-entropy; Newton's next step would gain far less
 _TRUSTS = 0.0, 0.25, 0.5, 0.75, 1.0
 _STANDARD_ERRORS = 0.5  # by which the network must beat the linear weights
-_STANDARD_ERRORS_BY_TIME = 3.0
+_MARGIN_BY_TIME = 0.01  # besides, as a fraction of the loss
 MIN_NETWORK_LISTS = 1000  # fewer teach a network nothing that linear weights cannot learn
 _BATCH_CANDIDATES = 2048
 _STANDARDIZED_LISTS = 2000
@@ -96,7 +96,7 @@ class LearnNetwork(GradientStage):
         )
         super().__init__(ranker.network, self._loss, (~lists.is_validated).nonzero()[:, 0], settings)
         self.name = "network"
-        self.margin = _STANDARD_ERRORS_BY_TIME if is_by_time else _STANDARD_ERRORS
+        self.margin = _MARGIN_BY_TIME if is_by_time else 0.0
         self.ranker = ranker
         self.lists = lists
         self.validation = lists[lists.is_validated]
@@ -135,7 +135,8 @@ class LearnNetwork(GradientStage):
         corrections = self.network(self.validation.features)
         losses = torch.stack([_cross_entropies(self.validation, trust * corrections) for trust in _TRUSTS])
         gains = losses[0] - losses
-        bounds = gains.mean(1) - self.margin * gains.std(1) / math.sqrt(max(1, gains.shape[1]))
+        bounds = gains.mean(1) - _STANDARD_ERRORS * gains.std(1) / math.sqrt(max(1, gains.shape[1]))
+        bounds[1:] -= self.margin * losses[0].mean()
         self.ranker.trust.copy_(bounds.nan_to_num(0).argmax() / (len(_TRUSTS) - 1))
         return losses
 

@@ -54,7 +54,10 @@ class Batcher:
             del self._waiting[:_MOST_REQUESTS]
             for batch in batches.values():
                 requests = [request for request, _ in batch]
-                outcomes = await loop.run_in_executor(self._batch_thread, self._outcomes, requests)
+                if len(requests) == 1:  # two changes of thread would take as long as its answer
+                    outcomes = self._outcomes(requests)
+                else:
+                    outcomes = await loop.run_in_executor(self._batch_thread, self._outcomes, requests)
                 for (_, future), outcome in zip(batch, outcomes, strict=True):
                     if not future.cancelled():
                         future.set_result(outcome)

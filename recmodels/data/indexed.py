@@ -287,7 +287,7 @@ class TrainingData(OnDevice):
     def device(self) -> torch.device:
         return self.rows.users.device
 
-    def caution(self) -> float:
+    def regularization_multiplier(self) -> float:
         """A factor for penalties that assume normal noise. Lopsided ratings have heavier tails."""
         if self.rows.ratings is None or not self.sizes.is_lopsided:
             return 1.0

@@ -24,7 +24,7 @@ class AutogradModel(Model):
     learns_from: ClassVar[Literal["ratings", "clicks", "either"]] = "either"
     learns_by_gradients = True
     shards_users = True
-    draws_globally = True
+    uses_global_generator = True
     is_traceable = True
     liking = 1.0  # on clicks, its scores are logits
     formula = "the model's own forward"

@@ -104,7 +104,7 @@ class Model(Resizable, ABC):
     is_traceable: ClassVar[bool] = False  # `forward` has no loop or branch on its input, so ONNX can hold it
     learns_by_gradients: ClassVar[bool] = False  # it yields a `GradientStage`
     takes_every_kind: ClassVar[bool] = False  # it learns from `all_events`, and says who `has_events`
-    draws_globally: bool = False  # it uses PyTorch's own random numbers; see `ops.random`
+    uses_global_generator: bool = False  # it uses PyTorch's own random numbers; see `ops.random`
     formula: str  # how a score follows from `tables`; goes into export.json
 
     def __init__(self, settings: Any, sizes: Sizes) -> None:
@@ -120,7 +120,7 @@ class Model(Resizable, ABC):
     @classmethod
     def blank(cls, settings: Any, sizes: Sizes, *seed_key: object) -> Self:
         """An untrained module on the CPU. Building it leaves the caller's random state alone."""
-        with random.seeded(*seed_key, device=CPU, borrow=cls.draws_globally):
+        with random.seeded(*seed_key, device=CPU, borrow=cls.uses_global_generator):
             return cls(settings, sizes)
 
     @abstractmethod

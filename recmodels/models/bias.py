@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Metrics, Model, Stage, Table, keyed
 from recmodels.models.change import Change, grown
-from recmodels.ops.shards import join_shares, kept_rows, share_by_entries
+from recmodels.ops.shards import join_shards, shard_by_entries, shard_rows
 from recmodels.ops.sparse import SparseRows
 from recmodels.settings import Settings, setting
 
@@ -77,14 +77,14 @@ class _AlternatingMeans(Stage):
         by_item = ratings.transposed()
         self.model, self.users, self.items = (
             model,
-            share_by_entries(ratings.offsets),
-            share_by_entries(by_item.offsets),
+            shard_by_entries(ratings.offsets),
+            shard_by_entries(by_item.offsets),
         )
-        self.by_user, self.by_item = kept_rows(ratings, self.users), kept_rows(by_item, self.items)
+        self.by_user, self.by_item = shard_rows(ratings, self.users), shard_rows(by_item, self.items)
 
     def step(self, epoch: int, batch: int) -> Metrics:
         model, before = self.model, self.model.user_bias.clone()
         item_bias = _damped_means(self.by_item, model.user_bias, model.settings.damping)
-        model.item_bias.copy_(join_shares(item_bias, self.items, len(model.item_bias)))
-        model.user_bias.copy_(join_shares(model.fold_in(self.by_user), self.users, len(before)))
+        model.item_bias.copy_(join_shards(item_bias, self.items, len(model.item_bias)))
+        model.user_bias.copy_(join_shards(model.fold_in(self.by_user), self.users, len(before)))
         return {"change": (model.user_bias - before).abs().mean()}

@@ -10,44 +10,52 @@ from torch import Tensor
 
 from recmodels.data.indexed import UNKNOWN
 
-_LEAST_SHARE = 0.7
+_LEAST_SEEN_FRACTION = 0.7
+# A warm fit takes this fraction of a cold one's epochs, and so much more for each unit of new rows.
+_LEAST_EPOCH_FRACTION = 0.08
+_EPOCHS_PER_NEW_FRACTION = 3.4
 
 
 @dataclass(frozen=True)
 class Earlier:
-    """A trained model to start from, and its row for each user and item of the new data, or `UNKNOWN`."""
+    """A trained model to start from, and how its users and items match those of the new data."""
 
     model: Any  # of the same family and architecture settings, on the data's device; it must not be changed
-    users: Tensor
-    items: Tensor
-    # The share of each user's and each item's rows, and of all rows, that the model has learned from.
-    shares: tuple[Tensor, Tensor] | None = None
-    share: float = 0.95
+    users: Tensor  # (n_users,): the model's index of each user of the new data, or `UNKNOWN`
+    items: Tensor  # (n_items,), likewise
+    # The fraction of each user's rows, and of each item's, that the model was trained on.
+    measured_fractions: tuple[Tensor, Tensor] | None = None
+    seen_fraction: float = 0.95  # the same, of all rows
     is_new: Tensor | None = None  # of each of the data's `rows`
 
     @property
-    def familiarity(self) -> tuple[Tensor, Tensor]:
-        return self.shares or (self.share * (self.users != UNKNOWN), self.share * (self.items != UNKNOWN))
+    def seen_fractions(self) -> tuple[Tensor, Tensor]:
+        """`measured_fractions`; without those, `seen_fraction` for each user and item that is known."""
+        if self.measured_fractions:
+            return self.measured_fractions
+        return self.seen_fraction * (self.users != UNKNOWN), self.seen_fraction * (self.items != UNKNOWN)
 
     def to(self, device: torch.device) -> "Earlier":
         is_there = next(iter(self.model.state_dict().values())).device == device
+        fractions = self.measured_fractions
         return Earlier(
             self.model if is_there else copy.deepcopy(self.model).to(device),
             self.users.to(device),
             self.items.to(device),
-            self.shares and (self.shares[0].to(device), self.shares[1].to(device)),
-            self.share,
+            fractions and (fractions[0].to(device), fractions[1].to(device)),
+            self.seen_fraction,
             None if self.is_new is None else self.is_new.to(device),
         )
 
     def shortened(self, epochs: int) -> int:
         """The more rows are new, the more of a cold fit's `epochs` are needed."""
-        return math.ceil(epochs * min(1.0, 0.08 + 3.4 * (1 - self.share)))
+        fraction = _LEAST_EPOCH_FRACTION + _EPOCHS_PER_NEW_FRACTION * (1 - self.seen_fraction)
+        return math.ceil(epochs * min(1.0, fraction))
 
     @property
     def is_outdated(self) -> bool:
         """Whether so much has changed that only a whole fit will do. It then keeps just the coordinates."""
-        return self.share < _LEAST_SHARE
+        return self.seen_fraction < _LEAST_SEEN_FRACTION
 
     @staticmethod
     def carry(rows: Tensor, old: Tensor, new: Tensor) -> Tensor:

@@ -144,7 +144,9 @@ def ease_weights(
         weights = -inverse[tile] / inverse.diagonal()
         weights.diagonal(tile.start).zero_()
         if len(others):
-            weights = torch.cat([weights, by_other.rough_product(user_sources @ inverse[:, tile]).T], dim=1)
+            weights = torch.cat(
+                [weights, by_other.mixed_precision_product(user_sources @ inverse[:, tile]).T], dim=1
+            )
         places = largest(weights.abs(), kept, in_order=False)[1]
         return by_popularity[places], weights.gather(1, places)
 

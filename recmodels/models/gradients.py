@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from recmodels.errors import require
 from recmodels.models.base import Stage
-from recmodels.ops.shards import own_share, process_count
+from recmodels.ops.shards import own_shard, process_count
 from recmodels.settings import Settings, setting
 
 
@@ -54,7 +54,7 @@ class GradientStage(Stage):
         count = len(examples)
         require(count >= process_count(), f"{count} examples are too few for {process_count()} processes.")
         self.steps = min(math.ceil(count / settings.batch_size), count // process_count())
-        self.examples = examples if process_count() == 1 else examples[torch.arange(count)[own_share(count)]]
+        self.examples = examples if process_count() == 1 else examples[torch.arange(count)[own_shard(count)]]
 
     def step(self, epoch: int, batch: Any) -> dict[str, Tensor]:
         """The metrics of a batch of the examples. Lightning descends on `loss`."""

@@ -122,7 +122,7 @@ def improve_weighted(weights: SparseRows, features: Tensor, start: Tensor, steps
 
     def times_matrix(vectors: Tensor) -> Tensor:
         fits = weights.sampled_product(vectors, features)
-        return weights.with_values(fits.mul_(weights.values)).rough_product(features).add_(vectors)
+        return weights.with_values(fits.mul_(weights.values)).mixed_precision_product(features).add_(vectors)
 
     rhs = weights.with_values(1 + weights.values) @ features
     return conjugate_gradients(times_matrix, rhs, start.clone(), steps)

@@ -1,6 +1,6 @@
 """Sharing work between the processes of a DDP run. In a single process every function here does nothing.
 
-All processes hold the same seed and state. Each keeps a share of the ratings and computes its statistics,
+All processes hold the same seed and state. Each keeps a shard of the ratings and computes its statistics,
 and `sum_over_processes` makes them whole, so the copies never drift apart.
 """
 
@@ -36,14 +36,14 @@ def process_rank() -> int:
     return dist.get_rank() if process_count() > 1 else 0
 
 
-def own_share(n_rows: int) -> slice:
+def own_shard(n_rows: int) -> slice:
     """The rows that this process works on, of rows that cost alike."""
     count, rank = process_count(), process_rank()
     return slice(n_rows * rank // count, n_rows * (rank + 1) // count)
 
 
-def share_by_entries(offsets: Tensor) -> slice:
-    """As `own_share`, for rows that start at these `offsets`, so that each process gets as many entries."""
+def shard_by_entries(offsets: Tensor) -> slice:
+    """As `own_shard`, for rows that start at these `offsets`, so that each process gets as many entries."""
     count, rank, n_rows = process_count(), process_rank(), len(offsets) - 1
     if count == 1:
         return slice(0, n_rows)
@@ -55,14 +55,14 @@ def entries_of(matrix: SparseRows, rows: slice) -> slice:
     return slice(int(matrix.offsets[rows.start]), int(matrix.offsets[rows.stop]))
 
 
-def kept(whole: Tensor, share: slice) -> Tensor:
-    """`whole[share]`, without holding on to the rest, as a view would."""
-    return whole if len(part := whole[share]) == len(whole) else part.clone()
+def shard_of(whole: Tensor, shard: slice) -> Tensor:
+    """`whole[shard]`, without holding on to the rest, as a view would."""
+    return whole if len(part := whole[shard]) == len(whole) else part.clone()
 
 
-def kept_rows(matrix: SparseRows, share: slice) -> SparseRows:
-    """As `kept`, for the rows of a matrix."""
-    if (part := matrix[share]) is matrix:
+def shard_rows(matrix: SparseRows, shard: slice) -> SparseRows:
+    """As `shard_of`, for the rows of a matrix."""
+    if (part := matrix[shard]) is matrix:
         return matrix
     return SparseRows(part.offsets, part.columns.clone(), part.values.clone(), part.n_columns)
 
@@ -74,11 +74,11 @@ def sum_over_processes(statistic: Tensor) -> Tensor:
     return statistic
 
 
-def any_process(wishes: list[bool], device: torch.device) -> list[bool]:
-    """For each wish, whether any process has it. All must then act on it."""
+def any_process(flags: list[bool], device: torch.device) -> list[bool]:
+    """For each flag, whether any process has set it. All must then act on it."""
     if process_count() == 1:
-        return wishes
-    votes = torch.stack([torch.full((), float(wish), device=device) for wish in wishes])
+        return flags
+    votes = torch.stack([torch.full((), float(flag), device=device) for flag in flags])
     return sum_over_processes(votes).bool().tolist()
 
 
@@ -86,10 +86,10 @@ def wait_for_all(device: torch.device) -> None:
     any_process([False], device)
 
 
-def join_shares(part: Tensor, share: slice, n_rows: int) -> Tensor:
-    """Put together the rows that each process computed for its `share` of `n_rows`."""
+def join_shards(part: Tensor, shard: slice, n_rows: int) -> Tensor:
+    """Put together the rows that each process computed for its `shard` of `n_rows`."""
     if process_count() == 1:
         return part
     whole = part.new_zeros(n_rows, *part.shape[1:])
-    whole[share] = part
+    whole[shard] = part
     return sum_over_processes(whole)

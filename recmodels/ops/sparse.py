@@ -185,7 +185,7 @@ class SparseRows:
         is_fused = not is_tracked(self.values) and _PRODUCT.runs_on(dense)
         return (_PRODUCT if is_fused else _product)(self, dense)
 
-    def rough_product(self, dense: Tensor) -> Tensor:
+    def mixed_precision_product(self, dense: Tensor) -> Tensor:
         """`self @ dense`, for iterations that mend their errors. A large one reads `dense` as bfloat16."""
         if self.n_entries < _HALVED_FROM_ENTRIES or dense.dtype != torch.float32:
             return self @ dense

@@ -34,7 +34,10 @@ def principal_axes(sweep: Sweep, guess: Tensor, rank: int, iterations: int = 1) 
 
 
 def sparse_sweep(rows: SparseRows, transposed: SparseRows) -> Sweep:
-    return lambda basis: (points := rows.rough_product(basis), transposed.rough_product(points))
+    return lambda basis: (
+        points := rows.mixed_precision_product(basis),
+        transposed.mixed_precision_product(points),
+    )
 
 
 def left_singular_vectors(

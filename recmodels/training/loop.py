@@ -100,7 +100,9 @@ class Loop:
             )
             stages = warm or model.stages(data_used)
             for number in itertools.count():
-                with random.seeded(self.seed, role, number, device=device, borrow=model.draws_globally):
+                with random.seeded(
+                    self.seed, role, number, device=device, borrow=model.uses_global_generator
+                ):
                     if (stage := next(stages, None)) is None:
                         break
                 check = measure if stage.validates else None

@@ -73,7 +73,10 @@ class StageModule(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
         place = self.seed, self.key, self.progress.epochs, batch
-        with torch.no_grad(), random.seeded(*place, device=self.device, borrow=self.model.draws_globally):
+        with (
+            torch.no_grad(),
+            random.seeded(*place, device=self.device, borrow=self.model.uses_global_generator),
+        ):
             for name, value in self.stage.step(self.progress.epochs, batch).items():
                 self._pending[f"{self.stage.name}/{name}"].append(value)
         optimizer: Any = self.optimizers()

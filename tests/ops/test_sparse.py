@@ -76,7 +76,7 @@ def test_a_rough_product_is_within_bfloat16s_rounding(monkeypatch):
     monkeypatch.setattr(sparse, "_HALVED_FROM_BYTES", 0)
     matrix, table = ragged_matrix(20, 300), torch.randn(300, 7)
     exact = matrix.dense() @ table
-    assert (matrix.rough_product(table) - exact).norm() < 0.005 * exact.norm()
+    assert (matrix.mixed_precision_product(table) - exact).norm() < 0.005 * exact.norm()
 
 
 def test_a_buffers_transpose_follows_what_is_stored_or_loaded():

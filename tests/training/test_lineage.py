@@ -34,7 +34,7 @@ def test_only_rows_that_were_fitted_with_the_same_value_count_as_learned():
     corrected = TRAIN.assign(rating=np.where(np.arange(len(TRAIN)) < 10, TRAIN.rating % 5 + 1, TRAIN.rating))
     earlier = earlier_models(model, next(folds(recmodels.read(corrected))))["model"]
     assert earlier.is_new.sum() == len(TRAIN) - 4000 + 10
-    assert earlier.share == pytest.approx(3990 / len(TRAIN), rel=0.03)
+    assert earlier.seen_fraction == pytest.approx(3990 / len(TRAIN), rel=0.03)
 
 
 def test_after_updates_a_warm_start_equals_a_cold_fit():

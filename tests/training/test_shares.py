@@ -96,7 +96,7 @@ def test_shares_cover_every_row_once(degrees, count):
     rows = []
     for rank in range(count):
         with one_of(count, rank):
-            rows += range(len(degrees))[shards.share_by_entries(offsets_of(torch.tensor(degrees)))]
+            rows += range(len(degrees))[shards.shard_by_entries(offsets_of(torch.tensor(degrees)))]
     assert rows == list(range(len(degrees)))
 
 

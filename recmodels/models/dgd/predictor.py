@@ -51,7 +51,9 @@ class RatingPredictor(nn.Module):
             self.drift.carry(warm[0].model.drift, *warm)
         shape = (*data.shape, len(periods))
         cells = Cells(rows.users, rows.items, periods.of(rows.times, len(rows)), residuals, shape)
-        yield completion("ratings", self.drift, cells, self.settings, warm is not None, data.caution())
+        yield completion(
+            "ratings", self.drift, cells, self.settings, warm is not None, data.regularization_multiplier()
+        )
         if self.static is not None:
             self._drop_constant_part()
 

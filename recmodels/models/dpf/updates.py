@@ -13,7 +13,7 @@ from recmodels.models.dpf.start import MOST_TOPICS, item_topics
 from recmodels.models.dpf.walks import Walks
 from recmodels.models.earlier import Earlier
 from recmodels.ops.memory import require_memory
-from recmodels.ops.shards import share_by_entries, sum_over_processes
+from recmodels.ops.shards import shard_by_entries, sum_over_processes
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.state import HoldsData, store
 from recmodels.ops.tiles import tiles
@@ -116,7 +116,7 @@ class VariationalUpdates(Stage):
             self.users = start(events.users, data.n_users, torch.full_like(topics[0], -log_rank))
             self.items = start(events.items, data.n_items, topics)
 
-        share = share_by_entries(offsets_of(torch.bincount(events.users, minlength=data.n_users)))
+        share = shard_by_entries(offsets_of(torch.bincount(events.users, minlength=data.n_users)))
         own = (events.users >= share.start) & (events.users < share.stop)
         self.stretches = []
         for part in tiles(n_periods, 96 * len(events) // n_periods, data.device):

@@ -65,7 +65,7 @@ class Hybrid(Model):
         self.ranker = Ranker(names, self.signals.item_names)
         self.cut = zeros(dtype=torch.int64)  # that the ranker is for, as a place in `Cut`
         self.worth = zeros(len(self.feature_names))  # how far the held-out loss rises without each source
-        self.draws_globally = any(source.model.draws_globally for source in self.sources)
+        self.uses_global_generator = any(source.model.uses_global_generator for source in self.sources)
 
     @property
     def liking(self) -> float:
@@ -161,7 +161,7 @@ class Hybrid(Model):
             is_alike
             and has_same_task
             and old.sizes.repeats == self.sizes.repeats
-            and earlier.share > _STILL_VALID
+            and earlier.seen_fraction > _STILL_VALID
         )
 
     def updated(self, change: Change) -> Self:

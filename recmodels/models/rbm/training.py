@@ -14,7 +14,7 @@ from recmodels.models.rbm.machine import Machine, Share
 from recmodels.models.rbm.settings import Orientation, RBMSettings
 from recmodels.models.rbm.units import Units
 from recmodels.ops import random
-from recmodels.ops.shards import join_shares, share_by_entries, sum_over_processes
+from recmodels.ops.shards import join_shards, shard_by_entries, sum_over_processes
 from recmodels.ops.sparse import offsets_of
 
 # Each parameter's prior precision, relative to `weight_decay`. The baseline does the visible biases' job.
@@ -99,7 +99,7 @@ class ContrastiveDivergence(Stage):
     def publish(self) -> None:
         for side, machine in self.machines.items():
             parts = [
-                join_shares(machine.infer(cases, self.units), share.cases, share.n_cases)
+                join_shards(machine.infer(cases, self.units), share.cases, share.n_cases)
                 for cases, share in self.batches[side]
             ]
             machine.features.copy_(torch.cat(parts)[self.places[side]])
@@ -108,6 +108,6 @@ class ContrastiveDivergence(Stage):
 def _share(evidence: Evidence, cases: Tensor) -> tuple[Evidence, Share]:
     """This process's share of some cases."""
     offsets = offsets_of(evidence.ratings.degrees()[cases])
-    own = share_by_entries(offsets)
+    own = shard_by_entries(offsets)
     first, last, total = offsets[[own.start, own.stop, -1]].tolist()
     return evidence[cases[own]], Share(own, len(cases), slice(first, last), total)

@@ -39,7 +39,7 @@ class SASRec(Model):
     learns_by_gradients = True
     shards_users = True
     takes_every_kind = True
-    draws_globally = True
+    uses_global_generator = True
     architecture_settings = ("width", "window", "blocks", "heads")
     liking = 1.0  # its scores are logits
     formula = "dot(users.f, items.f)"

@@ -12,7 +12,7 @@ from recmodels.models.earlier import Earlier
 from recmodels.models.svdpp.factors import Factors, as_features, implicit_weights, rated_or_browsed, scores_at
 from recmodels.models.svdpp.settings import SVDppSettings
 from recmodels.ops import random
-from recmodels.ops.shards import share_by_entries, sum_over_processes
+from recmodels.ops.shards import shard_by_entries, sum_over_processes
 from recmodels.ops.sparse import SparseRows, offsets_of
 
 # A penalty per rating alone barely holds rows with few ratings, so each row is charged for this many more.
@@ -38,7 +38,7 @@ class Block(OnDevice):
 
 
 def _share(ratings: SparseRows, users: Tensor) -> slice:
-    return share_by_entries(offsets_of(ratings.degrees()[users]))
+    return shard_by_entries(offsets_of(ratings.degrees()[users]))
 
 
 class GradientDescent(Stage):

@@ -14,7 +14,7 @@ from recmodels.models.svdpp.regression import Regression, draw_precision
 from recmodels.ops import random
 from recmodels.ops.least_squares import posteriors
 from recmodels.ops.rotation import nearest_rotation
-from recmodels.ops.shards import join_shares, share_by_entries
+from recmodels.ops.shards import join_shards, shard_by_entries
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import HoldsData, buffer
 
@@ -69,7 +69,7 @@ class Side(HoldsData):
     ) -> None:
         super().__init__()
         (n_rows, n_columns), device = ratings.shape, ratings.device
-        self.share, self.degrees = share_by_entries(ratings.offsets), ratings.degrees()
+        self.share, self.degrees = shard_by_entries(ratings.offsets), ratings.degrees()
         one_block = torch.zeros(n_columns, dtype=torch.int64, device=device)
         self.rated = Regression(
             implicit_weights(touched), one_block, width, FIRST_IMPLICIT_PRECISION, FACTOR_PRIOR_SQUARES
@@ -126,7 +126,7 @@ class Side(HoldsData):
             self.vectors[self.share] if relaxed else None,
         )
         self.expected, self.vectors, errors = (
-            join_shares(part, self.share, len(self.vectors)) for part in shares
+            join_shards(part, self.share, len(self.vectors)) for part in shares
         )
         return errors
 

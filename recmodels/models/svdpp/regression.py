@@ -6,7 +6,7 @@ from torch.nn.functional import one_hot
 
 from recmodels.ops import random
 from recmodels.ops.least_squares import ConjugateSearch
-from recmodels.ops.shards import join_shares, kept_rows, share_by_entries, sum_over_processes
+from recmodels.ops.shards import join_shards, shard_by_entries, shard_rows, sum_over_processes
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import HoldsData, buffer
 
@@ -30,10 +30,10 @@ class Regression(HoldsData):
         super().__init__()
         self.n_rows, self.share, self.prior_squares = (
             design.n_rows,
-            share_by_entries(design.offsets),
+            shard_by_entries(design.offsets),
             prior_squares,
         )
-        self.design = kept_rows(design, self.share)
+        self.design = shard_rows(design, self.share)
         self.transposed = self.design.transposed()
         whole = self.transposed if self.design is design else design.transposed()
         self.diagonal = whole.row_sums(whole.values.square())[:, None]
@@ -42,7 +42,7 @@ class Regression(HoldsData):
         self.precision = buffer(design.values.new_full((len(self.members), width), first_precision))
 
     def term(self) -> Tensor:
-        return join_shares(self.design @ self.coefficients, self.share, self.n_rows)
+        return join_shards(self.design @ self.coefficients, self.share, self.n_rows)
 
     def draw(self, unexplained: Tensor, row_precision: Tensor) -> Tensor:
         """Y is a ridge regression; solved with noisy targets, it is a draw. Returns the change in A Y.
@@ -60,16 +60,16 @@ class Regression(HoldsData):
         change = unexplained[self.share].zero_()
         for remaining in reversed(range(CONJUGATE_GRADIENT_STEPS)):
             direction = search.direction
-            image, held = self.design.rough_product(direction), ratio * direction
+            image, held = self.design.mixed_precision_product(direction), ratio * direction
             length = search.length(sum_over_processes(image.square().sum(0)) + (held * direction).sum(0))
             self.coefficients.addcmul_(length, direction)
             change.addcmul_(length, image)
             if remaining:
                 search.turn(length, self._back(image).add_(held))
-        return join_shares(change, self.share, self.n_rows)
+        return join_shards(change, self.share, self.n_rows)
 
     def _back(self, rows: Tensor) -> Tensor:
-        return sum_over_processes(self.transposed.rough_product(rows))
+        return sum_over_processes(self.transposed.mixed_precision_product(rows))
 
     def draw_precision(self) -> None:
         squares = self.members @ self.coefficients.square()

@@ -16,7 +16,7 @@ from recmodels.models.svdpp.settings import SVDppSettings
 from recmodels.models.svdpp.times import TimeChain, averaging_weights
 from recmodels.models.svdpp.updating import absorb
 from recmodels.ops import random
-from recmodels.ops.shards import entries_of, kept_rows
+from recmodels.ops.shards import entries_of, shard_rows
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import buffer, zeros
 
@@ -75,7 +75,7 @@ class GibbsSampler(Stage):
         self.variance: Tensor | None = None
         if earlier:
             self.head_starts = [
-                self.inherited * share[:, None] ** _STRICTNESS for share in earlier.familiarity
+                self.inherited * share[:, None] ** _STRICTNESS for share in earlier.seen_fractions
             ]
             self._start_from(earlier, rows)
         self._keep_share()
@@ -87,8 +87,8 @@ class GibbsSampler(Stage):
         if self.times is not None and self.times.chains:
             self.times.keep(self.entries[0], by_user.numbered().transposed().values[self.entries[1]])
         self.by_user, self.by_item = (
-            kept_rows(by_user, self.users.share),
-            kept_rows(by_item, self.items.share),
+            shard_rows(by_user, self.users.share),
+            shard_rows(by_item, self.items.share),
         )
 
     def _start_from(self, earlier: Earlier, rows: Rows) -> None:

@@ -11,7 +11,7 @@ from recmodels.models.base import Table
 from recmodels.models.earlier import Earlier
 from recmodels.models.svdpp.regression import draw_precision
 from recmodels.ops import random
-from recmodels.ops.shards import kept, sum_over_processes
+from recmodels.ops.shards import shard_of, sum_over_processes
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import HoldsData, VaryingDims, buffer, store, zeros
 from recmodels.ops.tiles import tiles
@@ -180,7 +180,7 @@ class TimeChain(nn.Module):
         """From now on there are only these rows: a stretch of those by user, and some in the items' order."""
         for chain in self.chains.values():
             keys = chain.rows.columns
-            chain.keep(kept(keys, by_user), keys.index_select(0, by_item))
+            chain.keep(shard_of(keys, by_user), keys.index_select(0, by_item))
 
     def total(self, side: int) -> Tensor | float:
         """Of all terms, at the rows by user (0) or by item (1)."""

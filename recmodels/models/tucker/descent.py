@@ -7,7 +7,7 @@ from recmodels.models.base import Metrics, Stage
 from recmodels.models.tucker.factors import Cells, TuckerFactors
 from recmodels.models.tucker.start import Start, start
 from recmodels.ops import random
-from recmodels.ops.shards import own_share, sum_over_processes
+from recmodels.ops.shards import own_shard, sum_over_processes
 from recmodels.ops.tiles import tiles
 
 LEARNING_RATE, DECAY = 0.025, 0.08
@@ -44,7 +44,7 @@ class GradientDescent(Stage):
         count = len(cells.values)
         self.steps = min(_BATCHES, count)
         shuffled = random.permutation(count, cells.values.device).tensor_split(self.steps)
-        self.batches = [(cells[chosen[own_share(len(chosen))]], len(chosen)) for chosen in shuffled]
+        self.batches = [(cells[chosen[own_shard(len(chosen))]], len(chosen)) for chosen in shuffled]
         factors.user_penalty.fill_(decay * count / cells.shape[0])
 
     def step(self, epoch: int, batch: int) -> Metrics:

@@ -91,7 +91,7 @@ class Tucker(Model):
         assert rows.ratings is not None
         periods = self.periods.of(rows.times, len(rows))
         cells = Cells(rows.users, rows.items, periods, rows.ratings, (*data.shape, len(self.periods)))
-        task, caution = ("tucker", epochs, True, self.factors, cells, begin), data.caution()
+        task, caution = ("tucker", epochs, True, self.factors, cells, begin), data.regularization_multiplier()
         if settings.solver == "sgd":
             return GradientDescent(*task, settings.learning_rate, caution * settings.decay)
         return AlternatingSolves(*task, settings.penalty, caution)

@@ -24,7 +24,7 @@ from recmodels.models.tucker.factors import Cells, TuckerFactors
 from recmodels.models.tucker.start import Start, start
 from recmodels.ops.memory import require_memory
 from recmodels.ops.packing import Packing
-from recmodels.ops.shards import join_shares, share_by_entries, sum_over_processes
+from recmodels.ops.shards import join_shards, shard_by_entries, sum_over_processes
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.state import buffer
 from recmodels.ops.tiles import tiles
@@ -71,7 +71,7 @@ class AlternatingSolves(Stage):
         self.user_packing, self.item_packing = Packing(a, device), Packing(b, device)
 
         # (user, period) x item and (item, period) x user, for this process's users.
-        self.share = share = share_by_entries(offsets_of(torch.bincount(cells.users, minlength=n_users)))
+        self.share = share = shard_by_entries(offsets_of(torch.bincount(cells.users, minlength=n_users)))
         own = (cells.users >= share.start) & (cells.users < share.stop)
         users, items, periods = cells.users[own] - share.start, cells.items[own], cells.periods[own]
         values, n_own = cells.values[own], share.stop - share.start
@@ -150,7 +150,7 @@ class AlternatingSolves(Stage):
             targets += means.T @ sums
             solved.append((means, moments))
         means, moments = map(torch.cat, zip(*solved, strict=True))
-        factors.users.weight.copy_(join_shares(means, self.share, len(factors.users.weight)))
+        factors.users.weight.copy_(join_shards(means, self.share, len(factors.users.weight)))
 
         grams = other.unpack(sum_over_processes(grams).view(own.width, n_periods, -1))[own.places]
         targets = sum_over_processes(targets).view(a, n_periods, b)

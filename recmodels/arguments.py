@@ -4,7 +4,7 @@ import inspect
 import re
 import reprlib
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
+from functools import lru_cache, wraps
 from typing import Any, ParamSpec, TypeVar, get_args, get_type_hints
 
 import numpy as np
@@ -17,6 +17,7 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 STRICT = ConfigDict(strict=True, arbitrary_types_allowed=True)
+_NUMPY_SCALARS = np.number, np.bool_, np.str_
 _WORDING = {
     "Input should be ": "",
     "greater than or equal to": "at least",
@@ -31,9 +32,9 @@ _WORDING = {
 
 def checked(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """An argument of the wrong kind raises a `UserError` that names it. NumPy's scalars count as Python's."""
-    signature = inspect.signature(function)
+    names = list(inspect.signature(function).parameters)
 
-    @cache
+    @lru_cache(maxsize=256)
     def adapter(name: str) -> TypeAdapter[Any]:
         hint = get_type_hints(function, include_extras=True).get(name, Any)
         if any(getattr(option, "_is_protocol", False) for option in get_args(hint)):
@@ -42,21 +43,20 @@ def checked(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
 
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> Result:
-        bound = signature.bind(
-            *map(plain, arguments), **{name: plain(value) for name, value in options.items()}
-        )
-        for name, value in bound.arguments.items():
+        positional = [plain(value) for value in arguments]
+        named = {name: plain(value) for name, value in options.items()}
+        for name, value in (*zip(names, positional, strict=False), *named.items()):
             try:
                 adapter(name).validate_python((value,))
             except ValidationError as error:
                 raise UserError(explained(name, error.errors())) from None
-        return function(*bound.args, **bound.kwargs)
+        return function(*positional, **named)
 
     return call
 
 
 def plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
+    return value.item() if isinstance(value, _NUMPY_SCALARS) else value
 
 
 def explained(name: str, problems: Sequence[ErrorDetails]) -> str:

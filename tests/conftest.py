@@ -17,7 +17,6 @@ from torch.utils.tensorboard import SummaryWriter
 from recmodels.cli.main import main
 from recmodels.models.registry import REGISTERED
 from recmodels.ops import kernels
-from recmodels.training.gradient_module import GradientModule
 
 KERNEL_FIXTURES = {"with_kernels", "first_use"}
 
@@ -109,6 +108,8 @@ def with_kernels(monkeypatch):
 def _simulated_card(request, monkeypatch):
     """It has no backward pass, so a network runs forward on it and learns nothing."""
     if "pretend_gpu" in sys.modules and request.node.get_closest_marker("cuda"):
+        from recmodels.training.gradient_module import GradientModule  # which must follow TRITON_INTERPRET
+
         backward = GradientModule.backward
         monkeypatch.setattr(
             GradientModule, "backward", lambda module, loss: None if loss.is_cuda else backward(module, loss)
@@ -120,7 +121,10 @@ def _simulated_card(request, monkeypatch):
 def host_waits():
     """Gives the number of times so far that the host has waited for the GPU."""
     if simulator := sys.modules.get("pretend_gpu"):  # a pytest plugin that stands in for a card
-        yield simulator.syncs.total
+        # It takes every copy to the card for a wait, even one that does not block.
+        yield lambda: sum(
+            count for site, count in simulator.syncs.items() if not ("H2D" in site and "host_copies" in site)
+        )
         return
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")

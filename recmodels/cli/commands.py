@@ -2,12 +2,14 @@
 
 import csv
 import logging
+import os
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch.distributed as dist
 
 from recmodels.cli.output import emit
 from recmodels.data.interactions import Interactions
@@ -18,7 +20,8 @@ from recmodels.errors import UserError, require
 from recmodels.evaluation.comparison import compare_runs, plot_comparison
 from recmodels.evaluation.report import evaluate
 from recmodels.ops.compiled import one_request
-from recmodels.ops.devices import choose_device, shrinking_tiles
+from recmodels.ops.cooperation import cooperating
+from recmodels.ops.devices import choose_device, named_device, shrinking_tiles
 from recmodels.serving.recommender import Recommender, load
 from recmodels.serving.saving import save
 
@@ -31,6 +34,13 @@ def execute(options: Namespace) -> None:
     if options.command == "compare":
         emit(_compare(options), options.output)
         return
+    if (
+        dist.is_available()
+        and dist.is_torchelastic_launched()
+        and options.command in ("recommend", "evaluate")
+    ):
+        _execute_together(options)
+        return
     model = load(options.run, choose_device(options.device))
     if options.command == "export":
         model.export(options.folder, options.format)
@@ -39,6 +49,22 @@ def execute(options: Namespace) -> None:
         _update(model, options)
     else:
         emit(shrinking_tiles(lambda: _TABLES[options.command](model, options)), options.output)
+
+
+def _execute_together(options: Namespace) -> None:
+    """Under torchrun, each process lists a shard of the users on its own device, and the first writes."""
+    device = named_device(options.device)
+    if device.type == "cuda":
+        device = choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
+    model = load(options.run, device)
+    dist.init_process_group("gloo")
+    try:
+        with cooperating():
+            table = shrinking_tiles(lambda: _TABLES[options.command](model, options))
+        if dist.get_rank() == 0:
+            emit(table, options.output)
+    finally:
+        dist.destroy_process_group()
 
 
 def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:

@@ -1,5 +1,6 @@
 """The command line. Heavy imports wait until a command runs, so that `--help` is instant."""
 
+import gc
 import logging
 import os
 import signal
@@ -7,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
+from types import ModuleType
 from typing import Any, TextIO
 
 from recmodels.cli.arguments import TRAIN_HELP, TUNE_HELP, parser
@@ -40,14 +42,25 @@ def _dispatch(arguments: list[str]) -> None:
     if arguments[:1] not in (["train"], ["tune"]):
         options = parser().parse_args(arguments)
         module = options.command if options.command in ("doctor", "serve") else "commands"
-        import_module(f"recmodels.cli.{module}").execute(options)
+        _command_module(module).execute(options)
     elif {"-h", "--help"} & set(arguments):
         print(TRAIN_HELP if arguments[0] == "train" else TUNE_HELP)
     else:
-        from recmodels.cli.train import compose_and_train
-
+        train = _command_module("train")
         with redirect_stdout(_Unread(sys.stdout)), redirect_stderr(_Unread(sys.stderr)):
-            compose_and_train(arguments[1:], tunes=arguments[0] == "tune")
+            train.compose_and_train(arguments[1:], tunes=arguments[0] == "tune")
+
+
+def _command_module(name: str) -> ModuleType:
+    """Imports make a million lasting objects. Searching them for garbage would add a third to their time."""
+    if "torch" in sys.modules:  # the caller's own program, whose collector is not ours to change
+        return import_module(f"recmodels.cli.{name}")
+    gc.disable()
+    try:
+        return import_module(f"recmodels.cli.{name}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class _Unread:

@@ -25,6 +25,7 @@ from recmodels.evaluation.verdict import losses_to_baselines
 from recmodels.models.registry import CONF
 from recmodels.runs.job import Job
 from recmodels.runs.run import Result, run
+from recmodels.timing import time_summary, timing_phases
 
 log = logging.getLogger(__name__)
 
@@ -75,15 +76,18 @@ def train(config: DictConfig, tunes: bool = False) -> float | None:
         from recmodels.studies.runner import run_study
 
         print_table(run_study(study, job, parent), study["name"])
-    elif result := _tuned(job, tuning, parent) if tunes else run(job, parent):
-        _report(job, result)
-        objective = job.objective(result.metrics)
-        if job.options.objective and objective not in result.metrics:
-            raise unknown_name(
-                "objective", objective, [name for name in result.metrics if name.startswith("val/")]
-            )
-        return result.metrics.get(objective)
-    return None
+        return None
+    with timing_phases() as seconds:
+        result = _tuned(job, tuning, parent) if tunes else run(job, parent)
+    if result is None:
+        return None
+    _report(job, result, seconds)
+    objective = job.objective(result.metrics)
+    if job.options.objective and objective not in result.metrics:
+        raise unknown_name(
+            "objective", objective, [name for name in result.metrics if name.startswith("val/")]
+        )
+    return result.metrics.get(objective)
 
 
 def _tuned(job: Job, tuning: dict[str, Any], parent: Path) -> Result | None:
@@ -127,11 +131,12 @@ def _sweep_subfolder() -> str:
     return re.sub(r"[^\w.=-]+", "_", "-".join([str(settings.job.num), *values]).replace("model=", ""))[:100]
 
 
-def _report(job: Job, result: Result) -> None:
+def _report(job: Job, result: Result, seconds: dict[str, float]) -> None:
     name = job.recipe.name
     print_table(beside_yardsticks(name, result.metrics), "Metrics")
     users = result.recommender.catalogue.users.texts[:2]
     print_table(result.recommender.recommend(users, k=5), "Sample recommendations")
     for sentence in losses_to_baselines(name, result.metrics, job.evaluation.lengths[0]):
         log.warning(sentence)
+    log.info(time_summary(seconds))
     log.info("Saved. Next: recmodels recommend %s --all", shlex.quote(str(result.folder)))

@@ -17,6 +17,7 @@ from recmodels.data.interactions import Interactions
 from recmodels.data.kinds import target_rows
 from recmodels.data.log import EventLog, Status
 from recmodels.errors import require
+from recmodels.ops.host_copies import host_copy
 from recmodels.ops.memory import CPU
 from recmodels.ops.sparse import SparseRows
 
@@ -83,7 +84,7 @@ class Catalogue:
 
     def has_no_row(self, users: Tensor, items: Tensor | None = None) -> np.ndarray:
         """Whether each user has none, or else the item beside them."""
-        is_blank = self._are_blank[0][users.cpu().numpy()]
+        is_blank = self._are_blank[0][host_copy(users).numpy()]
         return is_blank if items is None else is_blank | self.is_new_item[items.cpu().numpy()]
 
     @property
@@ -166,8 +167,7 @@ def pair_digests(data: Interactions) -> Tensor:
 
 def indexed_as(data: Interactions, users: Ids, items: Ids) -> Rows:
     """The rows of `data` in the numbering of other vocabularies, with `UNKNOWN` for ids that they lack."""
-    rows = data.rows
-    return replace(rows, users=users.find(data.users)[rows.users], items=items.find(data.items)[rows.items])
+    return data.rows.renumbered(users.find(data.users), items.find(data.items))
 
 
 def latest_only(data: Interactions) -> Interactions:

@@ -23,6 +23,13 @@ def lexical_order(*columns: Tensor | None) -> Tensor:
     return order
 
 
+def sorted_with_order(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """A stable sort. Many files are sorted already, which takes one pass to see."""
+    if (keys[1:] >= keys[:-1]).all():
+        return keys, torch.arange(len(keys), device=keys.device)
+    return keys.sort(stable=True)
+
+
 def run_starts(*columns: Tensor) -> Tensor:
     """Whether each row differs in some column from the row before it. The first does."""
     is_start = torch.zeros_like(columns[0], dtype=torch.bool)
@@ -33,7 +40,7 @@ def run_starts(*columns: Tensor) -> Tensor:
 
 
 def canonical_order(events: Rows, n_items: int) -> Tensor:
-    keys, order = events.pair_keys(n_items).sort(stable=True)
+    keys, order = sorted_with_order(events.pair_keys(n_items))
     # Most pairs occur once, so only the others are sorted again.
     is_first = run_starts(keys)
     if is_first.all():

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from recmodels.data.events import lexical_order, moments, run_starts
 from recmodels.data.indexed import NO_KINDS, Kinds, Rows, TrainingData
-from recmodels.ops.sparse import SparseRows
+from recmodels.ops.host_copies import lookup
+from recmodels.ops.sparse import SparseRows, offsets_of, take
 from recmodels.ops.state import SparseBuffer, VaryingDims, store, zeros
 
 
@@ -39,6 +40,8 @@ class Histories(SparseRows):
     ) -> Histories:
         """From events in canonical order. Those of the target `kinds` make the entries; see `merged`."""
         every = cls.of_events(events, shape, kinds, adds_repeats)
+        if events.kinds is None and run_starts(events.users, events.items).all():
+            return every
         pairs = every.of_targets(kinds)._merged_runs(adds_repeats)[0]
         tells_more = pairs.n_entries < every.n_entries or every.kinds is not None
         return replace(pairs, with_repeats=every) if keeps_events and tells_more else pairs
@@ -55,7 +58,7 @@ class Histories(SparseRows):
         values = torch.ones_like(users, dtype=torch.float32) if events.ratings is None else events.ratings
         if events.kinds is not None and kinds.others:
             values = values.where(kinds.is_target(events.kinds), 1)
-        if adds_repeats and (values < 0).any():
+        if adds_repeats and events.ratings is not None and (values < 0).any():
             values = values.clamp(min=0)
         offsets = torch.searchsorted(users, torch.arange(shape[0] + 1).to(users), out_int32=True)
         return cls(offsets, events.items.int(), values, shape[1], times=moments(events), kinds=events.kinds)
@@ -98,11 +101,16 @@ class Histories(SparseRows):
         return Histories.timed(SparseRows.where(self, is_first).with_values(values), times), numbers
 
     def __getitem__(self, rows: slice | Tensor) -> Histories:
-        def of_rows(column: Tensor) -> SparseRows:
-            return self.with_values(column)[rows]
-
-        kinds = None if self.kinds is None else of_rows(self.kinds).values
-        chosen = Histories.timed(of_rows(self.values), of_rows(self.times).values, kinds)
+        entries, offsets, plans = self._entries_of(rows)
+        chosen = Histories(
+            offsets,
+            take(self.columns, entries),
+            take(self.values, entries),
+            self.n_columns,
+            plans,
+            times=take(self.times, entries),
+            kinds=None if self.kinds is None else take(self.kinds, entries),
+        )
         return chosen if self.with_repeats is None else replace(chosen, with_repeats=self.with_repeats[rows])
 
     def where(self, kept: Tensor) -> Histories:
@@ -113,6 +121,11 @@ class Histories(SparseRows):
             return chosen
         cells, event_cells = (part.entry_rows() * self.n_columns + part.columns for part in (self, events))
         return replace(chosen, with_repeats=events.where(~torch.isin(event_cells, cells[~kept])))
+
+    def spread(self, has_row: Tensor) -> Histories:
+        """These rows where the mask is true, with an empty row wherever it is false."""
+        events = None if self.with_repeats is None else self.with_repeats.spread(has_row)
+        return replace(self, offsets=self.offsets[offsets_of(has_row)], plans={}, with_repeats=events)
 
     def to(self, device: torch.device | str) -> Histories:
         kinds = None if self.kinds is None else self.kinds.to(device)
@@ -199,10 +212,10 @@ class HistoryBuffer(SparseBuffer):
 
     @property
     def histories(self) -> Histories:
-        return Histories.timed(self.matrix, self.times, self.kinds if len(self.kinds) else None)
+        return Histories.timed(self.matrix, self.times, self.kinds if self.kinds.shape[0] else None)
 
     def has_entries(self, users: Tensor) -> Tensor:
-        return self.offsets[users + 1] > self.offsets[users]
+        return lookup(self.offsets, users + 1) > lookup(self.offsets, users)
 
     def keep(self, histories: Histories) -> None:
         self.store(histories)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from recmodels.data.events import lexical_order, run_starts
+from recmodels.ops.top_k import kth_largest
 
 
 def count_of(total: int, fraction: float) -> int:
@@ -20,7 +21,7 @@ def latest_of_all(moments: Tensor, fraction: float) -> Tensor:
     nothing = torch.zeros_like(moments, dtype=torch.bool)
     if not (count := count_of(len(moments), fraction)):
         return nothing
-    cut = moments.topk(count, sorted=False).values.min()
+    cut = kth_largest(moments, count)
     choices = [is_late for is_late in (moments >= cut, moments > cut) if is_late.any() and not is_late.all()]
     return min(choices, key=lambda is_late: abs(int(is_late.sum()) - count), default=nothing)
 

@@ -33,12 +33,22 @@ class Ids:
 
     def __init__(self, texts: Iterable[str]) -> None:
         self.texts = pd.Index(texts if isinstance(texts, pd.Index) else list(texts), dtype=object)
+        # The vocabulary that these ids were taken from, with their indices in it. Between two vocabularies of
+        # one origin, `find` needs no text.
+        self._origin: tuple[Ids, Tensor] | None = None
 
     def __len__(self) -> int:
         return len(self.texts)
 
     def __getitem__(self, indices: Tensor) -> Ids:
-        return Ids(self.texts[indices.cpu().numpy()])
+        indices = indices.cpu()
+        chosen = Ids(self.texts[indices.numpy()])
+        origin, in_origin = self._in_origin()
+        chosen._origin = origin, in_origin[indices]
+        return chosen
+
+    def _in_origin(self) -> tuple[Ids, Tensor]:
+        return self._origin or (self, torch.arange(len(self)))
 
     @cached_property
     def are_integers(self) -> bool:
@@ -63,13 +73,17 @@ class Ids:
         hashes = (hashlib.blake2b(text.encode(), digest_size=8, salt=salt).digest() for text in self.texts)
         return torch.from_numpy(np.frombuffer(b"".join(hashes), "<i8").astype(np.int64))
 
-    def take(self, indices: Tensor) -> np.ndarray:
+    def take(self, indices: Tensor | np.ndarray) -> np.ndarray:
         """The ids at `indices`: integers if every id is a plain integer, else text."""
-        return self._as_given[indices.cpu().numpy()]
+        return self._as_given[indices.cpu().numpy() if isinstance(indices, Tensor) else indices]
 
     def find(self, values: Ids | Iterable[Any]) -> Tensor:
         """The index of each value, or `UNKNOWN`."""
         if isinstance(values, Ids):  # which are clean already
+            origin, own = self._in_origin()
+            other_origin, wanted = values._in_origin()
+            if origin is other_origin:
+                return torch.full((len(origin),), UNKNOWN).index_copy_(0, own, torch.arange(len(own)))[wanted]
             return torch.from_numpy(self.texts.get_indexer(values.texts).astype(np.int64))
         codes, texts = cleaned(values)
         return torch.from_numpy(

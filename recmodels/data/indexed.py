@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from recmodels.errors import require
-from recmodels.ops.sparse import SparseRows
+from recmodels.ops.sparse import SparseRows, take
 
 UNKNOWN = -1  # the index of an id that is not known
 SECOND = 1_000_000  # times are int64 microseconds since 1970, UTC
 DAY = 86_400 * SECOND
 Cut = Literal["random", "temporal", "last", "user_temporal"]
 MOST_KINDS = 100  # of event
+_MEDIAN_SAMPLE = 100_000
 LOPSIDED = 2 / 3  # the share of equal ratings past which their noise is far from normal
 
 
@@ -47,17 +48,24 @@ class Rows(OnDevice):
         return len(self.users)
 
     def __getitem__(self, chosen: Tensor | slice) -> Rows:
+        """By a slice, by positions or by a mask."""
+        if isinstance(chosen, Tensor) and chosen.dtype == torch.bool:
+            chosen = chosen.nonzero()[:, 0]  # once for all the columns
         columns = (getattr(self, column.name) for column in fields(self))
-        return Rows(*(None if column is None else column[chosen] for column in columns))  # type: ignore[arg-type]
+        return Rows(*(None if column is None else take(column, chosen) for column in columns))  # type: ignore[arg-type]
 
     def then(self, later: Rows) -> Rows:
         """These rows followed by others with the same columns."""
         pairs = ((getattr(self, column.name), getattr(later, column.name)) for column in fields(self))
         return Rows(*(None if pair[0] is None else torch.cat(pair) for pair in pairs))  # type: ignore[arg-type]
 
+    def renumbered(self, new_users: Tensor, new_items: Tensor) -> Rows:
+        """The arguments have the new index of each user, and of each item."""
+        return replace(self, users=take(new_users, self.users), items=take(new_items, self.items))
+
     def pair_keys(self, n_items: int) -> Tensor:
         """One int64 per row, equal where user and item are."""
-        return self.users.long() * n_items + self.items
+        return torch.add(self.items, self.users.long(), alpha=n_items)
 
 
 @dataclass(frozen=True)
@@ -167,7 +175,7 @@ class Scale:
     median: float = 0.0
 
     def standardize(self, ratings: Tensor) -> Tensor:
-        return ((ratings.double() - self.mean) / self.std).float()
+        return ratings.to(torch.float64, copy=True).sub_(self.mean).div_(self.std).float()
 
     def unstandardize(self, scores: Tensor) -> Tensor:
         return scores.double() * self.std + self.mean
@@ -265,7 +273,10 @@ class TrainingData(OnDevice):
     @property
     def sizes(self) -> Sizes:
         ratings = self.rows.ratings
-        commonest = 0 if ratings is None else int((ratings == ratings.median()).sum()) / len(ratings)
+        commonest = 0.0
+        if ratings is not None:  # a value that is so common is the median, also of an even sample
+            median = ratings[:: len(ratings) // _MEDIAN_SAMPLE + 1].median()
+            commonest = int((ratings == median).count_nonzero()) / len(ratings)
         return Sizes(
             *self.shape,
             len(self.rows),

@@ -38,8 +38,10 @@ from recmodels.data.splits import (
     validation_mask,
 )
 from recmodels.errors import require
+from recmodels.timing import phase
 
 ALL_ROWS = Split(kind="none", validation=0)
+_PHASE = "preparing the folds"
 _MANY_REPEATS = 0.1  # of the rows; from here on a run says what its metrics leave out
 
 
@@ -107,6 +109,7 @@ class _Source:
         return others[is_kept]
 
 
+@phase(_PHASE)
 def folds(
     data: Interactions,
     split: Split = ALL_ROWS,
@@ -137,9 +140,14 @@ def folds(
     chosen = ALL_ROWS if test else resolved(split, source.rows)
     notes = (f"split=auto is split={chosen.kind} here",) if split.kind == "auto" and not test else ()
 
+    @phase(_PHASE)
     def inner(is_test: Tensor, cut: Cut) -> Fold | None:
-        is_held = torch.zeros_like(is_test)
-        is_held[~is_test] = validation_mask(source.rows[~is_test], cut, split.validation, seed, repeats)
+        if not split.validation:
+            return None
+        past = replace(source.rows, ratings=None)[~is_test]
+        is_validated = validation_mask(past, cut, split.validation, seed, repeats)
+        is_held = torch.zeros_like(is_test).masked_scatter_(~is_test, is_validated)
+        del past
         if not (is_held := is_held & is_fresh).any():
             return None
         later = test or source.part(is_test)
@@ -185,6 +193,7 @@ def _on_repeats(fold: Fold) -> tuple[str, ...]:
     return (f"The metrics leave out {left_out}. To learn, test and list repeats, set repeats=true.",)
 
 
+@phase(_PHASE)
 def _prepare(
     source: _Source,
     is_past: Tensor,
@@ -205,7 +214,8 @@ def _prepare(
 
     def renumbered(rows: Rows) -> Rows:
         """Trained users and items keep their order, so their events stay in canonical order."""
-        return replace(rows, users=new_user[rows.users], items=new_item[rows.items])
+        is_unchanged = n_users == len(data.users) and n_items == len(data.items)
+        return rows if is_unchanged else rows.renumbered(new_user, new_item)
 
     events = renumbered(past)
     pairs = latest_per_pair(events)
@@ -260,7 +270,7 @@ def _log_of(
 ) -> EventLog:
     """Held-out events of items with no training row are dropped, since no list can hold those."""
     events, status = targets, is_past.to(torch.int8).mul_(Status.FITTED)
-    if not is_past.all():
+    if len(events) and (events.items.max() >= shape[1] or events.users.max() >= n_trained_users):
         is_kept = events.items < shape[1]
         is_trained = events.users < n_trained_users
         order = torch.cat([(is_kept & is_trained).nonzero(), (is_kept & ~is_trained).nonzero()])[:, 0]
@@ -311,10 +321,10 @@ def _trained_first(trained: Tensor, count: int) -> tuple[Tensor, Tensor, int]:
 def _scale_of(ratings: Tensor | None, declared: tuple[float, float] | None) -> Scale:
     if ratings is None:
         return Scale()
-    trained = ratings.double()
-    low, high = declared or (float(ratings.min()), float(ratings.max()))
-    std = float(trained.std(correction=0)) if trained.min() < trained.max() else 1.0
-    return Scale(float(trained.mean()), std, low, high, float(trained.median()))
+    lowest, highest = map(float, ratings.aminmax())
+    precise = ratings.double()
+    std = float(precise.std(correction=0)) if lowest < highest else 1.0
+    return Scale(float(precise.mean()), std, *(declared or (lowest, highest)), float(ratings.median()))
 
 
 def _titles(data: Interactions, items: Ids) -> list[str] | None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recmodels.data.events import UNDATED, moments, pair_numbers, run_starts
+from recmodels.data.events import UNDATED, moments, pair_numbers, run_starts, sorted_with_order
 from recmodels.data.holdout import count_of, latest_of_all, latest_of_each_user
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Cut, Rows
@@ -72,9 +72,10 @@ def held_out_masks(data: Interactions, split: Split, seed: int, repeats: bool = 
         return iter([torch.zeros(len(rows), dtype=torch.bool)])
     if split.kind in ("random", "kfold"):
         # By their ids, so that the same pairs are drawn however a table numbers them.
-        keys = data.users.ranks()[rows.users] * len(data.items) + data.items.ranks()[rows.items]
-        numbers = keys.argsort(stable=True).argsort() if repeats else keys.unique(return_inverse=True)[1]
-        return _random_masks(numbers, split, seed)
+        by_id = rows.renumbered(data.users.ranks(), data.items.ranks())
+        keys, order = sorted_with_order(by_id.pair_keys(len(data.items)))
+        numbers = torch.arange(len(rows)) if repeats else run_starts(keys).cumsum(0).sub_(1)
+        return _random_masks(torch.empty_like(order).scatter_(0, order, numbers), split, seed)
     or_ordered = "If the order of the rows is real, set data.ordered=true."
     require(
         rows.times is not None,
@@ -106,7 +107,7 @@ def _random_masks(pairs: Tensor, split: Split, seed: int) -> Iterator[Tensor]:
         require(split.folds <= n_pairs, f"split.folds={split.folds} is more than the {n_pairs} rows.")
         parts = list(order.tensor_split(split.folds))
     for part in parts:
-        yield torch.zeros(n_pairs, dtype=torch.bool).index_fill_(0, part, True)[pairs]
+        yield torch.zeros(n_pairs, dtype=torch.bool).index_fill_(0, part, True).index_select(0, pairs)
 
 
 def _shuffled(n_rows: int, seed: int) -> Tensor:

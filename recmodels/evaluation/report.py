@@ -71,20 +71,28 @@ def evaluate(
     if isinstance(settings.get("k"), tuple | range | np.ndarray):
         settings["k"] = np.asarray(settings["k"]).tolist()
     options, kinds = Evaluation(**settings), recommender.catalogue.log.kinds
-    found = report(recommender, test if isinstance(test, Interactions) else read(test, target=kinds), options)
+    table = test if isinstance(test, Interactions) else read(test, target=kinds)
+    unseen, overlap_rows = unseen_part(table, recommender.catalogue)
+    found = report(recommender, unseen, options, overlap_rows=overlap_rows)
     return found.users if per_user else found.prefixed("test")
 
 
 @torch.no_grad()
 @full_precision()
 def report(
-    recommender: Recommender, test: Interactions, options: Evaluation, yardsticks: bool = True
+    recommender: Recommender,
+    data: Interactions,
+    options: Evaluation,
+    yardsticks: bool = True,
+    overlap_rows: int = 0,
 ) -> Report:
+    """`data` and `overlap_rows` are from `unseen_part`, as a fold's are."""
     catalogue, scorer = recommender.catalogue, recommender.scorer
-    data, overlap_rows = unseen_part(test, catalogue)
     rows = indexed_as(data, catalogue.users, catalogue.items).to(scorer.device)
     # Unlike `rows.users`, owners tell unknown users apart.
-    names, owners, counts = data.rows.users.to(scorer.device).unique(return_inverse=True, return_counts=True)
+    names, owners, counts = data.rows.users.to(scorer.device).unique_consecutive(
+        return_inverse=True, return_counts=True
+    )
     users = torch.empty_like(counts).scatter_(0, owners, rows.users)
     is_known = scorer.is_trained(users) & (catalogue.event_counts[0][users] > 0)
     each: dict[str, Tensor] = {"known": is_known, "rows": counts}
@@ -107,6 +115,9 @@ def report(
         found, of_users = lists.metrics(scorer.chain(), rules)
         metrics |= found
         each |= of_users
+        if yardsticks and scorer.model.scores_ratings:
+            by_rating = found if scorer.exposure is None else lists.metrics(scorer.chain("rating"), rules)[0]
+            metrics |= _prefixed("by_rating/", by_rating)
         for prefix, chain in _baselines(recommender).items() if yardsticks else ():
             metrics |= _prefixed(prefix, lists.metrics(chain, rules)[0])
     if catalogue.repeats and yardsticks:
@@ -143,7 +154,7 @@ def _prefixed(prefix: str, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
 def _baselines(recommender: Recommender) -> dict[str, Chain]:
     """Other orders to compare the model's with, by the prefix of their metrics."""
     scorer, catalogue = recommender.scorer, recommender.catalogue
-    chains = {"by_rating/": scorer.chain("rating")} if scorer.model.scores_ratings else {}
+    chains = {}
     for name, part in scorer.parts().items():
         if name in ("popular", "trending"):
             chains[f"{name}/"] = Scorer(scorer.scale, part, scorer.popular).chain()
@@ -156,14 +167,14 @@ def _baselines(recommender: Recommender) -> dict[str, Chain]:
 class _ListTest:
     recommender: Recommender
     users: Tensor  # each test user's index, or `UNKNOWN`
-    owners: Tensor  # for each relevant row, its user's place in `users`
+    owners: Tensor  # for each relevant row, its user's index in `users`; ascending
     items: Tensor
     lengths: list[int]
 
     def metrics(self, chain: Chain, rules: Rules) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Of all the lists; and of each user's, with NaN for one who has no relevant row."""
         scorer, catalogue = self.recommender.scorer, self.recommender.catalogue
-        listed, places, n_relevant = self.owners.unique(return_inverse=True, return_counts=True)
+        listed, places, n_relevant = self.owners.unique_consecutive(return_inverse=True, return_counts=True)
         wanted = (places * scorer.n_items + self.items)[self.items != UNKNOWN]
         longest = chain.lists(scorer.query(self.users[listed]), rules, max(self.lengths)).items
         counts, n_users = catalogue.item_counts, int(catalogue.seen.degrees().count_nonzero())
@@ -194,7 +205,9 @@ def _digest(test: Interactions, relevant: Tensor) -> str:
         "relevant": relevant.numpy(),
         "rating": 0 if rows.ratings is None else rows.ratings.numpy(),
     }
-    return f"{pd.util.hash_pandas_object(pd.DataFrame(columns), index=False).to_numpy().sum():016x}"
+    return (
+        f"{pd.util.hash_pandas_object(pd.DataFrame(columns, copy=False), index=False).to_numpy().sum():016x}"
+    )
 
 
 @torch.no_grad()

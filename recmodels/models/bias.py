@@ -5,6 +5,7 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Metrics, Model, Stage, Table, keyed
@@ -48,6 +49,11 @@ class Bias(Model):
 
     def score_users(self, users: Tensor) -> Tensor:
         return self.user_bias[users, None] + self.item_bias
+
+    def factored(self, users: Tensor) -> tuple[Tensor, Tensor]:
+        return pad(self.user_bias[users, None], (0, 1), value=1), pad(
+            self.item_bias[:, None], (1, 0), value=1
+        )
 
     def score_histories(self, histories: SparseRows) -> Tensor:
         return self.fold_in(histories)[:, None] + self.item_bias

@@ -11,12 +11,12 @@ from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Metrics, Model, Stage, Table, keyed, picked_from_rows
 from recmodels.models.change import Change, grown
 from recmodels.models.confidence import strengths
+from recmodels.ops.cooperation import map_across_processes
 from recmodels.ops.least_squares import conjugate_gradients
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import SparseBuffer
 from recmodels.ops.terms import dense_product, gram
-from recmodels.ops.threads import map_tiles
 from recmodels.ops.tiles import tiles
 from recmodels.ops.top_k import largest
 from recmodels.settings import Settings, setting
@@ -151,7 +151,9 @@ def ease_weights(
         return by_popularity[places], weights.gather(1, places)
 
     parts = tiles(len(sources), 16 * max(n_items, n_users // 2), by_item.device, multiple=16)
-    targets, weights = map(torch.cat, zip(*map_tiles(strongest, parts, by_item.device), strict=True))
+    targets, weights = map(
+        torch.cat, zip(*map_across_processes(strongest, parts, by_item.device), strict=True)
+    )
     return sources, targets, weights
 
 

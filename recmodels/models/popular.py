@@ -12,6 +12,7 @@ from recmodels.models.base import Model, Stage, Table, keyed
 from recmodels.models.change import Change, grown
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import zeros
+from recmodels.ops.top_k import kth_largest
 from recmodels.settings import Settings, setting
 
 
@@ -56,7 +57,7 @@ class Popular(Model):
         self.share.copy_(counts(slice(None)) / n_users)
         if self.settings.latest < 1:
             n_latest = max(1, round(self.settings.latest * len(moments)))
-            cut = moments.sort().values[-n_latest]
+            cut = kth_largest(moments, n_latest)
             # The rows at the cut happened together, so they share the room that the later ones leave.
             later, tied = counts(moments > cut), counts(moments == cut)
             recent = later + tied * ((n_latest - later.sum()) / tied.sum())
@@ -64,6 +65,9 @@ class Popular(Model):
 
     def score_users(self, users: Tensor) -> Tensor:
         return self.share.repeat(len(users), 1)
+
+    def factored(self, users: Tensor) -> tuple[Tensor, Tensor]:
+        return self.share.new_ones(len(users), 1), self.share[:, None]
 
     def score_histories(self, histories: SparseRows) -> Tensor:
         return self.share.repeat(histories.n_rows, 1)

@@ -64,17 +64,22 @@ def made_current(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device.index if device.type == "cuda" else -1)
 
 
+def fetched(*tensors: Tensor) -> list[Tensor]:
+    """Tensors of one device, on the CPU. One copy brings them all, so the host waits once.
+
+    On the way they are float64, which holds any integer up to 2^53.
+    """
+    if all(tensor.is_cpu for tensor in tensors):
+        return list(tensors)
+    joined = torch.cat([tensor.detach().flatten().double() for tensor in tensors]).cpu()
+    parts = joined.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape).to(tensor.dtype) for part, tensor in zip(parts, tensors, strict=True)]
+
+
 def on_host(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The same values, with tensors on the CPU. One copy brings all, so the host waits once."""
+    """The same values, with any tensors on the CPU."""
     remote = {name: value for name, value in values.items() if isinstance(value, Tensor) and value.is_cuda}
-    if not remote:
-        return dict(values)
-    joined = torch.cat([value.detach().flatten().double() for value in remote.values()]).cpu()
-    parts = joined.split([value.numel() for value in remote.values()])
-    return {
-        **values,
-        **{name: part.view(remote[name].shape) for name, part in zip(remote, parts, strict=True)},
-    }
+    return {**values, **dict(zip(remote, fetched(*remote.values()), strict=True))}
 
 
 def shrinking_tiles(job: Callable[[], Result]) -> Result:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
 from recmodels.ops import compiled
+from recmodels.ops.host_copies import host_copy, is_on_host
 from recmodels.ops.kernels import Kernel, is_tracked
 from recmodels.ops.segments import Segments
 from recmodels.ops.tiles import tiles
@@ -44,7 +45,7 @@ class SparseRows:
         return self.plans[key]
 
     def host_offsets(self) -> Tensor:
-        return self.planned("host offsets", self.offsets.cpu)
+        return self.planned("host offsets", lambda: host_copy(self.offsets))
 
     def to(self, device: torch.device | str) -> SparseRows:
         columns = self.columns.to(device)
@@ -126,21 +127,34 @@ class SparseRows:
 
     def __getitem__(self, rows: slice | Tensor) -> SparseRows:
         """The given rows, in the given order. A slice copies no entries."""
+        if isinstance(rows, slice) and len(range(*rows.indices(self.n_rows))) == self.n_rows:
+            return self
+        entries, offsets, plans = self._entries_of(rows)
+        columns, values = take(self.columns, entries), take(self.values, entries)
+        return SparseRows(offsets, columns, values, self.n_columns, plans)
+
+    def _entries_of(self, rows: slice | Tensor) -> tuple[slice | Tensor, Tensor, dict[Hashable, Any]]:
+        """The positions of some rows' entries; and the offsets and the plans of a matrix of those rows.
+
+        On a GPU it waits for the device, unless the rows have a host copy.
+        """
         if isinstance(rows, slice):
             start, stop, _ = rows.indices(self.n_rows)
-            if stop - start == self.n_rows:
-                return self
-            own, offsets, plans = self.planned(("rows", start, stop), lambda: self._stretch(start, stop))
-            return SparseRows(offsets, self.columns[own], self.values[own], self.n_columns, plans)
-        if len(rows) == 1 and rows.is_cpu:  # as in most requests; a stretch needs no list of entries
-            first, last = self.offsets[int(rows) :][:2].tolist()
-            offsets = self.offsets.new_tensor([0, last - first])
-            return SparseRows(offsets, self.columns[first:last], self.values[first:last], self.n_columns)
-        degrees = self.offsets[rows + 1] - self.offsets[rows]
+            return self.planned(("rows", start, stop), lambda: self._stretch(start, stop))
+        if rows.shape[0] == 1 and is_on_host(rows):  # as in most requests
+            row = int(host_copy(rows))
+            first, last = self.host_offsets()[row : row + 2].tolist()
+            return slice(first, last), self.offsets[row : row + 2] - first, {}
+        starts = self.offsets[rows]
+        degrees = self.offsets[rows + 1] - starts
+        if rows.is_cpu or not is_on_host(rows):
+            count = int(degrees.sum())
+        else:
+            host_offsets, host_rows = self.host_offsets(), host_copy(rows)
+            count = int((host_offsets[host_rows + 1] - host_offsets[host_rows]).sum())
         offsets = offsets_of(degrees)
-        entries = torch.repeat_interleave(self.offsets[rows] - offsets[:-1], degrees)
-        entries += torch.arange(len(entries), device=self.device, dtype=entries.dtype)
-        return SparseRows(offsets, self.columns[entries], self.values[entries], self.n_columns)
+        entries = torch.repeat_interleave(starts - offsets[:-1], degrees, output_size=count)
+        return entries.add_(torch.arange(count, device=self.device, dtype=entries.dtype)), offsets, {}
 
     def _stretch(self, start: int, stop: int) -> tuple[slice, Tensor, dict[Hashable, Any]]:
         """The entries of consecutive rows, their offsets, and their first plan."""
@@ -155,22 +169,26 @@ class SparseRows:
     def values_at(self, rows: Tensor, columns: Tensor) -> Tensor:
         """Each cell's value, or NaN unless the matrix `has` it."""
         is_stored, positions = self.find(rows, columns)
-        values = self.values.new_full(is_stored.shape, torch.nan)
-        values[is_stored] = self.values[positions[is_stored]]
-        return values
+        if not self.n_entries:
+            return self.values.new_full(is_stored.shape, torch.nan)
+        return self.values.take(positions).masked_fill_(~is_stored, torch.nan)
 
     def find(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-        """Whether each cell has an entry, and if so its position among the entries."""
-        keys = self.entry_rows() * self.n_columns + self.columns
-        wanted = rows * self.n_columns + columns
-        positions = torch.searchsorted(keys, wanted)
-        is_stored = torch.searchsorted(keys, wanted, right=True) > positions
-        return is_stored & (rows >= 0) & (columns >= 0), positions
+        """Whether each cell has an entry; and if so its position among the entries, or else any position."""
+        wanted = torch.add(columns, rows.long(), alpha=self.n_columns)
+        if not self.n_entries:
+            return torch.zeros_like(wanted, dtype=torch.bool), torch.zeros_like(wanted)
+        keys = torch.add(self.columns, self.entry_rows(), alpha=self.n_columns)
+        positions = torch.searchsorted(keys, wanted).clamp_(max=self.n_entries - 1)
+        return (keys.take(positions) == wanted) & (rows >= 0) & (columns >= 0), positions
 
     def where(self, kept: Tensor) -> SparseRows:
         """Only the entries at which `kept` is true."""
         offsets = offsets_of(kept)[self.offsets]
-        return SparseRows(offsets, self.columns[kept], self.values[kept], self.n_columns)
+        positions = kept.nonzero()[:, 0]
+        return SparseRows(
+            offsets, take(self.columns, positions), take(self.values, positions), self.n_columns
+        )
 
     def dense(self) -> Tensor:
         """Every cell, with gaps as 0. Meant for a tile: `matrix[rows].dense()`."""
@@ -227,6 +245,11 @@ class SparseRows:
         return torch.sparse.sampled_addmm(
             pattern, left.detach().contiguous(), right.detach().contiguous().T
         ).values()
+
+
+def take(vector: Tensor, positions: slice | Tensor) -> Tensor:
+    """`vector[positions]`. For a tensor of positions, `index_select` is about twice as quick."""
+    return vector[positions] if isinstance(positions, slice) else vector.index_select(0, positions)
 
 
 def offsets_of(degrees: Tensor) -> Tensor:

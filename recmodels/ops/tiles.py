@@ -1,6 +1,6 @@
 """One memory budget for everything that is computed in tiles."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -38,6 +38,16 @@ def tiles(n_rows: int, bytes_per_row: int, device: torch.device, multiple: int =
     height = height - height % multiple or height
     for start in range(0, max(1, n_rows), height):
         yield slice(start, min(start + height, n_rows))
+
+
+def in_tiles(
+    function: Callable[..., torch.Tensor], bytes_per_row: int, *inputs: torch.Tensor
+) -> torch.Tensor:
+    """`function(*inputs)`, computed for a tile of the inputs' rows at a time."""
+    parts = list(tiles(inputs[0].shape[0], bytes_per_row, inputs[0].device))
+    if len(parts) == 1:
+        return function(*inputs)
+    return torch.cat([function(*(tensor[tile] for tensor in inputs)) for tile in parts])
 
 
 def uneven_tiles(sizes: torch.Tensor, bytes_per_size: int, device: torch.device) -> Iterator[slice]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -12,7 +13,10 @@ from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.tiles import tiles
 
 NONE = -1  # fills the places of a row that has fewer than k candidates
-_LEAST_GROUP, _LEAST_COLUMNS, _LEAST_CELLS = 5, 2000, 40_000  # below any, one selection is quicker than two
+# Below any of these sizes, one selection is quicker than two.
+_MIN_GROUP = 5
+_MIN_COLUMNS = 2000
+_MIN_CELLS = 40_000
 _LONGEST_KEPT = 200  # of the lists that are kept in order while the products go by
 
 
@@ -30,15 +34,21 @@ def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def largest(scores: Tensor, k: int, in_order: bool = True) -> tuple[Tensor, Tensor]:
-    """`topk` along the rows, of at most k. Maxima are far cheaper than a selection, so columns are grouped:
-    the best k lie in the k groups with the best maxima.
+    """`topk` along the rows, of at most k. They are sorted only if they must be `in_order`.
+
+    Maxima are far cheaper than a selection, so columns are grouped: the best k lie in the k groups with the
+    best maxima.
     """
-    (n_rows, n_columns), device = scores.shape, scores.device
-    if (
-        (group := math.isqrt(n_columns // max(1, k))) < _LEAST_GROUP
-        or n_columns < _LEAST_COLUMNS
-        or n_rows * n_columns < _LEAST_CELLS
-    ):
+    n_rows, n_columns = scores.shape
+    device = scores.device
+    if not in_order and 0 < k < n_columns and compiled.pays(4 * scores.numel(), scores, per_request=True):
+        best, columns = torch.empty(n_rows, k), torch.empty(n_rows, k, dtype=torch.int64)
+        compiled.over_rows(
+            "scores.largest", n_rows, scores.view(torch.int32), best.view(torch.int32), columns
+        )
+        return best, columns
+    group = math.isqrt(n_columns // max(1, k))
+    if group < _MIN_GROUP or n_columns < _MIN_COLUMNS or scores.numel() < _MIN_CELLS:
         return scores.topk(min(k, n_columns), dim=1, sorted=in_order)
     stride = n_columns // group
     maxima = scores[:, : group * stride].unflatten(1, (group, stride)).amax(1)
@@ -46,8 +56,15 @@ def largest(scores: Tensor, k: int, in_order: bool = True) -> tuple[Tensor, Tens
     members = (groups[:, None] + stride * torch.arange(group, device=device)[:, None]).flatten(1)
     left_over = torch.arange(group * stride, n_columns, device=device).expand(n_rows, -1)
     candidates = torch.cat([members, left_over], dim=1)
-    best, places = scores.gather(1, candidates).topk(k, dim=1, sorted=in_order)
-    return best, candidates.gather(1, places)
+    best, positions = scores.gather(1, candidates).topk(k, dim=1, sorted=in_order)
+    return best, candidates.gather(1, positions)
+
+
+def kth_largest(values: Tensor, k: int) -> Tensor:
+    """Of a long vector, as a scalar. On a CPU, NumPy's selection is several times as quick as PyTorch's."""
+    if values.is_cpu:
+        return torch.as_tensor(np.partition(values.numpy(), -k)[-k])
+    return values.sort().values[-k]
 
 
 def top_products(

@@ -12,8 +12,8 @@ from torch.nn.functional import pad
 
 from recmodels.data.indexed import OnDevice
 from recmodels.ops import random
+from recmodels.ops.cooperation import map_across_processes
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.threads import map_tiles
 from recmodels.ops.tiles import tiles
 from recmodels.ops.top_k import ban, largest
 from recmodels.ranking.chain import CANDIDATES
@@ -122,7 +122,7 @@ class Cases:
             ]
 
         parts = tiles(count, 16 * n_items + 16 * weights.numel() * width, device)
-        return TrainingLists.joined(map_tiles(of_tile, parts, device))
+        return TrainingLists.joined(map_across_processes(of_tile, parts, device))
 
     def _shortlist(
         self, scores: Tensor, targets: SparseRows, noise: Tensor, width: int

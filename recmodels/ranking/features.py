@@ -42,7 +42,7 @@ class JoinedFeatures:
 
     def add_weighted(self, total: Tensor, weights: Tensor) -> None:
         widths = [part.n_features for part in self.parts]
-        for part, own in zip(self.parts, weights.split(widths, dim=1), strict=True):
+        for part, own in zip(self.parts, weights.split_with_sizes(widths, dim=1), strict=True):
             part.add_weighted(total, own)
 
     def at(self, items: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class ItemFeatures:
 
     @property
     def n_features(self) -> int:
-        return len(self.values)
+        return self.values.shape[0]
 
     def add_weighted(self, total: Tensor, weights: Tensor) -> None:
         total.addmm_(weights, self.values)
@@ -74,7 +74,7 @@ class QueryFeatures:
 
     @property
     def n_features(self) -> int:
-        return len(self.values)
+        return self.values.shape[0]
 
     def add_weighted(self, total: Tensor, weights: Tensor) -> None:
         pass

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from recmodels.ops import random
+from recmodels.ops.host_copies import host_copy
 from recmodels.ops.state import buffer, zeros
-from recmodels.ops.tiles import tiles
+from recmodels.ops.tiles import in_tiles
 from recmodels.ranking.features import Features
 
 _HIDDEN_UNITS = 64, 32
@@ -61,23 +62,36 @@ class Ranker(nn.Module):
 
     def context(self, lengths: Tensor) -> Tensor:
         """(n_users, 2): 1 and log(n / typical n), with n kept to the range that there is evidence for."""
-        least, mean, greatest = self.log_lengths
-        relative = lengths.log().clamp(least, greatest) - mean
+        relative = self._relative_lengths(lengths)
         return torch.stack([torch.ones_like(relative), relative], dim=1)
+
+    def _relative_lengths(self, lengths: Tensor) -> Tensor:
+        lowest, mean, highest = host_copy(self.log_lengths).tolist()
+        return lengths.log().clamp_(lowest, highest).sub_(mean)
 
     def weights(self, lengths: Tensor) -> Tensor:
         """(n_users, n_features), for histories of these lengths."""
+        levels, slopes = self.of_users.unbind()
+        of_users = levels.addr(self._relative_lengths(lengths), slopes)
+        if lengths.is_cpu and lengths.all():
+            return of_users
         of_newcomers = nn.functional.pad(self.of_newcomers, (len(self.names) - len(self.newcomer_names), 0))
-        return torch.where(lengths[:, None] > 0, self.context(lengths) @ self.of_users, of_newcomers)
+        return of_users.where(lengths[:, None] > 0, of_newcomers)
 
-    def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
-        """(n_users, n_candidates) scores, from (n_users, n_candidates, n_features) `features`."""
-        scores = (self.weights(lengths)[:, None] @ features.mT)[:, 0]
-        if not self.trust:
+    def forward(self, features: Tensor, lengths: Tensor, weights: Tensor | None = None) -> Tensor:
+        """(n_users, n_candidates) scores, from (n_users, n_candidates, n_features) `features`.
+
+        A caller who has the `weights` of these `lengths` already may pass them.
+        """
+        weights = self.weights(lengths) if weights is None else weights
+        scores = weights[:, None].bmm(features.mT)[:, 0]
+        if not (trust := float(host_copy(self.trust))):
             return scores
-        rows = features.flatten(0, 1)
-        parts = [self.network(rows[tile]) for tile in tiles(len(rows), _BYTES_PER_CANDIDATE, rows.device)]
-        return scores.addcmul(torch.cat(parts).view_as(scores), self.trust * (lengths[:, None] > 0))
+        corrections = in_tiles(self.network, _BYTES_PER_CANDIDATE, features.flatten(0, 1))
+        return scores.addcmul(corrections.view_as(scores), lengths[:, None] > 0, value=trust)
+
+    def scores(self, features: Features, lengths: Tensor, n_items: int) -> "RankedScores":
+        return RankedScores(self, features, lengths, self.weights(lengths), n_items)
 
 
 @dataclass(frozen=True)
@@ -87,22 +101,22 @@ class RankedScores:
     ranker: Ranker
     features: Features
     lengths: Tensor  # of the histories
+    weights: Tensor  # of the linear part, for each query
     n_items: int
 
     def estimates(self) -> Tensor:
-        return weighted_sum(self.features, self.ranker.weights(self.lengths), self.n_items)
+        return weighted_sum(self.features, self.weights, self.n_items)
 
     def at(self, items: Tensor) -> Tensor:
-        bytes_per_column = 16 * self.features.n_features * len(items)
-        parts = (items[:, tile] for tile in tiles(items.shape[1], bytes_per_column, items.device))
-        return torch.cat(
-            [self.ranker(self.features.at(part.contiguous()).movedim(0, 2), self.lengths) for part in parts],
-            dim=1,
-        )
+        def of_columns(columns: Tensor) -> Tensor:
+            features = self.features.at(columns.T.contiguous()).movedim(0, 2)
+            return self.ranker.forward(features, self.lengths, self.weights).T
+
+        return in_tiles(of_columns, 16 * self.weights.numel(), items.T).T
 
 
 def weighted_sum(features: Features, weights: Tensor, n_items: int) -> Tensor:
     """(n_queries, n_items), under a row of `weights` for each query."""
-    total = weights.new_zeros(len(weights), n_items)
+    total = weights.new_zeros(weights.shape[0], n_items)
     features.add_weighted(total, weights)
     return total

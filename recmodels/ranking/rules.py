@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from recmodels.data.indexed import UNKNOWN
+from recmodels.ops.host_copies import host_copy, upload
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.top_k import ban
 from recmodels.ranking.query import Query
@@ -36,7 +37,7 @@ class Rules:
     filters: Sequence[ItemFilter] = ()
     keeps_seen: bool = False  # the reverse: only what is seen is listed
 
-    def __getitem__(self, rows: Tensor) -> "Rules":
+    def __getitem__(self, rows: slice | Tensor) -> "Rules":
         """For these rows of the query."""
         filters = [own if own.is_shared else replace(own, items=own.items[rows]) for own in self.filters]
         return replace(self, filters=filters)
@@ -60,11 +61,19 @@ def _ban_seen(scores: Tensor, seen: Sequence[SparseRows], query: Query) -> Tenso
     if seen and query.histories is not None:
         ban(scores, query.histories)
     scores = scores.contiguous()
-    places = (query.users != UNKNOWN).nonzero()[:, 0]
-    for matrix in (matrix for matrix in seen if matrix.n_entries):
-        own = matrix[query.users[places]]
+    matrices = [matrix for matrix in seen if matrix.n_entries]
+    if not matrices:
+        return scores
+    users = query.users
+    rows = None  # of the users, if some rows are strangers'
+    if query.histories is not None or query.n_known < len(query):
+        host_rows = (host_copy(users) != UNKNOWN).nonzero()[:, 0]
+        users = upload(host_copy(users)[host_rows], scores.device)
+        rows = upload(host_rows, scores.device)
+    for matrix in matrices:
+        own = matrix[users]
         cells = own.columns.long()
-        if len(scores) > 1:
-            cells += own.at_entries(places * scores.shape[1])
+        if len(query) > 1:
+            cells.add_(own.entry_rows() if rows is None else own.at_entries(rows), alpha=scores.shape[1])
         scores.view(-1).index_fill_(0, cells, -torch.inf)
     return scores

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache
 from typing import Protocol, cast, runtime_checkable
 
 import torch
@@ -13,7 +13,9 @@ from recmodels.errors import UserError
 from recmodels.ops.tiles import tiles, uneven_tiles
 from recmodels.ranking.query import Query
 
-_BYTES_PER_SCORE = 1024  # of a model that reranks
+# The working memory of a model that reranks: for each of its true scores, and for each of its estimates.
+_BYTES_PER_SCORE = 1024
+BYTES_PER_ESTIMATE = 64
 
 
 class ScoresUsers(Protocol):
@@ -96,7 +98,7 @@ def pair_scores(model: Reranks, users: Tensor, items: Tensor, n_items: int) -> T
     counts, by_count = counts.sort(descending=True, stable=True)
     order = by_count.argsort()[places].argsort(stable=True)
     starts, found = counts.cumsum(0) - counts, []
-    for tile in uneven_tiles(_BYTES_PER_SCORE * counts + 24 * n_items, 1, users.device):
+    for tile in uneven_tiles(_BYTES_PER_SCORE * counts + BYTES_PER_ESTIMATE * n_items, 1, users.device):
         steps = torch.arange(int(counts[tile.start]), device=users.device)
         positions = (starts[tile, None] + steps).clamp(max=len(order) - 1)
         own = distinct[by_count[tile]]
@@ -115,9 +117,9 @@ class ModelSource:
     as_input: Callable[[Histories], Histories]
     scores_ratings: bool = False
 
-    @cached_property
+    @property
     def reranks(self) -> bool:
-        return isinstance(self.model, Reranks) and self._is_current("rerank")
+        return _scores_by(type(self.model), "rerank")
 
     def scores(self, query: Query) -> Scores:
         if not self.reranks:
@@ -128,12 +130,11 @@ class ModelSource:
 
     def every_score(self, query: Query) -> Tensor:
         """A fresh (len(query), n_items) tensor."""
-        n_known = int(query.is_known.sum())
-        if n_known == len(query) > 0:
+        if query.n_known == len(query) > 0:
             return self._of_known(query)
         scores = self.newcomer_scores().repeat(len(query), 1)
-        if n_known:
-            rows = query.is_known.nonzero()[:, 0]
+        if query.n_known:
+            rows = query.known_rows()
             scores[rows] = self._of_known(query[rows])
         return scores
 
@@ -145,10 +146,13 @@ class ModelSource:
         return self.model.score_histories(self.as_input(query.histories))
 
     def factors(self, users: Tensor) -> tuple[Tensor, Tensor] | None:
-        model = self.model
-        return model.factored(users) if isinstance(model, Factored) and self._is_current("factored") else None
+        return (
+            cast(Factored, self.model).factored(users) if _scores_by(type(self.model), "factored") else None
+        )
 
-    def _is_current(self, method: str) -> bool:
-        """False if a subclass has changed how the model scores, and left `method` as it was."""
-        definitions = (vars(kind).keys() & {method, "score_users"} for kind in type(self.model).__mro__)
-        return method in next(filter(None, definitions))
+
+@cache
+def _scores_by(family: type, method: str) -> bool:
+    """Whether it has the method, and no subclass has changed `score_users` without changing that too."""
+    definitions = (vars(base).keys() & {method, "score_users"} for base in family.__mro__)
+    return method in next(filter(None, definitions), ())

@@ -19,11 +19,13 @@ from recmodels.data.preparation import Fold
 from recmodels.evaluation.pooling import metric_names, pooled
 from recmodels.evaluation.report import Report, report
 from recmodels.models.exposure import exposure_recipe
+from recmodels.ops.cooperation import cooperating
 from recmodels.ops.devices import shrinking_tiles
 from recmodels.ops.shards import any_process, process_rank
 from recmodels.runs.folder import CHECKPOINTS, EVENTS
 from recmodels.runs.job import Job
 from recmodels.serving.recommender import Recommender
+from recmodels.timing import phase
 from recmodels.training.board import Board
 from recmodels.training.fitting import fit_to_serve
 from recmodels.training.loop import Loop
@@ -37,7 +39,7 @@ _CLOSE = 0.99  # of the rows. By default validation leaves so many only from fiv
 
 @dataclass
 class Fits:
-    """Only the first process shows, scores or writes anything."""
+    """Only the first process shows or writes anything."""
 
     job: Job
     device: torch.device
@@ -87,9 +89,15 @@ class Fits:
         return table
 
     def _report(self, fold: Fold) -> Report | None:
-        if process_rank() or not (test := fold.test) or not (recommender := self.latest):
+        """Every process takes part if the model is on its device, but only the first gets the result."""
+        if not (test := fold.test) or not (recommender := self.latest):
             return None
-        return shrinking_tiles(lambda: report(recommender, test, self.job.evaluation))
+        cooperates = recommender.scorer.device == self.device
+        if process_rank() and not cooperates:
+            return None
+        with phase("evaluation"), cooperating(cooperates):
+            found = shrinking_tiles(lambda: report(recommender, test, self.job.evaluation))
+        return None if process_rank() else found
 
     def _loop(self, subfolder: str) -> Loop:
         options, trainer, is_first = self.job.options, self.job.trainer, process_rank() == 0
@@ -121,7 +129,7 @@ class Fits:
         """One that validation stopped early would overfit if it went on."""
         recipes = self.job.recipe, exposure_recipe(self.job.exposure)
         has_network = any(recipe and recipe.family.learns_by_gradients for recipe in recipes)
-        # Only the first process knows where the exposure model stopped.
+        # The first process may be the only one that knows where the exposure model stopped.
         return has_network and any_process([bool(self.kept_epochs)], self.device)[0]
 
     def _fit(self, fold: Fold, loop: Loop, purpose: str, goes_on: bool = False) -> float:

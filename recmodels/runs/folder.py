@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from filelock import FileLock, Timeout
 
@@ -138,8 +139,8 @@ def check_identity(folder: Path, identity: Mapping[str, Any]) -> None:
 def data_digests(data: Interactions, test: Interactions | None) -> dict[str, str]:
     """By content, so that a file may be moved or saved in another form."""
     tables = {
-        "data.path": data.to_frame(),
-        "data.test_path": test and test.to_frame(),
+        "data.path": data,
+        "data.test_path": test,
         "data.tags_path": data.tags,
         "data.genome_path": data.genome,
         "data.trust_path": data.trust,
@@ -152,13 +153,25 @@ def data_digests(data: Interactions, test: Interactions | None) -> dict[str, str
         if data.user_attributes is None
         else data.user_attributes.reset_index(names=" "),
     }
-    return {
-        f"the data in {key}": hashlib.sha256(
-            pd.util.hash_pandas_object(table, index=False).to_numpy()
-        ).hexdigest()
-        for key, table in tables.items()
-        if table is not None
-    }
+    return {f"the data in {key}": _digest(table) for key, table in tables.items() if table is not None}
+
+
+def _digest(table: Interactions | pd.DataFrame) -> str:
+    if isinstance(table, pd.DataFrame):
+        return hashlib.sha256(pd.util.hash_pandas_object(table, index=False).to_numpy()).hexdigest()
+    # Each id is hashed once, and not on each of its rows.
+    rows, digest = table.rows, hashlib.sha256()
+    for names, indices in (
+        (table.users.texts, rows.users),
+        (table.items.texts, rows.items),
+        (table.kinds.names, rows.kinds),
+    ):
+        if indices is not None:
+            digest.update(pd.util.hash_array(np.asarray(names, dtype=object)).take(indices.numpy()).data)
+    for column in rows.ratings, rows.times:
+        if column is not None:
+            digest.update(column.contiguous().numpy().data)
+    return digest.hexdigest()
 
 
 def write_text(path: Path, text: str) -> None:

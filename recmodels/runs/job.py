@@ -23,6 +23,7 @@ from recmodels.models.exposure import exposure_config, exposure_recipe
 from recmodels.models.registry import CONF, Recipe, family_class, family_name
 from recmodels.runs.processes import RunTrainer
 from recmodels.settings import Settings, setting
+from recmodels.timing import phase
 
 Tables = tuple[Interactions, Interactions | None]
 _READER_OPTIONS = (
@@ -156,6 +157,7 @@ class Job:
         }
         return nested | declared | {key: config[key] for key in ("seed", "init", "repeats")}
 
+    @phase("reading")
     @advice_for("train")
     def read_data(self, with_tags: bool = False) -> Tables:
         """The data and any separate test table. A preset's large tag files are read only if of use."""

@@ -21,6 +21,7 @@ from recmodels.runs.job import Job, Tables
 from recmodels.runs.lockstep import lockstep
 from recmodels.runs.processes import is_first_process, plan_devices, release_other_processes
 from recmodels.serving.recommender import Recommender
+from recmodels.timing import phase
 from recmodels.training.board import Board
 from recmodels.training.fitting import check_needs, starting_model
 
@@ -93,7 +94,7 @@ def run(job: Job, parent: Path = Path("runs"), tables: Tables | None = None) -> 
         if not is_first or not (recommender := fits.latest):
             return None
         if job.trainer.logger is not False:
-            with closing(Board(work / EVENTS)) as board:
+            with phase("TensorBoard"), closing(Board(work / EVENTS)) as board:
                 board.show_model(recommender)
                 settings = job.identity() | {"data": job.data["path"] or job.data["source"]}
                 board.show_result(settings, metrics, job.stopping_objective)
@@ -101,7 +102,7 @@ def run(job: Job, parent: Path = Path("runs"), tables: Tables | None = None) -> 
             logger.log_hyperparams(job.identity())
             logger.log_metrics(metrics, step=0)
             logger.finalize("success")
-        with run_folder.finishing(folder, work, [TEST_USERS]) as draft:
+        with phase("saving"), run_folder.finishing(folder, work, [TEST_USERS]) as draft:
             recommender.save(draft / MODEL)
             run_folder.write_text(draft / CONFIG, job.to_yaml())
             if fits.users:

@@ -11,6 +11,7 @@ import torch
 from recmodels.data.catalogue import Catalogue
 from recmodels.data.ids import INTEGER, Ids, clean_id, cleaned
 from recmodels.models.base import Table
+from recmodels.ops.host_copies import host_copy
 
 _FEW_ROWS = 100
 _SOURCES = pd.Series(["fallback", "model", "attributes"]).array
@@ -86,7 +87,7 @@ def with_unknown_items(
 
 def sources(modelled: torch.Tensor, is_new: np.ndarray | bool = False) -> np.ndarray:
     """What a score rests on, for `source_column`. One who `is_new` has no row, only attributes."""
-    is_modelled = modelled.cpu().numpy()
+    is_modelled = host_copy(modelled).numpy()
     return is_modelled + (is_modelled & is_new).astype(np.int64)
 
 

@@ -21,7 +21,8 @@ from recmodels.data.io.reading import Source, read_additions, read_history, read
 from recmodels.errors import UserError, require
 from recmodels.models import capabilities
 from recmodels.models.base import Model, Table
-from recmodels.ops.devices import choose_device
+from recmodels.ops.devices import choose_device, fetched
+from recmodels.ops.host_copies import upload
 from recmodels.ops.precision import full_precision
 from recmodels.ops.top_k import NONE
 from recmodels.ranking.chain import Lists
@@ -191,10 +192,10 @@ class Recommender:
             diversity,
         ).with_tables(self.catalogue.items)
         query = self.scorer.query(self._find_users(names))
-        if users is not None and not query.is_known.all():
+        if users is not None and query.n_known < len(query):
             log.warning(
                 "No training rows for %d of %d users: they get the fallback list.",
-                (~query.is_known).sum(),
+                len(query) - query.n_known,
                 len(query),
             )
         lists = self._lister.for_users(self.scorer.chain(rank_by), query, names, limits, k)
@@ -474,7 +475,7 @@ class Recommender:
         )
 
     def _find_users(self, names: Iterable[Any]) -> Tensor:
-        return self.catalogue.users.find(names).to(self.scorer.device)
+        return upload(self.catalogue.users.find(names), self.scorer.device)
 
     def _memberships(self) -> Table:
         table = capabilities.groups(self.model)
@@ -488,11 +489,12 @@ class Recommender:
 
     def _frame(self, lists: Lists, rank_by: RankBy | None = None, **labels: Any) -> pd.DataFrame:
         """One row per listed item. Of the per-list `labels`, the first leads and the others follow `rank`."""
-        catalogue, items = self.catalogue, lists.items.cpu().numpy()
+        catalogue = self.catalogue
+        items, scores = (part.numpy() for part in fetched(lists.items, self._shown(lists.scores, rank_by)))
         rows, places = listed = (items != NONE).nonzero()
         own = {
-            "item": catalogue.items.take(torch.from_numpy(items[listed])),
-            "score": self._shown(lists.scores, rank_by).cpu().numpy()[listed],
+            "item": catalogue.items.take(items[listed]),
+            "score": scores[listed],
             "rank": places + 1,
         }
         columns = [(name, values[rows]) for name, values in labels.items() if name != "source"]

@@ -15,6 +15,7 @@ from recmodels.data.indexed import Scale
 from recmodels.errors import require
 from recmodels.models.base import Model
 from recmodels.models.capabilities import HasDeviations
+from recmodels.ops.host_copies import host_copy, lookup, upload
 from recmodels.ranking.chain import Chain
 from recmodels.ranking.query import Query
 from recmodels.ranking.sources import ModelSource, ScoresNewcomers
@@ -85,19 +86,20 @@ class Scorer(nn.Module):
     def query(self, users: Tensor, histories: Histories | None = None) -> Query:
         """For users as they were trained, or as their `histories` show them."""
         if histories is None:
-            return Query(users, self.is_trained(users))
+            is_trained = self.is_trained(host_copy(users))
+            return Query(users, upload(is_trained, users.device))
         informative = histories if self.model.scores_ratings else self.clicks(histories)
         if self.model.takes_every_kind:
             informative = informative.events
         return Query(users, informative.degrees() > 0, histories.in_order())
 
     def is_trained(self, users: Tensor) -> Tensor:
-        """A click model knows nothing of a user whose rows were all rejections."""
+        """On the device of `users`. A click model knows nothing of a user whose rows were all rejections."""
         activity = self.popular.activity
         is_known = (users != UNKNOWN) & (users < activity.shape[0])
         if self.model.takes_every_kind:
             return is_known & self.model.has_events(users * is_known)  # type: ignore[operator]
-        return is_known if self.model.scores_ratings else is_known & (activity[users * is_known] > 0)
+        return is_known if self.model.scores_ratings else is_known & (lookup(activity, users * is_known) > 0)
 
     def is_modelled(self, users: Tensor, items: Tensor) -> Tensor:
         return self.is_trained(users) & (items != UNKNOWN)

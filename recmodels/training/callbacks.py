@@ -14,10 +14,15 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from tqdm import tqdm
 
 from recmodels.ops.shards import any_process, wait_for_all
+from recmodels.timing import phase
 from recmodels.training.validation import Validator
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 GRACE_SECONDS = 10.0  # for the epoch to end, after a signal
+# A stage that has run to its end is saved only if running it again would take ten times as long as writing
+# it, at some 300 MB a second; or if writing it takes next to no time.
+_BYTES_PER_SECOND_AT_STAKE = 30 * 2**20
+_SMALL_BYTES = 16 * 2**20
 
 
 class EpochEnd(Callback):
@@ -82,8 +87,8 @@ class Stopping(Checkpoint):
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         progress, now = module.progress, time.monotonic()
         is_late = self.time_limit is not None and now - self._started >= self.time_limit
-        wishes = [trainer.should_stop, module.stage.converged(), is_late, self._alarm is not None]
-        is_stopped, has_converged, is_late, is_interrupted = any_process(wishes, module.device)
+        flags = [trainer.should_stop, module.stage.converged(), is_late, self._alarm is not None]
+        is_stopped, has_converged, is_late, is_interrupted = any_process(flags, module.device)
         progress.is_finished = is_stopped or has_converged
         progress.kept_epoch = progress.kept_epoch or (progress.epochs if is_stopped else None)
         trainer.should_stop = progress.is_finished or is_late
@@ -94,9 +99,19 @@ class Stopping(Checkpoint):
             raise KeyboardInterrupt
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
-        self._save(trainer)
+        if self._is_worth_saving(module):
+            self._save(trainer)
         if self._alarm:  # the signal came after the last epoch's end
+            self._alarm.cancel()
             raise KeyboardInterrupt
+
+    def _is_worth_saving(self, module: Any) -> bool:
+        """Whether to save a stage that has ended. One that was cut short always is, so that it can go on."""
+        is_complete = module.progress.is_finished or module.progress.epochs >= module.stage.epochs
+        if not self.path or not is_complete or self.path.exists():
+            return True
+        n_bytes = sum(tensor.nbytes for tensor in module.state_dict().values())
+        return n_bytes < _SMALL_BYTES or n_bytes < _BYTES_PER_SECOND_AT_STAKE * module.progress.seconds
 
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
         if self._alarm:
@@ -106,7 +121,8 @@ class Stopping(Checkpoint):
         if self._alarm:
             self._alarm.cancel()
         if self.path:
-            trainer.save_checkpoint(self.path, weights_only=False)
+            with phase("checkpoints"):
+                trainer.save_checkpoint(self.path, weights_only=False)
             self._saved_at = time.monotonic()
 
 

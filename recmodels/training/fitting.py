@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from recmodels.arguments import checked
 from recmodels.data.content import item_content
 from recmodels.data.events import latest_per_pair
 from recmodels.data.ids import Ids
-from recmodels.data.indexed import Kinds, Rows
+from recmodels.data.indexed import Kinds, Rows, TrainingData
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read
 from recmodels.data.preparation import Fold, folds, with_validation
@@ -23,13 +24,15 @@ from recmodels.models.capabilities import StartsWarm, TakesUpdates, item_vectors
 from recmodels.models.earlier import Earlier
 from recmodels.models.exposure import exposure_recipe
 from recmodels.models.registry import Recipe, recipe
+from recmodels.ops.cooperation import cooperating, from_first_process, n_cooperating
 from recmodels.ops.determinism import deterministic
 from recmodels.ops.devices import choose_device, shrinking_tiles
 from recmodels.ops.memory import CPU, free_bytes
 from recmodels.ops.precision import full_precision
-from recmodels.ops.shards import alone, process_count, process_rank, wait_for_all
+from recmodels.ops.shards import alone, any_process, process_count, process_rank, wait_for_all
 from recmodels.serving.recommender import Recommender, load
 from recmodels.serving.scorer import Scorer
+from recmodels.timing import phase
 from recmodels.training.loop import Loop, train
 from recmodels.training.settings import TrainerSettings
 from recmodels.training.warm_start import earlier_models, in_step_with, left_out
@@ -217,32 +220,53 @@ def fit_fold(
     data, validation = data.to(home), fold.validation and fold.validation.to(home)
     if start := earlier.get("model"):
         plan = in_step_with(plan, start.model)
-    model = loop.train(plan, data, validation, earlier=start and start.to(home), steps_on=device)
+    with phase(f"training {plan.name}"):
+        model = loop.train(plan, data, validation, earlier=start and start.to(home), steps_on=device)
 
-    # What follows, and serving, needs all the rows. The first process does it, on its device if they fit.
-    if is_shared and is_first and _BYTES_PER_ROW * len(data.rows) < free_bytes(device):
+    # What follows, and serving, needs all the rows. If every device has room for them, the processes divide
+    # the work. Otherwise the first does it on the host.
+    lacks_room = device != CPU and _BYTES_PER_ROW * len(data.rows) >= free_bytes(device)
+    cooperates = is_shared and not any_process([lacks_room], device)[0]
+    if cooperates:
         data, validation = data.to(device), validation and validation.to(device)
     catalogue = fold.catalogue if model.scores_ratings else fold.catalogue.for_clicks()
     if model.scores_ratings:  # a later rating replaces an earlier one, for the click models beside it too
         every = data.all_events if data.repeats or data.kinds else None
         data = replace(data, events=latest_per_pair(data.events), with_other_events=every, adds_repeats=False)
     with alone():
-        parts = {"model": model.to(data.device), "popular": train(recipe("popular"), data)}
-        if data.rows.times is not None:
-            parts["trending"] = train(recipe("trending"), data)
-        if model.scores_ratings:
-            parts["bias"] = train(recipe("bias"), data)
-        if model.scores_ratings and beside and is_first:
-            start = earlier.get("exposure")
-            start = start.to(data.device) if start and type(start.model) is beside.family else None
-            beside = in_step_with(beside, start.model) if start else beside
-            parts["exposure"] = loop.train(beside, data, validation, role="exposure", earlier=start)
+        parts = {"model": model.to(data.device)} | _baselines(plan, model, data)
+        if model.scores_ratings and beside and (is_first or cooperates):
+            with phase(f"training {beside.name} as the exposure"), cooperating(cooperates):
+                parts["exposure"] = _exposure(beside, loop, data, validation, earlier.get("exposure"))
     wait_for_all(device)
     recommender = Recommender(plan.name, Scorer(data.scale, **parts), catalogue)
     # Each model takes its histories from the log, so that a save can leave them out and rebuild them.
     for _, buffer, view in recommender.scorer.history_views(recommender.catalogue):
         buffer.keep(view)
     return recommender
+
+
+@phase("training the baselines")
+def _baselines(plan: Recipe, model: Model, data: TrainingData) -> dict[str, Model]:
+    """By role. They also serve as the fallbacks for unknown users and items."""
+    parts = {"popular": train(recipe("popular"), data)}
+    if data.rows.times is not None:
+        parts["trending"] = train(recipe("trending"), data)
+    if model.scores_ratings:
+        bias = recipe("bias")
+        parts["bias"] = deepcopy(model) if plan == bias else train(bias, data)
+    return parts
+
+
+def _exposure(
+    plan: Recipe, loop: Loop, data: TrainingData, validation: Rows | None, earlier: Earlier | None
+) -> Model:
+    earlier = earlier.to(data.device) if earlier and type(earlier.model) is plan.family else None
+    plan = in_step_with(plan, earlier.model) if earlier else plan
+    model = loop.train(plan, data, validation, role="exposure", earlier=earlier)
+    if n_cooperating() > 1:  # a GPU adds in no fixed order, so the processes' models differ a little
+        model.load_state_dict(from_first_process(model.state_dict()))
+    return model
 
 
 def _used_tables(plan: Recipe, exposure: Recipe | None, fold: Fold) -> set[str]:

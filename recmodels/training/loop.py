@@ -27,6 +27,7 @@ from recmodels.models.exposure import exposure_sizes
 from recmodels.models.gradients import GradientStage
 from recmodels.models.registry import Recipe
 from recmodels.ops import random
+from recmodels.ops.cooperation import from_first_process
 from recmodels.ops.determinism import deterministic
 from recmodels.ops.devices import has_bfloat16, made_current
 from recmodels.ops.precision import full_precision
@@ -132,7 +133,7 @@ class Loop:
     ) -> None:
         stage, options = module.stage, self.trainer
         path = self.checkpoints and self.checkpoints / f"{role}-{number}.ckpt"
-        resumed = path if path and path.exists() else None
+        resumed = path if path and from_first_process(path.exists()) else None
         if resumed:
             checkpoint = CheckedFiles().load_checkpoint(resumed)
             module.load_state_dict(checkpoint["state_dict"])
@@ -143,12 +144,8 @@ class Loop:
         epochs = min(limit for limit in limits if limit and limit > 0)
         if module.progress.epochs < epochs and not module.progress.is_finished:
             saved = None if self.checkpoint_seconds is None else path
-            # Later stages were built on this one as it stood, so its going on outdates their checkpoints.
-            for later in saved.parent.glob(f"{role}-*.ckpt") if saved else ():
-                if int(later.stem.split("-")[1]) > number:
-                    later.unlink()
-            for folder in self.outdates if saved else ():
-                shutil.rmtree(folder, ignore_errors=True)
+            if saved and resumed:  # one with no checkpoint is new, or ran to its end and is only replayed
+                self._drop_later_checkpoints(saved.parent, role, number)
             has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
             by_autograd = module.automatic_optimization
             passed_on = _PASSED_ON if by_autograd else _PASSED_ON - {*GRADIENT_OPTIONS}
@@ -181,6 +178,14 @@ class Loop:
         if any(tensor.isnan().any() for tensor in module.model.state_dict().values()):
             raise module.divergence(module.progress.epochs)
         self.done[module.key] = module.progress
+
+    def _drop_later_checkpoints(self, folder: Path, role: str, number: int) -> None:
+        """Later stages and fits were built on this stage as it stood, so its going on outdates them."""
+        for later in folder.glob(f"{role}-*.ckpt"):
+            if int(later.stem.split("-")[1]) > number:
+                later.unlink()
+        for outdated in self.outdates:
+            shutil.rmtree(outdated, ignore_errors=True)
 
 
 def train(recipe: Recipe, data: TrainingData, seed: int = 0) -> Model:

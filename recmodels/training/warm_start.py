@@ -7,6 +7,7 @@ from torch import Tensor
 
 from recmodels.data.catalogue import Catalogue, indexed_as
 from recmodels.data.ids import UNKNOWN
+from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
 from recmodels.data.log import Status
 from recmodels.data.preparation import Fold
@@ -16,6 +17,7 @@ from recmodels.models.capabilities import HasLeanStart, StartsWarm
 from recmodels.models.earlier import Earlier
 from recmodels.models.registry import FAMILIES, Recipe, family_name
 from recmodels.serving.recommender import Recommender
+from recmodels.timing import phase
 
 _ERROR_COST = 2.0  # the trust that is lost for each unit of mean squared correction, in standardized ratings
 
@@ -36,8 +38,12 @@ def in_step_with(plan: Recipe, model: Model) -> Recipe:
     return replace(plan, settings=plan.settings.model_copy(update=architecture))
 
 
+@phase("matching warm starts")
 def earlier_models(init: Recommender, fold: Fold) -> dict[str, Earlier]:
     """By role, the parts of `init` that have factors."""
+    parts = {role: part for role, part in init.scorer.parts().items() if isinstance(part, StartsWarm)}
+    if not parts:
+        return {}
     old, new, training = init.catalogue, fold.catalogue, fold.training
     users = old.users.find(new.users)[: training.n_users]
     users = users.masked_fill(users >= init.model.sizes.users, UNKNOWN)
@@ -47,7 +53,7 @@ def earlier_models(init: Recommender, fold: Fold) -> dict[str, Earlier]:
         "init knows none of the users and items of this data.",
     )
     rows, learned = training.rows, old.seen.to("cpu")
-    then, now = _fitted_values(old, new, users[rows.users], items[rows.items])
+    then, now = _fitted_values(old, new, rows.renumbered(users, items))
     # Format 1 kept ratings standardized, so they have come back rounded.
     was_fitted = torch.isclose(then, now, atol=1e-4 * old.scale.std).float()
     # A corrected rating has pulled the earlier model the wrong way, which is worse than a missing one.
@@ -66,20 +72,20 @@ def earlier_models(init: Recommender, fold: Fold) -> dict[str, Earlier]:
         role: Earlier(
             part.as_start() if isinstance(part, HasLeanStart) else part, users, items, familiar, share, is_new
         )
-        for role, part in init.scorer.parts().items()
-        if isinstance(part, StartsWarm)
+        for role, part in parts.items()
     }
 
 
-def _fitted_values(old: Catalogue, new: Catalogue, users: Tensor, items: Tensor) -> tuple[Tensor, Tensor]:
+def _fitted_values(old: Catalogue, new: Catalogue, pairs: Rows) -> tuple[Tensor, Tensor]:
     """For each learned pair of `new`, the value that the model of `old` was trained on, or NaN; and its own.
 
-    `users` and `items` are those pairs in the numbering of `old`. What it took in through updates does not
-    count, since one step is no fit.
+    `pairs` has those pairs in the numbering of `old`. What it took in through updates does not count, since
+    one step is no fit.
     """
-    fitted = old.log.having(Status.FITTED).histories()
+    was_updated = (old.log.status == Status.TAKEN_IN).any()
+    fitted = old.log.having(Status.FITTED).histories() if was_updated else old.seen.to("cpu")
     values = replace(new.log.learned(), adds_repeats=old.log.adds_repeats).histories().values
-    return fitted.values_at(users, items), values
+    return fitted.values_at(pairs.users, pairs.items), values
 
 
 def left_out(earlier: Catalogue, data: Interactions) -> tuple[int, int]:

@@ -1,17 +1,26 @@
 """The CPU kernels against float64, for rows from empty to full."""
 
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from recmodels.data.events import UNDATED
+from recmodels.data.histories import Histories
+from recmodels.data.indexed import SECOND
+from recmodels.models.hybrid.weightings import weighted
 from recmodels.ops import compiled
 from recmodels.ops.least_squares import improve_weighted, posteriors
-from recmodels.ops.links import LinkProducts
+from recmodels.ops.links import LOG_SCALE
 from recmodels.ops.pair_sums import pair_sums
 from recmodels.ops.terms import Terms, dense_product, gram
 from recmodels.ops.tiles import tile_budget
-from recmodels.ops.top_k import NONE, top_products
+from recmodels.ops.top_k import NONE, largest, top_products
+from tests.ops.link_reference import ROUGHLY, link_features_and_reference
 from tests.support import ragged_matrix
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4, "check_dtype": False}
@@ -129,29 +138,61 @@ def test_pair_sums_stop_at_the_limit(n_columns, limit, n_pairs, seed, budget):
 
 
 @in_each_form
-@given(st.sampled_from([3, 30, 400]), st.sampled_from([1e-5, 1.0, 1e6]), st.integers(0, 2), seeds)
-def test_link_products_are_normalized_and_squashed(n_items, size, n_added, seed):
-    histories, links = ragged_matrix(6, n_items, seed), ragged_matrix(n_items, n_items, seed + 1)
-    if n_items == 400:  # so few terms that the kernels follow them, and not the items
-        histories, links = (own.where(torch.rand(own.n_entries) < 0.02) for own in (histories, links))
-    weightings = size * torch.randn(2, histories.n_entries) * (torch.rand(2, histories.n_entries) < 0.8)
-    products = LinkProducts(histories, weightings, links, n_items - n_added)
-    dense = (
-        torch.stack([histories.with_values(own).dense() for own in weightings]).double()
-        @ links.dense().double()
-    )
-    rms = dense[..., : n_items - n_added].square().mean(2).sqrt().clamp(min=1e-7)
+@given(st.sampled_from([3, 30, 400]), st.sampled_from([1e-5, 1.0, 1e6]), st.integers(0, 2), seeds, budgets)
+def test_link_features_are_normalized_and_squashed(n_items, size, n_added, seed, budget):
+    """The budget decides how many products are kept between the two calls."""
+    features, expected = link_features_and_reference(n_items, size, n_added, seed)
+    items, weights = torch.randint(n_items, (6, 5)), torch.randn(6, features.n_features)
+    at_items = expected.gather(2, items.expand(len(expected), -1, -1))
+    torch.testing.assert_close(replace(features).at(items), at_items, **ROUGHLY)
 
-    items = torch.randint(n_items, (6, 5))
-    values, scales = products.at(items)
-    torch.testing.assert_close(values / size, dense.gather(2, items.expand(2, -1, -1)) / size, **CLOSE)
-    torch.testing.assert_close(scales * rms, torch.ones(2, 6), atol=1e-2, rtol=0, check_dtype=False)
+    total = torch.randn(6, n_items)
+    is_signal = torch.tensor([gain != LOG_SCALE for _, gain in features.layout.features])
+    expected_total = total + torch.einsum("rf,fri->ri", weights.double() * is_signal, expected)
+    with tile_budget(budget):
+        features.add_weighted(total, weights)
+    torch.testing.assert_close(total, expected_total, **ROUGHLY)
+    torch.testing.assert_close(features.at(items), at_items, **ROUGHLY)
 
-    gains, coefficients, total = torch.tensor([0.3, 4.5]), torch.randn(6, 2, 2), torch.randn(6, n_items)
-    logs = (gains[:, None, None, None] * dense.abs() / rms[..., None]).log1p() * dense.sign()
-    expected = total + torch.einsum("rkg,gkri->ri", coefficients.double(), logs)
-    products.add_squashed(total, gains, coefficients)
-    torch.testing.assert_close(total, expected, atol=2e-3, rtol=1e-3, check_dtype=False)
+
+@in_each_form
+@given(st.integers(1, 9), st.integers(2, 3000), st.integers(1, 300), st.sampled_from([1, 5, 10**6]))
+def test_the_largest_in_no_order_are_those_of_a_sort(n_rows, n_columns, k, n_levels):
+    scores = torch.randint(-n_levels, n_levels, (n_rows, n_columns)) / 7
+    scores[::2, ::3] = -torch.inf
+    best, columns = largest(scores, k, in_order=False)
+    assert torch.equal(best.sort(descending=True).values, scores.sort(descending=True).values[:, :k])
+    assert torch.equal(scores.gather(1, columns), best)
+    assert (columns.sort().values.diff() > 0).all()
+
+
+@in_each_form
+@given(st.integers(1, 80), st.sampled_from([1, 4, 10**4]), seeds)
+def test_weightings_follow_their_definitions(n_items, n_times, seed):
+    matrix = ragged_matrix(9, n_items, seed)
+    values = matrix.values.round().masked_fill(torch.rand(matrix.n_entries) < 0.2, torch.nan)
+    minutes = 37 * torch.randint(n_times, values.shape)
+    histories = Histories.timed(matrix.with_values(values), minutes * 60 * SECOND)
+    quantiles = torch.randn(10).round().sort().values
+    weightings, summaries, last_times = weighted(histories, quantiles)
+
+    for row, (start, stop) in enumerate(pairwise(matrix.offsets.tolist())):
+        own_values, own_minutes = values[start:stop, None], minutes[start:stop]
+        mid_ranks = ((quantiles < own_values).sum(1) + (quantiles <= own_values).sum(1)) / 10 - 1
+        later = (own_minutes[:, None] < own_minutes).sum(1)
+        expected = [
+            torch.ones(stop - start),
+            mid_ranks * ~own_values[:, 0].isnan(),
+            0.8**later * (later < 30),
+            0.4**later * (later < 8),
+            later == 0,
+        ]
+        torch.testing.assert_close(weightings[:, start:stop], torch.stack(expected), **CLOSE)
+        last = max(own_minutes.tolist(), default=0)
+        hours = (last - own_minutes) / 60
+        summary = [np.log1p(stop - start), (hours < 1).sum().log1p(), hours.log1p() @ expected[3]]
+        assert summaries[:, row].tolist() == pytest.approx([*map(float, summary)], abs=1e-4)
+        assert last_times[row] == (last * 60 * SECOND if stop > start else UNDATED)
 
 
 @in_each_form

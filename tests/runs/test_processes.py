@@ -10,6 +10,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -80,6 +82,57 @@ def test_two_processes_match_one(command, model):
     one, two = (json.loads((path / "metrics.json").read_text()) for path in (Path("one"), folder))
     key = "test/ndcg@10" if model == "dpf" else "test/rmse"
     assert two[key] == pytest.approx(one[key], abs=0.003)
+
+
+COUNTING_TILES = """
+import os, sys
+from pathlib import Path
+from recmodels.cli.main import main
+from recmodels.ranking.candidates import Cases
+from recmodels.ranking.chain import Chain
+
+def noting(owner, name):
+    method = getattr(owner, name)
+    def noted(self, rows, *rest):
+        rank = os.environ.get("LOCAL_RANK", "0")
+        with Path(f"{owner.__name__}-{rank}").open("a") as file:
+            print(len(rows), file=file)
+        return method(self, rows, *rest)
+    setattr(owner, name, noted)
+
+noting(Cases, "_shortlist")
+noting(Chain, "_lists")
+main(sys.argv[1:])
+"""
+
+
+def rows_by_process(owner):
+    paths = sorted(Path().glob(f"{owner}-*"))
+    counts = [sum(map(int, path.read_text().split())) for path in paths]
+    for path in paths:
+        path.unlink()
+    return counts
+
+
+@pytest.mark.exhaustive
+def test_two_processes_divide_the_rankers_lists_and_those_of_evaluation_and_recommending(command):
+    Path("counting.py").write_text(COUNTING_TILES)
+    settings = ["model.epochs=5", "trainer.accelerator=cpu", "split=random", "tile_mb=4"]
+    run(sys.executable, "counting.py", "train", *settings, "trainer.devices=2", "output_dir=two")
+    for owner in "Cases", "Chain":
+        first, second = rows_by_process(owner)
+        assert 0.4 < first / (first + second) < 0.6
+    command("train", *settings, "output_dir=one")
+    one, two = (json.loads(Path(name, "metrics.json").read_text()) for name in ("one", "two"))
+    assert two["test/ndcg@10"] == pytest.approx(one["test/ndcg@10"], abs=0.003)
+
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = f"--master-port={probe.getsockname()[1]}"
+    run(*torchrun, port, "counting.py", "recommend", "two", "--all", "--device=cpu", "--output=lists.csv")
+    expected = recmodels.load("two").recommend()
+    assert rows_by_process("Chain") == [expected.user.nunique() // 2] * 2
+    np.testing.assert_allclose(pd.read_csv("lists.csv").score, expected.score, atol=1e-4)
 
 
 SLOW_CLOCK = """

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import recmodels
+from recmodels.ops import kernels, links
 
 ROWS = recmodels.generate(users=300, items=260, ratings=6000).to_frame().drop(columns="rating")
 LOG = pd.concat([ROWS, ROWS[::3].assign(time=lambda rows: rows.time + pd.Timedelta(days=1))])
@@ -41,3 +42,29 @@ def test_a_shops_lists_on_cuda_agree_with_the_cpu(name, tmp_path):
             np.sort(call(on_gpu).score), np.sort(call(on_cpu).score), atol=5e-3, rtol=5e-3
         )
     assert recmodels.evaluate(on_gpu, test) == pytest.approx(recmodels.evaluate(on_cpu, test), abs=0.03)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("users", [[5], [5, "nobody"], list(range(1, 40))], ids=len)
+def test_a_batch_of_default_lists_waits_for_the_card_once(users, host_waits, monkeypatch):
+    """The PyTorch form of the links waits to size its terms, so stored products stand in for their kernel."""
+    model = recmodels.fit(
+        "svdpp", recmodels.generate(300, 260, 6000, side_tables=False), epochs=2, device="cpu"
+    )
+    model.scorer.exposure.ranker.trust.fill_(0.5)
+    expected = model.recommend(users)
+    model.to("cuda")
+    if not kernels.are_enabled():
+        stored, plain = [], links._products
+
+        def products(*arguments):
+            if not stored:
+                stored.append(plain(*arguments))
+            return stored[0]
+
+        monkeypatch.setattr(links, "_products", products)
+    model.recommend(users)
+    before = host_waits()
+    found = model.recommend(users)
+    assert host_waits() - before == 1
+    np.testing.assert_allclose(found.score, expected.score, atol=5e-3)

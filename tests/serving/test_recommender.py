@@ -146,7 +146,7 @@ def test_similar_items_are_the_nearest_by_cosine(model):
         (lambda model: model.recommend(1, k=2.5), "k must be a whole number"),
         (lambda model: model.recommend(FRAME), "users takes an id or a list of ids, not a DataFrame"),
         (lambda model: model.recommend_group({1: 2}), "members takes an id"),
-        (lambda model: model.similar([1, 2]), "item takes one id"),
+        (lambda model: model.similar({1: 2}), "item takes an id or a list of ids"),
         (lambda model: model.save(7), "folder must be"),
         (lambda model: model.export("out", format="xml"), "format must be 'parquet'"),
         (lambda model: model.user_indices([1, "nobody"]), "user 'nobody' was not in training"),

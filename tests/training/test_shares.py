@@ -102,7 +102,8 @@ def test_shares_cover_every_row_once(degrees, count):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("name", "settings"), FAMILIES)
-def test_only_stages_go_to_the_gpu_of_a_later_process(name, settings):
+def test_only_stages_go_to_a_gpu_that_lacks_room_for_all_rows(name, settings, monkeypatch):
+    monkeypatch.setattr(fitting, "free_bytes", lambda device: 2**20)
     with one_of(2, 1):
         first, _ = fitted(name, settings, "cuda:0")
         model, holdings = fitted(name, settings, "cuda:0", earlier=earlier_models(first, FOLD))
@@ -113,7 +114,7 @@ def test_only_stages_go_to_the_gpu_of_a_later_process(name, settings):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("free", "place"), [(2**34, "cuda"), (2**20, "cpu")])
-def test_the_first_process_serves_from_its_gpu_if_all_rows_fit(monkeypatch, free, place):
+def test_a_process_serves_from_its_gpu_if_all_rows_fit(monkeypatch, free, place):
     monkeypatch.setattr(fitting, "free_bytes", lambda device: free)
     with one_of(2, 0):
         model, holdings = fitted("svdpp", {"rank": 2}, "cuda:0")

@@ -1,18 +1,14 @@
 """A batch of histories as the signals see it: each item once, under several weightings."""
 
 from dataclasses import dataclass, replace
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from recmodels.data.histories import Histories
 from recmodels.data.indexed import Sizes
-from recmodels.models.hybrid.timeline import preferences
+from recmodels.models.hybrid.weightings import WEIGHTINGS, weighted
 
-# The factor for each step back in a history, and the number of steps that count.
-DECAYS = {"recent": (0.8, 30), "latest": (0.4, 8), "last": (0.0, 1)}
-_LONGEST_REACH = max(reach for _, reach in DECAYS.values())
 _MOST_KINDS = 8  # that have signals of their own. Any others count only among all kinds
 
 
@@ -27,29 +23,29 @@ def signalled_kinds(sizes: Sizes) -> tuple[str, ...]:
     return kinds if len(kinds) > 1 else ()
 
 
+def weighting_names(sizes: Sizes) -> list[str]:
+    """The rows of `Activity.weightings`. That of a kind is 1 for each item that has an event of the kind."""
+    return [*WEIGHTINGS, *(f"kind {name}" for name in signalled_kinds(sizes))]
+
+
 @dataclass(frozen=True)
 class Activity:
     events: Histories  # from old to new, if the model `keeps_events`; otherwise the pairs
     pairs: Histories  # an entry for each item of any kind of event, with the value of its target events
     pair_of_event: Tensor | None
-    weightings: dict[str, Tensor]  # each has a value for each of the pairs
+    weightings: Tensor  # (len(weighting_names), n_pairs)
+    summaries: Tensor  # this and the next are as in `Weighted`
+    last_times: Tensor
 
     @classmethod
     def of(cls, histories: Histories, sizes: Sizes, quantiles: Tensor) -> "Activity":
-        events, pairs, pair_of_event = histories, histories, None
-        if keeps_events(sizes):
-            events = histories.events.in_order()
-            pairs, pair_of_event = merged_pairs(events, sizes)
-        weightings = {"whole": torch.ones_like(pairs.values)}
-        if sizes.has_counts:
-            weightings["liked"] = preferences(pairs.values, quantiles)
-        if sizes.has_times:
-            steps_back = pairs.steps_back().clamp_(max=_LONGEST_REACH)
-            weightings |= dict(zip(DECAYS, _decays(pairs.device).index_select(1, steps_back), strict=True))
-        activity = cls(events, pairs, pair_of_event, weightings)
-        for name, counts in zip(signalled_kinds(sizes), activity.counts_by_kind(sizes), strict=True):
-            weightings[f"kind {name}"] = counts.clamp(max=1)
-        return activity
+        if not keeps_events(sizes):
+            return cls(histories, histories, None, *weighted(histories, quantiles))
+        events = histories.events.in_order()
+        pairs, pair_of_event = merged_pairs(events, sizes)
+        activity = cls(events, pairs, pair_of_event, *weighted(pairs, quantiles))
+        by_kind = activity.counts_by_kind(sizes).clamp(max=1)
+        return replace(activity, weightings=torch.cat([activity.weightings, by_kind]))
 
     def sums(self, of_events: Tensor) -> Tensor:
         """From (n, n_events) to (n, n_pairs)."""
@@ -70,12 +66,3 @@ def merged_pairs(events: Histories, sizes: Sizes) -> tuple[Histories, Tensor]:
     if events.kinds is not None and sizes.kinds.others:
         events = replace(events, values=events.values.where(sizes.kinds.is_target(events.kinds), torch.nan))
     return events.merged(sizes.adds_repeats)
-
-
-@cache
-def _decays(device: torch.device) -> Tensor:
-    """For each of `DECAYS`, the weight at each number of steps back."""
-    steps = range(_LONGEST_REACH + 1)
-    return torch.tensor(
-        [[decay**step * (step < reach) for step in steps] for decay, reach in DECAYS.values()], device=device
-    )

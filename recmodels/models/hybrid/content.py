@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from recmodels.data.histories import Histories
+from recmodels.ops.host_copies import host_copy
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import SparseBuffer, zeros
 from recmodels.ops.terms import dense_product
@@ -26,7 +27,6 @@ class Likeness(nn.Module):
 
     def __init__(self, name: str, n_items: int, weightings: list[str]) -> None:
         super().__init__()
-        self.weightings = weightings
         names = [name if weighting == "whole" else f"{weighting}_{name}" for weighting in weightings]
         names += [f"{own}_match" for own in names]
         self.names = [*names, *(f"{own}_if_new" for own in names)]
@@ -35,19 +35,17 @@ class Likeness(nn.Module):
 
     @property
     def matrix(self) -> SparseRows:
-        return SparseRows(*self.rows.matrix.parts(), int(self.n_columns))
+        return SparseRows(*self.rows.matrix.parts(), int(host_copy(self.n_columns)))
 
     def keep(self, content: SparseRows) -> None:
         self.rows.store(content)
         self.n_columns.fill_(content.n_columns)
 
-    def features(
-        self, pairs: Histories, weightings: dict[str, Tensor], is_new: Tensor
-    ) -> "_LikenessFeatures":
-        content, own = self.matrix, [weightings[name] for name in self.weightings]
-        sums = torch.stack([dense_product(pairs.with_values(values), content) for values in own], dim=1)
+    def features(self, pairs: Histories, weightings: list[Tensor], is_new: Tensor) -> "_LikenessFeatures":
+        content = self.matrix
+        sums = torch.stack([dense_product(pairs.with_values(own), content) for own in weightings], dim=1)
         lengths = torch.linalg.vector_norm(sums, dim=2).clamp(min=1e-12)
-        return _LikenessFeatures(content, pairs, torch.stack(own, dim=1), sums, lengths, is_new)
+        return _LikenessFeatures(content, pairs, torch.stack(weightings, dim=1), sums, lengths, is_new)
 
 
 @dataclass(frozen=True)

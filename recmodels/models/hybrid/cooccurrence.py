@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from recmodels.ops.cooperation import map_across_processes
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.terms import Terms
-from recmodels.ops.threads import map_tiles
 from recmodels.ops.tiles import budget
 from recmodels.ops.top_k import largest
 
@@ -75,7 +75,9 @@ def cooccurrences(
         is_link = weights > 0
         return is_link.sum(1), targets[is_link].int(), weights[is_link]
 
-    degrees, targets, weights = map(torch.cat, zip(*map_tiles(strongest, parts, device), strict=True))
+    degrees, targets, weights = map(
+        torch.cat, zip(*map_across_processes(strongest, parts, device), strict=True)
+    )
     order = torch.cat([sources for sources, _, _ in parts]).argsort()
     return SparseRows(offsets_of(degrees), targets, weights, n_items)[order]
 

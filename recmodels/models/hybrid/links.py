@@ -1,15 +1,15 @@
 """Signals from items x items matrices that keep only each item's strongest links."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from recmodels.models.ease import ease_columns, ease_weights, full_solve_is_quicker
 from recmodels.models.hybrid.cooccurrence import Window, cooccurrences
 from recmodels.models.hybrid.settings import HybridSettings
-from recmodels.ops.links import LinkProducts, squashed
+from recmodels.ops.links import LOG_SCALE, LinkLayout
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.state import SparseBuffer
 
@@ -31,19 +31,10 @@ class Links(SparseBuffer):
     def __init__(self, name: str, n_items: int, signals: dict[str, tuple[str, float]]) -> None:
         """`signals` has each one's weighting and gain, by name."""
         super().__init__(n_items, n_items)
-        self.weightings = list(dict.fromkeys(weighting for weighting, _ in signals.values()))
-        self.scale_names = [f"{name} scale {weighting}" for weighting in self.weightings]
-        self.names = [*signals, *self.scale_names]
-        gains = sorted({gain for _, gain in signals.values()})
-        cells = [
-            self.weightings.index(own) * len(gains) + gains.index(gain) for own, gain in signals.values()
-        ]
-        self.gains = nn.Buffer(torch.tensor(gains), persistent=False)
-        self.cells = nn.Buffer(torch.tensor(cells), persistent=False)  # in a table of weightings x gains
-
-    def features(self, pairs: SparseRows, weightings: dict[str, Tensor], counted: int) -> "_LinkFeatures":
-        own = torch.stack([weightings[name] for name in self.weightings])
-        return _LinkFeatures(LinkProducts(pairs, own, self.matrix, counted), self.gains, self.cells)
+        scales = {f"{name} scale {weighting}": (weighting, LOG_SCALE) for weighting, _ in signals.values()}
+        self.features = signals | scales
+        self.scale_names = list(scales)
+        self.names = list(self.features)
 
     def replace_targets(self, items: Tensor, weights: Tensor) -> None:
         """`weights`, items x `items`, take the places of the links to `items`, and then of weaker ones.
@@ -66,26 +57,15 @@ class Links(SparseBuffer):
         values[rows, slots] = rival_values.gather(1, kept)
 
 
-@dataclass(frozen=True)
-class _LinkFeatures:
-    products: LinkProducts
-    gains: Tensor
-    cells: Tensor
-
-    @property
-    def n_features(self) -> int:
-        return len(self.cells) + len(self.products.weightings)
-
-    def add_weighted(self, total: Tensor, weights: Tensor) -> None:
-        table = weights.new_zeros(len(weights), len(self.products.weightings), len(self.gains))
-        table.flatten(1).index_copy_(1, self.cells, weights[:, : len(self.cells)])
-        self.products.add_squashed(total, self.gains, table)
-
-    def at(self, items: Tensor) -> Tensor:
-        products, scales = self.products.at(items)
-        values = squashed((products * scales[..., None])[:, None], self.gains[:, None, None])
-        values = values.flatten(0, 1).index_select(0, self.cells)
-        return torch.cat([values, scales.log()[..., None].expand_as(products)])
+def link_layout(all_links: Iterable[Links], weighting_names: list[str]) -> LinkLayout:
+    """The features of each of `all_links`, one after another."""
+    products: dict[tuple[int, int], int] = {}
+    features = []
+    for matrix, links in enumerate(all_links):
+        for weighting, gain in links.features.values():
+            product = products.setdefault((matrix, weighting_names.index(weighting)), len(products))
+            features.append((product, gain))
+    return LinkLayout(tuple(products), tuple(features))
 
 
 def count_neighbours(links: Links, clicks: SparseRows, is_frequent: Tensor, width: int) -> None:

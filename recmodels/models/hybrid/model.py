@@ -23,12 +23,14 @@ from recmodels.models.hybrid.signals import Signals
 from recmodels.models.hybrid.sources import TrainedSource, all_features
 from recmodels.models.hybrid.stages import MIN_NETWORK_LISTS, FitSignals, LearnNetwork, LearnWeights
 from recmodels.models.hybrid.timeline import Timeline
+from recmodels.ops.host_copies import host_copy
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import zeros
 from recmodels.ranking.query import Query
 from recmodels.ranking.ranker import RankedScores, Ranker
 from recmodels.ranking.sources import every_score, pair_scores
 
+_CUTS = get_args(Cut)
 _STILL_VALID = 0.93  # a warm start keeps the users' ranker if this fraction of the rows is old
 _SLOPE_SHRINKAGE = 10  # times that of the weights themselves
 _CONTENT_SHRINKAGE = 0.1  # cosines are small numbers, which need large weights
@@ -79,7 +81,7 @@ class Hybrid(Model):
         require_room(data, settings)
         timeline = self._timeline(data.clicks())
         cut = learned_cut(timeline, data.cut)
-        self.cut.fill_(get_args(Cut).index(cut))
+        self.cut.fill_(_CUTS.index(cut))
         fix_weights(ranker, cut)
         yield FitSignals(self.signals, timeline, data.content, settings)
         if earlier:
@@ -181,16 +183,17 @@ class Hybrid(Model):
         """See `Reranks`."""
         is_given = query.histories is not None
         if not is_given:
-            histories = self.history.histories[query.users * query.is_known]
-            if not query.is_known.all():
-                histories = histories.where(histories.at_entries(query.is_known))
+            if query.n_known == len(query):
+                histories = self.history.histories[query.users]
+            else:
+                histories = self.history.histories[query.known_users()].spread(query.is_known)
             if self.history.holds_events and not keeps_events(self.sizes):
                 histories = replace(merged_pairs(histories, self.sizes)[0], with_repeats=histories)
-            query = replace(query, histories=histories)
+            query = Query(query.users, query.is_known, histories)
         features, lengths = all_features(
-            self.signals, self.sources, query, get_args(Cut)[int(self.cut)], is_given
+            self.signals, self.sources, query, _CUTS[int(host_copy(self.cut))], is_given
         )
-        return RankedScores(self.ranker, features, lengths, self.sizes.items)
+        return self.ranker.scores(features, lengths, self.sizes.items)
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
         return pair_scores(self, users, items, self.sizes.items)
@@ -214,7 +217,7 @@ class Hybrid(Model):
 
     def item_vectors(self) -> Tensor:
         taste = self.signals.taste
-        return taste.factors if len(taste.items) == self.sizes.items else taste.every_vector(self._pairs())
+        return taste.factors if taste.is_complete else taste.every_vector(self._pairs())
 
     retrieval_factors = item_vectors
 

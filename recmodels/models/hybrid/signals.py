@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from recmodels.data.histories import Histories
-from recmodels.data.indexed import SECOND, Content, Sizes
+from recmodels.data.indexed import Content, Sizes
 from recmodels.models.change import Change
-from recmodels.models.hybrid.activity import Activity, signalled_kinds
+from recmodels.models.hybrid.activity import Activity, signalled_kinds, weighting_names
 from recmodels.models.hybrid.content import Likeness
 from recmodels.models.hybrid.eras import Eras
 from recmodels.models.hybrid.item_signals import item_signal_names, item_signals
@@ -19,12 +19,16 @@ from recmodels.models.hybrid.links import (
     count_neighbours,
     count_sequences,
     follow_ease,
+    link_layout,
     solve_ease,
 )
 from recmodels.models.hybrid.own_items import OwnItems
 from recmodels.models.hybrid.settings import HybridSettings
 from recmodels.models.hybrid.taste import Taste
 from recmodels.models.hybrid.timeline import Timeline
+from recmodels.models.hybrid.weightings import SUMMARIES, WEIGHTINGS
+from recmodels.ops.host_copies import host_copy
+from recmodels.ops.links import LinkFeatures
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import VaryingDims, buffer, store, zeros
 from recmodels.ranking.features import Features, ItemFeatures, QueryFeatures
@@ -32,7 +36,6 @@ from recmodels.ranking.features import Features, ItemFeatures, QueryFeatures
 # An item is frequent if it has this many users, or is among this many of the most popular.
 _FREQUENT_USERS = 5
 _FREQUENT_ITEMS = 20_000
-_HOUR = 3600 * SECOND
 
 
 def frequent_items(counts: Tensor) -> Tensor:
@@ -62,14 +65,6 @@ def _link_signals(sizes: Sizes) -> dict[str, dict[str, tuple[str, float]]]:
     }
 
 
-def _taste_signals(sizes: Sizes) -> dict[str, tuple[str, bool]]:
-    """The weighting of each signal, and whether it is broad."""
-    signals = {"taste": ("whole", False), "broad_taste": ("whole", True)}
-    if sizes.has_times:
-        signals |= {"latest_taste": ("latest", False), "latest_broad_taste": ("latest", True)}
-    return signals
-
-
 class Signals(nn.Module):
     """The sources of the hybrid's own features. `names` has each one's features, in the order of `features`.
 
@@ -85,8 +80,10 @@ class Signals(nn.Module):
         self.n_fitted = buffer(torch.tensor(sizes.items))  # the size of the catalogue in training
         links = {name: Links(name, sizes.items, signals) for name, signals in _link_signals(sizes).items()}
         self.links = cast(dict[str, Links], nn.ModuleDict(links))
-        self.taste = Taste(sizes.items, _taste_signals(sizes))
-        weightings = ["whole", "latest"] if sizes.has_times else ["whole"]
+        self.link_layout = link_layout(links.values(), weighting_names(sizes))
+        weightings = ["whole", "latest"] if sizes.has_times else ["whole"]  # for taste and content
+        self.dense_weightings = [WEIGHTINGS.index(name) for name in weightings]
+        self.taste = Taste(sizes.items, weightings)
         content = {name: Likeness(name, sizes.items, weightings) for name in sizes.content}
         self.content = cast(dict[str, Likeness], nn.ModuleDict(content))
         may_list_own_items = sizes.repeats or not set(sizes.trained_kinds) <= set(sizes.kinds.targets)
@@ -97,7 +94,7 @@ class Signals(nn.Module):
         self.is_new = zeros(sizes.items, dtype=torch.bool)  # has no event
         self.quantiles = zeros(0)  # see `preferences`
         self.now = zeros(dtype=torch.int64)  # the time of the latest event
-        self.query_names = ["length", *(["last_visit", "pace"] if sizes.has_clock else [])]
+        self.query_names = list(SUMMARIES if sizes.has_clock else SUMMARIES[:1])
 
     @property
     def names(self) -> dict[str, list[str]]:
@@ -171,28 +168,24 @@ class Signals(nn.Module):
         A query is made at its own last event, or if it `is_at_present`, no earlier than the model's last.
         """
         activity = Activity.of(histories, self.sizes, self.quantiles)
-        pairs, weightings, lengths = activity.pairs, activity.weightings, activity.pairs.degrees()
+        pairs = activity.pairs
+        matrices = [links.matrix for links in self.links.values()]
+        n_fitted = int(host_copy(self.n_fitted))
+        weightings = [activity.weightings[index] for index in self.dense_weightings]
         found: list[Features] = [
-            links.features(pairs, weightings, int(self.n_fitted)) for links in self.links.values()
+            LinkFeatures(self.link_layout, pairs, activity.weightings, matrices, n_fitted),
+            self.taste.features(pairs, weightings),
+            *(likeness.features(pairs, weightings, self.is_new) for likeness in self.content.values()),
         ]
-        found.append(self.taste.features(pairs, weightings))
-        found += [likeness.features(pairs, weightings, self.is_new) for likeness in self.content.values()]
-        of_queries = [lengths.log1p()]
-        now = self.now.expand(len(lengths))
-        if self.sizes.has_clock:
-            last = now.scatter_reduce(0, pairs.entry_rows(), pairs.times, "amax", include_self=False)
-            now = now.maximum(last) if is_at_present else last
-            hours_before = (pairs.at_entries(last) - pairs.times) / _HOUR
-            of_queries.append(pairs.row_sums((hours_before < 1).float()).log1p())
-            of_queries.append(pairs.row_sums(hours_before.log1p() * weightings["latest"]))
         if self.own:
+            now = activity.last_times.maximum(self.now) if is_at_present else activity.last_times
             found.append(self.own.features(activity, now))
         if self.eras and is_at_present:
             # They would all but repeat the items' trends, and weights that play the two off do not last.
-            found.append(QueryFeatures(self.of_items.new_zeros(len(self.eras.names), len(lengths))))
+            found.append(QueryFeatures(activity.summaries.new_zeros(len(self.eras.names), pairs.n_rows)))
         elif self.eras:
-            found.append(self.eras.features(now))
-        return [*found, QueryFeatures(torch.stack(of_queries))], lengths
+            found.append(self.eras.features(activity.last_times))
+        return [*found, QueryFeatures(activity.summaries[: len(self.query_names)])], pairs.degrees()
 
     def for_everyone(self) -> ItemFeatures:
         return ItemFeatures(self.of_items)

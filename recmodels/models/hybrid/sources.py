@@ -20,7 +20,7 @@ from recmodels.models.hybrid.settings import Source, source_recipe
 from recmodels.models.hybrid.signals import Signals
 from recmodels.models.hybrid.timeline import Timeline
 from recmodels.ops import random
-from recmodels.ops.links import normalized, squashed
+from recmodels.ops.squashing import normalized, squashed
 from recmodels.ops.state import zeros
 from recmodels.ranking.features import DenseFeature, JoinedFeatures
 from recmodels.ranking.query import Query

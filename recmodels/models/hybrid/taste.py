@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import ClassVar
 
 import torch
@@ -10,12 +11,12 @@ from torch.nn.functional import pad
 
 from recmodels.models.cold_start import from_attributes
 from recmodels.models.hybrid.links import GAIN, POPULARITY_POWER
-from recmodels.ops.links import MIN_RMS, squashed
 from recmodels.ops.rotation import nearest_rotation
 from recmodels.ops.sparse import SparseRows
+from recmodels.ops.squashing import MIN_RMS, add_squashed, squashed
 from recmodels.ops.state import VaryingDims, store, zeros
 from recmodels.ops.subspace import left_singular_vectors
-from recmodels.ops.tiles import tiles
+from recmodels.ops.tiles import in_tiles
 
 _ITERATIONS = 8
 _WARM_ITERATIONS = 3
@@ -30,11 +31,10 @@ class Taste(nn.Module):
 
     varying_dims: ClassVar[VaryingDims] = {"items": (0,), "factors": (0, 1), "gram": (0, 1)}
 
-    def __init__(self, n_items: int, signals: dict[str, tuple[str, bool]]) -> None:
-        """`signals` has each one's weighting, and whether it is broad, by name."""
+    def __init__(self, n_items: int, weightings: list[str]) -> None:
         super().__init__()
-        self.signals = signals
-        self.names = list(signals)
+        prefixes = ["" if weighting == "whole" else f"{weighting}_" for weighting in weightings]
+        self.names = [prefix + name for prefix in prefixes for name in ("taste", "broad_taste")]
         self.items = zeros(0, dtype=torch.int64)  # that have factors, in ascending order
         self.factors = zeros(0, 0)  # A V
         self.row_of_item = zeros(n_items, dtype=torch.int64)  # 0 for an item with no factors
@@ -91,34 +91,38 @@ class Taste(nn.Module):
 
     def every_vector(self, clicks: SparseRows) -> Tensor:
         """A row per item. A rare item has the mean of the vectors of its users, who have `clicks`."""
-        if len(self.items) == len(self.damping):
+        if self.is_complete:
             return self.factors
         vectors = self.factors_of(torch.arange(len(self.damping), device=self.items.device))
         rare = (~self.has_factors).nonzero()[:, 0]
-        of_users = self._projected(clicks, 1 / clicks.at_entries(clicks.degrees()))
+        of_users = self._projected(clicks, [1 / clicks.at_entries(clicks.degrees())])[:, 0]
         by_item = clicks.flags().transposed()[rare]
         return vectors.index_copy_(
             0, rare, (by_item @ of_users).div_(by_item.degrees().clamp(min=1)[:, None])
         )
 
-    def features(self, pairs: SparseRows, weightings: dict[str, Tensor]) -> "_TasteFeatures":
-        used = dict.fromkeys(weighting for weighting, _ in self.signals.values())
-        projected = {name: self._projected(pairs, weightings[name]) for name in used}
-        is_broad_axis = torch.arange(self.factors.shape[1], device=pairs.device) < self.broad_rank
-        vectors = torch.stack(
-            [
-                projected[name] * is_broad_axis if is_broad else projected[name]
-                for name, is_broad in self.signals.values()
-            ]
-        )
-        rms = torch.linalg.vecdot(vectors @ self.gram, vectors).clamp_(min=MIN_RMS**2).sqrt_()
-        return _TasteFeatures(self, vectors / rms[..., None])
+    def features(self, pairs: SparseRows, weightings: list[Tensor]) -> "_TasteFeatures":
+        projected = self._projected(pairs, weightings)
+        masks = _axis_masks(projected.shape[2], self.broad_rank, projected.device)
+        vectors = (projected[:, :, None] * masks).flatten(1, 2)
+        mean_squares = (vectors @ self.gram).mul_(vectors).sum(2, keepdim=True)
+        return _TasteFeatures(self, vectors.mul_(mean_squares.clamp_(min=MIN_RMS**2).rsqrt_()))
 
-    def _projected(self, pairs: SparseRows, values: Tensor) -> Tensor:
-        items = pairs.columns
-        values = values * self.damping.index_select(0, items) * self.has_factors.index_select(0, items)
-        rows = self.row_of_item.index_select(0, items).int()
-        return SparseRows(pairs.offsets, rows, values, len(self.factors)) @ self.factors
+    @property
+    def is_complete(self) -> bool:
+        """Whether every item has factors."""
+        return self.items.shape == self.damping.shape
+
+    def _projected(self, pairs: SparseRows, weightings: list[Tensor]) -> Tensor:
+        """(n_rows, len(weightings), rank)."""
+        factors = self.factors
+        rows = pairs.columns
+        damping = self.damping.index_select(0, rows)
+        if not self.is_complete:
+            damping *= self.has_factors.index_select(0, rows)
+            rows = self.row_of_item.index_select(0, rows).int()
+        pattern = SparseRows(pairs.offsets, rows, damping, factors.shape[0])
+        return torch.stack([pattern.with_values(own * damping) @ factors for own in weightings], dim=1)
 
     def _factorized(
         self, by_item: SparseRows, items: Tensor, rank: int, iterations: int, start: Tensor | None = None
@@ -143,34 +147,44 @@ class Taste(nn.Module):
         return torch.cat(turned, dim=1)
 
 
+@cache
+def _axis_masks(rank: int, broad_rank: int, device: torch.device) -> Tensor:
+    """(2, rank): all the axes, and the broad ones."""
+    return (torch.arange(rank, device=device) < torch.tensor([[rank], [broad_rank]], device=device)).float()
+
+
 @dataclass(frozen=True)
 class _TasteFeatures:
     taste: Taste
-    vectors: Tensor  # (n_features, n_queries, rank); their products with the factors have the rms 1
+    vectors: Tensor  # (n_queries, n_features, rank); their products with the factors have the rms 1
 
     @property
     def n_features(self) -> int:
-        return len(self.vectors)
+        return self.vectors.shape[1]
 
     def add_weighted(self, total: Tensor, weights: Tensor) -> None:
         """One dense product for all the signals: their weighted mean is squashed, and not each of them."""
         taste = self.taste
-        size = weights.abs().sum(1, keepdim=True).clamp(min=MIN_RMS)
-        mean = ((weights / size)[:, None] @ self.vectors.transpose(0, 1))[:, 0]
-        values = squashed(mean @ taste.factors.T, GAIN)
-        if len(taste.items) == total.shape[1]:
-            total.addcmul_(values, size)
-        else:
-            total.index_add_(1, taste.items, values.mul_(size))
+        size = torch.linalg.vector_norm(weights, 1, dim=1, keepdim=True).clamp_(min=MIN_RMS)
+        products = nn.functional.linear(weights[:, None].bmm(self.vectors), taste.factors)
+        of_items = total if taste.is_complete else torch.zeros_like(products[:, 0])
+        add_squashed(of_items, products, total.new_zeros(1, dtype=torch.int64), GAIN / size, size)
+        if of_items is not total:
+            total.index_add_(1, taste.items, of_items)
 
     def at(self, items: Tensor) -> Tensor:
-        taste, vectors = self.taste, self.vectors.transpose(0, 1)
-        rows, rank = taste.row_of_item[items], taste.factors.shape[1]
-        if 8 * items.shape[1] > len(taste.factors):  # a dense product is then quicker than gathering
-            products = (vectors @ taste.factors.T).gather(2, rows[:, None].expand(-1, self.n_features, -1))
+        taste = self.taste
+        factors = taste.factors
+        n_candidates = items.shape[1]
+        rows = items if taste.is_complete else taste.row_of_item[items]
+        if 8 * n_candidates > factors.shape[0]:  # a dense product is then quicker than gathering
+            products = (self.vectors @ factors.T).gather(2, rows[:, None].expand(-1, self.n_features, -1))
         else:
-            parts = tiles(len(items), 256 * rank * items.shape[1], items.device)
-            products = torch.cat(
-                [vectors[tile] @ nn.functional.embedding(rows[tile], taste.factors).mT for tile in parts]
+            products = in_tiles(
+                lambda vectors, rows: vectors.bmm(nn.functional.embedding(rows, factors).mT),
+                256 * factors.shape[1] * n_candidates,
+                self.vectors,
+                rows,
             )
-        return squashed(products.transpose(0, 1) * taste.has_factors[items], GAIN)
+        values = squashed(products, GAIN).transpose(0, 1)
+        return values if taste.is_complete else values * taste.has_factors[items]

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ from recmodels.errors import first_line
 from recmodels.ops.kernels import are_enabled, is_tracked
 
 log = logging.getLogger(__name__)
+
+Argument = Tensor | np.ndarray | float | tuple[Any, ...]
 
 LANES = 16  # floats in one vector operation; a kernel's rows are padded to a multiple of it
 LEAST_WORK = 10**6  # multiplications; fewer are not worth loading Numba for
@@ -65,13 +68,24 @@ def padded(matrix: Tensor, copy: bool = False) -> Tensor:
     return (pad(matrix, (0, spare)) if spare or copy else matrix).contiguous()
 
 
-def over_rows(name: str, rows: Tensor | int, *arguments: Tensor | float) -> None:
+def as_arrays(*arguments: Argument) -> tuple[Argument, ...]:
+    """With an array for each tensor, also within tuples. It shares the memory of a contiguous tensor."""
+    return tuple(map(_as_array, arguments))
+
+
+def _as_array(argument: Argument) -> Argument:
+    if isinstance(argument, Tensor):
+        return argument.contiguous().numpy(force=True)
+    return as_arrays(*argument) if isinstance(argument, tuple) else argument
+
+
+def over_rows(name: str, rows: Tensor | int, *arguments: Argument) -> None:
     """Call the kernel `module.function(first row, last row, *arguments)` on as many threads as PyTorch has.
 
     `rows` is their number if they cost alike, and otherwise their running cost, such as a matrix's offsets.
     """
     kernel, n_rows = _kernel(name), rows if isinstance(rows, int) else rows.shape[0] - 1
-    arrays = [part.contiguous().numpy(force=True) if isinstance(part, Tensor) else part for part in arguments]
+    arrays = as_arrays(*arguments)
     if (threads := min(torch.get_num_threads(), n_rows // _SHARES_PER_THREAD)) <= 1:
         kernel(0, n_rows, *arrays)
         return

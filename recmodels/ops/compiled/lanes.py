@@ -45,7 +45,8 @@ register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind
 def _address(context: Any, builder: Any, kind: Any, arguments: Sequence[Any]) -> Any:
     matrix = context.make_array(kind)(context, builder, arguments[0])
     return builder.bitcast(
-        cgutils.get_item_pointer(context, builder, kind, matrix, arguments[1:3]), _VECTOR.as_pointer()
+        cgutils.get_item_pointer(context, builder, kind, matrix, arguments[1 : 1 + kind.ndim]),
+        _VECTOR.as_pointer(),
     )
 
 
@@ -110,14 +111,16 @@ def exceeds(typing: Any, left: Any, right: Any) -> Any:
 
 
 @intrinsic
-def _prefetch(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
+def prefetch_line(typing: Any, vector: Any, position: Any) -> Any:
+    """Start to fetch the cache line of vector[position]. A position out of bounds does no harm."""
+
     def emit(context: Any, builder: Any, _: Any, arguments: Sequence[Any]) -> None:
-        address = builder.bitcast(_address(context, builder, matrix, arguments), cgutils.voidptr_t)
+        address = builder.bitcast(_address(context, builder, vector, arguments), cgutils.voidptr_t)
         kind = ir.FunctionType(ir.VoidType(), [address.type, _INDEX, _INDEX, _INDEX])
         hint = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
         builder.call(hint, [address, _INDEX(0), _INDEX(3), _INDEX(1)])  # to read, into every cache of data
 
-    return types.void(matrix, types.intp, types.intp), emit
+    return types.void(vector, types.intp), emit
 
 
 @step
@@ -125,7 +128,7 @@ def prefetch(matrix: Array, picks: Array, entry: int, start: int, stop: int) -> 
     """Start to fetch matrix[picks[entry], start:stop], which a later step will want."""
     if entry < len(picks):
         for lane in range(start, stop, LANES):
-            _prefetch(matrix, picks[entry], lane)
+            prefetch_line(matrix[np.uintp(picks[entry])], lane)
 
 
 @step

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from recmodels.ops.compiled.lanes import Array, kernel, step
+from recmodels.ops.compiled import LANES
+from recmodels.ops.compiled.lanes import Array, kernel, prefetch_line, step
 
 _ROOT_HALF = np.float32(0.5**0.5).view(np.int32)
 _LOG_2 = np.float32(np.log(2))
@@ -26,20 +27,33 @@ def _log(number: Any) -> Any:
 
 
 @step
+def _count_terms(sources: Array, factors: Array, offsets: Array) -> int:
+    n_terms = 0
+    for entry in range(len(sources)):
+        if factors[entry] != 0:
+            n_terms += offsets[sources[entry] + 1] - offsets[sources[entry]]
+    return n_terms
+
+
+@step
 def _accumulate(
     sources: Array, factors: Array, offsets: Array, targets: Array, weights: Array, sums: Array
-) -> int:
-    """Add each source's row of links, times its factor, to the dense `sums`. Returns the number of terms."""
-    n_terms = 0
+) -> None:
+    """Add each source's row of links, times its factor, to the dense `sums`."""
     for entry in range(len(sources)):
         factor = factors[entry]
         if factor != 0:
             start, stop = offsets[sources[entry]], offsets[sources[entry] + 1]
-            own_targets, own_weights = targets[start:stop], weights[start:stop]
-            for term in range(np.uintp(stop - start)):
-                sums[np.uintp(own_targets[term])] += factor * own_weights[term]
-            n_terms += stop - start
-    return n_terms
+            ahead = offsets[sources[min(entry + 1, len(sources) - 1)]] - start
+            tail = stop - (stop - start) % LANES
+            for line in range(start, tail, LANES):  # a cache line, while the next source's is fetched
+                prefetch_line(targets, line + ahead)
+                prefetch_line(weights, line + ahead)
+                for lane in range(LANES):
+                    link = np.uintp(line + lane)
+                    sums[np.uintp(targets[link])] += factor * weights[link]
+            for rest in range(np.uintp(tail), np.uintp(stop)):
+                sums[np.uintp(targets[rest])] += factor * weights[rest]
 
 
 @step
@@ -62,105 +76,156 @@ def _drain(
 
 
 @step
-def _inverse_rms(values: Array, counted: int, least: float) -> Any:
+def _inverse_rms(values: Array, n_counted: int, min_rms: float) -> Any:
     squares = np.float32(0)
-    for place in range(np.uintp(len(values))):
-        squares += values[place] * values[place]
-    return np.float32(1 / max(np.sqrt(squares / counted), least))
+    for position in range(np.uintp(len(values))):
+        squares += values[position] * values[position]
+    return np.float32(1 / max(np.sqrt(squares / n_counted), min_rms))
 
 
 @step
-def _inverse_rms_of_drained(items: Array, values: Array, count: int, counted: int, least: float) -> Any:
+def _inverse_rms_of_drained(items: Array, values: Array, count: int, n_counted: int, min_rms: float) -> Any:
     squares = np.float32(0)
-    for place in range(np.uintp(count)):
-        squares += values[place] * values[place] * np.float32(items[place] < counted)
-    return np.float32(1 / max(np.sqrt(squares / counted), least))
+    for position in range(np.uintp(count)):
+        squares += values[position] * values[position] * np.float32(items[position] < n_counted)
+    return np.float32(1 / max(np.sqrt(squares / n_counted), min_rms))
 
 
 @step
 def _add_logs(values: Array, scale: Any, weight: Any, out: Array) -> None:
-    for place in range(np.uintp(len(values))):
-        out[place] += weight * np.copysign(_log(_ONE + abs(values[place]) * scale), values[place])
+    for position in range(np.uintp(len(values))):
+        out[position] += weight * np.copysign(_log(_ONE + abs(values[position]) * scale), values[position])
 
 
 @kernel
-def add_squashed_products(
+def add_squashed(
+    first: int, last: int, total: Array, values: Array, planes: Array, gains: Array, weights: Array
+) -> None:
+    """See `ops.squashing.add_squashed`."""
+    for row in range(first, last):
+        for term in range(len(planes)):
+            _add_logs(values[row, planes[term]], gains[row, term], weights[row, term], total[row])
+
+
+@kernel
+def add_features(
     first: int,
     last: int,
     row_offsets: Array,
     sources: Array,
     weightings: Array,
-    offsets: Array,
-    targets: Array,
-    weights: Array,
-    counted: int,
-    least: float,
+    offsets: tuple[Array, ...],
+    targets: tuple[Array, ...],
+    weights: tuple[Array, ...],
+    products: Array,
+    feature_products: Array,
     gains: Array,
-    coefficients: Array,
+    n_counted: int,
+    min_rms: float,
+    kept: Array,
+    kept_rows: Array,
+    scales: Array,
+    feature_weights: Array,
     total: Array,
 ) -> None:
-    """See `LinkProducts.add_squashed`. Where terms outnumber half the items, a pass over those is quicker."""
+    """See `LinkFeatures.add_weighted`.
+
+    A product with more terms than half the items is treated as dense. While there is room it stays in a row
+    of `kept`, which `kept_rows` then names, with its inverse root mean square in `scales`.
+    """
     n_items = total.shape[1]
-    sums = np.zeros(n_items, np.float32)
+    scratch = np.zeros(n_items, np.float32)
     items = np.empty(n_items + 1, np.int32)
     values, added = np.empty(n_items + 1, np.float32), np.empty(n_items + 1, np.float32)
+    kept_per_row = len(kept) // max(1, len(total))
+    next_kept = first * kept_per_row
     for row in range(first, last):
-        start, stop = row_offsets[row], row_offsets[row + 1]
-        for weighting in range(len(weightings)):
-            own, factors = sources[start:stop], weightings[weighting, start:stop]
-            own_coefficients = coefficients[row, weighting]
-            if not own_coefficients.any():
-                continue
-            if 2 * _accumulate(own, factors, offsets, targets, weights, sums) > n_items:
-                scale = _inverse_rms(sums[:counted], counted, least)
-                for gain in range(len(gains)):
-                    if own_coefficients[gain] != 0:
-                        _add_logs(sums, gains[gain] * scale, own_coefficients[gain], total[row])
+        history = sources[row_offsets[row] : row_offsets[row + 1]]
+        cells = total[row]
+        for product in range(len(products)):
+            matrix = products[product, 0]
+            factors = weightings[products[product, 1], row_offsets[row] : row_offsets[row + 1]]
+            is_dense = 2 * _count_terms(history, factors, offsets[matrix]) > n_items
+            is_kept = is_dense and next_kept < last * kept_per_row
+            sums = scratch
+            if is_kept:
+                sums = kept[next_kept]
                 sums[:] = 0
-                continue
-            count = np.intp(_drain(own, factors, offsets, targets, sums, items, values))
-            scale = _inverse_rms_of_drained(items, values, count, counted, least)
-            added[:count] = 0
-            for gain in range(len(gains)):
-                if own_coefficients[gain] != 0:
-                    _add_logs(values[:count], gains[gain] * scale, own_coefficients[gain], added)
-            cells = total[row]
-            for place in range(np.uintp(count)):
-                cells[np.uintp(items[place])] += added[place]
+                kept_rows[row, product] = next_kept
+                next_kept += 1
+            _accumulate(history, factors, offsets[matrix], targets[matrix], weights[matrix], sums)
+
+            count = np.intp(0)
+            if is_dense:
+                scale = _inverse_rms(sums[:n_counted], n_counted, min_rms)
+                summed, out = sums, cells
+            else:
+                count = np.intp(
+                    _drain(history, factors, offsets[matrix], targets[matrix], sums, items, values)
+                )
+                scale = _inverse_rms_of_drained(items, values, count, n_counted, min_rms)
+                summed, out = values[:count], added
+                added[:count] = 0
+            scales[row, product] = scale
+            for feature in range(len(gains)):
+                if feature_products[feature] == product and gains[feature] != 0:
+                    _add_logs(summed, gains[feature] * scale, feature_weights[row, feature], out)
+            for position in range(np.uintp(count)):
+                cells[np.uintp(items[position])] += added[position]
+            if is_dense and not is_kept:
+                scratch[:] = 0
 
 
 @kernel
-def products_at(
+def features_at(
     first: int,
     last: int,
     row_offsets: Array,
     sources: Array,
     weightings: Array,
-    offsets: Array,
-    targets: Array,
-    weights: Array,
-    counted: int,
-    least: float,
-    candidates: Array,
-    out: Array,
+    offsets: tuple[Array, ...],
+    targets: tuple[Array, ...],
+    weights: tuple[Array, ...],
+    products: Array,
+    feature_products: Array,
+    gains: Array,
+    n_counted: int,
+    min_rms: float,
+    kept: Array,
+    kept_rows: Array,
     scales: Array,
+    candidates: Array,
+    features: Array,
 ) -> None:
-    """See `LinkProducts.at`."""
-    n_items = len(offsets) - 1
-    sums = np.zeros(n_items, np.float32)
+    """See `LinkFeatures.at`. It computes only the products that `add_features` has not kept."""
+    n_items = kept.shape[1]
+    scratch = np.zeros(n_items, np.float32)
     items, values = np.empty(n_items + 1, np.int32), np.empty(n_items + 1, np.float32)
+    gathered = np.empty(candidates.shape[1], np.float32)
     for row in range(first, last):
-        start, stop = row_offsets[row], row_offsets[row + 1]
-        for weighting in range(len(weightings)):
-            own, factors = sources[start:stop], weightings[weighting, start:stop]
-            n_terms = _accumulate(own, factors, offsets, targets, weights, sums)
-            found = out[weighting, row]
-            for place in range(np.uintp(len(found))):
-                found[place] = sums[np.uintp(candidates[row, place])]
-            if 8 * n_terms > n_items:
-                scale = _inverse_rms(sums[:counted], counted, least)
+        history = sources[row_offsets[row] : row_offsets[row + 1]]
+        for product in range(len(products)):
+            matrix = products[product, 0]
+            factors = weightings[products[product, 1], row_offsets[row] : row_offsets[row + 1]]
+            is_kept = kept_rows[row, product] >= 0
+            sums = kept[kept_rows[row, product]] if is_kept else scratch
+            if not is_kept:
+                _accumulate(history, factors, offsets[matrix], targets[matrix], weights[matrix], sums)
+            for position in range(np.uintp(len(gathered))):
+                gathered[position] = sums[np.uintp(candidates[row, position])]
+
+            if is_kept:
+                scale = scales[row, product]
+            elif 8 * _count_terms(history, factors, offsets[matrix]) > n_items:
+                scale = _inverse_rms(sums[:n_counted], n_counted, min_rms)
                 sums[:] = 0
             else:
-                count = np.intp(_drain(own, factors, offsets, targets, sums, items, values))
-                scale = _inverse_rms_of_drained(items, values, count, counted, least)
-            scales[weighting, row] = scale
+                count = np.intp(
+                    _drain(history, factors, offsets[matrix], targets[matrix], sums, items, values)
+                )
+                scale = _inverse_rms_of_drained(items, values, count, n_counted, min_rms)
+            for feature in range(len(gains)):
+                if feature_products[feature] == product:
+                    out = features[feature, row]
+                    out[:] = np.log(scale) if gains[feature] == 0 else 0
+                    _add_logs(gathered, gains[feature] * scale, _ONE, out)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from recmodels.ops.compiled.lanes import Array, kernel, prefetch
+from recmodels.ops.compiled import LANES
+from recmodels.ops.compiled.lanes import Array, kernel, prefetch_line
 
 
 @kernel
@@ -19,12 +20,12 @@ def term_sums(
     sums: Array,
 ) -> None:
     """See `Terms`. A row is cleared only when its turn comes, so that it is in the cache."""
-    lines = columns.reshape(-1, 1)
     for row in range(first, last):
         cells = sums[row]
         cells[:] = 0
         for entry in range(offsets[row], offsets[row + 1]):
-            prefetch(lines, starts, entry + 2, 0, 64)
+            for position in range(0, 4 * LANES, LANES):
+                prefetch_line(columns, starts[min(entry + 2, len(starts) - 1)] + position)
             factor, own, weights = factors[entry], columns[starts[entry] :], values[value_starts[entry] :]
             for term in range(np.uintp(lengths[entry])):
                 cells[np.uintp(own[term])] += factor * weights[term]

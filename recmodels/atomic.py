@@ -1,4 +1,4 @@
-"""Writing that either happens whole or leaves the earlier version as it was."""
+"""Atomic writing of files and folders: it either happens whole or leaves the earlier version as it was."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-STAGING = ".replacing"  # in a folder, while its files are being replaced
+STAGING = ".replacing"  # A folder has a subfolder of this name while its files are being replaced.
 
 
 @contextmanager
@@ -20,7 +20,7 @@ def replacing(target: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
         draft = Path(scratch, target.name)
         yield draft
-        _flush(draft)
+        _sync_to_disk(draft)
         draft.replace(target)
 
 
@@ -28,14 +28,22 @@ def replacing(target: Path) -> Iterator[Path]:
 def replacing_files(
     folder: Path, obsolete: Iterable[str] = (), only_if_empty: bool = False
 ) -> Iterator[Path]:
-    """Yield an empty folder. All that is written in it then takes its place in `folder` at one instant.
+    """Yield an empty folder, and move all that is written there into `folder` at one instant.
 
-    At that instant the `obsolete` files and subfolders go. Whatever else is in `folder` stays. With
-    `only_if_empty`, anything in it is a `FileExistsError`, also if another writer has just put it there.
+    No file system renames several files at once, so this takes three steps:
 
-    No file system renames several files at once. So each file first becomes a symbolic link to its own old
-    content, through one shared link; that link turns to the new content; and the links become files again.
-    A kill may leave links, but to one whole version. Where there are no links, files are renamed one by one.
+    1. Each file becomes a symbolic link to its own old content, by way of one common link, `current`.
+    2. `current` is pointed at the new content, which is atomic.
+    3. The links become files again.
+
+    A killed process may leave links, but they all lead to one version. On a file system that has no links,
+    the files are renamed one by one.
+
+    Args:
+        folder: The destination. Files in it that are neither written nor obsolete stay.
+        obsolete: The names of files and subfolders to remove at the same instant.
+        only_if_empty: Whether to raise `FileExistsError` if `folder` holds anything, even if another
+            writer has only just put it there.
     """
     if not folder.exists():
         try:
@@ -43,7 +51,7 @@ def replacing_files(
                 draft.mkdir()
                 yield draft
         except OSError as error:
-            if error.errno == errno.ENOTEMPTY:  # a rename never replaces a folder that has files
+            if error.errno == errno.ENOTEMPTY:  # A rename never replaces a folder that has files.
                 raise FileExistsError(
                     errno.EEXIST, "Another process has just written it", str(folder)
                 ) from error
@@ -57,31 +65,35 @@ def replacing_files(
         try:
             new.mkdir(parents=True)
             yield new
-            _flush(new)
-            names = {file.relative_to(new) for file in _files(new)}
-            names |= {file.relative_to(folder) for name in obsolete for file in _files(folder / name)}
-            (_switch if _has_links(folder / STAGING) else _rename_each)(folder, sorted(names))
+            _sync_to_disk(new)
+            names = {file.relative_to(new) for file in _files_under(new)}
+            names |= {file.relative_to(folder) for name in obsolete for file in _files_under(folder / name)}
+            if _supports_links(folder / STAGING):
+                _switch_through_links(folder, sorted(names))
+            else:
+                _rename_each(folder, sorted(names))
         finally:
             settle(folder)
 
 
-def _switch(folder: Path, names: list[Path]) -> None:
+def _switch_through_links(folder: Path, names: list[Path]) -> None:
     staging = folder / STAGING
-    _point(staging / "current", staging / "old", staging)
+    _set_link(staging / "current", staging / "old", staging)
     for name in names:
         if (folder / name).exists():
             (staging / "old" / name).parent.mkdir(parents=True, exist_ok=True)
             (staging / "old" / name).hardlink_to((folder / name).resolve())
-        _point(folder / name, staging / "current" / name, staging)
-    _point(staging / "current", staging / "new", staging)
+        _set_link(folder / name, staging / "current" / name, staging)
+    _set_link(staging / "current", staging / "new", staging)
 
 
-def _point(link: Path, target: Path, scratch: Path) -> None:
+def _set_link(link: Path, target: Path, staging: Path) -> None:
+    """Atomically make `link` a relative symbolic link to `target`, which is inside `staging`."""
     link.parent.mkdir(parents=True, exist_ok=True)
-    (scratch / "link").symlink_to(
-        os.path.relpath(scratch.resolve() / target.relative_to(scratch), link.parent.resolve())
-    )
-    (scratch / "link").replace(link)
+    absolute_target = staging.resolve() / target.relative_to(staging)
+    draft = staging / "link"
+    draft.symlink_to(os.path.relpath(absolute_target, link.parent.resolve()))
+    draft.replace(link)
 
 
 def settle(folder: Path) -> None:
@@ -90,7 +102,7 @@ def settle(folder: Path) -> None:
     if not staging.exists():
         return
     versions = staging / "old", staging / "new"
-    for name in {file.relative_to(version) for version in versions for file in _files(version)}:
+    for name in {file.relative_to(version) for version in versions for file in _files_under(version)}:
         link = folder / name
         if link.is_symlink() and STAGING in link.readlink().parts:
             if link.exists():
@@ -100,7 +112,7 @@ def settle(folder: Path) -> None:
     shutil.rmtree(staging)
 
 
-def _has_links(staging: Path) -> bool:
+def _supports_links(staging: Path) -> bool:
     (staging / "probe").touch()
     try:
         (staging / "hard").hardlink_to(staging / "probe")
@@ -112,7 +124,8 @@ def _has_links(staging: Path) -> bool:
 
 def _rename_each(folder: Path, names: list[Path]) -> None:
     for name in names:
-        if (draft := folder / STAGING / "new" / name).exists():
+        draft = folder / STAGING / "new" / name
+        if draft.exists():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             draft.replace(folder / name)
         else:
@@ -121,7 +134,7 @@ def _rename_each(folder: Path, names: list[Path]) -> None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Writers take turns, where the file system lets a folder be locked."""
+    """Make writers take turns, if the file system lets a folder be locked."""
     if sys.platform == "win32":
         yield
         return
@@ -136,11 +149,11 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(handle)
 
 
-def _files(path: Path) -> list[Path]:
+def _files_under(path: Path) -> list[Path]:
     return [file for file in (path, *path.rglob("*")) if file.is_file()]
 
 
-def _flush(draft: Path) -> None:
-    for path in _files(draft):
+def _sync_to_disk(draft: Path) -> None:
+    for path in _files_under(draft):
         with path.open("rb+") as file:
             os.fsync(file.fileno())

@@ -23,7 +23,7 @@ def test_the_seed_decides_everything(demo):
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (20, 20, 400), (600, 400, 30_000), (3000, 9000, 12_000)])
 def test_pairs_are_distinct_and_about_as_many_as_asked(monkeypatch, shape):
-    monkeypatch.setattr(generator, "_BLOCK", 5000)
+    monkeypatch.setattr(generator, "_BATCH_SIZE", 5000)
     data, truth = generate_with_truth(*shape)
     frame = data.to_frame()
     assert len(frame) == pytest.approx(shape[2], rel=0.02)

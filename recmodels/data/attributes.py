@@ -1,4 +1,4 @@
-"""From a table of users' or items' attributes to blocks of features."""
+"""Encodes a table of users' or items' attributes as sparse features, with one block for each attribute."""
 
 from dataclasses import dataclass
 
@@ -7,38 +7,59 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from recmodels.data.attribute_types import AttributeType, as_years, grouped, types_of, values_of
+from recmodels.data.attribute_types import (
+    AttributeType,
+    as_years,
+    columns_by_attribute,
+    explode_values,
+    types_of,
+)
 from recmodels.data.ids import Ids
 from recmodels.ops.sparse import SparseRows, side_by_side
 
-MOST_LEVELS = 1000  # of one column, the commonest
-MOST_AXES = 64  # of vectors, the principal ones
-_KNOTS = 9
+# These limits trade the detail that a block keeps against its width.
+MAX_CATEGORIES = 1000  # A column keeps this many of its commonest values.
+MAX_PRINCIPAL_AXES = 64
+_MAX_KNOTS = 9  # A number is interpolated between this many quantiles.
 
 
 @dataclass(frozen=True)
-class Block:
-    """Features of one kind, with a row per user or item. Rows have a length of about 1, or no entry."""
+class FeatureBlock:
+    """The features that encode one attribute.
+
+    Attributes:
+        name: The attribute's name.
+        description: What it holds, in words for the user.
+        matrix: The (users or items, features) matrix. A row has a norm of about 1, or no entries.
+        labels: The name of each feature.
+        is_vector: Whether the attribute is a dense vector, such as an embedding.
+    """
 
     name: str
-    kind: str  # in words
+    description: str
     matrix: SparseRows
-    labels: list[str]  # of the columns
+    labels: list[str]
     is_vector: bool = False
 
 
-def aligned(table: pd.DataFrame | None, ids: Ids) -> pd.DataFrame | None:
-    """A row for each of `ids`, blank where the table, which is indexed by id, has none."""
+def align_to_ids(table: pd.DataFrame | None, ids: Ids) -> pd.DataFrame | None:
+    """Return a row for each of `ids` from a table that is indexed by id. Ids that it lacks get blanks."""
     return None if table is None else table.reindex(ids.texts)
 
 
-def encode(table: pd.DataFrame, is_trained: np.ndarray) -> tuple[list[Block], dict[str, str]]:
-    """The blocks, and why each other attribute has none. Levels and ranges are those of the trained rows."""
+def encode(table: pd.DataFrame, is_trained: np.ndarray) -> tuple[list[FeatureBlock], dict[str, str]]:
+    """Encode every row, with categories, quantiles and axes that are fitted to the `is_trained` rows alone.
+
+    Returns:
+        The blocks, and for each attribute that got none, the reason.
+    """
     types = types_of(table)
     table = table[[name for name in table if types[name].is_feature]]
-    blocks, unused = [], {}
-    for name, columns in grouped(table).items():
-        column, attribute = table[columns[0]], types[columns[0]]
+    blocks = []
+    unused = {}
+    for name, columns in columns_by_attribute(table).items():
+        column = table[columns[0]]
+        attribute = types[columns[0]]
         if len(columns) > 1:
             vectors = torch.tensor(table[columns].to_numpy(np.float32))
             block = vector_block(name, vectors, torch.tensor(is_trained))
@@ -62,67 +83,79 @@ def _why_unused(trained: pd.Series, attribute: AttributeType) -> str:
 
 def _category_block(
     name: str, column: pd.Series, attribute: AttributeType, is_trained: np.ndarray
-) -> Block | None:
+) -> FeatureBlock | None:
+    """Encode categories one-hot, and lists of them multi-hot."""
     if attribute.kind == "text":
         return None
-    values = values_of(column, attribute.kind)
+    values = explode_values(column, attribute.kind)
     rows = values.index.to_numpy()
     counts = values[is_trained[rows]].value_counts(sort=False).sort_values(ascending=False, kind="stable")
-    shared = counts[counts > 1]  # a level of one row says nothing of any other
-    is_near_unique = 2 * shared.sum() <= (0 if attribute.is_declared else counts.sum())
-    if np.count_nonzero(counts) < 2 or is_near_unique:
+    repeated = counts[counts > 1]  # A category that only one row has says nothing about any other row.
+    # Most values must repeat, unless the user declared the type. Then one repeated value is enough.
+    is_nearly_unique = repeated.empty if attribute.is_declared else 2 * repeated.sum() <= counts.sum()
+    if np.count_nonzero(counts) < 2 or is_nearly_unique:
         return None
-    levels = shared.index[:MOST_LEVELS].tolist()
-    codes = values.cat.set_categories(levels).cat.codes.to_numpy(np.int64)
-    cells = torch.tensor(rows[codes >= 0]), torch.tensor(codes[codes >= 0])
-    kind = f"{len(levels):,} categories" + (
-        f", the commonest of {len(shared):,}" * (len(shared) > len(levels))
-    )
-    return Block(
-        name,
-        f"lists of {kind}" if attribute.kind == "list" else kind,
-        unit_rows(*cells, (len(column), len(levels))),
-        [f"{name}={level}" for level in levels],
-    )
+    categories = repeated.index[:MAX_CATEGORIES].tolist()
+    codes = values.cat.set_categories(categories).cat.codes.to_numpy(np.int64)
+    is_kept = codes >= 0
+    shape = len(column), len(categories)
+    matrix = multi_hot(torch.tensor(rows[is_kept]), torch.tensor(codes[is_kept]), shape)
+    description = f"{len(categories):,} categories"
+    if len(repeated) > len(categories):
+        description += f", the commonest of {len(repeated):,}"
+    if attribute.kind == "list":
+        description = f"lists of {description}"
+    return FeatureBlock(name, description, matrix, [f"{name}={category}" for category in categories])
 
 
-def _number_block(name: str, kind: str, values: np.ndarray, is_trained: np.ndarray) -> Block | None:
-    """A number is shared between the two quantiles around it, so that its effect may be any smooth curve."""
+def _number_block(name: str, kind: str, values: np.ndarray, is_trained: np.ndarray) -> FeatureBlock | None:
+    """Split each number between the two quantiles around it, so that its effect can be a linear spline."""
     rows = np.isfinite(values).nonzero()[0]
-    knots = np.unique(known := values[rows[is_trained[rows]]])
+    trained_values = values[rows[is_trained[rows]]]
+    knots = np.unique(trained_values)
     if len(knots) < 2:
         return None
-    if len(knots) > _KNOTS:
-        knots = np.unique(np.quantile(known, np.linspace(0, 1, _KNOTS), method="nearest"))
-    place = torch.tensor(np.interp(values[rows], knots, np.arange(len(knots))))
-    below = place.long().clamp(max=len(knots) - 2)
-    shares = torch.cat([1 - (place - below), place - below]).float()
-    cells = torch.tensor(rows).repeat(2)[shares > 0], torch.cat([below, below + 1])[shares > 0]
-    matrix = SparseRows.from_pairs(*cells, shares[shares > 0], (len(values), len(knots)))
-    return Block(name, f"a {kind}", matrix, [f"{name}={knot:.12g}" for knot in knots])
+    if len(knots) > _MAX_KNOTS:
+        knots = np.unique(np.quantile(trained_values, np.linspace(0, 1, _MAX_KNOTS), method="nearest"))
+    positions = torch.tensor(np.interp(values[rows], knots, np.arange(len(knots))))  # Knot k is at k.
+    lower_knots = positions.long().clamp(max=len(knots) - 2)
+    upper_weights = positions - lower_knots
+    weights = torch.cat([1 - upper_weights, upper_weights]).float()
+    is_nonzero = weights > 0
+    entry_rows = torch.tensor(rows).repeat(2)[is_nonzero]
+    entry_knots = torch.cat([lower_knots, lower_knots + 1])[is_nonzero]
+    matrix = SparseRows.from_pairs(entry_rows, entry_knots, weights[is_nonzero], (len(values), len(knots)))
+    return FeatureBlock(name, f"a {kind}", matrix, [f"{name}={knot:.12g}" for knot in knots])
 
 
-def vector_block(name: str, vectors: Tensor, is_trained: Tensor) -> Block | None:
-    """Their coordinates on the principal axes. A row with a blank has none."""
+def vector_block(name: str, vectors: Tensor, is_trained: Tensor) -> FeatureBlock | None:
+    """Project (rows, width) `vectors` on the trained rows' principal axes. A row with a NaN gets nothing."""
     rows = vectors.isfinite().all(1).nonzero()[:, 0]
-    known = vectors[rows[is_trained[rows]]].double()
-    centre = known.mean(0)
-    if len(known) < 2 or not (spread := (known - centre).square().sum(1).mean().sqrt()):
+    trained = vectors[rows[is_trained[rows]]].double()
+    if len(trained) < 2:
         return None
-    axes = torch.linalg.eigh(known.T.cov()).eigenvectors.flip(1)[:, :MOST_AXES]
-    points, width = ((vectors[rows] - centre) @ axes / spread).float(), axes.shape[1]
-    cells = rows.repeat_interleave(width), torch.arange(width).repeat(len(rows))
-    matrix = SparseRows.from_pairs(*cells, points.flatten(), (len(vectors), width))
-    labels = [f"{name} axis {axis}" for axis in range(width)]
-    return Block(name, f"vectors of {vectors.shape[1]:,}", matrix, labels, is_vector=True)
+    mean = trained.mean(0)
+    rms_distance = (trained - mean).square().sum(1).mean().sqrt()
+    if not rms_distance:
+        return None
+    axes = torch.linalg.eigh(trained.T.cov()).eigenvectors.flip(1)[:, :MAX_PRINCIPAL_AXES]
+    n_axes = axes.shape[1]
+    coordinates = ((vectors[rows] - mean) @ axes / rms_distance).float()
+    entry_rows = rows.repeat_interleave(n_axes)
+    entry_axes = torch.arange(n_axes).repeat(len(rows))
+    matrix = SparseRows.from_pairs(entry_rows, entry_axes, coordinates.flatten(), (len(vectors), n_axes))
+    labels = [f"{name} axis {axis}" for axis in range(n_axes)]
+    return FeatureBlock(name, f"vectors of {vectors.shape[1]:,}", matrix, labels, is_vector=True)
 
 
-def unit_rows(rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> SparseRows:
-    """Equal entries in the given cells, which may repeat, such that each row has the length 1."""
-    keys = (rows * shape[1] + columns).unique()
-    matrix = SparseRows.from_pairs(keys // shape[1], keys % shape[1], None, shape)
+def multi_hot(rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> SparseRows:
+    """Return a matrix with equal entries at the given cells, which may repeat, and rows of norm 1."""
+    n_columns = shape[1]
+    keys = (rows * n_columns + columns).unique()
+    matrix = SparseRows.from_pairs(keys // n_columns, keys % n_columns, None, shape)
     return matrix.with_values(matrix.degrees().float().rsqrt()[matrix.entry_rows()])
 
 
-def joined_blocks(blocks: list[Block]) -> SparseRows:
+def joined_blocks(blocks: list[FeatureBlock]) -> SparseRows:
+    """Concatenate the blocks' matrices along their columns."""
     return side_by_side([block.matrix for block in blocks])

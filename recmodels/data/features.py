@@ -1,4 +1,4 @@
-"""All that is known of users and items besides their ratings, as one matrix for each."""
+"""Gathers attributes, tags, the genome and trust into one feature matrix for users and one for items."""
 
 from dataclasses import replace
 
@@ -7,9 +7,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from recmodels.data.attributes import Block, aligned, encode, joined_blocks, unit_rows, vector_block
+from recmodels.data.attributes import (
+    FeatureBlock,
+    align_to_ids,
+    encode,
+    joined_blocks,
+    multi_hot,
+    vector_block,
+)
 from recmodels.data.ids import Ids
-from recmodels.data.indexed import Features, Tags, TrainingData
+from recmodels.data.indexed import Features, Genome, Tags, TrainingData
 from recmodels.data.interactions import Interactions
 from recmodels.errors import require
 
@@ -17,68 +24,90 @@ from recmodels.errors import require
 def with_features(
     training: TrainingData, data: Interactions, users: Ids, items: Ids
 ) -> tuple[TrainingData, list[str]]:
-    """From the attributes in `data`, and the side tables that `training` has already. Says what was used."""
-    notes: list[str] = []
+    """Build features from the attributes in `data` and the side tables that `training` already has.
+
+    Returns:
+        `training` with its user and item features, and notes on which attributes were used.
+    """
     users = users[torch.arange(training.n_users)]
-    of_users = _attribute_blocks("user", data.user_attributes, users, notes)
-    of_items = _attribute_blocks("item", data.item_attributes, items, notes)
+    user_blocks, user_notes = _attribute_blocks("user", data.user_attributes, users)
+    item_blocks, item_notes = _attribute_blocks("item", data.item_attributes, items)
     if tags := training.tags:
         names = tags.names or tuple(map(str, range(tags.n_tags)))
-        of_users += _shared("tags", tags.users, tags.tags, len(users), names)
-        of_items += _shared("tags", tags.items, tags.tags, len(items), names)
-    if genome := training.genome:
-        columns = genome.tags.unique(return_inverse=True)[1]
-        relevance = torch.full((len(items), int(columns.max()) + 1), torch.nan).index_fill_(
-            0, genome.items.unique(), 0
-        )
-        relevance[genome.items, columns] = genome.relevance
-        if relevance.shape[1] > 1:
-            of_items += filter(
-                None, [vector_block("genome", relevance, torch.ones(len(items), dtype=torch.bool))]
-            )
+        user_blocks += _multi_hot_blocks("tags", tags.users, tags.tags, len(users), names)
+        item_blocks += _multi_hot_blocks("tags", tags.items, tags.tags, len(items), names)
+    if training.genome:
+        item_blocks += _genome_blocks(training.genome, len(items))
     if trust := training.trust:
-        of_users += _shared("trusts", trust.users, trust.trusted, len(users), tuple(users.texts))
-    return replace(training, user_features=_joined(of_users), item_features=_joined(of_items)), notes
+        user_blocks += _multi_hot_blocks("trusts", trust.users, trust.trusted, len(users), tuple(users.texts))
+    training = replace(
+        training, user_features=_as_features(user_blocks), item_features=_as_features(item_blocks)
+    )
+    return training, user_notes + item_notes
 
 
 def commonest_tags(tags: Tags | None, items: Ids, count: int = 10) -> pd.DataFrame | None:
-    """Indexed by id, with the column `tags`, as in `dark|funny`."""
+    """Return each item's `count` commonest tags, as in `dark|funny`, in a column `tags` indexed by id."""
     if not tags or not len(tags.tags):
         return None
     uses = pd.DataFrame({"item": tags.items.numpy(), "tag": tags.tags.numpy()}).value_counts().reset_index()
     uses["name"] = np.array(tags.names, dtype=object)[uses["tag"]]
     uses = uses.sort_values(["count", "name"], ascending=[False, True]).groupby("item").head(count)
     names = pd.Series(uses["name"].to_numpy(), items.texts[uses["item"]], dtype=object)
-    return (names + "|").groupby(level=0).sum().str[:-1].to_frame("tags")
+    lists = (names + "|").groupby(level=0).sum()  # The sum concatenates each item's names.
+    return lists.str[:-1].to_frame("tags")
 
 
-def _attribute_blocks(side: str, table: pd.DataFrame | None, ids: Ids, notes: list[str]) -> list[Block]:
-    if table is None or (rows := aligned(table, ids)) is None:
-        return []
+def _attribute_blocks(
+    side: str, table: pd.DataFrame | None, ids: Ids
+) -> tuple[list[FeatureBlock], list[str]]:
+    """Return the blocks of a table of users' or items' attributes, and a note on them."""
+    if table is None:
+        return [], []
+    aligned = align_to_ids(table, ids)
     n_known = int(table.index.isin(ids.texts).sum())
     require(n_known, f"No {side} in the table of attributes (data.{side}s_path) is in the ratings.")
-    blocks, unused = encode(rows, np.ones(len(ids), dtype=bool))
-    used = ", ".join(f"{block.name} ({block.kind})" for block in blocks) or "none"
-    causes = ", ".join(f"{name} ({cause})" for name, cause in unused.items())
-    left = f"; not learned from: {causes}" if unused else ""
-    notes.append(f"Attributes of {n_known:,} of {len(ids):,} {side}s: {used}{left}")
-    return blocks
+    blocks, unused = encode(aligned, np.ones(len(ids), dtype=bool))
+    used = ", ".join(f"{block.name} ({block.description})" for block in blocks) or "none"
+    note = f"Attributes of {n_known:,} of {len(ids):,} {side}s: {used}"
+    if unused:
+        note += "; not learned from: " + ", ".join(f"{name} ({reason})" for name, reason in unused.items())
+    return blocks, [note]
 
 
-def _shared(name: str, rows: Tensor, columns: Tensor, n_rows: int, labels: tuple[str, ...]) -> list[Block]:
-    """A block of the columns that several rows have, if there are any."""
-    counts = torch.bincount((rows * len(labels) + columns).unique() % len(labels), minlength=len(labels))
-    kept = counts[columns] > 1
-    distinct, places = columns[kept].unique(return_inverse=True)
-    names = [f"{name}={labels[column]}" for column in distinct.tolist()]
-    return [Block(name, name, unit_rows(rows[kept], places, (n_rows, len(names))), names)] if names else []
+def _genome_blocks(genome: Genome, n_items: int) -> list[FeatureBlock]:
+    """Return a block that takes each item's tag relevances as a vector, or none if there are too few."""
+    columns = genome.tags.unique(return_inverse=True)[1]
+    n_tags = int(columns.max()) + 1
+    if n_tags < 2:
+        return []
+    relevance = torch.full((n_items, n_tags), torch.nan)  # An item that the genome lacks stays NaN.
+    relevance.index_fill_(0, genome.items.unique(), 0)
+    relevance[genome.items, columns] = genome.relevance
+    block = vector_block("genome", relevance, torch.ones(n_items, dtype=torch.bool))
+    return [block] if block else []
 
 
-def _joined(blocks: list[Block]) -> Features | None:
+def _multi_hot_blocks(
+    name: str, rows: Tensor, columns: Tensor, n_rows: int, labels: tuple[str, ...]
+) -> list[FeatureBlock]:
+    """Return a block of the columns that occur in several rows, or none if there is no such column."""
+    n_columns = len(labels)
+    distinct_pairs = (rows * n_columns + columns).unique()
+    rows_per_column = torch.bincount(distinct_pairs % n_columns, minlength=n_columns)
+    is_kept = rows_per_column[columns] > 1
+    kept_columns, renumbered = columns[is_kept].unique(return_inverse=True)
+    names = [f"{name}={labels[column]}" for column in kept_columns.tolist()]
+    if not names:
+        return []
+    return [FeatureBlock(name, name, multi_hot(rows[is_kept], renumbered, (n_rows, len(names))), names)]
+
+
+def _as_features(blocks: list[FeatureBlock]) -> Features | None:
     if not blocks:
         return None
     widths = torch.tensor([len(block.labels) for block in blocks])
+    block_of_column = torch.repeat_interleave(widths)
+    names = tuple(block.name for block in blocks)
     labels = tuple(label for block in blocks for label in block.labels)
-    return Features(
-        joined_blocks(blocks), torch.repeat_interleave(widths), tuple(block.name for block in blocks), labels
-    )
+    return Features(joined_blocks(blocks), block_of_column, names, labels)

@@ -1,4 +1,7 @@
-"""Kinds of event, such as view, cart and buy: bringing tables that name them to one vocabulary."""
+"""Brings tables that name kinds of event, such as view, cart and buy, to one vocabulary.
+
+A target kind is one that a model predicts. It only learns from the others.
+"""
 
 from dataclasses import replace
 
@@ -10,54 +13,57 @@ from recmodels.data.ids import Ids
 from recmodels.data.indexed import Kinds, Rows
 from recmodels.data.interactions import Interactions
 
-BROWSED = "browsed"  # the kind of a row in a side table of events that names none
-UNNAMED = "unnamed"  # the kind of any other row that names none
+BROWSED = "browsed"  # A row in the side table of events has this kind if it names none.
+UNNAMED = "unnamed"  # Any other row has this kind if it names none.
 
 
 def target_rows(data: Interactions, known: Kinds) -> Interactions:
-    """The rows of `data` that count as targets for a model of the `known` kinds."""
+    """Keep the rows of `data` that are targets for a model of the `known` kinds."""
     data = in_kinds_of(known, data)
     return replace(data, rows=data.kinds.targets_of(data.rows))
 
 
 def in_kinds_of(known: Kinds, data: Interactions) -> Interactions:
-    """`data` with its kinds numbered as in `known`, which gains any that it lacks.
+    """Renumber the kinds in `data` as in `known`. Kinds that `known` lacks are numbered after its own.
 
-    A row that names no kind has the first target kind. A model that has no kinds takes only target rows.
+    If `data` names no kinds, its rows get the first target kind. If `known` has none, only target rows stay.
     """
     rows = data.rows
     if not known:
-        return replace(data, rows=replace(data.kinds.targets_of(rows), kinds=None), kinds=known)
+        targets = replace(data.kinds.targets_of(rows), kinds=None)
+        return replace(data, rows=targets, kinds=known)
     if rows.kinds is None:
         first_target = known.names.index(known.targets[0])
-        kinds = torch.full((len(rows),), first_target, dtype=torch.int8)
-        return replace(data, rows=replace(rows, kinds=kinds), kinds=known)
-    joined = known.extended(data.kinds.names, () if known.is_declared else data.kinds.targets)
-    numbers = torch.tensor([joined.names.index(name) for name in data.kinds.names], dtype=torch.int8)
-    kinds = numbers[rows.kinds.long()]
-    rows = replace(rows, kinds=kinds)
+        row_kinds = torch.full((len(rows),), first_target, dtype=torch.int8)
+        return replace(data, rows=replace(rows, kinds=row_kinds), kinds=known)
+    new_targets = () if known.is_declared else data.kinds.targets
+    merged = known.extended(data.kinds.names, new_targets)
+    new_codes = torch.tensor([merged.names.index(name) for name in data.kinds.names], dtype=torch.int8)
+    row_kinds = new_codes[rows.kinds.long()]
+    rows = replace(rows, kinds=row_kinds)
     if rows.ratings is not None:
-        rows = replace(rows, ratings=rows.ratings.masked_fill(~joined.is_target(kinds), torch.nan))
-    return replace(data, rows=rows, kinds=joined)
+        rows = replace(rows, ratings=rows.ratings.masked_fill(~merged.is_target(row_kinds), torch.nan))
+    return replace(data, rows=rows, kinds=merged)
 
 
 def with_browsed_rows(data: Interactions) -> Interactions:
-    """The side table of events joins the rows, as kinds that are no target. It is kept beside them too.
+    """Append the side table of events to the rows, as kinds that are not targets. The table is kept too.
 
-    Where the rows have an order that the side table lacks, its rows stand before them all.
+    If the rows have an order that the side table lacks, its rows count as earlier than all of them.
     """
-    if (table := data.browsed) is None:
+    table = data.browsed
+    if table is None:
         return data
     if not data.kinds:
-        data = in_kinds_of(Kinds((UNNAMED,), (UNNAMED,)), data)
-    named = table["event"] if "event" in table else pd.Series(BROWSED, table.index, dtype="category")
-    names = [f"{BROWSED} {name}" if name in data.kinds.targets else name for name in named.cat.categories]
+        data = in_kinds_of(Kinds(names=(UNNAMED,), targets=(UNNAMED,)), data)
+    events = table["event"] if "event" in table else pd.Series(BROWSED, table.index, dtype="category")
+    # A kind that has the name of a target is renamed, so that it is not taken for one.
+    names = [f"{BROWSED} {name}" if name in data.kinds.targets else name for name in events.cat.categories]
     kinds = data.kinds.extended(names, targets=())
-    numbers = torch.tensor([kinds.names.index(name) for name in names], dtype=torch.int8)
+    new_codes = torch.tensor([kinds.names.index(name) for name in names], dtype=torch.int8)
 
-    users = _extended(data.users, table["user"])
-    items = _extended(data.items, table["item"])
-    rows = data.rows
+    users = _with_new_ids(data.users, table["user"])
+    items = _with_new_ids(data.items, table["item"])
     times = torch.full((len(table),), UNDATED)
     if "time" in table:
         times = torch.tensor(table["time"].to_numpy("datetime64[us]").view("int64"))
@@ -67,10 +73,12 @@ def with_browsed_rows(data: Interactions) -> Interactions:
         ratings=torch.full((len(table),), torch.nan),
         times=times,
         steps=torch.full((len(table),), -1),
-        kinds=numbers[torch.tensor(named.cat.codes.to_numpy("int64"))],
+        kinds=new_codes[torch.tensor(events.cat.codes.to_numpy("int64"))],
     )
-    return replace(data, users=users, items=items, rows=rows.then(browsed), kinds=kinds)
+    return replace(data, users=users, items=items, rows=data.rows.then(browsed), kinds=kinds)
 
 
-def _extended(ids: Ids, column: pd.Series) -> Ids:
-    return Ids(ids.texts.append(pd.Index(sorted(column.unique()), dtype=object)).unique())
+def _with_new_ids(ids: Ids, column: pd.Series) -> Ids:
+    """Return `ids`, followed by the other ids in `column` in sorted order."""
+    in_column = pd.Index(sorted(column.unique()), dtype=object)
+    return Ids(ids.texts.append(in_column).unique())

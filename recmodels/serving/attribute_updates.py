@@ -1,4 +1,4 @@
-"""The attributes and titles that an update brings, joined to those that a model has."""
+"""Merges the attributes and titles that an update brings into those that a model has."""
 
 import logging
 from dataclasses import replace
@@ -13,12 +13,12 @@ from recmodels.data.attribute_types import (
     UNTYPED,
     AttributeType,
     as_years,
-    grouped,
+    columns_by_attribute,
     stem_of,
     types_of,
     with_types,
 )
-from recmodels.data.attributes import aligned, encode, joined_blocks
+from recmodels.data.attributes import align_to_ids, encode, joined_blocks
 from recmodels.data.catalogue import Catalogue
 from recmodels.data.content import item_texts
 from recmodels.data.ids import Ids
@@ -31,119 +31,149 @@ log = logging.getLogger(__name__)
 
 def widened(
     ids: Ids,
-    with_rows: Ids,
+    ids_in_rows: Ids,
     counts: Tensor,
     known: pd.DataFrame | None,
     given: pd.DataFrame | None,
     side: str,
-    can_place: bool,
+    can_cold_start: bool,
 ) -> tuple[Ids, pd.DataFrame | None, SparseRows | None]:
-    """`ids`, then those with new rows, then those that `given` describes; all attributes; their features.
+    """Extend a model's users or items, and their attributes, with those in an update.
 
-    Unless the model `can_place` an id by its attributes alone, those with no row are not added.
-    There are no features unless `given` tells the model something new, so that a replay moves no score.
+    Args:
+        ids: The model's ids.
+        ids_in_rows: The ids in the update's rows.
+        counts: (ids,) the number of rows that the model has for each of its ids.
+        known: The model's attributes, indexed by id.
+        given: The update's attributes, indexed by id.
+        side: Either `user` or `item`, for messages.
+        can_cold_start: Whether the model can score an id from its attributes alone. If it cannot, ids that
+            have no rows are not added.
+
+    Returns:
+        The ids: first the model's, then new ones that have rows, then new ones that have only attributes.
+        The merged attributes. And the ids' features, which are None unless `given` tells the model something
+        new, so that repeating an update moves no score.
     """
-    texts = ids.texts.append(with_rows.texts).unique()
+    ids_with_rows = ids.texts.append(ids_in_rows.texts).unique()
     if given is None:
-        return Ids(texts), known, None
-    known = given.iloc[:0, :0] if known is None else known
-    table = _merged(known, given)
-    if new_columns := list(grouped(given[given.columns.difference(known.columns, sort=False)])):
-        log.info(
-            "New attributes of %ss, which only filter until retraining: %s", side, ", ".join(new_columns)
-        )
+        return Ids(ids_with_rows), known, None
+    if known is None:
+        known = given.iloc[:0, :0]
+    table = _merge_attributes(known, given)
+    new_columns = given.columns.difference(known.columns, sort=False)
+    new_attributes = ", ".join(columns_by_attribute(given[new_columns]))
+    if len(new_columns):
+        log.info("New attributes of %ss, which only filter until retraining: %s", side, new_attributes)
+
     types = types_of(table)
-    told = [name for name in given if types[name].is_feature and types[name].kind != "text"]
-    everyone = texts.append(given.index).unique()
+    feature_columns = [name for name in given if types[name].is_feature and types[name].kind != "text"]
+    all_ids = ids_with_rows.append(given.index).unique()
     blocks = []
-    if can_place and told:
-        has_rows = pad(counts, (0, len(everyone) - len(counts))) > 0
-        blocks = encode(table.reindex(everyone), has_rows.numpy())[0]
+    if can_cold_start and feature_columns:
+        is_trained = pad(counts, (0, len(all_ids) - len(counts))) > 0
+        blocks = encode(table.reindex(all_ids), is_trained.numpy())[0]
     features = joined_blocks(blocks) if blocks else None
-    kept = torch.arange(len(everyone)) < len(texts)
+    is_kept = torch.arange(len(all_ids)) < len(ids_with_rows)
     if features is not None:
-        kept |= features.degrees() > 0
-    if can_place and not kept.all():
-        log.info(
-            "%d new %ss have no attribute that training knew, and keep the fallback.", (~kept).sum(), side
-        )
-    placed = everyone[kept.numpy()]
-    described = given.index.intersection(placed)
-    has_newcomers = not described.isin(ids.texts).all()
-    if features is None or not (has_newcomers or _differ(known, table, described, told)):
-        return Ids(texts), table, None
-    return Ids(placed), table, features[kept.nonzero()[:, 0]]
+        is_kept |= features.degrees() > 0
+    if can_cold_start and not is_kept.all():
+        n_dropped = (~is_kept).sum()
+        log.info("%d new %ss have no attribute that training knew, and keep the fallback.", n_dropped, side)
+
+    kept_ids = all_ids[is_kept.numpy()]
+    described_ids = given.index.intersection(kept_ids)
+    has_new_ids = not described_ids.isin(ids.texts).all()
+    if features is None or not (has_new_ids or _cells_differ(known, table, described_ids, feature_columns)):
+        return Ids(ids_with_rows), table, None
+    return Ids(kept_ids), table, features[is_kept.nonzero()[:, 0]]
 
 
-def _merged(known: pd.DataFrame, given: pd.DataFrame) -> pd.DataFrame:
-    """The cells of `given` replace those of `known`, whose other cells stay."""
+def _merge_attributes(known: pd.DataFrame, given: pd.DataFrame) -> pd.DataFrame:
+    """Overwrite the cells of `known` that `given` has, and add its new rows and columns."""
     _require_whole_vectors(known, given)
     types = types_of(known)
-    changed = dict(known.reindex(given.index).items())
-    for name, found in types_of(given).items():
+    columns = dict(known.reindex(given.index).items())
+    for name, given_type in types_of(given).items():
         if name not in known:
-            changed[name] = given[name]
-            types[name] = replace(found, is_feature=False)
-        elif found.kind == "date" and types[name].format == UNTYPED:
-            changed[name] = as_years(given[name]).astype(known[name].dtype)
+            columns[name] = given[name]
+            types[name] = replace(given_type, is_feature=False)
+        elif given_type.kind == "date" and types[name].format == UNTYPED:
+            columns[name] = as_years(given[name]).astype(known[name].dtype)
         else:
-            types[name] = _agreed(name, types[name], found)
-            changed[name] = given[name].astype(known[name].dtype)
-    rows = pd.DataFrame({name: pd.Series(cells, dtype=cells.dtype) for name, cells in changed.items()})
-    others = known[~known.index.isin(given.index)]
-    table = pd.concat([others, rows]) if len(others) else rows
+            types[name] = _reconcile_types(name, types[name], given_type)
+            columns[name] = given[name].astype(known[name].dtype)
+    updated = pd.DataFrame({name: pd.Series(cells, dtype=cells.dtype) for name, cells in columns.items()})
+    untouched = known[~known.index.isin(given.index)]
+    table = pd.concat([untouched, updated]) if len(untouched) else updated
     table.attrs = given.attrs | known.attrs
     return with_types(table, types)
 
 
-def _agreed(name: str, own: AttributeType, found: AttributeType) -> AttributeType:
-    """The model's type, unless training showed only single values of what turns out to be lists."""
-    if own.is_text and found.is_text and not own.is_declared:
-        return replace(own, kind="list", format=own.format or found.format) if found.kind == "list" else own
+def _reconcile_types(name: str, known: AttributeType, given: AttributeType) -> AttributeType:
+    """Keep the model's type, unless training saw only single values of what turns out to be lists."""
+    if known.is_text and given.is_text and not known.is_declared:
+        if given.kind == "list":
+            return replace(known, kind="list", format=known.format or given.format)
+        return known
     require(
-        found.kind == own.kind,
-        f"The model's attribute {name} has the type {own.kind}, not {found.kind}. To change it, train again.",
+        given.kind == known.kind,
+        f"The model's attribute {name} has the type {known.kind}, not {given.kind}. "
+        "To change it, train again.",
     )
-    return own
+    return known
 
 
 def _require_whole_vectors(known: pd.DataFrame, given: pd.DataFrame) -> None:
-    for name, columns in grouped(known).items():
+    for name, columns in columns_by_attribute(known).items():
         if len(columns) > 1 and given.columns.isin(columns).any():
-            own, theirs = (
-                sum(stem_of(axis) == stem_of(columns[0]) for axis in table) for table in (known, given)
-            )
+            stem = stem_of(columns[0])
+            known_width = sum(stem_of(column) == stem for column in known)
+            given_width = sum(stem_of(column) == stem for column in given)
             require(
-                own == theirs, f"The vectors of {name} have {theirs} numbers, and the model's have {own}."
+                known_width == given_width,
+                f"The vectors of {name} have {given_width} numbers, and the model's have {known_width}.",
             )
 
 
-def _differ(before: pd.DataFrame, after: pd.DataFrame, ids: pd.Index, names: list[str]) -> bool:
-    old = before[names].reindex(ids)
-    new = after[names].reindex(ids)
+def _cells_differ(before: pd.DataFrame, after: pd.DataFrame, ids: pd.Index, columns: list[str]) -> bool:
+    old = before[columns].reindex(ids)
+    new = after[columns].reindex(ids)
     return not ((old == new) | (old.isna() & new.isna())).all(axis=None)
 
 
-def with_described(items: Ids, data: Interactions, table: pd.DataFrame | None) -> Ids:
-    """`items`, and then those that `data` gives a title or other text."""
-    named = [] if data.titles is None else [pd.Index(data.titles["item"], dtype=object)]
-    if table is not None and data.item_attributes is not None:
-        given = table.loc[data.item_attributes.index]
-        if texts := item_texts(given, None):
-            named.append(given.index[[bool(text.strip()) for text in texts]])
-    return Ids(items.texts.append([own.sort_values() for own in named]).unique())
+def with_described(items: Ids, data: Interactions, attributes: pd.DataFrame | None) -> Ids:
+    """Return `items`, followed by the new ones to which the update `data` gives a title or other text.
+
+    `attributes` is the merged table, whose types say which columns are text.
+    """
+    with_text = []
+    if data.titles is not None:
+        with_text.append(pd.Index(data.titles["item"], dtype=object))
+    if attributes is not None and data.item_attributes is not None:
+        updated = attributes.loc[data.item_attributes.index]
+        texts = item_texts(updated, None)
+        if texts:
+            with_text.append(updated.index[[bool(text.strip()) for text in texts]])
+    return Ids(items.texts.append([ids.sort_values() for ids in with_text]).unique())
 
 
 def texts_differ(old: Catalogue, new: Catalogue) -> bool:
-    before, after = (item_texts(aligned(own.item_attributes, own.items), own.titles) for own in (old, new))
-    return before != after
+    """Return whether the items' titles or text attributes have changed."""
+    old_texts = item_texts(align_to_ids(old.item_attributes, old.items), old.titles)
+    new_texts = item_texts(align_to_ids(new.item_attributes, new.items), new.titles)
+    return old_texts != new_texts
 
 
 def updated_titles(old: Catalogue, data: Interactions, items: Ids) -> list[str] | None:
+    """Return a title for each of `items`: that in the update `data`, or else the old one, or else a blank."""
     if old.titles is None and data.titles is None:
         return None
-    titles = np.array([*(old.titles or ()), *[""] * (len(items) - len(old.titles or ()))], dtype=object)
+    old_titles = old.titles or []
+    blanks = [""] * (len(items) - len(old_titles))
+    titles = np.array([*old_titles, *blanks], dtype=object)
     if data.titles is not None:
-        places = items.find(data.titles["item"]).numpy()
-        titles[places[places >= 0]] = data.titles["title"].fillna("").to_numpy()[places >= 0]
+        indices = items.find(data.titles["item"]).numpy()
+        is_known = indices >= 0
+        titles[indices[is_known]] = data.titles["title"].fillna("").to_numpy()[is_known]
     return titles.tolist()

@@ -1,4 +1,4 @@
-"""`where=`: conditions on items' attributes."""
+"""Evaluates `where=`, which filters items by conditions on their attributes."""
 
 import operator
 import re
@@ -11,128 +11,154 @@ import pandas as pd
 from recmodels.data.attribute_types import (
     UNTYPED,
     AttributeType,
+    explode_values,
     find_column,
     types_of,
-    values_of,
     with_types,
 )
 from recmodels.data.catalogue import Catalogue
 from recmodels.data.ids import clean_id
 from recmodels.data.io.attribute_cells import parse_dates
-from recmodels.data.io.numbers import TRUTHS, parse_numbers
-from recmodels.data.io.table import Column, Table
+from recmodels.data.io.numbers import BOOLEANS, parse_numbers
+from recmodels.data.io.table import RawColumn, RawTable
 from recmodels.errors import UserError, require, unknown_name
 
 _CONDITION = re.compile(r"\s*(.+?)\s*(!=|<=|>=|==?|<|>)\s*(.+?)\s*", re.DOTALL)
-_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_INEQUALITIES = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
 def item_table(catalogue: Catalogue) -> pd.DataFrame:
-    """The attributes and tags of the catalogue's items, in its order."""
-    tables = [table for table in (catalogue.item_attributes, catalogue.item_tags) if table is not None]
-    table = pd.concat(
-        [pd.DataFrame(index=catalogue.items.texts), *(one.reindex(catalogue.items.texts) for one in tables)],
-        axis=1,
-    )
-    types = {name: attribute for one in reversed(tables) for name, attribute in types_of(one).items()}
+    """Return the attributes and the commonest tags of the catalogue's items, in its order.
+
+    If an attribute is called `tags` too, the attribute wins.
+    """
+    ids = catalogue.items.texts
+    parts = [part for part in (catalogue.item_attributes, catalogue.item_tags) if part is not None]
+    table = pd.concat([pd.DataFrame(index=ids), *(part.reindex(ids) for part in parts)], axis=1)
+    types = {name: attribute for part in reversed(parts) for name, attribute in types_of(part).items()}
     return with_types(table.loc[:, ~table.columns.duplicated()], types)
 
 
-def meets(catalogue: Catalogue, where: Any) -> np.ndarray:
-    """For each item, whether all conditions hold.
+def resolve_attribute(name: str, table: pd.DataFrame) -> str:
+    """Return the column that the user means by `name`, or raise an error that lists the columns."""
+    column = find_column(name, table.columns)
+    if column is None:
+        raise unknown_name("attribute", name, table.columns[:50])
+    return column
 
-    They are texts such as `genres=Comedy|Drama` or `year>=1990`, or a dict from columns to allowed values.
+
+def meets(catalogue: Catalogue, where: Any) -> np.ndarray:
+    """Return an (items,) mask of the items for which all conditions hold.
+
+    `where` is one or several texts such as `genres=Comedy|Drama` or `year>=1990`, or a dict that maps
+    columns to their allowed values.
     """
-    table, kept = item_table(catalogue), np.ones(len(catalogue.items), dtype=bool)
+    table = item_table(catalogue)
     require(table.shape[1], "where needs attributes of items. Give them in data.items_path, or to update.")
     types = types_of(table)
-    for asked, sign, values in _parsed(where):
-        if (name := find_column(str(asked), table.columns)) is None:
-            raise unknown_name("attribute", str(asked), table.columns[:50])
-        test = (
-            _text_test if types[name].is_text else _date_test if types[name].kind == "date" else _number_test
-        )
-        holds = np.zeros(len(table), dtype=bool)
-        for part in test(table[name], types[name], sign, values):
-            holds |= part
-        kept &= ~holds if sign == "!=" else holds
-    return kept
+    meets_all = np.ones(len(table), dtype=bool)
+    for asked, sign, values in _parse_conditions(where):
+        name = resolve_attribute(str(asked), table)
+        attribute = types[name]
+        if attribute.is_text:
+            masks = _match_texts(table[name], attribute, sign, values)
+        elif attribute.kind == "date":
+            masks = _match_dates(table[name], attribute, sign, values)
+        else:
+            masks = _match_numbers(table[name], attribute, sign, values)
+        matches_any = np.zeros(len(table), dtype=bool)
+        for mask in masks:
+            matches_any |= mask
+        meets_all &= ~matches_any if sign == "!=" else matches_any
+    return meets_all
 
 
-def _parsed(where: Any) -> Iterator[tuple[str, str, list[str]]]:
+def _parse_conditions(where: Any) -> Iterator[tuple[str, str, list[str]]]:
+    """Yield each condition's attribute, its comparison sign and its alternative values."""
     if isinstance(where, Mapping):
-        for name, values in where.items():
-            yield (
-                name,
-                "=",
-                [*map(clean_id, values)]
-                if isinstance(values, list | tuple | set | range)
-                else clean_id(values).split("|"),
-            )
+        for name, allowed in where.items():
+            if isinstance(allowed, list | tuple | set | range):
+                yield name, "=", [clean_id(value) for value in allowed]
+            else:
+                yield name, "=", clean_id(allowed).split("|")
         return
-    for condition in where if isinstance(where, list | tuple) else [where]:
-        if not (isinstance(condition, str) and (parts := _CONDITION.fullmatch(condition))):
+    conditions = where if isinstance(where, list | tuple) else [where]
+    for condition in conditions:
+        match = _CONDITION.fullmatch(condition) if isinstance(condition, str) else None
+        if not match:
             raise UserError(f"A condition is like genres=Comedy or year>=1990, not {condition!r}.")
-        yield parts[1], parts[2], [clean_id(value) for value in parts[3].split("|")]
+        name, sign, values = match.groups()
+        yield name, sign, [clean_id(value) for value in values.split("|")]
 
 
-def _as_column(value: str) -> Column:
-    """So that a value is read as a file's cell would be."""
-    return Table.of(["value"], [[value]], str).columns([0])[0]
+def _as_column(value: str) -> RawColumn:
+    """Wrap a value in a column of one cell, so that it is parsed as a file's cell would be."""
+    return RawTable.from_columns(["value"], [[value]], str).column(0)
 
 
-def _number_test(
+def _match_numbers(
     column: pd.Series, attribute: AttributeType, sign: str, values: list[str]
 ) -> Iterator[np.ndarray]:
-    # Some numbers with no type were read in single precision.
+    """Yield a mask of the matching items for each value. For `!=`, the caller negates them."""
+    compare = _INEQUALITIES.get(sign, operator.eq)
+    # Some numbers with no recorded type were read in single precision.
     dtype = np.float32 if attribute.format == UNTYPED else column.dtype.type
     for value in values:
         # 1.234 is a fraction however the file was written, and 1,234 is read as the file's cells were.
-        convention = (
-            "decimal_comma" if "," in value and attribute.format == "decimal_comma" else "decimal_point"
-        )
+        has_decimal_comma = "," in value and attribute.format == "decimal_comma"
+        convention = "decimal_comma" if has_decimal_comma else "decimal_point"
         (number,), _ = parse_numbers(_as_column(value), None, convention, dtype)
         require(not np.isnan(number), f"The attribute {column.name} holds numbers, and {value!r} is none.")
-        yield _COMPARISONS.get(sign, operator.eq)(column.to_numpy(dtype), number)
+        yield compare(column.to_numpy(dtype), number)
 
 
-def _date_test(
+def _match_dates(
     column: pd.Series, attribute: AttributeType, sign: str, values: list[str]
 ) -> Iterator[np.ndarray]:
-    """A year, a month or a day stands for all of its moments."""
+    """Yield a mask for each value. A year, a month or a day stands for every moment in it."""
+    compare = _INEQUALITIES.get(sign, operator.eq)
     for value in values:
         problem = f"The attribute {column.name} holds dates, and {value!r} is unclear. Write 2024-03-14."
         try:
-            (moment,), found = parse_dates(_as_column(value), attribute)
+            (moment,), time_format = parse_dates(_as_column(value), attribute)
         except UserError as error:
             raise UserError(problem) from error
         require(not np.isnat(moment), problem)
-        if re.fullmatch(r"\d{4}", value):
-            unit = "Y"
-        elif re.fullmatch(r"\d{4}-\d\d", value) or ("%" in found and "%d" not in found):
-            unit = "M"
-        else:
-            unit = "s" if ":" in value or re.match(r"\d{9}", value) else "D"
-        period = f"datetime64[{unit}]"
-        yield _COMPARISONS.get(sign, operator.eq)(column.to_numpy().astype(period), moment.astype(period))
+        dtype = f"datetime64[{_date_resolution(value, time_format)}]"
+        yield compare(column.to_numpy().astype(dtype), moment.astype(dtype))
 
 
-def _text_test(
+def _date_resolution(value: str, time_format: str) -> str:
+    """Return NumPy's code for the finest unit that a date spells out."""
+    if re.fullmatch(r"\d{4}", value):
+        return "Y"
+    if re.fullmatch(r"\d{4}-\d\d", value) or ("%" in time_format and "%d" not in time_format):
+        return "M"
+    return "s" if ":" in value or re.match(r"\d{9}", value) else "D"
+
+
+def _match_texts(
     column: pd.Series, attribute: AttributeType, sign: str, values: list[str]
 ) -> Iterator[np.ndarray]:
-    require(sign not in _COMPARISONS, f"The attribute {column.name} holds text, so it takes only = and !=.")
-    cells = values_of(column, attribute.kind)
-    folded = pd.Index([value.casefold() for value in cells.cat.categories], dtype=object)
-    are_flags = folded.isin(TRUTHS).all()
+    """Yield a mask for each value, whatever its letter case. A list matches if it holds the value."""
+    require(sign not in _INEQUALITIES, f"The attribute {column.name} holds text, so it takes only = and !=.")
+    entries = explode_values(column, attribute.kind)
+    categories = pd.Index([category.casefold() for category in entries.cat.categories], dtype=object)
+    are_booleans = categories.isin(BOOLEANS).all()
+
+    def items_with(is_wanted_category: np.ndarray) -> np.ndarray:
+        return np.isin(np.arange(len(column)), entries.index[is_wanted_category[entries.cat.codes]])
+
     for value in values:
-        if are_flags and value.casefold() in TRUTHS:  # in any spelling, and even if no item has it today
-            agrees = np.array([TRUTHS[flag] == TRUTHS[value.casefold()] for flag in folded], dtype=bool)
-            yield np.isin(np.arange(len(column)), cells.index[agrees[cells.cat.codes]])
+        folded = value.casefold()
+        if are_booleans and folded in BOOLEANS:  # Any spelling will do, even if no item has it today.
+            yield items_with(
+                np.array([BOOLEANS[flag] == BOOLEANS[folded] for flag in categories], dtype=bool)
+            )
             continue
         # A value such as `Portland, OR` may have been read as a list. An item then needs all its parts.
-        is_whole = value.casefold() in folded or attribute.format not in (",", ";")
-        parts = [part.strip().casefold() for part in ([value] if is_whole else value.split(attribute.format))]
-        if not all(part in folded for part in parts):
-            raise unknown_name(f"value of {column.name}", value, cells.value_counts().index[:30])
-        holders = [cells.index[(folded == part)[cells.cat.codes]] for part in parts]
-        yield np.logical_and.reduce([np.isin(np.arange(len(column)), rows) for rows in holders])
+        is_whole = folded in categories or attribute.format not in (",", ";")
+        parts = [part.strip() for part in ([folded] if is_whole else folded.split(attribute.format))]
+        if not all(part in categories for part in parts):
+            raise unknown_name(f"value of {column.name}", value, entries.value_counts().index[:30])
+        yield np.logical_and.reduce([items_with(categories == part) for part in parts])

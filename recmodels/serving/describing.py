@@ -1,101 +1,116 @@
-"""What sets each group apart from the other users."""
+"""Describes each group of users by what sets it apart from the other users."""
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from recmodels.data.attribute_types import types_of, values_of
+from recmodels.data.attribute_types import explode_values, types_of
 from recmodels.data.catalogue import Catalogue
 from recmodels.data.histories import Histories
 from recmodels.models.base import Table
 from recmodels.ops.sparse import SparseRows
 from recmodels.serving.conditions import item_table
 
-_DAMPING = 3.0  # imaginary picks at everyone's rate, so that a rare item's lift is no accident
-_LEAST_LIFT = 1.1
+# This is added to the observed and the expected count, so that a rare item gets no high lift by chance.
+_PSEUDO_COUNT = 3.0
+_MIN_LIFT = 1.1  # A lower lift is too weak to mention.
 
 
 def describe(memberships: Table, catalogue: Catalogue, is_dated: bool, count: int) -> pd.DataFrame:
-    """A row per group. Lift is how often its members like something, over how often everyone does."""
+    """Return a row for each group, with its size and up to `count` things of the highest lift per column.
+
+    Lift is how often a group's members like something, divided by how often everyone does. An item is liked
+    if its rating is at least the median. The columns list `items`, items' `attributes`, the attributes of
+    the `members` and, if the data `is_dated`, the items that are `falling` and `rising` within the group.
+    """
     catalogue = catalogue.to(torch.device("cpu"))
-    names, groups = memberships["group"].cpu().unique(return_inverse=True)
-    members = SparseRows.from_pairs(
-        groups, memberships["user"].cpu(), None, (len(names), len(catalogue.users))
-    )
-    liked = catalogue.histories.where(
-        catalogue.seen.values >= (catalogue.scale.median if catalogue.has_values else 0)
-    )
+    group_names, groups = memberships["group"].cpu().unique(return_inverse=True)
+    shape = len(group_names), len(catalogue.users)
+    members = SparseRows.from_pairs(groups, memberships["user"].cpu(), None, shape)
+    min_liked = catalogue.scale.median if catalogue.has_values else 0
+    liked = catalogue.histories.where(catalogue.seen.values >= min_liked)
     titles = catalogue.titles or catalogue.items.texts
-    labels = [title or name for title, name in zip(titles, catalogue.items.texts, strict=True)]
+    item_labels = [title or item for title, item in zip(titles, catalogue.items.texts, strict=True)]
 
-    def picks(histories: Histories) -> tuple[Tensor, Tensor]:
-        """Groups x items, and everyone's."""
-        matrix = histories.flags()
-        return (matrix.transposed() @ members.dense().T).T, torch.bincount(
-            matrix.columns, minlength=len(labels)
-        ).float()
+    def count_likes(histories: Histories) -> tuple[Tensor, Tensor]:
+        """Return each group's counts (groups, items), and everyone's (items,)."""
+        flags = histories.flags()
+        by_group = (flags.transposed() @ members.dense().T).T
+        return by_group, torch.bincount(flags.columns, minlength=len(item_labels)).float()
 
-    own, all_picks = picks(liked)
+    group_likes, all_likes = count_likes(liked)
     columns = {
-        "group": names.numpy(),
+        "group": group_names.numpy(),
         "size": members.degrees().numpy(),
-        "items": _distinctive(own, all_picks, labels, count),
+        "items": _top_lifts(group_likes, all_likes, item_labels, count),
     }
-    if found := _levels(item_table(catalogue)):
-        levels, of_items = found
-        columns["attributes"] = _distinctive(
-            (of_items @ own.T).T,
-            (of_items @ all_picks[:, None])[:, 0],
-            levels,
-            count,
-            own.sum(1) / all_picks.sum(),
-        )
-    if catalogue.user_attributes is not None and (
-        found := _levels(catalogue.user_attributes.reindex(catalogue.users.texts))
-    ):
-        levels, of_users = found
-        shares = members.degrees() / len(members.columns.unique())
-        everyone = torch.zeros(members.n_columns, 1).index_fill_(0, members.columns.long(), 1)
-        columns["members"] = _distinctive(
-            (of_users @ members.dense().T).T, (of_users @ everyone)[:, 0], levels, count, shares
-        )
-    if is_dated:  # each member's own earlier and later half
+    if item_values := _repeated_values(item_table(catalogue)):
+        labels, items_by_value = item_values
+        group_counts = (items_by_value @ group_likes.T).T
+        all_counts = (items_by_value @ all_likes[:, None])[:, 0]
+        fractions = group_likes.sum(1) / all_likes.sum()
+        columns["attributes"] = _top_lifts(group_counts, all_counts, labels, count, fractions)
+    user_values = None
+    if catalogue.user_attributes is not None:
+        user_values = _repeated_values(catalogue.user_attributes.reindex(catalogue.users.texts))
+    if user_values:
+        labels, users_by_value = user_values
+        is_in_any_group = torch.zeros(members.n_columns, 1).index_fill_(0, members.columns.long(), 1)
+        group_counts = (users_by_value @ members.dense().T).T
+        all_counts = (users_by_value @ is_in_any_group)[:, 0]
+        fractions = members.degrees() / len(members.columns.unique())
+        columns["members"] = _top_lifts(group_counts, all_counts, labels, count, fractions)
+    if is_dated:  # Each member's likes are cut into an earlier and a later half.
         is_late = 2 * liked.steps_back() < liked.degrees()[liked.entry_rows()]
-        early, late = (picks(liked.where(half))[0] for half in (~is_late, is_late))
-        columns["falling"], columns["rising"] = (
-            _distinctive(half, own, labels, count) for half in (early, late)
-        )
+        for name, is_in_half in ("falling", ~is_late), ("rising", is_late):
+            likes_in_half, _ = count_likes(liked.where(is_in_half))
+            columns[name] = _top_lifts(likes_in_half, group_likes, item_labels, count)
     return pd.DataFrame(columns)
 
 
-def _levels(table: pd.DataFrame) -> tuple[list[str], SparseRows] | None:
-    """Each `column=value` of the text columns that several rows share, and the rows that have it."""
-    texts = [
-        f"{name}=" + values_of(table[name], attribute.kind).astype(object)
+def _repeated_values(table: pd.DataFrame) -> tuple[list[str], SparseRows] | None:
+    """Find the values of text columns that occur in several rows, or return None if there are none.
+
+    Returns:
+        Their labels, as in `genres=Comedy`, and a (values, rows) matrix of the rows that have each.
+    """
+    labelled = [
+        f"{name}=" + explode_values(table[name], attribute.kind).astype(object)
         for name, attribute in types_of(table).items()
         if attribute.is_text
     ]
-    cells = pd.concat(texts).rename("level").reset_index().drop_duplicates() if texts else None
-    if cells is None or not len(cells := cells[cells["level"].duplicated(keep=False)]):
+    if not labelled:
         return None
-    codes, levels = pd.factorize(cells["level"])
-    return list(levels), SparseRows.from_pairs(
-        torch.tensor(codes), torch.tensor(cells["index"].to_numpy()), None, (len(levels), len(table))
-    )
+    entries = pd.concat(labelled).rename("label").reset_index().drop_duplicates()
+    entries = entries[entries["label"].duplicated(keep=False)]
+    if not len(entries):
+        return None
+    codes, labels = pd.factorize(entries["label"])
+    rows = torch.tensor(entries["index"].to_numpy())
+    return list(labels), SparseRows.from_pairs(torch.tensor(codes), rows, None, (len(labels), len(table)))
 
 
-def _distinctive(
-    counts: Tensor, reference: Tensor, labels: list[str], count: int, shares: Tensor | None = None
+def _top_lifts(
+    counts: Tensor, reference: Tensor, labels: list[str], count: int, fractions: Tensor | None = None
 ) -> list[str]:
-    """For each row, the labels with the highest lift over its expected `shares` of `reference`."""
-    shares = counts.sum(1) / reference.sum(-1).clamp(min=1) if shares is None else shares
-    lift = (counts + _DAMPING) / (shares[:, None] * reference + _DAMPING)
-    best, places = lift.topk(min(count, len(labels)), dim=1)
-    return [
-        "; ".join(
-            f"{labels[place]} (x{value:.1f})"
-            for value, place in zip(values, row, strict=True)
-            if value >= _LEAST_LIFT
+    """Return a text for each group that lists its `count` labels of the highest lift.
+
+    Args:
+        counts: (groups, labels) the observed counts.
+        reference: (labels,) or (groups, labels) the counts to compare with.
+        labels: The names of the things counted.
+        count: The highest number of labels to list.
+        fractions: (groups,) the fraction of `reference` that each group is expected to have. By default it
+            is the group's fraction of the total.
+    """
+    if fractions is None:
+        fractions = counts.sum(1) / reference.sum(-1).clamp(min=1)
+    lifts = (counts + _PSEUDO_COUNT) / (fractions[:, None] * reference + _PSEUDO_COUNT)
+    top_lifts, top_indices = lifts.topk(min(count, len(labels)), dim=1)
+    texts = []
+    for group_lifts, indices in zip(top_lifts.tolist(), top_indices.tolist(), strict=True):
+        pairs = zip(group_lifts, indices, strict=True)
+        texts.append(
+            "; ".join(f"{labels[index]} (x{lift:.1f})" for lift, index in pairs if lift >= _MIN_LIFT)
         )
-        for values, row in zip(best.tolist(), places.tolist(), strict=True)
-    ]
+    return texts

@@ -1,4 +1,4 @@
-"""The reader's settings, spelled as the user would type them in the interface that they are using."""
+"""Spells the reader's settings in messages as the user would type them in the interface that they use."""
 
 import shlex
 from collections.abc import Iterator
@@ -6,13 +6,17 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal
 
+# `recmodels train` takes Hydra overrides, the other commands take flags, and `read` takes keywords.
 Interface = Literal["train", "command", "read"]
 _INTERFACE: ContextVar[Interface | None] = ContextVar("interface", default=None)
 
 
 @contextmanager
 def advice_for(interface: Interface) -> Iterator[None]:
-    """The outermost caller is the one that the user sees. With none, settings are keyword arguments."""
+    """Spell settings for `interface` inside the block. Outside any block, they are keyword arguments.
+
+    If blocks are nested the outermost one wins, because that is the caller that the user sees.
+    """
     token = _INTERFACE.set(_INTERFACE.get() or interface)
     try:
         yield
@@ -20,34 +24,49 @@ def advice_for(interface: Interface) -> Iterator[None]:
         _INTERFACE.reset(token)
 
 
-def named(name: str) -> str:
-    spellings = {"train": f"data.{name}", "command": f"--{name.replace('_', '-')}"}
-    return spellings.get(_INTERFACE.get() or "", f"{name}=")
+def setting_name(name: str) -> str:
+    """Return a setting's name, as in `data.time_format`, `--time-format` or `time_format=`."""
+    match _INTERFACE.get():
+        case "train":
+            return f"data.{name}"
+        case "command":
+            return f"--{name.replace('_', '-')}"
+    return f"{name}="
 
 
-def set_to(name: str, value: Any) -> str:
-    """`data.columns='{time: 2}'`, `--columns time=2` or `columns={'time': 2}`. `...` is left to fill in."""
+def format_setting(name: str, value: Any) -> str:
+    """Return a setting with its value, as in `data.columns='{time: 2}'` or `--columns time=2`.
+
+    An ellipsis stands for a value that the user must fill in.
+    """
     match _INTERFACE.get(), value:
         case "train", dict():
-            pairs = ", ".join(f"{key}: {_in_braces(cell)}" for key, cell in value.items())
-            return f"{named(name)}='{{{pairs}}}'"
+            pairs = ", ".join(f"{key}: {_hydra_dict_value(entry)}" for key, entry in value.items())
+            return f"{setting_name(name)}='{{{pairs}}}'"
         case "train", list():
-            return f"{named(name)}='[{','.join(map(_word, value))}]'"
+            return f"{setting_name(name)}='[{','.join(map(_spell, value))}]'"
         case "train", _:
-            return f"{named(name)}={shlex.quote(_word(value))}"
+            return f"{setting_name(name)}={shlex.quote(_spell(value))}"
         case "command", dict():
-            return set_to(name, ",".join(f"{key}={_word(cell)}" for key, cell in value.items()))
+            return format_setting(name, ",".join(f"{key}={_spell(entry)}" for key, entry in value.items()))
+        case "command", True:
+            return setting_name(name)
+        case "command", list():
+            return shlex.join([setting_name(name), *map(_spell, value)])
         case "command", _:
-            words = [] if value is True else value if isinstance(value, list) else [value]
-            return shlex.join([named(name), *map(_word, words)])
+            return shlex.join([setting_name(name), _spell(value)])
     argument = f"{name}={value!r}".replace("Ellipsis", "...")
     return f"read(..., {argument})" if _INTERFACE.get() else argument
 
 
-def _in_braces(value: object) -> str:
-    """Hydra would end the value at a comma, as in the pattern `%d/%m/%Y, %H:%M`."""
-    return f'"{value}"' if "," in _word(value) else _word(value)
+def _hydra_dict_value(value: object) -> str:
+    """Quote a value that holds a comma, such as `%d/%m/%Y, %H:%M`, because Hydra would end it there."""
+    return f'"{value}"' if "," in _spell(value) else _spell(value)
 
 
-def _word(value: object) -> str:
-    return "null" if value is None else "..." if value is ... else "true" if value is True else str(value)
+def _spell(value: object) -> str:
+    if value is None:
+        return "null"
+    if value is ...:
+        return "..."
+    return "true" if value is True else str(value)

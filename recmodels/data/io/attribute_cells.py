@@ -1,4 +1,4 @@
-"""One column of attributes: the type that its cells show, and their values as that type."""
+"""Parses one column of attributes: infers its type from its cells, and converts them to that type."""
 
 import re
 from collections.abc import Set
@@ -12,178 +12,216 @@ import pyarrow.compute as pc
 from recmodels.data.attribute_types import UNTYPED, AttributeType
 from recmodels.data.io.lists import parse_lists
 from recmodels.data.io.numbers import DECIMAL_MARKS, is_number, parse_numbers
-from recmodels.data.io.table import Column, as_text, counted, mostly
+from recmodels.data.io.table import RawColumn, as_text, mostly, pluralized
 from recmodels.data.io.texts import clean_texts
-from recmodels.data.io.times import ISO_8601, UNITS, is_time, parse_times
+from recmodels.data.io.times import ISO_8601, TIME_UNITS, is_time, parse_times
 from recmodels.errors import UserError
 
-# NA may be Namibia, and `unknown` a genre. Among numbers and dates they are blanks too.
-_NO_TEXT = re.compile(r"#?n/a|nan|null|<na>|\\n|[-\u2013\u2014?]?", re.IGNORECASE)
-_NO_VALUE = re.compile(
+# In text, NA may be Namibia and `unknown` may be a genre. Among numbers and dates they are blanks.
+_BLANK_TEXT = re.compile(r"#?n/a|nan|null|<na>|\\n|[-\u2013\u2014?]?", re.IGNORECASE)
+_BLANK_NUMBER_OR_DATE = re.compile(
     r"\W*(n\W?[ad]|na[nt]|n|null|none|unknown|missing|tb[acd]|inf|0000[-0: ]*)?\W*", re.IGNORECASE
 )
 _VECTOR = re.compile(r"\[[-+\d\s.,eE]*\d\.\d[-+\d\s.,eE]*\]")
 _DATE_HEADER = re.compile(r"(?i)date|stamp|releas|creat|publish|added|launch|birth|since|(_|\b)(at|on|time)$")
-_YEAR_FIRST = re.compile(r"[12]\d{3}(-\d\d){0,2}")  # a year, a month or a day
-_DAY_NUMBER = re.compile(r"(2[6-9]|[345]\d)\d{3}([.,]\d+)?|\d{3,4}(19|20)\d\d")  # Excel's, or 14032024
-_NUMBER = AttributeType("number")
+_YEAR_FIRST = re.compile(r"[12]\d{3}(-\d\d){0,2}")  # It matches 2024, 2024-03 and 2024-03-14.
+_DAY_NUMBER = re.compile(r"(2[6-9]|[345]\d)\d{3}([.,]\d+)?|\d{3,4}(19|20)\d\d")  # Excel's 45365, or 14032024
+_NUMBER_TYPE = AttributeType("number")
 
 
 def parse_attribute(
-    column: Column, given: AttributeType | None, known: Set[str], time_format: str | None
+    column: RawColumn, given: AttributeType | None, known_values: Set[str], time_format: str | None
 ) -> tuple[np.ndarray, AttributeType]:
-    """The values by row, of which vectors have several. A `given` type is declared, or the model's."""
-    kind = column.cells.type
+    """Parse a column as the `given` type, or as the type that its cells show.
+
+    Args:
+        column: The raw cells.
+        given: The type that the user declared, that a trained model has, or that the header implies.
+        known_values: The values that a trained model has in this column. They are never split as lists.
+        time_format: The format of the ratings' times, which settles dates that have two readings.
+
+    Returns:
+        The values, of shape (rows,), or (rows, width) for vectors; and their type.
+    """
+    cell_type = column.cells.type
     may_be_numbers = given is None or given.kind == "number"
-    if may_be_numbers and pa.types.is_floating(kind) and not _DATE_HEADER.search(column.label):
-        # With no look at single cells, since an embedding has millions.
-        dtype = np.float32 if kind == pa.float32() else np.float64
-        return parse_numbers(column, dtype=dtype)[0], given or _NUMBER
-    if pa.types.is_nested(kind):
-        if may_be_numbers and pa.types.is_floating(kind.value_type):
-            return _vectors(column, column.cells.combine_chunks()), _NUMBER
-        lists = [f"[{', '.join(map(_literal, cell or ()))}]" for cell in column.cells.to_pylist()]
+    if may_be_numbers and pa.types.is_floating(cell_type) and not _DATE_HEADER.search(column.label):
+        # This path looks at no single cell, because an embedding has millions.
+        dtype = np.float32 if cell_type == pa.float32() else np.float64
+        return parse_numbers(column, dtype=dtype)[0], given or _NUMBER_TYPE
+    if pa.types.is_nested(cell_type):
+        if may_be_numbers and pa.types.is_floating(cell_type.value_type):
+            return _stack_vectors(column, column.cells.combine_chunks()), _NUMBER_TYPE
+        # Other lists are written out as text, so that one parser serves both.
+        lists = [f"[{', '.join(map(_as_literal, cell or ()))}]" for cell in column.cells.to_pylist()]
         column = replace(column, cells=pa.chunked_array([lists]))
     if given and given.is_text:
-        return _texts(column, given, known)
-    counts = _row_counts(column)
-    if mostly(_VECTOR.fullmatch, counts.index) or column.label.lower().endswith(":float_seq"):
-        return _vectors(column, _numbers_within(column)), _NUMBER
-    if given and not (given.format == UNTYPED and mostly(_is_spelled_date, counts.index)):
-        return _measures(column, given, time_format)
-    evident = AttributeType(_evident_kind(column.label, counts))
-    if evident.is_text:
-        return _texts(column, evident, known)
+        return _parse_texts(column, given, known_values)
+
+    counts = _value_counts(column)
+    cells = counts.index
+    if mostly(_VECTOR.fullmatch, cells) or column.label.lower().endswith(":float_seq"):
+        return _stack_vectors(column, _extract_numbers(column)), _NUMBER_TYPE
+    if given and not (given.format == UNTYPED and mostly(_may_be_date_text, cells)):
+        return _parse_numbers_or_dates(column, given, time_format)
+    inferred = AttributeType(_infer_kind(column.label, counts))
+    if inferred.is_text:
+        return _parse_texts(column, inferred, known_values)
     try:
-        return _measures(column, evident, time_format)
+        return _parse_numbers_or_dates(column, inferred, time_format)
     except UserError as error:
-        are_numbers = mostly(is_number, counts.index)
-        if not are_numbers and not mostly(is_time, counts.index):  # such as seasons, 2019-20
-            return _texts(column, AttributeType("category"), known)
-        others = ["category", "number"] if are_numbers and evident.kind == "date" else ["category"]
-        raise UserError(f"{error} Or are these no {evident.kind}s? {column.either(*others)}") from error
+        are_numbers = mostly(is_number, cells)
+        if not are_numbers and not mostly(is_time, cells):  # They may be seasons, such as 2019-20.
+            return _parse_texts(column, AttributeType("category"), known_values)
+        other_kinds = ["category", "number"] if are_numbers and inferred.kind == "date" else ["category"]
+        advice = column.format_advice(*other_kinds)
+        raise UserError(f"{error} Or are these no {inferred.kind}s? {advice}") from error
 
 
-def blanks_note(column: Column, values: np.ndarray, kind: str) -> list[str]:
-    """On the cells that hold something, but no number or date."""
+def unparsed_cells_notes(column: RawColumn, values: np.ndarray, kind: str) -> list[str]:
+    """Return a note on the cells that became blanks because they hold no number or date, if there are any."""
     if values.ndim > 1 or values.dtype == object or not pd.isna(values).any():
         return []
-    lost = pd.isna(values) & column.rows_where(bool)
-    note = f"Blank, as they hold no {kind}: {counted(lost.sum(), 'cell')}, the first at"
-    return [f"{note} {column.point_at(int(lost.argmax()))}"] if lost.any() else []
+    is_lost = pd.isna(values) & column.rows_where(bool)
+    if not is_lost.any():
+        return []
+    first = column.describe_cell(int(is_lost.argmax()))
+    return [f"Blank, as they hold no {kind}: {pluralized(is_lost.sum(), 'cell')}, the first at {first}"]
 
 
-def _literal(value: object) -> str:
+def _as_literal(value: object) -> str:
     text = as_text(value)
     return text if is_number(text) or isinstance(value, dict) else repr(text)
 
 
 def _has_value(cell: str) -> bool:
-    return _NO_VALUE.fullmatch(cell) is None
+    return _BLANK_NUMBER_OR_DATE.fullmatch(cell) is None
 
 
-def _row_counts(column: Column) -> pd.Series:
-    """Of each distinct cell that has a value."""
-    texts = column.texts
-    counts = np.bincount(column.by_row(np.arange(len(texts)), len(texts)), minlength=len(texts) + 1)[:-1]
+def _value_counts(column: RawColumn) -> pd.Series:
+    """Count the rows of each distinct cell that is not blank."""
+    texts = column.distinct_texts
+    codes = column.expand(np.arange(len(texts)), missing=len(texts))
+    counts = np.bincount(codes, minlength=len(texts) + 1)[:-1]
     return pd.Series(counts, pd.Index(texts, dtype=object))[np.fromiter(map(_has_value, texts), bool)]
 
 
-def _is_spelled_date(cell: str) -> bool:
-    """It may be one: whether it is, only parsing tells."""
+def _may_be_date_text(cell: str) -> bool:
+    """Return whether a cell that is not a number could be a date. Only parsing tells whether it is."""
     has_year = len(cell) < 40 and re.search(r"(19|20)\d\d", cell) is not None
     return (has_year or is_time(cell)) and not is_number(cell)
 
 
-def _evident_kind(header: str, counts: pd.Series) -> str:
+def _infer_kind(header: str, counts: pd.Series) -> str:
+    """Return `number`, `date` or `category`, from the row count of each distinct cell.
+
+    The thresholds are rules of thumb. The user can overrule them by declaring the type.
+    """
     cells = counts.index
     is_numeric = np.fromiter(map(is_number, cells), bool)
     numbers = counts[is_numeric]
-    strays = counts[~is_numeric]
-    if len(strays) >= len(numbers):
-        return "date" if mostly(_is_spelled_date, cells) else "category"
-    # Dates, of some of which only the year is known.
-    if mostly(is_time, strays.index) and mostly(_YEAR_FIRST.fullmatch, cells):
-        return "date"
-    # A few words do not make numbers text. Sizes such as S, M and 38 do, and so do lists of numbers.
-    are_few = numbers.sum() >= 4 * strays.sum() or (len(strays) == 1 and numbers.sum() > strays.sum())
-    n_lists = strays[strays.index.str.fullmatch(r"\d+([,;|] ?\d+)+")].sum()
-    if not are_few or len(numbers) < 2 * len(strays) or n_lists > max(1, counts.sum() / 50):
+    words = counts[~is_numeric]
+    if len(words) >= len(numbers):
+        return "date" if mostly(_may_be_date_text, cells) else "category"
+    if mostly(is_time, words.index) and mostly(_YEAR_FIRST.fullmatch, cells):
+        return "date"  # Of some of these dates only the year is known.
+
+    # A few words do not turn numbers into categories. Sizes such as S, M and 38 do, as do lists of numbers.
+    has_few_word_rows = numbers.sum() >= 4 * words.sum() or (len(words) == 1 and numbers.sum() > words.sum())
+    has_few_distinct_words = len(numbers) >= 2 * len(words)
+    n_list_rows = words[words.index.str.fullmatch(r"\d+([,;|] ?\d+)+")].sum()
+    has_few_lists = n_list_rows <= max(1, counts.sum() / 50)
+    if not (has_few_word_rows and has_few_distinct_words and has_few_lists):
         return "category"
-    if all(len(cell) == 8 and is_time(cell) for cell in numbers.index):  # as 20240314 is
+
+    if all(len(cell) == len("20240314") and is_time(cell) for cell in numbers.index):
         return "date"
-    if _DATE_HEADER.search(header) and mostly(
-        lambda cell: is_time(cell) or _DAY_NUMBER.fullmatch(cell), cells
-    ):
+    if _DATE_HEADER.search(header) and mostly(_may_be_numeric_date, cells):
         return "date"
-    has_leading_zeros = numbers.index.str.fullmatch(r"0\d+").mean() > 0.01  # as postcodes have
+    has_leading_zeros = numbers.index.str.fullmatch(r"0\d+").mean() > 0.01  # Postcodes have them.
     return "category" if has_leading_zeros else "number"
 
 
-def _measures(
-    column: Column, own: AttributeType, time_format: str | None
+def _may_be_numeric_date(cell: str) -> bool:
+    return is_time(cell) or _DAY_NUMBER.fullmatch(cell) is not None
+
+
+def _parse_numbers_or_dates(
+    column: RawColumn, attribute: AttributeType, time_format: str | None
 ) -> tuple[np.ndarray, AttributeType]:
-    """Numbers or dates. A few cells may be neither, and are blanks."""
-    if own.kind == "number":
-        values, found = parse_numbers(
-            column, None, own.format if own.format in DECIMAL_MARKS else None, np.float64
-        )
+    """Parse a column of the type number or date. A few cells may be unreadable, and become blanks."""
+    kind = attribute.kind
+    if kind == "number":
+        convention = attribute.format if attribute.format in DECIMAL_MARKS else None
+        values, used_format = parse_numbers(column, None, convention, np.float64)
     else:
-        values, found = parse_dates(column, own, time_format)
+        values, used_format = parse_dates(column, attribute, time_format)
     if pd.isna(values).any():
         has_value = column.rows_where(_has_value)
-        unread = has_value & pd.isna(values)
-        misspelled = unread & column.rows_where(is_number if own.kind == "number" else is_time)
-        if misspelled.sum() > has_value.sum() / 100:
-            column.refuse(misspelled, f"is no valid {own.kind} in the spelling of the others. Mend it.")
-        if 2 * unread.sum() >= has_value.sum():
-            count = counted(unread.sum(), "row")
-            column.refuse(unread, f"is no {own.kind}, though that is the column's type; {count} in all.")
-    return values, replace(own, format=own.format or found)
+        is_unread = has_value & pd.isna(values)
+        in_other_format = is_unread & column.rows_where(is_number if kind == "number" else is_time)
+        if in_other_format.sum() > has_value.sum() / 100:
+            column.reject_rows(in_other_format, f"is no valid {kind} in the spelling of the others. Mend it.")
+        if 2 * is_unread.sum() >= has_value.sum():
+            count = pluralized(is_unread.sum(), "row")
+            column.reject_rows(is_unread, f"is no {kind}, though that is the column's type; {count} in all.")
+    return values, replace(attribute, format=attribute.format or used_format)
 
 
-def parse_dates(column: Column, own: AttributeType, time_format: str | None = None) -> tuple[np.ndarray, str]:
-    """As `parse_times`, but 1995 is a year. The type's format, or else `time_format`, settles a doubt."""
-    cells = list(filter(_has_value, column.texts))
+def parse_dates(
+    column: RawColumn, attribute: AttributeType, time_format: str | None = None
+) -> tuple[np.ndarray, str]:
+    """Do as `parse_times`, but take a number such as 1995 for a year.
+
+    If the cells have two readings, the attribute's format settles it, or else `time_format`.
+    """
+    cells = list(filter(_has_value, column.distinct_texts))
     if mostly(_YEAR_FIRST.fullmatch, cells):
         return parse_times(column, ISO_8601)
-    if own.is_declared and own.format and "%" in own.format:
-        times, found = parse_times(column, own.format)
-        if not np.isnat(times).all():  # an update or a condition may be spelled otherwise
-            return times, found
+    if attribute.is_declared and attribute.format and "%" in attribute.format:
+        times, used_format = parse_times(column, attribute.format)
+        if not np.isnat(times).all():  # An update or a condition may use another format than was declared.
+            return times, used_format
     try:
-        times, found = parse_times(column, None)
+        times, used_format = parse_times(column, None)
     except UserError:
-        if not (own.format or time_format):
+        if not (attribute.format or time_format):
             raise
-        return parse_times(column, own.format or time_format)
-    if found == "s" and not mostly(is_time, cells):  # small numbers may be steps in a log, but are no dates
-        return parse_times(column, own.format if own.format in UNITS else ISO_8601)
-    return times, found
+        return parse_times(column, attribute.format or time_format)
+    if used_format == "s" and not mostly(is_time, cells):
+        # In a log, small numbers may be steps in time. In a table of attributes they are not dates.
+        return parse_times(column, attribute.format if attribute.format in TIME_UNITS else ISO_8601)
+    return times, used_format
 
 
-def _texts(column: Column, chosen: AttributeType, known: Set[str]) -> tuple[np.ndarray, AttributeType]:
-    cells = pa.array(clean_texts(column, is_key=False), pa.large_string()).fill_null("").to_pylist()
-    cells = ["" if _NO_TEXT.fullmatch(cell) else cell for cell in cells]
-    if chosen.kind == "list" or not chosen.is_declared:
-        cells, separator = parse_lists(cells, chosen, known)
+def _parse_texts(
+    column: RawColumn, attribute: AttributeType, known_values: Set[str]
+) -> tuple[np.ndarray, AttributeType]:
+    cells = pa.array(clean_texts(column, is_id=False), pa.large_string()).fill_null("").to_pylist()
+    cells = ["" if _BLANK_TEXT.fullmatch(cell) else cell for cell in cells]
+    if attribute.kind == "list" or not attribute.is_declared:
+        cells, separator = parse_lists(cells, attribute, known_values)
         if separator:
-            chosen = replace(chosen, kind="list", format=chosen.format or separator)
-    return column.by_row(np.array([cell or None for cell in cells], dtype=object), None), chosen
+            attribute = replace(attribute, kind="list", format=attribute.format or separator)
+    return column.expand(np.array([cell or None for cell in cells], dtype=object), None), attribute
 
 
-def _numbers_within(column: Column) -> pa.Array:
-    """A list for each row, from text as pandas, NumPy or RecBole write a vector."""
-    numbers = [re.findall(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", text) for text in column.texts]
+def _extract_numbers(column: RawColumn) -> pa.Array:
+    """Return a list of numbers for each row, from vectors as pandas, NumPy or RecBole write them."""
+    number = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+    numbers = [re.findall(number, text) for text in column.distinct_texts]
     lists = pa.array([*numbers, []], pa.list_(pa.string())).cast(pa.list_(pa.float32()))
-    return lists.take(column.by_row(np.arange(len(numbers)), len(numbers)))
+    return lists.take(column.expand(np.arange(len(numbers)), missing=len(numbers)))
 
 
-def _vectors(column: Column, lists: pa.Array) -> np.ndarray:
+def _stack_vectors(column: RawColumn, lists: pa.Array) -> np.ndarray:
+    """Return a (rows, width) array. A row with no vector is all NaN."""
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
-    problem = f"is not as long as the longest vector, of {lengths.max()}."
-    remedy = f"If it is no vector: {column.either('list')}"
-    column.refuse((lengths > 0) & (lengths != lengths.max()), f"{problem} {remedy}")
-    vectors = np.full((len(lists), lengths.max()), np.nan, dtype=np.float32)
-    vectors[lengths > 0] = lists.flatten().to_numpy(zero_copy_only=False).reshape(-1, max(1, lengths.max()))
+    width = lengths.max()
+    advice = f"If it is no vector: {column.format_advice('list')}"
+    column.reject_rows(
+        (lengths > 0) & (lengths != width), f"is not as long as the longest vector, of {width}. {advice}"
+    )
+    vectors = np.full((len(lists), width), np.nan, dtype=np.float32)
+    vectors[lengths > 0] = lists.flatten().to_numpy(zero_copy_only=False).reshape(-1, max(1, width))
     return np.where(np.isfinite(vectors), vectors, np.nan)

@@ -1,4 +1,4 @@
-"""The further columns of a table of users or of items, as a typed table with one row for each id."""
+"""Reads the attributes in a table of users or of items, which are its columns besides the id and title."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,184 +10,227 @@ import pandas as pd
 import pyarrow as pa
 
 from recmodels.data.attribute_types import (
+    ATTRIBUTE_KINDS,
     FROM_TITLE,
-    KINDS,
     UNTYPED,
     AttributeType,
+    columns_by_attribute,
+    explode_values,
     find_column,
-    grouped,
     stem_of,
     types_of,
-    values_of,
     with_types,
 )
-from recmodels.data.io.advice import named, set_to
-from recmodels.data.io.attribute_cells import blanks_note, parse_attribute
-from recmodels.data.io.columns import plain
+from recmodels.data.io.advice import format_setting, setting_name
+from recmodels.data.io.attribute_cells import parse_attribute, unparsed_cells_notes
+from recmodels.data.io.columns import normalize_header
 from recmodels.data.io.numbers import DECIMAL_MARKS
-from recmodels.data.io.repeated_ids import one_row_each
-from recmodels.data.io.roles import Places, as_setting, is_id, is_index
-from recmodels.data.io.table import Table, counted
-from recmodels.data.io.texts import parse_ids
-from recmodels.data.io.times import UNITS
+from recmodels.data.io.repeated_ids import merge_repeated_ids
+from recmodels.data.io.roles import RolePositions, column_key, has_id_header, is_index
+from recmodels.data.io.table import RawTable, pluralized
+from recmodels.data.io.texts import parse_categorical
+from recmodels.data.io.times import TIME_UNITS
 from recmodels.errors import require, unknown_name
 
-Types = Mapping[str | int, str]
+DeclaredTypes = Mapping[str | int, str]  # This maps a column's header or position to a type or a format.
 
 
 @dataclass(frozen=True)
 class AttributeOptions:
-    side: str  # user or item
-    chosen: Sequence[str] | None = None
-    types: Types | None = None
-    time_format: str | None = None  # that of the ratings
-    known: pd.DataFrame = field(default_factory=pd.DataFrame)  # what the model has, in an update
+    """How to read the attributes of one table.
 
-    def declaring(self, column: str | int, kind: str) -> str:
-        return set_to(f"{self.side}_types", {**(self.types or {}), column: kind})
+    Attributes:
+        side: Either `user` or `item`.
+        chosen: The columns to read, or None for all.
+        types: The types that the user declared.
+        time_format: The format of the ratings' times, which settles dates that have two readings.
+        known: In an update, the attributes that the model already has.
+    """
+
+    side: str
+    chosen: Sequence[str] | None = None
+    types: DeclaredTypes | None = None
+    time_format: str | None = None
+    known: pd.DataFrame = field(default_factory=pd.DataFrame)
+
+    def type_setting(self, column: str | int, kind: str) -> str:
+        """Spell the setting that declares one more column's type."""
+        return format_setting(f"{self.side}_types", {**(self.types or {}), column: kind})
 
 
 def read_attributes(
-    table: Table, places: Places, options: AttributeOptions
+    table: RawTable, role_positions: RolePositions, options: AttributeOptions
 ) -> tuple[pd.DataFrame | None, list[str]]:
-    """Indexed by id, in sorted order, or None if there is no such column; and what was understood.
+    """Parse the columns that have no role. A column of vectors `e` becomes the columns `e0`, `e1`, ...
 
-    A column of vectors `e` becomes `e0`, `e1`, ...
+    Returns:
+        A typed table that is indexed by sorted, distinct ids, or None if there are no attributes; and notes
+        that tell the user what was understood.
     """
-    known = types_of(options.known)
-    names = _names(table, places, known)
-    declared = _declared(names, options)
-    left_out = _left_out(table, names, options)
-    wanted = [at for at in names if at not in left_out]
+    known_types = types_of(options.known)
+    names = _attribute_names(table, role_positions, known_types)
+    declared = _declared_types(names, options)
+    left_out = _unwanted_columns(table, names, options)
+    wanted = [position for position in names if position not in left_out]
     columns: dict[str, pd.Series] = {}
     types: dict[str, AttributeType] = {}
     notes = []
-    for at, column in zip(wanted, table.columns(wanted), strict=True):
-        name = names[at]
+    for position, column in zip(wanted, table.columns(wanted), strict=True):
+        name = names[position]
         if pa.types.is_struct(column.cells.type) or pa.types.is_map(column.cells.type):
-            left_out[at] = "holds objects; give each field a column"
+            left_out[position] = "holds objects; give each field a column"
             continue
-        column = replace(column, declaring=partial(options.declaring, as_setting(table, at)))
-        given = declared.get(name) or known.get(name) or _by_header(table, at)
+        column = replace(column, type_setting=partial(options.type_setting, column_key(table, position)))
+        given = declared.get(name) or known_types.get(name) or _type_from_header(table, position)
         known_values = set()
-        if name in known and known[name].is_text:
-            known_values = set(values_of(options.known[name], known[name].kind).cat.categories)
-        values, found = parse_attribute(column, given, known_values, options.time_format)
-        notes += blanks_note(column, values, found.kind)
-        if pd.isna(values).all() and name not in known:
-            left_out[at] = "blank in every row"
+        if name in known_types and known_types[name].is_text:
+            known_values = set(explode_values(options.known[name], known_types[name].kind).cat.categories)
+        values, attribute = parse_attribute(column, given, known_values, options.time_format)
+        notes += unparsed_cells_notes(column, values, attribute.kind)
+        if pd.isna(values).all() and name not in known_types:
+            left_out[position] = "blank in every row"
             continue
-        for axis, part in enumerate(np.atleast_2d(values.T)):
+        for axis, component in enumerate(np.atleast_2d(values.T)):
             label = f"{name}{axis}" if values.ndim > 1 else name
-            columns[label] = pd.Series(part, dtype=part.dtype)
-            types[label] = found
+            columns[label] = pd.Series(component, dtype=component.dtype)
+            types[label] = attribute
 
-    ids = pd.Index(parse_ids(table.columns([places[options.side]])[0], is_key=True), dtype=object)
+    id_position = role_positions[options.side]
+    ids = pd.Index(parse_categorical(table.column(id_position), is_id=True), dtype=object)
     frame = pd.DataFrame(columns, pd.RangeIndex(len(ids))).set_axis(ids)
-    if "title" in places and (years := _years(table, places["title"], frame, options)) is not None:
-        frame = frame.assign(year=years)
-        types["year"] = AttributeType("number", FROM_TITLE)
+    if "title" in role_positions:
+        years = _years_in_titles(table, role_positions["title"], frame, options)
+        if years is not None:
+            frame = frame.assign(year=years)
+            types["year"] = AttributeType("number", FROM_TITLE)
     for name in map(str, options.chosen or ()):
-        if not (_picked(name, names) or name in frame):
-            raise unknown_name(f"column in {named(f'{options.side}_attributes')}", name, names.values())
-    if n_nameless := frame[ids.isna()].notna().any(axis=1).sum():
-        notes.append(f"Skipped {counted(n_nameless, 'row')} with no id")
-    as_list = {name: options.declaring(as_setting(table, at), "list") for at, name in names.items()}
-    frame, on_repeats = one_row_each(with_types(frame[ids.notna()], types), known, as_list)
-    frame = _with_text_marked(frame, known)
-    frame.attrs["id_header"] = table.label(places[options.side]) if table.header else ""
-    notes = [*_types_note(frame), *notes, *on_repeats]
+        if not (_find_positions(name, names) or name in frame):
+            setting = setting_name(f"{options.side}_attributes")
+            raise unknown_name(f"column in {setting}", name, names.values())
+    n_without_id = frame[ids.isna()].notna().any(axis=1).sum()
+    if n_without_id:
+        notes.append(f"Skipped {pluralized(n_without_id, 'row')} with no id")
+
+    list_settings = {
+        name: options.type_setting(column_key(table, position), "list") for position, name in names.items()
+    }
+    frame = with_types(frame[ids.notna()], types)
+    frame, repeat_notes = merge_repeated_ids(frame, known_types, list_settings)
+    frame = _mark_free_text(frame, known_types)
+    frame.attrs["id_header"] = table.label(id_position) if table.header else ""
+    notes = [*_type_notes(frame), *notes, *repeat_notes]
     if left_out:
-        notes.append(
-            f"Left out: {', '.join(f'{names[at]} ({left_out[at]})' for at in sorted(left_out))[:1000]}"
-        )
-    return frame if frame.shape[1] else None, notes
+        reasons = ", ".join(f"{names[position]} ({left_out[position]})" for position in sorted(left_out))
+        notes.append(f"Left out: {reasons[:1000]}")
+    return (frame if frame.shape[1] else None), notes
 
 
-def _names(table: Table, places: Places, known: Mapping[str, AttributeType]) -> dict[int, str]:
-    """Of the further columns, by position. One that the model has goes by the model's name for it."""
+def _attribute_names(
+    table: RawTable, role_positions: RolePositions, known_types: Mapping[str, AttributeType]
+) -> dict[int, str]:
+    """Give each column with no role a unique name. One that the model has gets the model's name for it."""
     names: dict[int, str] = {}
-    for at in table.unused(places):
-        name = " ".join(table.label(at).split()) if table.header else f"column {at}"
-        name = find_column(name, known) or re.sub(r"(?i):(token|float)(_seq)?$", "", name)
+    for position in table.unused(role_positions):
+        name = " ".join(table.label(position).split()) if table.header else f"column {position}"
+        name = find_column(name, known_types) or re.sub(r"(?i):(token|float)(_seq)?$", "", name)
         while name in names.values():
             name += "'"
-        names[at] = name
+        names[position] = name
     return names
 
 
-def _picked(choice: str | int, names: Mapping[int, str]) -> list[int]:
-    """The column with this name or position, or those of the vector with this stem."""
-    name = find_column(str(choice), names.values())
-    by_name = [at for at in names if names[at] == name]
-    return by_name or [at for at in names if str(choice) in (str(at), stem_of(names[at]))]
+def _find_positions(choice: str | int, names: Mapping[int, str]) -> list[int]:
+    """Return the column with this name or position, or the columns of the vector with this name."""
+    match = find_column(str(choice), names.values())
+    by_name = [position for position, name in names.items() if name == match]
+    if by_name:
+        return by_name
+    return [position for position, name in names.items() if str(choice) in (str(position), stem_of(name))]
 
 
-def _left_out(table: Table, names: Mapping[int, str], options: AttributeOptions) -> dict[int, str]:
-    setting = named(f"{options.side}_attributes")
+def _unwanted_columns(table: RawTable, names: Mapping[int, str], options: AttributeOptions) -> dict[int, str]:
+    """Return the positions of the columns that are not to be read, each with the reason."""
+    setting = setting_name(f"{options.side}_attributes")
     require(not isinstance(options.chosen, str), f"{setting} takes a list of columns.")
     if options.chosen is None:
-        return {at: "row numbers" for at in names if is_index(table, at)}
-    picked = {at for choice in options.chosen for at in _picked(choice, names)}
-    return {at: f"not in {setting}" for at in names if at not in picked}
+        return {position: "row numbers" for position in names if is_index(table, position)}
+    chosen = {position for choice in options.chosen for position in _find_positions(choice, names)}
+    return {position: f"not in {setting}" for position in names if position not in chosen}
 
 
-def _declared(names: Mapping[int, str], options: AttributeOptions) -> dict[str, AttributeType]:
-    setting, example = named(f"{options.side}_types"), set_to(f"{options.side}_types", {"dept": "category"})
+def _declared_types(names: Mapping[int, str], options: AttributeOptions) -> dict[str, AttributeType]:
+    setting = setting_name(f"{options.side}_types")
+    example = format_setting(f"{options.side}_types", {"dept": "category"})
     require(isinstance(options.types, Mapping | None), f"{setting} maps columns to types, as in {example}.")
     declared: dict[str, AttributeType] = {}
     for column, word in (options.types or {}).items():
-        if not (places := _picked(column, names)):
+        positions = _find_positions(column, names)
+        if not positions:
             raise unknown_name(f"column in {setting}", str(column), names.values())
         word = str(word)
-        if word in KINDS:
-            chosen = AttributeType(word, is_declared=True)
-        elif word in DECIMAL_MARKS or word in UNITS or "%" in word:
-            chosen = AttributeType("number" if word in DECIMAL_MARKS else "date", word, is_declared=True)
+        if word in ATTRIBUTE_KINDS:
+            attribute = AttributeType(word, is_declared=True)
+        elif word in DECIMAL_MARKS:
+            attribute = AttributeType("number", word, is_declared=True)
+        elif word in TIME_UNITS or "%" in word:
+            attribute = AttributeType("date", word, is_declared=True)
         else:
-            raise unknown_name(f"type in {setting}", word, KINDS)
-        declared |= {names[at]: chosen for at in places}
+            raise unknown_name(f"type in {setting}", word, ATTRIBUTE_KINDS)
+        declared |= {names[position]: attribute for position in positions}
     return declared
 
 
-def _by_header(table: Table, place: int) -> AttributeType | None:
-    label = table.label(place)
-    if label.lower().endswith(":token_seq"):
+def _type_from_header(table: RawTable, position: int) -> AttributeType | None:
+    label = table.label(position)
+    if label.lower().endswith(":token_seq"):  # This is RecBole's suffix for lists that are split at spaces.
         return AttributeType("list", " ")
-    return AttributeType("category") if is_id(table, place) or re.search(r"(\b|_)ids$|Ids$", label) else None
+    if has_id_header(table, position) or re.search(r"(\b|_)ids$|Ids$", label):
+        return AttributeType("category")
+    return None
 
 
-def _years(table: Table, place: int, others: pd.DataFrame, options: AttributeOptions) -> pd.Series | None:
-    """From titles such as `Heat (1995)`, beside other attributes. An update gives them if training did."""
-    known = types_of(options.known)
-    if known:
-        has_features = any(known[name].is_feature for name in others if name in known)
-        is_wanted = has_features and "year" in known and known["year"].format in (FROM_TITLE, UNTYPED)
+def _years_in_titles(
+    table: RawTable, title_position: int, attributes: pd.DataFrame, options: AttributeOptions
+) -> pd.Series | None:
+    """Return the years in titles such as `Heat (1995)`, or None if they are not to be an attribute.
+
+    They are one if most titles have a year, and there are other attributes, none of which is a date.
+    An update takes them only if training did.
+    """
+    known_types = types_of(options.known)
+    if known_types:
+        has_features = any(known_types[name].is_feature for name in attributes if name in known_types)
+        has_year = "year" in known_types and known_types["year"].format in (FROM_TITLE, UNTYPED)
+        is_wanted = has_features and has_year
+    elif options.chosen is None:
+        is_wanted = len(attributes.columns) > 0
     else:
-        is_wanted = len(others.columns) > 0 if options.chosen is None else "year" in options.chosen
-    if not is_wanted or any(re.search("year|date|release", plain(name)) for name in others):
+        is_wanted = "year" in options.chosen
+    if not is_wanted or any(re.search("year|date|release", normalize_header(name)) for name in attributes):
         return None
-    titles = pd.Series(parse_ids(table.columns([place])[0], is_key=False), others.index).astype(object)
-    years = titles.str.extract(r"\((\d{4})\)\s*$")[0].astype(float)
+    titles = pd.Series(parse_categorical(table.column(title_position), is_id=False), attributes.index)
+    years = titles.astype(object).str.extract(r"\((\d{4})\)\s*$")[0].astype(float)
     if years.notna().mean() <= 0.5:
         return None
-    return years.mask(years.isna(), options.known["year"].reindex(years.index).to_numpy()) if known else years
+    if known_types:  # An item whose new title has no year keeps its old one.
+        return years.mask(years.isna(), options.known["year"].reindex(years.index).to_numpy())
+    return years
 
 
-def _with_text_marked(frame: pd.DataFrame, known: Mapping[str, AttributeType]) -> pd.DataFrame:
-    """Categories that few rows share, such as addresses, are text."""
+def _mark_free_text(frame: pd.DataFrame, known_types: Mapping[str, AttributeType]) -> pd.DataFrame:
+    """Change an inferred category to the type `text` unless most of its rows have a value that repeats."""
     types = types_of(frame)
-    for name, found in types.items():
-        if found == AttributeType("category") and name not in known:
-            is_shared = frame[name].dropna().duplicated(keep=False)
-            types[name] = found if is_shared.mean() > 0.5 else AttributeType("text")
+    for name, attribute in types.items():
+        if attribute == AttributeType("category") and name not in known_types:
+            repeats = frame[name].dropna().duplicated(keep=False)
+            types[name] = attribute if repeats.mean() > 0.5 else AttributeType("text")
     return with_types(frame, types)
 
 
-def _types_note(frame: pd.DataFrame) -> list[str]:
+def _type_notes(frame: pd.DataFrame) -> list[str]:
     types = types_of(frame)
-    words = [
+    descriptions = [
         f"{name} (vector of {len(columns):,})" if len(columns) > 1 else f"{name} ({types[name].kind})"
-        for name, columns in grouped(frame).items()
+        for name, columns in columns_by_attribute(frame).items()
     ]
-    return [f"Types: {', '.join(words)}"] if words else []
+    return [f"Types: {', '.join(descriptions)}"] if descriptions else []

@@ -1,98 +1,115 @@
-"""The kinds of table, and the headers that name their columns."""
+"""The schemas of the tables that the reader knows, and the headers that name their columns.
+
+A role is what a column means, such as `user`, `item`, `rating` or `time`.
+"""
 
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 
 from recmodels.data.ids import Ids
-from recmodels.data.io.advice import named, set_to
+from recmodels.data.io.advice import format_setting, setting_name
 from recmodels.errors import require, unknown_name
 
-Choices = Mapping[str, str | int | None]
+# This maps a role to its column's header or position, or to None if the role is to be left out.
+ColumnChoices = Mapping[str, str | int | None]
 LAYOUTS = ("rows", "lists", "matrix")
 
 
-def _spelled(nouns: str, *suffixes: str) -> set[str]:
+def _words(nouns: str, *suffixes: str) -> set[str]:
+    """Return each of the space-separated `nouns`, joined to each suffix if any are given."""
     return {noun + suffix for noun in nouns.split() for suffix in suffixes or ("",)}
 
 
 _PEOPLE = "customer member reviewer visitor client account reader listener viewer profile shopper"
 _THINGS = "movie film product book artist song track anime game article business recipe video show joke app"
-_ID = ("id", "idx", "index", "key", "no", "number")
-TITLE_HEADERS = _spelled(f"item {_THINGS}", "title", "name") | {"title"}
+_ID_SUFFIXES = ("id", "idx", "index", "key", "no", "number")
+TITLE_HEADERS = _words(f"item {_THINGS}", "title", "name") | {"title"}
 
-# The headers that stand for each role, the most telling first. Two of equal standing are an error.
+# Each role has tiers of normalized headers, the most specific first. Two columns in one tier are an error.
 _HEADERS: dict[str, list[set[str]]] = {
     "user": [
-        _spelled("user", *_ID),
-        _spelled("user users uid 用户 用户id"),
-        _spelled(_PEOPLE, *_ID) | _spelled("truster trustor", "", "id"),
-        _spelled(_PEOPLE),
-        _spelled(f"user {_PEOPLE}", "name"),
+        _words("user", *_ID_SUFFIXES),
+        _words("user users uid 用户 用户id"),
+        _words(_PEOPLE, *_ID_SUFFIXES) | _words("truster trustor", "", "id"),
+        _words(_PEOPLE),
+        _words(f"user {_PEOPLE}", "name"),
     ],
     "item": [
-        _spelled("item", *_ID),
-        _spelled("item items iid 物品 物品id 商品 商品id 电影 电影id"),
-        _spelled(_THINGS, *_ID) | _spelled("isbn asin sku"),
-        _spelled(_THINGS) | {"parentasin"},
+        _words("item", *_ID_SUFFIXES),
+        _words("item items iid 物品 物品id 商品 商品id 电影 电影id"),
+        _words(_THINGS, *_ID_SUFFIXES) | _words("isbn asin sku"),
+        _words(_THINGS) | {"parentasin"},
         TITLE_HEADERS,
     ],
     "rating": [
-        _spelled("rating ratings 评分"),
-        _spelled(f"user item review star my your {_THINGS}", "rating") | {"stars", "overall", "ratingvalue"},
-        _spelled("score rate grade vote preference reviewscore"),
-        _spelled("weight plays playcount count value label"),
+        _words("rating ratings 评分"),
+        _words(f"user item review star my your {_THINGS}", "rating") | {"stars", "overall", "ratingvalue"},
+        _words("score rate grade vote preference reviewscore"),
+        _words("weight plays playcount count value label"),
     ],
     "time": [
-        _spelled("timestamp unixtime unixtimestamp unixreviewtime 时间戳"),
-        _spelled("datetime ts ratedat createdat ratingtimestamp"),
-        _spelled("time date 时间 日期") | _spelled("rating review event", "time", "date") | {"daterated"},
+        _words("timestamp unixtime unixtimestamp unixreviewtime 时间戳"),
+        _words("datetime ts ratedat createdat ratingtimestamp"),
+        _words("time date 时间 日期") | _words("rating review event", "time", "date") | {"daterated"},
     ],
     "event": [
-        _spelled("event action behavior behaviour interaction activity", "type", "kind"),
-        _spelled("event eventname action behavior behaviour interaction 行为 行为类型"),
+        _words("event action behavior behaviour interaction activity", "type", "kind"),
+        _words("event eventname action behavior behaviour interaction 行为 行为类型"),
     ],
-    "tag": [_spelled("tag tagvalue tagname 标签"), {"tagid"}],
-    "relevance": [{"relevance"}, _spelled("score weight value")],
-    "trusted": [_spelled("trusted trustee friend followee target trusteduser", "", "id")],
-    "weight": [_spelled("weight trust trustvalue"), _spelled("value score rating")],
+    "tag": [_words("tag tagvalue tagname 标签"), {"tagid"}],
+    "relevance": [{"relevance"}, _words("score weight value")],
+    "trusted": [_words("trusted trustee friend followee target trusteduser", "", "id")],
+    "weight": [_words("weight trust trustvalue"), _words("value score rating")],
     "title": [TITLE_HEADERS, {"name"}],
     "tag_id": [{"tagid"}],
 }
 
 
-def plain(header: str) -> str:
-    """`User-ID`, `user_id:token` and `User ID (text)` are all `userid`."""
+def normalize_header(header: str) -> str:
+    """Reduce a header to its letters and digits: `User-ID` and `user_id:token` both become `userid`."""
     header = unicodedata.normalize("NFKC", header).casefold()
     return re.sub(r":(token|float)(_seq)?\s*$|\(.*\)|\[.*\]|[\W_]", "", header)
 
 
 def is_known_header(cell: str, role: str | None = None) -> bool:
-    """Whether `cell` names `role`, or any role but the event, whose headers are everyday words."""
-    ranks = _HEADERS[role] if role else chain(*(_HEADERS[own] for own in _HEADERS if own != "event"))
-    return any(plain(cell) in names for names in ranks)
+    """Return whether `cell` names `role`. By default any role counts but `event`, whose words are common."""
+    roles = [role] if role else [name for name in _HEADERS if name != "event"]
+    header = normalize_header(cell)
+    return any(header in tier for name in roles for tier in _HEADERS[name])
 
 
 def is_bare_noun(cell: str) -> bool:
-    """As `Book` and `Member` are, which head columns but also fill them."""
-    return plain(cell) in _spelled(f"{_PEOPLE} {_THINGS}")
+    """Return whether `cell` is a word such as `Book` or `Member`, which may be a header or a value."""
+    return normalize_header(cell) in _words(f"{_PEOPLE} {_THINGS}")
 
 
 @dataclass(frozen=True)
-class Schema:
-    """The columns of one kind of table, and what the user said about them."""
+class TableSchema:
+    """The roles of one kind of table, and what the user has said about its columns.
 
-    roles: tuple[str, ...]  # in their order when there is no header
+    Attributes:
+        roles: All the roles, in the order that they have in a table with no header.
+        optional: The roles that a table may lack.
+        setting: The name of the setting that chooses this table's columns, if there is one.
+        chosen: The columns that the user chose with that setting.
+        layout: One of `LAYOUTS`.
+        ignored: Roles that are assigned to a column as usual, but are not read.
+        known_ids: By role, ids that are already known. They help to find that role's column.
+        id_header: The header that the first role had in the table that a model was trained with.
+        may_be_all_new: Whether every id in the table may be unknown, as it may be to a trained model.
+    """
+
+    roles: tuple[str, ...]
     optional: tuple[str, ...] = ()
-    setting: str | None = None  # the one that picks this table's columns
-    chosen: Choices = field(default_factory=dict)  # role -> header, position, or None to go without
+    setting: str | None = None
+    chosen: ColumnChoices = field(default_factory=dict)
     layout: str = "rows"
-    ignored: tuple[str, ...] = ()  # roles that keep their place, but are not read
-    known: Mapping[str, Ids] = field(default_factory=dict, compare=False)  # by role, ids that show its column
-    id_header: str = ""  # of the first role, in the table that a model was trained with
-    may_be_new: bool = True  # whether all the table's ids may be unknown, as they may to a trained model
+    ignored: tuple[str, ...] = ()
+    known_ids: Mapping[str, Ids] = field(default_factory=dict, compare=False)
+    id_header: str = ""
+    may_be_all_new: bool = True
 
     @property
     def required(self) -> list[str]:
@@ -103,29 +120,32 @@ class Schema:
         return self.setting != "columns"
 
     @property
-    def is_placed(self) -> bool:
+    def all_required_are_chosen(self) -> bool:
         return all(role in self.chosen for role in self.required)
 
-    def awaits(self, role: str) -> bool:
-        """Whether it is left to the reader to find `role`."""
-        return role in self.roles and role not in {*self.chosen, *self.ignored}
+    def must_infer(self, role: str) -> bool:
+        """Return whether it is left to the reader to find the column of `role`."""
+        return role in self.roles and role not in self.chosen and role not in self.ignored
 
-    def advice(self, **columns: object) -> str:
-        """The setting that adds `columns` to those already chosen."""
-        return set_to(str(self.setting), {**self.chosen, **columns})
+    def setting_with(self, **columns: object) -> str:
+        """Spell the setting that adds `columns` to those already chosen."""
+        return format_setting(str(self.setting), {**self.chosen, **columns})
 
     @property
-    def remedy(self) -> str:
+    def columns_advice(self) -> str:
+        """A sentence that tells the user how to say which column is which."""
         if self.setting is None:
             return f"Start the table with a header that names its columns, such as {','.join(self.roles)}."
         roles = self.required if self.is_side_table else [role for role in self.roles if role != "event"]
-        picks = self.advice(**{role: self.chosen.get(role, ...) for role in roles})
-        return f"Give the header or position of each column that it has in {picks}."
+        setting = self.setting_with(**{role: self.chosen.get(role, ...) for role in roles})
+        return f"Give the header or position of each column that it has in {setting}."
 
-    def choosing(self, columns: Choices | None, layout: str = "rows") -> "Schema":
-        columns, setting = {} if columns is None else columns, named(str(self.setting))
-        require(isinstance(columns, Mapping), f"{setting} must map roles to columns. {self.remedy}")
-        require(layout in LAYOUTS, f"{named('layout')} takes rows, lists or matrix, not {layout!r}.")
+    def with_choices(self, columns: ColumnChoices | None, layout: str = "rows") -> "TableSchema":
+        """Validate the user's choice of columns and layout, and return a schema that has them."""
+        columns = {} if columns is None else columns
+        setting = setting_name(str(self.setting))
+        require(isinstance(columns, Mapping), f"{setting} must map roles to columns. {self.columns_advice}")
+        require(layout in LAYOUTS, f"{setting_name('layout')} takes rows, lists or matrix, not {layout!r}.")
         may_be_absent = (*self.optional, "user") if layout == "matrix" else self.optional
         for role, column in columns.items():
             if role not in self.roles:
@@ -137,34 +157,48 @@ class Schema:
         return replace(self, chosen={**self.chosen, **columns}, layout=layout)
 
     def is_header(self, cells: Sequence[str]) -> bool:
-        """Whether `cells` name all the required columns."""
-        by_name = {role: name for role, name in self.chosen.items() if type(name) is str}
-        return all(replace(self, chosen=by_name).places(role, cells) for role in self.required)
+        """Return whether `cells` name all the required columns."""
+        chosen_by_name = {role: column for role, column in self.chosen.items() if type(column) is str}
+        schema = replace(self, chosen=chosen_by_name)
+        return all(schema.positions_of(role, cells) for role in self.required)
 
     def has_known_id(self, cells: Sequence[str]) -> bool:
-        return any(cell in ids.texts for ids in self.known.values() for cell in cells)
+        return any(cell in ids.texts for ids in self.known_ids.values() for cell in cells)
 
-    def places(self, role: str, header: Sequence[str]) -> list[int]:
-        """The column that was chosen for `role`, or else those with the most telling name for it."""
-        chosen, plains = self.chosen.get(role), [plain(cell) for cell in header]
+    def positions_of(self, role: str, header: Sequence[str]) -> list[int]:
+        """Return the column that the user chose for `role`, or else those whose headers name it best."""
+        chosen = self.chosen.get(role)
         if isinstance(chosen, int):
             return [chosen]
         if chosen in header:
-            return [place for place, cell in enumerate(header) if cell == chosen]
-        ranks = [{plain(self.id_header)} if role == self.roles[0] else set(), *_HEADERS[role]]
-        for names in [{plain(chosen)}] if isinstance(chosen, str) else ranks:
-            if places := [place for place, cell in enumerate(plains) if cell and cell in names]:
-                return places
+            return [position for position, cell in enumerate(header) if cell == chosen]
+        if isinstance(chosen, str):
+            tiers = [{normalize_header(chosen)}]
+        elif role == self.roles[0]:
+            tiers = [{normalize_header(self.id_header)}, *_HEADERS[role]]
+        else:
+            tiers = _HEADERS[role]
+        names = [normalize_header(cell) for cell in header]
+        for tier in tiers:
+            positions = [position for position, name in enumerate(names) if name and name in tier]
+            if positions:
+                return positions
         return []
 
 
-RATINGS = Schema(("user", "item", "rating", "time", "event"), ("rating", "time", "event"), "columns")
-ITEM_FILTER = Schema(("user", "item"), ("user",))
+RATINGS = TableSchema(
+    ("user", "item", "rating", "time", "event"), optional=("rating", "time", "event"), setting="columns"
+)
+ITEM_FILTER = TableSchema(("user", "item"), optional=("user",))  # It lists candidates or items to exclude.
 SIDE_TABLES = {
-    "tags": Schema(("user", "item", "tag", "time"), ("time",), "tags_columns"),
-    "genome": Schema(("item", "tag", "relevance"), (), "genome_columns"),
-    "trust": Schema(("user", "trusted", "weight", "time"), ("weight", "time"), "trust_columns"),
-    "items": Schema(("item", "title"), ("title",), "items_columns"),
-    "users": Schema(("user",), (), "users_columns"),
-    "events": Schema(("user", "item", "time", "event"), ("time", "event"), "events_columns"),
+    "tags": TableSchema(("user", "item", "tag", "time"), optional=("time",), setting="tags_columns"),
+    "genome": TableSchema(("item", "tag", "relevance"), setting="genome_columns"),
+    "trust": TableSchema(
+        ("user", "trusted", "weight", "time"), optional=("weight", "time"), setting="trust_columns"
+    ),
+    "items": TableSchema(("item", "title"), optional=("title",), setting="items_columns"),
+    "users": TableSchema(("user",), setting="users_columns"),
+    "events": TableSchema(
+        ("user", "item", "time", "event"), optional=("time", "event"), setting="events_columns"
+    ),
 }

@@ -1,4 +1,7 @@
-"""Delimited text. Arrow splits a tidy file; any other goes line by line, so that a bad line is named."""
+"""Reads delimited text.
+
+Arrow splits a tidy file. Any other file is read line by line in Python, so that a bad line can be named.
+"""
 
 import csv
 import re
@@ -13,83 +16,125 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from recmodels.data.io.advice import set_to
-from recmodels.data.io.columns import RATINGS, Schema
+from recmodels.data.io.advice import format_setting
+from recmodels.data.io.columns import RATINGS, TableSchema
 from recmodels.data.io.files import Bytes
-from recmodels.data.io.header import BLANK, COLONS, COMMENT, QUOTED_CELL, read_head, require_no_data, shown
-from recmodels.data.io.table import SAMPLE_ROWS, NoRows, Table, mixes_separators, mostly
+from recmodels.data.io.header import (
+    BLANK_CHARACTERS,
+    COMMENT,
+    DOUBLE_COLON,
+    QUOTED_CELL,
+    quote_line,
+    read_preamble,
+    require_not_data,
+)
+from recmodels.data.io.table import (
+    SAMPLE_CELL_LENGTH,
+    SAMPLE_ROWS,
+    NoRows,
+    RawTable,
+    mixes_separators,
+    mostly,
+)
 from recmodels.data.io.times import is_time
 from recmodels.errors import UserError, require
 
-LONGEST_LINE = 2**20  # bytes
-_BLOCK = 8 * LONGEST_LINE
+MAX_LINE_BYTES = 2**20
+_BLOCK_BYTES = 8 * MAX_LINE_BYTES  # Arrow parses this much at a time.
+_BATCH_ROWS = 10_000  # The line-by-line path holds this many rows as Python objects at a time.
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
-# A line, or several if a quoted cell runs over them.
-_WHOLE_CELL = rf"(?:(?<![^,;|\t\r\n])|(?<=[,;] )){QUOTED_CELL}(?![^,;|\t\r\n ])"
-_ROW = re.compile(rf'(?!\Z)(?:[^"\r\n]++|{_WHOLE_CELL}|")*+(?:\r\n?|\n)?'.encode())
-_QUOTINGS = {"": QUOTED_CELL, "\\": r'"(?:[^"\\]|\\[\s\S])*"'}  # by the character that escapes a quote
-_REPEATING = pa.dictionary(pa.int32(), pa.string())  # far smaller than one string per row
+_WHOLE_QUOTED_CELL = rf"(?:(?<![^,;|\t\r\n])|(?<=[,;] )){QUOTED_CELL}(?![^,;|\t\r\n ])"
+# A row is one line, or several if a quoted cell runs over them.
+_ROW = re.compile(rf'(?!\Z)(?:[^"\r\n]++|{_WHOLE_QUOTED_CELL}|")*+(?:\r\n?|\n)?'.encode())
+# The keys are the character that escapes a quote inside a cell. With none, the quote is doubled.
+_QUOTED_CELL_BY_ESCAPE = {"": QUOTED_CELL, "\\": r'"(?:[^"\\]|\\[\s\S])*"'}
+_DICTIONARY = pa.dictionary(pa.int32(), pa.string())  # This is far smaller than one string per row.
 
 
-def read_delimited(text: Bytes, encoding: str, schema: Schema) -> Table:
-    csv.field_size_limit(max(csv.field_size_limit(), 16 * LONGEST_LINE))
-    lines = [line[0] for line in islice(_ROW.finditer(text), SAMPLE_ROWS)]
-    head = read_head([line.decode(errors="replace") for line in lines], schema)
-    above = b"".join(lines[: head.lines_above])
-    body = _Body(text, len(above), len(above.splitlines()), head.separator)
-    rows = list(islice((cells for _, cells in body.records() if "".join(cells).strip(BLANK)), SAMPLE_ROWS))
-    if not rows:
+def read_delimited(text: Bytes, encoding: str, schema: TableSchema) -> RawTable:
+    """Open UTF-8 text as a table. `encoding` names the one that the file had, for messages and checks."""
+    csv.field_size_limit(max(csv.field_size_limit(), 16 * MAX_LINE_BYTES))
+    lines = [match[0] for match in islice(_ROW.finditer(text), SAMPLE_ROWS)]
+    preamble = read_preamble([line.decode(errors="replace") for line in lines], schema)
+    above = b"".join(lines[: preamble.n_lines])
+    body = _Body(text, len(above), len(above.splitlines()), preamble.separator)
+    first_rows = list(islice((cells for _, cells in body.records() if not _is_blank(cells)), SAMPLE_ROWS))
+    if not first_rows:
         raise NoRows("there are no rows under the header.")
-    header = head.header
-    table = _lists(body, header, schema) if schema.layout == "lists" else _columns(body, header, rows, schema)
-    form = f"{encoding} text {head}" + ", comments among the rows skipped" * body.has_comments
-    return replace(table, form=form, separator=head.separator, encoding=encoding)
+    if schema.layout == "lists":
+        table = _table_of_lists(body, preamble.header, schema)
+    else:
+        table = _table_of_columns(body, preamble.header, first_rows, schema)
+    description = f"{encoding} text {preamble}"
+    if body.has_comments:
+        description += ", comments among the rows skipped"
+    return replace(table, description=description, separator=preamble.separator, encoding=encoding)
 
 
 class _Body:
-    """The text under the header, and how it is written."""
+    """The text under the header, and its dialect.
 
-    def __init__(self, whole: Bytes, start: int, lines_above: int, separator: str) -> None:
-        def holds(sign: bytes, pattern: str = "") -> bool:
-            return whole.find(sign, start) >= 0 and _matches(self.text, pattern)  # a find is far faster
+    Attributes:
+        escape: The character that escapes a quote inside a quoted cell. It is "" if such quotes are
+            doubled, and None if the file uses no quoting.
+        has_comments: Whether there are comment lines among the rows.
+        is_padded: Whether cells start with spaces that would mislead Arrow's parser.
+    """
 
-        self.separator, self.lines_above = separator, lines_above
-        self.text = memoryview(whole)[start:]
-        if separator == COLONS:
-            self.text = memoryview(whole[start:].replace(b"::", COLONS.encode()))
-        self.escape = self._escape() if separator != COLONS and holds(b'"') else None  # None: no quoting
-        self.has_comments = holds(b"#", rf"(?:^|[\r\n]){COMMENT}")
-        padding = f"(?:^|[{separator}\r\n]) "
-        self.is_padded = holds(b" ", padding) if separator == " " else holds(b'"', padding + '+"')
+    def __init__(self, whole_text: Bytes, start: int, n_lines_above: int, separator: str) -> None:
+        def contains(character: bytes, pattern: str = "") -> bool:
+            # Looking for one character is far faster than the pattern, and rules out most files.
+            return whole_text.find(character, start) >= 0 and _search(self.text, pattern)
 
-    def _escape(self) -> str | None:
-        """Of the quoting that fits all cells. A parser would let an open quote swallow the rows after it."""
-        ends, pad = f"{self.separator}\r\n", "" if self.separator == " " else " *"
-        cells = {key: f'(?:{pad}(?:{form}{pad}|[^ "{ends}][^{ends}]*|))' for key, form in _QUOTINGS.items()}
-        for escape, cell in cells.items():
-            if _matches(self.text, f"^(?:{cell}[{ends}])*{cell}$"):
+        self.separator = separator
+        self.n_lines_above = n_lines_above
+        self.text = memoryview(whole_text)[start:]
+        if separator == DOUBLE_COLON:
+            self.text = memoryview(whole_text[start:].replace(b"::", DOUBLE_COLON.encode()))
+        self.escape = self._find_escape() if separator != DOUBLE_COLON and contains(b'"') else None
+        self.has_comments = contains(b"#", rf"(?:^|[\r\n]){COMMENT}")
+        leading_space = f"(?:^|[{separator}\r\n]) "
+        if separator == " ":
+            self.is_padded = contains(b" ", leading_space)
+        else:
+            self.is_padded = contains(b'"', leading_space + '+"')
+
+    def _find_escape(self) -> str | None:
+        """Return the escape character of the quoting style that fits every cell.
+
+        The whole text is checked here, because a parser would let an open quote swallow the rows after it.
+        """
+        ends = f"{self.separator}\r\n"
+        padding = "" if self.separator == " " else " *"
+        cell_patterns = {
+            escape: f'(?:{padding}(?:{quoted_cell}{padding}|[^ "{ends}][^{ends}]*|))'
+            for escape, quoted_cell in _QUOTED_CELL_BY_ESCAPE.items()
+        }
+        for escape, cell in cell_patterns.items():
+            if _search(self.text, f"^(?:{cell}[{ends}])*{cell}$"):
                 return escape
-        if self.separator in "\t|":  # such files are often written with no quoting at all
+        if self.separator in "\t|":  # Such files are often written with no quoting at all.
             return None
-        starts = [re.match(f"(?:{cell}[{ends}])*+".encode(), self.text) for cell in cells.values()]
-        line = self.lines_above + max(len((bytes(sound[0]) + b".").splitlines()) for sound in starts if sound)
+        # The error names the line on which the style that gets furthest fails.
+        prefixes = [re.match(f"(?:{cell}[{ends}])*+".encode(), self.text) for cell in cell_patterns.values()]
+        n_lines = max(len((bytes(prefix[0]) + b".").splitlines()) for prefix in prefixes if prefix)
         raise UserError(
-            f"line {line} has a quote that does not close at the end of its cell. "
+            f"line {self.n_lines_above + n_lines} has a quote that does not close at the end of its cell. "
             'Write a quote inside a quoted cell twice, as in "a ""b"" c".'
         )
 
     def records(self, width: int = 0) -> Iterator[tuple[int, list[str]]]:
-        """The cells of each line that is no comment, with the line's number."""
-        lines = enumerate((line[0].decode() for line in _LINE.finditer(self.text)), self.lines_above + 1)
-        rest = (line for _, line in lines)  # a quoted cell may run on
+        """Yield the line number and the cells of each row. A comment that has `width` cells is an error."""
+        lines = enumerate((match[0].decode() for match in _LINE.finditer(self.text)), self.n_lines_above + 1)
+        following_lines = (line for _, line in lines)  # A quoted cell may run on into these.
         for number, line in lines:
-            if len(line) > LONGEST_LINE:
-                raise UserError(f"line {number} is longer than the limit of {LONGEST_LINE:,} bytes.")
+            if len(line) > MAX_LINE_BYTES:
+                raise UserError(f"line {number} is longer than the limit of {MAX_LINE_BYTES:,} bytes.")
             if self.has_comments and re.match(COMMENT, line):
-                require_no_data(line, number, self.separator, width, among_rows=True)
+                require_not_data(line, number, self.separator, width, among_rows=True)
                 continue
             reader = csv.reader(
-                chain([line], rest),
+                chain([line], following_lines),
                 delimiter=self.separator,
                 quoting=csv.QUOTE_NONE if self.escape is None else csv.QUOTE_MINIMAL,
                 escapechar=self.escape or None,
@@ -97,101 +142,142 @@ class _Body:
             )
             yield number, next(reader)
 
-    def split(self, kinds: dict[int, pa.DataType], length: int) -> list[pa.ChunkedArray]:
-        """The columns at the keys of `kinds`, or `ArrowInvalid` unless each row has `length` cells."""
-        types = {str(at): kind for at, kind in kinds.items()}
+    def parse_with_arrow(self, types: dict[int, pa.DataType], n_cells: int) -> list[pa.ChunkedArray]:
+        """Return the columns at the keys of `types`. Raise `ArrowInvalid` unless each row has `n_cells`."""
+        is_quoted = self.escape is not None
+        by_name = {str(position): arrow_type for position, arrow_type in types.items()}
         options = (
-            pyarrow.csv.ReadOptions(column_names=list(map(str, range(length))), block_size=_BLOCK),
+            pyarrow.csv.ReadOptions(column_names=list(map(str, range(n_cells))), block_size=_BLOCK_BYTES),
             pyarrow.csv.ParseOptions(
                 delimiter=self.separator,
-                quote_char=self.escape is not None and '"',
+                quote_char='"' if is_quoted else False,
                 escape_char=self.escape or False,
-                newlines_in_values=self.escape is not None,
-                invalid_row_handler=lambda row: "error" if row.text.strip(BLANK) else "skip",
+                newlines_in_values=is_quoted,
+                invalid_row_handler=lambda row: "error" if row.text.strip(BLANK_CHARACTERS) else "skip",
             ),
-            pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types), check_utf8=False),
+            pyarrow.csv.ConvertOptions(column_types=by_name, include_columns=list(by_name), check_utf8=False),
         )
-        # Arrow's own threads would hold the file twice. Quoted text is one piece: a line may end in a cell.
-        steps = range(2 * _BLOCK, len(self.text) - _BLOCK, 2 * _BLOCK) if self.escape is None else ()
-        cuts = [0, *(next(_LINE.finditer(self.text, step)).end() for step in steps), len(self.text)]
-        pieces = [pa.BufferReader(self.text[start:stop]) for start, stop in pairwise(cuts)]
+        # Arrow's own threads would hold the file twice, so ours parse pieces that end at line ends.
+        # Quoted text stays in one piece, because there a line may end inside a cell.
+        piece_bytes = 2 * _BLOCK_BYTES
+        offsets = () if is_quoted else range(piece_bytes, len(self.text) - _BLOCK_BYTES, piece_bytes)
+        line_ends = [next(_LINE.finditer(self.text, offset)).end() for offset in offsets]
+        bounds = pairwise([0, *line_ends, len(self.text)])
+        pieces = [pa.BufferReader(self.text[start:stop]) for start, stop in bounds]
         with ThreadPoolExecutor(pa.cpu_count()) as pool:
-            parts = pool.map(lambda piece: pyarrow.csv.open_csv(piece, *options).read_all(), pieces)
-            return pa.concat_tables(parts).columns
+            tables = pool.map(lambda piece: pyarrow.csv.open_csv(piece, *options).read_all(), pieces)
+            return pa.concat_tables(tables).columns
 
 
-def _columns(body: _Body, header: list[str], first_rows: list[list[str]], schema: Schema) -> Table:
-    """Rows that all have the same cells. Separators may trail the header, the rows, or both."""
-    length = max(mode(map(len, first_rows)), _filled(header))  # with the blanks after trailing separators
-    width = min(length, len(header) or length)
+def _table_of_columns(
+    body: _Body, header: list[str], first_rows: list[list[str]], schema: TableSchema
+) -> RawTable:
+    """Open text whose rows all have the same columns. Separators may trail the header, the rows, or both."""
+    # `n_cells` counts the blanks after trailing separators, and `width` does not.
+    n_cells = max(mode(map(len, first_rows)), _trimmed_length(header))
+    width = min(n_cells, len(header)) if header else n_cells
     if not header and schema.layout == "rows":
-        width = max(_filled(row[:length]) for row in first_rows)
-    sample = [[row[at].strip()[:200] for row in first_rows if at < len(row)] for at in range(width)]
-    kinds = [pa.string() if mostly(is_time, cells) else _REPEATING for cells in sample]
-    for at in schema.places("time", header) or [3] * (schema == RATINGS and not header):
-        if 0 <= at < width and all(re.fullmatch(r"[1-9]\d{8,}", cell) for cell in sample[at]):
-            kinds[at] = pa.int64()  # epochs take half the time and memory that their text does
-    ends_in_title = "title" in schema.roles and (schema.places("title", header) or [1]) == [width - 1]
-    may_be_lists = not schema.is_side_table and (not header or width == 2)
+        width = max(_trimmed_length(row[:n_cells]) for row in first_rows)
+    sample = [
+        [row[position].strip()[:SAMPLE_CELL_LENGTH] for row in first_rows if position < len(row)]
+        for position in range(width)
+    ]
+    types = _arrow_types(sample, header, schema)
+    ends_in_title = "title" in schema.roles and (schema.positions_of("title", header) or [1]) == [width - 1]
+    lists_advice = ""
+    if not schema.is_side_table and (not header or width == 2):
+        lists_advice = f" If a line is a user and their items, set {format_setting('layout', 'lists')}."
 
-    def rows() -> Iterator[tuple[int, list[str]]]:
-        """Line by line. Of the empty rows it keeps those that Arrow does, so that both count alike."""
-        for line, cells in body.records(width):
-            if len(cells) != length and not "".join(cells).strip(BLANK):
+    def checked_rows() -> Iterator[tuple[int, list[str]]]:
+        """Yield line numbers and cells. This keeps the blank rows that Arrow keeps, so both count alike."""
+        for number, cells in body.records(width):
+            if len(cells) != n_cells and _is_blank(cells):
                 continue
-            # Where the last column may be blank, a spare blank cell may be a row that has shifted.
-            if len(cells) >= width >= _filled(cells) and (len(cells) == length or all(sample[-1])):
-                yield line, cells
+            # If the last column may be blank, a spare blank cell may mean that the row has shifted.
+            if len(cells) >= width >= _trimmed_length(cells) and (len(cells) == n_cells or all(sample[-1])):
+                yield number, cells
             elif len(cells) > width and ends_in_title and body.separator == ",":
-                yield line, [*cells[: width - 1], ",".join(cells[width - 1 : _filled(cells)])]
+                title = ",".join(cells[width - 1 : _trimmed_length(cells)])  # Its commas were not quoted.
+                yield number, [*cells[: width - 1], title]
             elif not cells[0].startswith("#"):
-                lists = f" If a line is a user and their items, set {set_to('layout', 'lists')}."
                 raise UserError(
-                    f"line {line} ({shown(body.separator.join(cells))}) does not have the table's {width} "
-                    f"cells, but {len(cells)}.{lists * may_be_lists} If it is damaged, complete or delete "
+                    f"line {number} ({quote_line(body.separator.join(cells))}) does not have the table's "
+                    f"{width} cells, but {len(cells)}.{lists_advice} If it is damaged, complete or delete "
                     "it, or put quotes around a cell that holds the separator."
                 )
 
-    def load(places: Sequence[int]) -> list[pa.ChunkedArray]:
+    def load(positions: Sequence[int]) -> list[pa.ChunkedArray]:
         if not (body.has_comments or body.is_padded):
             with suppress(pa.ArrowInvalid):
-                trailing = dict.fromkeys(range(width, length), _REPEATING)
-                columns = body.split({at: kinds[at] for at in places} | trailing, length)
-                if not any(any(column.unique().to_pylist()) for column in columns[len(places) :]):
-                    return columns[: len(places)]
-        batches, remaining = [], rows()
-        while batch := list(islice(remaining, 10_000)):
-            batches.append([pa.array([cells[at] for _, cells in batch], pa.string()) for at in places])
+                wanted = {position: types[position] for position in positions}
+                trailing = dict.fromkeys(range(width, n_cells), _DICTIONARY)  # These must be blank.
+                columns = body.parse_with_arrow(wanted | trailing, n_cells)
+                if not any(any(column.unique().to_pylist()) for column in columns[len(positions) :]):
+                    return columns[: len(positions)]
+        batches = []
+        rows = checked_rows()
+        while batch := list(islice(rows, _BATCH_ROWS)):
+            batches.append(
+                [pa.array([cells[position] for _, cells in batch], pa.string()) for position in positions]
+            )
         return list(map(pa.chunked_array, zip(*batches, strict=True)))
 
-    if not list(islice(rows(), SAMPLE_ROWS)):  # first, as uneven rows say more than columns that do not fit
+    def locate(row: int) -> str:
+        number, _ = next(islice(checked_rows(), row, None))
+        return f"line {number}"
+
+    # The first rows are checked now, because an uneven row explains more than a column that does not fit.
+    if not list(islice(checked_rows(), SAMPLE_ROWS)):
         raise NoRows("there are only comments under the header.")
-    return Table(header[:width], sample, load, lambda row: f"line {next(islice(rows(), row, None))[0]}")
+    return RawTable(header[:width], sample, load, locate)
 
 
-def _lists(body: _Body, header: list[str], schema: Schema) -> Table:
-    """A row for each item of a line that holds a user and then their items."""
-    is_of_pairs = any(RATINGS.places(role, header) for role in RATINGS.optional)
-    require(not is_of_pairs, f"its header names a rating or a time. Set {set_to('layout', 'rows')}.")
-    require(schema.places("user", header) in ([], [0]), "with lists, the user must come first on each line.")
-    lines, users, items = [], [], []
-    for line, cells in body.records():
-        own = [cell for cell in cells[1:] if cell.strip()]
-        lines += [line] * len(own)
-        users += cells[:1] * len(own)
-        items += own
+def _arrow_types(sample: list[list[str]], header: list[str], schema: TableSchema) -> list[pa.DataType]:
+    """Choose the type that each column is parsed into. Times rarely repeat, so they get no dictionary."""
+    types = [pa.string() if mostly(is_time, cells) else _DICTIONARY for cells in sample]
+    time_positions = schema.positions_of("time", header)
+    if not header and schema == RATINGS:
+        time_positions = [RATINGS.roles.index("time")]
+    for position in time_positions:
+        is_column = 0 <= position < len(sample)
+        if is_column and all(re.fullmatch(r"[1-9]\d{8,}", cell) for cell in sample[position]):
+            types[position] = pa.int64()  # Epochs take half the time and memory that their text does.
+    return types
+
+
+def _table_of_lists(body: _Body, header: list[str], schema: TableSchema) -> RawTable:
+    """Open text in which each line holds a user and then their items. The table has a row per item."""
+    require(
+        not any(RATINGS.positions_of(role, header) for role in RATINGS.optional),
+        f"its header names a rating or a time. Set {format_setting('layout', 'rows')}.",
+    )
+    require(
+        schema.positions_of("user", header) in ([], [0]), "with lists, the user must come first on each line."
+    )
+    line_numbers = []
+    users = []
+    items = []
+    for number, cells in body.records():
+        line_items = [cell for cell in cells[1:] if cell.strip()]
+        line_numbers += [number] * len(line_items)
+        users += cells[:1] * len(line_items)
+        items += line_items
     is_mixed = mostly(mixes_separators, items[:SAMPLE_ROWS])
     require(not is_mixed, "users and items are split at different separators. Use one.")
-    return Table.of(["user", "item"], [users, items], lambda row: f"line {lines[row]}")
+    return RawTable.from_columns(["user", "item"], [users, items], lambda row: f"line {line_numbers[row]}")
 
 
-def _filled(cells: list[str]) -> int:
-    """How many cells there are before the blanks at the end."""
+def _is_blank(cells: list[str]) -> bool:
+    return not "".join(cells).strip(BLANK_CHARACTERS)
+
+
+def _trimmed_length(cells: list[str]) -> int:
+    """Count the cells before the blank ones at the end."""
     return next((count for count in range(len(cells), 0, -1) if cells[count - 1].strip()), 0)
 
 
-def _matches(text: memoryview, pattern: str) -> bool:
-    """`re.search`, but in linear time and at the speed that a whole file needs."""
+def _search(text: memoryview, pattern: str) -> bool:
+    """Do as `re.search` with Arrow's engine, which runs in linear time and is fast enough for a file."""
     offsets = pa.array([0, len(text)], pa.int64()).buffers()[1]
     uncopied = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(text)])
     return pc.match_substring_regex(uncopied, pattern)[0].as_py()

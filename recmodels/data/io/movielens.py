@@ -1,5 +1,6 @@
-"""The MovieLens data sets (Harper and Konstan, 2015), fetched from GroupLens once and read in the zip."""
+"""Downloads the MovieLens data sets (Harper and Konstan, 2015) once, and reads them from their zip files."""
 
+import csv
 import hashlib
 import io
 import os
@@ -26,13 +27,15 @@ GROUPLENS = "https://files.grouplens.org/datasets/movielens/"
 
 @dataclass(frozen=True)
 class Release:
-    md5: str | None  # None where GroupLens updates the content
+    """The checksum of a release's zip file, and the names of the tables in it."""
+
+    md5: str | None  # It is None for a release that GroupLens updates.
     ratings: str = "ratings.csv"
     titles: str = "movies.csv"
     tags: str | None = "tags.csv"
     genome: str | None = None
     users: str | None = None
-    folder: str | None = None  # inside the zip, where it is not the release's name
+    folder: str | None = None  # This is the folder inside the zip, if it is not named after the release.
 
 
 RELEASES = {
@@ -52,6 +55,7 @@ _GENRES = (  # noqa: SIM905 (a list would take a line for each)
     "unknown Action Adventure Animation Children's Comedy Crime Documentary Drama Fantasy Film-Noir Horror "
     "Musical Mystery Romance Sci-Fi Thriller War Western"
 ).split()
+# The older releases name their columns only in their README. Each entry is a separator and a header.
 _HEADERS = {
     "u.item": (r"\|", ["item", "title", "released", "video", "url", *_GENRES]),
     "u.user": (r"\|", ["user", "age", "gender", "occupation", "zip"]),
@@ -68,9 +72,9 @@ def read_movielens(
     base_url: str = GROUPLENS,
     **reader_options: Any,
 ) -> Interactions:
-    """The ratings, titles and attributes of a release, and with `side_tables` its tags and genome.
+    """Read the ratings, titles and attributes of a release, and with `side_tables` its tags and genome.
 
-    `reader_options` go to `read`. A side table among them takes the place of the release's own.
+    `reader_options` are passed to `read`. A side table among them replaces the release's own.
     """
     if name not in RELEASES:
         raise unknown_name("MovieLens release", name, RELEASES)
@@ -83,37 +87,39 @@ def read_movielens(
     elif not _is_intact(path, release):
         raise UserError(f"{path} is damaged, or is not {url}. Delete it, and it will be downloaded again.")
 
-    members = {"items": release.titles, "users": release.users} | (
-        {"tags": release.tags, "genome": release.genome} if side_tables else {}
-    )
+    file_names = {"items": release.titles, "users": release.users}
+    if side_tables:
+        file_names |= {"tags": release.tags, "genome": release.genome}
     with zipfile.ZipFile(path) as archive:
         folder = zipfile.Path(archive, f"{release.folder or name}/")
-        options: dict[str, Any] = {
-            option: folder / member
-            for option, member in members.items()
-            if member and (folder / member).exists()
-        }
-        options |= {
-            option: _with_header(member) for option, member in options.items() if member.name in _HEADERS
-        }
+        options: dict[str, Any] = {}
+        for option, file_name in file_names.items():
+            if file_name and (folder / file_name).exists():
+                member = folder / file_name
+                options[option] = _read_headerless(member) if file_name in _HEADERS else member
         options |= {option: value for option, value in reader_options.items() if value is not None}
         data = read(folder / release.ratings, **options)
     credit = f"MovieLens {name}, by GroupLens (Harper and Konstan, 2015). The zip's README has its terms."
     return replace(data, notes=(credit, *data.notes))
 
 
-def _with_header(member: zipfile.Path) -> pd.DataFrame:
-    """The older releases name their columns only in their README."""
+def _read_headerless(member: zipfile.Path) -> pd.DataFrame:
+    """Read a table that has no header. Flags for genres become one list, and unused columns are dropped."""
     separator, names = _HEADERS[member.name]
-    with io.BytesIO(as_utf8(member.read_bytes())[0]) as file:
-        table = pd.read_csv(file, sep=separator, names=names, dtype=str, engine="python", quoting=3)
-    if flags := [name for name in names if name in _GENRES]:
+    text, _ = as_utf8(member.read_bytes())
+    with io.BytesIO(text) as file:
+        table = pd.read_csv(
+            file, sep=separator, names=names, dtype=str, engine="python", quoting=csv.QUOTE_NONE
+        )
+    flags = [name for name in names if name in _GENRES]
+    if flags:
+        # The dot product concatenates the names of the genres whose flag is set.
         table["genres"] = (table[flags] == "1").dot(pd.Index(flags, dtype=object) + "|").str.rstrip("|")
     return table.drop(columns=[*flags, "released", "video", "url", "zip"], errors="ignore")
 
 
 def _download(url: str, path: Path, release: Release) -> None:
-    by_hand = f"Download it another way and save it as {path}"
+    advice = f"Download it another way and save it as {path}"
     try:
         with urllib.request.urlopen(url, timeout=30) as response, replacing(path) as draft:
             bar = rich.progress.wrap_file(
@@ -122,15 +128,14 @@ def _download(url: str, path: Path, release: Release) -> None:
             with bar as stream, draft.open("wb") as file:
                 shutil.copyfileobj(stream, file)
             if not _is_intact(draft, release):
-                raise UserError(f"{url} arrived incomplete or fails its checksum. Try again. Or: {by_hand}")
+                raise UserError(f"{url} arrived incomplete or fails its checksum. Try again. Or: {advice}")
     except (OSError, HTTPException) as error:
-        raise UserError(f"Could not download {url} ({error}). {by_hand}") from error
+        raise UserError(f"Could not download {url} ({error}). {advice}") from error
 
 
 def _is_intact(path: Path, release: Release) -> bool:
     if release.md5 is None:
         return zipfile.is_zipfile(path)
     with path.open("rb") as file:
-        return (
-            hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest() == release.md5
-        )
+        digest = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
+    return digest.hexdigest() == release.md5

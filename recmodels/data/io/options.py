@@ -1,4 +1,4 @@
-"""How the user asks for ratings and times to be read."""
+"""The user's settings for how ratings, times and kinds of event are read."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,52 +8,86 @@ from typing import Any
 
 from recmodels.data.ids import clean_id
 from recmodels.data.indexed import Kinds
-from recmodels.data.io.advice import named, set_to
-from recmodels.data.io.times import UNITS
+from recmodels.data.io.advice import format_setting, setting_name
+from recmodels.data.io.times import TIME_UNITS
 from recmodels.errors import require
 
 
 @dataclass(frozen=True)
-class Options:
+class ReadOptions:
+    """The validated settings.
+
+    Attributes:
+        time_format: A `strptime` pattern, or the unit of numeric times.
+        scale: The lowest and the highest rating.
+        missing: The cells that stand for "unrated".
+        drop_invalid: Whether to drop invalid rows. It is None where that is not on offer, because every
+            row must stay.
+        target: The kinds of event to predict. If it is empty, all kinds are predicted.
+        non_targets: The kinds that a trained model does not predict. It is used only if `target` is empty.
+    """
+
     time_format: str | None = None
     scale: tuple[float, float] | None = None
-    missing: tuple[str, ...] = ()  # what stands for "unrated"
-    drop_invalid: bool | None = None  # None where every row must stay
-    target: tuple[str, ...] = ()  # the kinds of event to predict; with none, all
-    others: tuple[str, ...] = ()  # with no `target`, the kinds that a trained model does not predict
+    missing: tuple[str, ...] = ()
+    drop_invalid: bool | None = None
+    target: tuple[str, ...] = ()
+    non_targets: tuple[str, ...] = ()
 
     @classmethod
-    def of(
+    def parse(
         cls,
         time_format: Any = None,
         scale: Any = None,
         missing: Any = None,
         drop_invalid: Any = None,
         target: Any = None,
-    ) -> "Options":
+    ) -> "ReadOptions":
+        """Validate the settings as the user gave them. `target` may also be a trained model's `Kinds`."""
+        is_pattern = isinstance(time_format, str) and "%" in time_format
         require(
-            time_format in (None, *UNITS) or (isinstance(time_format, str) and "%" in time_format),
-            f"{named('time_format')} takes {', '.join(UNITS)} or a pattern, not {time_format!r}.",
+            time_format in (None, *TIME_UNITS) or is_pattern,
+            f"{setting_name('time_format')} takes {', '.join(TIME_UNITS)} or a pattern, not {time_format!r}.",
         )
-        markers = [] if missing is None else missing if isinstance(missing, list | tuple) else [missing]
-        require(
-            all(isinstance(marker, str | Real) for marker in markers),
-            f"{named('missing')} takes the value or values that stand for no rating, not {missing!r}.",
-        )
-        ends = list(scale) if isinstance(scale, Iterable) else []
-        is_pair = len(ends) == 2 and all(isinstance(end, Real) for end in ends)
-        require(
-            scale is None or (is_pair and -inf < ends[0] < ends[1] < inf),
-            f"Give the lowest and the highest rating, as in {set_to('scale', [1, 5])}, not {scale!r}.",
-        )
-        scale = (float(ends[0]), float(ends[1])) if ends else None
-        if isinstance(target, Kinds):  # those of the model that the table is brought to
-            names = target.targets if target.is_declared else ()
-            return cls(time_format, scale, tuple(map(str, markers)), drop_invalid, names, target.others)
-        kinds = [] if target is None else list(target) if isinstance(target, list | tuple) else [target]
-        require(
-            all(isinstance(kind, str | Real) for kind in kinds),
-            f"Name the kinds of event to predict, as in {set_to('target', ['buy'])}, not {target!r}.",
-        )
-        names = tuple(dict.fromkeys(clean_id(kind).casefold() for kind in kinds))
-        return cls(time_format, scale, tuple(map(str, markers)), drop_invalid, names)
+        markers = _parse_missing(missing)
+        scale = _parse_scale(scale)
+        if isinstance(target, Kinds):
+            declared = target.targets if target.is_declared else ()
+            return cls(time_format, scale, markers, drop_invalid, declared, target.others)
+        return cls(time_format, scale, markers, drop_invalid, _parse_target(target))
+
+
+def _parse_missing(missing: Any) -> tuple[str, ...]:
+    markers = _as_list(missing)
+    require(
+        all(isinstance(marker, str | Real) for marker in markers),
+        f"{setting_name('missing')} takes the value or values that stand for no rating, not {missing!r}.",
+    )
+    return tuple(map(str, markers))
+
+
+def _parse_scale(scale: Any) -> tuple[float, float] | None:
+    if scale is None:
+        return None
+    ends = list(scale) if isinstance(scale, Iterable) else []
+    is_pair = len(ends) == 2 and all(isinstance(end, Real) for end in ends)
+    require(
+        is_pair and -inf < ends[0] < ends[1] < inf,
+        f"Give the lowest and the highest rating, as in {format_setting('scale', [1, 5])}, not {scale!r}.",
+    )
+    return float(ends[0]), float(ends[1])
+
+
+def _parse_target(target: Any) -> tuple[str, ...]:
+    kinds = _as_list(target)
+    require(
+        all(isinstance(kind, str | Real) for kind in kinds),
+        f"Name the kinds of event to predict, as in {format_setting('target', ['buy'])}, not {target!r}.",
+    )
+    return tuple(dict.fromkeys(clean_id(kind).casefold() for kind in kinds))
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -1,12 +1,11 @@
-"""The one reader, for ratings, pairs, histories and side tables. docs/input.md has its rules."""
+"""Reads ratings, pairs, histories and side tables. docs/input.md describes the rules that they all follow."""
 
 import csv
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,21 +18,25 @@ from recmodels.data.catalogue import Catalogue
 from recmodels.data.ids import Ids
 from recmodels.data.indexed import SECOND, Kinds, Rows
 from recmodels.data.interactions import Interactions
-from recmodels.data.io.advice import advice_for, named, set_to
-from recmodels.data.io.attributes import AttributeOptions, Types, read_attributes
-from recmodels.data.io.columns import ITEM_FILTER, RATINGS, SIDE_TABLES, Choices, Schema
-from recmodels.data.io.matrix import from_matrix
-from recmodels.data.io.options import Options
-from recmodels.data.io.roles import assign_roles, hints
+from recmodels.data.io.advice import advice_for, setting_name
+from recmodels.data.io.attributes import AttributeOptions, DeclaredTypes, read_attributes
+from recmodels.data.io.columns import ITEM_FILTER, RATINGS, SIDE_TABLES, ColumnChoices, TableSchema
+from recmodels.data.io.matrix import melt_matrix
+from recmodels.data.io.options import ReadOptions
+from recmodels.data.io.roles import assign_roles, missing_role_hints
 from recmodels.data.io.sources import Source, as_path, is_source, open_table
-from recmodels.data.io.table import NoRows, counted
-from recmodels.data.io.validation import validated
+from recmodels.data.io.summary import overlap_note, summary_notes
+from recmodels.data.io.table import NoRows
+from recmodels.data.io.validation import parse_and_validate
 from recmodels.data.io.writing import printable
 from recmodels.errors import UserError, require, unknown_name
 
 __all__ = ["Source", "is_source", "read", "read_additions", "read_history", "read_item_filter", "read_pairs"]
 log = logging.getLogger(__name__)
-_FEW_ROWS, _PLAIN_ID = 200, re.compile(r"[\w-]{1,99}", re.ASCII)
+
+_MAX_FAST_PATH_ROWS = 200  # Up to this many pairs of plain ids bypass the reader, to keep requests quick.
+_PLAIN_ID = re.compile(r"[\w-]{1,99}", re.ASCII)
+_MIN_EPOCH = 1e8 * SECOND  # This is in 1973. Smaller times are taken to count steps.
 
 
 @advice_for("read")
@@ -46,7 +49,7 @@ def read(
     items: Source | None = None,
     users: Source | None = None,
     events: Source | None = None,
-    columns: Choices | None = None,
+    columns: ColumnChoices | None = None,
     layout: str = "rows",
     ordered: bool = False,
     target: str | int | Sequence[str | int] | Kinds | None = None,
@@ -54,78 +57,107 @@ def read(
     scale: Sequence[float] | None = None,
     missing: float | str | Sequence[float | str] | None = None,
     drop_invalid: bool = False,
-    tags_columns: Choices | None = None,
-    genome_columns: Choices | None = None,
-    trust_columns: Choices | None = None,
-    items_columns: Choices | None = None,
-    users_columns: Choices | None = None,
-    events_columns: Choices | None = None,
+    tags_columns: ColumnChoices | None = None,
+    genome_columns: ColumnChoices | None = None,
+    trust_columns: ColumnChoices | None = None,
+    items_columns: ColumnChoices | None = None,
+    users_columns: ColumnChoices | None = None,
+    events_columns: ColumnChoices | None = None,
     item_attributes: Sequence[str] | None = None,
     user_attributes: Sequence[str] | None = None,
-    item_types: Types | None = None,
-    user_types: Types | None = None,
+    item_types: DeclaredTypes | None = None,
+    user_types: DeclaredTypes | None = None,
 ) -> Interactions:
-    """Read ratings or clicks. The result's `notes` say what was understood.
+    """Read a table of ratings or clicks, and any side tables.
 
-    Each table is a file, a folder or glob of shards, a pandas, polars or Arrow table, or a SciPy matrix.
+    Each table may be a file, a folder or glob of files, a pandas, polars or Arrow table, or a SciPy sparse
+    matrix. Its format and the meaning of its columns are inferred.
 
     Args:
-        source: user, item, and optionally rating, time and event, which is its kind.
-        tags: user, item, tag, and optionally time.
-        genome: item, tag, relevance; or MovieLens's genome-scores.csv, with genome-tags.csv beside it.
-        trust: user, trusted, and optionally weight and time.
-        items: item, and optionally title and attributes: categories, numbers, dates, lists, text or vectors.
-        users: user, and attributes.
-        events: user, item, and optionally time and event, for items that were browsed or saved.
-        columns: The header or position of `user`, `item`, `rating`, `time` or `event` in `source`. None in
-            place of a header ignores that column. `tags_columns` and the like serve the side tables.
-        layout: `rows`, of one pair each; `lists`, of a user and their items; or a users x items `matrix`.
-        ordered: The order of the rows is real: it breaks ties in time, or stands for time if there is none.
-        target: The kinds of event to predict, as in `["buy"]`. The others are signals. By default all count.
-        time_format: A `strptime` pattern, or the unit of numeric times: s, ms, us, ns or excel.
-        scale: The lowest and the highest rating. One outside it is an error.
+        source: The main table. Its columns are user and item, and optionally rating, time and event, which
+            is the kind of event, such as a view or a purchase.
+        tags: A table of user, item, tag and optionally time.
+        genome: A table of item, tag and a relevance from 0 to 1. It may be MovieLens's genome-scores.csv,
+            if genome-tags.csv is beside it.
+        trust: A table of user and trusted user, and optionally weight and time.
+        items: A table of item ids with titles, attributes or both. Attributes may be categories, numbers,
+            dates, lists, text or vectors.
+        users: A table of user ids with attributes.
+        events: A table of user and item, and optionally time and event, for items that were browsed or saved.
+        columns: The header or the position, counted from 0, of `user`, `item`, `rating`, `time` or `event`
+            in `source`, as in `{"user": "who", "item": 2}`. None leaves an optional column out.
+        layout: With `rows`, each row holds one user and one item. With `lists`, it holds a user and then
+            their items. With `matrix`, it holds a user and their rating of each item.
+        ordered: Whether the order of the rows is real. If so, it breaks ties in time, or stands for time if
+            there is none.
+        target: The kinds of event to predict, as in `["buy"]`. The others are only learned from. By
+            default all kinds are predicted.
+        time_format: A `strptime` pattern, or the unit of numeric times: `s`, `ms`, `us`, `ns` or `excel`.
+        scale: The lowest and the highest rating. A rating outside that range is an error.
         missing: The value or values that mean "unrated". Their rows are dropped and counted.
-        drop_invalid: Drop and count the rows with a blank or unreadable cell, instead of stopping.
-        item_attributes: The columns of `items` to use; by default, all. So too `user_attributes`.
-        item_types: The type of columns of `items`: category, number, date, list or text. So too `user_types`.
+        drop_invalid: Whether to drop and count the rows with a blank or unreadable cell, instead of stopping.
+        tags_columns: Like `columns`, for the `user`, `item`, `tag` and `time` of `tags`.
+        genome_columns: Like `columns`, for the `item`, `tag` and `relevance` of `genome`.
+        trust_columns: Like `columns`, for the `user`, `trusted`, `weight` and `time` of `trust`.
+        items_columns: Like `columns`, for the `item` and `title` of `items`.
+        users_columns: Like `columns`, for the `user` of `users`.
+        events_columns: Like `columns`, for the `user`, `item`, `time` and `event` of `events`.
+        item_attributes: The columns of `items` to use as attributes. By default all are used.
+        user_attributes: The columns of `users` to use as attributes. By default all are used.
+        item_types: The types of columns of `items`, by header or position: `category`, `number`, `date`,
+            `list` or `text`. A time format, `decimal_point` or `decimal_comma` may stand for a type. The
+            types of other columns are inferred.
+        user_types: Like `item_types`, for the columns of `users`.
+
+    Returns:
+        The data, ready for `recmodels.fit`. Printing it shows its `notes`, which say what was understood.
+
+    Raises:
+        UserError: If a table cannot be read, or could mean two things. The message says how to settle it.
+
+    Example:
+        >>> import pandas as pd
+        >>> import recmodels
+        >>> frame = pd.DataFrame({"who": ["ann", "ann", "bob"], "movieId": [7, 9, 7], "stars": [4, 2, 5]})
+        >>> print(recmodels.read(frame, columns={"user": "who"}))
+        Read the user-item table: DataFrame
+          Columns: user = who, item = movieId, rating = stars
+          3 ratings, 2 users, 2 items, scale 2 to 5
     """
-    options = Options.of(time_format, scale, missing, bool(drop_invalid), target)
-    data = _indexed(_read(source, RATINGS.choosing(columns, layout), options), options, ordered)
+    options = ReadOptions.parse(time_format, scale, missing, bool(drop_invalid), target)
+    schema = RATINGS.with_choices(columns, layout)
+    data = _to_interactions(_read_table(source, schema, options), options, ordered)
     if not isinstance(target, Kinds):
-        _require_kinds(options.target, data.kinds)
-    notes, sides = [*data.notes, *_summary(data)], {}
-    vocabularies = {"user": data.users, "trusted": data.users, "item": data.items}
-    for name, side, schema in [
-        ("tags", tags, SIDE_TABLES["tags"].choosing(tags_columns)),
-        ("genome", genome, SIDE_TABLES["genome"].choosing(genome_columns)),
-        ("trust", trust, SIDE_TABLES["trust"].choosing(trust_columns)),
-        ("browsed", events, SIDE_TABLES["events"].choosing(events_columns)),
+        _require_target_kinds(options.target, data.kinds)
+    notes = [*data.notes, *summary_notes(data)]
+
+    known_ids = {"user": data.users, "trusted": data.users, "item": data.items}
+    side_tables = {}
+    for name, side_source, schema in [
+        ("tags", tags, SIDE_TABLES["tags"].with_choices(tags_columns)),
+        ("genome", genome, SIDE_TABLES["genome"].with_choices(genome_columns)),
+        ("trust", trust, SIDE_TABLES["trust"].with_choices(trust_columns)),
+        ("browsed", events, SIDE_TABLES["events"].with_choices(events_columns)),
     ]:
-        if side is not None:
-            table = _read_side(side, schema, options, data)
-            sides[name] = table.frame
-            notes += [*table.notes, _overlap(name, table.frame, vocabularies)]
+        if side_source is not None:
+            table = _read_side_table(side_source, schema, options, data)
+            side_tables[name] = table.frame
+            notes += [*table.notes, overlap_note(name, table.frame, known_ids)]
     if genome is not None:
-        sides["genome"] = _with_tag_names(sides["genome"], genome)
-    if trust is not None and "weight" not in sides["trust"]:
-        sides["trust"].insert(2, "weight", np.float32(1))
-    data = replace(data, **sides, notes=tuple(notes))
-    of_items = AttributeOptions("item", item_attributes, item_types, time_format)
-    of_users = AttributeOptions("user", user_attributes, user_types, time_format)
-    for side, choices, wanted in (items, items_columns, of_items), (users, users_columns, of_users):
-        known = {wanted.side: vocabularies[wanted.side]}
-        schema = replace(SIDE_TABLES[f"{wanted.side}s"], known=known, may_be_new=False).choosing(choices)
-        data = _described(data, side, schema, wanted, options.drop_invalid)
+        side_tables["genome"] = _with_tag_names(side_tables["genome"], genome)
+    if trust is not None and "weight" not in side_tables["trust"]:
+        side_tables["trust"].insert(2, "weight", np.float32(1))
+    data = replace(data, **side_tables, notes=tuple(notes))
+
+    for side, side_source, choices, chosen_attributes, types in [
+        ("item", items, items_columns, item_attributes, item_types),
+        ("user", users, users_columns, user_attributes, user_types),
+    ]:
+        schema = replace(SIDE_TABLES[f"{side}s"], known_ids={side: known_ids[side]}, may_be_all_new=False)
+        schema = schema.with_choices(choices)
+        attribute_options = AttributeOptions(side, chosen_attributes, types, time_format)
+        data = _with_attributes(data, side_source, schema, attribute_options, options.drop_invalid)
     return data
-
-
-def _require_kinds(wanted: Sequence[str], kinds: Kinds) -> None:
-    require(
-        kinds or not wanted,
-        f"{named('target')} needs a column of the kinds of event. Name it in {RATINGS.advice(event=...)}.",
-    )
-    for name in (name for name in wanted if name not in kinds.names):
-        raise unknown_name(f"kind of event in {named('target')}", name, kinds.names)
 
 
 def read_additions(
@@ -134,178 +166,234 @@ def read_additions(
     *,
     items: Source | None,
     users: Source | None,
-    item_types: Types | None = None,
-    user_types: Types | None = None,
-    items_columns: Choices | None = None,
-    users_columns: Choices | None = None,
+    item_types: DeclaredTypes | None = None,
+    user_types: DeclaredTypes | None = None,
+    items_columns: ColumnChoices | None = None,
+    users_columns: ColumnChoices | None = None,
     **settings: Any,
 ) -> Interactions:
-    """What is added to a trained model, whose types of attributes apply. There may be no rows."""
-    if not isinstance(rows, Interactions):
+    """Read the rows and attributes with which a trained model is updated. Any of them may be None.
+
+    Attributes get the types that they have in the model's `catalogue`. `settings` are passed to `read`.
+    """
+    if isinstance(rows, Interactions):
+        data = rows
+    elif rows is None:
+        data = _to_interactions(_ParsedTable(_empty_frame(RATINGS)), ReadOptions())
+    else:
         settings.setdefault("target", catalogue.log.kinds)
-        rows = _indexed(_Reading(_no_rows(RATINGS)), Options()) if rows is None else read(rows, **settings)
-    n_notes = len(rows.notes)
-    for side, source, ids, types, choices in [
-        ("item", items, catalogue.items, item_types, items_columns),
-        ("user", users, catalogue.users, user_types, users_columns),
+        data = read(rows, **settings)
+    n_earlier_notes = len(data.notes)
+    for side, source, ids, known, types, choices in [
+        ("item", items, catalogue.items, catalogue.item_attributes, item_types, items_columns),
+        ("user", users, catalogue.users, catalogue.user_attributes, user_types, users_columns),
     ]:
-        known, given = (getattr(holder, f"{side}_attributes") for holder in (catalogue, rows))
-        schema = replace(SIDE_TABLES[f"{side}s"], known={side: ids})
+        schema = replace(SIDE_TABLES[f"{side}s"], known_ids={side: ids})
+        given = getattr(data, f"{side}_attributes")
         if source is None and given is not None and known is not None and not given.equals(known):
-            # It was read without the model, so it is read again.
+            # These attributes were read without the model's types, so they are read again with them.
             source = given.reset_index(names="#")
             choices = dict.fromkeys(schema.roles) | {side: 0}
-            types = {name: found.kind for name, found in types_of(given).items() if found.is_declared}
-        known = pd.DataFrame() if known is None else known
+            types = {
+                name: attribute.kind for name, attribute in types_of(given).items() if attribute.is_declared
+            }
+        if known is None:
+            known = pd.DataFrame()
         schema = replace(schema, id_header=known.attrs.get("id_header", ""))
         # The command has no flag for these columns, so an error must not advise one.
-        schema = schema.choosing(choices) if choices else replace(schema, setting=None)
-        wanted = AttributeOptions(side, None, types, settings.get("time_format"), known)
-        rows = _described(rows, source, schema, wanted, settings.get("drop_invalid") or None)
-    for note in rows.notes[n_notes:]:
+        schema = schema.with_choices(choices) if choices else replace(schema, setting=None)
+        attribute_options = AttributeOptions(side, None, types, settings.get("time_format"), known)
+        data = _with_attributes(data, source, schema, attribute_options, settings.get("drop_invalid") or None)
+    for note in data.notes[n_earlier_notes:]:
         log.info("%s", note)
-    return rows
-
-
-def _described(
-    data: Interactions,
-    source: Source | None,
-    schema: Schema,
-    wanted: AttributeOptions,
-    drop_invalid: bool | None,
-) -> Interactions:
-    """With the titles and attributes in a table of users or of items."""
-    side = wanted.side
-    if source is None:
-        setting = named(f"{side}_types" if wanted.types else f"{side}_attributes")
-        require(not (wanted.chosen or wanted.types), f"{setting} needs a table of {side}s.")
-        return data
-    table = _read(source, schema, Options(drop_invalid=drop_invalid), wanted)
-    causes = "".join(note[1:] for note in table.notes if note.startswith("  Left out"))
-    require(
-        "title" in table.frame or table.attributes is not None or wanted.chosen is not None,
-        f"The {side}s table has only ids. It needs titles or attributes as well.{causes}",
-    )
-    found: dict[str, Any] = {f"{side}_attributes": table.attributes}
-    if has_titles := "title" in table.frame and table.frame["title"].notna().any():
-        found["titles"] = table.frame.dropna().drop_duplicates("item", keep="last").astype({"title": object})
-    overlap = _overlap("titles" if has_titles else f"{side}s", table.frame, schema.known)
-    return replace(data, **found, notes=(*data.notes, *table.notes, overlap))
+    return data
 
 
 def read_pairs(
-    source: Source, *, columns: Choices | None = None, layout: str = "rows", time_format: str | None = None
+    source: Source,
+    *,
+    columns: ColumnChoices | None = None,
+    layout: str = "rows",
+    time_format: str | None = None,
 ) -> pd.DataFrame | dict[str, Any]:
-    """`user`, `item` and, where the source has it, `time`: the same rows, in the same order."""
-    if isinstance(source, pd.DataFrame) and len(source) <= _FEW_ROWS and not columns and layout == "rows":
-        # A request for a few plain ids has nothing to work out, and must not wait for that.
-        names = source.columns.tolist()
-        if names in (["user", "item"], ["user", "item", "rating"]):
-            cells = dict(zip(names[:2], source.to_numpy(object).T.tolist(), strict=False))
-            if all(
-                type(cell) in (int, str) and _PLAIN_ID.fullmatch(str(cell)) for cell in chain(*cells.values())
-            ):
-                return cells
-    schema = replace(RATINGS, ignored=("rating", "event")).choosing(columns, layout)
-    return _read_or_empty(source, schema, Options.of(time_format)).frame
+    """Return the columns `user`, `item` and, if the source has it, `time`, with the rows in their order."""
+    if isinstance(source, pd.DataFrame) and not columns and layout == "rows":
+        pairs = _few_plain_pairs(source)
+        if pairs is not None:
+            return pairs
+    schema = replace(RATINGS, ignored=("rating", "event")).with_choices(columns, layout)
+    return _read_or_empty(source, schema, ReadOptions.parse(time_format)).frame
 
 
 def read_history(
     source: Source,
     known_items: Ids | None = None,
     *,
-    columns: Choices | None = None,
+    columns: ColumnChoices | None = None,
     layout: str = "rows",
     ordered: bool = False,
     target: Kinds | None = None,
     **settings: Any,
 ) -> Interactions:
-    """Like `read`, but the table may be empty, and without a user column it is that of the user `new`."""
-    options = Options.of(drop_invalid=bool(settings.pop("drop_invalid", False)), target=target, **settings)
-    known = {"item": known_items} if known_items and layout == "rows" else {}
-    schema = replace(RATINGS, optional=("user", *RATINGS.optional), known=known).choosing(columns, layout)
-    table = _read_or_empty(source, schema, options)
-    if is_anonymous := "user" not in table.frame:
+    """Do as `read`, but allow an empty table. If it has no user column, its rows belong to the user `new`."""
+    drop_invalid = bool(settings.pop("drop_invalid", False))
+    options = ReadOptions.parse(drop_invalid=drop_invalid, target=target, **settings)
+    known_ids = {"item": known_items} if known_items and layout == "rows" else {}
+    schema = replace(RATINGS, optional=("user", *RATINGS.optional), known_ids=known_ids)
+    table = _read_or_empty(source, schema.with_choices(columns, layout), options)
+    is_anonymous = "user" not in table.frame
+    if is_anonymous:
         table.frame["user"] = pd.Categorical(["new"] * len(table.frame), ["new"])
-    return replace(_indexed(table, options, ordered), is_anonymous=is_anonymous)
+    return replace(_to_interactions(table, options, ordered), is_anonymous=is_anonymous)
 
 
 def read_item_filter(source: Source, known_items: Ids | None = None) -> pd.DataFrame:
-    """`item`, and `user` where the table has one. It may be a bare list, with an id on each line."""
-    schema = replace(ITEM_FILTER, known={"item": known_items} if known_items else {})
-    return _read_or_empty(source, schema, Options()).frame
+    """Return the column `item`, and `user` if the table has it. A bare list with an id per line will do."""
+    schema = replace(ITEM_FILTER, known_ids={"item": known_items} if known_items else {})
+    return _read_or_empty(source, schema, ReadOptions()).frame
 
 
 @dataclass(frozen=True)
-class _Reading:
-    frame: pd.DataFrame  # a column for each role that was found
+class _ParsedTable:
+    frame: pd.DataFrame  # It has a column for each role that was found.
     notes: tuple[str, ...] = ()
+    # For each role that is missing, a hint names the unused columns that could be it.
     hints: dict[str, str] = field(default_factory=dict)
     attributes: pd.DataFrame | None = None
 
 
-def _read(
-    source: Source, schema: Schema, options: Options, wanted: AttributeOptions | None = None
-) -> _Reading:
+def _read_table(
+    source: Source,
+    schema: TableSchema,
+    options: ReadOptions,
+    attribute_options: AttributeOptions | None = None,
+) -> _ParsedTable:
+    """Open a source, assign its columns' roles and parse them. Any error names the source."""
     name = str(source) if as_path(source) else f"the {'-'.join(schema.required)} table"
     try:
         table = open_table(source, schema)
         if schema.layout == "lists" and not table.separator:
             raise UserError("lists are read only from text. Give one row for each pair, and no layout.")
         if schema.layout == "matrix":
-            table = from_matrix(table, schema, options)
-        if schema.layout != "rows":  # the columns are now ours
+            table = melt_matrix(table, schema, options)
+        if schema.layout != "rows":  # The table has been reshaped, so the user's columns no longer apply.
             schema = replace(schema, chosen={"rating": None} if "rating" in schema.chosen else {})
-        places = assign_roles(table, schema, bool(options.time_format))
-        frame, notes = validated(table, places, schema, options)
+        positions = assign_roles(table, schema, expects_times=bool(options.time_format))
+        frame, notes = parse_and_validate(table, positions, schema, options)
         attributes = None
-        if wanted is not None:
-            attributes, on_attributes = read_attributes(table, places, wanted)
-            notes = [notes[0].partition("; ignored: ")[0], *notes[1:], *on_attributes]
+        if attribute_options is not None:
+            attributes, attribute_notes = read_attributes(table, positions, attribute_options)
+            notes[0] = notes[0].partition("; ignored: ")[0]  # Those columns are attributes after all.
+            notes += attribute_notes
     except UserError as error:
         raise type(error)(printable(f"Cannot read {name}: {error}")) from error
     except (pa.ArrowException, csv.Error, OSError, UnicodeError) as error:
         raise UserError(printable(f"Cannot read {name}: it is damaged ({error}).")) from error
-    lines = [f"Read {name}: {table.form}", *(f"  {note}" for note in notes)]
-    sentences = {role: printable(hint) for role, hint in hints(table, schema, places).items()}
+    lines = [f"Read {name}: {table.description}", *(f"  {note}" for note in notes)]
+    hints = {role: printable(hint) for role, hint in missing_role_hints(table, schema, positions).items()}
     del table
     pa.default_memory_pool().release_unused()
-    return _Reading(frame, tuple(map(printable, lines)), sentences, attributes)
+    return _ParsedTable(frame, tuple(map(printable, lines)), hints, attributes)
 
 
-def _read_or_empty(source: Source, schema: Schema, options: Options) -> _Reading:
+def _read_or_empty(source: Source, schema: TableSchema, options: ReadOptions) -> _ParsedTable:
     try:
-        return _read(source, schema, options)
+        return _read_table(source, schema, options)
     except NoRows:
-        return _Reading(_no_rows(schema))
+        return _ParsedTable(_empty_frame(schema))
 
 
-def _no_rows(schema: Schema) -> pd.DataFrame:
+def _empty_frame(schema: TableSchema) -> pd.DataFrame:
     return pd.DataFrame({role: pd.Categorical([]) for role in schema.required})
 
 
-def _read_side(source: Source, schema: Schema, options: Options, data: Interactions) -> _Reading:
-    """Its times serve only beside the ratings' own, whose `time_format` applies where it is needed."""
-    own = Options(drop_invalid=options.drop_invalid)
+def _few_plain_pairs(frame: pd.DataFrame) -> dict[str, Any] | None:
+    """Return the users and items of a small frame that leaves nothing to infer or clean, or else None."""
+    if len(frame) > _MAX_FAST_PATH_ROWS:
+        return None
+    if frame.columns.tolist() not in (["user", "item"], ["user", "item", "rating"]):
+        return None
+    users, items, *_ = frame.to_numpy(object).T.tolist()
+    are_plain = all(type(cell) in (int, str) and _PLAIN_ID.fullmatch(str(cell)) for cell in users + items)
+    return {"user": users, "item": items} if are_plain else None
+
+
+def _read_side_table(
+    source: Source, schema: TableSchema, options: ReadOptions, data: Interactions
+) -> _ParsedTable:
+    """Read a side table of `data`, whose own settings are `options`.
+
+    Its times are read only if `data` has times too. They take the same format if they need one.
+    """
+    side_options = ReadOptions(drop_invalid=options.drop_invalid)
     if data.rows.times is None:
-        return _read(source, replace(schema, ignored=("time",)), own)
-    are_steps = data.rows.times.max() < 1e8 * SECOND  # small numbers, which would not pass for times
-    if options.time_format and not are_steps:
+        return _read_table(source, replace(schema, ignored=("time",)), side_options)
+    time_format = options.time_format
+    times_are_steps = data.rows.times.max() < _MIN_EPOCH
+    if times_are_steps:
+        time_format = time_format or "s"  # Without a format, such small numbers would not pass for times.
+    elif time_format:
         with suppress(UserError):
-            return _read(source, schema, own)
-    time_format = options.time_format or ("s" if are_steps else None)
-    return _read(source, schema, replace(own, time_format=time_format))
+            return _read_table(source, schema, side_options)
+    return _read_table(source, schema, replace(side_options, time_format=time_format))
 
 
-def _indexed(table: _Reading, options: Options, ordered: bool = False) -> Interactions:
-    keys = table.frame["user"].array, table.frame["item"].array
-    users, items = (Ids(key.categories.tolist()) for key in keys)
-    user, item = (torch.from_numpy(key.codes.astype(np.int64)) for key in keys)
-    rows = Rows(user, item, _uncopied(table.frame.get("rating")), _uncopied(table.frame.get("time")))
+def _with_attributes(
+    data: Interactions,
+    source: Source | None,
+    schema: TableSchema,
+    options: AttributeOptions,
+    drop_invalid: bool | None,
+) -> Interactions:
+    """Return `data` with the titles and attributes in a table of users or of items."""
+    side = options.side
+    if source is None:
+        setting = setting_name(f"{side}_types" if options.types else f"{side}_attributes")
+        require(not (options.chosen or options.types), f"{setting} needs a table of {side}s.")
+        return data
+    table = _read_table(source, schema, ReadOptions(drop_invalid=drop_invalid), options)
+    frame = table.frame
+    left_out = "".join(note[1:] for note in table.notes if note.startswith("  Left out"))
+    require(
+        "title" in frame or table.attributes is not None or options.chosen is not None,
+        f"The {side}s table has only ids. It needs titles or attributes as well.{left_out}",
+    )
+    changes: dict[str, Any] = {f"{side}_attributes": table.attributes}
+    has_titles = "title" in frame and frame["title"].notna().any()
+    if has_titles:
+        changes["titles"] = frame.dropna().drop_duplicates("item", keep="last").astype({"title": object})
+    overlap = overlap_note("titles" if has_titles else f"{side}s", frame, schema.known_ids)
+    return replace(data, **changes, notes=(*data.notes, *table.notes, overlap))
+
+
+def _require_target_kinds(targets: Sequence[str], kinds: Kinds) -> None:
+    setting = setting_name("target")
+    require(
+        kinds or not targets,
+        f"{setting} needs a column of the kinds of event. Name it in {RATINGS.setting_with(event=...)}.",
+    )
+    unknown = [name for name in targets if name not in kinds.names]
+    if unknown:
+        raise unknown_name(f"kind of event in {setting}", unknown[0], kinds.names)
+
+
+def _to_interactions(table: _ParsedTable, options: ReadOptions, ordered: bool = False) -> Interactions:
+    frame = table.frame
+    user_column = frame["user"].array
+    item_column = frame["item"].array
+    users = Ids(user_column.categories.tolist())
+    items = Ids(item_column.categories.tolist())
+    rows = Rows(
+        torch.from_numpy(user_column.codes.astype(np.int64)),
+        torch.from_numpy(item_column.codes.astype(np.int64)),
+        _tensor_view(frame.get("rating")),
+        _tensor_view(frame.get("time")),
+    )
     if ordered:
         rows = replace(rows, steps=torch.arange(len(rows)))
     kinds = Kinds()
-    if (events := table.frame.get("event")) is not None:
+    if "event" in frame:
+        events = frame["event"]
         names = tuple(events.cat.categories)
         targets = tuple(name for name in options.target or names if name in names)
         kinds = Kinds(names, targets, is_declared=bool(options.target))
@@ -313,67 +401,27 @@ def _indexed(table: _Reading, options: Options, ordered: bool = False) -> Intera
     return Interactions(users, items, rows, options.scale, notes=table.notes, hints=table.hints, kinds=kinds)
 
 
-def _uncopied(column: pd.Series | None) -> torch.Tensor | None:
+def _tensor_view(column: pd.Series | None) -> torch.Tensor | None:
+    """Return ratings as float32, or times as int64 microseconds, without copying them."""
     if column is None:
         return None
     values = column.to_numpy().view(np.int64 if column.dtype.kind == "M" else np.float32)
-    values.flags.writeable = True  # the frame is ours, and is about to go
+    values.flags.writeable = True  # This is safe, because the frame is ours and is about to be discarded.
     return torch.from_numpy(values)
 
 
-def _summary(data: Interactions) -> list[str]:
-    rows, ids = data.rows, f"{counted(len(data.users), 'user')}, {counted(len(data.items), 'item')}"
-    line = f"  {counted(len(rows), 'event')} (no rating column), {ids}"
-    targets = data.kinds.targets_of(rows)
-    if targets.ratings is not None and len(targets):
-        low, high = data.scale or map(float, targets.ratings.aminmax())
-        line = f"  {counted(len(targets), 'rating')}, {ids}, scale {low:g} to {high:g}"
-    if rows.times is not None:
-        first, last = torch.stack(rows.times.aminmax()).numpy().view("datetime64[us]").astype("datetime64[D]")
-        line += f", from {first} to {last}"
-    lines = [line, *_on_kinds(data)]
-    is_narrow = len(data.users) * len(data.items) < 2**31  # and so twice as fast to sort
-    pairs: np.ndarray = targets.users.numpy().astype(np.int32 if is_narrow else np.int64)
-    pairs *= len(data.items)
-    pairs += targets.items.numpy()
-    pairs.sort()
-    repeats = int(np.count_nonzero(pairs[1:] == pairs[:-1]))
-    rule = "the latest rating of a repeated pair wins, and count models keep every event"
-    if rows.ratings is None:
-        rule = "each repeat of a pair counts as one more click"
-    elif rows.steps is None:
-        rule += f". Of equally late ones the highest wins, unless you set {set_to('ordered', True)}"
-    return [*lines, f"  {counted(repeats, 'row')} merged: {rule}"] if repeats else lines
-
-
-def _on_kinds(data: Interactions) -> list[str]:
-    if data.rows.kinds is None:
-        return []
-    kinds, counts = data.kinds, torch.bincount(data.rows.kinds).tolist()
-    listing = ", ".join(f"{name} ({count:,})" for name, count in zip(kinds.names, counts, strict=True))
-    rule = f"Predicted: {', '.join(kinds.targets)}"
-    if not kinds.is_declared:
-        rule = f"Every kind counts. To predict only some, name them in {named('target')}"
-    return [printable(f"  Kinds of event: {listing}. {rule}")]
-
-
-def _overlap(name: str, side: pd.DataFrame, vocabularies: Mapping[str, Ids]) -> str:
-    """How many rows of a side table are about known users and items."""
-    known = np.logical_and.reduce(
-        [side[role].isin(ids.texts) for role, ids in vocabularies.items() if role in side]
-    )
-    return f"  {name.capitalize()}: {counted(len(side), 'row')}, {known.sum():,} with known ids"
-
-
 def _with_tag_names(genome: pd.DataFrame, source: Source) -> pd.DataFrame:
-    """MovieLens numbers the tags of its genome, and names them in a second file."""
+    """Replace the tag numbers of MovieLens's genome with the names that a second file gives them."""
     tags = genome["tag"].array
     path = as_path(source)
     if path is None or "genome-scores" not in path.name or not tags.categories.str.isdigit().all():
         return genome
-    beside = path.parent / path.name.replace("genome-scores", "genome-tags")  # type: ignore[operator]
-    require(beside.exists(), printable(f"{path} gives its tags as numbers. Put {beside.name} beside it."))
-    names = _read(beside, Schema(("tag_id", "tag")), Options()).frame.drop_duplicates("tag_id")
-    places = pd.Index(names["tag_id"].astype(object)).get_indexer(tags.categories)
-    require((places >= 0).all(), printable(f"{beside} does not name every tag of {path}."))
-    return genome.assign(tag=names["tag"].array.take(places[tags.codes]))
+    names_path = path.parent / path.name.replace("genome-scores", "genome-tags")  # type: ignore[operator]
+    require(
+        names_path.exists(), printable(f"{path} gives its tags as numbers. Put {names_path.name} beside it.")
+    )
+    names = _read_table(names_path, TableSchema(("tag_id", "tag")), ReadOptions()).frame
+    names = names.drop_duplicates("tag_id")
+    name_rows = pd.Index(names["tag_id"].astype(object)).get_indexer(tags.categories)
+    require((name_rows >= 0).all(), printable(f"{names_path} does not name every tag of {path}."))
+    return genome.assign(tag=names["tag"].array.take(name_rows[tags.codes]))

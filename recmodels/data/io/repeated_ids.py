@@ -1,4 +1,7 @@
-"""The rows of one id in a table of attributes: each adds a value to a list, or else the last one stands."""
+"""Merges the rows that one id has in a table of attributes.
+
+In each column, either every row adds a value to a list, or the last row corrects the earlier ones.
+"""
 
 from collections.abc import Container, Mapping
 from dataclasses import replace
@@ -6,50 +9,64 @@ from dataclasses import replace
 import pandas as pd
 
 from recmodels.data.attribute_types import types_of, with_types
-from recmodels.data.io.lists import joined
-from recmodels.data.io.numbers import TRUTHS
-from recmodels.data.io.table import counted
+from recmodels.data.io.lists import join_values
+from recmodels.data.io.numbers import BOOLEANS
+from recmodels.data.io.table import pluralized
 
-_BY_ROWS = "rows"  # the format of a list that came as one row for each value
+_ROW_PER_VALUE = "rows"  # This is the format of a list that came as one row for each value.
 
 
-def one_row_each(
-    frame: pd.DataFrame, known: Container[str], as_list: Mapping[str, str]
+def merge_repeated_ids(
+    frame: pd.DataFrame, known_columns: Container[str], list_settings: Mapping[str, str]
 ) -> tuple[pd.DataFrame, list[str]]:
-    """In the order of the ids, with a note if any repeat.
+    """Return one row for each id, sorted by id, and a note if any id was repeated.
 
-    A model already has the `known` columns. `as_list` has the setting that declares each column a list.
+    Args:
+        frame: The typed attributes, indexed by id.
+        known_columns: The columns that a trained model already has.
+        list_settings: For each column, the setting that would declare it a list.
     """
-    last = frame[~frame.index.duplicated(keep="last")].sort_index()
-    if len(last) == len(frame):
-        return last, []
+    merged = frame[~frame.index.duplicated(keep="last")].sort_index()
+    if len(merged) == len(frame):
+        return merged, []
     types = types_of(frame)
     repeated = frame[frame.index.duplicated(keep=False)]
-    n_varying = (repeated.groupby(level=0).nunique() > 1).sum()
-    n_corrected = max((n_varying[name] for name in frame if not types[name].is_text), default=0)
+    n_varying = (repeated.groupby(level=0).nunique() > 1).sum()  # By column, it counts ids whose rows differ.
+    n_varying_numbers = max((n_varying[name] for name in frame if not types[name].is_text), default=0)
 
     def has_a_row_per_value(name: str) -> bool:
-        cells, found = frame[name].dropna(), types[name]
-        if found.is_declared or not found.is_text:
-            return found.kind == "list"
-        if cells.str.contains("|", regex=False).any() or cells.str.lower().isin(TRUTHS).all():
+        attribute = types[name]
+        if attribute.is_declared or not attribute.is_text:
+            return attribute.kind == "list"
+        cells = frame[name].dropna()
+        if cells.str.contains("|", regex=False).any() or cells.str.lower().isin(BOOLEANS).all():
             return False
-        is_corrected = 2 * n_corrected > n_varying[name]
-        if name in known or found.kind == "list":
-            return found.kind == "list" and (found.format == _BY_ROWS or not is_corrected)
-        # Rows whose numbers change too are corrections, unless most ids have them, as with tags' counts.
-        return n_varying[name] >= max(2, len(last) / (2 if is_corrected else 50))
+        # Rows whose numbers change too are corrections, unless half the ids have them, as with tags' counts.
+        are_corrections = 2 * n_varying_numbers > n_varying[name]
+        if attribute.kind == "list":
+            return attribute.format == _ROW_PER_VALUE or not are_corrections
+        if name in known_columns:
+            return False
+        min_varying = len(merged) / (2 if are_corrections else 50)
+        return n_varying[name] >= max(2, min_varying)
 
-    gathered = [name for name in frame if has_a_row_per_value(name)]
-    for name in gathered:
-        lists = repeated[name].dropna().groupby(level=0).agg(lambda cells: joined("|".join(cells).split("|")))
-        last.loc[lists.index, name] = lists
-        types[name] = replace(types[name], kind="list", format=types[name].format or _BY_ROWS)
-    note = f"{counted(len(frame) - len(last), 'row')} with a repeated id: "
-    rules = [f"each adds a value to {', '.join(gathered)}"] if gathered else []
-    varying = [name for name in frame if n_varying[name] and name not in gathered]
-    rules += ["the last one stands"] if varying or not gathered else []
-    note += ", and otherwise ".join(rules)
-    if texts := [name for name in varying if types[name].is_text]:
-        note += f". If each adds a value to {texts[0]}, set {as_list[texts[0]]}"
-    return with_types(last, types), [note]
+    list_columns = [name for name in frame if has_a_row_per_value(name)]
+    for name in list_columns:
+        cells_by_id = repeated[name].dropna().groupby(level=0)
+        lists = cells_by_id.agg(lambda cells: join_values("|".join(cells).split("|")))
+        merged.loc[lists.index, name] = lists
+        types[name] = replace(types[name], kind="list", format=types[name].format or _ROW_PER_VALUE)
+
+    corrected_columns = [name for name in frame if n_varying[name] and name not in list_columns]
+    rules = []
+    if list_columns:
+        rules.append(f"each adds a value to {', '.join(list_columns)}")
+    if corrected_columns or not list_columns:
+        rules.append("the last one stands")
+    note = (
+        f"{pluralized(len(frame) - len(merged), 'row')} with a repeated id: {', and otherwise '.join(rules)}"
+    )
+    could_be_lists = [name for name in corrected_columns if types[name].is_text]
+    if could_be_lists:
+        note += f". If each adds a value to {could_be_lists[0]}, set {list_settings[could_be_lists[0]]}"
+    return with_types(merged, types), [note]

@@ -1,4 +1,4 @@
-"""Any supported source, as a table of cells."""
+"""Opens any supported source as a table of raw cells."""
 
 import csv
 import io
@@ -16,12 +16,18 @@ from typing import Any, Protocol, TypeAlias
 import pandas as pd
 import pyarrow as pa
 
-from recmodels.data.io.columns import RATINGS, Schema
+from recmodels.data.io.columns import RATINGS, TableSchema
 from recmodels.data.io.delimited import read_delimited
-from recmodels.data.io.files import Bytes, as_utf8, require_room, unpacked
-from recmodels.data.io.shards import find_shards, joined
-from recmodels.data.io.table import SAMPLE_ROWS, Table, as_cells, as_text
+from recmodels.data.io.files import ZIP_MAGIC, Bytes, as_utf8, read_bytes, require_free_memory
+from recmodels.data.io.part_files import concatenate_parts, find_part_files
+from recmodels.data.io.table import SAMPLE_ROWS, RawTable, as_arrow, as_text
 from recmodels.errors import UserError, require
+
+_PARQUET_MAGIC = b"PAR1"
+_XLS_MAGIC = b"\xd0\xcf\x11\xe0"
+# These are rough estimates of the memory that reading takes.
+_PARQUET_BYTES_PER_CELL = 24
+_JSON_MEMORY_FACTOR = 12
 
 
 class ArrowTable(Protocol):
@@ -36,44 +42,50 @@ Source: TypeAlias = str | os.PathLike[str] | zipfile.Path | pd.DataFrame | Arrow
 
 
 def is_source(value: object) -> bool:
-    """Whether `value` is a table or a path to one. A plain string may as well be an id, so it is not."""
-    kind = type(value)  # a Series would answer for its labels
-    is_table = hasattr(kind, "__arrow_c_stream__") and hasattr(kind, "columns")
-    return isinstance(value, os.PathLike | zipfile.Path | pd.DataFrame) or is_table or hasattr(kind, "tocoo")
+    """Return whether `value` is a table or a path object. A string could be an id, so it does not count."""
+    cls = type(value)  # The class is asked, because a Series would offer its labels as attributes.
+    is_table = hasattr(cls, "__arrow_c_stream__") and hasattr(cls, "columns")
+    return isinstance(value, os.PathLike | zipfile.Path | pd.DataFrame) or is_table or hasattr(cls, "tocoo")
 
 
 def as_path(source: Source) -> Path | zipfile.Path | None:
+    """Return the source's path, or None if it is a table in memory."""
     if isinstance(source, str | os.PathLike):
         return Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser fails on "~draft.csv")
     return source if isinstance(source, zipfile.Path) else None
 
 
-def open_table(source: Any, schema: Schema) -> Table:
-    if path := as_path(source):
+def open_table(source: Any, schema: TableSchema) -> RawTable:
+    """Open a file, a folder, a glob or a table in memory. The schema helps to recognize a header."""
+    path = as_path(source)
+    if path:
         require(source != "", "the path is empty.")
-        if isinstance(path, Path) and (shards := find_shards(path)):
-            return joined(shards, lambda shard: _from_file(shard, schema))
+        part_files = find_part_files(path) if isinstance(path, Path) else {}
+        if part_files:
+            return concatenate_parts(part_files, lambda part: _from_file(part, schema))
         return _from_file(path, schema)
-    kinds = "a path, a pandas, polars or Arrow table, or a SciPy matrix"
-    require(is_source(source), f"expected {kinds}, not {type(source).__name__}.")
+    expected = "a path, a pandas, polars or Arrow table, or a SciPy matrix"
+    require(is_source(source), f"expected {expected}, not {type(source).__name__}.")
     if hasattr(source, "tocoo"):
         return _from_sparse(source, schema)
-    if is_frame := isinstance(source, pd.DataFrame):
-        frame = _with_index(source, schema)
-        names, columns = frame.columns, [column for _, column in frame.items()]
-    else:
-        source = pa.table(source)
-        names, columns = source.column_names, source.columns
-    table = Table.of(names, columns, lambda row: f"row {row} (counted from 0)")
-    return replace(table, form="DataFrame" if is_frame else "Arrow table")
+    if isinstance(source, pd.DataFrame):
+        frame = _index_as_columns(source, schema)
+        return _from_memory(frame.columns, [column for _, column in frame.items()], "DataFrame")
+    table = pa.table(source)
+    return _from_memory(table.column_names, table.columns, "Arrow table")
 
 
-def _from_file(path: Path | zipfile.Path, schema: Schema) -> Table:
-    """A file's format is told by its content, whatever its name."""
-    content = unpacked(path)
-    if content[:4] == b"PAR1":
+def _from_memory(names: Sequence[Any], columns: Sequence[Any], description: str) -> RawTable:
+    table = RawTable.from_columns(names, columns, lambda row: f"row {row} (counted from 0)")
+    return replace(table, description=description)
+
+
+def _from_file(path: Path | zipfile.Path, schema: TableSchema) -> RawTable:
+    """Open a file in the format that its content shows, whatever its name is."""
+    content = read_bytes(path)
+    if content[:4] == _PARQUET_MAGIC:
         return _from_parquet(content)
-    if content[:4] in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+    if content[:4] in (ZIP_MAGIC, _XLS_MAGIC):
         return _from_workbook(content, schema)
     text, encoding = as_utf8(content)
     require(not re.match(rb"\s*\[\s*[\[{]", text), "this is a JSON array. Save one object per line, or CSV.")
@@ -82,48 +94,56 @@ def _from_file(path: Path | zipfile.Path, schema: Schema) -> Table:
     return read_delimited(text, encoding, schema)
 
 
-def _with_index(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
-    """The index as columns, where it holds the users of a matrix or has names that the columns lack."""
+def _index_as_columns(frame: pd.DataFrame, schema: TableSchema) -> pd.DataFrame:
+    """Move the index into the columns, if it holds a matrix's users or names that the columns lack."""
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    names = [str(name) for name in frame.columns]
+    header = [str(name) for name in frame.columns]
     if schema.layout == "matrix" and (levels or not isinstance(frame.index, pd.RangeIndex)):
         require(frame.index.nlevels == 1, "a matrix needs one index, of users.")
-        frame = frame.set_axis(frame.columns.get_level_values(-1), axis=1)  # a pivot table
-        return frame.reset_index(names=levels or "user", drop=bool(RATINGS.places("user", names)))
-    return frame.reset_index(levels) if levels and not schema.is_header(names) else frame
+        frame = frame.set_axis(frame.columns.get_level_values(-1), axis=1)  # A pivot table has two levels.
+        has_user_column = bool(RATINGS.positions_of("user", header))
+        return frame.reset_index(names=levels or "user", drop=has_user_column)
+    if levels and not schema.is_header(header):
+        return frame.reset_index(levels)
+    return frame
 
 
-def _from_sparse(matrix: SparseMatrix, schema: Schema) -> Table:
-    """Ids are row and column numbers. As in SciPy, repeated entries add up and a stored zero is no entry."""
+def _from_sparse(matrix: SparseMatrix, schema: TableSchema) -> RawTable:
+    """Take row and column numbers as ids. As in SciPy, repeats add up and a stored zero is no entry."""
     entries = matrix.tocoo(copy=True)
     require(entries.ndim == 2 and entries.dtype.kind in "biuf", "it must be 2-D, and hold real numbers.")
     require(schema.layout == "rows", "a sparse matrix needs no layout.")
     entries.sum_duplicates()
     entries.eliminate_zeros()
-    names, (rows, items) = [*schema.roles[:2], "value"], (entries.row, entries.col)
-    columns = [rows, items] if entries.dtype == bool else [rows, items, entries.data]
-    table = Table.of(names[: len(columns)], columns, lambda at: f"entry ({rows[at]}, {items[at]})")
-    return replace(table, form="sparse matrix")
+    names = list(schema.roles[:2])
+    columns = [entries.row, entries.col]
+    if entries.dtype != bool:
+        names.append("value")
+        columns.append(entries.data)
+    table = RawTable.from_columns(names, columns, lambda row: f"entry ({columns[0][row]}, {columns[1][row]})")
+    return replace(table, description="sparse matrix")
 
 
-def _from_parquet(content: Bytes) -> Table:
-    from pyarrow.parquet import ParquetFile  # slow to import
-
-    def load(places: Sequence[int]) -> list[pa.ChunkedArray]:
-        require_room(file.metadata.num_rows * len(places) * 24)
-        wanted = [first.column_names[at] for at in places]
-        flat = [name for name in wanted if not pa.types.is_nested(first[name].type)]
-        table = ParquetFile(pa.BufferReader(content), read_dictionary=flat).read(wanted)
-        return [as_cells(table[name]) for name in wanted]
+def _from_parquet(content: Bytes) -> RawTable:
+    from pyarrow.parquet import ParquetFile  # This is slow to import.
 
     file = ParquetFile(pa.BufferReader(content))
-    first = pa.Table.from_batches(list(islice(file.iter_batches(SAMPLE_ROWS), 1)), file.schema_arrow)
-    table = Table.of(first.column_names, first.columns, lambda row: f"row {row + 1}")
-    return replace(table, load=load, form="Parquet")
+    first_batch = list(islice(file.iter_batches(SAMPLE_ROWS), 1))
+    sample = pa.Table.from_batches(first_batch, file.schema_arrow)
+
+    def load(positions: Sequence[int]) -> list[pa.ChunkedArray]:
+        require_free_memory(file.metadata.num_rows * len(positions) * _PARQUET_BYTES_PER_CELL)
+        names = [sample.column_names[position] for position in positions]
+        flat_names = [name for name in names if not pa.types.is_nested(sample[name].type)]
+        table = ParquetFile(pa.BufferReader(content), read_dictionary=flat_names).read(names)
+        return [as_arrow(table[name]) for name in names]
+
+    table = RawTable.from_columns(sample.column_names, sample.columns, lambda row: f"row {row + 1}")
+    return replace(table, load=load, description="Parquet")
 
 
-def _from_workbook(content: Bytes, schema: Schema) -> Table:
-    """A sheet has titles, gaps and a header as text has, so it is read as text."""
+def _from_workbook(content: Bytes, schema: TableSchema) -> RawTable:
+    """Read a sheet as tab-separated text, because it may have title lines and gaps as text does."""
     try:
         from python_calamine import CalamineError, CalamineWorkbook
     except ImportError as error:
@@ -138,21 +158,24 @@ def _from_workbook(content: Bytes, schema: Schema) -> Table:
     require(len(sheets) < 2, f"the workbook has several sheets ({names}). Save the right one alone.")
     text = io.StringIO()
     for sheet in sheets:
-        text.write("\n" * (sheet.start or (0, 0))[0])  # so that lines are numbered as the rows are
+        first_row = sheet.start[0] if sheet.start else 0
+        text.write("\n" * first_row)  # Line numbers in errors then match the sheet's row numbers.
         csv.writer(text, delimiter="\t").writerows(map(as_text, row) for row in sheet.to_python())
-    return replace(read_delimited(text.getvalue().encode(), "UTF-8", schema), form=f"workbook, sheet {names}")
+    table = read_delimited(text.getvalue().encode(), "UTF-8", schema)
+    return replace(table, description=f"workbook, sheet {names}")
 
 
-def _from_json_lines(text: Bytes) -> Table:
+def _from_json_lines(text: Bytes) -> RawTable:
     # Numbers stay text, so that long ids stay exact.
     decode = json.JSONDecoder(parse_int=str, parse_float=lambda number: number.removesuffix(".0")).decode
-    require_room(12 * len(text))
-    records = {}
+    require_free_memory(_JSON_MEMORY_FACTOR * len(text))
+    records = {}  # The keys are line numbers.
     for number, line in enumerate(bytes(text).splitlines(), start=1):
         with suppress(ValueError, RecursionError):
             records[number] = decode(line.decode())
-        is_sound = isinstance(records.get(number), dict) or not line.strip()
-        require(is_sound, f"line {number} is not a whole JSON object. Save one object per line.")
+        is_valid = isinstance(records.get(number), dict) or not line.strip()
+        require(is_valid, f"line {number} is not a whole JSON object. Save one object per line.")
     names = list(dict.fromkeys(name for record in records.values() for name in record))
     columns = [[record.get(name) for record in records.values()] for name in names]
-    return replace(Table.of(names, columns, lambda row: f"line {list(records)[row]}"), form="JSON Lines")
+    table = RawTable.from_columns(names, columns, lambda row: f"line {list(records)[row]}")
+    return replace(table, description="JSON Lines")

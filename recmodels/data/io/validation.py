@@ -1,4 +1,4 @@
-"""From a table of cells to valid columns, or to an error that points at the first bad cell."""
+"""Parses the columns that have a role and checks every row. An error points at the first bad cell."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -9,178 +9,242 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recmodels.data.io.advice import named, set_to
-from recmodels.data.io.columns import Schema
+from recmodels.data.io.advice import format_setting, setting_name
+from recmodels.data.io.columns import TableSchema
 from recmodels.data.io.numbers import is_unrated, parse_numbers
-from recmodels.data.io.options import Options
-from recmodels.data.io.roles import session_advice
-from recmodels.data.io.table import Column, NoRows, Table, as_text, counted
-from recmodels.data.io.texts import parse_ids
-from recmodels.data.io.times import in_words, parse_times
+from recmodels.data.io.options import ReadOptions
+from recmodels.data.io.roles import RolePositions, session_advice
+from recmodels.data.io.table import NoRows, RawColumn, RawTable, as_text, pluralized
+from recmodels.data.io.texts import parse_categorical
+from recmodels.data.io.times import describe_time_format, parse_times
 from recmodels.data.kinds import UNNAMED
 from recmodels.errors import UserError
 
-_NUMBERS = ("rating", "relevance", "weight")
-_LABELS = ["title", "tag"]  # an item may go without a title, and real tag files hold a few blanks
-_MARKERS = [99, 999, 9999, 99_999, 999_999]  # by custom "no answer", however often they occur
-_NOBODY = (
+_NUMBER_ROLES = ("rating", "relevance", "weight")
+# A blank in these is not an error: an item may have no title, and real tag files hold a few blanks.
+_FREE_TEXT_ROLES = ["title", "tag"]
+_NO_ANSWER_CODES = [99, 999, 9999, 99_999, 999_999]  # By custom these are no ratings, however common.
+_PLACEHOLDER_USER = (
     r"(?i)\W?(n/?a|nan|null|none|nil|undefined|unknown|missing|anon(ymous)?|guest|not set)\W?|\\N|-1?|\?"
 )
+_SCALE_SAMPLE_SIZE = 100_000  # The usual range of ratings is estimated from at most this many.
 
 
-def validated(
-    table: Table, places: dict[str, int], schema: Schema, options: Options
+def parse_and_validate(
+    table: RawTable, role_positions: RolePositions, schema: TableSchema, options: ReadOptions
 ) -> tuple[pd.DataFrame, list[str]]:
-    """One column per role, with no gaps, and what was understood."""
-    wanted = sorted(set(places.values()))
-    loaded = dict(zip(wanted, table.columns(wanted), strict=True))
-    columns = {role: loaded[at] for role, at in places.items()}
-    used = [f"{role} = {column.label}" for role, column in columns.items()]
-    with ThreadPoolExecutor() as pool:  # for the ids, while this thread does the other columns
-        keys = [role for role in columns if role not in (*_NUMBERS, "time")]
-        ids = pool.map(lambda role: parse_ids(columns[role], is_key=role not in _LABELS), keys)
+    """Return the valid rows with one column per role, and notes that tell the user what was understood."""
+    positions = sorted(set(role_positions.values()))
+    loaded = dict(zip(positions, table.columns(positions), strict=True))
+    columns = {role: loaded[position] for role, position in role_positions.items()}
+    text_roles = [role for role in columns if role not in (*_NUMBER_ROLES, "time")]
+    time_format = None
+    with ThreadPoolExecutor() as pool:  # The pool parses the ids while this thread parses the other columns.
+        texts = pool.map(
+            lambda role: parse_categorical(columns[role], is_id=role not in _FREE_TEXT_ROLES), text_roles
+        )
         values = {
-            role: parse_numbers(columns[role], options.scale)[0] for role in _NUMBERS if role in columns
+            role: parse_numbers(columns[role], options.scale)[0] for role in _NUMBER_ROLES if role in columns
         }
         if "time" in columns:
-            values["time"], reading = parse_times(columns["time"], options.time_format)
-            used[-1] += f" ({in_words(reading)})"
-        frame = pd.DataFrame(dict(zip(keys, ids, strict=True)) | values, copy=False)
+            values["time"], time_format = parse_times(columns["time"], options.time_format)
+        frame = pd.DataFrame(dict(zip(text_roles, texts, strict=True)) | values, copy=False)
+    notes = [_columns_note(table, role_positions, time_format)]
 
-    notes = [f"Columns{'' if table.header else ', by position from 0'}: {', '.join(used)}"]
-    if ignored := [table.label(at) for at in table.unused(places) if any(table.sample[at])]:
-        notes[0] += f"; ignored: {', '.join(ignored)[:200]}"
     needs_rating = np.ones(len(frame), dtype=bool)
     if "event" in frame:
-        frame["event"] = _as_kinds(frame["event"])
+        frame["event"] = _normalize_kinds(frame["event"])
         if "rating" in frame:
-            events = frame["event"]
-            needs_rating = (
-                events.isin(options.target) if options.target else ~events.isin(options.others)
-            ).to_numpy()
+            needs_rating = _is_target(frame["event"], options)
             frame["rating"] = frame["rating"].where(needs_rating)
     unrated = np.zeros(len(frame), dtype=bool)
     if options.missing and "rating" in frame:
         unrated = is_unrated(columns["rating"], values["rating"], options.missing) & needs_rating
         frame["rating"] = frame["rating"].mask(unrated)
-        notes += [f"Dropped {counted(unrated.sum(), 'unrated row')}"] if unrated.any() else []
+        if unrated.any():
+            notes.append(f"Dropped {pluralized(unrated.sum(), 'unrated row')}")
     _check_values(frame, columns, options)
     if "user" in frame and not schema.is_side_table and options.drop_invalid is not None:
-        frame["user"] = _without_placeholders(frame["user"], is_history="user" in schema.optional)
+        frame["user"] = _blank_placeholder_users(frame["user"], is_history="user" in schema.optional)
+
     if any(column.hasnans for _, column in frame.items()):
         gaps = frame.drop(columns="event", errors="ignore").isna()
         if "rating" in gaps:
             gaps["rating"] &= needs_rating | gaps.all(axis=1)
-        notes += _account_for_gaps(gaps, unrated, columns, schema, options)
-        frame = frame[~gaps.drop(columns="title", errors="ignore").any(axis=1)].reset_index(drop=True)
-        for role in keys:
+        notes += _check_gaps(gaps, unrated, columns, schema, options)
+        is_dropped = gaps.drop(columns="title", errors="ignore").any(axis=1)
+        frame = frame[~is_dropped].reset_index(drop=True)
+        for role in text_roles:
             frame[role] = frame[role].cat.remove_unused_categories()
     if not len(frame):
-        raise (NoRows if unrated.any() else UserError)("there are no valid rows.")
+        error_type = NoRows if unrated.any() else UserError
+        raise error_type("there are no valid rows.")
     return frame, notes
 
 
-def _as_kinds(events: pd.Series) -> pd.Categorical:
-    """`Buy` and `buy` are one kind, and a blank is a kind of its own."""
-    names = [*events.cat.categories.str.casefold(), UNNAMED]
+def _columns_note(table: RawTable, role_positions: RolePositions, time_format: str | None) -> str:
+    used = [f"{role} = {table.label(position)}" for role, position in role_positions.items()]
+    if time_format is not None:
+        used[-1] += f" ({describe_time_format(time_format)})"
+    note = f"Columns{'' if table.header else ', by position from 0'}: {', '.join(used)}"
+    ignored = [
+        table.label(position) for position in table.unused(role_positions) if any(table.sample[position])
+    ]
+    if ignored:
+        note += f"; ignored: {', '.join(ignored)[:200]}"
+    return note
+
+
+def _normalize_kinds(events: pd.Series) -> pd.Categorical:
+    """Make `Buy` and `buy` one kind of event, and a blank a kind of its own."""
+    names = [*events.cat.categories.str.casefold(), UNNAMED]  # A blank's code is -1, which is the last name.
     codes, kinds = pd.factorize(pd.Index(names, dtype=object), sort=True)
     return pd.Categorical.from_codes(codes[events.cat.codes], kinds).remove_unused_categories()
 
 
-def _without_placeholders(users: pd.Series, is_history: bool) -> pd.Series:
-    """Blank where an id such as NA has too many rows to be one person. A history may be all one person's."""
+def _is_target(events: pd.Series, options: ReadOptions) -> np.ndarray:
+    if options.target:
+        return events.isin(options.target).to_numpy()
+    return ~events.isin(options.non_targets).to_numpy()
+
+
+def _blank_placeholder_users(users: pd.Series, is_history: bool) -> pd.Series:
+    """Make ids such as NA and guest missing, if together they have too many rows to be one person."""
     ids = users.cat.categories
-    is_placeholder = pc.match_substring_regex(pa.array(ids, pa.string()), f"^(?:{_NOBODY})$").to_numpy(False)
-    if not is_placeholder.any() or (is_history and len(ids) == 1):
+    matches = pc.match_substring_regex(pa.array(ids, pa.string()), f"^(?:{_PLACEHOLDER_USER})$")
+    is_placeholder = matches.to_numpy(zero_copy_only=False)
+    if not is_placeholder.any() or (is_history and len(ids) == 1):  # A history may be all one person's.
         return users
     counts = users.value_counts(sort=False).to_numpy()
-    others = counts[~is_placeholder]
-    most_of_one_user = min(others.max(), 5 * others.mean()) if len(others) else 0
-    is_missing = counts[is_placeholder].sum() > max(4, most_of_one_user, len(users) / 50)
-    return users.cat.remove_categories(ids[is_placeholder]) if is_missing else users
+    real_counts = counts[~is_placeholder]
+    # By rule of thumb, one person has no more rows than the busiest user or than five average ones.
+    # Up to four rows, or 2 % of all, are always allowed.
+    max_rows_of_one_user = min(real_counts.max(), 5 * real_counts.mean()) if len(real_counts) else 0
+    are_too_many = counts[is_placeholder].sum() > max(4, max_rows_of_one_user, len(users) / 50)
+    return users.cat.remove_categories(ids[is_placeholder]) if are_too_many else users
 
 
-def _check_values(frame: pd.DataFrame, columns: dict[str, Column], options: Options) -> None:
+def _check_values(frame: pd.DataFrame, columns: dict[str, RawColumn], options: ReadOptions) -> None:
     first = next(iter(columns.values()))
-    if first.table.header and first.table.separator and not {*_NUMBERS, "time"} & columns.keys():
+    has_numbers = any(role in columns for role in (*_NUMBER_ROLES, "time"))
+    if first.table.header and first.table.separator and not has_numbers:
         # With no column of numbers to give it away, a second header would pass for a row.
-        again = np.logical_and.reduce(
+        is_header = np.logical_and.reduce(
             [frame[role] == column.label for role, column in columns.items() if role != "event"]
         )
-        first.refuse(again, "repeats the header. Delete the line.")
+        first.reject_rows(is_header, "repeats the header. Delete the line.")
     if "relevance" in frame:
-        columns["relevance"].refuse((frame.relevance < 0) | (frame.relevance > 1), "is not from 0 to 1.")
+        columns["relevance"].reject_rows((frame.relevance < 0) | (frame.relevance > 1), "is not from 0 to 1.")
     if "weight" in frame:
-        columns["weight"].refuse(frame.weight < 0, "is negative. Keep only the links of trust.")
+        columns["weight"].reject_rows(frame.weight < 0, "is negative. Keep only the links of trust.")
     if "rating" in frame:
         _require_on_scale(columns["rating"], frame["rating"].to_numpy(), options)
 
 
-def _require_on_scale(column: Column, ratings: np.ndarray, options: Options) -> None:
+def _require_on_scale(column: RawColumn, ratings: np.ndarray, options: ReadOptions) -> None:
+    """Reject ratings outside the declared scale or, if there is none, far outside the other ratings."""
     if not options.scale and re.search("plays|count", column.label, re.IGNORECASE):
         return
     low, high = np.array(options.scale or _plausible_range(ratings), dtype=np.float32)
-    outside = (ratings < low) | (ratings > high)
-    if not outside.any():
+    is_outside = (ratings < low) | (ratings > high)
+    if not is_outside.any():
         return
-    strays = [f"{value:.9g}" if value.is_integer() else str(value) for value in np.unique(ratings[outside])]
-    markers = [*options.missing, *strays[:20]]
-    drop = f"To drop such rows, set {set_to('missing', markers if markers[1:] else markers[0])}."
+    outliers = [
+        f"{value:.9g}" if value.is_integer() else str(value) for value in np.unique(ratings[is_outside])
+    ]
+    markers = [*options.missing, *outliers[:20]]
+    drop = f"To drop such rows, set {format_setting('missing', markers if len(markers) > 1 else markers[0])}."
     if options.scale:
-        column.refuse(outside, f"is outside {low:g} to {high:g}, the range in {named('scale')}. {drop}")
-    usual = f"{np.nanmin(ratings[~outside]):g} to {np.nanmax(ratings[~outside]):g}"
-    keep = f"If they are real, set {set_to('scale', [floor(np.nanmin(ratings)), ceil(np.nanmax(ratings))])}."
-    count = counted(outside.sum(), "row")
-    column.refuse(outside, f"is far outside the other ratings, {usual}; {count} in all. {drop} {keep}")
+        problem = f"is outside {low:g} to {high:g}, the range in {setting_name('scale')}. {drop}"
+    else:
+        usual = f"{np.nanmin(ratings[~is_outside]):g} to {np.nanmax(ratings[~is_outside]):g}"
+        full_range = [floor(np.nanmin(ratings)), ceil(np.nanmax(ratings))]
+        keep = f"If they are real, set {format_setting('scale', full_range)}."
+        count = pluralized(is_outside.sum(), "row")
+        problem = f"is far outside the other ratings, {usual}; {count} in all. {drop} {keep}"
+    column.reject_rows(is_outside, problem)
 
 
 def _plausible_range(ratings: np.ndarray) -> tuple[float, float]:
-    """Five times a scale that nearly all values follow. Counts, which pile up low, have no limit."""
-    sample = ratings[:: len(ratings) // 100_000 + 1]
-    is_marker = np.isin(np.abs(sample), _MARKERS)
-    sample = np.sort(sample[~np.isnan(sample) & ~is_marker])
+    """Return five times the range that nearly all ratings lie in, or no limit if they look like counts.
+
+    The thresholds are rules of thumb, which the user can overrule by declaring the scale.
+    """
+    sample = ratings[:: len(ratings) // _SCALE_SAMPLE_SIZE + 1]
+    is_no_answer = np.isin(np.abs(sample), _NO_ANSWER_CODES)
+    sample = np.sort(sample[~np.isnan(sample) & ~is_no_answer])
     if len(sample) < 4:
         return -inf, inf
-    few = max(1, len(sample) // 20)
-    low, middle, high = map(float, sample[[few, len(sample) // 2, -few - 1]])
-    size = max(-low, high, 5)
-    piles_up_low = low >= 0 and (middle <= 1 or middle < high / 2.5) and not low < high <= 1
-    limit = size * (5 if len(sample) >= 50 or is_marker.any() else 20)  # a few counts may pass for a scale
-    tail, far = (np.abs(sample) > 2 * size).sum(), (np.abs(sample) > limit).sum()
-    return (-inf, inf) if piles_up_low or size > 100 or tail > 2 * far else (-limit, limit)
+    n_trimmed = max(1, len(sample) // 20)  # This gives the 5th and the 95th percentile.
+    low, median, high = map(float, sample[[n_trimmed, len(sample) // 2, -n_trimmed - 1]])
+    magnitude = max(-low, high, 5)
+    # A small sample of counts may pass for a rating scale, so it gets a wider limit.
+    limit = magnitude * (5 if len(sample) >= 50 or is_no_answer.any() else 20)
+    is_unit_interval = low < high <= 1
+    piles_up_low = low >= 0 and (median <= 1 or median < high / 2.5) and not is_unit_interval
+    # Counts thin out gradually, whereas a scale has a gap between its top and the mistakes.
+    n_in_tail = (np.abs(sample) > 2 * magnitude).sum()
+    n_beyond_limit = (np.abs(sample) > limit).sum()
+    are_counts = piles_up_low or magnitude > 100 or n_in_tail > 2 * n_beyond_limit
+    return (-inf, inf) if are_counts else (-limit, limit)
 
 
-def _account_for_gaps(
-    gaps: pd.DataFrame, unrated: np.ndarray, columns: dict[str, Column], schema: Schema, options: Options
+def _check_gaps(
+    gaps: pd.DataFrame,
+    unrated: np.ndarray,
+    columns: dict[str, RawColumn],
+    schema: TableSchema,
+    options: ReadOptions,
 ) -> list[str]:
-    """Notes on the rows that are about to be dropped, or an error if they may not be."""
-    empty = gaps.all(axis=1).to_numpy(copy=True)
+    """Return notes on the rows that have gaps, or raise an error if they may not be dropped.
+
+    `gaps` has a column per role, which is true where the cell is blank or could not be parsed.
+    """
+    is_empty = gaps.all(axis=1).to_numpy(copy=True)  # A row whose raw cells are all blank needs no note.
     for column in columns.values():
-        empty[empty] = [not as_text(cell).strip() for cell in column.cells.filter(empty).to_pylist()]
-    unusable = gaps.any(axis=1).to_numpy() & ~empty & ~unrated
-    needed = gaps.drop(columns=_LABELS, errors="ignore")
-    invalid = needed.any(axis=1).to_numpy() & unusable
+        is_empty[is_empty] = [not as_text(cell).strip() for cell in column.cells.filter(is_empty).to_pylist()]
+    is_incomplete = gaps.any(axis=1).to_numpy() & ~is_empty & ~unrated
+    required_gaps = gaps.drop(columns=_FREE_TEXT_ROLES, errors="ignore")
+    is_invalid = required_gaps.any(axis=1).to_numpy() & is_incomplete
 
     notes = []
-    if invalid.any():
-        row, count = int(invalid.argmax()), counted(invalid.sum(), "invalid row")
-        role = needed.iloc[row].idxmax()
-        is_hopeless = needed[role].all()
-        if not options.drop_invalid or is_hopeless:
-            kind = "a finite number" if role in _NUMBERS else "a time" if role == "time" else "an id"
-            remedy = f" {named('time_format')} sets how times are read." if role == "time" else ""
-            if role in schema.optional and schema.setting and (is_hopeless or schema.is_side_table):
-                remedy += f" To do without the column, set {schema.advice(**{role: None})}."
-            if role == "rating" and "event" in columns and not options.target and not is_hopeless:
-                remedy += f" If only some kinds of event have one, name those in {named('target')}."
-            if options.drop_invalid is False and not is_hopeless:
-                remedy += f" To drop such rows, set {set_to('drop_invalid', True)}."
-            if role == "user" and not schema.is_side_table:
-                share = f" The user is missing in {needed[role].sum():,} of {len(needed):,} rows."
-                remedy = share + remedy + session_advice(columns[role], schema)
-            raise UserError(f"{columns[role].point_at(row)} is not {kind}; {count} in all.{remedy}")
-        notes.append(f"Dropped {count}, the first at {columns[role].point_at(row)}")
-    if blank := (unusable & ~invalid).sum():
-        rows = counted(blank, "row")
+    if is_invalid.any():
+        row = int(is_invalid.argmax())
+        role = required_gaps.iloc[row].idxmax()
+        cell = columns[role].describe_cell(row)
+        count = pluralized(is_invalid.sum(), "invalid row")
+        if not options.drop_invalid or required_gaps[role].all():
+            advice = _gap_advice(role, required_gaps[role], columns, schema, options)
+            raise UserError(f"{cell} is not {_expected_value(role)}; {count} in all.{advice}")
+        notes.append(f"Dropped {count}, the first at {cell}")
+    n_without_text = (is_incomplete & ~is_invalid).sum()
+    if n_without_text:
+        rows = pluralized(n_without_text, "row")
         notes.append(f"No title in {rows}" if "title" in columns else f"Skipped {rows} with no tag")
     return notes
+
+
+def _expected_value(role: str) -> str:
+    if role in _NUMBER_ROLES:
+        return "a finite number"
+    return "a time" if role == "time" else "an id"
+
+
+def _gap_advice(
+    role: str, has_gap: pd.Series, columns: dict[str, RawColumn], schema: TableSchema, options: ReadOptions
+) -> str:
+    """Return sentences on the settings that would get past the gaps in the column of `role`."""
+    is_all_gaps = has_gap.all()
+    advice = ""
+    if role == "time":
+        advice += f" {setting_name('time_format')} sets how times are read."
+    if role in schema.optional and schema.setting and (is_all_gaps or schema.is_side_table):
+        advice += f" To do without the column, set {schema.setting_with(**{role: None})}."
+    if role == "rating" and "event" in columns and not options.target and not is_all_gaps:
+        advice += f" If only some kinds of event have one, name those in {setting_name('target')}."
+    if options.drop_invalid is False and not is_all_gaps:
+        advice += f" To drop such rows, set {format_setting('drop_invalid', True)}."
+    if role == "user" and not schema.is_side_table:
+        extent = f" The user is missing in {has_gap.sum():,} of {len(has_gap):,} rows."
+        advice = extent + advice + session_advice(columns[role], schema)
+    return advice

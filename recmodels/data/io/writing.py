@@ -1,4 +1,4 @@
-"""Tables and text on their way out, where they must stay text."""
+"""Writes tables and messages so that neither a spreadsheet nor a terminal runs the text in them."""
 
 import json
 import re
@@ -11,10 +11,11 @@ import pandas as pd
 from recmodels.atomic import replacing
 from recmodels.errors import require
 
-# A cell that a spreadsheet would run, with any apostrophes before it. A negative number is no formula.
+# This matches a cell that a spreadsheet would run, after any apostrophes. A negative number is not one.
 _FORMULA = re.compile(r"(?!-(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?\Z)'*[=+\-@\t\r]", re.ASCII)
-# Control characters, line separators, and the marks that reorder text on screen.
+# These are control characters, line separators, and the marks that reorder text on screen.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_JSON_BATCH_ROWS = 100_000  # This many rows are held as Python objects at a time.
 
 
 def escape_formula(text: str) -> str:
@@ -23,12 +24,12 @@ def escape_formula(text: str) -> str:
 
 
 def unescape_formula(cell: str) -> str:
-    """The inverse of `escape_formula`."""
+    """Undo `escape_formula`."""
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell[1:]) else cell
 
 
 def printable(text: object) -> str:
-    r"""`text` on one line, with each control character spelled out, as in `\x1b` and `\t`."""
+    r"""Return `text` on one line, with each control character spelled out, as in `\x1b` and `\t`."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
@@ -38,8 +39,8 @@ def write_csv(frame: pd.DataFrame, stream: TextIO, *, header: bool = True) -> No
     for name, column in frame.items():
         if column.dtype.kind in "OU":
             codes, distinct = pd.factorize(column)
-            cells = [escape_formula(_one_kind_of_line_end(str(value))) for value in distinct]
-            escaped[name] = np.array([*cells, ""], dtype=object)[codes]
+            cells = [escape_formula(_replace_lone_carriage_returns(str(value))) for value in distinct]
+            escaped[name] = np.array([*cells, ""], dtype=object)[codes]  # A missing cell has the code -1.
     escaped.to_csv(stream, index=False, header=header, lineterminator="\n")
 
 
@@ -57,18 +58,21 @@ def write_table(frame: pd.DataFrame, path: str | Path) -> None:
             frame.to_parquet(draft, index=False)
             return
         with draft.open("w", encoding="utf-8", newline="") as stream:
-            (write_csv if suffix == ".csv" else _write_json_lines)(frame, stream)
+            if suffix == ".csv":
+                write_csv(frame, stream)
+            else:
+                _write_json_lines(frame, stream)
 
 
-def _one_kind_of_line_end(text: str) -> str:
+def _replace_lone_carriage_returns(text: str) -> str:
     # Before Python 3.13 the csv module leaves a lone carriage return unquoted, which would start a new row.
     return re.sub(r"\r(?!\n)", "\n", text) if "\r" in text else text
 
 
 def _write_json_lines(frame: pd.DataFrame, stream: TextIO) -> None:
-    # `DataFrame.to_json` rounds floats to 15 decimal places.
+    # `DataFrame.to_json` is not used, because it rounds floats to 15 decimal places.
     encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
-    for start in range(0, len(frame), 100_000):
-        block = frame.iloc[start : start + 100_000]
-        records = block.astype(object).where(block.notna(), None).to_dict("records")
+    for start in range(0, len(frame), _JSON_BATCH_ROWS):
+        batch = frame.iloc[start : start + _JSON_BATCH_ROWS]
+        records = batch.astype(object).where(batch.notna(), None).to_dict("records")
         stream.writelines(encode(record) + "\n" for record in records)

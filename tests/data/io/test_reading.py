@@ -221,7 +221,7 @@ def test_an_id_that_looks_like_another_stays_apart(saved, odd, separator):
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_a_file_that_is_read_in_pieces_loses_no_row(saved, monkeypatch, line_end):
-    monkeypatch.setattr(delimited, "_BLOCK", 32)
+    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 32)
     expected = [[row % 7, row, row % 5] for row in range(200)]
     assert rows(saved("".join(f"{u},{i},{r}{line_end}" for u, i, r in expected))) == expected
 
@@ -263,7 +263,7 @@ def test_sources_that_are_no_table(tmp_path):
 
 
 def test_an_archive_that_unpacks_too_far_is_refused(saved, monkeypatch):
-    monkeypatch.setattr(files, "ALWAYS_UNPACKED", 2**20)
+    monkeypatch.setattr(files, "ALLOWED_UNPACKED_BYTES", 2**20)
     for packed in gzip.compress(b"1,2\n" * 2**19), zipped(a="1,2\n" * 2**19):
         with pytest.raises(UserError, match="unpacks to more than 1 MiB"):
             read(saved(packed))
@@ -339,5 +339,5 @@ def test_real_files(real_data, path, size):
 
 @pytest.mark.parametrize("form", SAME_AS_CLEAN)
 def test_a_large_file_is_mapped_and_reads_the_same(saved, monkeypatch, form):
-    monkeypatch.setattr(files, "MAPPED_FROM", 1)
+    monkeypatch.setattr(files, "MIN_MMAP_BYTES", 1)
     assert rows(saved(SAME_AS_CLEAN[form])) == ROWS

@@ -1,4 +1,4 @@
-"""The normal equations of each row of a sparse matrix."""
+"""Builds the normal equations of a separate least-squares problem for each row of a sparse matrix."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,56 +12,69 @@ from recmodels.ops.packing import Packing
 from recmodels.ops.sparse import SparseRows, bag_sums
 from recmodels.ops.tiles import budget, tiles
 
-_BUCKET_RATIO = 1.25  # padding adds at most a quarter to a row
+# Rows are padded to a power of this, so padding adds about a quarter at most to a row's length.
+_BUCKET_RATIO = 1.25
+# These are generous estimates of working memory. They set the heights of the tiles.
+_BYTES_PER_GRAM_CELL = 16
+_BYTES_PER_GATHERED_VALUE = 64
 
 
 def normal_equations(rows: SparseRows, features: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yield (tile, G, h) for tiles of rows, where `G_r = sum x_c x_c^T` and `h_r = sum value_rc x_c`.
 
-    The sums run over the row's entries, and `x_c` is `features[c]`. The caller may overwrite G and h.
+    The sums run over the entries of row r, and `x_c` is row c of the (n_columns, width) `features`.
+    G is (rows in the tile, width, width) and h is (rows in the tile, width). The caller may overwrite both.
     """
     width = features.shape[1]
-    is_reused = rows.n_entries > len(features)
-    by_products = is_reused and 2 * features.numel() * width <= budget(rows.device)
-    grams = _grams_by_products(features) if by_products else partial(_grams_by_degree, features)
-    for tile in tiles(rows.n_rows, 16 * width**2, rows.device):
-        part = rows[tile]
-        yield tile, grams(part), part @ features
+    columns_repeat = rows.n_entries > len(features)
+    outer_product_bytes = 2 * features.numel() * width  # Half of each product is kept, in float32.
+    if columns_repeat and outer_product_bytes <= budget(rows.device):
+        grams_of = _grams_from_outer_products(features)
+    else:
+        grams_of = partial(_grams_from_buckets, features)
+    for tile in tiles(rows.n_rows, _BYTES_PER_GRAM_CELL * width**2, rows.device):
+        tile_rows = rows[tile]
+        yield tile, grams_of(tile_rows), tile_rows @ features
 
 
-def _grams_by_products(features: Tensor) -> Callable[[SparseRows], Tensor]:
-    """With few enough columns, summing each one's precomputed x x^T beats multiplying."""
+def _grams_from_outer_products(features: Tensor) -> Callable[[SparseRows], Tensor]:
+    """Return a function that sums precomputed x x^T. With few enough columns, that beats multiplying."""
     packing = Packing(features.shape[1], features.device)
     products = packing.outer(features)
     return lambda rows: packing.unpack(bag_sums(rows.columns, rows.offsets, products))
 
 
-def _grams_by_degree(features: Tensor, rows: SparseRows) -> Tensor:
-    """Pad rows of like degree to one length, and multiply each such bucket as a batch."""
-    width, device = features.shape[1], rows.device
-    if rows.n_rows == 1:  # as in most requests
+def _grams_from_buckets(features: Tensor, rows: SparseRows) -> Tensor:
+    """Pad rows of similar degree to one length, and multiply each such bucket as a batch."""
+    width = features.shape[1]
+    device = rows.device
+    if rows.n_rows == 1:  # Most requests to a served model have one row.
         gathered = features.index_select(0, rows.columns)
         return (gathered.T @ gathered)[None]
     grams = features.new_zeros(rows.n_rows, width, width)
     if not rows.n_entries:
         return grams
-    padded = pad(features, (0, 0, 0, 1))
+    # The padding points at an extra row of zeros, which adds nothing to a Gram matrix.
+    padded_features = pad(features, (0, 0, 0, 1))
     degrees = rows.degrees()
     for length, bucket in rows.planned("buckets", lambda: _buckets(rows)):
-        places = torch.arange(length, device=device, dtype=torch.int32)
-        for tile in tiles(len(bucket), 64 * length * width, device):
-            chosen = bucket[tile]
-            entries = (rows.offsets[chosen, None] + places).clamp_(max=rows.n_entries - 1)
-            columns = rows.columns[entries].masked_fill_(places >= degrees[chosen, None], len(features))
-            gathered = padded.index_select(0, columns.flatten()).view(len(chosen), length, width)
-            grams[chosen] = gathered.mT @ gathered
+        positions = torch.arange(length, device=device, dtype=torch.int32)
+        for tile in tiles(len(bucket), _BYTES_PER_GATHERED_VALUE * length * width, device):
+            tile_rows = bucket[tile]
+            entries = (rows.offsets[tile_rows, None] + positions).clamp_(max=rows.n_entries - 1)
+            is_padding = positions >= degrees[tile_rows, None]
+            columns = rows.columns[entries].masked_fill_(is_padding, len(features))
+            gathered = padded_features.index_select(0, columns.flatten()).view(len(tile_rows), length, width)
+            grams[tile_rows] = gathered.mT @ gathered
     return grams
 
 
 def _buckets(rows: SparseRows) -> list[tuple[int, Tensor]]:
-    """Each padded length, and the rows that have it."""
+    """Return each padded length, with the indices of the rows that are padded to it."""
     degrees = rows.host_offsets().diff()
-    numbers = (degrees.clamp(min=1).double().log() / math.log(_BUCKET_RATIO)).ceil()
-    lengths, order = (_BUCKET_RATIO**numbers).ceil().long().maximum(degrees).sort(stable=True)
-    distinct, sizes = lengths.unique_consecutive(return_counts=True)
-    return list(zip(distinct.tolist(), order.to(rows.device).split(sizes.tolist()), strict=True))
+    exponents = (degrees.clamp(min=1).double().log() / math.log(_BUCKET_RATIO)).ceil()
+    lengths = (_BUCKET_RATIO**exponents).ceil().long().maximum(degrees)
+    lengths, order = lengths.sort(stable=True)
+    distinct_lengths, sizes = lengths.unique_consecutive(return_counts=True)
+    buckets = order.to(rows.device).split(sizes.tolist())
+    return list(zip(distinct_lengths.tolist(), buckets, strict=True))

@@ -62,7 +62,8 @@ def compare(title: str, points: Tensor, clusters: int, fuzzifier: float) -> None
 
 def main() -> None:
     compare("D31", torch.from_numpy(np.loadtxt(real_data() / "shapes/d31.data")).float(), 31, 2.0)
-    users = recmodels.fit("wpa_fcm", ml100k() / "u1.base", exposure="none", device="cpu").model.places()
+    fitted = recmodels.fit("wpa_fcm", ml100k() / "u1.base", exposure="none", device="cpu")
+    users = fitted.model.clustered_points()
     compare("MovieLens 100K's users", users, 10, safe_fuzzifier(users))
 
 

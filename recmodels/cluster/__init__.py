@@ -1,1 +1,1 @@
-"""Clustering of any points: tensors in, tensors out."""
+"""Clustering algorithms that take any matrix of points and return tensors."""

@@ -1,4 +1,4 @@
-"""What the centre-based methods share: distances to centres, and where the centres start."""
+"""What k-means, fuzzy c-means and the wolf pack have in common: input checks, distances and first centres."""
 
 import math
 from typing import Literal
@@ -11,67 +11,82 @@ from recmodels.ops import random
 
 Start = Literal["k-means++", "random"]
 
+# This floor keeps the draw of k-means++ defined once every point lies on a centre.
+_MIN_DRAW_WEIGHT = 1e-300
 
-def squared_lengths(points: Tensor) -> Tensor:
+
+def squared_norms(points: Tensor) -> Tensor:
     return torch.linalg.vector_norm(points, dim=-1).square()
 
 
-def squared_distances(points: Tensor, centres: Tensor, lengths: Tensor | None = None) -> Tensor:
-    """From each of (..., width) centres to each of (n, width) points, as (..., n), by one product.
+def squared_distances(points: Tensor, centres: Tensor, point_norms: Tensor | None = None) -> Tensor:
+    """Return the squared distances, (..., n), from the (..., width) `centres` to the (n, width) `points`.
 
-    The product loses digits far from the origin, so subtract the points' mean from both first.
-    `lengths` saves computing `squared_lengths(points)` again.
+    They come from one matrix product, which loses digits far from the origin, so subtract the points' mean
+    from both arguments first. Pass `squared_norms(points)` as `point_norms` to save computing it again.
     """
-    lengths = squared_lengths(points) if lengths is None else lengths
+    if point_norms is None:
+        point_norms = squared_norms(points)
     distances = (-2 * centres) @ points.T
-    return distances.add_(lengths).add_(squared_lengths(centres)[..., None]).clamp_(min=0)
+    distances.add_(point_norms).add_(squared_norms(centres)[..., None])
+    return distances.clamp_(min=0)
 
 
 def require_cluster_count(
     clusters: int, count: int, things: str = "points", setting: str = "clusters"
 ) -> None:
+    """Raise a `UserError` that names `setting`, unless `count` of the `things` can form so many clusters."""
     require(
         1 <= clusters <= count,
         f"Cannot make {clusters} clusters of {count} {things}. Set {setting} from 1 to {count}.",
     )
 
 
-def centred(points: Tensor, clusters: int) -> tuple[Tensor, Tensor]:
-    """Check that `points` can form `clusters`. Return them less their mean, and that mean."""
+def check_and_centre(points: Tensor, n_clusters: int) -> tuple[Tensor, Tensor]:
+    """Check that the (n, width) `points` can be clustered. Return them minus their mean, and that mean."""
     require(points.ndim == 2, f"Points must be a matrix with a row each, not of shape {tuple(points.shape)}.")
-    require_cluster_count(clusters, len(points))
-    points = points if points.is_floating_point() else points.float()
+    require_cluster_count(n_clusters, len(points))
+    if not points.is_floating_point():
+        points = points.float()
     mean = points.mean(0)
     require(mean.isfinite().all(), "Points must be finite.")
     return points - mean, mean
 
 
 def starting_centres(
-    points: Tensor, clusters: int, start: Start | Tensor, origin: Tensor | float = 0
+    points: Tensor, n_clusters: int, start: Start | Tensor, origin: Tensor | float = 0
 ) -> Tensor:
-    """Choose among `points`, or take the given centres, from which `origin` is then subtracted."""
+    """Return the first centres, (n_clusters, width).
+
+    `start` either names a way to choose them among `points`, or gives them. `origin` is what was subtracted
+    from the points, and it is subtracted from given centres too.
+    """
     if isinstance(start, Tensor):
-        shape = (clusters, points.shape[1])
+        shape = (n_clusters, points.shape[1])
         require(start.shape == shape, f"start must have shape {shape}, not {tuple(start.shape)}.")
         return start.to(points) - origin
     if start == "random":
-        return points[random.permutation(len(points), points.device)[:clusters]]
-    return _spread_centres(points, clusters)
+        chosen = random.permutation(len(points), points.device)[:n_clusters]
+        return points[chosen]
+    return _kmeans_plus_plus(points, n_clusters)
 
 
-def _spread_centres(points: Tensor, clusters: int) -> Tensor:
-    """Greedy k-means++ (Arthur and Vassilvitskii 2007): draw a few by squared distance and keep the best."""
-    lengths = squared_lengths(points)
+def _kmeans_plus_plus(points: Tensor, n_clusters: int) -> Tensor:
+    """Choose centres by greedy k-means++ (Arthur and Vassilvitskii 2007).
+
+    For each further centre, a few points are drawn in proportion to their squared distance from the nearest
+    centre so far. The one that lowers the sum of those distances most is kept.
+    """
+    n_trials = 2 + int(math.log(n_clusters))  # scikit-learn uses the same number.
+    generator = random.generator(points.device)
+    point_norms = squared_norms(points)
     chosen = [random.integers(len(points), 1, points.device)]
-    nearest = squared_distances(points, points[chosen[0]], lengths)[0]
-    for _ in range(1, clusters):
-        # The floor keeps the draw defined once every point lies on a centre.
-        chances, count = nearest.double() + 1e-300, 2 + int(math.log(clusters))
-        trials = torch.multinomial(
-            chances, count, replacement=True, generator=random.generator(points.device)
-        )
-        outcomes = squared_distances(points, points[trials], lengths).minimum(nearest)
-        best = outcomes.sum(1).argmin(0, keepdim=True)
+    to_nearest = squared_distances(points, points[chosen[0]], point_norms)[0]
+    for _ in range(1, n_clusters):
+        weights = to_nearest.double() + _MIN_DRAW_WEIGHT
+        trials = torch.multinomial(weights, n_trials, replacement=True, generator=generator)
+        to_nearest_by_trial = squared_distances(points, points[trials], point_norms).minimum(to_nearest)
+        best = to_nearest_by_trial.sum(1).argmin(0, keepdim=True)
         chosen.append(trials[best])
-        nearest = outcomes[best][0]
+        to_nearest = to_nearest_by_trial[best][0]
     return points[torch.cat(chosen)]

@@ -1,4 +1,4 @@
-"""Letting points on the border of a cluster join its neighbours too (Lancichinetti et al. 2009)."""
+"""Makes clusters overlap: a point on a border joins neighbouring clusters too (Lancichinetti et al. 2009)."""
 
 from dataclasses import dataclass
 
@@ -12,13 +12,19 @@ from recmodels.errors import require
 from recmodels.ops.precision import full_precision
 from recmodels.ops.tiles import tiles
 
+# These estimate the working memory that one point of a tile needs for each other point and each cluster.
+_BYTES_PER_LINK = 8
+_BYTES_PER_CLUSTER = 40
+
 
 @dataclass(frozen=True)
 class Overlap:
-    points: Tensor  # with `clusters`, the memberships beyond each point's own, sorted by point
-    clusters: Tensor
-    border: Tensor  # for each point: it is within d_c of another cluster, or has joined one
-    linked: Tensor  # for each point: it has a link at all
+    """The memberships that points have beyond their own cluster: `points[k]` also joins `clusters[k]`."""
+
+    points: Tensor  # (n_extra,), in ascending order
+    clusters: Tensor  # (n_extra,)
+    border: Tensor  # (n,): whether the point is within the cutoff of another cluster, or has joined one
+    linked: Tensor  # (n,): whether the point has any link
 
 
 @checked
@@ -33,46 +39,77 @@ def overlap(
     within_cutoff: bool = True,
     affinity: float = 0.0,
 ) -> Overlap:
-    """Find the further clusters whose fitness each point raises.
+    """Let each point also join the other clusters whose fitness it raises.
+
+    Similar points are linked, with their cosine as the link's weight. The fitness of a cluster G is
 
         f(G) = k_in / (k_in + k_out)^alpha
 
-    Two points whose cosine exceeds `link` are linked, with the cosine as weight. k_in is twice the weight of
-    the links inside G, and k_out the weight of those that leave it. Every point is judged against the
-    clusters as given, so their order does not matter.
+    where k_in is twice the weight of the links inside G, and k_out is the weight of those that leave it.
+    Every point is judged against the clusters as given, so the order of the points does not matter.
 
-    A point may join the clusters in which it has a link shorter than `cutoff` (in 1 - cosine), or, without
-    `within_cutoff`, any link. `affinity` also asks that its mean link to their members be that share of the
-    way from what is usual in its own cluster to its mean link at home.
+    Args:
+        points: An (n, width) matrix with a row for each point.
+        labels: Each point's own cluster, (n,).
+        cutoff: A point is near a cluster if it has a link into it that is shorter than this, in 1 - cosine.
+        link: Two points are linked if their cosine exceeds this. The default is Wang and Xiao's threshold.
+        alpha: The exponent in the fitness. The lower it is, the more readily points join.
+        within_cutoff: If True, a point may join only the clusters that it is near. If False, it may join any
+            cluster into which it has a link.
+        affinity: If not 0, a point's mean link to the other cluster must also be this fraction of the way
+            from the usual link between the two clusters to its mean link within its own cluster.
+
+    Returns:
+        The extra memberships, as `points` and `clusters`, and the (n,) flags `border` and `linked`.
+
+    Example:
+        >>> import torch
+        >>> angles = torch.tensor([0.0, 0.0, 35.0, 90.0, 90.0]).deg2rad()
+        >>> points = torch.stack([angles.cos(), angles.sin()], dim=1)
+        >>> extra = overlap(points, torch.tensor([0, 0, 0, 1, 1]), cutoff=0.5)
+        >>> extra.points.tolist(), extra.clusters.tolist()
+        ([2], [1])
     """
     require(
         points.ndim == 2 and len(points) == len(labels) > 0, "Give a matrix of points and a label for each."
     )
-    unit, sizes = normalize(points.float(), dim=1), torch.bincount(labels)
-    members, means = membership_matrix(labels, len(sizes)), cluster_means(unit, labels, len(sizes))
-    strength, at_home = unit.new_empty(2, len(unit))
+    directions = normalize(points.float(), dim=1)
+    sizes = torch.bincount(labels)
+    members = membership_matrix(labels, len(sizes))
+    mean_directions = cluster_means(directions, labels, len(sizes))
+    # For each point, these are the weight of all its links, and the weight of those within its own cluster.
+    total_weight, own_weight = directions.new_empty(2, len(directions))
     border = torch.empty_like(labels, dtype=torch.bool)
-    found = []
-    for tile in tiles(len(unit), 8 * len(unit) + 40 * len(sizes), unit.device):
-        home = labels[tile, None]
-        links = torch.threshold_(unit @ unit[tile].T, link, 0)
+
+    # One pass over the links measures those weights and collects the pairs of a point and a cluster to judge.
+    eligible_pairs = []
+    bytes_per_point = _BYTES_PER_LINK * len(directions) + _BYTES_PER_CLUSTER * len(sizes)
+    for tile in tiles(len(directions), bytes_per_point, directions.device):
+        own_cluster = labels[tile, None]
+        links = torch.threshold_(directions @ directions[tile].T, link, 0)  # (n, points in the tile)
         links[tile].fill_diagonal_(0)
-        weight_to = (members @ links).T
-        strength[tile], at_home[tile] = weight_to.sum(1), weight_to.gather(1, home)[:, 0]
-        near = ((members @ torch.threshold_(links, 1 - cutoff, 0)).T > 0).scatter_(1, home, False)
-        border[tile] = near.any(1)
+        weight_to = (members @ links).T  # (points in the tile, clusters)
+        total_weight[tile] = weight_to.sum(1)
+        own_weight[tile] = weight_to.gather(1, own_cluster)[:, 0]
 
-        eligible = near if within_cutoff else (weight_to > 0).scatter_(1, home, False)
+        torch.threshold_(links, 1 - cutoff, 0)  # Only the links that are shorter than the cutoff remain.
+        is_near = (members @ links).T > 0
+        is_near.scatter_(1, own_cluster, False)
+        border[tile] = is_near.any(1)
+
+        is_eligible = is_near if within_cutoff else (weight_to > 0).scatter_(1, own_cluster, False)
         if affinity:
-            usual = torch.threshold_(means[labels[tile]] @ means.T, link, 0)
-            mean_at_home = at_home[tile, None] / (sizes[home] - 1).clamp(min=1)
-            eligible &= weight_to / sizes - usual >= affinity * (mean_at_home - usual)
-        point, cluster = eligible.nonzero().unbind(1)
-        found.append((point + tile.start, cluster, weight_to[point, cluster]))
+            usual_link = torch.threshold_(mean_directions[labels[tile]] @ mean_directions.T, link, 0)
+            mean_own_link = own_weight[tile, None] / (sizes[own_cluster] - 1).clamp(min=1)
+            is_eligible &= weight_to / sizes - usual_link >= affinity * (mean_own_link - usual_link)
+        point, cluster = is_eligible.nonzero().unbind(1)
+        eligible_pairs.append((point + tile.start, cluster, weight_to[point, cluster]))
 
-    point, cluster, weight_to = map(torch.cat, zip(*found, strict=True))
-    inner, total = (
-        members.row_sums(weights[members.columns].double())[cluster] for weights in (at_home, strength)
-    )
-    joins = (inner + 2 * weight_to) / (total + strength[point]) ** alpha > inner / total**alpha
-    return Overlap(point[joins], cluster[joins], border.index_fill_(0, point[joins], True), strength > 0)
+    point, cluster, weight_to = map(torch.cat, zip(*eligible_pairs, strict=True))
+    k_in = members.row_sums(own_weight[members.columns].double())[cluster]
+    k_total = members.row_sums(total_weight[members.columns].double())[cluster]  # k_in + k_out
+    fitness = k_in / k_total**alpha
+    fitness_with_point = (k_in + 2 * weight_to) / (k_total + total_weight[point]) ** alpha
+    joins = fitness_with_point > fitness
+    border.index_fill_(0, point[joins], True)
+    return Overlap(point[joins], cluster[joins], border, linked=total_weight > 0)

@@ -43,8 +43,8 @@ def test_equals_the_definition(n, seed, metric, density, reach, budget):
     np.testing.assert_allclose(graph.rho, (weights * (distances < reach)).sum(1) - 1, atol=1e-9)
     order = np.argsort(-graph.rho.numpy(), kind="stable")
     assert peaks.centres[0] == order[0]
-    for place, point in enumerate(order[1:], 1):
-        leader = order[distances[point, order[:place]].argmin()]
+    for rank, point in enumerate(order[1:], 1):
+        leader = order[distances[point, order[:rank]].argmin()]
         assert graph.delta[point] == pytest.approx(distances[point, leader])
         assert point in peaks.centres or peaks.labels[point] == peaks.labels[leader]
     prominence = graph.rho * graph.delta

@@ -5,7 +5,14 @@ import pytest
 import torch
 
 from recmodels.cluster.fuzzy import fuzzy_cmeans, objectives
-from recmodels.cluster.wolves import WolfPack, matched, run_toward, scouting_trials, siege_trials, wolf_pack
+from recmodels.cluster.wolves import (
+    WolfPack,
+    match_centres,
+    run_toward,
+    scouting_trials,
+    siege_trials,
+    wolf_pack,
+)
 
 STEP = torch.tensor([0.5, 2.0])
 
@@ -29,8 +36,8 @@ def test_each_scout_takes_its_best_trial_and_the_rest_stay():
     _, pack = small_pack(literal=True, scout_steps=1)
     expected = pack.fitness.clone()
     for wolf in 1, 2, 3:
-        trials = scouting_trials(pack.positions[wolf, None], pack.step, diagonal=True)[0]
-        expected[wolf] = (objectives(pack.points, trials, 2.0) * pack.weight).min()
+        trials = scouting_trials(pack.positions[wolf, None], pack.scout_step, diagonal=True)[0]
+        expected[wolf] = (objectives(pack.points, trials, 2.0) * pack.fitness_scale).min()
     assert expected.sum() < pack.fitness.sum()
     pack.scout(3)
     torch.testing.assert_close(pack.fitness, expected.sort().values, rtol=1e-5, atol=0)
@@ -51,15 +58,15 @@ def test_a_called_wolf_takes_one_stride_and_never_overshoots():
 def test_the_call_brings_all_but_the_scouts_within_a_stride():
     _, pack = small_pack()
     pack.fitness[0] = 0  # so that the lead cannot change hands
-    pack.call(scouts=2)
-    near = ((pack.positions - pack.positions[0]).abs() <= 2 * pack.step).flatten(1).all(1)
+    pack.call(n_scouts=2)
+    near = ((pack.positions - pack.positions[0]).abs() <= 2 * pack.scout_step).flatten(1).all(1)
     assert near.sum() == 12 - 2
 
 
 def test_siege_moves_are_uniform_within_the_step_times_the_gap():
     positions, leader = torch.randn(2000, 3, 2), torch.randn(3, 2) + 9
-    shares = (siege_trials(positions, leader, STEP) - positions) / (STEP * (leader - positions).abs())
-    quartiles = shares.flatten().quantile(torch.linspace(0, 1, 5))
+    fractions = (siege_trials(positions, leader, STEP) - positions) / (STEP * (leader - positions).abs())
+    quartiles = fractions.flatten().quantile(torch.linspace(0, 1, 5))
     torch.testing.assert_close(quartiles, torch.linspace(-1, 1, 5), atol=0.03, rtol=0)
 
 
@@ -81,7 +88,7 @@ def test_renewal_replaces_just_the_worst():
 def test_matching_undoes_a_shuffle_of_the_centres():
     leader = torch.randn(6, 3)
     shuffled = torch.stack([leader[torch.randperm(6)] + 0.01 for _ in range(4)])
-    torch.testing.assert_close(matched(shuffled, leader), (leader + 0.01).expand(4, 6, 3))
+    torch.testing.assert_close(match_centres(shuffled, leader), (leader + 0.01).expand(4, 6, 3))
 
 
 @pytest.mark.parametrize("literal", [False, True])

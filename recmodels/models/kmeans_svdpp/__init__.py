@@ -1,1 +1,1 @@
-"""k-means with SVD++ in each cluster."""
+"""k-means with SVD++: the users are clustered, and each cluster has its own item factors."""

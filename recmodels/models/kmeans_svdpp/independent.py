@@ -1,4 +1,7 @@
-"""The paper's loop: a separate SVD++ in each cluster, then new clusters from the completed rows."""
+"""The stages of `item_factors=independent`, which is the method as Li and Feng published it.
+
+It alternates between fitting a separate SVD++ in each cluster and reassigning users by their completed rows.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,8 +11,8 @@ from torch import Tensor
 
 from recmodels.data.indexed import Rows, TrainingData
 from recmodels.models.base import Stage
-from recmodels.models.kmeans_svdpp.factors import ClusterFactors, placed
-from recmodels.models.kmeans_svdpp.rows import STABLE, Reassignment
+from recmodels.models.kmeans_svdpp.factors import ClusterFactors, with_rows_at
+from recmodels.models.kmeans_svdpp.kmeans import MIN_MOVED_FRACTION, Reassignment
 from recmodels.models.svdpp.factors import Factors
 from recmodels.models.svdpp.model import SVDpp
 from recmodels.models.svdpp.settings import SVDppSettings
@@ -19,40 +22,50 @@ from recmodels.ops.state import store
 def independent_stages(
     factors: ClusterFactors, data: TrainingData, rounds: int, settings: SVDppSettings
 ) -> Iterator[Stage]:
-    """One `svdpp` fits all clusters at once, on data in which no two of them have an item in common."""
-    for number in range(1, rounds + 2):
-        separate, copies = _with_separate_items(data, factors.labels)
-        svdpp = SVDpp(settings, separate.sizes).to(data.device)
-        yield svdpp.solver(separate, f"{settings.solver}_{number}", validates=False)
-        _unpack(factors, svdpp.factors, copies)
-        if number > rounds:
+    """Yield a fit, and then up to `rounds` pairs of a reassignment and a new fit.
+
+    One `svdpp` fits all the clusters at once, on data in which no two of them have an item in common.
+    """
+    for fit_number in range(1, rounds + 2):
+        separated, flat_indices = _with_separate_items(data, factors.labels)
+        svdpp = SVDpp(settings, separated.sizes).to(data.device)
+        yield svdpp.solver(separated, f"{settings.solver}_{fit_number}", validates=False)
+        _copy_fitted(factors, svdpp.factors, flat_indices)
+        if fit_number > rounds:
             return
-        before = factors.labels.clone()
-        yield Reassignment(f"reassign_{number}", factors, epochs=1)
-        if (factors.labels != before).float().mean() < STABLE:
-            factors.labels.copy_(before)  # the factors were fitted to these
+        previous_labels = factors.labels.clone()
+        yield Reassignment(f"reassign_{fit_number}", factors, epochs=1)
+        moved_fraction = (factors.labels != previous_labels).float().mean()
+        if moved_fraction < MIN_MOVED_FRACTION:
+            factors.labels.copy_(previous_labels)  # The factors were fitted to these labels.
             return
 
 
 def _with_separate_items(data: TrainingData, labels: Tensor) -> tuple[TrainingData, Tensor]:
-    """The data with an item for each rated (cluster, item), and the place of each in a full table."""
+    """Return the data with a new item for each (cluster, item) pair that has a rating.
 
-    def places(rows: Rows) -> Tensor:
+    The second result gives each new item's flat index, cluster * n_items + item.
+    """
+
+    def flat_indices_of(rows: Rows) -> Tensor:
         return labels[rows.users] * data.n_items + rows.items
 
-    copies, items = places(data.rows).unique(return_inverse=True)
-    rows, browsed = replace(data.rows, items=items), data.browsed
+    flat_indices, new_items = flat_indices_of(data.rows).unique(return_inverse=True)
+    rows = replace(data.rows, items=new_items)
+    browsed = data.browsed
     if browsed is not None:
-        browsed = browsed[torch.isin(places(browsed), copies)]
-        browsed = replace(browsed, items=torch.searchsorted(copies, places(browsed)))
-    return TrainingData(data.n_users, len(copies), rows, rows, data.scale, browsed), copies
+        # An item that nobody in the cluster has rated has no copy there, so its browsing events are dropped.
+        browsed = browsed[torch.isin(flat_indices_of(browsed), flat_indices)]
+        browsed = replace(browsed, items=torch.searchsorted(flat_indices, flat_indices_of(browsed)))
+    return TrainingData(data.n_users, len(flat_indices), rows, rows, data.scale, browsed), flat_indices
 
 
-def _unpack(factors: ClusterFactors, fitted: Factors, copies: Tensor) -> None:
-    blank = torch.zeros_like(factors.items)
+def _copy_fitted(factors: ClusterFactors, fitted: Factors, flat_indices: Tensor) -> None:
+    """Copy a fit into `factors`. An item that has no rating in a cluster gets a vector of zeros there."""
+    zeros = torch.zeros_like(factors.items)
     factors.users.weight.copy_(fitted.users.weight)
-    factors.items.copy_(placed(fitted.items.weight, copies, blank))
-    store(factors.implicit, placed(fitted.implicit, copies, blank))
+    factors.items.copy_(with_rows_at(zeros, flat_indices, fitted.items.weight))
+    store(factors.implicit, with_rows_at(zeros, flat_indices, fitted.implicit))
     factors.prior_mean.copy_(fitted.prior_mean)
     factors.prior_precision.copy_(fitted.prior_precision.diag())
     factors.rating_precision.copy_(fitted.user_precision.median() * fitted.item_precision.median())

@@ -1,1 +1,1 @@
-"""Collaborative filtering by nearest neighbours, with or without filling and clusters."""
+"""Collaborative filtering by nearest neighbours, which may first fill unrated cells and cluster the rows."""

@@ -1,6 +1,7 @@
-"""Neighbourhood models, from plain kNN to the wolf pack with fuzzy c-means (Wang and Li)."""
+"""The neighbourhood models, from plain kNN to Wang and Li's wolf pack with fuzzy c-means."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,12 +9,17 @@ from torch import Tensor
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Chart, Model, Stage, Table
 from recmodels.models.bias import Bias, BiasSettings
-from recmodels.models.neighbours.clustering import Clustering, size_chart
-from recmodels.models.neighbours.search import CANDIDATES, Clusters, damped_by_distance, nearest
+from recmodels.models.neighbours.clustering import Clustering, cluster_size_chart
+from recmodels.models.neighbours.search import (
+    ClusterFilter,
+    damped_by_distance,
+    list_length,
+    nearest_neighbours,
+)
 from recmodels.models.neighbours.settings import NeighbourSettings
-from recmodels.models.neighbours.similarity import cosine, dense_cosine, directions, pearson
-from recmodels.models.neighbours.stages import Projection, Search, Subspace
-from recmodels.models.neighbours.votes import Votes, item_votes, list_table, user_votes, votes_on_pairs
+from recmodels.models.neighbours.similarity import cosine, dense_cosine, pearson, unit_rows
+from recmodels.models.neighbours.stages import LowRankRows, NeighbourSearch, Projection
+from recmodels.models.neighbours.votes import Votes, item_votes, neighbour_table, user_votes, votes_on_pairs
 from recmodels.ops import random
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
@@ -21,22 +27,45 @@ from recmodels.ops.state import SparseBuffer, buffer
 from recmodels.ops.subspace import sparse_sweep
 from recmodels.ops.tiles import tiles
 
-_SPARE_DIRECTIONS = 16
-_LOPSIDED_DAMPING = 12  # a rare rating is a large residual, so a few votes for it say less
-_MOST_GAIN = 20.0
-_SPARSE_PASSES = 5  # these are cheap, and give the passes over filled rows their start
+# These four were chosen empirically.
+# Subspace iteration carries this many directions beyond the rank, which makes it converge in fewer passes.
+_EXTRA_DIRECTIONS = 16
+# Passes over the sparse rows are cheap, and they give the costly passes over the filled rows a good start.
+_SPARSE_PASSES = 5
+# Where most ratings are equal, any other rating is a large residual, so a few votes for it are less reliable.
+_LOPSIDED_DAMPING_MULTIPLIER = 12
+# The fitted gain is capped, since it grows without bound as the filled cells approach 0.
+_MAX_FILL_GAIN = 20.0
+
+_MAX_CHARTED_ROWS = 512
+# These are estimates of working memory.
+_BYTES_PER_PROJECTED_VALUE = 24
+_BYTES_PER_CELL = 48
+
+
+class _NewUsers(NamedTuple):
+    """What the neighbour search needs to know of users who were not in the training data."""
+
+    residuals: SparseRows  # (n, n_items): their ratings minus the baseline
+    points: Tensor  # (n, rank): their projected rows
+    biases: Tensor  # (n,)
 
 
 class Neighbours(Model):
-    """r_ui = b_ui + sum w e / (damping + sum w), where e is a neighbour's rating less its own baseline b.
+    """Predicts a rating as a baseline plus a weighted mean of the neighbours' residuals.
 
-    item: the sums run over the K items most like i that u rated.
-    user: over the K users most like u who rated i.
-    filled: `item` first fills every gap. The sums run over the K users whose filled rows are most like u's,
-    with a filled e counting `fill_weight`, and the result is blended with u's own filled cell.
+        r_ui = b_ui + sum w e / (damping + sum w)
 
-    Filled rows are kept only as their projection on `rank` directions. With clusters, the search for users
-    (or, for `item`, for items) stays inside those in which the row has most membership.
+    The residual e is a neighbour's rating minus its own baseline b, and w is the neighbour's similarity.
+    The setting `method` says what the sums run over:
+
+    - "item": the K items most similar to i that u rated.
+    - "user": the K users most similar to u who rated i.
+    - "filled": the K users whose rows are most similar to u's, once the item method has filled every unrated
+      cell. A filled e has the relative weight `fill_weight`. The result is blended with u's own filled cell.
+
+    Filled rows are kept only as their projection on `rank` directions. With clusters, a user's neighbours
+    (under "item", an item's) are sought only in the clusters in which it has the highest membership.
     """
 
     Settings = NeighbourSettings
@@ -47,248 +76,327 @@ class Neighbours(Model):
 
     def __init__(self, settings: NeighbourSettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
-        users, items = sizes.users, sizes.items
-        self.damping = settings.damping * (_LOPSIDED_DAMPING if sizes.is_lopsided else 1)
-        self.bias = Bias(BiasSettings(damping=0) if settings.baseline == "means" else BiasSettings(), sizes)
-        self.by_user = SparseBuffer(users, items)  # ratings less the baseline
-        self.by_item = SparseBuffer(items, users)  # the same, less what `_with_filled_cells` adds back
-        self.item_lists, self.user_lists = SparseBuffer(items, items), SparseBuffer(users, users)
-        self.subspace = Subspace(*((items, users) if self._side == "item" else (users, items)), settings.rank)
-        self.clustering, self.fill_gain = Clustering(settings), buffer(torch.ones(()))
+        n_users, n_items = sizes.users, sizes.items
+        self.damping = settings.damping * (_LOPSIDED_DAMPING_MULTIPLIER if sizes.is_lopsided else 1)
+        bias_settings = BiasSettings(damping=0) if settings.baseline == "means" else BiasSettings()
+        self.bias = Bias(bias_settings, sizes)
+        # These hold the residuals. The item method leaves `by_item` empty, and the filled method subtracts
+        # from it what `_add_filled_cells` adds back.
+        self.by_user = SparseBuffer(n_users, n_items)
+        self.by_item = SparseBuffer(n_items, n_users)
+        # These hold each item's and each user's neighbours, with their weights.
+        self.item_lists = SparseBuffer(n_items, n_items)
+        self.user_lists = SparseBuffer(n_users, n_users)
+        n_rows, n_columns = (n_items, n_users) if self._side == "item" else (n_users, n_items)
+        self.subspace = LowRankRows(n_rows, n_columns, settings.rank)
+        self.clustering = Clustering(settings)
+        self.fill_gain = buffer(torch.ones(()))
 
     @property
     def _side(self) -> str:
+        """Whether the rows that are projected, clustered and searched are of each "user" or each "item"."""
         return "item" if self.settings.method == "item" else "user"
 
     @property
-    def _clustered(self) -> bool:
+    def _is_filled(self) -> bool:
+        return self.settings.method == "filled"
+
+    @property
+    def _is_clustered(self) -> bool:
         return self.settings.clustering != "none"
 
+    @property
+    def _item_fraction(self) -> float:
+        """The fraction of a prediction that comes from similar items. The rest comes from similar users."""
+        return {"item": 1, "user": 0, "filled": self.settings.fill_share}[self.settings.method]
+
+    @property
+    def _max_item_voters(self) -> int:
+        return self.settings.fill_neighbours if self._is_filled else self.settings.neighbours
+
+    # Training
+
     def stages(self, data: TrainingData) -> Iterator[Stage]:
-        settings, ratings = self.settings, data.matrix()
+        settings = self.settings
+        ratings = data.matrix()
         if settings.baseline == "biases":
             yield from self.bias.stages(data)
-        else:
+        else:  # With no damping and no item biases, a user's bias is their mean.
             self.bias.user_bias.copy_(self.bias.fold_in(ratings))
-        self.by_user.store(by_user := self.bias.residuals(ratings))
+        by_user = self.bias.residuals(ratings)
+        self.by_user.store(by_user)
         by_item = by_user.transposed()
 
         rows, columns = (by_item, by_user) if self._side == "item" else (by_user, by_item)
-        width = min(settings.rank + _SPARE_DIRECTIONS, *data.shape)
-        require_memory(24 * sum(data.shape) * width, data.device, "The projection", "Lower model.rank.")
+        width = min(settings.rank + _EXTRA_DIRECTIONS, *data.shape)
+        n_bytes = _BYTES_PER_PROJECTED_VALUE * sum(data.shape) * width
+        require_memory(n_bytes, data.device, "The projection", "Lower model.rank.")
         guess = random.normal(rows.n_columns, width, device=data.device)
-        yield (
-            plain := Projection(
-                "projection", _SPARSE_PASSES, self.subspace, sparse_sweep(rows, columns), guess
-            )
-        )
-        if settings.method == "filled":
-            yield Search("fill_search", self._search_for_filling)
-            yield Projection("fill", settings.fill_passes, self.subspace, self._filled_sweep, plain.guess)
+        sweep = sparse_sweep(rows, columns)
+        unfilled = Projection("projection", _SPARSE_PASSES, self.subspace, sweep, guess)
+        yield unfilled
+
+        if self._is_filled:
+            yield NeighbourSearch("fill_search", self._search_items_for_filling)
+            yield Projection("fill", settings.fill_passes, self.subspace, self._filled_sweep, unfilled.guess)
         elif self._side == "user":
             self.by_item.store(by_item)
-        if self._clustered:
-            yield from self.clustering.stages(self.places(), f"{self._side}s")
-        yield Search("search", self.search_neighbours)
+        if self._is_clustered:
+            yield from self.clustering.stages(self.clustered_points(), f"{self._side}s")
+        yield NeighbourSearch("search", self.search_neighbours)
+
+    def _search_items_for_filling(self) -> SparseRows:
+        n_kept = list_length(self.settings.candidates, self.settings.fill_neighbours)
+        by_item = self.by_user.matrix.transposed()
+        self.item_lists.store(nearest_neighbours(self._similarity, by_item, n_kept))
+        return self.item_lists.matrix
+
+    def _filled_sweep(self, basis: Tensor) -> tuple[Tensor, Tensor]:
+        """Return X V and X^T X V for the (n_items, width) basis V, building the filled matrix X in tiles."""
+        points = []
+        next_basis = torch.zeros_like(basis)
+        for tile in self._user_tiles(self.sizes.users):
+            filled = self._filled_rows(self.by_user.matrix[tile])
+            points.append(filled @ basis)
+            next_basis.addmm_(filled.T, points[-1])
+        return torch.cat(points), next_basis
 
     def search_neighbours(self) -> SparseRows:
-        """Find and keep the neighbours that predict. This is the work that clusters save."""
-        lists, rows = self.user_lists, self.by_user.matrix
+        """Find, store and return the neighbour lists that predictions use. Clusters shorten this work."""
         if self._side == "item":
-            lists, rows = self.item_lists, rows.transposed()
+            lists = self.item_lists
+            rows = self.by_user.matrix.transposed()
+        else:
+            lists = self.user_lists
+            rows = self.by_user.matrix
         lists.store(self._search(rows))
-        if self.settings.method == "filled":
+        if self._is_filled:
             self._scale_filled_cells()
         return lists.matrix
 
     def _scale_filled_cells(self) -> None:
-        """Damped and projected, they are far smaller than ratings, and would only pull votes toward 0.
+        """Set `fill_gain`, and then `by_item`, which depends on it.
 
-        The gain is the slope of users' own ratings on their neighbours' mean filled cell.
+        Damped and projected, filled cells are far smaller than real residuals, so unscaled they would only
+        pull predictions toward the baseline. The fitted gain is the slope of the regression of users' own
+        residuals on their neighbours' mean filled cell.
         """
-        settings, ratings, lists = self.settings, self.by_user.matrix, self.user_lists.matrix
+        settings = self.settings
+        residuals = self.by_user.matrix
+        lists = self.user_lists.matrix
         points, basis = self.subspace.points, self.subspace.basis
-        means = ratings.sampled_product(lists @ points / lists.row_sums().clamp(min=1e-6)[:, None], basis)
-        slope = means @ ratings.values / (means @ means).clamp(min=1e-12)
-        self.fill_gain.fill_(settings.fill_gain or slope.clamp(1, _MOST_GAIN))
-        filled = self.fill_gain * ratings.sampled_product(points, basis)
-        self.by_item.store(ratings.with_values(ratings.values - settings.fill_weight * filled).transposed())
 
-    def _search(self, rows: SparseRows, new: tuple[SparseRows, Tensor, Tensor] | None = None) -> SparseRows:
-        """The neighbours of `rows`, or among them those of new users, given as (rows, points, biases)."""
-        settings, clustering, clusters = self.settings, self.clustering, None
-        new_rows, new_points, _ = new or (None, None, None)
-        if self._clustered:
-            known = self.places()
-            places = self._places(*new[1:]) if new else known
-            shares = clustering.assign(places) if new else clustering.memberships
-            clusters = Clusters(clustering.homes(), clustering.probes(shares))
-        if settings.method == "filled":
-            points = self.subspace.points
-            lists = nearest(dense_cosine, points, settings.neighbours, queries=new_points, clusters=clusters)
+        total_weights = lists.row_sums().clamp(min=1e-6)  # A user may have no neighbours.
+        mean_cells = residuals.sampled_product(lists @ points / total_weights[:, None], basis)
+        slope = mean_cells @ residuals.values / (mean_cells @ mean_cells).clamp(min=1e-12)
+        gain = slope.clamp(1, _MAX_FILL_GAIN) if settings.fill_gain is None else settings.fill_gain
+        self.fill_gain.fill_(gain)
+
+        # Every neighbour will vote its filled cell, even where it has a rating. This cancels those votes.
+        filled_cells = self.fill_gain * residuals.sampled_product(points, basis)
+        corrected = residuals.with_values(residuals.values - settings.fill_weight * filled_cells)
+        self.by_item.store(corrected.transposed())
+
+    # Finding neighbours
+
+    def _search(self, rows: SparseRows, new_users: _NewUsers | None = None) -> SparseRows:
+        """Return the neighbour lists of the training `rows`, or those of `new_users` among these rows."""
+        settings = self.settings
+        clustering = self.clustering
+        clusters = None
+        if self._is_clustered:
+            candidate_points = self.clustered_points()
+            if new_users is None:
+                query_points = candidate_points
+                memberships = clustering.memberships
+            else:
+                query_points = self._to_cluster_space(new_users.points, new_users.biases)
+                memberships = clustering.memberships_of(query_points)
+            clusters = ClusterFilter(clustering.labels(), clustering.clusters_to_search(memberships))
+
+        if self._is_filled:
+            new_points = None if new_users is None else new_users.points
+            lists = nearest_neighbours(
+                dense_cosine, self.subspace.points, settings.neighbours, queries=new_points, clusters=clusters
+            )
         else:
-            count = settings.candidates or max(CANDIDATES, settings.neighbours)
-            lists = nearest(self._similarity, rows, count, queries=new_rows, clusters=clusters)
-        if self._clustered and settings.by_distance:
-            return damped_by_distance(lists, places, known)
-        return lists
+            new_rows = None if new_users is None else new_users.residuals
+            n_kept = list_length(settings.candidates, settings.neighbours)
+            lists = nearest_neighbours(self._similarity, rows, n_kept, queries=new_rows, clusters=clusters)
 
-    def _search_for_filling(self) -> SparseRows:
-        count = self.settings.candidates or max(CANDIDATES, self.settings.fill_neighbours)
-        self.item_lists.store(nearest(self._similarity, self.by_user.matrix.transposed(), count))
-        return self.item_lists.matrix
+        if self._is_clustered and settings.by_distance:
+            return damped_by_distance(lists, query_points, candidate_points)
+        return lists
 
     def _similarity(self, queries: SparseRows, candidates: SparseRows) -> tuple[Tensor, Tensor]:
         measure = cosine if self.settings.similarity == "cosine" else pearson
         return measure(queries, candidates, self.settings.shrinkage)
 
-    def places(self) -> Tensor:
-        """The points that are clustered."""
-        bias = self.bias.item_bias if self._side == "item" else self.bias.user_bias
-        return self._places(self.subspace.points, bias)
+    def clustered_points(self) -> Tensor:
+        """Return the point by which each training row is clustered, (n_rows, width)."""
+        biases = self.bias.item_bias if self._side == "item" else self.bias.user_bias
+        return self._to_cluster_space(self.subspace.points, biases)
 
-    def _places(self, points: Tensor, bias: Tensor) -> Tensor:
-        """Where rows lie in the space that is clustered."""
+    def _to_cluster_space(self, points: Tensor, biases: Tensor) -> Tensor:
+        """Turn (n, rank) projected rows and their (n,) biases into the points that are clustered."""
         points = points[:, : self.settings.dimensions]
         if self.settings.cluster_on == "taste":
-            return directions(points)
-        # A whole row has its bias in every cell, which is one more direction, and a long one.
-        return torch.cat([points, bias[:, None] * len(self.subspace.basis) ** 0.5], dim=1)
+            return unit_rows(points)
+        # A whole row has its bias in every cell, which is one more direction, of length bias * sqrt(cells).
+        n_cells = len(self.subspace.basis)
+        return torch.cat([points, biases[:, None] * n_cells**0.5], dim=1)
 
-    @property
-    def _item_limit(self) -> int:
-        return self.settings.fill_neighbours if self.settings.method == "filled" else self.settings.neighbours
-
-    def _from_items(self, rows: SparseRows) -> Tensor:
-        return item_votes(self.item_lists, rows, self._item_limit).mean(self.damping)
-
-    def _filled_sweep(self, basis: Tensor) -> tuple[Tensor, Tensor]:
-        points, back = [], torch.zeros_like(basis)
-        for tile in self._tiles(self.sizes.users):
-            rows = self.by_user.matrix[tile]
-            filled = _overwritten(self._from_items(rows), rows)
-            points.append(filled @ basis)
-            back.addmm_(filled.T, points[-1])
-        return torch.cat(points), back
-
-    def _tiles(self, n_users: int) -> Iterator[slice]:
-        return tiles(n_users, 48 * self.sizes.items, self.subspace.basis.device)
+    # Scoring
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
-        settings, scores = self.settings, self.bias(users, items)
-        if self._item_share:
+        scores = self.bias(users, items)
+        if self._item_fraction:
             votes = votes_on_pairs(
-                self.item_lists.matrix, items, self.by_user.matrix, users, self._item_limit
+                self.item_lists.matrix, items, self.by_user.matrix, users, self._max_item_voters
             )
-            scores.add_(votes.mean(self.damping), alpha=self._item_share)
+            scores.add_(votes.mean(self.damping), alpha=self._item_fraction)
         if self._side == "user":
             votes = votes_on_pairs(
-                self.user_lists.matrix, users, self.by_item.matrix, items, settings.neighbours
+                self.user_lists.matrix, users, self.by_item.matrix, items, self.settings.neighbours
             )
-            if settings.method == "filled":
-                distinct, places = users.unique(return_inverse=True)
-                lists = self.user_lists.matrix[distinct]
-                cells = pair_dots(lists @ self.subspace.points, places, self.subspace.basis, items)
-                votes = self._with_filled_cells(votes, cells, lists.row_sums()[places])
-            scores.add_(votes.mean(self.damping), alpha=1 - self._item_share)
+            if self._is_filled:
+                distinct_users, positions = users.unique(return_inverse=True)
+                lists = self.user_lists.matrix[distinct_users]
+                filled_totals = pair_dots(lists @ self.subspace.points, positions, self.subspace.basis, items)
+                votes = self._add_filled_cells(votes, filled_totals, lists.row_sums()[positions])
+            scores.add_(votes.mean(self.damping), alpha=1 - self._item_fraction)
         return scores
 
     def score_users(self, users: Tensor) -> Tensor:
         scores = self.bias.score_users(users)
-        for tile in self._tiles(len(users)):
-            if self._item_share:
-                scores[tile].add_(self._from_items(self.by_user.matrix[users[tile]]), alpha=self._item_share)
+        for tile in self._user_tiles(len(users)):
+            if self._item_fraction:
+                residuals = self.by_user.matrix[users[tile]]
+                scores[tile].add_(self._predict_from_items(residuals), alpha=self._item_fraction)
             if self._side == "user":
-                scores[tile].add_(
-                    self._from_users(self.user_lists.matrix[users[tile]]), alpha=1 - self._item_share
-                )
+                lists = self.user_lists.matrix[users[tile]]
+                scores[tile].add_(self._predict_from_users(lists), alpha=1 - self._item_fraction)
         return scores
 
     def score_histories(self, histories: SparseRows) -> Tensor:
-        method, bias = self.settings.method, self.bias.fold_in(histories)
-        residuals, scores = self.bias.residuals(histories, bias), self.bias.score_histories(histories)
-        for tile in self._tiles(histories.n_rows):
-            unfilled = residuals[tile]
-            rows: SparseRows | Tensor = unfilled
+        """Return (n, n_items) scores for new users, from their (n, n_items) ratings."""
+        method = self.settings.method
+        biases = self.bias.fold_in(histories)
+        all_residuals = self.bias.residuals(histories, biases)
+        scores = self.bias.score_histories(histories)
+        for tile in self._user_tiles(histories.n_rows):
+            residuals = all_residuals[tile]
+            rows: SparseRows | Tensor = residuals
             if method != "user":
-                scores[tile].add_(from_items := self._from_items(unfilled), alpha=self._item_share)
-                rows = _overwritten(from_items, unfilled)
+                from_items = self._predict_from_items(residuals)
+                scores[tile].add_(from_items, alpha=self._item_fraction)
+                rows = _overwrite_rated(from_items, residuals)
             if method != "item":
-                lists = self._search(self.by_user.matrix, (unfilled, rows @ self.subspace.basis, bias[tile]))
-                scores[tile].add_(self._from_users(lists), alpha=1 - self._item_share)
+                new_users = _NewUsers(residuals, rows @ self.subspace.basis, biases[tile])
+                lists = self._search(self.by_user.matrix, new_users)
+                scores[tile].add_(self._predict_from_users(lists), alpha=1 - self._item_fraction)
         return scores
 
-    def home_groups(self, histories: SparseRows) -> Tensor | None:
-        if self._side == "item" or not self._clustered:
-            return None
-        bias = self.bias.fold_in(histories)
-        residuals, basis, points = self.bias.residuals(histories, bias), self.subspace.basis, []
-        for tile in self._tiles(histories.n_rows):
-            rows = residuals[tile]
-            is_filled = self.settings.method == "filled"
-            points.append(_overwritten(self._from_items(rows), rows) @ basis if is_filled else rows @ basis)
-        return self.clustering.assign(self._places(torch.cat(points), bias)).argmax(1)
+    def _user_tiles(self, n_users: int) -> Iterator[slice]:
+        return tiles(n_users, _BYTES_PER_CELL * self.sizes.items, self.subspace.basis.device)
 
-    @property
-    def _item_share(self) -> float:
-        return {"item": 1, "user": 0, "filled": self.settings.fill_share}[self.settings.method]
+    def _predict_from_items(self, residuals: SparseRows) -> Tensor:
+        """Predict (n, n_items) residuals from n users' own residuals on similar items."""
+        return item_votes(self.item_lists, residuals, self._max_item_voters).mean(self.damping)
 
-    def _from_users(self, lists: SparseRows) -> Tensor:
-        is_filled = self.settings.method == "filled"
-        ratings = self.by_item.transposed if is_filled else self.by_user.matrix
-        votes = user_votes(lists, ratings, self.settings.neighbours)
-        if is_filled:
-            cells = lists @ self.subspace.points @ self.subspace.basis.T
-            votes = self._with_filled_cells(votes, cells, lists.row_sums()[:, None])
+    def _filled_rows(self, residuals: SparseRows) -> Tensor:
+        """Return n users' residuals as a dense (n, n_items) matrix, filled from similar items."""
+        return _overwrite_rated(self._predict_from_items(residuals), residuals)
+
+    def _predict_from_users(self, lists: SparseRows) -> Tensor:
+        """Predict (n, n_items) residuals from the neighbour lists of n users."""
+        residuals = self.by_item.transposed if self._is_filled else self.by_user.matrix
+        votes = user_votes(lists, residuals, self.settings.neighbours)
+        if self._is_filled:
+            filled_totals = lists @ self.subspace.points @ self.subspace.basis.T
+            votes = self._add_filled_cells(votes, filled_totals, lists.row_sums()[:, None])
         return votes.mean(self.damping)
 
-    def _with_filled_cells(self, votes: Votes, cells: Tensor, weight: Tensor) -> Votes:
-        """Let every neighbour vote a filled cell, which is linear in their points, so no row is built."""
-        share = self.settings.fill_weight
-        return Votes(
-            votes.total.addcmul_(cells, self.fill_gain, value=share), votes.weight.lerp_(weight, share)
-        )
+    def _add_filled_cells(self, votes: Votes, filled_totals: Tensor, total_weights: Tensor) -> Votes:
+        """Add, in place, the votes of the neighbours that have only a filled cell.
+
+        `filled_totals` is the sum of w times the filled cell over all neighbours, and `total_weights` is the
+        sum of w. The first is linear in the neighbours' projected rows, so no filled row has to be built.
+        """
+        fill_weight = self.settings.fill_weight
+        votes.total.addcmul_(filled_totals, self.fill_gain, value=fill_weight)
+        votes.weight.lerp_(total_weights, fill_weight)
+        return votes
+
+    # Similar items, groups and export
 
     def item_vectors(self) -> Tensor:
         points = self.subspace.points
-        return points if self._side == "item" else self.subspace.basis * points.norm(dim=0)
+        if self._side == "item":
+            return points
+        singular_values = points.norm(dim=0)
+        return self.subspace.basis * singular_values
 
     def item_affinities(self, item: int) -> Tensor:
+        """Return the similarity of every item to `item`, (n_items,)."""
         by_item = self.by_user.transposed
-        touched, similarity = self._similarity(by_item[item : item + 1], by_item)
-        return similarity.new_zeros(by_item.n_rows).index_copy_(0, touched, similarity[:, 0])
+        matched, similarity = self._similarity(by_item[item : item + 1], by_item)
+        return similarity.new_zeros(by_item.n_rows).index_copy_(0, matched, similarity[:, 0])
 
     def groups(self) -> Table | None:
-        if self._side == "item" or not self._clustered:
+        """Return each user's cluster of highest membership, or None if users are not clustered."""
+        if self._side == "item" or not self._is_clustered:
             return None
-        membership, home = self.clustering.memberships.max(1)
-        return {"group": home, "user": torch.arange(len(home), device=home.device), "membership": membership}
+        membership, labels = self.clustering.memberships.max(1)
+        users = torch.arange(len(labels), device=labels.device)
+        return {"group": labels, "user": users, "membership": membership}
+
+    def home_groups(self, histories: SparseRows) -> Tensor | None:
+        """Return each new user's cluster of highest membership, or None if users are not clustered."""
+        if self._side == "item" or not self._is_clustered:
+            return None
+        biases = self.bias.fold_in(histories)
+        residuals = self.bias.residuals(histories, biases)
+        projected = []
+        for tile in self._user_tiles(histories.n_rows):
+            if self._is_filled:
+                projected.append(self._filled_rows(residuals[tile]) @ self.subspace.basis)
+            else:
+                projected.append(residuals[tile] @ self.subspace.basis)
+        points = self._to_cluster_space(torch.cat(projected), biases)
+        return self.clustering.memberships_of(points).argmax(1)
 
     def tables(self, scale: Scale) -> dict[str, Table]:
         tables = self.bias.tables(scale)
-        own, other = ("items", "users") if self._side == "item" else ("users", "items")
-        tables[own]["f"], tables[other]["f"] = self.subspace.points * scale.std, self.subspace.basis
-        if self._clustered:
+        row_table = tables[f"{self._side}s"]
+        column_table = tables["users" if self._side == "item" else "items"]
+        row_table["f"] = self.subspace.points * scale.std
+        column_table["f"] = self.subspace.basis
+        if self._is_clustered:
             centres = self.clustering.centres
-            tables[own] |= {"cluster": self.clustering.homes(), "membership": self.clustering.memberships}
+            row_table["cluster"] = self.clustering.labels()
+            row_table["membership"] = self.clustering.memberships
             tables["centres"] = {"cluster": torch.arange(len(centres)), "f": centres}
         if self.settings.method != "user":
-            tables["item_neighbours"] = list_table(self.item_lists.matrix, "item")
+            tables["item_neighbours"] = neighbour_table(self.item_lists.matrix, "item")
         if self.settings.method != "item":
-            tables["user_neighbours"] = list_table(self.user_lists.matrix, "user")
+            tables["user_neighbours"] = neighbour_table(self.user_lists.matrix, "user")
         return tables
 
     def charts(self) -> dict[str, Chart]:
-        if not self._clustered:
+        if not self._is_clustered:
             return {}
-        shares, homes = self.clustering.memberships, self.clustering.homes()
-        rows = homes.argsort(stable=True)[:: len(homes) // 512 + 1]
+        memberships = self.clustering.memberships
+        labels = self.clustering.labels()
+        stride = len(labels) // _MAX_CHARTED_ROWS + 1
+        shown = labels.argsort(stable=True)[::stride]
         return {
-            "cluster_sizes": size_chart(homes, shares.shape[1]),
-            "memberships": Chart("image", shares[rows].T, f"{self._side}s, by home cluster", "cluster"),
+            "cluster_sizes": cluster_size_chart(labels, memberships.shape[1]),
+            "memberships": Chart("image", memberships[shown].T, f"{self._side}s, by home cluster", "cluster"),
         }
 
 
-def _overwritten(cells: Tensor, known: SparseRows) -> Tensor:
-    cells[known.entry_rows(), known.columns] = known.values
+def _overwrite_rated(cells: Tensor, rated: SparseRows) -> Tensor:
+    """Write the entries of `rated` into the dense `cells` of the same shape, and return those."""
+    cells[rated.entry_rows(), rated.columns] = rated.values
     return cells

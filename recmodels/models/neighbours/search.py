@@ -1,4 +1,9 @@
-"""Finding each row's nearest neighbours, a tile at a time."""
+"""Finds each row's nearest neighbours, a tile of rows at a time.
+
+The search ranks int64 keys. A key's upper 32 bits are those of a positive float32 similarity, which sort as
+the number does, and its lower 32 bits are the complement of the neighbour's index. No two keys tie, so the
+result is the same for any size of tile.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,82 +18,121 @@ from recmodels.ops.tiles import tiles
 
 Matrix = TypeVar("Matrix", SparseRows, Tensor)
 
-CANDIDATES = 200  # neighbours that the models keep by default; more barely help
-_INDEX_BITS = 2**32 - 1
-_WEAKEST = 1e-6  # anything less is a rounding error on a similarity of 0
+_DEFAULT_LIST_LENGTH = 200  # This was chosen empirically: longer lists take more memory and barely help.
+_MIN_SIMILARITY = 1e-6  # Anything less is a rounding error on a similarity of 0.
+_INDEX_BITS = 32
+_INDEX_MASK = 2**_INDEX_BITS - 1
+
+# These are estimates of memory. The first is for the finished lists, and the others set the heights of tiles.
+_BYTES_PER_LIST_ENTRY = 32
+_BYTES_PER_SIMILARITY = 40
+_BYTES_PER_QUERY_COLUMN = 8
+_BYTES_PER_KEPT_KEY = 16
+_BYTES_PER_COORDINATE = 48
 
 
 @dataclass(frozen=True)
-class Clusters:
-    """Limits a search: a query is compared only with the candidates at home in a cluster that it probes."""
+class ClusterFilter:
+    """Limits a search: a query is compared only with the candidates in the clusters that it searches."""
 
-    homes: Tensor  # (candidates,)
-    probes: Tensor  # (queries, any number), distinct within a row
+    candidate_labels: Tensor  # (n_candidates,): each candidate's cluster
+    searched_clusters: Tensor  # (n_queries, any number), distinct within a row
 
 
-def nearest(
+def list_length(candidates: int | None, neighbours: int) -> int:
+    """Return how many neighbours to keep for each row, given the two settings of these names."""
+    return max(_DEFAULT_LIST_LENGTH, neighbours) if candidates is None else candidates
+
+
+def nearest_neighbours(
     measure: Callable[[Matrix, Matrix], tuple[Tensor, Tensor]],
     candidates: Matrix,
-    count: int,
+    n_neighbours: int,
     *,
     queries: Matrix | None = None,
-    clusters: Clusters | None = None,
+    clusters: ClusterFilter | None = None,
 ) -> SparseRows:
-    """For each query, up to `count` candidates of positive similarity, with the most alike first.
+    """List, for each query, the most similar candidates among those of positive similarity.
 
-    So the columns of the result are not in ascending order. Ties go to the lower index. Without `queries`,
-    the candidates are the queries, and none is its own neighbour.
+    Args:
+        measure: A function from `recmodels.models.neighbours.similarity`.
+        candidates: The (n_candidates, width) rows that may be listed.
+        n_neighbours: The maximum length of a list.
+        queries: (n_queries, width) rows. By default they are the candidates, and none is its own neighbour.
+        clusters: If given, each query is compared only with the candidates in some of the clusters.
+
+    Returns:
+        A sparse (n_queries, n_candidates) matrix of similarities. Each row has its most similar candidate
+        first, so its columns are not in ascending order. Ties go to the lower index.
     """
-    own = queries is None
-    queries = candidates if queries is None else queries
-    n_queries, (n_candidates, width), device = queries.shape[0], candidates.shape, candidates.device
-    count = min(count, n_candidates)
-    require_memory(32 * n_queries * count, device, "The neighbour lists", "Ask for fewer neighbours.")
-    if clusters is None:
+    queries_are_candidates = queries is None
+    if queries is None:
+        queries = candidates
+    n_queries = queries.shape[0]
+    n_candidates, width = candidates.shape
+    device = candidates.device
+    n_neighbours = min(n_neighbours, n_candidates)
+    n_bytes = _BYTES_PER_LIST_ENTRY * n_queries * n_neighbours
+    require_memory(n_bytes, device, "The neighbour lists", "Ask for fewer neighbours.")
+    if clusters is None:  # Put everything in one cluster.
         zeros = torch.zeros(max(n_queries, n_candidates), dtype=torch.int64, device=device)
-        clusters = Clusters(zeros[:n_candidates], zeros[:n_queries, None])
+        clusters = ClusterFilter(zeros[:n_candidates], zeros[:n_queries, None])
 
-    best = torch.zeros(n_queries, count, dtype=torch.int64, device=device)
-    for cluster in clusters.homes.unique().tolist():
-        members = (clusters.homes == cluster).nonzero()[:, 0]
-        askers = (clusters.probes == cluster).any(1).nonzero()[:, 0]
+    best_keys = torch.zeros(n_queries, n_neighbours, dtype=torch.int64, device=device)
+    for cluster in clusters.candidate_labels.unique().tolist():
+        members = (clusters.candidate_labels == cluster).nonzero()[:, 0]
+        cluster_queries = (clusters.searched_clusters == cluster).any(1).nonzero()[:, 0]
         member_rows = candidates[members]
-        if not len(askers):
+        if not len(cluster_queries):
             continue
-        for tile in tiles(len(askers), 40 * len(members) + 8 * width + 16 * count, device):
-            asking = askers[tile]
-            touched, similarity = measure(queries[asking], member_rows)
-            found = members[touched]
-            if own:
-                places = torch.searchsorted(found, asking)
-                listed = torch.isin(asking, found).nonzero()[:, 0]
-                similarity[places[listed], listed] = 0
-            best[asking] = _merged(best[asking], similarity, found)
-    return _lists(best, n_candidates)
+        bytes_per_query = (
+            _BYTES_PER_SIMILARITY * len(members)
+            + _BYTES_PER_QUERY_COLUMN * width
+            + _BYTES_PER_KEPT_KEY * n_neighbours
+        )
+        for tile in tiles(len(cluster_queries), bytes_per_query, device):
+            query_indices = cluster_queries[tile]
+            matched, similarity = measure(queries[query_indices], member_rows)
+            candidate_indices = members[matched]
+            if queries_are_candidates:
+                _clear_self_similarity(similarity, candidate_indices, query_indices)
+            best_keys[query_indices] = _merge_keys(best_keys[query_indices], similarity, candidate_indices)
+    return _lists_from_keys(best_keys, n_candidates)
 
 
-def damped_by_distance(lists: SparseRows, places: Tensor, neighbour_places: Tensor) -> SparseRows:
-    """Divide each weight by 1 + the distance between the row and its neighbour."""
+def damped_by_distance(lists: SparseRows, query_points: Tensor, candidate_points: Tensor) -> SparseRows:
+    """Divide each weight in `lists` by 1 + the distance between the query's point and the neighbour's."""
     rows = lists.entry_rows()
     distances = [
-        (places[rows[tile]] - neighbour_places[lists.columns[tile]]).norm(dim=1)
-        for tile in tiles(lists.n_entries, 48 * places.shape[1], lists.device)
+        (query_points[rows[tile]] - candidate_points[lists.columns[tile]]).norm(dim=1)
+        for tile in tiles(lists.n_entries, _BYTES_PER_COORDINATE * query_points.shape[1], lists.device)
     ]
     return lists.with_values(lists.values / (1 + torch.cat(distances)))
 
 
-def _merged(best: Tensor, similarity: Tensor, found: Tensor) -> Tensor:
-    """Rank by keys that hold a similarity's bits above its index, so that no two tie, whatever the tile."""
-    count = best.shape[1]
-    keys = best.new_empty(len(best), count + len(found))
-    keys[:, :count] = best
-    fresh = keys[:, count:].copy_(torch.threshold_(similarity, _WEAKEST, 0).view(torch.int32).T)
-    torch.add(_INDEX_BITS - found, fresh, alpha=_INDEX_BITS + 1, out=fresh)
-    return keys.topk(count).values
+def _clear_self_similarity(similarity: Tensor, candidate_indices: Tensor, query_indices: Tensor) -> None:
+    """Write 0 into the (candidates, queries) `similarity` wherever a row was compared with itself."""
+    rows = torch.searchsorted(candidate_indices, query_indices)
+    columns = torch.isin(query_indices, candidate_indices).nonzero()[:, 0]
+    similarity[rows[columns], columns] = 0
 
 
-def _lists(keys: Tensor, n_candidates: int) -> SparseRows:
-    alike = keys > _INDEX_BITS
-    keys = keys[alike]
-    columns, weights = _INDEX_BITS - (keys & _INDEX_BITS), (keys >> 32).int().view(torch.float32)
-    return SparseRows(offsets_of(alike.sum(1)), columns.int(), weights, n_candidates)
+def _merge_keys(best_keys: Tensor, similarity: Tensor, candidate_indices: Tensor) -> Tensor:
+    """Return the best of the (queries, k) `best_keys` and the keys of a (candidates, queries) similarity."""
+    n_queries, n_kept = best_keys.shape
+    keys = best_keys.new_empty(n_queries, n_kept + len(candidate_indices))
+    keys[:, :n_kept] = best_keys
+    torch.threshold_(similarity, _MIN_SIMILARITY, 0)
+    new_keys = keys[:, n_kept:]
+    new_keys.copy_(similarity.view(torch.int32).T)
+    # This shifts the similarities' bits up and adds the indices, in one pass.
+    torch.add(_INDEX_MASK - candidate_indices, new_keys, alpha=2**_INDEX_BITS, out=new_keys)
+    return keys.topk(n_kept).values
+
+
+def _lists_from_keys(keys: Tensor, n_candidates: int) -> SparseRows:
+    is_positive = keys > _INDEX_MASK
+    keys = keys[is_positive]
+    columns = _INDEX_MASK - (keys & _INDEX_MASK)
+    similarities = (keys >> _INDEX_BITS).int().view(torch.float32)
+    return SparseRows(offsets_of(is_positive.sum(1)), columns.int(), similarities, n_candidates)

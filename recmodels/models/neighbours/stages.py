@@ -1,4 +1,4 @@
-"""The stages of the neighbourhood models: projection and search."""
+"""The training stages that project the rating matrix to a low rank, and that search for neighbours."""
 
 from collections.abc import Callable
 
@@ -10,38 +10,49 @@ from recmodels.ops.state import buffer, zeros
 from recmodels.ops.subspace import Sweep, principal_axes
 
 
-class Subspace(nn.Module):
-    """Rows as `points @ basis.T`. The basis is orthonormal, with the principal direction first."""
+class LowRankRows(nn.Module):
+    """Approximates an (n_rows, n_columns) matrix as `points @ basis.T`.
+
+    The columns of the basis are orthonormal, and the principal direction comes first.
+    """
 
     def __init__(self, n_rows: int, n_columns: int, rank: int) -> None:
         super().__init__()
         rank = min(rank, n_rows, n_columns)
-        self.points, self.basis = zeros(n_rows, rank), zeros(n_columns, rank)
+        self.points = zeros(n_rows, rank)
+        self.basis = zeros(n_columns, rank)
 
 
 class Projection(Stage):
-    """Subspace iteration, one pass over the rows an epoch. Spare columns in `guess` speed it up."""
+    """Fits `subspace` to a matrix X by subspace iteration, with one pass over its rows in each epoch.
 
-    def __init__(self, name: str, epochs: int, subspace: Subspace, sweep: Sweep, guess: Tensor) -> None:
+    `sweep` maps a basis V to X V and X^T X V. `guess` is the first V, (n_columns, at least the rank), and
+    columns beyond the rank make the iteration converge faster.
+    """
+
+    def __init__(self, name: str, epochs: int, subspace: LowRankRows, sweep: Sweep, guess: Tensor) -> None:
         super().__init__(name, epochs)
-        self.subspace, self.sweep, self.guess = subspace, sweep, buffer(guess)
+        self.subspace = subspace
+        self.sweep = sweep
+        self.guess = buffer(guess)
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        points, basis, self.guess = principal_axes(self.sweep, self.guess, self.subspace.basis.shape[1])
+        rank = self.subspace.basis.shape[1]
+        points, basis, self.guess = principal_axes(self.sweep, self.guess, rank)
         self.subspace.points.copy_(points)
         self.subspace.basis.copy_(basis)
         return {"captured": points.square().sum(1).mean()}
 
 
-class Search(Stage):
-    """The one pass that finds neighbours. `find` stores the lists in the model, and returns them."""
+class NeighbourSearch(Stage):
+    """Calls `search` once, which stores the neighbour lists in the model and returns them."""
 
-    def __init__(self, name: str, find: Callable[[], SparseRows]) -> None:
+    def __init__(self, name: str, search: Callable[[], SparseRows]) -> None:
         super().__init__(name)
-        self.find = find
+        self.search = search
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        lists = self.find()
+        lists = self.search()
         return {
             "found": lists.n_entries / lists.n_rows,
             "similarity": lists.values.sum() / max(1, lists.n_entries),

@@ -1,6 +1,7 @@
-"""What neighbours say about a cell: sums over the `limit` nearest of them that have a rating there.
+"""Sums the neighbours' ratings for a (user, item) cell.
 
-`lists` comes from `search.nearest`, so each row has its nearest first.
+A neighbour that has a rating r for the cell votes for that rating, with its weight w from the neighbour list.
+Only the `limit` nearest such neighbours count, so each list must have its nearest neighbour first.
 """
 
 from typing import NamedTuple
@@ -13,36 +14,49 @@ from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import SparseBuffer
 from recmodels.ops.terms import Terms
 
+_MIN_WEIGHT = 1e-12  # This avoids 0 / 0 where there is no vote and no damping.
+
 
 class Votes(NamedTuple):
+    """The two sums of a weighted mean, for any shape of cells."""
+
     total: Tensor  # sum w r
     weight: Tensor  # sum w
 
     def mean(self, damping: float) -> Tensor:
-        """The weighted mean, with a vote of weight `damping` for 0. It is 0 where nobody votes."""
-        return self.total / (self.weight + damping).clamp_(min=1e-12)
+        """Return sum w r / (damping + sum w), which is 0 where nobody votes."""
+        return self.total / (self.weight + damping).clamp_(min=_MIN_WEIGHT)
 
 
 def votes_on_pairs(
     lists: SparseRows, list_rows: Tensor, ratings: SparseRows, rating_rows: Tensor, limit: int
 ) -> Votes:
-    """For each n, the votes of `lists[list_rows[n]]` in `ratings[rating_rows[n]]`, which has its columns."""
-    return Votes(*pair_sums(lists, list_rows, ratings, rating_rows, limit))
+    """Return (n_pairs,) votes. For pair k, the neighbours in `lists[list_rows[k]]` vote.
+
+    Their ratings are in `ratings[rating_rows[k]]`, so `ratings` has a column for each possible neighbour.
+    """
+    total, weight = pair_sums(lists, list_rows, ratings, rating_rows, limit)
+    return Votes(total, weight)
 
 
 def item_votes(lists: SparseBuffer, by_user: SparseRows, limit: int) -> Votes:
-    """(users, items) votes. Each rating of a tile of users goes to the items that list its own."""
-    total, weight, voters = Terms.of(by_user, lists.transposed).tallies(by_user.n_columns, by_factor=False)
-    # That counts every voter, which is right in all but the few cells that have too many.
-    users, items = (voters > limit).nonzero().unbind(1)
-    total[users, items], weight[users, items] = votes_on_pairs(lists.matrix, items, by_user, users, limit)
+    """Return (n_users, n_items) votes, from all items' neighbour lists and a tile of users' ratings."""
+    # One sparse product sends each rating to the items that have the rated item as a neighbour.
+    total, weight, n_voters = Terms.of(by_user, lists.transposed).tallies(by_user.n_columns, by_factor=False)
+    # That counts every voter, so the few cells that have too many are summed again.
+    users, items = (n_voters > limit).nonzero().unbind(1)
+    limited = votes_on_pairs(lists.matrix, items, by_user, users, limit)
+    total[users, items] = limited.total
+    weight[users, items] = limited.weight
     return Votes(total, weight)
 
 
 def user_votes(lists: SparseRows, by_user: SparseRows, limit: int) -> Votes:
-    """(users, items) votes, from a tile of users' lists and every user's ratings."""
-    return Votes(*Terms.of(lists, by_user).tallies(limit, by_factor=True)[:2])
+    """Return (n_users, n_items) votes, from a tile of users' neighbour lists and all users' ratings."""
+    total, weight, _ = Terms.of(lists, by_user).tallies(limit, by_factor=True)
+    return Votes(total, weight)
 
 
-def list_table(lists: SparseRows, side: str) -> Table:
+def neighbour_table(lists: SparseRows, side: str) -> Table:
+    """Turn the neighbour lists of one `side`, "user" or "item", into a table for export."""
     return {side: lists.entry_rows(), f"neighbour_{side}": lists.columns.long(), "weight": lists.values}

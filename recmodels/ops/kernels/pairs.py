@@ -1,6 +1,8 @@
-"""Kernels that reduce each block of `left @ right.T` as soon as it is made, so that it never reaches memory.
+"""Triton kernels for the reductions over all pairs of points in `recmodels.ops.distances`.
 
-A program owns some rows and walks over the columns. There are no atomics, so results repeat exactly.
+`left @ right.T` holds the distances, or their squares. Each block of it is reduced as soon as it is computed,
+so it never reaches memory. A program owns some rows and walks over the columns. There are no atomic
+operations, so results repeat exactly.
 """
 
 import torch
@@ -9,110 +11,130 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from recmodels.ops.distances import Gaps
+from recmodels.ops.distances import FactoredDistances
 from recmodels.ops.kernels import OPTIONS
 
-# Rows, columns and coordinates at a time. More would not fit in the registers.
-BLOCK, COLUMNS, LANES = 64, 32, 16
+# A program handles this many rows, columns and coordinates at a time. More would not fit in the registers.
+ROWS = 64
+COLUMNS = 32
+LANES = 16
 
 
 @triton.jit
 def _block(
-    left: tl.tensor, right: tl.tensor, top: tl.tensor, first: tl.tensor, trips: tl.tensor,
-    BLOCK: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    width, lanes = trips * LANES, tl.arange(0, LANES)[None, :]
-    left += (top + tl.arange(0, BLOCK)).to(tl.int64)[:, None] * width + lanes
-    right += (first + tl.arange(0, COLUMNS)).to(tl.int64)[:, None] * width + lanes
-    gaps = tl.zeros((BLOCK, COLUMNS), tl.float32)
-    trip = 0
-    while trip < trips:
-        own, others = tl.load(left + trip * LANES), tl.load(right + trip * LANES)
+    left: tl.tensor,
+    right: tl.tensor,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
+    n_chunks: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    """Return a (ROWS, COLUMNS) block of `left @ right.T`. A row of either is `n_chunks` * LANES wide."""
+    width = n_chunks * LANES
+    lanes = tl.arange(0, LANES)[None, :]
+    left += (first_row + tl.arange(0, ROWS)).to(tl.int64)[:, None] * width + lanes
+    right += (first_column + tl.arange(0, COLUMNS)).to(tl.int64)[:, None] * width + lanes
+    block = tl.zeros((ROWS, COLUMNS), tl.float32)
+    chunk = 0
+    while chunk < n_chunks:
+        left_chunk = tl.load(left + chunk * LANES)
+        right_chunk = tl.load(right + chunk * LANES)
         # Plain TF32 keeps three digits, and a short distance is the difference of two long ones.
-        gaps = tl.dot(own, tl.trans(others), gaps, input_precision="tf32x3")
-        trip += 1
-    return gaps
+        block = tl.dot(left_chunk, tl.trans(right_chunk), block, input_precision="tf32x3")
+        chunk += 1
+    return block
 
 
-@triton.jit(do_not_specialize=["n", "trips"])
+@triton.jit(do_not_specialize=["n_points", "n_chunks"])
 def densities_kernel(
     left: tl.tensor,
     right: tl.tensor,
     sums: tl.tensor,
-    n: tl.tensor,
-    trips: tl.tensor,
+    n_points: tl.tensor,
+    n_chunks: tl.tensor,
     limit: tl.tensor,
-    SQUARE: tl.constexpr,
+    NEEDS_SQUARING: tl.constexpr,
     GAUSSIAN: tl.constexpr,
-    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    top = tl.program_id(0) * BLOCK
-    rows = top + tl.arange(0, BLOCK)
-    terms = tl.zeros((BLOCK, COLUMNS), tl.float32)
-    first = 0
-    while first < n:
-        columns = first + tl.arange(0, COLUMNS)
-        gaps = _block(left, right, top, first, trips, BLOCK, COLUMNS, LANES)
-        squares = gaps * gaps if SQUARE else tl.maximum(gaps, 0.0)
-        counted = (squares < limit * limit) & (columns < n)[None, :] & (rows[:, None] != columns[None, :])
-        terms += tl.where(counted, tl.exp(-squares) if GAUSSIAN else 1.0, 0.0)
-        first += COLUMNS
-    tl.store(sums + rows, tl.sum(terms, axis=1), rows < n)
+    first_row = tl.program_id(0) * ROWS
+    rows = first_row + tl.arange(0, ROWS)
+    terms = tl.zeros((ROWS, COLUMNS), tl.float32)
+    first_column = 0
+    while first_column < n_points:
+        columns = first_column + tl.arange(0, COLUMNS)
+        block = _block(left, right, first_row, first_column, n_chunks, ROWS, COLUMNS, LANES)
+        squares = block * block if NEEDS_SQUARING else tl.maximum(block, 0.0)
+        is_near = (squares < limit * limit) & (columns < n_points)[None, :]
+        is_counted = is_near & (rows[:, None] != columns[None, :])
+        terms += tl.where(is_counted, tl.exp(-squares) if GAUSSIAN else 1.0, 0.0)
+        first_column += COLUMNS
+    tl.store(sums + rows, tl.sum(terms, axis=1), rows < n_points)
 
 
-def densities(gaps: Gaps, limit: float, power: int = 2, gaussian: bool = True) -> Tensor:
-    sums, left, right = gaps.left.new_empty(len(gaps)), _in_blocks(gaps.left), _in_blocks(gaps.right)
+def densities(distances: FactoredDistances, limit: float, power: int = 2, gaussian: bool = True) -> Tensor:
+    """For each point, sum exp(-d^2), or 1 if not `gaussian`, over the other points with d < `limit`."""
+    sums = distances.left.new_empty(len(distances))
+    left = _padded(distances.left)
+    right = _padded(distances.right)
     with torch.cuda.device_of(left):
-        densities_kernel[(len(left) // BLOCK,)](
-            left, right, sums, len(gaps), left.shape[1] // LANES, limit,
-            SQUARE=power == 1, GAUSSIAN=gaussian, BLOCK=BLOCK, COLUMNS=COLUMNS, LANES=LANES, **OPTIONS,
+        densities_kernel[(len(left) // ROWS,)](
+            left, right, sums, len(distances), left.shape[1] // LANES, limit,
+            NEEDS_SQUARING=power == 1, GAUSSIAN=gaussian, ROWS=ROWS, COLUMNS=COLUMNS, LANES=LANES, **OPTIONS,
         )  # fmt: skip
     return sums
 
 
-@triton.jit(do_not_specialize=["n", "trips"])
+@triton.jit(do_not_specialize=["n_points", "n_chunks"])
 def nearest_earlier_kernel(
     left: tl.tensor,
     right: tl.tensor,
-    least: tl.tensor,
+    minima: tl.tensor,
     nearest: tl.tensor,
-    n: tl.tensor,
-    trips: tl.tensor,
-    BLOCK: tl.constexpr,
+    n_points: tl.tensor,
+    n_chunks: tl.tensor,
+    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     # The last rows have the most work, so they go first.
-    top = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK
-    rows = top + tl.arange(0, BLOCK)
-    best = tl.full((BLOCK, COLUMNS), float("inf"), tl.float32)
-    best_columns = tl.zeros((BLOCK, COLUMNS), tl.int32)
-    first = 0
-    while first < top + BLOCK:
-        columns = first + tl.arange(0, COLUMNS)
-        gaps = _block(left, right, top, first, trips, BLOCK, COLUMNS, LANES)
-        better = (gaps < best) & (columns[None, :] < rows[:, None])
-        best = tl.where(better, gaps, best)
-        best_columns = tl.where(better, columns[None, :], best_columns)
-        first += COLUMNS
-    lowest = tl.min(best, axis=1)
-    tl.store(least + rows, lowest, rows < n)
-    tl.store(nearest + rows, tl.min(tl.where(best == lowest[:, None], best_columns, n), axis=1), rows < n)
+    first_row = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS
+    rows = first_row + tl.arange(0, ROWS)
+    best = tl.full((ROWS, COLUMNS), float("inf"), tl.float32)
+    best_columns = tl.zeros((ROWS, COLUMNS), tl.int32)
+    first_column = 0
+    while first_column < first_row + ROWS:
+        columns = first_column + tl.arange(0, COLUMNS)
+        block = _block(left, right, first_row, first_column, n_chunks, ROWS, COLUMNS, LANES)
+        is_better = (block < best) & (columns[None, :] < rows[:, None])
+        best = tl.where(is_better, block, best)
+        best_columns = tl.where(is_better, columns[None, :], best_columns)
+        first_column += COLUMNS
+    row_minima = tl.min(best, axis=1)
+    tl.store(minima + rows, row_minima, rows < n_points)
+    # Of the columns that tie for the minimum, the lowest wins.
+    tied_columns = tl.where(best == row_minima[:, None], best_columns, n_points)
+    tl.store(nearest + rows, tl.min(tied_columns, axis=1), rows < n_points)
 
 
-def nearest_earlier(gaps: Gaps) -> tuple[Tensor, Tensor]:
-    least, left, right = gaps.left.new_empty(len(gaps)), _in_blocks(gaps.left), _in_blocks(gaps.right)
-    nearest = torch.empty_like(least, dtype=torch.int32)
+def nearest_earlier(distances: FactoredDistances) -> tuple[Tensor, Tensor]:
+    """Return each row's minimum of `left @ right.T` left of the diagonal, and its column, both (n,)."""
+    minima = distances.left.new_empty(len(distances))
+    left = _padded(distances.left)
+    right = _padded(distances.right)
+    nearest = torch.empty_like(minima, dtype=torch.int32)
     with torch.cuda.device_of(left):
-        nearest_earlier_kernel[(len(left) // BLOCK,)](
-            left, right, least, nearest, len(gaps), left.shape[1] // LANES,
-            BLOCK=BLOCK, COLUMNS=COLUMNS, LANES=LANES, **OPTIONS,
+        nearest_earlier_kernel[(len(left) // ROWS,)](
+            left, right, minima, nearest, len(distances), left.shape[1] // LANES,
+            ROWS=ROWS, COLUMNS=COLUMNS, LANES=LANES, **OPTIONS,
         )  # fmt: skip
-    return least, nearest.long()
+    return minima, nearest.long()
 
 
-def _in_blocks(points: Tensor) -> Tensor:
-    """Padded with zeros, so that every load is whole and aligned."""
-    return pad(points, (0, -points.shape[1] % LANES, 0, -len(points) % BLOCK)).contiguous()
+def _padded(points: Tensor) -> Tensor:
+    """Pad with zeros to whole blocks, so that every load is whole and aligned."""
+    return pad(points, (0, -points.shape[1] % LANES, 0, -len(points) % ROWS)).contiguous()

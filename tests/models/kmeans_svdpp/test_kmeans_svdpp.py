@@ -10,8 +10,8 @@ import recmodels
 from recmodels.data.indexed import Sizes
 from recmodels.models.kmeans_svdpp.factors import ClusterFactors, fit_users
 from recmodels.models.kmeans_svdpp.independent import independent_stages
+from recmodels.models.kmeans_svdpp.kmeans import RatedKMeans, completed_row_distances, random_centres
 from recmodels.models.kmeans_svdpp.mixture import wishart_root
-from recmodels.models.kmeans_svdpp.rows import RatedKMeans, completed_row_distances, random_centres
 from recmodels.models.svdpp.factors import as_features
 from recmodels.models.svdpp.settings import SVDppSettings
 from tests.models.kmeans_svdpp.planted import GROUPS, RANK, camps, planted, recovery, rmse

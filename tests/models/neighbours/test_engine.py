@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recmodels.models.neighbours.search import Clusters, nearest
+from recmodels.models.neighbours.search import ClusterFilter, nearest_neighbours
 from recmodels.models.neighbours.similarity import cosine, dense_cosine, pearson
 from recmodels.models.neighbours.votes import item_votes, user_votes, votes_on_pairs
 from recmodels.ops.sparse import SparseRows
@@ -34,7 +34,7 @@ def slow_similarity(a, b, measure, shrinkage):
 @pytest.mark.parametrize("shrinkage", [0, 5])
 def test_lists_hold_the_most_similar_rows_in_order(measure, shrinkage):
     matrix = ragged_matrix(25, 18)
-    cells, lists = with_gaps(matrix), nearest(partial(measure, shrinkage=shrinkage), matrix, 6)
+    cells, lists = with_gaps(matrix), nearest_neighbours(partial(measure, shrinkage=shrinkage), matrix, 6)
     for row in range(25):
         expected = np.array([slow_similarity(cells[row], other, measure, shrinkage) for other in cells])
         expected[row], found = 0, lists[row : row + 1]
@@ -45,32 +45,32 @@ def test_lists_hold_the_most_similar_rows_in_order(measure, shrinkage):
 def test_constant_rows_are_like_nothing():
     rows, columns = torch.ones(3, 7).nonzero().T
     matrix = SparseRows.from_pairs(rows, columns, torch.full((21,), 0.7), (3, 7))
-    assert nearest(pearson, matrix, 2).n_entries == 0
-    assert nearest(cosine, matrix.with_values(matrix.values * 1e-7), 2).n_entries == 0
-    assert nearest(dense_cosine, torch.full((3, 2), 1e-7), 2).n_entries == 0
+    assert nearest_neighbours(pearson, matrix, 2).n_entries == 0
+    assert nearest_neighbours(cosine, matrix.with_values(matrix.values * 1e-7), 2).n_entries == 0
+    assert nearest_neighbours(dense_cosine, torch.full((3, 2), 1e-7), 2).n_entries == 0
 
 
 @given(st.integers(1, 20_000), st.integers(0, 50))
 def test_ties_fall_the_same_way_under_any_tile_size(budget, seed):
     matrix = ragged_matrix(20, 3, seed).flags()
     with tile_budget(budget):
-        tiled = nearest(cosine, matrix, 4)
-    whole = nearest(cosine, matrix, 4)
+        tiled = nearest_neighbours(cosine, matrix, 4)
+    whole = nearest_neighbours(cosine, matrix, 4)
     assert torch.equal(tiled.columns, whole.columns)
     assert torch.equal(tiled.dense(), whole.dense())
 
 
 @pytest.mark.parametrize("n_probes", [1, 2])
 def test_clusters_limit_both_the_result_and_the_work(n_probes):
-    points, homes, compared = torch.randn(40, 3), torch.arange(40) % 4, []
-    probes = (homes[:, None] + torch.arange(n_probes)) % 4
+    points, labels, compared = torch.randn(40, 3), torch.arange(40) % 4, []
+    probes = (labels[:, None] + torch.arange(n_probes)) % 4
 
     def counting(queries, candidates):
         compared.append(len(queries) * len(candidates))
         return dense_cosine(queries, candidates)
 
-    lists = nearest(counting, points, 3, clusters=Clusters(homes, probes))
-    allowed = (probes[..., None] == homes).any(1).fill_diagonal_(False)
+    lists = nearest_neighbours(counting, points, 3, clusters=ClusterFilter(labels, probes))
+    allowed = (probes[..., None] == labels).any(1).fill_diagonal_(False)
     best = (dense_cosine(points, points)[1] * allowed).topk(3)
     torch.testing.assert_close(lists.dense(), torch.zeros(40, 40).scatter(1, best.indices, best.values))
     assert sum(compared) == 40 * 10 * n_probes
@@ -79,7 +79,7 @@ def test_clusters_limit_both_the_result_and_the_work(n_probes):
 @given(st.integers(1, 12), st.sampled_from([300, None]), st.integers(0, 50))
 def test_the_nearest_that_have_a_rating_vote(limit, budget, seed):
     ratings = ragged_matrix(9, 14, seed)
-    lists, cells = nearest(cosine, ratings.transposed(), 10), with_gaps(ratings)
+    lists, cells = nearest_neighbours(cosine, ratings.transposed(), 10), with_gaps(ratings)
     expected = torch.zeros(2, 9, 14)
     for row, column in np.ndindex(9, 14):
         own = lists[column : column + 1]

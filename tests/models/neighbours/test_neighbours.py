@@ -98,9 +98,9 @@ def test_a_history_is_placed_in_the_group_of_the_user_who_has_it(name):
 def test_export_has_centres_memberships_and_neighbours():
     model = recmodels.fit("wpa_fcm", recmodels.generate(60, 30, 700), clusters=3, exposure="none")
     tables, groups = model.factors(), model.groups()
-    shares = tables["users"].set_index("user").filter(regex="^membership").loc[groups.user]
-    np.testing.assert_allclose(shares.sum(axis=1), 1, rtol=1e-5)
-    np.testing.assert_allclose(shares.max(axis=1), groups.membership)
+    memberships = tables["users"].set_index("user").filter(regex="^membership").loc[groups.user]
+    np.testing.assert_allclose(memberships.sum(axis=1), 1, rtol=1e-5)
+    np.testing.assert_allclose(memberships.max(axis=1), groups.membership)
     assert len(tables["centres"]) == 3
     assert set(tables["user_neighbours"].neighbour_user) <= set(groups.user)
 

@@ -1,4 +1,8 @@
-"""The three products of CD training over a fixed set of cells, in a sparse and in a dense form."""
+"""The matrix products of contrastive divergence, in a sparse layout and in a dense one.
+
+A batch is an (n_cases, n_units) matrix. Its observed cells stay the same at every step, while their values
+change from the ratings to their reconstructions. So a layout is built once, and is passed the values.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,151 +16,179 @@ from recmodels.ops.devices import has_bfloat16
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.tiles import tiles
 
-# The share of filled cells from which a GPU gets dense tiles. A sparse product gathers 256 bytes an entry,
-# mostly from cache, and a dense one moves 4 bytes a cell. On a CPU the sparse form wins even when half full.
-_DENSE_FROM = 0.03
-# This many rows of weights fit a CPU core's own cache. Shorter stretches of entries do not repay a panel.
-_PANEL_WIDTH, _LEAST_STRETCH = 4096, 8
+# A GPU gets dense tiles above this density. It is an estimate from memory traffic: a sparse product gathers
+# 256 bytes an entry, mostly from cache, and a dense one moves 4 bytes a cell. On a CPU the sparse layout wins
+# even when the matrix is half full.
+_MIN_DENSITY_FOR_TILES = 0.03
+# This many rows of weights fit in a CPU core's own cache.
+_PANEL_WIDTH = 4096
+# A further panel does not repay its overhead unless a row has this many entries in each, on average.
+_MIN_ENTRIES_PER_PANEL_ROW = 8
+# Tensor cores need a matrix's width to be a multiple of this.
+_TENSOR_CORE_WIDTH = 8
 
 
-class Cells(ABC):
-    """The entries of a cases x units matrix. `values` have one element per entry, in `arranged` order."""
+class ObservedCells(ABC):
+    """The observed cells, or entries, of an (n_cases, n_units) matrix M.
+
+    In every method, `values` is (n_entries,) and gives M's entries in the order of `arranged`. `by_case` is
+    (n_cases, width), and `by_unit` is (n_units, width).
+    """
 
     def __init__(self, matrix: SparseRows) -> None:
-        self.like = matrix.values.new_empty(0)
-        self.units = matrix.columns  # of each entry
+        self._empty = matrix.values.new_empty(0)  # remembers the dtype and the device
+        self.units = matrix.columns  # (n_entries,): the column of each entry
 
     def arranged(self, values: Tensor) -> Tensor:
-        """Values given in the matrix's order, in this form's order."""
+        """Reorder `values` from the order of the original matrix to that of this layout."""
         return values
 
     @cached_property
     def ones(self) -> Tensor:
-        return self.like.new_ones(len(self.units))
+        """The `values` that put a 1 in every observed cell."""
+        return self._empty.new_ones(len(self.units))
 
     @abstractmethod
     def times(self, values: Tensor, by_unit: Tensor) -> Tensor:
-        """`matrix @ by_unit`."""
+        """Return `M @ by_unit`, which is (n_cases, width)."""
 
     @abstractmethod
     def transposed_times(self, values: Tensor, by_case: Tensor) -> Tensor:
-        """`matrix.T @ by_case`."""
+        """Return `M.T @ by_case`, which is (n_units, width)."""
 
     @abstractmethod
     def statistics(self, values: Tensor, by_case: Tensor) -> tuple[Tensor, Tensor]:
-        """`transposed_times`, and the sum of each column."""
+        """Return `M.T @ by_case`, and the (n_units,) sums of M's columns."""
 
     @abstractmethod
     def dots(self, by_case: Tensor, by_unit: Tensor) -> Tensor:
-        """`by_case @ by_unit.T` at the entries."""
+        """Return the (n_entries,) values of `by_case @ by_unit.T` in the observed cells."""
 
 
-def training_cells(matrix: SparseRows) -> Cells:
-    """Whichever form suits the density and the device."""
-    if has_bfloat16(matrix.device) and matrix.n_entries > _DENSE_FROM * matrix.n_rows * matrix.n_columns:
-        # bfloat16 puts the products on tensor cores, and its rounding is far below the chain's own noise.
+def training_cells(matrix: SparseRows) -> ObservedCells:
+    """Return the layout that is faster for this matrix's density and device."""
+    is_dense = matrix.n_entries > _MIN_DENSITY_FOR_TILES * matrix.n_rows * matrix.n_columns
+    if has_bfloat16(matrix.device) and is_dense:
+        # bfloat16 puts the products on tensor cores, and its rounding is far below the noise of sampling.
         return DenseCells(matrix, torch.bfloat16)
     return SparseCells(matrix)
 
 
-class SparseCells(Cells):
+class SparseCells(ObservedCells):
+    """Multiplies by sparse products. The transpose is built when it is first needed, and then kept."""
+
     def __init__(self, matrix: SparseRows) -> None:
         super().__init__(matrix)
-        self._by_case = _Panels(matrix.entry_rows().int(), matrix.columns, matrix.shape)
-        self.units = self._by_case.stack.columns
+        self._matrix = _ColumnPanels(matrix.entry_rows().int(), matrix.columns, matrix.shape)
+        self.units = self._matrix.stack.columns
 
     @cached_property
-    def _by_unit(self) -> "_Panels":
-        by_case = self._by_case
-        cases = by_case.stack.entry_rows().int() % max(1, by_case.n_rows)
-        return _Panels(self.units, cases, (by_case.stack.n_columns, by_case.n_rows))
+    def _transpose(self) -> "_ColumnPanels":
+        matrix = self._matrix
+        cases = matrix.stack.entry_rows().int() % max(1, matrix.n_rows)
+        return _ColumnPanels(self.units, cases, (matrix.stack.n_columns, matrix.n_rows))
 
     def arranged(self, values: Tensor) -> Tensor:
-        return self._by_case.arranged(values)
+        return self._matrix.arranged(values)
 
-    def _turned(self, values: Tensor) -> Tensor:
-        return values if values is self.ones else self._by_unit.arranged(values)
+    def _arranged_for_transpose(self, values: Tensor) -> Tensor:
+        if values is self.ones:  # they are the same in any order
+            return values
+        return self._transpose.arranged(values)
 
     def times(self, values: Tensor, by_unit: Tensor) -> Tensor:
-        return self._by_case.times(values, by_unit)
+        return self._matrix.times(values, by_unit)
 
     def transposed_times(self, values: Tensor, by_case: Tensor) -> Tensor:
-        return self._by_unit.times(self._turned(values), by_case)
+        return self._transpose.times(self._arranged_for_transpose(values), by_case)
 
     def statistics(self, values: Tensor, by_case: Tensor) -> tuple[Tensor, Tensor]:
-        turned = self._turned(values)
-        return self._by_unit.times(turned, by_case), self._by_unit.row_sums(turned)
+        values = self._arranged_for_transpose(values)
+        return self._transpose.times(values, by_case), self._transpose.row_sums(values)
 
     def dots(self, by_case: Tensor, by_unit: Tensor) -> Tensor:
-        return self._by_case.stack.sampled_product(by_case.repeat(self._by_case.count, 1), by_unit)
+        by_stacked_row = by_case.repeat(self._matrix.n_panels, 1)
+        return self._matrix.stack.sampled_product(by_stacked_row, by_unit)
 
 
-class _Panels:
-    """A sparse matrix cut into panels of columns, stacked one above another.
+class _ColumnPanels:
+    """A sparse matrix that is cut into panels of columns, which are stacked one above another.
 
-    A product then gathers from one small part of its table at a time, which keeps the cost of an entry level
-    as the table outgrows a CPU's cache. The stack's values are the places at which the entries were given.
+    A product with a dense table then gathers from one small part of the table at a time. That keeps the cost
+    of an entry level as the table outgrows a CPU's cache. On a GPU there is only one panel.
+
+    `stack` is (n_panels * n_rows, n_columns). Its values are each entry's position in `rows` and `columns`.
     """
 
     def __init__(self, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> None:
         self.n_rows, n_columns = shape
-        wanted = math.ceil(n_columns / _PANEL_WIDTH) if rows.device.type == "cpu" else 1
-        self.count = max(1, min(wanted, len(rows) // max(1, _LEAST_STRETCH * self.n_rows)))
-        stacked = columns // max(1, math.ceil(n_columns / self.count)) * self.n_rows + rows
-        places = stacked.argsort(stable=True).int()
-        offsets = offsets_of(torch.bincount(stacked, minlength=self.count * self.n_rows))
-        self.stack = SparseRows(offsets, columns.index_select(0, places), places, n_columns)
+        n_panels_for_cache = math.ceil(n_columns / _PANEL_WIDTH) if rows.device.type == "cpu" else 1
+        max_panels = len(rows) // max(1, _MIN_ENTRIES_PER_PANEL_ROW * self.n_rows)
+        self.n_panels = max(1, min(n_panels_for_cache, max_panels))
+        panel_width = max(1, math.ceil(n_columns / self.n_panels))
+        stacked_rows = columns // panel_width * self.n_rows + rows
+        order = stacked_rows.argsort(stable=True).int()
+        offsets = offsets_of(torch.bincount(stacked_rows, minlength=self.n_panels * self.n_rows))
+        self.stack = SparseRows(offsets, columns.index_select(0, order), order, n_columns)
 
     def arranged(self, values: Tensor) -> Tensor:
         return values.index_select(0, self.stack.values)
 
     def times(self, values: Tensor, table: Tensor) -> Tensor:
-        return self._summed(self.stack.with_values(values) @ table)
+        return self._sum_over_panels(self.stack.with_values(values) @ table)
 
     def row_sums(self, values: Tensor) -> Tensor:
-        return self._summed(self.stack.row_sums(values))
+        return self._sum_over_panels(self.stack.row_sums(values))
 
-    def _summed(self, stacked: Tensor) -> Tensor:
-        return stacked if self.count == 1 else stacked.unflatten(0, (self.count, self.n_rows)).sum(dim=0)
+    def _sum_over_panels(self, stacked: Tensor) -> Tensor:
+        if self.n_panels == 1:
+            return stacked
+        return stacked.unflatten(0, (self.n_panels, self.n_rows)).sum(dim=0)
 
 
-class DenseCells(Cells):
-    """Spreads the entries over one tile of cases at a time, and multiplies in `dtype`."""
+class DenseCells(ObservedCells):
+    """Scatters the entries into one dense tile of cases at a time, and multiplies in `dtype`."""
 
     def __init__(self, matrix: SparseRows, dtype: torch.dtype) -> None:
         super().__init__(matrix)
         self.dtype = dtype
-        self.width = matrix.n_columns
-        self._tiles: list[tuple[slice, slice, Tensor]] = []  # cases, entries, the entries' flat places
-        for cases in tiles(matrix.n_rows, 4 * self.width, matrix.device):
-            part = matrix[cases]
-            first = int(matrix.host_offsets()[cases.start])
-            places = part.entry_rows() * self.width + part.columns
-            self._tiles.append((cases, slice(first, first + part.n_entries), places))
+        self.n_units = matrix.n_columns
+        # Each tile has its cases, its entries, and the entries' positions in the flattened tile.
+        self._tiles: list[tuple[slice, slice, Tensor]] = []
+        bytes_per_case = 4 * self.n_units
+        for cases in tiles(matrix.n_rows, bytes_per_case, matrix.device):
+            tile = matrix[cases]
+            first_entry = int(matrix.host_offsets()[cases.start])
+            entries = slice(first_entry, first_entry + tile.n_entries)
+            positions = tile.entry_rows() * self.n_units + tile.columns
+            self._tiles.append((cases, entries, positions))
 
-    def _spread(self, values: Tensor, cases: slice, places: Tensor) -> Tensor:
-        cells = values.new_zeros((cases.stop - cases.start) * self.width, dtype=self.dtype)
-        return cells.index_copy_(0, places, values.to(self.dtype)).view(-1, self.width)
+    def _dense_tile(self, values: Tensor, cases: slice, positions: Tensor) -> Tensor:
+        flat = values.new_zeros((cases.stop - cases.start) * self.n_units, dtype=self.dtype)
+        return flat.index_copy_(0, positions, values.to(self.dtype)).view(-1, self.n_units)
 
     def times(self, values: Tensor, by_unit: Tensor) -> Tensor:
-        right = by_unit.to(self.dtype)
-        parts = [
-            self._spread(values[entries], cases, places) @ right for cases, entries, places in self._tiles
+        by_unit = by_unit.to(self.dtype)
+        products = [
+            self._dense_tile(values[entries], cases, positions) @ by_unit
+            for cases, entries, positions in self._tiles
         ]
-        return torch.cat(parts).to(values.dtype)
+        return torch.cat(products).to(values.dtype)
 
     def transposed_times(self, values: Tensor, by_case: Tensor) -> Tensor:
-        total = values.new_zeros(self.width, by_case.shape[1])
-        for cases, entries, places in self._tiles:
-            total += self._spread(values[entries], cases, places).T @ by_case[cases].to(self.dtype)
+        total = values.new_zeros(self.n_units, by_case.shape[1])
+        for cases, entries, positions in self._tiles:
+            total += self._dense_tile(values[entries], cases, positions).T @ by_case[cases].to(self.dtype)
         return total
 
     def statistics(self, values: Tensor, by_case: Tensor) -> tuple[Tensor, Tensor]:
-        # Tensor cores take widths in eights, so the column of ones comes with seven more.
-        both = self.transposed_times(values, pad(by_case, (0, 8), value=1.0))
-        return both[:, :-8], both[:, -1]
+        # A column of ones gives the sums within the same product. Adding eight keeps the width aligned.
+        with_ones = pad(by_case, (0, _TENSOR_CORE_WIDTH), value=1.0)
+        product = self.transposed_times(values, with_ones)
+        return product[:, :-_TENSOR_CORE_WIDTH], product[:, -1]
 
     def dots(self, by_case: Tensor, by_unit: Tensor) -> Tensor:
-        left, right = by_case.to(self.dtype), by_unit.to(self.dtype)
-        parts = [(left[cases] @ right.T).take(places) for cases, _, places in self._tiles]
-        return torch.cat(parts).to(by_case.dtype)
+        left = by_case.to(self.dtype)
+        right = by_unit.to(self.dtype)
+        products = [(left[cases] @ right.T).take(positions) for cases, _, positions in self._tiles]
+        return torch.cat(products).to(by_case.dtype)

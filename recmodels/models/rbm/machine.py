@@ -1,4 +1,8 @@
-"""One restricted Boltzmann machine, and its contrastive divergence."""
+"""One restricted Boltzmann machine: its parameters, its hidden features and its gradients.
+
+A case is one example: a user with a visible unit for each item, or the reverse. The state of a visible unit
+has one channel if it is real-valued, and a channel for each rating level if it is a softmax.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -8,134 +12,187 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from recmodels.models.earlier import Earlier
-from recmodels.models.rbm.cases import Cases
-from recmodels.models.rbm.units import Units
+from recmodels.models.rbm.cases import CaseBatch
+from recmodels.models.rbm.units import VisibleUnits
 from recmodels.ops import random
 from recmodels.ops.least_squares import ridge
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import VaryingDims, store, zeros
 
-_START_SIZE = 0.02
+# Random first weights make the hidden units differ. Small ones keep the first predictions near the baseline.
+_INITIAL_WEIGHT_STD = 0.02
 
 
 @dataclass(frozen=True)
-class Share:
-    """The part of a batch that this process works on.
+class BatchShard:
+    """Where this process's shard lies within a batch.
 
-    Every process draws the whole batch's random numbers and keeps its part of them. So their generators stay
-    in step, though their shares differ in size.
+    Every process draws the whole batch's random numbers and keeps those of its shard. So their generators
+    stay in step, though their shards differ in size.
     """
 
     cases: slice
-    n_cases: int
+    n_batch_cases: int
     entries: slice
-    n_entries: int
+    n_batch_entries: int
 
 
 class Machine(nn.Module):
-    """With x = v - E[v | baseline], f = coupling * (h - centre) and flags c, over a case's observed units:
+    """A conditional RBM with visible units v, binary hidden units h and flags c, which models residuals.
 
-    P(h_j = 1 | v, c) = sigmoid(b_j + coupling * sum_i x_i W_ij + sum_i c_i D_ij)
-    input to v_i      = resting input + a_i + sum_j W_ij f_j
+    With s the case's weight scale, the residuals x = v - E[v | baseline] of its observed units, and the
+    hidden features f = s * (h - centre):
+
+        P(h_j = 1 | v, c) = sigmoid(b_j + s * sum_i x_i W_ij + sum_i c_i D_ij)
+        input to v_i      = the baseline's input + a_i + sum_j W_ij f_j
+
+    Attributes:
+        weights: W, (n_channels, n_units, n_hidden).
+        flag_weights: D, (n_flag_kinds, n_units, n_hidden).
+        visible_bias: a, (n_channels, n_units).
+        hidden_bias: b, (n_hidden,).
+        features: The mean of f for each training case, (n_cases, n_hidden).
     """
 
     varying_dims: ClassVar[VaryingDims] = {"weights": (0,), "visible_bias": (0,)}
 
-    def __init__(self, n_cases: int, n_units: int, n_flags: int, hidden: int, centre: float) -> None:
+    def __init__(self, n_cases: int, n_units: int, n_flag_kinds: int, n_hidden: int, centre: float) -> None:
         super().__init__()
         self.centre = centre
-        # W and a have a channel for each rating level of a softmax unit, which `restart` gives them.
-        self.weights = nn.Parameter(torch.zeros(1, n_units, hidden))
-        self.flag_weights = nn.Parameter(torch.zeros(n_flags, n_units, hidden))  # D
+        # Only the data tells the number of rating levels, so W and a get their channels in `initialize`.
+        self.weights = nn.Parameter(torch.zeros(1, n_units, n_hidden))
+        self.flag_weights = nn.Parameter(torch.zeros(n_flag_kinds, n_units, n_hidden))
         self.visible_bias = nn.Parameter(torch.zeros(1, n_units))
-        self.hidden_bias = nn.Parameter(torch.zeros(hidden))
-        self.features = zeros(n_cases, hidden)  # the mean of f for each training case
+        self.hidden_bias = nn.Parameter(torch.zeros(n_hidden))
+        self.features = zeros(n_cases, n_hidden)
 
-    def restart(self, channels: int) -> None:
-        store(self.weights, _START_SIZE * random.normal_like(self.weights[:1].expand(channels, -1, -1)))
+    def initialize(self, n_channels: int) -> None:
+        """Give W small random values and a zeros, each with `n_channels`."""
+        template = self.weights[:1].expand(n_channels, -1, -1)
+        store(self.weights, _INITIAL_WEIGHT_STD * random.normal_like(template))
         store(self.visible_bias, torch.zeros_like(self.weights[..., 0]))
 
-    def carry(self, old: "Machine", units: Tensor) -> None:
-        """Take over the weights of `old`, whose row for each unit is given."""
+    def copy_parameters(self, old: "Machine", old_indices: Tensor) -> None:
+        """Start from `old`. The (n_units,) `old_indices` give each unit's index there, or `UNKNOWN`."""
         for name in "weights", "flag_weights", "visible_bias":
-            Earlier.carry(units, getattr(old, name).transpose(0, 1), getattr(self, name).transpose(0, 1))
+            old_by_unit = getattr(old, name).transpose(0, 1)
+            new_by_unit = getattr(self, name).transpose(0, 1)
+            Earlier.carry(old_indices, old_by_unit, new_by_unit)
         self.hidden_bias.copy_(old.hidden_bias)
 
-    def infer(self, cases: Cases, units: Units) -> Tensor:
-        """The mean of f for each case."""
-        hidden = self._hidden_means(
-            cases, self._conditioned_bias(cases), _surprise(cases.ratings, cases.baseline, units)
-        )
-        return self._features(cases, hidden)
+    def infer_features(self, batch: CaseBatch, units: VisibleUnits) -> Tensor:
+        """Return the mean of f given each case's ratings and flags, as (n_cases, n_hidden)."""
+        bias = self._conditioned_bias(batch)
+        hidden = self._hidden_probabilities(batch, bias, _residuals(batch.ratings, batch.baseline, units))
+        return self._features(batch, hidden)
 
-    def fit_units(self, ratings: SparseRows, baseline: Tensor, units: Units, weight_decay: float) -> Tensor:
-        """[W, a] for new units, from rows of their ratings in the training cases.
+    def fit_new_units(
+        self, ratings: SparseRows, baseline: Tensor, units: VisibleUnits, weight_decay: float
+    ) -> Tensor:
+        """Fit the weights of visible units that the machine was not trained with.
 
-        One Newton step from 0 with the features held fixed: for real units, a ridge regression.
+        This is one Newton step from 0 with the features held fixed. For real units it is a ridge regression.
+
+        Args:
+            ratings: (n_new_units, n_cases), each new unit's ratings in the training cases.
+            baseline: (n_entries,), the baseline's prediction of each of those ratings.
+            units: The kind of visible unit.
+            weight_decay: The ridge penalty.
+
+        Returns:
+            (n_channels, n_new_units, n_hidden + 1): each unit's row of W, and then a 0 for its bias a.
         """
         penalty = torch.full_like(self.hidden_bias, weight_decay)
-        surprises = _surprise(ratings.values, baseline, units)
-        channels = [ridge(ratings.with_values(states), self.features, penalty) for states in surprises]
-        # A level's curvature is about 1 / channels.
-        return pad(torch.stack(channels), (0, 1)) * units.channels
+        residuals = _residuals(ratings.values, baseline, units)
+        weights = [ridge(ratings.with_values(channel), self.features, penalty) for channel in residuals]
+        # A Newton step divides by the curvature, which is about 1 / n_channels for a softmax's level.
+        return pad(torch.stack(weights), (0, 1)) * units.n_channels
 
     def contrastive_divergence(
-        self, cases: Cases, units: Units, steps: int, share: Share
+        self, batch: CaseBatch, units: VisibleUnits, n_gibbs_steps: int, shard: BatchShard
     ) -> tuple[dict[str, Tensor], Tensor]:
-        """CD-`steps`: <.>_T - <.>_data for each parameter, which is the gradient of a loss to lower.
+        """Estimate the gradient of the negative log-likelihood by CD-T, where T is `n_gibbs_steps`.
 
-        Also the sums of the first reconstruction's squared errors and of the hidden units' activity.
+        Returns:
+            The gradient of each parameter by name, which is <.>_T - <.>_data summed over the shard's cases.
+            Then a (2,) tensor for the metrics: the sum of the first reconstruction's squared errors, and
+            the sum of the hidden units' probabilities given the data.
         """
-        cells, bias = cases.cells, self._conditioned_bias(cases)
-        resting_input = units.resting_input(cases.baseline)
-        resting = units.mean(resting_input)
-        fixed_input = resting_input + torch.stack(
+        cells = batch.cells
+        hidden_bias = self._conditioned_bias(batch)
+        # The tensors of visible inputs and states are all (n_channels, n_entries).
+        baseline_input = units.baseline_input(batch.baseline)
+        baseline_means = units.mean(baseline_input)
+        fixed_input = baseline_input + torch.stack(
             [channel.index_select(0, cells.units) for channel in self.visible_bias]
         )
 
-        data = units.encode(cases.ratings) - resting
-        hidden = data_hidden = self._hidden_means(cases, bias, data)
-        for step in range(steps):
-            chance = random.uniform_like(self.hidden_bias.expand(share.n_cases, -1))
-            drawn = self._features(cases, (chance[share.cases] < hidden).to(hidden.dtype))
-            means = units.mean(fixed_input + torch.stack([cells.dots(drawn, w) for w in self.weights]))
+        # The positive phase infers the hidden units from the data.
+        data_residuals = units.encode(batch.ratings) - baseline_means
+        data_hidden = self._hidden_probabilities(batch, hidden_bias, data_residuals)
+
+        # The negative phase samples the hidden units and the observed visible units in turn.
+        hidden = data_hidden
+        for step in range(n_gibbs_steps):
+            uniforms = random.uniform_like(self.hidden_bias.expand(shard.n_batch_cases, -1))
+            sampled_features = self._features(batch, (uniforms[shard.cases] < hidden).to(hidden.dtype))
+            means = units.mean(fixed_input + self._input_from_hidden(batch, sampled_features))
             if step == 0:
-                error = (units.decode(means) - cases.ratings).square().sum()
-            noise = units.noise(share.n_entries, means)[share.entries]
-            states = units.sample(means, noise) - resting
-            hidden = self._hidden_means(cases, bias, states)
+                squared_error = (units.decode(means) - batch.ratings).square().sum()
+            noise = units.noise(shard.n_batch_entries, means)[shard.entries]
+            residuals = units.sample(means, noise) - baseline_means
+            hidden = self._hidden_probabilities(batch, hidden_bias, residuals)
 
-        features, data_features = self._features(cases, hidden), self._features(cases, data_hidden)
-        change = hidden - data_hidden
+        gradients = self._gradients(batch, data_residuals, data_hidden, residuals, hidden)
+        return gradients, torch.stack([squared_error, data_hidden.sum()])
+
+    def _gradients(
+        self,
+        batch: CaseBatch,
+        data_residuals: Tensor,
+        data_hidden: Tensor,
+        model_residuals: Tensor,
+        model_hidden: Tensor,
+    ) -> dict[str, Tensor]:
+        """Subtract each parameter's statistic under the data from that at the end of the Gibbs chain."""
+        model_features = self._features(batch, model_hidden)
+        data_features = self._features(batch, data_hidden)
+        hidden_difference = model_hidden - data_hidden
         gradients = {name: torch.empty_like(parameter) for name, parameter in self.named_parameters()}
-        for channel, (after, before) in enumerate(zip(states, data, strict=True)):
-            phases = zip(
-                cells.statistics(after, features), cells.statistics(before, data_features), strict=True
-            )
-            for name, (negative, positive) in zip(("weights", "visible_bias"), phases, strict=True):
-                torch.sub(negative, positive, out=gradients[name][channel])
-        for kind, flags in enumerate(cases.flags):
-            gradients["flag_weights"][kind] = flags.cells.transposed_times(
-                flags.cells.ones, flags.scale * change
-            )
-        gradients["hidden_bias"] = change.sum(dim=0)
-        return gradients, torch.stack([error, data_hidden.sum()])
+        for channel in range(len(self.weights)):
+            model_products, model_sums = batch.cells.statistics(model_residuals[channel], model_features)
+            data_products, data_sums = batch.cells.statistics(data_residuals[channel], data_features)
+            torch.sub(model_products, data_products, out=gradients["weights"][channel])
+            torch.sub(model_sums, data_sums, out=gradients["visible_bias"][channel])
+        for kind, flags in enumerate(batch.flags):
+            by_case = flags.scale * hidden_difference
+            gradients["flag_weights"][kind] = flags.cells.transposed_times(flags.cells.ones, by_case)
+        gradients["hidden_bias"] = hidden_difference.sum(dim=0)
+        return gradients
 
-    def _conditioned_bias(self, cases: Cases) -> Tensor:
+    def _conditioned_bias(self, batch: CaseBatch) -> Tensor:
+        """Return b + c D, as (n_cases, n_hidden). Without flags it is just b."""
         bias: Tensor = self.hidden_bias
-        for flags, weights in zip(cases.flags, self.flag_weights, strict=False):  # a history has no tags
+        # A new user's history has no tagged flags, so the batch may have fewer kinds than the machine.
+        for flags, weights in zip(batch.flags, self.flag_weights, strict=False):
             bias = torch.addcmul(bias, flags.scale, flags.cells.times(flags.cells.ones, weights))
         return bias
 
-    def _hidden_means(self, cases: Cases, bias: Tensor, states: Tensor) -> Tensor:
-        for channel, weights in zip(states, self.weights, strict=True):
-            bias = torch.addcmul(bias, cases.coupling, cases.cells.times(channel, weights))
-        return bias.sigmoid_()
+    def _hidden_probabilities(self, batch: CaseBatch, bias: Tensor, residuals: Tensor) -> Tensor:
+        """Return P(h = 1 | v, c), as (n_cases, n_hidden), from (n_channels, n_entries) residuals."""
+        logits = bias
+        for channel, weights in zip(residuals, self.weights, strict=True):
+            logits = torch.addcmul(logits, batch.weight_scale, batch.cells.times(channel, weights))
+        return logits.sigmoid_()
 
-    def _features(self, cases: Cases, hidden: Tensor) -> Tensor:
-        return (hidden - self.centre).mul_(cases.coupling)
+    def _input_from_hidden(self, batch: CaseBatch, features: Tensor) -> Tensor:
+        """Return W f at each observed unit, as (n_channels, n_entries)."""
+        return torch.stack([batch.cells.dots(features, weights) for weights in self.weights])
+
+    def _features(self, batch: CaseBatch, hidden: Tensor) -> Tensor:
+        return (hidden - self.centre).mul_(batch.weight_scale)
 
 
-def _surprise(ratings: Tensor, baseline: Tensor, units: Units) -> Tensor:
-    """x: how each observed state differs from what the baseline expects."""
-    return units.encode(ratings) - units.mean(units.resting_input(baseline))
+def _residuals(ratings: Tensor, baseline: Tensor, units: VisibleUnits) -> Tensor:
+    """Return x, as (n_channels, n_entries): how each observed state differs from the baseline's mean."""
+    return units.encode(ratings) - units.mean(units.baseline_input(baseline))

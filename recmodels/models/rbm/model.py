@@ -9,32 +9,43 @@ from torch.nn.functional import pad
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Chart, Model, Stage, Table
 from recmodels.models.earlier import Earlier
-from recmodels.models.rbm.baseline import Baseline
-from recmodels.models.rbm.cases import Cases, Evidence
+from recmodels.models.rbm.baseline import RatingBaseline
+from recmodels.models.rbm.cases import CaseBatch, CaseMatrices
 from recmodels.models.rbm.machine import Machine
 from recmodels.models.rbm.pseudo_ratings import min_max_ratings
 from recmodels.models.rbm.settings import Orientation, RBMSettings
-from recmodels.models.rbm.tags import counted
+from recmodels.models.rbm.tags import count_matrix
 from recmodels.models.rbm.training import ContrastiveDivergence
-from recmodels.models.rbm.trust import friends_shares, trusted_friends
-from recmodels.models.rbm.units import RealUnits, SoftmaxUnits
+from recmodels.models.rbm.trust import blend_weights, trusted_friends
+from recmodels.models.rbm.units import RealUnits, SoftmaxUnits, VisibleUnits
 from recmodels.ops.memory import CPU, require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.ops.state import SparseBuffer
 from recmodels.ops.tiles import tiles
 
-_TABLES = {"user": ("users", "items"), "item": ("items", "users")}  # of a machine's cases, and of its units
-_CHART_UNITS = 100
+# For each orientation, these name the exported table of its cases, and that of its visible units.
+_CASE_TABLE = {"user": "users", "item": "items"}
+_UNIT_TABLE = {"user": "items", "item": "users"}
+_N_FLAG_KINDS = {"none": 0, "rated": 1, "rated_and_tagged": 2}
+_MAX_CHARTED_UNITS = 100
+# These estimate the memory of a float32 weight with its gradient, Adam's two moments and a temporary,
+# and that of the temporaries for each channel of a score, when pairs are scored and when all items are.
+_BYTES_PER_WEIGHT = 20
+_BYTES_PER_PAIR_CHANNEL = 32
+_BYTES_PER_CELL_CHANNEL = 128
 
 
 class RBM(Model):
-    """A conditional RBM with binary hidden units, trained by contrastive divergence. See `Machine`.
+    """One or two conditional RBMs with binary hidden units, trained by contrastive divergence.
 
         P(h_j = 1 | v, c) = sigmoid(b_j + sum_{i observed} v_i W_ij + sum_i c_i D_ij)
         v_i | h           ~ Normal(a_i + sum_j W_ij h_j, 1), or a softmax over rating levels
 
-    A case is a user, with a visible unit per item, or the reverse. A prediction is the mean of v_i given the
-    case's hidden probabilities, averaged over the machines.
+    A training case of the user machine is a user, with a visible unit v_i and flags c_i for each item. The
+    item machine swaps those roles. A prediction is the mean of v_i given the case's hidden probabilities,
+    averaged over the machines. `Machine` adds the baseline and the scaling to these equations.
+
+    A unit has one channel if it is real-valued, and one for each rating level if it is a softmax.
     """
 
     Settings = RBMSettings
@@ -53,22 +64,35 @@ class RBM(Model):
     def __init__(self, settings: RBMSettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
         self.formula = _formula(settings)
-        self.baseline = Baseline(sizes, settings.baseline, settings.pseudo_ratings == "calibrated")
-        self.units = (
-            SoftmaxUnits() if settings.visible == "softmax" else RealUnits(settings.visible == "gaussian")
+        self.baseline = RatingBaseline(
+            sizes, has_biases=settings.baseline, has_tags=settings.pseudo_ratings == "calibrated"
         )
+        self.units = _visible_units(settings)
         self._require_memory(CPU)
-        n_flags = ("none", "rated", "rated_and_tagged").index(settings.condition)
-        for side in settings.orientations:
-            shape = (sizes.users, sizes.items) if side == "user" else (sizes.items, sizes.users)
-            self.add_module(
-                f"by_{side}", Machine(*shape, n_flags, settings.hidden, 0.5 if settings.centre else 0.0)
-            )
-        self.friends = SparseBuffer(sizes.users, sizes.users)
+        n_flag_kinds = _N_FLAG_KINDS[settings.condition]
+        centre = 0.5 if settings.centre else 0.0
+        for orientation in settings.orientations:
+            n_cases, n_units = self._shape(orientation)
+            machine = Machine(n_cases, n_units, n_flag_kinds, settings.hidden, centre)
+            self.add_module(f"by_{orientation}", machine)
+        self.friends = SparseBuffer(sizes.users, sizes.users)  # each friend's weight in a user's prediction
 
     @property
     def machines(self) -> dict[Orientation, Machine]:
-        return {side: getattr(self, f"by_{side}") for side in self.settings.orientations}
+        return {orientation: getattr(self, f"by_{orientation}") for orientation in self.settings.orientations}
+
+    def _shape(self, orientation: Orientation) -> tuple[int, int]:
+        """Return the number of cases and the number of visible units of one machine."""
+        if orientation == "user":
+            return self.sizes.users, self.sizes.items
+        return self.sizes.items, self.sizes.users
+
+    def _require_memory(self, device: torch.device) -> None:
+        n_hidden = self.settings.hidden
+        n_units = sum(self._shape(orientation)[1] for orientation in self.settings.orientations)
+        n_matrices = self.units.n_channels + max(_N_FLAG_KINDS.values())
+        n_bytes = _BYTES_PER_WEIGHT * n_matrices * n_units * n_hidden
+        require_memory(n_bytes, device, f"An RBM of {n_hidden} hidden units", "Lower model.hidden.")
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
         return self._stages(data, None)
@@ -79,177 +103,212 @@ class RBM(Model):
     def _stages(self, data: TrainingData, earlier: Earlier | None) -> Iterator[Stage]:
         settings = self.settings
         yield from self.baseline.stages(data, settings.tag_rank)
-        ratings, baseline = data.matrix(), self.baseline(data.rows.users, data.rows.items)
+        ratings = data.matrix()
+        baseline = self.baseline(data.rows.users, data.rows.items)
         self.units.fit(ratings.values, baseline)
         if self.sizes.is_lopsided and isinstance(self.units, SoftmaxUnits):
             self.units.calibrate(baseline)
-        self._require_memory(data.device)
+        self._require_memory(data.device)  # again, now that the number of rating levels is known
         if settings.trust:
             assert data.trust is not None
             friends = trusted_friends(
                 data.trust, data.n_users, settings.trust_horizon, settings.trust_threshold, settings.friends
             )
-            self.friends.store(friends_shares(friends, ratings.degrees(), settings.friend_weight))
-        if earlier and earlier.model.units.channels != self.units.channels:  # the rating levels have changed
-            earlier = None
-        for side, machine in self.machines.items():
-            machine.restart(self.units.channels)
+            self.friends.store(blend_weights(friends, ratings.degrees(), settings.friend_weight))
+        if earlier and earlier.model.units.n_channels != self.units.n_channels:
+            earlier = None  # the rating levels have changed, so its weights do not fit
+        for orientation, machine in self.machines.items():
+            machine.initialize(self.units.n_channels)
             if earlier:
-                machine.carry(
-                    earlier.model.machines[side], earlier.items if side == "user" else earlier.users
-                )
-        evidence = self._evidence(data, ratings, baseline)
-        yield ContrastiveDivergence(
-            self.machines, self.units, evidence, settings, is_warm=bool(earlier and not earlier.is_outdated)
-        )
+                old_indices = earlier.items if orientation == "user" else earlier.users
+                machine.copy_parameters(earlier.model.machines[orientation], old_indices)
+        user_cases = self._user_cases(data, ratings, baseline)
+        is_warm = earlier is not None and not earlier.is_outdated
+        yield ContrastiveDivergence(self.machines, self.units, user_cases, settings, is_warm)
 
-    def _require_memory(self, device: torch.device) -> None:
-        hidden, sides = self.settings.hidden, self.settings.orientations
-        n_units = sum(self.sizes.items if side == "user" else self.sizes.users for side in sides)
-        n_bytes = 20 * n_units * (self.units.channels + 2) * hidden
-        require_memory(n_bytes, device, f"An RBM of {hidden} hidden units", "Lower model.hidden.")
-
-    def _evidence(self, data: TrainingData, ratings: SparseRows, baseline: Tensor) -> Evidence:
-        settings, rows = self.settings, data.rows
+    def _user_cases(self, data: TrainingData, ratings: SparseRows, baseline: Tensor) -> CaseMatrices:
+        """Return the (n_users, n_items) matrices to train on: ratings, with any pseudo-ratings, and flags."""
+        settings = self.settings
         flags = [] if settings.condition == "none" else [ratings]
         if settings.condition == "rated_and_tagged":
             assert data.tags is not None
-            flags.append(counted(data.tags.users, data.tags.items, data.shape))
+            flags.append(count_matrix(data.tags.users, data.tags.items, data.shape))
         if settings.pseudo_ratings == "min_max":
             pseudo = min_max_ratings(data, settings.pseudo_per_user)
             assert pseudo.ratings is not None
-            users, items = torch.cat([rows.users, pseudo.users]), torch.cat([rows.items, pseudo.items])
+            users = torch.cat([data.rows.users, pseudo.users])
+            items = torch.cat([data.rows.items, pseudo.items])
             ratings = SparseRows.from_pairs(
                 users, items, torch.cat([ratings.values, pseudo.ratings]), data.shape
             )
             baseline = self.baseline(ratings.entry_rows(), ratings.columns)
-        return Evidence(ratings, baseline, tuple(flags))
+        return CaseMatrices(ratings, baseline, tuple(flags))
 
-    def _vectors(self, side: Orientation) -> tuple[Tensor, Tensor]:
-        """One machine's (channels, users, width) and (channels, items, width), whose products are a + W f."""
-        machine = self.machines[side]
-        features, weights = machine.features[None], machine.weights[:]
-        if self.settings.trust:  # a unit's input is linear in the user's vector, so this blends predictions
-            features, weights = (
-                (self._blended(features), weights) if side == "user" else (features, self._blended(weights))
-            )
-        cases, units = (
-            pad(features, (0, 1), value=1.0),
-            torch.cat([weights, machine.visible_bias[..., None]], dim=2),
-        )
-        return (cases, units) if side == "user" else (units, cases)
+    def _case_and_unit_vectors(self, orientation: Orientation) -> tuple[Tensor, Tensor]:
+        """Return the vectors whose inner products are one machine's input a + W f to its visible units.
 
-    def _blended(self, by_user: Tensor) -> Tensor:
+        The cases have [f, 1], as (1, n_cases, n_hidden + 1), where f is their hidden features. The units have
+        [W, a], as (n_channels, n_units, n_hidden + 1).
+        """
+        machine = self.machines[orientation]
+        features = machine.features[None]
+        weights: Tensor = machine.weights
+        # A unit's input is linear in the user's vector, so blending those vectors blends the inputs.
+        if self.settings.trust and orientation == "user":
+            features = self._blended_with_friends(features)
+        elif self.settings.trust:
+            weights = self._blended_with_friends(weights)
+        case_vectors = pad(features, (0, 1), value=1.0)
+        unit_vectors = torch.cat([weights, machine.visible_bias[..., None]], dim=2)
+        return case_vectors, unit_vectors
+
+    def _user_and_item_vectors(self, orientation: Orientation) -> tuple[Tensor, Tensor]:
+        """Return the `_case_and_unit_vectors`, with the users' first."""
+        case_vectors, unit_vectors = self._case_and_unit_vectors(orientation)
+        if orientation == "user":
+            return case_vectors, unit_vectors
+        return unit_vectors, case_vectors
+
+    def _blended_with_friends(self, by_user: Tensor) -> Tensor:
+        """Replace each row of (n_channels, n_users, width) by a weighted mean with those of its friends."""
         friends = self.friends.matrix
-        return torch.stack(
-            [(1 - friends.row_sums()[:, None]) * channel + friends @ channel for channel in by_user]
-        )
+        own_weights = 1 - friends.row_sums()[:, None]
+        return torch.stack([own_weights * channel + friends @ channel for channel in by_user])
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
-        channels, scores = self.units.channels, []
-        machines = [[part.expand(channels, -1, -1) for part in self._vectors(side)] for side in self.machines]
-        for tile in tiles(users.shape[0], 32 * channels, users.device):
+        n_channels = self.units.n_channels
+        vectors = [self._user_and_item_vectors(orientation) for orientation in self.machines]
+        scores = []
+        for tile in tiles(users.shape[0], _BYTES_PER_PAIR_CHANNEL * n_channels, users.device):
             inputs = (
-                torch.stack([pair_dots(left[k], users[tile], right[k], items[tile]) for k in range(channels)])
-                for left, right in machines
+                _pair_inputs(user_vectors, users[tile], item_vectors, items[tile], n_channels)
+                for user_vectors, item_vectors in vectors
             )
             scores.append(self._mean_rating(self.baseline(users[tile], items[tile]), inputs))
         return torch.cat(scores)
 
     def score_users(self, users: Tensor) -> Tensor:
-        by_user, by_item = zip(*map(self._vectors, self.machines), strict=True)
-        return self._score_vectors(
-            self.baseline.user_vectors(users), [part[:, users] for part in by_user], by_item
-        )
+        vectors = [self._user_and_item_vectors(orientation) for orientation in self.machines]
+        user_vectors = [of_all_users[:, users] for of_all_users, _ in vectors]
+        item_vectors = [of_all_items for _, of_all_items in vectors]
+        return self._score_all_items(self.baseline.user_vectors(users), user_vectors, item_vectors)
 
     def score_histories(self, histories: SparseRows) -> Tensor:
-        """A new user is a new case of the user machine, and a new visible unit of the item machine."""
+        """Score new users. Each is a new case of the user machine, and a new unit of the item machine."""
         settings = self.settings
-        base_vectors, baseline = self.baseline.fold_in(histories)
+        baseline_vectors, baseline = self.baseline.fold_in(histories)
         flags = () if settings.condition == "none" else (histories,)
-        cases = Cases(Evidence(histories, baseline, flags), settings.normalize)
-        vectors = [
-            pad(machine.infer(cases, self.units), (0, 1), value=1.0)[None]
-            if side == "user"
-            else machine.fit_units(histories, baseline, self.units, settings.weight_decay)
-            for side, machine in self.machines.items()
-        ]
-        return self._score_vectors(base_vectors, vectors, [self._vectors(side)[1] for side in self.machines])
+        batch = CaseBatch(CaseMatrices(histories, baseline, flags), settings.normalize)
+        user_vectors = []
+        for orientation, machine in self.machines.items():
+            if orientation == "user":
+                vectors = pad(machine.infer_features(batch, self.units), (0, 1), value=1.0)[None]
+            else:
+                vectors = machine.fit_new_units(histories, baseline, self.units, settings.weight_decay)
+            user_vectors.append(vectors)
+        item_vectors = [self._user_and_item_vectors(orientation)[1] for orientation in self.machines]
+        return self._score_all_items(baseline_vectors, user_vectors, item_vectors)
 
-    def _score_vectors(
-        self, base_by_user: Tensor, by_user: Sequence[Tensor], by_item: Sequence[Tensor]
+    def _score_all_items(
+        self, baseline_users: Tensor, user_vectors: Sequence[Tensor], item_vectors: Sequence[Tensor]
     ) -> Tensor:
-        """Score all items, from users' vectors for the baseline and for each machine."""
-        base_by_item = self.baseline.item_vectors()
-        if isinstance(self.units, RealUnits):  # all is linear, so one product does it
-            left = torch.cat([base_by_user, *(vectors[0] * self._worth() for vectors in by_user)], dim=1)
-            return left @ torch.cat([base_by_item, *(vectors[0] for vectors in by_item)], dim=1).T
-        scores = base_by_user @ base_by_item.T
-        for tile in tiles(len(base_by_item), 128 * self.units.channels * len(scores), scores.device):
-            inputs = (left @ right[:, tile].mT for left, right in zip(by_user, by_item, strict=True))
+        """Return (n, n_items) scores, from n users' vectors for the baseline and each machine's vectors."""
+        baseline_items = self.baseline.item_vectors()
+        if isinstance(self.units, RealUnits):  # the score is linear in each term, so one product gives it
+            rating_per_input = self._rating_per_input()
+            left = torch.cat([baseline_users, *(user[0] * rating_per_input for user in user_vectors)], dim=1)
+            right = torch.cat([baseline_items, *(item[0] for item in item_vectors)], dim=1)
+            return left @ right.T
+        scores = baseline_users @ baseline_items.T
+        bytes_per_item = _BYTES_PER_CELL_CHANNEL * self.units.n_channels * len(scores)
+        for tile in tiles(len(baseline_items), bytes_per_item, scores.device):
+            inputs = (user @ item[:, tile].mT for user, item in zip(user_vectors, item_vectors, strict=True))
             scores[:, tile] = self._mean_rating(scores[:, tile], inputs)
         return scores
 
-    def _mean_rating(self, baseline: Tensor, inputs: Iterable[Tensor]) -> Tensor:
+    def _mean_rating(self, baseline: Tensor, inputs_by_machine: Iterable[Tensor]) -> Tensor:
+        """Average the machines' expected ratings. It overwrites each (n_channels, *baseline.shape) input."""
         units = self.units
-        resting = units.resting_input(baseline)
-        return torch.stack([units.decode(units.mean(part.add_(resting))) for part in inputs]).mean(dim=0)
+        baseline_input = units.baseline_input(baseline)
+        ratings = [units.decode(units.mean(inputs.add_(baseline_input))) for inputs in inputs_by_machine]
+        return torch.stack(ratings).mean(dim=0)
 
-    def _worth(self) -> Tensor:
-        """What one machine's input to a real unit adds to the score."""
+    def _rating_per_input(self) -> Tensor:
+        """Return how much the score rises when one machine's input to a real unit rises by 1."""
         return self.units.spread / len(self.machines)
 
     def item_vectors(self) -> Tensor:
-        """The item's weights, as an effect on the rating, beside its hidden features, at equal size."""
+        """Join each item's weights in the user machine to its hidden features in the item machine.
+
+        Each of the two parts is centred and scaled to the same norm, so that they count equally in a cosine.
+        """
         parts = [
-            self.units.decode(machine.weights) if side == "user" else machine.features
-            for side, machine in self.machines.items()
+            self.units.decode(machine.weights) if orientation == "user" else machine.features
+            for orientation, machine in self.machines.items()
         ]
         centred = [part - part.mean(dim=0) for part in parts]
         return torch.cat([part / part.norm().clamp(min=1e-12) for part in centred], dim=1)
 
     def tables(self, scale: Scale) -> dict[str, Table]:
         tables = self.baseline.tables(scale)
-        for side in self.machines:
-            cases, units = (tables[name] for name in _TABLES[side])
-            by_case, by_unit = self._vectors(side)[:: 1 if side == "user" else -1]
-            cases["hidden"], weights, bias = by_case[0, :, :-1], by_unit[..., :-1], by_unit[..., -1]
+        for orientation, machine in self.machines.items():
+            case_vectors, unit_vectors = self._case_and_unit_vectors(orientation)
+            tables[_CASE_TABLE[orientation]]["hidden"] = case_vectors[0, :, :-1]
+            unit_table = tables[_UNIT_TABLE[orientation]]
+            weights = unit_vectors[..., :-1]
+            bias = unit_vectors[..., -1]
             if isinstance(self.units, RealUnits):
-                units["bias"] = units["bias"] + bias[0] * self._worth() * scale.std
-                units["weights"] = weights[0] * self._worth() * scale.std
+                unit_table["bias"] = unit_table["bias"] + bias[0] * self._rating_per_input() * scale.std
+                unit_table["weights"] = weights[0] * self._rating_per_input() * scale.std
             else:
-                units["level_bias"], units["weights"] = bias.T, weights.transpose(0, 1).flatten(1)
-            machine = self.machines[side]
-            units |= {
-                f"{kind}_flags": weights
-                for kind, weights in zip(("rated", "tagged"), machine.flag_weights, strict=False)
-            }
-            tables[f"{side}_machine"] = {"hidden_bias": machine.hidden_bias}
+                unit_table["level_bias"] = bias.T
+                unit_table["weights"] = weights.transpose(0, 1).flatten(1)
+            for kind, flag_weights in zip(("rated", "tagged"), machine.flag_weights, strict=False):
+                unit_table[f"{kind}_flags"] = flag_weights
+            tables[f"{orientation}_machine"] = {"hidden_bias": machine.hidden_bias}
         if isinstance(self.units, SoftmaxUnits):
-            intercepts, slopes = self.units.resting_line()
+            intercepts, slopes = self.units.baseline_line()
             ratings = scale.unstandardize(self.units.levels).float()
             tables["levels"] = {"rating": ratings, "intercept": intercepts, "slope": slopes / scale.std}
         return tables
 
     def charts(self) -> dict[str, Chart]:
         charts = {}
-        for side, machine in self.machines.items():
-            weights = self.units.decode(machine.weights)
-            strongest = weights.norm(dim=1).topk(min(_CHART_UNITS, len(weights))).indices
-            label = f"{_TABLES[side][1]} with the largest weights"
-            charts[f"{side}_weights"] = Chart("image", weights[strongest], "hidden unit", label)
-            spread = machine.features.std(dim=0, correction=0).sort(descending=True).values
-            charts[f"{side}_hidden_spread"] = Chart("bars", spread, "hidden unit", f"sd over {side}s")
+        for orientation, machine in self.machines.items():
+            weights = self.units.decode(machine.weights)  # (n_units, n_hidden)
+            strongest = weights.norm(dim=1).topk(min(_MAX_CHARTED_UNITS, len(weights))).indices
+            label = f"{_UNIT_TABLE[orientation]} with the largest weights"
+            charts[f"{orientation}_weights"] = Chart("image", weights[strongest], "hidden unit", label)
+            stds = machine.features.std(dim=0, correction=0).sort(descending=True).values
+            label = f"sd over {orientation}s"
+            charts[f"{orientation}_hidden_spread"] = Chart("bars", stds, "hidden unit", label)
         return charts
 
 
+def _visible_units(settings: RBMSettings) -> VisibleUnits:
+    if settings.visible == "softmax":
+        return SoftmaxUnits()
+    return RealUnits(noisy=settings.visible == "gaussian")
+
+
+def _pair_inputs(
+    user_vectors: Tensor, users: Tensor, item_vectors: Tensor, items: Tensor, n_channels: int
+) -> Tensor:
+    """Return the (n_channels, n) inner products of n pairs. A side with one channel uses it for all."""
+    user_vectors = user_vectors.expand(n_channels, -1, -1)
+    item_vectors = item_vectors.expand(n_channels, -1, -1)
+    return torch.stack([pair_dots(user_vectors[k], users, item_vectors[k], items) for k in range(n_channels)])
+
+
 def _formula(settings: RBMSettings) -> str:
-    roles = [_TABLES[side] for side in settings.orientations]
+    """Describe, for export.json, how a score follows from the exported tables."""
+    roles = [(_CASE_TABLE[orientation], _UNIT_TABLE[orientation]) for orientation in settings.orientations]
     baseline = "users.bias + items.bias"
     if settings.pseudo_ratings == "calibrated":
         baseline += " + dot(users.tags, items.tags)"
     if settings.visible != "softmax":
-        return " + ".join(["global_mean", baseline, *(f"dot({c}.hidden, {u}.weights)" for c, u in roles)])
+        products = [f"dot({cases}.hidden, {units}.weights)" for cases, units in roles]
+        return " + ".join(["global_mean", baseline, *products])
     machines = " and ".join(f"(cases={cases}, units={units})" for cases, units in roles)
     return (
         f"the mean, over {machines}, of sum_k levels.rating[k] * softmax_k(levels.intercept[k] + "

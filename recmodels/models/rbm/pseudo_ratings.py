@@ -1,13 +1,18 @@
-"""From likings to pseudo-ratings: as published, and calibrated against the real ratings."""
+"""Two ways to turn tag scores into pseudo-ratings: as published, and calibrated against the real ratings.
+
+A tag score says how well an item matches the tags that a user has used. The (n_users, n_items) matrix of
+them is the product of the users' TF-IDF weights for tags and the tags' relevance to items.
+"""
 
 import logging
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from recmodels.data.indexed import Rows, Tags, TrainingData
-from recmodels.models.rbm.tags import counted_relevance, relevance, tf_idf
+from recmodels.models.rbm.tags import relevance_from_counts, tag_relevance, tf_idf
 from recmodels.ops import random
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
@@ -16,137 +21,223 @@ from recmodels.ops.tiles import tiles
 
 log = logging.getLogger(__name__)
 
-_MOST_IN_ALL = 10_000_000
-_FOLDS = 4
-_POWER_STEPS = 3
-_RANKS = (4, 8, 16, 64)
-# Candidates for k, where the likings of a user with n tag uses are n / (n + k) signal.
-_NOISE_IN_TAGS = (0.0, 1.0, 4.0, 16.0)
-# A slope counts only for what it has beyond this many standard errors.
-_DOUBT = 2.0
+# Tag scores are dense, so by default only this many become pseudo-ratings. They take about a gigabyte.
+_MAX_PSEUDO_RATINGS = 10_000_000
+_BYTES_PER_PSEUDO_RATING = 100
+
+# The constants of the calibration were chosen empirically. The first three trade accuracy for time.
+_N_FOLDS = 4
+_N_SUBSPACE_ITERATIONS = 3
+_CANDIDATE_RANKS = (4, 8, 16, 64)
+# These are the candidates for k, where the tag scores of a user with n tag uses are n / (n + k) signal.
+_CANDIDATE_SHRINKAGES = (0.0, 1.0, 4.0, 16.0)
+# A slope within this many standard errors of 0 counts as 0, and a larger one is shrunk towards it.
+_N_STANDARD_ERRORS = 2.0
 
 
-def min_max_ratings(data: TrainingData, per_user: int | None) -> Rows:
-    """Each user's highest likings of unrated items, on a line from all likings to the rating range."""
+class _Regression(NamedTuple):
+    slope: float
+    correlation: float
+
+
+def min_max_ratings(data: TrainingData, max_per_user: int | None) -> Rows:
+    """Return standardized pseudo-ratings for each user's unrated items of the highest tag scores.
+
+    As in equation 6 of Zhang, Wang and Hou (2019), the range of all positive tag scores is mapped linearly
+    onto the range of the ratings.
+    """
     assert data.tags is not None
     taggers = data.tags.users.unique()
-    count = min(data.n_items, per_user or max(1, _MOST_IN_ALL // max(1, len(taggers))))
-    what = f"Keeping {count:,} pseudo-ratings a user"
-    require_memory(100 * count * len(taggers), data.device, what, "Lower model.pseudo_per_user.")
+    if max_per_user is None:
+        max_per_user = max(1, _MAX_PSEUDO_RATINGS // max(1, len(taggers)))
+    n_per_user = min(data.n_items, max_per_user)
+    require_memory(
+        _BYTES_PER_PSEUDO_RATING * n_per_user * len(taggers),
+        data.device,
+        f"Keeping {n_per_user:,} pseudo-ratings a user",
+        "Lower model.pseudo_per_user.",
+    )
 
-    preferences, by_item, rated = tf_idf(data.tags, data.n_users), relevance(data), data.matrix()
-    ends, parts = [], []
-    for tile in tiles(len(taggers), 32 * data.n_items + 8 * data.tags.n_tags, data.device):
+    preferences = tf_idf(data.tags, data.n_users)
+    relevance = tag_relevance(data)
+    ratings = data.matrix()
+    minima = []
+    maxima = []
+    kept_by_tile = []
+    bytes_per_user = 32 * data.n_items + 8 * data.tags.n_tags  # a few dense rows of scores and of tags
+    for tile in tiles(len(taggers), bytes_per_user, data.device):
         users = taggers[tile]
-        likings = (by_item @ preferences[users].dense().T).T.contiguous()
-        ends += [likings.where(likings > 0, torch.inf).amin(dim=1), likings.amax(dim=1)]
-        seen = rated[users]
-        likings[seen.entry_rows(), seen.columns] = 0
-        best, items = likings.topk(count, dim=1, sorted=False)
-        kept = best > 0
-        parts.append((users[:, None].expand_as(items)[kept], items[kept], best[kept]))
+        scores = (relevance @ preferences[users].dense().T).T.contiguous()  # (len(users), n_items)
+        minima.append(scores.where(scores > 0, torch.inf).amin(dim=1))
+        maxima.append(scores.amax(dim=1))
+        rated = ratings[users]
+        scores[rated.entry_rows(), rated.columns] = 0  # a real rating always wins
+        top_scores, items = scores.topk(n_per_user, dim=1, sorted=False)
+        is_kept = top_scores > 0
+        kept_by_tile.append((users[:, None].expand_as(items)[is_kept], items[is_kept], top_scores[is_kept]))
 
-    users, items, likings = (torch.cat(part) for part in zip(*parts, strict=True))
-    if len(likings):
-        least, most = torch.cat(ends[::2]).min(), torch.cat(ends[1::2]).max()
-        likings = ((likings - least) / (most - least)).nan_to_num(0.5)
+    users, items, scores = (torch.cat(column) for column in zip(*kept_by_tile, strict=True))
+    if len(scores):
+        min_score = torch.cat(minima).min()
+        max_score = torch.cat(maxima).max()
+        # If all scores are equal, they go to the middle of the range.
+        scores = ((scores - min_score) / (max_score - min_score)).nan_to_num(0.5)
     scale = data.scale
-    return Rows(users, items, scale.standardize(scale.low + likings * (scale.high - scale.low)))
+    return Rows(users, items, scale.standardize(scale.low + scores * (scale.high - scale.low)))
 
 
-def calibrated_shifts(data: TrainingData, rank: int | None) -> tuple[Tensor, Tensor]:
-    """User and item factors, whose product is how far a cell's pseudo-rating lies from the bias baseline.
+def calibrated_tag_factors(data: TrainingData, rank: int | None) -> tuple[Tensor, Tensor]:
+    """Return (n_users, rank) and (n_items, rank) factors, whose product is what tags add to the biases.
 
-    That is the liking times its least-squares slope against the real ratings, so idle tags shift nothing.
-    A pair's own tags would flatter the slope, and a pair to predict has none. So the training pairs are cut
-    into folds, and each fold's likings come from the tags on the other pairs. They also choose the rank.
+    That product is the centred tag score times its least-squares slope against the real ratings, so tags
+    that predict nothing add nothing. If `rank` is None, the one that predicts the ratings best is chosen.
     """
     assert data.tags is not None
-    tags, rows, by_item, ratings = data.tags, data.rows, relevance(data), data.matrix()
-    ranks = (rank,) if rank else _RANKS
-    contrasts = {size: torch.empty_like(ratings.values) for size in ranks}
-    uses = torch.empty_like(ratings.values)
-    tag_folds, row_folds = (tags.users + tags.items) % _FOLDS, (rows.users + rows.items) % _FOLDS
-    for fold in range(_FOLDS):
-        kept, chosen = tag_folds != fold, (row_folds == fold).nonzero()[:, 0]
-        others, pairs = Tags(tags.users[kept], tags.items[kept], tags.tags[kept], tags.n_tags), rows[chosen]
-        known = by_item if data.genome else counted_relevance(others, data.n_items)
-        users, items = contrast_factors(tf_idf(others, data.n_users), known, max(ranks))
-        for size, values in contrasts.items():
-            values[chosen] = pair_dots(_directions(users, size), pairs.users, items[:, :size], pairs.items)
-        uses[chosen] = torch.bincount(others.users, minlength=data.n_users).float()[pairs.users]
+    tags = data.tags
+    rows = data.rows
+    relevance = tag_relevance(data)
+    ranks = (rank,) if rank else _CANDIDATE_RANKS
+    row_folds = _fold_of_pairs(rows.users, rows.items)
+    scores_by_rank, n_uses = _out_of_fold_scores(data, relevance, row_folds, ranks)
 
-    # Biases will take the means. Those stay within a fold, whose likings may echo the other folds' ratings.
-    by_item_and_fold = _Groups(rows.items * _FOLDS + row_folds)
-    by_user_and_fold = _Groups(rows.users * _FOLDS + row_folds)
-    residuals = by_user_and_fold.centred(by_item_and_fold.centred(ratings.values))
+    # The biases will explain each item's and each user's mean, so those are removed. They are taken within
+    # a fold, because a fold's tag scores may echo the ratings of the other folds.
+    item_groups = _GroupCentring(rows.items * _N_FOLDS + row_folds)
+    user_groups = _GroupCentring(rows.users * _N_FOLDS + row_folds)
 
-    def fit(size: int, noise: float) -> tuple[float, float]:
-        likings = contrasts[size] * _signal(uses, noise)
-        return _regress(by_user_and_fold.centred(by_item_and_fold.centred(likings)), residuals)
+    def centred(values: Tensor) -> Tensor:
+        return user_groups.centred(item_groups.centred(values))
 
-    size = max(ranks, key=lambda size: fit(size, 0)[1])
-    noise = max(_NOISE_IN_TAGS, key=lambda noise: fit(size, noise)[1])
-    slope, correlation = fit(size, noise)
-    # A mean square under 1 means that likings are large only off these pairs, where nothing has tested them.
-    slope *= min(1.0, float(contrasts[size].square().sum() / uses.count_nonzero().clamp(min=1)))
+    residuals = centred(data.matrix().values)
+
+    def regression(rank: int, shrinkage: float) -> _Regression:
+        scores = scores_by_rank[rank] * _reliability(n_uses, shrinkage)
+        return _shrunk_regression(centred(scores), residuals)
+
+    best_rank = max(ranks, key=lambda rank: regression(rank, 0).correlation)
+    shrinkage = max(_CANDIDATE_SHRINKAGES, key=lambda shrinkage: regression(best_rank, shrinkage).correlation)
+    slope, correlation = regression(best_rank, shrinkage)
+    # Over all items, a user's scores have a mean square of 1. If it is less on the rated pairs, the scores
+    # are large only on other pairs, where the slope was never tested.
+    mean_square = scores_by_rank[best_rank].square().sum() / n_uses.count_nonzero().clamp(min=1)
+    slope *= min(1.0, float(mean_square))
     log.info("Tags predict the training ratings with a correlation of %.2f.", correlation)
 
-    users, items = contrast_factors(tf_idf(tags, data.n_users), by_item, max(ranks))
-    signal = _signal(torch.bincount(tags.users, minlength=data.n_users), noise)
-    return _directions(users, size) * slope * signal[:, None], items[:, :size].contiguous()
+    user_factors, item_factors = centred_score_factors(tf_idf(tags, data.n_users), relevance, max(ranks))
+    reliability = _reliability(torch.bincount(tags.users, minlength=data.n_users), shrinkage)
+    user_factors = _unit_rows(user_factors, best_rank) * slope * reliability[:, None]
+    return user_factors, item_factors[:, :best_rank].contiguous()
 
 
-def contrast_factors(preferences: SparseRows, by_item: SparseRows, rank: int) -> tuple[Tensor, Tensor]:
-    """Factors, strongest first, of the likings less each user's and each item's mean.
+def _fold_of_pairs(users: Tensor, items: Tensor) -> Tensor:
+    return (users + items) % _N_FOLDS
 
-    Subspace iteration finds them from sparse products, so no row of likings is built. They are exact when
-    `rank` reaches the number of tags. Item columns are orthogonal, with a mean square of 1.
+
+def _out_of_fold_scores(
+    data: TrainingData, relevance: SparseRows, row_folds: Tensor, ranks: tuple[int, ...]
+) -> tuple[dict[int, Tensor], Tensor]:
+    """Compute the centred tag score of each rated pair from the tags on the pairs of the other folds.
+
+    A pair's own tags would inflate the slope, and a pair that is to be predicted has none.
+
+    Returns:
+        The (n_rows,) scores at each of the `ranks`, and the (n_rows,) number of tag uses behind each score.
     """
-    n_items, n_tags = by_item.shape
+    assert data.tags is not None
+    assert data.rows.ratings is not None
+    tags = data.tags
+    scores_by_rank = {rank: torch.empty_like(data.rows.ratings) for rank in ranks}
+    n_uses = torch.empty_like(data.rows.ratings)
+    tag_folds = _fold_of_pairs(tags.users, tags.items)
+    for fold in range(_N_FOLDS):
+        is_outside = tag_folds != fold
+        other_tags = Tags(tags.users[is_outside], tags.items[is_outside], tags.tags[is_outside], tags.n_tags)
+        positions = (row_folds == fold).nonzero()[:, 0]
+        pairs = data.rows[positions]
+        fold_relevance = relevance if data.genome else relevance_from_counts(other_tags, data.n_items)
+        user_factors, item_factors = centred_score_factors(
+            tf_idf(other_tags, data.n_users), fold_relevance, max(ranks)
+        )
+        for rank, scores in scores_by_rank.items():
+            scores[positions] = pair_dots(
+                _unit_rows(user_factors, rank), pairs.users, item_factors[:, :rank], pairs.items
+            )
+        n_uses[positions] = torch.bincount(other_tags.users, minlength=data.n_users).float()[pairs.users]
+    return scores_by_rank, n_uses
+
+
+def centred_score_factors(preferences: SparseRows, relevance: SparseRows, rank: int) -> tuple[Tensor, Tensor]:
+    """Factorize the tag scores, less each user's and each item's mean.
+
+    Subspace iteration needs only sparse products, so no row of scores is ever built. The factors are exact
+    when `rank` reaches the number of tags.
+
+    Args:
+        preferences: (n_users, n_tags), each user's TF-IDF weights.
+        relevance: (n_items, n_tags), each tag's relevance to each item.
+        rank: The number of factors. Fewer are returned if there are fewer tags or items.
+
+    Returns:
+        The (n_users, rank) and (n_items, rank) factors, strongest first. The item factors' columns are
+        orthogonal and have a mean square of 1.
+    """
+    n_items, n_tags = relevance.shape
     has_tags = (preferences.degrees() > 0).to(preferences.values.dtype)[:, None]
-    users_by_tag, items_by_tag = preferences.transposed(), by_item.transposed()
+    users_by_tag = preferences.transposed()
+    items_by_tag = relevance.transposed()
 
-    def over_users(values: Tensor) -> Tensor:
-        return (values - values.sum(dim=0) / has_tags.sum().clamp(min=1)) * has_tags
+    def centred_over_taggers(by_user: Tensor) -> Tensor:
+        return (by_user - by_user.sum(dim=0) / has_tags.sum().clamp(min=1)) * has_tags
 
-    def sweep(items: Tensor) -> tuple[Tensor, Tensor]:
-        users = over_users(preferences @ (items_by_tag @ (items - items.mean(dim=0))))
-        back = by_item @ (users_by_tag @ users)
-        return users, back - back.mean(dim=0)
+    def sweep(basis: Tensor) -> tuple[Tensor, Tensor]:
+        """Return X V and X^T X V, for the centred scores X and an (n_items, rank) basis V."""
+        by_tag = items_by_tag @ (basis - basis.mean(dim=0))
+        by_user = centred_over_taggers(preferences @ by_tag)
+        by_item = relevance @ (users_by_tag @ by_user)
+        return by_user, by_item - by_item.mean(dim=0)
 
     guess = random.normal(n_items, min(rank, n_tags), device=has_tags.device).to(has_tags.dtype)
-    users, items, _ = principal_axes(sweep, guess, rank, _POWER_STEPS)
-    return users / n_items**0.5, (
-        items - items.mean(dim=0)
-    ) * n_items**0.5  # columns past the rank are arbitrary
+    user_factors, item_factors, _ = principal_axes(sweep, guess, rank, _N_SUBSPACE_ITERATIONS)
+    # Columns beyond the true rank of X are arbitrary, so they are not centred yet.
+    item_factors = item_factors - item_factors.mean(dim=0)
+    return user_factors / n_items**0.5, item_factors * n_items**0.5
 
 
-def _directions(users: Tensor, rank: int) -> Tensor:
-    """Unit rows, which give each user's likings a mean square of 1."""
-    return normalize(users[:, :rank], eps=1e-6)
+def _unit_rows(user_factors: Tensor, rank: int) -> Tensor:
+    """Scale the first `rank` factors to rows of norm 1, which gives a user's scores a mean square of 1."""
+    return normalize(user_factors[:, :rank], eps=1e-6)
 
 
-def _signal(uses: Tensor, noise: float) -> Tensor:
-    return (uses / (uses + noise).clamp(min=1)).sqrt()
+def _reliability(n_uses: Tensor, shrinkage: float) -> Tensor:
+    """Return sqrt(n / (n + k)), the weight on the tag scores of a user with n tag uses."""
+    return (n_uses / (n_uses + shrinkage).clamp(min=1)).sqrt()
 
 
-class _Groups:
-    """Sorted, since a GPU's scattered sums would differ from run to run and between processes."""
+class _GroupCentring:
+    """Subtracts from each value the mean of those that have the same key.
+
+    It sums in sorted order, since a GPU's scattered sums would differ from run to run and between processes.
+    """
 
     def __init__(self, keys: Tensor) -> None:
-        self.keys, self.order, self.sizes = keys, keys.argsort(stable=True), torch.bincount(keys)
+        self.keys = keys
+        self.order = keys.argsort(stable=True)
+        self.group_sizes = torch.bincount(keys)
 
     def centred(self, values: Tensor) -> Tensor:
-        means = torch.segment_reduce(values[self.order], "mean", lengths=self.sizes, unsafe=True)
+        means = torch.segment_reduce(values[self.order], "mean", lengths=self.group_sizes, unsafe=True)
         return values - means[self.keys]
 
 
-def _regress(x: Tensor, y: Tensor) -> tuple[float, float]:
-    """The slope and the correlation, each shrunk by its doubt and at least 0."""
-    x, y = x.double(), y.double()
-    covariance, doubt = (x * y).sum(), _DOUBT * (x * y).norm()
-    if covariance <= doubt:
-        return 0.0, 0.0
-    covariance -= doubt.square() / covariance
-    return float(covariance / x.square().sum()), float(covariance / (x.norm() * y.norm()))
+def _shrunk_regression(x: Tensor, y: Tensor) -> _Regression:
+    """Regress `y` on `x`, both centred. The result is shrunk by its uncertainty, and is never negative."""
+    x = x.double()
+    y = y.double()
+    covariance = (x * y).sum()
+    margin = _N_STANDARD_ERRORS * (x * y).norm()
+    if covariance <= margin:
+        return _Regression(slope=0.0, correlation=0.0)
+    covariance -= margin.square() / covariance
+    slope = float(covariance / x.square().sum())
+    correlation = float(covariance / (x.norm() * y.norm()))
+    return _Regression(slope, correlation)

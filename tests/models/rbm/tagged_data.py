@@ -19,7 +19,7 @@ def generate_tagged(
     shuffled: bool = False,
     seed: int = 0,
 ) -> Interactions:
-    """Users pick tags that suit them, and put each on a rated item that it describes.
+    """Users choose tags that suit them, and put each on a rated item that it describes.
 
     `shuffled` deals the same tag words out at random, which leaves them no meaning.
     """

@@ -12,16 +12,16 @@ from tests.models.rbm.support import DEMO, rmse
 from tests.support import ragged_matrix
 
 
-def assert_products_match(form, matrix, **tolerance):
-    dense, values = matrix.dense(), form.arranged(matrix.values)
+def assert_products_match(layout, matrix, **tolerance):
+    dense, values = matrix.dense(), layout.arranged(matrix.values)
     by_case, by_unit = (torch.randn(n, 5, device=matrix.device) for n in matrix.shape)
     products = (by_case @ by_unit.T)[matrix.entry_rows(), matrix.columns]
     check = partial(torch.testing.assert_close, **tolerance or {"atol": 1e-4, "rtol": 1e-4})
-    check(form.units, form.arranged(matrix.columns))
-    check(form.times(values, by_unit), dense @ by_unit)
-    check(form.transposed_times(form.ones, by_case), matrix.flags().dense().T @ by_case)
-    check(form.statistics(values, by_case), (dense.T @ by_case, dense.sum(dim=0)))
-    check(form.dots(by_case, by_unit), form.arranged(products))
+    check(layout.units, layout.arranged(matrix.columns))
+    check(layout.times(values, by_unit), dense @ by_unit)
+    check(layout.transposed_times(layout.ones, by_case), matrix.flags().dense().T @ by_case)
+    check(layout.statistics(values, by_case), (dense.T @ by_case, dense.sum(dim=0)))
+    check(layout.dots(by_case, by_unit), layout.arranged(products))
 
 
 @given(st.integers(0, 70), st.integers(1, 90), st.sampled_from([3, 16, 4096]), st.integers(0, 9))
@@ -29,7 +29,7 @@ def test_sparse_products_at_any_panel_width(n_rows, n_columns, width, seed):
     matrix = ragged_matrix(n_rows, n_columns, seed)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cells, "_PANEL_WIDTH", width)
-        patch.setattr(cells, "_LEAST_STRETCH", 1)
+        patch.setattr(cells, "_MIN_ENTRIES_PER_PANEL_ROW", 1)
         assert_products_match(SparseCells(matrix), matrix)
 
 
@@ -51,7 +51,7 @@ def test_panels_and_bfloat16_tiles_cost_no_accuracy(monkeypatch):
 @pytest.mark.cuda
 def test_a_gpu_gets_dense_tiles_for_dense_data():
     matrix = ragged_matrix(50, 40).to("cuda")
-    form = training_cells(matrix)
-    assert isinstance(form, DenseCells)
-    assert_products_match(form, matrix, atol=0.2, rtol=0.02)
+    layout = training_cells(matrix)
+    assert isinstance(layout, DenseCells)
+    assert_products_match(layout, matrix, atol=0.2, rtol=0.02)
     assert_products_match(SparseCells(matrix), matrix)

@@ -17,11 +17,11 @@ SMALL = recmodels.generate(61, 43, 900)
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("name", "most"), [("r_crbm", 0.91), ("s_rbm", 0.93), ("crbm", 0.94), ("rbm", 0.965)]
+    ("name", "max_rmse"), [("r_crbm", 0.91), ("s_rbm", 0.93), ("crbm", 0.94), ("rbm", 0.965)]
 )
-def test_accuracy_on_movielens(ml100k, name, most):
+def test_accuracy_on_movielens(ml100k, name, max_rmse):
     base, test = (recmodels.read(ml100k / file) for file in ("u1.base", "u1.test"))
-    assert rmse(name, next(folds(base, test=test))) <= most
+    assert rmse(name, next(folds(base, test=test))) <= max_rmse
 
 
 @pytest.mark.parametrize("orientation", ["user", "item"])
@@ -121,7 +121,7 @@ def test_more_cells_than_int32_counts():
 
 @torch.no_grad()
 def sharded_results():
-    """Odd counts give the processes shares of different size, and 7 batches of 7 items leave some empty."""
+    """Odd counts give the processes shards of different size, and 7 batches of 7 items leave some empty."""
     data, results = prepared(recmodels.generate(31, 7, 120)), {}
     for name, batches in ("tag_r_crbm", 2), ("crbm", 3), ("r_crbm_trust", 7):
         torch.manual_seed(0)

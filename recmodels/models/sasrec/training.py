@@ -1,4 +1,7 @@
-"""The transformer's stage: windows that are cut on the device, and a softmax for the item of each event."""
+"""The stage that trains SASRec, with a softmax loss on the item of each event.
+
+A batch is a tensor of start positions in the stream of all events. Its windows are cut on the device.
+"""
 
 import math
 from typing import TYPE_CHECKING, Any
@@ -10,49 +13,67 @@ from torch.nn.functional import embedding, embedding_bag, softplus
 from recmodels.data.histories import Histories
 from recmodels.data.indexed import Content
 from recmodels.models.gradients import GradientSettings, GradientStage
-from recmodels.models.sasrec.network import Order, pooled
-from recmodels.models.sasrec.stream import Stream
+from recmodels.models.sasrec.network import BasketOrder, mean_states
+from recmodels.models.sasrec.stream import EventStream
 from recmodels.ops.log_sums import log_sums
 from recmodels.ops.sparse import SparseRows, side_by_side
 
 if TYPE_CHECKING:
     from recmodels.models.sasrec.model import SASRec
 
-_GOLDEN = 0.618  # moves the windows' borders to new places in each epoch
-_WARM_UP = 0.03  # of the steps
-_SAMPLING_POWER = 0.75  # negatives are drawn by their counts to this power
+# Each epoch shifts the windows by this fraction of their length. The golden ratio spreads the borders evenly.
+_EPOCH_SHIFT = 0.618
+# Negatives are drawn in proportion to their counts to this power, as in word2vec.
+_SAMPLING_POWER = 0.75
+# An item keeps at most as many content features as this quantile of the items has.
+_FEATURE_COUNT_QUANTILE = 0.95
+# The optimizer's constants were chosen empirically. The learning rate rises from a fraction of its peak
+# during the first fraction of the steps.
+_INITIAL_LEARNING_RATE_FRACTION = 0.1
+_WARM_UP_FRACTION = 0.03
+_ADAM_BETAS = (0.9, 0.98)
+_MIN_PATIENCE = 5
 
 
-class DescribedItems(nn.Module):
-    """An item's vector is its own, plus those of its words and attributes, by their weights."""
+class ContentEmbedding(nn.Module):
+    """Embeds an item as its own vector plus the weighted vectors of its words and attributes."""
 
-    def __init__(self, own: Tensor, content: SparseRows) -> None:
+    def __init__(self, item_vectors: Tensor, content: SparseRows) -> None:
+        """Start from (n_items, width) `item_vectors`. `content` is (n_items, n_features)."""
         super().__init__()
-        self.own = nn.Parameter(own.clone())
-        self.features = nn.Parameter(own.new_zeros(content.n_columns, own.shape[1]))
+        self.own = nn.Parameter(item_vectors.clone())
+        self.features = nn.Parameter(item_vectors.new_zeros(content.n_columns, item_vectors.shape[1]))
+        # A feature that only one item has says no more than the item's id, so it gets the weight 0.
         is_shared = torch.bincount(content.columns, minlength=content.n_columns)[content.columns] > 1
-        content = content.with_values(
-            content.values * is_shared
-        )  # a word of one item says no more than its id
-        # Rows of one width can be looked up with no wait for the device. The few longest lose their ends.
-        degrees = content.degrees()
-        width = max(1, int(degrees.sort().values[int(0.95 * len(degrees))]))
-        steps = torch.arange(width, device=own.device)
-        entries = (content.offsets[:-1, None] + steps).clamp(max=content.n_entries - 1)
+        content = content.with_values(content.values * is_shared)
+        # Rows of one length can be looked up with no wait for the device. The few longest are truncated.
+        n_features = content.degrees()
+        quantile_index = int(_FEATURE_COUNT_QUANTILE * len(n_features))
+        max_features = max(1, int(n_features.sort().values[quantile_index]))
+        slots = torch.arange(max_features, device=item_vectors.device)
+        entries = (content.offsets[:-1, None] + slots).clamp(max=content.n_entries - 1)
+        is_filled = slots < n_features[:, None]
+        # Both are (n_items, max_features).
         self.columns = nn.Buffer(content.columns[entries], persistent=False)
-        self.weights = nn.Buffer(content.values[entries] * (steps < degrees[:, None]), persistent=False)
+        self.weights = nn.Buffer(content.values[entries] * is_filled, persistent=False)
 
     def forward(self, items: Tensor) -> Tensor:
-        described = embedding_bag(
+        """Return the (n, width) vectors of (n,) items."""
+        from_content = embedding_bag(
             self.columns[items], self.features, per_sample_weights=self.weights[items], mode="sum"
         )
-        return embedding(items, self.own) + described
+        return embedding(items, self.own) + from_content
 
 
-class NextItems(GradientStage):
-    """Each event's item is predicted from the mean state of the basket before it.
+class NextItemTraining(GradientStage):
+    """Predicts each event's item from the mean state of the previous basket, a user's events of one time.
 
-    Events of no target kind are predicted too, from a linear map of that state.
+    Events that are not of a target kind are predicted too, from a linear map of that state.
+
+    Attributes:
+        described: The `ContentEmbedding` that stands in for the model's item vectors during training, or None
+            if there is no content.
+        other_kinds: That (width, width) linear map, or None if every kind is a target.
     """
 
     network: "SASRec"
@@ -61,92 +82,116 @@ class NextItems(GradientStage):
     def __init__(
         self, model: "SASRec", events: Histories, content: Content, epochs: int, learning_rate: float
     ) -> None:
-        settings, stream = model.settings, Stream.of(events, model.sizes)
+        settings = model.settings
+        stream = EventStream.of(events, model.sizes)
         length = min(settings.window, len(stream))
         starts = torch.arange(0, len(stream), length, device=events.device)
-        batch_size = math.ceil(settings.batch_size_for(model.sizes) / length)
-        options = GradientSettings(
+        windows_per_batch = math.ceil(settings.batch_size_for(model.sizes) / length)
+        gradient_settings = GradientSettings(
             epochs=epochs,
-            batch_size=batch_size,
+            batch_size=windows_per_batch,
             learning_rate=learning_rate,
             weight_decay=settings.weight_decay,
         )
-        super().__init__(model, self._loss, starts, options)
-        self.patience = max(5, epochs // 2)  # much of the gain comes late, as the step size falls
+        super().__init__(model, self._loss, starts, gradient_settings)
+        # Much of the gain comes late, as the learning rate falls, so early stopping must wait long.
+        self.patience = max(_MIN_PATIENCE, epochs // 2)
         self.stream = stream
         self.length = length
-        weight = model.items.weight
-        has_content = settings.content and content.rows
-        self.described = (
-            DescribedItems(weight, side_by_side([*content.rows.values()])) if has_content else None
-        )
-        self.other_kinds = (
-            nn.Parameter(torch.eye(weight.shape[1]).to(weight)) if model.sizes.kinds.others else None
-        )
-        chances = torch.bincount(stream.items, minlength=len(weight)).add(1).double() ** _SAMPLING_POWER
-        chances /= chances.sum()
-        self.cumulative_chances = chances.cpu().cumsum(0).to(weight.device)
-        self.log_chances = chances.log().float()
+
+        item_vectors = model.items.weight
+        n_items, width = item_vectors.shape
+        self.described: ContentEmbedding | None = None
+        if settings.content and content.rows:
+            self.described = ContentEmbedding(item_vectors, side_by_side([*content.rows.values()]))
+        has_other_kinds = bool(model.sizes.kinds.others)
+        self.other_kinds = nn.Parameter(torch.eye(width).to(item_vectors)) if has_other_kinds else None
+
+        # This is the distribution from which negatives are drawn.
+        probabilities = torch.bincount(stream.items, minlength=n_items).add(1).double() ** _SAMPLING_POWER
+        probabilities /= probabilities.sum()
+        self.cumulative_probabilities = probabilities.cpu().cumsum(0).to(item_vectors.device)
+        self.log_probabilities = probabilities.log().float()
 
     def step(self, epoch: int, batch: Any) -> dict[str, Tensor]:
-        return super().step(epoch, batch + int(epoch * _GOLDEN * self.length) % self.length)
+        shift = int(epoch * _EPOCH_SHIFT * self.length) % self.length
+        return super().step(epoch, batch + shift)
 
     def _loss(self, starts: Tensor) -> Tensor:
+        """Return the mean cross-entropy of the events in the windows that begin at the (n,) `starts`."""
         model = self.network
-        windows, places = self.stream.windows(starts, self.length)
-        order, targets = Order.of(windows), windows.items.flatten()
-        rivals = self._rivals(model)
-        items = torch.cat([targets, rivals])
-        of_targets, of_rivals = (self.described or model.items)(items).split([len(targets), len(rivals)])
-        states = model.transformer(of_targets.view(*windows.items.shape, -1), windows, order)
-        queries = pooled(states, order.is_previous).flatten(0, 1)
+        windows, positions = self.stream.windows(starts, self.length)
+        order = BasketOrder.of(windows)
+        targets = windows.items.flatten()  # (n * length,)
+        candidates = self._candidates()
+        items = torch.cat([targets, candidates])
+        split_sizes = [len(targets), len(candidates)]
+        embed = model.items if self.described is None else self.described
+        target_vectors, candidate_vectors = embed(items).split(split_sizes)
+
+        states = model.transformer(target_vectors.view(*windows.items.shape, -1), windows, order)
+        queries = mean_states(states, order.is_previous).flatten(0, 1)  # (n * length, width)
         if self.other_kinds is not None:
-            queries = queries.where(self.stream.is_target[places].view(-1, 1), queries @ self.other_kinds)
+            is_target_kind = self.stream.is_target[positions].view(-1, 1)
+            queries = queries.where(is_target_kind, queries @ self.other_kinds)
 
         biases = model.item_bias(items)[:, 0]
-        is_sampled = len(rivals) < model.sizes.items
-        if is_sampled:  # the logQ correction, which makes up for the chances of being drawn
-            biases = biases - self.log_chances[items]
-        own_biases, rival_biases = biases.split([len(targets), len(rivals)])
-        # What a list may not hold is no rival, or long histories would learn to shun what is popular.
-        is_seen = self.stream.has_seen(places, rivals)
-        is_seen = None if is_seen is None else is_seen.flatten(0, 1)
-        losses = (
-            log_sums(queries, of_rivals, rival_biases, is_seen) - (queries * of_targets).sum(1) - own_biases
-        )
-        if is_sampled:  # the target's own term is not among the rivals'
+        is_sampled = len(candidates) < model.sizes.items
+        if is_sampled:  # the logQ correction makes up for each item's probability of being drawn
+            biases = biases - self.log_probabilities[items]
+        target_biases, candidate_biases = biases.split(split_sizes)
+        # A seen item is not a negative. Otherwise long histories would learn to avoid popular items.
+        is_seen = self.stream.has_seen(positions, candidates)
+        if is_seen is not None:
+            is_seen = is_seen.flatten(0, 1)
+        log_denominators = log_sums(queries, candidate_vectors, candidate_biases, is_seen)
+        losses = log_denominators - (queries * target_vectors).sum(1) - target_biases
+        if is_sampled:  # this adds the target's own term to the denominator, which has only the sample
             losses = softplus(losses)
-        is_predicted = ((order.gaps >= 0) & self.stream.is_listable[places]).flatten()
+
+        has_previous_basket = order.gaps >= 0
+        is_predicted = (has_previous_basket & self.stream.is_unseen[positions]).flatten()
         return (losses * is_predicted).sum() / is_predicted.sum().clamp(min=1)
 
-    def _rivals(self, model: "SASRec") -> Tensor:
-        """Every item; or in a large catalogue, a sample that the batch shares, which is spread evenly."""
-        count, device = model.settings.negatives, self.log_chances.device
-        if model.sizes.items <= 2 * count:
-            return torch.arange(model.sizes.items, device=device)
-        draws = (
-            torch.arange(count, device=device) + torch.rand(count, device=device, dtype=torch.float64)
-        ) / count
-        return torch.searchsorted(self.cumulative_chances, draws).clamp_(max=model.sizes.items - 1)
+    def _candidates(self) -> Tensor:
+        """Return the items in the softmax's denominator: all, or one sample of negatives for the batch."""
+        n_items = self.network.sizes.items
+        n_negatives = self.network.settings.negatives
+        device = self.log_probabilities.device
+        if n_items <= 2 * n_negatives:
+            return torch.arange(n_items, device=device)
+        # The sample is stratified: one draw comes from each of `n_negatives` equally probable ranges.
+        strata = torch.arange(n_negatives, device=device)
+        quantiles = (strata + torch.rand(n_negatives, device=device, dtype=torch.float64)) / n_negatives
+        return torch.searchsorted(self.cumulative_probabilities, quantiles).clamp_(max=n_items - 1)
 
     def optimizer(self) -> torch.optim.Optimizer:
-        unused = self.network.items.weight if self.described else None
-        named = [(name, own) for name, own in self.named_parameters() if own is not unused]
-        is_decayed = {name: own.ndim > 1 and "bias" not in name for name, own in named}
+        decayed = []
+        undecayed = []
+        for name, parameter in self.named_parameters():
+            if self.described is not None and parameter is self.network.items.weight:
+                continue  # `publish` writes it
+            if parameter.ndim > 1 and "bias" not in name:
+                decayed.append(parameter)
+            else:
+                undecayed.append(parameter)
         groups = [
-            {
-                "params": [own for name, own in named if is_decayed[name]],
-                "weight_decay": self.settings.weight_decay,
-            },
-            {"params": [own for name, own in named if not is_decayed[name]], "weight_decay": 0.0},
+            {"params": decayed, "weight_decay": self.settings.weight_decay},
+            {"params": undecayed, "weight_decay": 0.0},
         ]
-        return torch.optim.AdamW(groups, self.settings.learning_rate, betas=(0.9, 0.98), fused=True)
+        return torch.optim.AdamW(groups, self.settings.learning_rate, betas=_ADAM_BETAS, fused=True)
 
     def decay(self, progress: float) -> float:
-        return min(0.1 + 0.9 * progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
+        """Rise linearly to 1 during the warm-up, and then fall linearly to 0."""
+        initial = _INITIAL_LEARNING_RATE_FRACTION
+        rising = initial + (1 - initial) * progress / _WARM_UP_FRACTION
+        falling = (1 - progress) / (1 - _WARM_UP_FRACTION)
+        return min(rising, falling)
 
     @torch.no_grad()
     def publish(self) -> None:
-        if self.described:
-            weight = self.network.items.weight
-            weight.copy_(self.described(torch.arange(len(weight), device=weight.device)))
+        """Fold the content's vectors into the model's item vectors, so that serving needs no content."""
+        if self.described is not None:
+            item_vectors = self.network.items.weight
+            all_items = torch.arange(len(item_vectors), device=item_vectors.device)
+            item_vectors.copy_(self.described(all_items))

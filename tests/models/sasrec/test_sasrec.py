@@ -16,8 +16,8 @@ from lightning import Callback
 import recmodels
 from recmodels.data.indexed import Sizes
 from recmodels.models.registry import recipe
-from recmodels.models.sasrec.network import Order, Windows
-from recmodels.models.sasrec.training import NextItems
+from recmodels.models.sasrec.network import BasketOrder, Windows
+from recmodels.models.sasrec.training import NextItemTraining
 from tests.support import prepared
 
 SMALL = {"width": 16, "dropout": 0.0, "batch_size": 256, "device": "cpu"}
@@ -48,7 +48,7 @@ def best(model, items, **columns):
 def test_the_order_of_a_window_is_that_of_each_historys_baskets(events):
     events = sorted(events)
     owners, times = torch.tensor(events).T[:, None]
-    order = Order.of(Windows(owners, times, owners, owners))
+    order = BasketOrder.of(Windows(owners, times, owners, owners))
     for row, (owner, time) in enumerate(events):
         previous = max((then for other, then in events if other == owner and then < time), default=None)
         assert order.gaps[0, row] == (-1 if previous is None else time - previous)
@@ -90,11 +90,11 @@ def test_the_loss_is_the_cross_entropy_of_each_event_given_its_users_earlier_bas
         assert float(found) == pytest.approx(float(expected), abs=0.15)
 
 
-def test_what_a_user_had_before_a_basket_is_no_rival_and_no_target():
+def test_what_a_user_had_before_a_basket_is_no_negative_and_no_target():
     rows = frame(np.array([[0, 1, 2, 0], [3, 2, 1, 4]]), time=10**9 + np.array([[0, 1, 1, 2], [0, 1, 2, 3]]))
     data = prepared(rows)
     stream = next(recipe("sasrec").build(data.sizes).stages(data)).stream
-    assert stream.is_listable.tolist() == [True, True, True, False, True, True, True, True]
+    assert stream.is_unseen.tolist() == [True, True, True, False, True, True, True, True]
     seen = stream.has_seen(torch.arange(8)[None], torch.arange(5))[0]
     expected = [[], [0], [0], [0, 1, 2], [], [3], [2, 3], [1, 2, 3]]
     assert [row.nonzero()[:, 0].tolist() for row in seen] == expected
@@ -225,13 +225,13 @@ def test_as_a_source_it_is_trained_once_without_the_rankers_targets_and_finds_a_
         classes[:, step] = (classes[:, step - 1] + classes[:, step - 2]) % 3
     rows = frame(classes + 3 * random.integers(30, size=classes.shape))
     train, test = recmodels.split(rows, "last")
-    streams, build = [], NextItems.__init__
+    streams, build = [], NextItemTraining.__init__
 
     def spy(stage, *arguments):
         build(stage, *arguments)
         streams.append(len(stage.stream))
 
-    monkeypatch.setattr(NextItems, "__init__", spy)
+    monkeypatch.setattr(NextItemTraining, "__init__", spy)
 
     def in_class(model):
         lists = model.recommend(test.user, k=1)

@@ -1,4 +1,8 @@
-"""The warm start of a network of which nothing is known but its constructor."""
+"""Warm starts for an arbitrary network: copying an earlier model's state into a new one, matched by id.
+
+The new data may have other users and items, in another order. Only the network's constructor is known, so
+the tensors' meaning is found by building it for other sizes and seeing which dimensions change.
+"""
 
 import logging
 from dataclasses import replace
@@ -18,30 +22,34 @@ log = logging.getLogger(__name__)
 
 
 def carry_state(earlier: Earlier, model: Model) -> bool:
-    """Fill `model` from the earlier one: by id along each dimension that counts users or items, else whole.
+    """Copy the earlier model's state into `model`, and return whether that was possible.
 
-    Returns False, and changes nothing, if some tensor cannot be matched.
+    Along a dimension that indexes users or items, rows are matched by id, and new ids keep their initial
+    values. Other tensors are copied whole. If some tensor cannot be matched, `model` is left unchanged.
     """
     _require_same_architecture(earlier.model, model)
-    sides = {"users": earlier.users, "items": earlier.items}
-    # What grows with a side counts it. A size alone would not tell 64 items from a width of 64.
+    old_indices_by_side = {"users": earlier.users, "items": earlier.items}
+    # A dimension indexes the items if it grows with them. Its size cannot tell 64 items from a width of 64.
     sizes = model.sizes
-    larger = {
-        "users": _shapes(model, model.settings, replace(sizes, users=sizes.users + 1)),
-        "items": _shapes(model, model.settings, replace(sizes, items=sizes.items + 1)),
+    shapes_with_one_more = {
+        "users": _state_shapes(model, model.settings, replace(sizes, users=sizes.users + 1)),
+        "items": _state_shapes(model, model.settings, replace(sizes, items=sizes.items + 1)),
     }
     old_state = earlier.model.state_dict()
     carried = {}
     for name, new in model.state_dict().items():
-        owner = model.get_submodule(name.rpartition(".")[0])
-        if isinstance(owner, HistoryBuffer):
+        module_path, _, _ = name.rpartition(".")
+        module = model.get_submodule(module_path)
+        if isinstance(module, HistoryBuffer):  # the histories come from the new data
             continue
         old = old_state.get(name)
-        padding = getattr(owner, "padding_idx", None)
-        for side, rows in sides.items():
+        padding_index = getattr(module, "padding_idx", None)
+        for side, old_indices in old_indices_by_side.items():
+            larger_shape = shapes_with_one_more[side].get(name, new.shape)
+            n_old = getattr(earlier.model.sizes, side)
             for dim, size in enumerate(new.shape):
-                if old is not None and larger[side].get(name, new.shape)[dim] != size:
-                    old = _by_id(old, new, dim, rows, getattr(earlier.model.sizes, side), padding)
+                if old is not None and larger_shape[dim] != size:
+                    old = _reindexed(old, new, dim, old_indices, n_old, padding_index)
         if old is None or old.shape != new.shape:
             log.warning("%s cannot be matched by user or item, so this fit starts afresh.", name)
             return False
@@ -50,30 +58,44 @@ def carry_state(earlier: Earlier, model: Model) -> bool:
     return True
 
 
-def _shapes(model: Model, settings: Settings, sizes: Sizes) -> dict[str, torch.Size]:
+def _state_shapes(model: Model, settings: Settings, sizes: Sizes) -> dict[str, torch.Size]:
+    """Return the shape of each tensor in an untrained model of the same class."""
     return {name: tensor.shape for name, tensor in model.blank(settings, sizes).state_dict().items()}
 
 
-def _by_id(
-    old: Tensor, new: Tensor, dim: int, rows: Tensor, n_old: int, padding: int | None
+def _reindexed(
+    old: Tensor, new: Tensor, dim: int, old_indices: Tensor, n_old: int, padding_index: int | None
 ) -> Tensor | None:
-    """`old` in the new order along `dim`, or None unless that has an index for each id and any `padding`."""
-    if new.shape[dim] == len(rows) + 1 and padding in (0, len(rows)):
-        shifted = (rows + 1).where(rows != UNKNOWN, UNKNOWN)
-        rows = pad(shifted, (1, 0), value=0) if padding == 0 else pad(rows, (0, 1), value=n_old)
+    """Return a copy of `new` with the rows along `dim` that `old` has for the same ids.
+
+    `old_indices` gives each id's index among the `n_old` earlier ones, or `UNKNOWN`. The result is None
+    unless `dim` has exactly one row for each id, apart from a padding row that comes first or last.
+    """
+    n_ids = len(old_indices)
+    if new.shape[dim] == n_ids + 1 and padding_index in (0, n_ids):
+        # The padding row is matched like one more id.
+        if padding_index == 0:
+            shifted = (old_indices + 1).where(old_indices != UNKNOWN, UNKNOWN)
+            old_indices = pad(shifted, (1, 0), value=0)
+        else:
+            old_indices = pad(old_indices, (0, 1), value=n_old)
         n_old += 1
-    old, new = old.movedim(dim, 0), new.movedim(dim, 0)
-    if len(new) != len(rows) or old.shape != (n_old, *new.shape[1:]):
+    old = old.movedim(dim, 0)
+    new = new.movedim(dim, 0)
+    if len(new) != len(old_indices) or old.shape != (n_old, *new.shape[1:]):
         return None
-    return Earlier.carry(rows, old, new.clone()).movedim(0, dim)
+    return Earlier.carry(old_indices, old, new.clone()).movedim(0, dim)
 
 
 def _require_same_architecture(old: Model, new: Model) -> None:
+    """Raise a `UserError` if a setting differs between the models in a way that resizes a tensor."""
     shapes = {name: tensor.shape for name, tensor in new.state_dict().items()}
-    for name, value in old.settings:
-        wanted = getattr(new.settings, name)
+    for name, old_value in old.settings:
+        new_value = getattr(new.settings, name)
+        if old_value == new_value:
+            continue
+        with_old_value = new.settings.model_copy(update={name: old_value})
         require(
-            value == wanted
-            or _shapes(new, new.settings.model_copy(update={name: value}), new.sizes) == shapes,
-            f"init has {name}={value}, so a fit that starts from it cannot have {name}={wanted}.",
+            _state_shapes(new, with_old_value, new.sizes) == shapes,
+            f"init has {name}={old_value}, so a fit that starts from it cannot have {name}={new_value}.",
         )

@@ -1,4 +1,4 @@
-"""What a trained model is told when rows, users or items are added to it, and the tools to take them in."""
+"""What an update tells a trained model about new rows, users and items, and how it grows to hold them."""
 
 import math
 from dataclasses import dataclass, field
@@ -14,63 +14,91 @@ from recmodels.ops.sparse import SparseRows
 if TYPE_CHECKING:
     from recmodels.models.base import Model
 
-Grown = TypeVar("Grown", bound="Model")
-_GROWTH = 1.2  # of an item's count of rows, between the points at which it is learned again
-_TOTAL_GROWTH = 1.003  # likewise, of the count of all rows
-_FEW_ROWS = 32  # an item with fewer doubles too easily for that to count
+ModelT = TypeVar("ModelT", bound="Model")
+
+# These three were chosen empirically. They trade the cost of an update against how stale a model gets.
+# An item is learned again whenever its number of rows passes a power of this.
+_ITEM_GROWTH = 1.2
+# What depends on all the rows is learned again whenever their number passes a power of this.
+_TOTAL_GROWTH = 1.003
+# An item with fewer rows than this doubles them too easily for that to be a substantial change.
+_MIN_DOUBLED_ROWS = 32
 
 
 @dataclass(frozen=True)
 class Change:
-    """Earlier users and items keep their indices. Values are as in `Model.score_histories`."""
+    """The argument of a model's `updated`. Earlier users and items keep their indices, and new ones follow.
+
+    A rating model gets standardized ratings as values. A click model gets counts, of which NaN is unknown.
+
+    Attributes:
+        sizes: The sizes after the update.
+        histories: (n_users, n_items), the histories of all users with the new rows.
+        earlier: (n_users, n_items), the same without the new rows.
+        rows: One row for each pair whose value is new or has changed, with that value.
+        users: The indices of the users who have a new event of any kind.
+        user_counts: (n_users,), each user's number of rows before the update. It is 0 for a new user.
+        item_counts: (n_items,), the same for each item.
+        user_attributes: (n_users, n_features), if users with no rows are to get vectors from attributes.
+        item_attributes: (n_items, n_features), the same for items.
+        content: The text, attributes and vectors of all items if any of those are new, and otherwise empty.
+    """
 
     sizes: Sizes
-    histories: Histories  # of all users, with the new rows
-    earlier: Histories  # the same, without them
-    rows: Rows  # one for each pair whose value is new, with that value
-    users: Tensor  # who has a new event of any kind
-    user_counts: Tensor  # of the earlier rows; 0 for one that had none
+    histories: Histories
+    earlier: Histories
+    rows: Rows
+    users: Tensor
+    user_counts: Tensor
     item_counts: Tensor
-    user_attributes: SparseRows | None = None  # of all users, if those with no row are to be placed by them
+    user_attributes: SparseRows | None = None
     item_attributes: SparseRows | None = None
-    content: Content = field(default_factory=Content)  # of all items, if any of it is new
+    content: Content = field(default_factory=Content)
 
-    def grown_items(self, growth: float = _GROWTH) -> Tensor:
-        """The items whose count of rows has passed a power of `growth`, as it does with the first row.
+    def grown_items(self, growth: float = _ITEM_GROWTH) -> Tensor:
+        """Return the items whose number of rows has passed a power of `growth`. A first row always does.
 
-        Whatever is learned again at those points always rests on most of an item's rows.
+        If an item is learned again at those points, the result always rests on most of the item's rows.
         """
-        before, after = (
-            torch.bincount(own.columns, minlength=self.sizes.items) for own in (self.earlier, self.histories)
-        )
+        before = torch.bincount(self.earlier.columns, minlength=self.sizes.items)
+        after = torch.bincount(self.histories.columns, minlength=self.sizes.items)
         return _passes_a_power(before, after, growth).nonzero()[:, 0]
 
     def is_substantial(self) -> bool:
-        """Whether to learn again what rests on all the rows.
+        """Say whether the parts of a model that depend on all the rows should be learned again.
 
-        That is when their count has grown enough, or an item has its first row, or its rows have doubled.
+        They should if the number of rows has grown enough, if an item has its first row, or if an item with
+        many rows has doubled them.
         """
         doubled = self.grown_items(growth=2)
         counts = torch.bincount(self.histories.columns, minlength=self.sizes.items)[doubled]
-        has_grown_item = ((self.item_counts[doubled] == 0) | (counts >= _FEW_ROWS)).any()
-        before, after = torch.tensor([self.earlier.n_entries, self.histories.n_entries])
-        return bool(_passes_a_power(before, after, _TOTAL_GROWTH) or has_grown_item)
+        is_new = self.item_counts[doubled] == 0
+        has_grown_item = (is_new | (counts >= _MIN_DOUBLED_ROWS)).any()
+        n_before = torch.tensor(self.earlier.n_entries)
+        n_after = torch.tensor(self.histories.n_entries)
+        return bool(_passes_a_power(n_before, n_after, _TOTAL_GROWTH) or has_grown_item)
 
 
 def _passes_a_power(before: Tensor, after: Tensor, base: float) -> Tensor:
-    return (after.double().log() / math.log(base)).floor() > (before.double().log() / math.log(base)).floor()
+    def exponent(counts: Tensor) -> Tensor:
+        return (counts.double().log() / math.log(base)).floor()
+
+    return exponent(after) > exponent(before)
 
 
-def grown(model: Grown, sizes: Sizes) -> Grown:
-    """A copy of a model for more users and items, whose rows are 0."""
+def grown(model: ModelT, sizes: Sizes) -> ModelT:
+    """Return a copy of the model for these larger `sizes`. The rows of new users and items are 0."""
     state = model.state_dict()
     device = next(iter(state.values())).device
     larger = model.blank(model.settings, sizes).to(device)
     for name, blank in larger.state_dict().items():
         old = state[name]
-        state[name] = old.new_zeros([*map(max, old.shape, blank.shape)])
-        state[name][tuple(map(slice, old.shape))] = old
-        if name.endswith("offsets"):
-            state[name][len(old) :] = old[-1]
+        # A dimension that only training sets is smaller in the blank model than in the old one.
+        shape = [max(pair) for pair in zip(old.shape, blank.shape, strict=False)]
+        padded = old.new_zeros(shape)
+        padded[tuple(slice(size) for size in old.shape)] = old
+        if name.endswith("offsets"):  # a sparse matrix's new rows are empty, so they start where it ends
+            padded[len(old) :] = old[-1]
+        state[name] = padded
     larger.load_state_dict(state)
     return larger.eval()

@@ -1,19 +1,20 @@
-"""Counts and repeated clicks as confidence, for the models of implicit feedback."""
+"""Turns counts and repeated clicks into confidence weights, for the models of implicit feedback."""
 
 import math
 
-import torch
+from torch.nn.functional import softplus
 
 from recmodels.ops.sparse import SparseRows
 
-_LEAST_COUNT = 1e-6  # stands in for a count of 0 or less, which has no logarithm
+_MIN_COUNT = 1e-6  # stands in for a count of 0 or less, which has no logarithm
 
 
 def strengths(counts: SparseRows) -> SparseRows:
-    """x_ui = log2(1 + n_ui / g_u), where g_u is the geometric mean of the user's counts n.
+    """Map the (n_users, n_items) counts n_ui to log2(1 + n_ui / g_u), where g_u is u's geometric mean count.
 
     The counts' unit does not matter, and equal counts give 1, as bare clicks do. NaN is a count of 1.
     """
-    logs = counts.values.nan_to_num(1.0).clamp_(min=_LEAST_COUNT).log_()
-    means = counts.row_sums(logs) / counts.degrees()
-    return counts.with_values(torch.nn.functional.softplus(logs - means[counts.entry_rows()]) / math.log(2))
+    log_counts = counts.values.nan_to_num(1.0).clamp_(min=_MIN_COUNT).log_()
+    mean_log_counts = counts.row_sums(log_counts) / counts.degrees()
+    # softplus(log x) is log(1 + x).
+    return counts.with_values(softplus(log_counts - mean_log_counts[counts.entry_rows()]) / math.log(2))

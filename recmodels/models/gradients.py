@@ -1,4 +1,4 @@
-"""The stage for whatever learns by autograd."""
+"""The training stage for any module that learns by autograd, and its settings."""
 
 import math
 from collections.abc import Callable
@@ -14,14 +14,16 @@ from recmodels.settings import Settings, setting
 
 
 class GradientSettings(Settings):
-    epochs: int = setting(20, "Passes over the rows.", ge=1)
-    batch_size: int = setting(1024, "Rows in a batch, over all processes.", ge=1)
-    learning_rate: float = setting(0.01, "Adam's first step size; it falls to 0.", gt=0, search=(0.001, 0.1))
-    weight_decay: float = setting(1e-4, "L2 penalty on all parameters.", ge=0, search=(1e-06, 0.01))
+    epochs: int = setting(20, "The number of passes over the rows.", ge=1)
+    batch_size: int = setting(1024, "The number of rows in a batch, over all processes.", ge=1)
+    learning_rate: float = setting(
+        0.01, "Adam's initial learning rate, which falls linearly to 0.", gt=0, search=(0.001, 0.1)
+    )
+    weight_decay: float = setting(1e-4, "The L2 penalty on all parameters.", ge=0, search=(1e-06, 0.01))
 
 
 class Examples(Protocol):
-    """Such as `Rows`, or a tensor with a row for each. Indexed by a tensor, they give a batch."""
+    """A data set that gives a batch when it is indexed by a tensor. `Rows` and plain tensors are such."""
 
     def __len__(self) -> int: ...
 
@@ -31,13 +33,29 @@ class Examples(Protocol):
 
 
 class GradientStage(Stage):
-    """Adam on the `loss` of batched `examples`, with Lightning's precision, clipping, accumulation and DDP.
+    """Runs Adam on the loss of shuffled batches, with Lightning's precision, clipping, accumulation and DDP.
 
-    Steps run with gradients on, and may draw from PyTorch's global generators, which are seeded for each.
+    Steps run with gradients on. They may draw from PyTorch's global generators, which are seeded for each
+    step. A model that yields this stage sets `learns_by_gradients = True`.
+
+    Args:
+        network: The module whose parameters are trained.
+        loss: A function from a batch of the `examples` to its mean loss, a scalar tensor.
+        examples: All training examples. Under DDP, each process keeps only its shard of them.
+        settings: The epochs, the batch size and Adam's settings.
+
+    Example:
+        >>> network = nn.Linear(3, 1)
+        >>> def loss(batch):
+        ...     return network(batch).square().mean()
+        >>> stage = GradientStage(network, loss, torch.ones(100, 3), GradientSettings(batch_size=25))
+        >>> stage.steps  # in each epoch
+        4
     """
 
     patience: int | None = 5
-    prefers_bfloat16 = False  # on a card that has it, unless `trainer.precision` is set
+    # Whether to train in bfloat16 on a GPU that has it, unless `trainer.precision` says otherwise.
+    prefers_bfloat16 = False
     remedy = "Lower model.learning_rate."
 
     def __init__(
@@ -51,13 +69,17 @@ class GradientStage(Stage):
         self.network = network
         self.loss = loss
         self.settings = settings
-        count = len(examples)
-        require(count >= process_count(), f"{count} examples are too few for {process_count()} processes.")
-        self.steps = min(math.ceil(count / settings.batch_size), count // process_count())
-        self.examples = examples if process_count() == 1 else examples[torch.arange(count)[own_shard(count)]]
+        n_examples = len(examples)
+        n_processes = process_count()
+        require(n_examples >= n_processes, f"{n_examples} examples are too few for {n_processes} processes.")
+        # Every process needs at least one example at every step.
+        self.steps = min(math.ceil(n_examples / settings.batch_size), n_examples // n_processes)
+        if n_processes > 1:
+            examples = examples[torch.arange(n_examples)[own_shard(n_examples)]]
+        self.examples = examples
 
     def step(self, epoch: int, batch: Any) -> dict[str, Tensor]:
-        """The metrics of a batch of the examples. Lightning descends on `loss`."""
+        """Return the metrics of a batch of the examples. Lightning minimizes the one named `loss`."""
         return {"loss": self.loss(batch)}
 
     def optimizer(self) -> torch.optim.Optimizer:

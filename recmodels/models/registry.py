@@ -1,4 +1,8 @@
-"""Models by name. A preset, such as a file in conf/model, names a family and the settings that it changes."""
+"""Finds models by name.
+
+A family is a model class. A preset is a file in conf/model, which names a family and the settings that differ
+from that family's defaults. A model that a user registers is both a family and its only preset.
+"""
 
 import re
 from dataclasses import dataclass
@@ -30,7 +34,7 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel carries conf/ inside the package; a checkout keeps it beside it.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-# By the name that presets and saved models use.
+# The built-in families, by the name that presets and saved models use.
 FAMILIES: dict[str, type[Model]] = {
     "svdpp": SVDpp,
     "kmeans_svdpp": KMeansSVDpp,
@@ -46,18 +50,34 @@ FAMILIES: dict[str, type[Model]] = {
     "ease": EASE,
     "ials": ImplicitALS,
 }
-REGISTERED: dict[str, type[Model]] = {}  # users' own, each both a family and its one preset
+REGISTERED: dict[str, type[Model]] = {}  # the classes that were passed to `register`
 
 
 def register(name: str, family: type[Model]) -> None:
-    """Make a model of your own known by `name`: to `fit` and the command, and for saving and loading.
+    """Give a model of your own a name, by which `fit` and the command find it.
 
-    >>> recmodels.register("mine", MyModel)
+    A saved model holds this name and no code, so call this before saving or loading one.
+
+    Args:
+        name: One word of letters, digits and underscores that is not the name of a built-in model.
+        family: A subclass of `AutogradModel`, `SequenceModel` or `Model`.
+
+    Raises:
+        UserError: If the name is not allowed, or the class is not a model.
+
+    Example:
+        >>> import recmodels
+        >>> class Mine(recmodels.AutogradModel):
+        ...     def forward(self, users, items):
+        ...         return items.float()
+        >>> recmodels.register("mine", Mine)
+        >>> "mine" in preset_names()
+        True
+        >>> del REGISTERED["mine"]  # this forgets the name again
     """
     _require_model(family)
-    require(
-        isinstance(name, str) and re.fullmatch(r"\w+", name), f"A model's name is one word, not {name!r}."
-    )
+    is_one_word = isinstance(name, str) and re.fullmatch(r"\w+", name) is not None
+    require(is_one_word, f"A model's name is one word, not {name!r}.")
     is_built_in = name in FAMILIES or (CONF / "model" / f"{name}.yaml").exists()
     require(not is_built_in, f"{name!r} is a built-in model. Choose another name.")
     REGISTERED[name] = family
@@ -65,7 +85,7 @@ def register(name: str, family: type[Model]) -> None:
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that it takes to build a model, but for the data's sizes."""
+    """A model's name, class and settings. With the data's sizes, that is enough to build the model."""
 
     name: str
     family: type[Model]
@@ -73,60 +93,71 @@ class Recipe:
 
     @property
     def needs(self) -> set[str]:
-        return self.settings.needs | ({"ratings"} if self.family.learns_from == "ratings" else set())
+        """What the data must have for this model: any of ratings, times, tags and trust."""
+        if self.family.learns_from == "ratings":
+            return self.settings.needs | {"ratings"}
+        return self.settings.needs
 
     @property
     def learns_by_gradients(self) -> bool:
-        """Whether this model, or one of its sources, has a `GradientStage`."""
+        """Whether this model, or a source of a hybrid, has a `GradientStage`."""
+        if self.family.learns_by_gradients:
+            return True
         sources = self.settings.sources if isinstance(self.settings, HybridSettings) else ()
-        return self.family.learns_by_gradients or any(
-            source_recipe(source).learns_by_gradients for source in sources
-        )
+        return any(source_recipe(source).learns_by_gradients for source in sources)
 
     def build(self, sizes: Sizes, *seed_key: object) -> Model:
+        """Return an untrained model on the CPU. The same `seed_key` gives the same initial parameters."""
         return self.family.blank(self.settings, sizes, *seed_key)
 
 
 def recipe(model: str | type[Model], /, **settings: Any) -> Recipe:
-    """From a preset's name or a model's class, and any settings to change."""
+    """Return the recipe for a preset's name or a model's class, with the given `settings` changed."""
     if isinstance(model, str):
-        family, preset = read_preset(model)
-        return Recipe(model, family_class(family), family_class(family).Settings(**preset | settings))
+        name_of_family, preset_settings = read_preset(model)
+        family = family_class(name_of_family)
+        return Recipe(model, family, family.Settings(**preset_settings | settings))
     _require_model(model)
     return Recipe(model.__name__, model, model.Settings(**settings))
 
 
 def preset_names() -> list[str]:
-    return sorted([*REGISTERED, *(path.stem for path in (CONF / "model").glob("*.yaml"))])
+    built_in = [path.stem for path in (CONF / "model").glob("*.yaml")]
+    return sorted([*REGISTERED, *built_in])
 
 
 def read_preset(name: str) -> tuple[str, dict[str, Any]]:
-    """The preset's family and settings."""
+    """Return the name of the preset's family, and the settings that the preset changes."""
     if name in REGISTERED:
         return name, {}
     if name not in preset_names():
         raise unknown_name("model", name, preset_names())
     preset = yaml.safe_load((CONF / "model" / f"{name}.yaml").read_text(encoding="utf-8"))
     del preset["name"]
-    return preset.pop("family"), preset
+    family = preset.pop("family")
+    return family, preset
 
 
 def family_class(family: str) -> type[Model]:
-    if family not in FAMILIES | REGISTERED:
+    """Return the class of the built-in or registered family that has this name."""
+    classes = FAMILIES | REGISTERED
+    if family not in classes:
         raise UserError(
             f"Unknown model family {family!r}. "
             f"If it is your own, call recmodels.register({family!r}, ITS_CLASS) first. "
             f"Built in are: {', '.join(FAMILIES)}."
         )
-    return (FAMILIES | REGISTERED)[family]
+    return classes[family]
 
 
-def family_name(kind: type[Model]) -> str:
+def family_name(model_class: type[Model]) -> str:
+    """Return the name under which a model of this class is saved."""
     names = {family: name for name, family in (REGISTERED | FAMILIES).items()}
     require(
-        kind in names, f"A saved model names no code. Call recmodels.register(NAME, {kind.__name__}) first."
+        model_class in names,
+        f"A saved model names no code. Call recmodels.register(NAME, {model_class.__name__}) first.",
     )
-    return names[kind]
+    return names[model_class]
 
 
 def _require_model(family: object) -> None:

@@ -1,4 +1,7 @@
-"""The base for a next-item model of your own: write `__init__` and `next_logits`."""
+"""The base class for a next-item model of your own, and the training examples that it learns from.
+
+A basket is the events of one user that have the same time. They have no order among themselves.
+"""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -19,13 +22,13 @@ from recmodels.models.gradients import GradientSettings, GradientStage
 from recmodels.ops.tiles import tiles
 from recmodels.settings import setting
 
-_BYTES_PER_EVENT = 4096  # a guess at the activations of an unknown network
+_BYTES_PER_EVENT = 4096  # a guess at the activations of an unknown network, which sets the size of a tile
 
 
 class SequenceSettings(GradientSettings):
-    window: int = setting(20, "The most events of a history that the model sees.", ge=1)
-    batch_size: int = setting(256, "Targets in a batch, over all processes.", ge=1)
-    weight_decay: float = setting(1e-5, "L2 penalty on all parameters.", ge=0, search=(1e-07, 0.001))
+    window: int = setting(20, "How many of a history's latest events the model sees.", ge=1)
+    batch_size: int = setting(256, "The number of targets in a batch, over all processes.", ge=1)
+    weight_decay: float = setting(1e-5, "The L2 penalty on all parameters.", ge=0, search=(1e-07, 0.001))
 
     @property
     def needs(self) -> set[str]:
@@ -33,12 +36,14 @@ class SequenceSettings(GradientSettings):
 
 
 def has_two_baskets(events: Histories) -> Tensor:
-    """Whether each row of events, which are in order, has some at two different times."""
-    owners = events.entry_rows()
-    return torch.bincount(owners[run_starts(owners, events.times)], minlength=events.n_rows) > 1
+    """Return an (n_users,) mask of who has events at two different times. Rows must run from old to new."""
+    users = events.entry_rows()
+    starts_basket = run_starts(users, events.times)
+    return torch.bincount(users[starts_basket], minlength=events.n_rows) > 1
 
 
 def require_sequences(events: Histories) -> None:
+    """Raise a `UserError` if no event follows another one of its user."""
     require(
         has_two_baskets(events).any(),
         "No user has events at two different times, so there is no next item to learn. "
@@ -48,19 +53,23 @@ def require_sequences(events: Histories) -> None:
 
 @dataclass(frozen=True)
 class Prefixes(OnDevice):
-    """Each of the `targets`, with its user's strictly earlier events, which are `items[start:stop]`."""
+    """Training examples. Each is a target item, and a prefix: its user's strictly earlier events."""
 
-    items: Tensor
-    starts: Tensor
-    stops: Tensor
-    targets: Tensor
+    items: Tensor  # (n_events,): the item of every event, user after user, each from old to new
+    starts: Tensor  # (n,): a target's prefix is `items[start:stop]`
+    stops: Tensor  # (n,)
+    targets: Tensor  # (n,) int64
 
     @classmethod
     def of(cls, events: Histories, kinds: Kinds = NO_KINDS) -> "Prefixes":
-        """From events in order. Those of one time share a prefix, so a basket's order teaches nothing."""
+        """Make an example of each event of a target kind that has a prefix. Rows must run from old to new.
+
+        The events of one basket get the same prefix, so the order within a basket teaches nothing.
+        """
         users = events.entry_rows()
         starts = events.offsets[users]
         positions = torch.arange(len(users), dtype=starts.dtype, device=users.device)
+        # A prefix stops where the event's own basket starts.
         stops = (positions * run_starts(users, events.times)).cummax(0).values
         is_predicted = stops > starts
         if events.kinds is not None:
@@ -76,11 +85,37 @@ class Prefixes(OnDevice):
         )
 
     def latest(self, length: int, padding: int) -> Tensor:
+        """Return the (n, length) last items of each prefix, with `padding` before those of a short one."""
         return latest_items(self.items, self.starts, self.stops, length, padding)
 
 
 class SequenceModel(AutogradModel):
-    """Trained to tell each event's item from its user's earlier events, by cross-entropy over all items."""
+    """A model that predicts each event's item from its user's earlier events, by a softmax over all items.
+
+    A subclass writes `__init__` and `next_logits`. The data needs times, or `ordered=True`.
+
+    Args:
+        settings: An instance of the class's `Settings`. Subclass those to add settings of your own.
+        sizes: The size of the data, such as `sizes.items`.
+
+    Attributes:
+        padding: The index that fills a row before a short history. It equals `sizes.items`, so an embedding
+            of the items needs one more row.
+
+    Example:
+        >>> import recmodels
+        >>> class LastItem(recmodels.SequenceModel):
+        ...     def __init__(self, settings, sizes):
+        ...         super().__init__(settings, sizes)
+        ...         self.transitions = torch.nn.Embedding(sizes.items + 1, sizes.items, self.padding)
+        ...
+        ...     def next_logits(self, items):
+        ...         return self.transitions(items[:, -1])
+        >>> data = recmodels.generate(users=20, items=30, ratings=200)
+        >>> recommender = recmodels.fit(LastItem, data, epochs=1)
+        >>> len(recommender.recommend([1], k=3))
+        3
+    """
 
     Settings: type[SequenceSettings] = SequenceSettings  # type: ignore[misc]
     learns_from = "clicks"
@@ -90,17 +125,25 @@ class SequenceModel(AutogradModel):
 
     def __init__(self, settings: Any, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
-        self.padding = sizes.items  # the index that fills a short history
+        self.padding = sizes.items
         self.history = HistoryBuffer(sizes.users, sizes.items, holds_events=True)
 
     @abstractmethod
     def next_logits(self, items: Tensor) -> Tensor:
-        """(n, n_items) logits, from (n, window) int64 items. Each row has any `padding`, then old to new."""
+        """Score every item as the next one of each history. The class's docstring has an example.
+
+        Args:
+            items: (n, window) int64 item indices. Each row has any `self.padding` first, and then a
+                history's latest events from old to new.
+
+        Returns:
+            (n, n_items) logits.
+        """
 
     def loss(self, batch: Prefixes) -> Tensor:  # type: ignore[override]
-        return cross_entropy(
-            self.next_logits(batch.latest(self.settings.window, self.padding)), batch.targets
-        )
+        """Return the mean cross-entropy of the batch's targets, given their prefixes."""
+        items = batch.latest(self.settings.window, self.padding)
+        return cross_entropy(self.next_logits(items), batch.targets)
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
         events = Histories.of_events(data.all_events, data.shape, data.kinds)
@@ -111,18 +154,21 @@ class SequenceModel(AutogradModel):
         yield GradientStage(self, self.loss, prefixes, self.settings)
 
     def has_events(self, users: Tensor) -> Tensor:
+        """Return an (n,) mask of which of the (n,) `users` have an event of any kind."""
         return self.history.has_entries(users)
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
         return picked_from_rows(self, users, items)
 
     def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
-        return self(users, items)
+        return self(users, items)  # `forward` already works in tiles of users
 
     def score_users(self, users: Tensor) -> Tensor:
         return self.score_histories(self.history.histories[users])
 
     def score_histories(self, histories: Histories) -> Tensor:
-        items = histories.events.in_order().latest(self.settings.window, self.padding)
-        parts = tiles(len(items), _BYTES_PER_EVENT * self.settings.window, items.device)
-        return torch.cat([self.next_logits(items[tile]) for tile in parts])
+        """Return the (n_rows, n_items) `next_logits` for the latest events of each history."""
+        window = self.settings.window
+        items = histories.events.in_order().latest(window, self.padding)
+        row_tiles = tiles(len(items), _BYTES_PER_EVENT * window, items.device)
+        return torch.cat([self.next_logits(items[tile]) for tile in row_tiles])

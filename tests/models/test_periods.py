@@ -20,14 +20,14 @@ def cut(times, **settings):
 def test_every_period_holds_a_row_and_they_follow_time(offsets, count):
     times = torch.tensor(sorted(offsets)) + 1_700_000_000_000_000  # too close together for floats
     periods = cut(times, periods=count)
-    found = periods.of(times, len(times))
+    found = periods.index_of(times, len(times))
     assert found.unique_consecutive().tolist() == list(range(len(periods)))
     assert min(2, count, len(set(offsets))) <= len(periods) <= count
 
 
 def test_periods_hold_equal_numbers_of_rows():
     times = torch.arange(100) ** 3
-    assert cut(times, periods=4).of(times, 100).bincount().tolist() == [25] * 4
+    assert cut(times, periods=4).index_of(times, 100).bincount().tolist() == [25] * 4
 
 
 @pytest.mark.parametrize(
@@ -41,8 +41,8 @@ def test_calendar_periods_agree_with_pandas(length, code):
 
 def test_the_past_is_the_first_period_and_the_future_or_no_time_the_last():
     periods = cut([10, 20, 30])
-    assert periods.of(torch.tensor([-5, 20, 29, 99]), 4).tolist() == [0, 1, 1, 2]
-    assert periods.of(None, 2).tolist() == [2, 2]
+    assert periods.index_of(torch.tensor([-5, 20, 29, 99]), 4).tolist() == [0, 1, 1, 2]
+    assert periods.index_of(None, 2).tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("name", ["dpf", "tucker", "dgd"])

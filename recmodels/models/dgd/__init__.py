@@ -1,1 +1,1 @@
-"""Dynamic group discovery: Poisson preferences, completed by Tucker, clustered by density peaks."""
+"""Dynamic group discovery: Poisson preferences, completed by Tucker and clustered by density peaks."""

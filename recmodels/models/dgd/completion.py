@@ -1,27 +1,41 @@
-"""The Tucker stages of dgd, which differ only in their cells."""
+"""Builds dgd's two Tucker stages: one completes the preferences, and the other the ratings."""
 
 import math
 
 from recmodels.models.base import Stage
 from recmodels.models.dgd.settings import GroupSettings
-from recmodels.models.tucker.descent import DECAY, GradientDescent
-from recmodels.models.tucker.factors import Cells, TuckerFactors
-from recmodels.models.tucker.solver import AlternatingSolves
-from recmodels.models.tucker.start import Start
+from recmodels.models.tucker.descent import DEFAULT_DECAY, TuckerSGD
+from recmodels.models.tucker.factors import TensorCells, TuckerFactors
+from recmodels.models.tucker.solver import TuckerALS
+from recmodels.models.tucker.start import StartMethod
+
+_WARM_START_EPOCH_FRACTION = 0.25  # This is empirical. A smaller one is quicker and fits new rows less.
 
 
-def completion(
+def completion_stage(
     name: str,
     factors: TuckerFactors,
-    cells: Cells,
+    cells: TensorCells,
     settings: GroupSettings,
+    *,
     is_warm: bool,
-    caution: float | None = None,
+    validates: bool = False,
+    regularization_multiplier: float = 1.0,
 ) -> Stage:
-    """Cells of ratings come with their data's `caution`, and are validated."""
-    epochs = math.ceil(settings.tucker_epochs / (4 if is_warm else 1))
-    task = name, epochs, caution is not None, factors, cells
-    begin: Start = "warm" if is_warm else "hosvd"
+    """Return a stage that fits `factors` to `cells`. If `is_warm`, it goes on from what `factors` holds."""
+    epochs = settings.tucker_epochs
+    if is_warm:
+        epochs = math.ceil(epochs * _WARM_START_EPOCH_FRACTION)
+    start: StartMethod = "warm" if is_warm else "hosvd"
     if settings.solver == "sgd":
-        return GradientDescent(*task, begin, decay=DECAY * (caution or 1))
-    return AlternatingSolves(*task, begin, caution=caution or 1)
+        decay = DEFAULT_DECAY * regularization_multiplier
+        return TuckerSGD(name, factors, cells, epochs=epochs, validates=validates, start=start, decay=decay)
+    return TuckerALS(
+        name,
+        factors,
+        cells,
+        epochs=epochs,
+        validates=validates,
+        start=start,
+        regularization_multiplier=regularization_multiplier,
+    )

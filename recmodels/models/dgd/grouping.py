@@ -1,4 +1,9 @@
-"""The stages that turn users' tastes into overlapping groups, and what they leave."""
+"""The stages that turn users' taste vectors into overlapping groups, and the module that holds the result.
+
+In density peaks clustering (Rodriguez and Laio 2014), rho is a user's local density, delta is their distance
+to the nearest denser user, and d_c is the radius within which density is measured. The users with the largest
+rho * delta become the centres of the groups.
+"""
 
 import math
 from typing import ClassVar
@@ -14,23 +19,49 @@ from recmodels.models.base import Metrics, Stage, Table
 from recmodels.models.dgd.settings import GroupSettings
 from recmodels.ops.state import VaryingDims, store, zeros
 
-_CLEAR_DROP = 3.0  # in rho * delta; smaller ones turn up by chance
-_TIGHT = 0.8  # the mean similarity of users to their group's mean
+# Groups stand apart if they pass these two empirical thresholds.
+_MIN_DROP = 3.0  # rho * delta falls by this factor after the last centre. Smaller drops turn up by chance.
+_MIN_COHESION = 0.8  # Users have this mean cosine to the mean of their group.
+
+# These are the empirical defaults of `affinity`. Where tastes form one cloud, everybody leans to several
+# groups, and admitting them all would blur the groups.
+_AFFINITY_IF_APART = 0.45
+_AFFINITY_IN_ONE_CLOUD = 0.8
 
 
-class Groups(nn.Module):
+class DiscoveredGroups(nn.Module):
+    """The groups that were found. Each user has one home group, and may be a guest in others.
+
+    Attributes:
+        home: (n_users,) Each user's home group.
+        centres: (n_groups,) The user at each group's density peak.
+        rho: (n_users,) Each user's local density.
+        delta: (n_users,) Each user's distance to the nearest denser user.
+        cutoff: The distance d_c.
+        stand_apart: Whether tastes form distinct groups, and not one cloud.
+        guests: (n_further,) The user of each membership beyond the home groups.
+        hosts: (n_further,) The group of each such membership.
+        border: (n_users,) Whether the user is within d_c of another group, or has joined one.
+        linked: (n_users,) Whether the user's similarity to anybody is above the `link` setting.
+    """
+
     varying_dims: ClassVar[VaryingDims] = {"centres": (0,), "guests": (0,), "hosts": (0,)}
 
     def __init__(self, n_users: int) -> None:
         super().__init__()
-        self.home, self.centres = zeros(n_users, dtype=torch.int64), zeros(0, dtype=torch.int64)
-        self.rho, self.delta, self.cutoff = zeros(n_users), zeros(n_users), zeros()
+        self.home = zeros(n_users, dtype=torch.int64)
+        self.centres = zeros(0, dtype=torch.int64)
+        self.rho = zeros(n_users)
+        self.delta = zeros(n_users)
+        self.cutoff = zeros()
         self.stand_apart = zeros(dtype=torch.bool)
-        # The users in further groups, and those groups.
-        self.guests, self.hosts = zeros(0, dtype=torch.int64), zeros(0, dtype=torch.int64)
-        self.border, self.linked = zeros(n_users, dtype=torch.bool), zeros(n_users, dtype=torch.bool)
+        self.guests = zeros(0, dtype=torch.int64)
+        self.hosts = zeros(0, dtype=torch.int64)
+        self.border = zeros(n_users, dtype=torch.bool)
+        self.linked = zeros(n_users, dtype=torch.bool)
 
     def memberships(self) -> Table:
+        """Return a row for each membership, sorted by user, with each user's home group first."""
         everyone = torch.arange(len(self.home), device=self.home.device)
         users, order = torch.cat([everyone, self.guests]).sort(stable=True)
         groups = torch.cat([self.home, self.hosts])[order]
@@ -44,80 +75,101 @@ class Groups(nn.Module):
         }
 
 
-class _Grouping(Stage):
+class _GroupingStage(Stage):
+    """A stage that updates `groups` from (n_users, width) `tastes`, whose cosines are the similarities."""
+
     def __init__(
-        self, name: str, epochs: int, groups: Groups, tastes: Tensor, settings: GroupSettings
+        self, name: str, epochs: int, groups: DiscoveredGroups, tastes: Tensor, settings: GroupSettings
     ) -> None:
         super().__init__(name, epochs)
-        self.groups, self.tastes, self.settings = groups, normalize(tastes, dim=1), settings
+        self.groups = groups
+        self.tastes = normalize(tastes, dim=1)
+        self.settings = settings
 
 
-class FindPeaks(_Grouping):
+class FindPeaks(_GroupingStage):
+    """Gives each user a home group by density peaks clustering."""
+
     def step(self, epoch: int, batch: int) -> Metrics:
-        groups, settings = self.groups, self.settings
         graph = decision_graph(
             self.tastes,
             metric="cosine",
-            density=settings.density,
-            quantile=settings.quantile,
-            reach=1 - settings.link,
+            density=self.settings.density,
+            quantile=self.settings.quantile,
+            reach=1 - self.settings.link,
         )
-        n_users, clear = len(self.tastes), self._clear_count(graph)
-        by_size = settings.group_size and max(1, round(n_users / settings.group_size))
-        peaks = graph.cut(settings.clusters or by_size or clear or round(math.sqrt(n_users / 2)))
-        store(groups.home, peaks.labels)
-        store(groups.centres, peaks.centres)
-        store(groups.rho, graph.rho)
-        store(groups.delta, graph.delta)
-        groups.cutoff.fill_(graph.cutoff)
-        groups.stand_apart.fill_(clear is not None)
+        n_distinct_groups = self._count_distinct_groups(graph)
+        peaks = graph.cut(self._choose_n_groups(n_distinct_groups))
+        store(self.groups.home, peaks.labels)
+        store(self.groups.centres, peaks.centres)
+        store(self.groups.rho, graph.rho)
+        store(self.groups.delta, graph.delta)
+        self.groups.cutoff.fill_(graph.cutoff)
+        self.groups.stand_apart.fill_(n_distinct_groups is not None)
         return {"groups": len(peaks.centres), "cutoff": graph.cutoff}
 
-    def _clear_count(self, graph: DecisionGraph) -> int | None:
-        """The fewest groups that stand out and are tight. Where tastes form one cloud, there are none."""
-        for count in (graph.drops() >= _CLEAR_DROP).nonzero()[:, 0].tolist():
-            sums = membership_matrix(graph.cut(count).labels, count) @ self.tastes
-            if sums.norm(dim=1).sum() >= _TIGHT * len(self.tastes):
-                return count
+    def _count_distinct_groups(self, graph: DecisionGraph) -> int | None:
+        """Return the smallest number of groups that stand apart, or None if tastes form one cloud."""
+        candidates = (graph.drops() >= _MIN_DROP).nonzero()[:, 0]
+        for n_groups in candidates.tolist():
+            sums = membership_matrix(graph.cut(n_groups).labels, n_groups) @ self.tastes
+            # The norm of a sum of unit vectors is the sum of their cosines to their mean.
+            if sums.norm(dim=1).sum() >= _MIN_COHESION * len(self.tastes):
+                return n_groups
         return None
 
+    def _choose_n_groups(self, n_distinct_groups: int | None) -> int:
+        n_users = len(self.tastes)
+        if self.settings.clusters:
+            return self.settings.clusters
+        if self.settings.group_size:
+            return max(1, round(n_users / self.settings.group_size))
+        if n_distinct_groups:
+            return n_distinct_groups
+        return round(math.sqrt(n_users / 2))  # This is the usual rule of thumb for a number of clusters.
 
-class Refine(_Grouping):
-    """Move each user to the group whose mean taste is nearest. Centres stay, so no group empties."""
+
+class RefineGroups(_GroupingStage):
+    """Moves each user to the group whose mean taste is nearest. Centres stay, so no group empties."""
 
     def step(self, epoch: int, batch: int) -> Metrics:
         groups = self.groups
         means = cluster_means(self.tastes, groups.home, len(groups.centres))
-        distances, home = nearest_centres(self.tastes, normalize(means, dim=1))
+        squared_distances, home = nearest_centres(self.tastes, normalize(means, dim=1))
         home[groups.centres] = groups.home[groups.centres]
-        self.moved = (home != groups.home).float().mean()
+        self.moved_fraction = (home != groups.home).float().mean()
         store(groups.home, home)
-        return {"moved": self.moved, "distance": distances.mean() / 2}
+        # Between unit vectors, half the squared distance is 1 - cosine.
+        return {"moved": self.moved_fraction, "distance": squared_distances.mean() / 2}
 
     def converged(self) -> bool:
-        return not self.moved
+        return not self.moved_fraction
 
 
-class ShareBorders(_Grouping):
+class AddOverlap(_GroupingStage):
+    """Lets users join further groups whose fitness they raise (Lancichinetti et al. 2009)."""
+
     def step(self, epoch: int, batch: int) -> Metrics:
-        groups, settings = self.groups, self.settings
-        # In one cloud everybody leans to several groups, and admitting them all would blur the groups.
-        usual = 0.45 if groups.stand_apart else 0.8
-        found = overlap(
+        groups = self.groups
+        settings = self.settings
+        affinity = settings.affinity
+        if affinity is None:
+            affinity = _AFFINITY_IF_APART if groups.stand_apart else _AFFINITY_IN_ONE_CLOUD
+        further = overlap(
             self.tastes,
             groups.home,
             float(groups.cutoff),
             link=settings.link,
             alpha=settings.alpha,
-            affinity=usual if settings.affinity is None else settings.affinity,
+            affinity=affinity,
             within_cutoff=settings.overlap != "linked",
         )
         if settings.overlap != "none":
-            store(groups.guests, found.points)
-            store(groups.hosts, found.clusters)
-        store(groups.border, found.border)
-        store(groups.linked, found.linked)
+            store(groups.guests, further.points)
+            store(groups.hosts, further.clusters)
+        store(groups.border, further.border)
+        store(groups.linked, further.linked)
         return {
-            "border_share": found.border.float().mean(),
+            "border_share": further.border.float().mean(),
             "groups_per_user": 1 + len(groups.guests) / len(groups.home),
         }

@@ -7,7 +7,8 @@ from recmodels.settings import setting
 
 
 class PoissonSettings(PeriodSettings):
-    finer_topics: ClassVar[bool] = False  # where the rank is null; see `item_topics`
+    # Whether a rank that is read from the data is raised, to split the weaker topics in two.
+    finer_topics: ClassVar[bool] = False
 
     rank: int | None = setting(
         None, "Factors per user and item; null counts the topics in the data.", ge=1, search=[4, 8, 16, 32]
@@ -15,7 +16,8 @@ class PoissonSettings(PeriodSettings):
     epochs: int = setting(60, "Rounds of variational updates.", ge=1)
     counts: Literal["ranks", "events", "values"] = setting(
         "ranks",
-        "What a row with a value counts for: by its value's rank among all values, 1, or the value itself.",
+        "The count that a row with a value stands for: 0 to 2 by the value's rank among all values (ranks), "
+        "1 (events), or the value itself (values).",
     )
     spread: float = setting(
         2.0, "Prior standard deviation of the static log-factors.", ge=0.01, le=4, search=(0.5, 4.0)
@@ -33,7 +35,7 @@ class PoissonSettings(PeriodSettings):
     )
     recency: float = setting(
         0.3,
-        "In means over periods, each weighs 1 - recency times the next; 1 keeps the last.",
+        "In a mean over periods, each period weighs 1 - recency times the next; 1 keeps only the last.",
         ge=0,
         le=1,
         search=(0.0, 1.0),

@@ -9,8 +9,8 @@ from torch import Tensor
 from recmodels.data.indexed import Rows, TrainingData
 from recmodels.models.base import Metrics, Stage
 from recmodels.models.dpf.settings import PoissonSettings
-from recmodels.models.dpf.start import MOST_TOPICS, item_topics
-from recmodels.models.dpf.walks import Walks
+from recmodels.models.dpf.start import MAX_DIRECTIONS, item_topics
+from recmodels.models.dpf.walks import RandomWalks
 from recmodels.models.earlier import Earlier
 from recmodels.ops.memory import require_memory
 from recmodels.ops.shards import shard_by_entries, sum_over_processes
@@ -21,50 +21,71 @@ from recmodels.ops.tiles import tiles
 if TYPE_CHECKING:
     from recmodels.models.dpf.model import DynamicPoisson
 
-_WARM_UP = 10  # epochs before the walks' size is learned
-_ERAS = 3  # for the start: few, so that a user has several events in each
+# These three are empirical.
+_WARM_UP_EPOCHS = 10  # A cold fit holds the walks' step size fixed for this long.
+_WARM_START_EPOCH_FRACTION = 0.25  # A warm start runs this fraction of the epochs.
+_N_START_STRETCHES = 3  # The start cuts time coarsely, so that a user has several events in each stretch.
+
+_MIN_START_EVENTS = 0.5  # A user or item with no events starts as if it had this many.
+_MIN_FACTOR = 1e-12  # This keeps the logarithm finite.
+
+# These estimate the working memory.
+_BYTES_PER_FACTOR = 24
+_BYTES_PER_EVENT = 96
 
 
-def event_counts(events: Rows, counts: str) -> Tensor:
-    """What each row counts for. Ranks are never negative, and keep 10,000 plays from drowning the rest."""
+def event_counts(events: Rows, method: str) -> Tensor:
+    """Return the (n_events,) Poisson counts that the rows stand for, by a `method` of the `counts` setting.
+
+    With "ranks", a count is twice the value's percentile rank, so the mean count is 1. Ranks are never
+    negative, and they keep a row with 10,000 plays from drowning the rest.
+    """
     values = events.ratings
-    if values is None or counts == "events" or values.min() == values.max():
+    if values is None or method == "events" or values.min() == values.max():
         return torch.ones(len(events), device=events.users.device)
-    if counts == "values":
+    if method == "values":
         return values - values.min().clamp(max=0)
-    _, level, rows = values.unique(return_inverse=True, return_counts=True)
-    return ((2 * rows.cumsum(0) - rows) / len(values))[level]
+    _, level_of_event, level_sizes = values.unique(return_inverse=True, return_counts=True)
+    level_counts = (2 * level_sizes.cumsum(0) - level_sizes) / len(values)
+    return level_counts[level_of_event]
 
 
-class _Stretch(HoldsData):
-    """Consecutive periods' counts, as one block-diagonal (period, user) x (period, item) matrix."""
+class _PeriodCounts(HoldsData):
+    """The counts of consecutive periods, as one block-diagonal (period, user) x (period, item) matrix."""
 
     def __init__(self, periods: slice, cells: Tensor, counts: Tensor, n_users: int, n_items: int) -> None:
-        """`cells` are distinct ascending places in the (period, user, item) tensor of these periods."""
+        """`cells` are distinct, ascending flat indices into these periods' (period, user, item) tensor."""
         super().__init__()
-        self.periods, length = periods, periods.stop - periods.start
+        self.periods = periods
+        n_periods = periods.stop - periods.start
         rows = cells // n_items
-        offsets = offsets_of(torch.bincount(rows, minlength=length * n_users))
+        offsets = offsets_of(torch.bincount(rows, minlength=n_periods * n_users))
         columns = (rows // n_users * n_items + cells % n_items).int()
-        self.by_user = SparseRows(offsets, columns, counts, length * n_items)
-        # Its values say where each entry is in `by_user`.
+        self.by_user = SparseRows(offsets, columns, counts, n_periods * n_items)
+        # The values of the transpose are the positions of its entries in `by_user`.
         self.by_item = self.by_user.numbered().transposed()
 
-    def share(self, users: Tensor, items: Tensor) -> Tensor:
-        """Replace these periods' factors by the counts that fall to each. Returns sum(count * log rate)."""
-        left, right = users[self.periods].flatten(0, 1), items[self.periods].flatten(0, 1)
-        rates = self.by_user.sampled_product(left, right)
+    def allocate(self, user_factors: Tensor, item_factors: Tensor) -> Tensor:
+        """Allocate each count to the topics in proportion to their rates, and return sum(count * log rate).
+
+        Both arguments are (n_periods, n, rank). In these periods they are overwritten with the sum of the
+        counts that fall to each user's, and each item's, topics.
+        """
+        users = user_factors[self.periods].flatten(0, 1)
+        items = item_factors[self.periods].flatten(0, 1)
+        rates = self.by_user.sampled_product(users, items)
         ratios = self.by_user.values / rates
-        to_users = self.by_user.with_values(ratios) @ right
-        right *= self.by_item.with_values(ratios.index_select(0, self.by_item.values)) @ left
-        left *= to_users
+        user_multipliers = self.by_user.with_values(ratios) @ items
+        items *= self.by_item.with_values(ratios.index_select(0, self.by_item.values)) @ users
+        users *= user_multipliers
         return self.by_user.values @ rates.log_()
 
 
 class VariationalUpdates(Stage):
-    """Share each event among the factors, then move the users' walks, then the items'.
+    """Each epoch allocates the counts to the topics, and then updates the users' and the items' walks.
 
-    Only events are visited: the rates of all cells, zeros included, sum to sum_tk (sum_u ...)(sum_i ...).
+    Only cells with events are visited. The rates of all cells, zeros included, sum to
+    sum_tk (sum_u user_factors_utk) * (sum_i item_factors_itk).
     """
 
     remedy = "Set counts=ranks, or lower spread."
@@ -76,78 +97,108 @@ class VariationalUpdates(Stage):
         earlier: Earlier | None = None,
         old_periods: Tensor | None = None,
     ) -> None:
-        """With `earlier`, each period starts from that model's factors in one of its `old_periods`."""
+        """For a warm start, period t starts from the factors of `earlier` in period `old_periods[t]`."""
         settings: PoissonSettings = model.settings
-        cuts = model.periods
-        # Beside ratings, as in dgd, the rates are not what the model scores by.
-        super().__init__(
-            "poisson", math.ceil(settings.epochs / (4 if earlier else 1)), data.rows.ratings is None
-        )
-        self.warm_up = 0 if earlier else _WARM_UP
+        epochs = math.ceil(settings.epochs * _WARM_START_EPOCH_FRACTION) if earlier else settings.epochs
+        # Inside dgd the data may have ratings, and then the model does not score by these rates.
+        super().__init__("poisson", epochs, validates=data.rows.ratings is None)
+        self.warm_up_epochs = 0 if earlier else _WARM_UP_EPOCHS
         self.model = model
-        events, n_periods = data.events, len(cuts)
-        counts, periods = event_counts(events, settings.counts), cuts.of(events.times, len(events))
-        self.total = counts.sum()
 
-        visits = events.users * _ERAS + periods * _ERAS // n_periods
+        events = data.events
+        n_periods = len(model.periods)
+        counts = event_counts(events, settings.counts)
+        periods = model.periods.index_of(events.times, len(events))
+        self.total_count = counts.sum()
+
+        max_rank = settings.rank or (2 if settings.finer_topics else 1) * MAX_DIRECTIONS
         require_memory(
-            24
-            * n_periods
-            * (data.n_users + data.n_items)
-            * (settings.rank or (1 + settings.finer_topics) * MOST_TOPICS),
+            _BYTES_PER_FACTOR * n_periods * (data.n_users + data.n_items) * max_rank,
             data.device,
             f"Poisson factorization over {n_periods:,} periods",
             "Use fewer periods, a longer period_length or a lower rank.",
         )
         if earlier:
-            self.users = _carried(earlier.model.user_factors[:, old_periods], earlier.users, settings)
-            self.items = _carried(earlier.model.item_factors[:, old_periods], earlier.items, settings)
+            self.users = _warm_walks(earlier.model.user_factors[:, old_periods], earlier.users, settings)
+            self.items = _warm_walks(earlier.model.item_factors[:, old_periods], earlier.items, settings)
         else:
-            topics = item_topics(
-                events.items, visits, counts, data.n_items, settings.rank, settings.finer_topics
-            )
-            log_rank = math.log(topics.shape[1])
+            self.users, self.items = self._cold_walks(data, counts, periods)
+        self.period_counts = _sharded_counts(data, counts, periods, n_periods)
 
-            def start(owners: Tensor, count: int, log_shares: Tensor) -> Walks:
-                shares = torch.bincount(owners, minlength=count).clamp(min=0.5) / len(owners)
-                mean = (shares * (self.total / n_periods).sqrt()).log()[:, None] + log_shares + log_rank / 2
-                return Walks(mean.repeat(n_periods, 1, 1), settings.spread, settings.walk, settings.bursts)
+    def _cold_walks(
+        self, data: TrainingData, counts: Tensor, periods: Tensor
+    ) -> tuple[RandomWalks, RandomWalks]:
+        """Start the users even over the topics and the items in theirs, both scaled by their activity."""
+        settings = self.model.settings
+        events = data.events
+        n_periods = len(self.model.periods)
+        contexts = events.users * _N_START_STRETCHES + periods * _N_START_STRETCHES // n_periods
+        topics = item_topics(
+            events.items, contexts, counts, data.n_items, settings.rank, settings.finer_topics
+        )
+        log_rank = math.log(topics.shape[1])
+        # Each side takes the square root of a period's count, so that the rates add up to the counts.
+        scale = (self.total_count / n_periods).sqrt()
 
-            self.users = start(events.users, data.n_users, torch.full_like(topics[0], -log_rank))
-            self.items = start(events.items, data.n_items, topics)
+        def walks(indices: Tensor, n_rows: int, log_topic_fractions: Tensor) -> RandomWalks:
+            activity = torch.bincount(indices, minlength=n_rows).clamp(min=_MIN_START_EVENTS) / len(indices)
+            mean = (activity * scale).log()[:, None] + log_topic_fractions + log_rank / 2
+            return RandomWalks(mean.repeat(n_periods, 1, 1), settings.spread, settings.walk, settings.bursts)
 
-        share = shard_by_entries(offsets_of(torch.bincount(events.users, minlength=data.n_users)))
-        own = (events.users >= share.start) & (events.users < share.stop)
-        self.stretches = []
-        for part in tiles(n_periods, 96 * len(events) // n_periods, data.device):
-            chosen = (own & (periods >= part.start) & (periods < part.stop)).nonzero()[:, 0]
-            rows = (periods[chosen] - part.start) * data.n_users + events.users[chosen]
-            cells, cell_of_event = (rows * data.n_items + events.items[chosen]).unique(return_inverse=True)
-            summed = counts.new_zeros(len(cells)).index_add_(0, cell_of_event, counts[chosen])
-            self.stretches.append(_Stretch(part, cells, summed, *data.shape))
+        users = walks(events.users, data.n_users, torch.full_like(topics[0], -log_rank))
+        items = walks(events.items, data.n_items, topics)
+        return users, items
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        users, items, settled = self.users, self.items, epoch >= self.warm_up
-        user_counts, item_counts = users.mean.exp(), items.mean.exp()
-        fit = torch.stack([stretch.share(user_counts, item_counts) for stretch in self.stretches]).sum()
+        is_warmed_up = epoch >= self.warm_up_epochs
+        # These start as factors, and `allocate` turns them into counts in place.
+        user_counts = self.users.mean.exp()
+        item_counts = self.items.mean.exp()
+        log_rate_sums = [part.allocate(user_counts, item_counts) for part in self.period_counts]
+        log_rate_sum = torch.stack(log_rate_sums).sum()
 
-        item_totals = items.expected().sum(1, keepdim=True)
-        cost = users.update(sum_over_processes(user_counts), item_totals, settled)
-        user_totals = users.expected().sum(1, keepdim=True)
-        cost += items.update(sum_over_processes(item_counts), user_totals, settled)
-        loss = (cost + (user_totals * item_totals).sum() - sum_over_processes(fit)) / self.total
-        return {"loss": loss, "user_walk": users.walk, "item_walk": items.walk}
+        item_totals = self.items.expected_factors().sum(1, keepdim=True)
+        divergence = self.users.update(sum_over_processes(user_counts), item_totals, is_warmed_up)
+        user_totals = self.users.expected_factors().sum(1, keepdim=True)
+        divergence += self.items.update(sum_over_processes(item_counts), user_totals, is_warmed_up)
+
+        # The loss is the negative evidence lower bound per count, up to a constant.
+        total_rate = (user_totals * item_totals).sum()
+        loss = (divergence + total_rate - sum_over_processes(log_rate_sum)) / self.total_count
+        return {"loss": loss, "user_walk": self.users.walk, "item_walk": self.items.walk}
 
     def publish(self) -> None:
-        store(self.model.user_factors, self.users.expected().transpose(0, 1))
-        store(self.model.item_factors, self.items.expected().transpose(0, 1))
+        store(self.model.user_factors, self.users.expected_factors().transpose(0, 1))
+        store(self.model.item_factors, self.items.expected_factors().transpose(0, 1))
 
 
-def _carried(factors: Tensor, rows: Tensor, settings: PoissonSettings) -> Walks:
-    """Walks through an earlier model's factors. A new row starts at their average."""
-    if settings.bursts:  # they are learned again, and must not pass for steps of the walk
-        levels = factors.sum(2, keepdim=True)
-        factors = factors / levels * levels.mean(1, keepdim=True)
-    logs = factors.clamp(min=1e-12).log()
-    mean = Earlier.carry(rows, logs, factors.mean(0).log().repeat(len(rows), 1, 1))
-    return Walks(mean.transpose(0, 1).contiguous(), settings.spread, settings.walk, settings.bursts)
+def _sharded_counts(
+    data: TrainingData, counts: Tensor, periods: Tensor, n_periods: int
+) -> list[_PeriodCounts]:
+    """Sum the counts of this process's users by cell, in tiles of consecutive periods."""
+    events = data.events
+    shard = shard_by_entries(offsets_of(torch.bincount(events.users, minlength=data.n_users)))
+    in_shard = (events.users >= shard.start) & (events.users < shard.stop)
+    parts = []
+    for tile in tiles(n_periods, _BYTES_PER_EVENT * len(events) // n_periods, data.device):
+        chosen = (in_shard & (periods >= tile.start) & (periods < tile.stop)).nonzero()[:, 0]
+        rows = (periods[chosen] - tile.start) * data.n_users + events.users[chosen]
+        cells, cell_of_event = (rows * data.n_items + events.items[chosen]).unique(return_inverse=True)
+        cell_counts = counts.new_zeros(len(cells)).index_add_(0, cell_of_event, counts[chosen])
+        parts.append(_PeriodCounts(tile, cells, cell_counts, data.n_users, data.n_items))
+    return parts
+
+
+def _warm_walks(factors: Tensor, old_rows: Tensor, settings: PoissonSettings) -> RandomWalks:
+    """Start walks from an earlier model's (n_old, n_periods, rank) `factors`.
+
+    `old_rows` gives each user's or item's index in that model. One that is new starts at the average.
+    """
+    if settings.bursts:
+        # The bursts are learned again, so they are taken out lest they pass for steps of the walk.
+        activity = factors.sum(2, keepdim=True)
+        factors = factors / activity * activity.mean(1, keepdim=True)
+    old_mean = factors.clamp(min=_MIN_FACTOR).log()
+    mean = factors.mean(0).log().repeat(len(old_rows), 1, 1)
+    Earlier.carry(old_rows, old_mean, mean)
+    return RandomWalks(mean.transpose(0, 1).contiguous(), settings.spread, settings.walk, settings.bursts)

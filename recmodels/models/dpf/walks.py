@@ -1,4 +1,4 @@
-"""The Gaussian posterior over one side's log-factors, each of which walks through the periods."""
+"""The Gaussian posterior over the users' or the items' log-factors, each a random walk over the periods."""
 
 import torch
 from torch import Tensor, nn
@@ -6,76 +6,109 @@ from torch import Tensor, nn
 from recmodels.ops.state import buffer
 from recmodels.ops.tiles import tiles
 
-_LARGEST_MOVE = 1.0  # Newton's method overshoots on an exponential
-_FIRST_WALK, _LEAST_WALK, _LARGEST_WALK = 0.5, 0.01, 2.0
+# These constants are empirical.
+_MAX_NEWTON_STEP = 1.0  # Newton's method overshoots on an exponential.
+_VARIANCE_DAMPING = 0.5  # Without damping, a wide variance and its rate chase each other.
+_INITIAL_WALK = 0.5  # A learned step size starts here, and stays between the next two.
+_MIN_WALK = 0.01
+_MAX_WALK = 2.0
+
+# These keep divisors above 0.
+_MIN_DETERMINED_STEPS = 1e-6
+_MIN_LOG_GAP = 1e-3
+
+_BYTES_PER_FACTOR = 160  # This estimates the working memory of an update.
 
 
-class Walks(nn.Module):
-    """x_0 ~ Normal(level, spread^2) and x_t ~ Normal(x_t-1, walk^2), for each row and factor.
+class RandomWalks(nn.Module):
+    """The posterior over a log-factor x_t for each period t, row (a user or an item) and topic.
 
-    x_t is the sum of the static and the dynamic part, which is all that the likelihood sees. Tensors are
-    (periods, rows, factors). Rows and factors are independent in the posterior.
+    The prior is x_0 ~ Normal(level, spread^2) and x_t ~ Normal(x_t-1, walk^2). x_t is the sum of the static
+    and the dynamic part of the log-factor, which is all that the likelihood sees. Rows and topics are
+    independent in the posterior.
+
+    Attributes:
+        mean: (n_periods, n_rows, rank) The posterior mean of x.
+        variance: (n_periods, n_rows, rank) The posterior variance of x.
+        level: The prior mean of x_0, which is learned.
+        walk: The standard deviation of a step. It is learned if None is given for it.
     """
 
     def __init__(self, mean: Tensor, spread: float, walk: float | None, bursts: bool) -> None:
         super().__init__()
-        self.spread, self.learns_walk = spread, walk is None
+        self.spread = spread
+        self.learns_walk = walk is None
         self.mean = buffer(mean)
         self.variance = buffer(torch.zeros_like(mean))
         self.level = buffer(mean.mean())
-        self.walk = buffer(mean.new_tensor(walk or _FIRST_WALK))
+        self.walk = buffer(mean.new_tensor(walk or _INITIAL_WALK))
         self.bursts = Bursts(mean[..., :1]) if bursts and len(mean) > 1 else None
 
-    def expected(self) -> Tensor:
-        """E[burst * exp x]."""
-        factors = self.mean.add(self.variance, alpha=0.5).exp_()
+    def expected_factors(self) -> Tensor:
+        """Return E[burst * exp x], of shape (n_periods, n_rows, rank)."""
+        factors = self.mean.add(self.variance, alpha=0.5).exp_()  # E[exp x] = exp(mean + variance / 2)
         return factors if self.bursts is None else factors.mul_(self.bursts.mean)
 
-    def update(self, counts: Tensor, exposure: Tensor, settled: bool) -> Tensor:
-        """Take a Newton step on sum(counts * x - exposure * exp x), and learn the walk once `settled`.
+    def update(self, counts: Tensor, other_totals: Tensor, is_warmed_up: bool) -> Tensor:
+        """Take a Newton step on the log prior plus sum(counts * x - other_totals * exp x).
 
-        Returns what the posterior costs in the bound, which is its divergence from the prior.
+        Args:
+            counts: (n_periods, n_rows, rank) The counts that are allocated to each row's topics.
+            other_totals: (n_periods, 1, rank) The other side's expected factors, summed over its rows.
+            is_warmed_up: Whether the step size may be learned yet.
+
+        Returns:
+            This side's term of the loss, which is the posterior's KL divergence from the prior.
         """
         n_periods, n_rows, rank = self.mean.shape
-        parts = tiles(n_rows, 160 * n_periods * rank, counts.device)
-        sums = torch.stack([self._update_rows(rows, counts[:, rows], exposure) for rows in parts])
-        step_squares, step_variance, cost = sums.sum(0)
+        row_tiles = tiles(n_rows, _BYTES_PER_FACTOR * n_periods * rank, counts.device)
+        sums = torch.stack([self._update_rows(rows, counts[:, rows], other_totals) for rows in row_tiles])
+        step_squares, step_variance, divergence = sums.sum(0)
         if self.bursts is not None:
             self.bursts.learn_shape()
         self.level = self.mean[0].mean()
-        if settled and self.learns_walk and n_periods > 1:
-            # MacKay's fixed point: squared steps over the number of steps that the data determines.
-            determined = (n_periods - 1) * n_rows * rank - step_variance / self.walk**2
-            self.walk = (
-                (step_squares / determined.clamp(min=1e-6)).sqrt().clamp(_LEAST_WALK, _LARGEST_WALK).float()
-            )
-        return cost
+        if is_warmed_up and self.learns_walk and n_periods > 1:
+            # MacKay's fixed point divides the squared steps by the number of steps that the data determines.
+            n_determined = (n_periods - 1) * n_rows * rank - step_variance / self.walk**2
+            walk = (step_squares / n_determined.clamp(min=_MIN_DETERMINED_STEPS)).sqrt()
+            self.walk = walk.clamp(_MIN_WALK, _MAX_WALK).float()
+        return divergence
 
-    def _update_rows(self, rows: slice, counts: Tensor, exposure: Tensor) -> Tensor:
-        mean, variance = self.mean[:, rows], self.variance[:, rows]
-        rate = mean.add(variance, alpha=0.5).exp_().mul_(exposure)
-        burst_cost = rate.new_zeros(())
+    def _update_rows(self, rows: slice, counts: Tensor, other_totals: Tensor) -> Tensor:
+        """Update some rows, and return their sums of squared steps, of step variances and of divergence."""
+        mean = self.mean[:, rows]
+        variance = self.variance[:, rows]
+        rate = mean.add(variance, alpha=0.5).exp_().mul_(other_totals)
+        burst_loss = rate.new_zeros(())
         if self.bursts is not None:
-            burst_cost = self.bursts.update(rows, counts.sum(2, keepdim=True), rate.sum(2, keepdim=True))
+            burst_loss = self.bursts.update(rows, counts.sum(2, keepdim=True), rate.sum(2, keepdim=True))
             rate *= self.bursts.mean[:, rows]
+
+        # To second order around the mean, the likelihood is a Gaussian whose precision is the rate.
         information = torch.addcmul(counts, rate, mean - 1)
-        target, fresh, step_variance, log_ratio = smooth(
+        new_mean, new_variance, step_variance, log_det_ratio = kalman_smooth(
             rate, information, self.level, self.spread, self.walk
         )
-        move = target.sub_(mean)
-        mean.addcdiv_(move, (move.abs().amax(0) / _LARGEST_MOVE).clamp_(min=1))
-        variance.lerp_(fresh, 0.5)  # undamped, a wide variance and its rate chase each other
+        newton_step = new_mean.sub_(mean)
+        mean.addcdiv_(newton_step, (newton_step.abs().amax(0) / _MAX_NEWTON_STEP).clamp_(min=1))
+        variance.lerp_(new_variance, _VARIANCE_DAMPING)
 
         step_squares = mean.diff(dim=0).square_().sum()
-        start = ((mean[0] - self.level).square() + variance[0]).sum() / self.spread**2
-        divergence = (start + (step_squares + step_variance) / self.walk**2 - mean.numel() + log_ratio) / 2
-        return torch.stack([step_squares, step_variance, divergence + burst_cost]).double()
+        first_period_term = ((mean[0] - self.level).square() + variance[0]).sum() / self.spread**2
+        steps_term = (step_squares + step_variance) / self.walk**2
+        divergence = (first_period_term + steps_term - mean.numel() + log_det_ratio) / 2
+        return torch.stack([step_squares, step_variance, divergence + burst_loss]).double()
 
 
 class Bursts(nn.Module):
-    """A Gamma(shape, shape) multiplier on all of a row's factors in one period.
+    """A multiplier on all of a row's factors in one period, with the prior Gamma(shape, shape).
 
-    People come and go. Walks that had to explain it would take such long steps that tastes were lost.
+    Users come and go. Walks that had to explain this would take such long steps that tastes were lost.
+
+    Attributes:
+        mean: (n_periods, n_rows, 1) The posterior's E[burst].
+        mean_log: (n_periods, n_rows, 1) The posterior's E[log burst].
+        shape: The prior's shape and rate, which is learned.
     """
 
     def __init__(self, like: Tensor) -> None:
@@ -85,43 +118,62 @@ class Bursts(nn.Module):
         self.shape = buffer(like.new_ones(()))
 
     def update(self, rows: slice, counts: Tensor, rates: Tensor) -> Tensor:
-        """Set the conjugate posterior. Returns its divergence from the prior, less counts * E[log burst]."""
+        """Set the conjugate posterior of some rows, from their (n_periods, n, 1) total counts and rates.
+
+        Returns its KL divergence from the prior, less sum(counts * E[log burst]).
+        """
         prior = self.shape
-        shape, rate = prior + counts, prior + rates
-        self.mean[:, rows] = mean = shape / rate
+        shape = prior + counts
+        rate = prior + rates
+        mean = shape / rate
+        self.mean[:, rows] = mean
         self.mean_log[:, rows] = shape.digamma() - rate.log()
-        return (
-            prior.lgamma() - prior * prior.log() - shape.lgamma() + shape * rate.log() - mean * rates
-        ).sum()
+        prior_term = prior.lgamma() - prior * prior.log()
+        return (prior_term - shape.lgamma() + shape * rate.log() - mean * rates).sum()
 
     def learn_shape(self) -> None:
-        """The maximum-likelihood shape, in the usual closed-form approximation."""
-        gap = ((self.mean - self.mean_log).mean() - 1).clamp(min=1e-3)
+        """Set the prior's shape a to its maximum-likelihood estimate."""
+        gap = ((self.mean - self.mean_log).mean() - 1).clamp(min=_MIN_LOG_GAP)
+        # This is the usual closed-form approximation to the root of log(a) - digamma(a) = gap.
         self.shape = (3 - gap + ((gap - 3) ** 2 + 24 * gap).sqrt()) / (12 * gap)
 
 
-def smooth(
+def kalman_smooth(
     precision: Tensor, information: Tensor, level: Tensor, spread: float, walk: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Combine random walks along the first axis with evidence exp(information * x - precision * x^2 / 2).
+    """Combine a random walk's prior with the evidence exp(information * x - precision * x^2 / 2).
 
-    A Kalman smoother in information form, which overwrites its first two arguments. Returns the means, the
-    variances, the summed variance of all steps, and the summed log of det(prior) / det(posterior) covariance.
+    This is a Kalman smoother in information form. It overwrites its first two arguments.
+
+    Args:
+        precision: (n_periods, ...) The evidence's quadratic term.
+        information: (n_periods, ...) The evidence's linear term.
+        level: The prior mean in the first period.
+        spread: The prior standard deviation in the first period.
+        walk: The prior standard deviation of a step.
+
+    Returns:
+        The posterior means and variances, both (n_periods, ...); the sum of all steps' posterior variances;
+        and the sum over all walks of log(det(prior covariance) / det(posterior covariance)).
     """
-    step = walk**2
+    walk_variance = walk**2
     precision[0] += spread**-2
     information[0] += level * spread**-2
-    kept = torch.empty_like(precision[:-1])  # the share of evidence that survives each step
-    for t in range(len(kept)):
-        torch.reciprocal(precision[t] * step + 1, out=kept[t])
-        precision[t + 1].addcmul_(precision[t], kept[t])
-        information[t + 1].addcmul_(information[t], kept[t])
-    log_ratio = (precision[-1] * spread**2).log_().sum() - kept.log().sum()
+    # Filter forward. The gain is the fraction of the evidence so far that survives a step.
+    gain = torch.empty_like(precision[:-1])
+    for t in range(len(gain)):
+        torch.reciprocal(precision[t] * walk_variance + 1, out=gain[t])
+        precision[t + 1].addcmul_(precision[t], gain[t])
+        information[t + 1].addcmul_(information[t], gain[t])
+    log_det_ratio = (precision[-1] * spread**2).log_().sum() - gain.log().sum()
 
-    mean, variance = information, precision
-    mean[-1] *= variance[-1].reciprocal_()
-    for t in reversed(range(len(kept))):
-        mean[t].mul_(step).add_(mean[t + 1]).mul_(kept[t])
-        torch.mul(torch.addcmul(step, kept[t], variance[t + 1]), kept[t], out=variance[t])
-    step_variance = step * kept.sum() + (1 - kept).square_().mul_(variance[1:]).sum()
-    return mean, variance, step_variance, log_ratio
+    # Smooth backward, in the same memory.
+    mean = information
+    variance = precision
+    variance[-1].reciprocal_()
+    mean[-1] *= variance[-1]
+    for t in reversed(range(len(gain))):
+        mean[t].mul_(walk_variance).add_(mean[t + 1]).mul_(gain[t])
+        torch.mul(torch.addcmul(walk_variance, gain[t], variance[t + 1]), gain[t], out=variance[t])
+    step_variance = walk_variance * gain.sum() + (1 - gain).square_().mul_(variance[1:]).sum()
+    return mean, variance, step_variance, log_det_ratio

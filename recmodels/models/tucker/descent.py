@@ -1,25 +1,34 @@
-"""Stochastic gradient descent on U, I, C and S: Algorithm 1 of Wang and Xiao, a batch of cells at a time."""
+"""Fits a Tucker factorization by stochastic gradient descent: Algorithm 1 of Wang and Xiao, in batches."""
 
 import torch
 from torch import Tensor
 
 from recmodels.models.base import Metrics, Stage
-from recmodels.models.tucker.factors import Cells, TuckerFactors
-from recmodels.models.tucker.start import Start, start
+from recmodels.models.tucker.factors import TensorCells, TuckerFactors
+from recmodels.models.tucker.start import StartMethod, initialize
 from recmodels.ops import random
 from recmodels.ops.shards import own_shard, sum_over_processes
 from recmodels.ops.tiles import tiles
 
-LEARNING_RATE, DECAY = 0.025, 0.08
-_BATCHES, _LONGEST_START = 32, 3.0
-_CORE_DECAY = 0.03  # beside that of the rows; an equal one empties the core
-_MOST_CELLS = 10  # whose steps add up in one row; many steps from the same point would overshoot
+# These constants are empirical.
+DEFAULT_LEARNING_RATE = 0.025
+DEFAULT_DECAY = 0.08
+_N_BATCHES = 32  # More batches in an epoch are closer to the paper's one cell at a time, and slower.
+_CORE_DECAY_FRACTION = 0.03  # A decay as strong as that of the rows would empty the core.
+_MAX_START_NORM = 3.0  # The HOSVD gives busy users and items rows so long that a step would overshoot.
+_MAX_SUMMED_STEPS = 10  # More cells' steps than this, added up in one row, would overshoot.
+
+_BYTES_PER_PAIR = 24  # This estimates a cell's working memory for each pair of an item and a period factor.
 
 
-class GradientDescent(Stage):
-    """Each cell costs ((F_uit - Y_uit)^2 + decay (|U_u|^2 + |I_i|^2 + |C_t|^2 + 0.03 |S|^2)) / 2.
+class TuckerSGD(Stage):
+    """Gradient descent on the user, item and period factors U, I and C, and on the core S.
 
-    The steps of a batch's cells are taken at once. The step size falls to 0.
+    With F the prediction and Y the value, the loss of one cell is
+
+        ((F_uit - Y_uit)^2 + decay * (|U_u|^2 + |I_i|^2 + |C_t|^2 + 0.03 * |S|^2)) / 2
+
+    The steps of a batch's cells are taken at once. The learning rate falls linearly to 0.
     """
 
     remedy = "Lower model.learning_rate."
@@ -27,66 +36,84 @@ class GradientDescent(Stage):
     def __init__(
         self,
         name: str,
+        factors: TuckerFactors,
+        cells: TensorCells,
+        *,
         epochs: int,
         validates: bool,
-        factors: TuckerFactors,
-        cells: Cells,
-        begin: Start = "hosvd",
-        learning_rate: float = LEARNING_RATE,
-        decay: float = DECAY,
+        start: StartMethod,
+        decay: float,
+        learning_rate: float = DEFAULT_LEARNING_RATE,
     ) -> None:
         super().__init__(name, epochs, validates)
-        self.factors, self.learning_rate, self.penalty = factors, learning_rate, decay
-        start(factors, cells, begin)
-        if begin != "warm":  # the HOSVD gives busy users and items rows so long that a step would overshoot
+        self.factors = factors
+        self.learning_rate = learning_rate
+        self.weight_decay = decay
+        initialize(factors, cells, start)
+        if start != "warm":
             for table in factors.users.weight, factors.items.weight:
-                table[:, 1:-1] = table[:, 1:-1].renorm(2, 0, _LONGEST_START)
-        count = len(cells.values)
-        self.steps = min(_BATCHES, count)
-        shuffled = random.permutation(count, cells.values.device).tensor_split(self.steps)
-        self.batches = [(cells[chosen[own_shard(len(chosen))]], len(chosen)) for chosen in shuffled]
-        factors.user_penalty.fill_(decay * count / cells.shape[0])
+                table[:, 1:-1] = table[:, 1:-1].renorm(p=2, dim=0, maxnorm=_MAX_START_NORM)
+
+        n_cells = len(cells.values)
+        self.steps = min(_N_BATCHES, n_cells)
+        shuffled = random.permutation(n_cells, cells.values.device).tensor_split(self.steps)
+        # Each entry holds this process's shard of a batch, and the size of the whole batch.
+        self.batches = [(cells[batch[own_shard(len(batch))]], len(batch)) for batch in shuffled]
+        # A new user is given the penalty of a user with the average number of cells.
+        n_users = cells.shape[0]
+        factors.user_penalty.fill_(decay * n_cells / n_users)
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        factors, (cells, n_cells) = self.factors, self.batches[batch]
-        rate = self.learning_rate * (1 - (epoch + batch / self.steps) / self.epochs)
-        gradients, counts, squares = cell_gradients(factors, cells)
-        for part, gradient, count in zip(factors.parts(), gradients, counts, strict=True):
-            gradient, count = sum_over_processes(gradient), sum_over_processes(count)
-            is_core = part is factors.core
-            gradient.addcmul_(count, part, value=self.penalty * (_CORE_DECAY if is_core else 1))
-            if not is_core:
-                gradient[:, 0] = 0  # the column of ones
-            part.addcdiv_(gradient, (count / _MOST_CELLS).clamp_(min=1), value=-rate)
-        return {"loss": sum_over_processes(squares) / n_cells}
+        cells, batch_size = self.batches[batch]
+        progress = (epoch + batch / self.steps) / self.epochs
+        learning_rate = self.learning_rate * (1 - progress)
+        gradients, counts, squared_error = _gradients(self.factors, cells)
+        for part, gradient, count in zip(self.factors.parts(), gradients, counts, strict=True):
+            gradient = sum_over_processes(gradient)
+            count = sum_over_processes(count)
+            if part is self.factors.core:
+                gradient.addcmul_(count, part, value=self.weight_decay * _CORE_DECAY_FRACTION)
+            else:
+                gradient.addcmul_(count, part, value=self.weight_decay)
+                gradient[:, 0] = 0  # The first column stays 1.
+            part.addcdiv_(gradient, (count / _MAX_SUMMED_STEPS).clamp_(min=1), value=-learning_rate)
+        return {"loss": sum_over_processes(squared_error) / batch_size}
 
 
-def cell_gradients(factors: TuckerFactors, cells: Cells) -> tuple[list[Tensor], list[Tensor], Tensor]:
-    """For each of `factors.parts()`, the gradient of half the squared error and the cells that touch a row.
+def _gradients(factors: TuckerFactors, cells: TensorCells) -> tuple[list[Tensor], list[Tensor], Tensor]:
+    """Differentiate half the squared error of `cells`.
 
-    Also that squared error.
+    Returns:
+        The gradients of U, I, C and S; for each of those, the number of cells that use each row; and the
+        squared error.
     """
     users, items, periods, core = factors.parts()
     gradients = [torch.zeros_like(part) for part in factors.parts()]
     counts = [part.new_zeros(len(part), 1) for part in (users, items, periods)]
-    squares = core.new_zeros(())
-    for tile in tiles(len(cells.values), 24 * core[0].numel(), core.device):
-        places = [index[tile] for index in (cells.users, cells.items, cells.periods)]
-        u, i, c = users[places[0]], items[places[1]], periods[places[2]]
-        pairs = (i[:, :-1, None] * c[:, None]).flatten(1)
-        through_user = (u[:, :-1] @ core.flatten(1)).unflatten(1, core.shape[1:])
-        by_user = pairs @ core.flatten(1).T
-        errors = (by_user * u[:, :-1]).sum(1, keepdim=True) + u[:, -1:] + i[:, -1:]
+    squared_error = core.new_zeros(())
+    for tile in tiles(len(cells.values), _BYTES_PER_PAIR * core[0].numel(), core.device):
+        indices = (cells.users[tile], cells.items[tile], cells.periods[tile])
+        user = users[indices[0]]
+        item = items[indices[1]]
+        period = periods[indices[2]]
+
+        # The last column of a user's or an item's row is its bias, which does not meet the core.
+        item_by_period = (item[:, :-1, None] * period[:, None]).flatten(1)  # (n, b * c)
+        user_times_core = (user[:, :-1] @ core.flatten(1)).unflatten(1, core.shape[1:])  # (n, b, c)
+        user_features = item_by_period @ core.flatten(1).T  # (n, a)
+        errors = (user_features * user[:, :-1]).sum(1, keepdim=True) + user[:, -1:] + item[:, -1:]
         errors -= cells.values[tile, None]
-        ones = torch.ones_like(errors)  # the derivative by a bias
+
+        ones = torch.ones_like(errors)  # The derivative with respect to a bias is 1.
         derivatives = (
-            torch.cat([by_user, ones], 1),
-            torch.cat([(through_user * c[:, None]).sum(2), ones], 1),
-            (through_user * i[:, :-1, None]).sum(1),
+            torch.cat([user_features, ones], 1),
+            torch.cat([(user_times_core * period[:, None]).sum(2), ones], 1),
+            (user_times_core * item[:, :-1, None]).sum(1),
         )
-        for mode, (place, derivative) in enumerate(zip(places, derivatives, strict=True)):
-            gradients[mode].index_add_(0, place, errors * derivative)
-            counts[mode].index_add_(0, place, ones)
-        gradients[3].flatten(1).addmm_((errors * u[:, :-1]).T, pairs)
-        squares += errors.square().sum()
-    return gradients, [*counts, core.new_full((), len(cells.values))], squares
+        for mode, (index, derivative) in enumerate(zip(indices, derivatives, strict=True)):
+            gradients[mode].index_add_(0, index, errors * derivative)
+            counts[mode].index_add_(0, index, ones)
+        gradients[-1].flatten(1).addmm_((errors * user[:, :-1]).T, item_by_period)
+        squared_error += errors.square().sum()
+    counts.append(core.new_full((), len(cells.values)))  # Every cell uses the core.
+    return gradients, counts, squared_error

@@ -6,7 +6,7 @@ import recmodels
 from recmodels.data.histories import Histories
 from recmodels.data.indexed import Rows
 from recmodels.models.dpf.updates import event_counts
-from recmodels.models.dpf.walks import smooth
+from recmodels.models.dpf.walks import kalman_smooth
 from recmodels.models.registry import recipe
 from tests.models.planted_groups import opposite_drifts, shared_users
 from tests.support import prepared, step_through
@@ -30,7 +30,7 @@ def test_the_smoother_equals_dense_gaussian_algebra(n_periods):
     level, walk = torch.tensor([-0.7, 0.4]).double()
     prior = prior_covariance(n_periods, 1.5, walk)
     posterior = (prior.inverse() + precision.diag()).inverse()
-    mean, variance, step_variance, log_ratio = smooth(
+    mean, variance, step_variance, log_ratio = kalman_smooth(
         precision[:, None].clone(), information[:, None].clone(), level, 1.5, walk
     )
     torch.testing.assert_close(mean[:, 0], posterior @ (information + prior.inverse().sum(1) * level))
@@ -44,7 +44,7 @@ def test_training_ends_where_the_dense_bound_is_flat():
     """Autograd on all cells, zeros included, is the oracle for the closed forms."""
     data = prepared(opposite_drifts(10, 8, 15))
     model, stage, _ = stepped(data, 500, rank=2, periods=3, walk=0.4, spread=1.0, recency=0.0, bursts=False)
-    events, periods = data.events, model.periods.of(data.events.times, len(data.events))
+    events, periods = data.events, model.periods.index_of(data.events.times, len(data.events))
     counts = torch.zeros(3, 10, 8).index_put_((periods, events.users, events.items), torch.tensor(1.0), True)
     u, v = (walks.mean.double().requires_grad_() for walks in (stage.users, stage.items))
     logs = u[:, :, None] + v[:, None]

@@ -11,7 +11,7 @@ from tensorly.decomposition import tucker
 import recmodels
 from recmodels.models.earlier import Earlier
 from recmodels.models.registry import recipe
-from recmodels.models.tucker.factors import slice_vectors
+from recmodels.models.tucker.factors import correlation_vectors
 from recmodels.ops import tucker as plain
 from recmodels.ops.hosvd import hosvd
 from recmodels.ops.tiles import tile_budget
@@ -46,7 +46,7 @@ def test_factor_space_pearson_equals_pearson_on_the_built_tensor(seed, n_periods
         torch.randn(shape).double() + 0.5 for shape in [(9, 4), (n_periods, 4, 3), (12, 3)]
     )
     tensor = torch.einsum("ua,tab,ib->uti", users, slices, items).flatten(1)
-    unit = torch.nn.functional.normalize(slice_vectors(users, slices, items, centre=centre))
+    unit = torch.nn.functional.normalize(correlation_vectors(users, slices, items, centre=centre))
     np.testing.assert_allclose(unit @ unit.T, np.corrcoef(tensor - centre * tensor.mean(0)), atol=1e-7)
 
 
@@ -62,7 +62,7 @@ def test_a_given_penalty_ends_where_the_objective_is_flat():
         for part in (factors.users.weight, factors.items.weight, factors.periods, factors.core)
     ]
     users, items, periods, core = parts
-    u, i, c = users[rows.users], items[rows.items], periods[model.periods.of(rows.times, len(rows))]
+    u, i, c = users[rows.users], items[rows.items], periods[model.periods.index_of(rows.times, len(rows))]
     predicted = torch.einsum("abc,na,nb,nc->n", core, u[:, :-1], i[:, :-1], c) + u[:, -1] + i[:, -1]
     errors = (predicted - rows.ratings).square()
     objective = errors.sum() + 2.0 * (
@@ -177,10 +177,10 @@ def test_ranks_that_cannot_fit_are_refused():
         recmodels.fit("tucker", drifting_ratings(20, 15, 150), rank=2000)
 
 
-@pytest.mark.parametrize(("solver", "most"), [("als", 0.912), ("sgd", 0.93)])
-def test_predicts_movielens(ml100k, solver, most):
+@pytest.mark.parametrize(("solver", "max_rmse"), [("als", 0.912), ("sgd", 0.93)])
+def test_predicts_movielens(ml100k, solver, max_rmse):
     model = recmodels.fit("tucker", ml100k / "u1.base", solver=solver, exposure="none")
-    assert recmodels.evaluate(model, ml100k / "u1.test")["test/rmse"] <= most
+    assert recmodels.evaluate(model, ml100k / "u1.test")["test/rmse"] <= max_rmse
 
 
 @torch.no_grad()
@@ -188,7 +188,7 @@ def test_aligning_undoes_a_rotation_and_changes_no_score():
     data = prepared(drifting_ratings(20, 15, 200))
     old, new = (train(recipe("tucker", rank=3, start="random"), data, seed).factors for seed in (0, 1))
     new.items.weight[:, 1:-1] = old.items.weight[:, [2, 3, 1]]
-    before = new.latest(torch.arange(20))
+    before = new.score_users(torch.arange(20))
     new.align(old, Earlier(None, torch.arange(20), torch.arange(15)))
     torch.testing.assert_close(new.items.weight[:, :-1], old.items.weight[:, :-1], atol=1e-2, rtol=0)
-    torch.testing.assert_close(new.latest(torch.arange(20)), before, atol=1e-3, rtol=0)
+    torch.testing.assert_close(new.score_users(torch.arange(20)), before, atol=1e-3, rtol=0)

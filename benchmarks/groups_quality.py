@@ -38,7 +38,7 @@ def groupings(data: Interactions, judge: Recommender, seed: int) -> dict[str, Gr
     if judge.model.scores_ratings:
         factors = judge.model.tables(judge.catalogue.scale)["users"]["f"].detach()
         found["LGM on svdpp"] = lgm(judge.model, GROUPS, seed)
-        found["peaks on svdpp"] = Grouping.of_labels(density_peaks(factors, GROUPS, metric="cosine").labels)
+        found["peaks on svdpp"] = Grouping.from_labels(density_peaks(factors, GROUPS, metric="cosine").labels)
     return found
 
 

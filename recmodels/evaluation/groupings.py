@@ -1,4 +1,4 @@
-"""Ways to put users into groups, to compare with the groups that a model discovers."""
+"""Ways to put users into groups: a model's own groups, and the baselines that they are compared with."""
 
 from __future__ import annotations
 
@@ -17,18 +17,19 @@ from recmodels.models.base import Model
 from recmodels.ops import random
 from recmodels.ops.sparse import SparseRows
 
-_BLOCK_ROUNDS = 5
+_ORM_ROUNDS = 5  # This is empirical. More rounds let a block settle further, and take longer.
 
 
 @dataclass(frozen=True)
 class Grouping:
-    """One entry per membership. A user may be in several groups, or in none."""
+    """Groups of users, with one entry for each membership. A user may be in several groups, or in none."""
 
-    groups: Tensor
-    users: Tensor
+    groups: Tensor  # (n_memberships,) group indices
+    users: Tensor  # (n_memberships,) user indices
 
     @classmethod
-    def of_labels(cls, labels: Tensor) -> Grouping:
+    def from_labels(cls, labels: Tensor) -> Grouping:
+        """Put each user into the one group that the (n_users,) `labels` give."""
         return cls(labels, torch.arange(len(labels), device=labels.device))
 
     @property
@@ -37,56 +38,117 @@ class Grouping:
 
 
 def discovered(model: Model, *, overlap: bool = True) -> Grouping:
-    """The model's groups; without `overlap`, each user's home group only."""
+    """Return the groups that a model has found.
+
+    Args:
+        model: A trained model that finds groups, such as dgd, kmeans_svdpp or wpa_fcm.
+        overlap: Whether to keep every membership. Otherwise each user is only in their home group.
+
+    Returns:
+        The grouping, by the model's user indices.
+
+    Example:
+        >>> import recmodels
+        >>> clicks = recmodels.generate(40, 30, 600).to_frame().drop(columns="rating")
+        >>> discovered(recmodels.fit("dgd", clicks, clusters=3).model).n_groups
+        3
+    """
     table = capabilities.groups(model)
     if table is None:
         raise UserError("This model finds no groups. dgd, kmeans_svdpp and wpa_fcm do.")
-    kept = table["home"] if not overlap and "home" in table else slice(None)
-    return Grouping(table["group"][kept], table["user"][kept])
+    if overlap or "home" not in table:
+        return Grouping(table["group"], table["user"])
+    is_home = table["home"]
+    return Grouping(table["group"][is_home], table["user"][is_home])
 
 
 def random_groups(n_users: int, clusters: int, seed: int = 0) -> Grouping:
-    """Groups of equal size, to within one."""
+    """Put users into groups at random.
+
+    Args:
+        n_users: The number of users.
+        clusters: The number of groups.
+        seed: The seed of the shuffle.
+
+    Returns:
+        A grouping with each user in one group. The groups' sizes differ by at most one.
+
+    Example:
+        >>> random_groups(10, clusters=3).groups.bincount()
+        tensor([4, 3, 3])
+    """
     require_cluster_count(clusters, n_users, "users")
-    return Grouping.of_labels(
-        torch.randperm(n_users, generator=torch.Generator().manual_seed(seed)) % clusters
-    )
+    shuffled = torch.randperm(n_users, generator=torch.Generator().manual_seed(seed))
+    return Grouping.from_labels(shuffled % clusters)
 
 
 def lgm(static: Model, clusters: int, seed: int = 0) -> Grouping:
-    """The latent group model: k-means on the user factors of a trained static model.
+    """Group users by the latent group model (LGM), which is k-means on a static model's user factors.
 
-    They are scaled to length 1, or the groups would sort users by activity. Those of ials do best.
+    The factors are scaled to length 1, since the groups would otherwise sort users by their activity.
+
+    Args:
+        static: A trained model with (n_users, rank) user factors. Those of ials give the best groups.
+        clusters: The number of groups.
+        seed: The seed of k-means.
+
+    Returns:
+        A grouping with each user in one group.
+
+    Example:
+        >>> import recmodels
+        >>> ials = recmodels.fit("ials", recmodels.generate(40, 30, 600), rank=4)
+        >>> lgm(ials.model, clusters=3).n_groups
+        3
     """
     factors = static.tables(Scale())["users"].get("f")
     if factors is None:
         raise UserError("LGM needs a model with user factors, such as svdpp or ials.")
+    directions = normalize(factors.detach().cpu())
     with random.seeded(seed, device=torch.device("cpu")):
-        return Grouping.of_labels(kmeans(normalize(factors.detach().cpu()), clusters).labels)
+        return Grouping.from_labels(kmeans(directions, clusters).labels)
 
 
 def orm(seen: SparseRows, clusters: int) -> Grouping:
-    """Online role mining (a reconstruction): cover the binary user x item matrix greedily with dense blocks.
+    """Group users by online role mining (ORM), in a reconstruction of that method.
 
-    A block starts from the items of the most active user who is not yet covered. It then takes, in turn, an
-    equal share of the uncovered users, those most like its items, and the items that most of them have.
+    The binary user x item matrix is covered greedily with dense blocks, and each block's users are a group.
+    A block starts from the most active user who is in no block yet. It then takes, in turn, the items that
+    are most common among its users, and the remaining users whose items are most like those.
+
+    Args:
+        seen: The (n_users, n_items) matrix of interactions, such as a recommender's `catalogue.seen`.
+        clusters: The number of groups.
+
+    Returns:
+        A grouping with each user in one group. The groups' sizes differ by at most one.
+
+    Example:
+        >>> users = torch.tensor([0, 0, 0, 1, 1, 2, 2, 3, 3])
+        >>> items = torch.tensor([0, 1, 2, 3, 4, 0, 1, 3, 4])
+        >>> orm(SparseRows.from_pairs(users, items, None, (4, 5)), clusters=2).groups
+        tensor([0, 1, 0, 1])
     """
     require_cluster_count(clusters, seen.n_rows, "users")
     by_user = seen.flags()
-    by_item, degrees = by_user.transposed(), by_user.degrees().float()
+    by_item = by_user.transposed()
+    degrees = by_user.degrees().float()
     labels = torch.full((seen.n_rows,), -1, device=seen.device)
     for block in range(clusters):
-        covered = labels >= 0
-        size = int((~covered).sum()) // (clusters - block)
-        members = degrees.masked_fill(covered, -1).argmax(0, keepdim=True)
-        for _ in range(_BLOCK_ROUNDS):
-            holders = (by_item @ _indicator(members, seen.n_rows))[:, 0]
-            items = holders.topk(max(1, int(degrees[members].mean()))).indices
-            likeness = (by_user @ _indicator(items, seen.n_columns))[:, 0] / degrees.clamp(min=1).sqrt()
-            members = likeness.masked_fill(covered, -1).topk(size).indices
+        is_covered = labels >= 0
+        n_members = int((~is_covered).sum()) // (clusters - block)
+        members = degrees.masked_fill(is_covered, -1).argmax(0, keepdim=True)
+        for _ in range(_ORM_ROUNDS):
+            members_per_item = (by_item @ _indicator(members, seen.n_rows))[:, 0]
+            n_block_items = max(1, int(degrees[members].mean()))
+            items = members_per_item.topk(n_block_items).indices
+            items_in_common = (by_user @ _indicator(items, seen.n_columns))[:, 0]
+            similarity = items_in_common / degrees.clamp(min=1).sqrt()
+            members = similarity.masked_fill(is_covered, -1).topk(n_members).indices
         labels[members] = block
-    return Grouping.of_labels(labels)
+    return Grouping.from_labels(labels)
 
 
-def _indicator(chosen: Tensor, count: int) -> Tensor:
-    return torch.zeros(count, 1, device=chosen.device).index_fill_(0, chosen, 1)
+def _indicator(indices: Tensor, size: int) -> Tensor:
+    """Return a (size, 1) column with 1 at `indices` and 0 elsewhere."""
+    return torch.zeros(size, 1, device=indices.device).index_fill_(0, indices, 1)

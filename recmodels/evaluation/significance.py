@@ -1,28 +1,37 @@
-"""Whether one model's metric really differs from another's: a paired bootstrap over the test users."""
+"""Tests whether two models' metrics really differ, by a paired bootstrap over the test users."""
 
 import numpy as np
 import pandas as pd
 
 from recmodels.evaluation.pooling import pooled
 
-_RESAMPLES, _CELLS = 2000, 10**7
+_N_RESAMPLES = 2000  # More resamples give steadier bounds, and take longer.
+_MAX_WEIGHTS = 10**7  # Drawing at most this many weights at once keeps them within 80 MB.
 
 
 def paired_interval(
     first: pd.DataFrame, second: pd.DataFrame, metric: str, alpha: float = 0.05
 ) -> tuple[float, float]:
-    """A 1 - `alpha` interval for `first`'s metric less `second`'s. Each is a report's row per user.
+    """Return the bounds of a 1 - `alpha` interval for `first`'s metric minus `second`'s.
 
-    Users are resampled whole, since one user's rows are not independent.
+    Each table has a row for each test user, with the columns `user`, `rows` and `metric`. Only the users who
+    are in both are compared. Users are resampled whole, since one user's rows are not independent.
     """
-    ours, theirs = (users.astype({"user": str}).set_index("user") for users in (first, second))
-    ours, theirs = ours.dropna(subset=metric).align(theirs, join="inner", axis=0)
-    random = np.random.default_rng(0)
-    at_once = max(1, min(_RESAMPLES, _CELLS // len(ours)))
+    first = _indexed_by_user(first).dropna(subset=metric)
+    second = _indexed_by_user(second)
+    first, second = first.align(second, join="inner", axis=0)
+
+    n_users = len(first)
+    batch_size = max(1, min(_N_RESAMPLES, _MAX_WEIGHTS // n_users))
+    generator = np.random.default_rng(0)
     differences = []
-    for _ in range(_RESAMPLES // at_once):
+    for _ in range(_N_RESAMPLES // batch_size):
         # Exponential weights are Rubin's Bayesian bootstrap, which never draws an empty sample.
-        total = random.standard_exponential((at_once, len(ours))).dot
-        differences.append(pooled(ours, metric, total) - pooled(theirs, metric, total))
+        weights = generator.standard_exponential((batch_size, n_users))
+        differences.append(pooled(first, metric, weights.dot) - pooled(second, metric, weights.dot))
     low, high = np.quantile(differences, [alpha / 2, 1 - alpha / 2])
     return float(low), float(high)
+
+
+def _indexed_by_user(users: pd.DataFrame) -> pd.DataFrame:
+    return users.astype({"user": str}).set_index("user")

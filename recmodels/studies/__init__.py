@@ -1,1 +1,1 @@
-"""The experiments of the four papers."""
+"""The experiments of the four papers, which `recmodels train experiment=NAME` runs."""

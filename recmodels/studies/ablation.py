@@ -1,13 +1,13 @@
-"""What each named part of a model is worth: the same model is fitted without it."""
+"""Measures what each named part of a model is worth, by fitting the same model without it."""
 
 from typing import Any
 
 from recmodels.evaluation.groupings import discovered
 from recmodels.evaluation.groups import list_quality
+from recmodels.studies.fold import StudyFold
 from recmodels.studies.plan import Arm
-from recmodels.studies.trial import Trial
 
-# For each model, its parts and the settings that remove them.
+# This gives each model's parts, and the settings that remove each one.
 PARTS: dict[str, dict[str, dict[str, Any]]] = {
     "wpa_fcm": {
         "wolves": {"clustering": "fcm"},
@@ -19,7 +19,7 @@ PARTS: dict[str, dict[str, dict[str, Any]]] = {
     "tag_r_crbm": {
         "tagged flags": {"condition": "rated"},
         "pseudo-ratings": {"pseudo_ratings": "none"},
-        "machine": {"epochs": 1, "learning_rate": 1e-9},
+        "machine": {"epochs": 1, "learning_rate": 1e-9},  # The RBM itself is left untrained.
     },
     "r_crbm_trust": {"trust": {"trust": False}},
     "dgd": {
@@ -28,21 +28,40 @@ PARTS: dict[str, dict[str, dict[str, Any]]] = {
         "overlap": {"overlap": "none"},
     },
 }
+_WHOLE = "whole"  # This key stands for the model with all its parts.
 
 
-def without_each_part(trial: Trial, arm: Arm) -> None:
-    """`loss` is in percent: of the nDCG of the groups' lists for dgd, and of the RMSE for the others."""
-    whole, parts = trial.fit(arm.recipe()), PARTS[arm.label]
+def without_each_part(fold: StudyFold, arm: Arm) -> None:
+    """Record a metric with and without each part, and the `loss` without it in percent.
+
+    The metric is the nDCG of the groups' lists for dgd, and the RMSE for the other models.
+    """
     if arm.label == "dgd":
-        groupings = {"": discovered(whole.model)}
-        for part, settings in parts.items():
-            plan = arm.recipe(**settings, clusters=groupings[""].n_groups, group_size=None)
-            groupings[part] = discovered(trial.fit(plan).model)
-        values, sign = list_quality(trial.with_exposure(whole), trial.test, groupings), -1
+        values = _list_ndcg_by_part(fold, arm)
+        sign = -1  # A lower nDCG is a loss.
     else:
-        values, sign = {"": trial.errors(whole.model)["rmse"]}, 1
-        for part, settings in parts.items():
-            values[part] = trial.errors(trial.fit(arm.recipe(**settings)).model)["rmse"]
-    for part in parts:
-        loss = sign * 100 * (values[part] / values[""] - 1) if values[""] else float("nan")
-        trial.record(arm, part=part, whole=values[""], without=values[part], loss=loss)
+        values = _rmse_by_part(fold, arm)
+        sign = 1
+    whole = values.pop(_WHOLE)
+    for part, without in values.items():
+        loss = sign * 100 * (without / whole - 1) if whole else float("nan")
+        fold.record(arm, part=part, whole=whole, without=without, loss=loss)
+
+
+def _rmse_by_part(fold: StudyFold, arm: Arm) -> dict[str, float]:
+    variants = {_WHOLE: {}, **PARTS[arm.label]}
+    return {
+        part: fold.errors(fold.fit(arm.recipe(**settings)).model)["rmse"]
+        for part, settings in variants.items()
+    }
+
+
+def _list_ndcg_by_part(fold: StudyFold, arm: Arm) -> dict[str, float]:
+    """Only the groups differ: each variant makes as many as the whole model, which scores for them all."""
+    whole = fold.fit(arm.recipe())
+    groupings = {_WHOLE: discovered(whole.model)}
+    n_groups = groupings[_WHOLE].n_groups
+    for part, settings in PARTS[arm.label].items():
+        recipe = arm.recipe(**settings, clusters=n_groups, group_size=None)
+        groupings[part] = discovered(fold.fit(recipe).model)
+    return list_quality(fold.with_exposure(whole), fold.test, groupings)

@@ -1,4 +1,4 @@
-"""What each study measures. Its grid is in conf/experiment."""
+"""Defines what each study measures. The values that it is measured at are in conf/experiment."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -7,117 +7,166 @@ from typing import Any, get_args
 from recmodels.errors import UserError, require, unknown_name
 from recmodels.evaluation.groups import Aggregation
 from recmodels.studies import ablation, error_curves, group_curves
-from recmodels.studies.plan import VERSIONS, Arm, arms_of, counts_in, names_in
+from recmodels.studies.plan import VERSIONS, Arm, read_arms, read_counts, read_names
 
 
 @dataclass(frozen=True)
 class Study:
+    """An experiment that measures each of its arms along one axis.
+
+    An *arm* is one model under one *version* of its settings, either the paper's or ours. The *grid* holds
+    the lists of values that each arm is measured at.
+
+    Attributes:
+        title: The title of the figures.
+        measure: Records one arm's results. It takes the fold, the arm, and the grid as keyword arguments.
+        axis: The column of the results that the figures run along.
+        metrics: The columns that each get a figure. The first is also summarized.
+        families: The model families whose presets may be compared.
+        common_settings: Model settings that the study has as keys of its own, and gives to every arm. A null
+            leaves each model's own value.
+        extra_arm_settings: If given, each arm with our settings is also measured with these on top.
+    """
+
     title: str
-    measure: Callable[..., None]  # takes a Trial, an Arm and the grid, by key
-    axis: str  # the column that figures run along
-    metrics: tuple[str, ...]  # each gets a figure, and the first is summarized
+    measure: Callable[..., None]
+    axis: str
+    metrics: tuple[str, ...]
     families: tuple[str, ...]
-    shared: tuple[str, ...] = ()  # model settings that are keys of the study; null leaves a model's own
-    contrast: Mapping[str, Any] = field(default_factory=dict)  # adds an arm: ours, with these settings
+    common_settings: tuple[str, ...] = ()
+    extra_arm_settings: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def of_groups(self) -> bool:
+    def is_group_study(self) -> bool:
         return self.axis == "size"
 
     def plan(self, config: Mapping[str, Any]) -> tuple[list[Arm], dict[str, list[Any]]]:
         """Check the `experiment` config, and return its arms and its grid."""
-        swept = [] if self.axis in ("epoch", "part") else [self.axis]
-        keys = ["name", "models", "versions", *VERSIONS, *swept, *self.shared]
-        keys += ["strategies", "split"] if self.of_groups else []
-        for key in config.keys() - keys:
-            raise unknown_name(f"setting of {config['name']}", key, keys[1:])
-        grid: dict[str, list[Any]] = {key: counts_in(config, key) for key in swept}
-        if self.of_groups:
-            grid["strategies"] = names_in(config, "strategies", get_args(Aggregation))
+        # Epochs and parts come from the model, so the config has no list of them.
+        swept_keys = [] if self.axis in ("epoch", "part") else [self.axis]
+        self._check_keys(config, swept_keys)
+        grid: dict[str, list[Any]] = {key: read_counts(config, key) for key in swept_keys}
+        if self.is_group_study:
+            grid["strategies"] = read_names(config, "strategies", get_args(Aggregation))
+        return self._arms(config), grid
 
+    def _check_keys(self, config: Mapping[str, Any], swept_keys: list[str]) -> None:
+        known = ["models", "versions", *VERSIONS, *swept_keys, *self.common_settings]
+        if self.is_group_study:
+            known += ["strategies", "split"]
+        unknown = config.keys() - {"name", *known}
+        if unknown:
+            raise unknown_name(f"setting of {config['name']}", unknown.pop(), known)
+
+    def _arms(self, config: Mapping[str, Any]) -> list[Arm]:
         if self.axis == "part":
-            names_in(config, "models", ablation.PARTS)
-        arms = arms_of(
-            config, self.families, {key: config[key] for key in self.shared if config[key] is not None}
-        )
+            read_names(config, "models", ablation.PARTS)  # This refuses a model that has no named parts.
+        common = {key: config[key] for key in self.common_settings if config[key] is not None}
+        arms = read_arms(config, self.families, common)
         for version in VERSIONS:
             require(
                 self.axis not in config[version],
                 f"The study varies experiment.{version}.{self.axis} itself. Set experiment.{self.axis}.",
             )
-        if self.contrast:
-            label = ", ".join(f"{key}={value}" for key, value in self.contrast.items())
-            arms += [
-                replace(arm, label=f"{arm.label}, {label}", settings={**arm.settings, **self.contrast})
-                for arm in arms
-                if arm.version == "ours"
-            ]
+        if self.extra_arm_settings:
+            arms += [self._extra_arm(arm) for arm in arms if arm.version == "ours"]
+        # Building each recipe checks its settings before anything is trained.
         for arm in arms:
             try:
                 arm.recipe()
             except UserError as error:
                 raise UserError(f"In the experiment's settings for {arm}: {error}") from error
-        return arms, grid
+        return arms
+
+    def _extra_arm(self, arm: Arm) -> Arm:
+        changes = ", ".join(f"{key}={value}" for key, value in self.extra_arm_settings.items())
+        return replace(
+            arm, label=f"{arm.label}, {changes}", settings={**arm.settings, **self.extra_arm_settings}
+        )
 
 
-_RBM, _KNN = ("rbm",), ("neighbours", "kmeans_svdpp")
-_RMSE_FIRST, _MAE_FIRST, _GROUP_METRICS = (
-    ("rmse", "mae"),
-    ("mae", "rmse"),
-    ("ndcg", "rmse", "gain", "list_ndcg"),
-)
+_RBM_FAMILIES = ("rbm",)
+_NEIGHBOUR_FAMILIES = ("neighbours", "kmeans_svdpp")
+_GROUP_METRICS = ("ndcg", "rmse", "gain", "list_ndcg")
 
 STUDIES = {
     "ablation": Study(
-        "What each part is worth", ablation.without_each_part, "part", ("loss",), (*_RBM, *_KNN, "dgd")
+        title="What each part is worth",
+        measure=ablation.without_each_part,
+        axis="part",
+        metrics=("loss",),
+        families=(*_RBM_FAMILIES, *_NEIGHBOUR_FAMILIES, "dgd"),
     ),
     "rbm_hidden_units": Study(
-        "How many hidden units?", error_curves.by_hidden_units, "hidden", _RMSE_FIRST, _RBM, ("epochs",)
+        title="How many hidden units?",
+        measure=error_curves.by_hidden_units,
+        axis="hidden",
+        metrics=("rmse", "mae"),
+        families=_RBM_FAMILIES,
+        common_settings=("epochs",),
     ),
     "rbm_condition": Study(
-        "Conditioning on what was tagged", error_curves.by_epoch, "epoch", _RMSE_FIRST, _RBM, ("epochs",)
+        title="Conditioning on what was tagged",
+        measure=error_curves.by_epoch,
+        axis="epoch",
+        metrics=("rmse", "mae"),
+        families=_RBM_FAMILIES,
+        common_settings=("epochs",),
     ),
-    "rbm_comparison": Study("The RBM family", error_curves.by_epoch, "epoch", _RMSE_FIRST, _RBM, ("epochs",)),
+    "rbm_comparison": Study(
+        title="The RBM family",
+        measure=error_curves.by_epoch,
+        axis="epoch",
+        metrics=("rmse", "mae"),
+        families=_RBM_FAMILIES,
+        common_settings=("epochs",),
+    ),
     "group_size": Study(
-        "Ways to form groups",
-        group_curves.against_other_groups,
-        "size",
-        _GROUP_METRICS,
-        ("dgd",),
-        ("clusters",),
+        title="Ways to form groups",
+        measure=group_curves.against_other_groups,
+        axis="size",
+        metrics=_GROUP_METRICS,
+        families=("dgd",),
+        common_settings=("clusters",),
     ),
     "group_overlap": Study(
-        "Users who are in several groups",
-        group_curves.with_and_without_overlap,
-        "size",
-        _GROUP_METRICS,
-        ("dgd",),
-        ("clusters",),
+        title="Users who are in several groups",
+        measure=group_curves.with_and_without_overlap,
+        axis="size",
+        metrics=_GROUP_METRICS,
+        families=("dgd",),
+        common_settings=("clusters",),
     ),
-    "filling": Study("Filling unrated cells", error_curves.by_neighbours, "neighbours", _MAE_FIRST, _KNN),
+    "filling": Study(
+        title="Filling unrated cells",
+        measure=error_curves.by_neighbours,
+        axis="neighbours",
+        metrics=("mae", "rmse"),
+        families=_NEIGHBOUR_FAMILIES,
+    ),
     "cluster_count": Study(
-        "How many fuzzy clusters?",
-        error_curves.by_clusters,
-        "clusters",
-        (*_MAE_FIRST, "search_seconds"),
-        _KNN,
-        ("neighbours",),
+        title="How many fuzzy clusters?",
+        measure=error_curves.by_clusters,
+        axis="clusters",
+        metrics=("mae", "rmse", "search_seconds"),
+        families=_NEIGHBOUR_FAMILIES,
+        common_settings=("neighbours",),
     ),
     "wpa_comparison": Study(
-        "The wolf pack and its rivals",
-        error_curves.by_neighbours,
-        "neighbours",
-        _MAE_FIRST,
-        _KNN,
-        ("clusters",),
+        title="The wolf pack and its baselines",
+        measure=error_curves.by_neighbours,
+        axis="neighbours",
+        metrics=("mae", "rmse"),
+        families=_NEIGHBOUR_FAMILIES,
+        common_settings=("clusters",),
     ),
     "kmeans_svdpp_clusters": Study(
-        "SVD++ in k-means clusters",
-        error_curves.by_clusters,
-        "clusters",
-        (*_RMSE_FIRST, "search_seconds"),
-        ("kmeans_svdpp",),
-        ("epochs",),
-        contrast={"item_factors": "independent"},
+        title="SVD++ in k-means clusters",
+        measure=error_curves.by_clusters,
+        axis="clusters",
+        metrics=("rmse", "mae", "search_seconds"),
+        families=("kmeans_svdpp",),
+        common_settings=("epochs",),
+        extra_arm_settings={"item_factors": "independent"},
     ),
 }

@@ -1,4 +1,4 @@
-"""Test error against a model's size, its epochs or its neighbours."""
+"""Measures test error against a model's hidden units, epochs, neighbours or clusters."""
 
 import time
 from collections.abc import Sequence
@@ -10,56 +10,66 @@ from lightning import Callback, Trainer
 from recmodels.models.kmeans_svdpp.model import KMeansSVDpp
 from recmodels.models.neighbours.model import Neighbours
 from recmodels.models.rbm.training import ContrastiveDivergence
+from recmodels.studies.fold import StudyFold
 from recmodels.studies.plan import Arm
-from recmodels.studies.trial import Trial
 
-_TIMINGS = 3
-
-
-def by_hidden_units(trial: Trial, arm: Arm, hidden: Sequence[int]) -> None:
-    for count in hidden:
-        with trial.skipping(arm, hidden=count):
-            trial.record(arm, hidden=count, **trial.errors(trial.fit(arm.recipe(hidden=count)).model))
+_N_TIMINGS = 3  # The quickest of these is reported, since it is the least disturbed by other work.
 
 
-def by_epoch(trial: Trial, arm: Arm) -> None:
-    trial.errors(trial.yardstick.model)  # fits the fallback now, and not inside another model's loop
-    trial.fit(arm.recipe(), _ErrorsAfterEachEpoch(trial, arm))
+def by_hidden_units(fold: StudyFold, arm: Arm, hidden: Sequence[int]) -> None:
+    """Fit an RBM with each number of hidden units, and record its errors."""
+    for n_hidden in hidden:
+        with fold.skipping_unsupported(arm, hidden=n_hidden):
+            recipe = arm.recipe(hidden=n_hidden)
+            errors = fold.errors(fold.fit(recipe).model)
+            fold.record(arm, hidden=n_hidden, **errors)
+
+
+def by_epoch(fold: StudyFold, arm: Arm) -> None:
+    """Fit an RBM once, and record its errors after each epoch."""
+    # This fits the baseline and checks the test rows now, and not inside the RBM's training loop.
+    fold.errors(fold.baseline.model)
+    fold.fit(arm.recipe(), _ErrorsAfterEachEpoch(fold, arm))
 
 
 @torch.no_grad()
-def by_neighbours(trial: Trial, arm: Arm, neighbours: Sequence[int]) -> None:
-    """K acts only in the last search and in the votes, so one fit serves every K."""
-    model = trial.fit(arm.recipe(neighbours=neighbours[0])).model
+def by_neighbours(fold: StudyFold, arm: Arm, neighbours: Sequence[int]) -> None:
+    """Record the errors with each number of neighbours.
+
+    That number matters only in the last neighbour search and in prediction, so one fit serves them all.
+    """
+    model = fold.fit(arm.recipe(neighbours=neighbours[0])).model
     assert isinstance(model, Neighbours | KMeansSVDpp)
-    for count in neighbours:
-        model.settings = model.settings.model_copy(update={"neighbours": count})
+    for n_neighbours in neighbours:
+        model.settings = model.settings.model_copy(update={"neighbours": n_neighbours})
         model.search_neighbours()
-        trial.record(arm, neighbours=count, **trial.errors(model))
+        fold.record(arm, neighbours=n_neighbours, **fold.errors(model))
 
 
-def by_clusters(trial: Trial, arm: Arm, clusters: Sequence[int]) -> None:
-    for count in clusters:
-        with trial.skipping(arm, clusters=count):
-            model = trial.fit(arm.recipe(clusters=count)).model
+def by_clusters(fold: StudyFold, arm: Arm, clusters: Sequence[int]) -> None:
+    """Fit a model with each number of clusters, and record its errors and its time to find neighbours."""
+    for n_clusters in clusters:
+        with fold.skipping_unsupported(arm, clusters=n_clusters):
+            model = fold.fit(arm.recipe(clusters=n_clusters)).model
             assert isinstance(model, Neighbours | KMeansSVDpp)
-            seconds = min(_search_seconds(model) for _ in range(_TIMINGS))
-            trial.record(arm, clusters=count, **trial.errors(model), search_seconds=seconds)
+            seconds = min(_search_seconds(model) for _ in range(_N_TIMINGS))
+            fold.record(arm, clusters=n_clusters, **fold.errors(model), search_seconds=seconds)
 
 
 @torch.no_grad()
 def _search_seconds(model: Neighbours | KMeansSVDpp) -> float:
     start = time.perf_counter()
-    model.search_neighbours().values.sum().item()  # waits for a GPU to finish
+    model.search_neighbours().values.sum().item()  # Reading a value waits for a GPU to finish.
     return time.perf_counter() - start
 
 
 class _ErrorsAfterEachEpoch(Callback):
-    def __init__(self, trial: Trial, arm: Arm) -> None:
-        self.trial, self.arm = trial, arm
+    def __init__(self, fold: StudyFold, arm: Arm) -> None:
+        self.fold = fold
+        self.arm = arm
 
     @torch.no_grad()
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         if isinstance(module.stage, ContrastiveDivergence):
-            module.stage.publish()
-            self.trial.record(self.arm, epoch=module.progress.epochs, **self.trial.errors(module.model))
+            module.stage.publish()  # This writes the solver's current state into the model.
+            self.fold.record(self.arm, epoch=module.progress.epochs, **self.fold.errors(module.model))

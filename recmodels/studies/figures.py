@@ -1,4 +1,4 @@
-"""A study's results as figures and as a short table."""
+"""Presents a study's results as figures and as a short table."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 from recmodels.atomic import replacing
 from recmodels.studies.plan import VERSIONS
 
-_LABELS = {
+_AXIS_LABELS = {
     "hidden": "hidden units",
     "epoch": "epoch",
     "size": "members in a group",
@@ -24,25 +24,32 @@ _LABELS = {
     "gain": "gain in nDCG (%)",
     "search_seconds": "neighbour search (seconds)",
 }
-_MARKERS = "os^vDPX"  # so that lines which coincide, or are printed in grey, can be told apart
-_SUMMARY_COLUMNS = 7
+_LINE_KEYS = ("version", "strategy", "model")  # These columns identify one line of a figure.
+_MARKERS = "os^vDPX"  # Markers tell lines apart where they coincide, or are printed in grey.
+_MAX_MARKED_POINTS = 12  # A line with more points than this has a marker only every `_MARKER_STRIDE` points.
+_MARKER_STRIDE = 6
+_MAX_SUMMARY_POINTS = 7  # An axis with more points than this is thinned out in the summary.
 
 
-def over_folds(results: pd.DataFrame, axis: str) -> pd.DataFrame:
-    keys = [key for key in ("version", "strategy", "model", axis) if key in results]
+def mean_over_folds(results: pd.DataFrame, axis: str) -> pd.DataFrame:
+    """Average the results over the folds, which leaves a row for each line and point of the axis."""
+    keys = [key for key in (*_LINE_KEYS, axis) if key in results]
     return results.drop(columns="fold").groupby(keys, sort=False, as_index=False).mean()
 
 
 def summary(means: pd.DataFrame, axis: str, metric: str) -> pd.DataFrame:
-    """A row per line of the figure, at a few points of the axis that include each line's last."""
+    """Return a row for each line of the figure, at a few points of the axis that include each line's last."""
     if axis == "part":
         return means
-    keys = [key for key in ("version", "strategy", "model") if key in means]
+    keys = [key for key in _LINE_KEYS if key in means]
     points = np.unique(means[axis])
-    if len(points) > _SUMMARY_COLUMNS:
-        spread = points[np.geomspace(1, len(points), _SUMMARY_COLUMNS - 2).round().astype(int) - 1]
-        points = np.union1d(spread, means.groupby(keys)[axis].max())
-    table = means.pivot_table(metric, keys, axis, sort=False)[points].add_prefix(f"{axis}=")
+    if len(points) > _MAX_SUMMARY_POINTS:
+        # Two columns are left for the lines' last points, which may differ between the two versions.
+        positions = np.geomspace(1, len(points), _MAX_SUMMARY_POINTS - 2).round().astype(int) - 1
+        last_points = means.groupby(keys)[axis].max()
+        points = np.union1d(points[positions], last_points)
+    table = means.pivot_table(values=metric, index=keys, columns=axis, sort=False)
+    table = table[points].add_prefix(f"{axis}=")
     table.insert(0, "metric", metric)
     if "list_ndcg" in means:
         table["list_ndcg"] = means.groupby(keys)["list_ndcg"].mean()
@@ -50,66 +57,103 @@ def summary(means: pd.DataFrame, axis: str, metric: str) -> pd.DataFrame:
 
 
 def save(means: pd.DataFrame, axis: str, metric: str, title: str, path: Path) -> None:
-    if metric in means:
-        with replacing(path) as draft:
-            figure = _bars(means, metric, title) if axis == "part" else draw(means, axis, metric, title)
-            figure.savefig(draft, dpi=130)
-    else:  # clicks have no RMSE, and an overwritten study's figure must not stand in for it
+    """Write the figure of one metric to `path`."""
+    if metric not in means:
+        # Clicks have no RMSE, and a figure that an overwritten study left must not stand in for it.
         path.unlink(missing_ok=True)
+        return
+    with replacing(path) as draft:
+        figure = (
+            _draw_bars(means, metric, title) if axis == "part" else draw_lines(means, axis, metric, title)
+        )
+        figure.savefig(draft, dpi=130)
 
 
-def _bars(means: pd.DataFrame, metric: str, title: str) -> Figure:
-    figure = Figure(figsize=(9, 1.5 + 0.3 * len(means)), layout="constrained")
+def _draw_bars(means: pd.DataFrame, metric: str, title: str) -> Figure:
+    inches = (9, 1.5 + 0.3 * len(means))
+    figure = Figure(figsize=inches, layout="constrained")
     panel = figure.subplots()
-    panel.barh(means["model"] + " (" + means["version"] + "): " + means["part"], means[metric])
+    labels = means["model"] + " (" + means["version"] + "): " + means["part"]
+    panel.barh(labels, means[metric])
     panel.invert_yaxis()
     panel.set_xlabel("loss without the part (%)")
     figure.suptitle(title, parse_math=False)
     return figure
 
 
-def draw(means: pd.DataFrame, axis: str, metric: str, title: str) -> Figure:
-    """A column of panels for each version, a row for each strategy, and a line for each model."""
-    means = means if "strategy" in means else means.assign(strategy="")
-    versions, strategies, models = (list(means[key].unique()) for key in ("version", "strategy", "model"))
-    figure = Figure(figsize=(2 + 4.5 * len(versions), 1.5 + 3.7 * len(strategies)), layout="constrained")
+def draw_lines(means: pd.DataFrame, axis: str, metric: str, title: str) -> Figure:
+    """Draw a column of panels for each version, a row for each group strategy, and a line for each model."""
+    if "strategy" not in means:
+        means = means.assign(strategy="")
+    versions = list(means["version"].unique())
+    strategies = list(means["strategy"].unique())
+    models = list(means["model"].unique())
+    inches = (2 + 4.5 * len(versions), 1.5 + 3.7 * len(strategies))
+    figure = Figure(figsize=inches, layout="constrained")
     panels = figure.subplots(len(strategies), len(versions), squeeze=False)
+
     for (strategy, version), rows in means.groupby(["strategy", "version"]):
         panel = panels[strategies.index(strategy), versions.index(version)]
         for model, line in rows.groupby("model", sort=False):
-            place = models.index(model)
-            style = {"color": f"C{place}", "marker": _MARKERS[place % len(_MARKERS)], "fillstyle": "none"}
-            every = (place % len(line), 6) if len(line) > 12 else 1
-            panel.plot(line[axis], line[metric], label=model, markevery=every, **style)
-        _scale(panel, rows, axis, metric)
-        heading = ", ".join(filter(None, (VERSIONS[version], strategy.replace("_", " "))))
-        panel.set(title=heading, xlabel=_LABELS[axis], ylabel=_LABELS[metric])
+            _draw_line(panel, line[axis], line[metric], model, models.index(model))
+        if axis == "epoch":
+            _scale_epochs(panel, rows, metric)
+        else:
+            _scale_grid_points(panel, np.unique(rows[axis]))
+        _finish_metric_axis(panel, rows, metric)
+        heading = VERSIONS[version]
+        if strategy:
+            heading += ", " + strategy.replace("_", " ")
+        panel.set(title=heading, xlabel=_AXIS_LABELS[axis], ylabel=_AXIS_LABELS[metric])
         panel.grid(alpha=0.3)
+
     lines = {line.get_label(): line for panel in panels.flat for line in panel.lines}
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=2 * len(versions), frameon=False)
-    figure.suptitle(f"{title}; each panel has its own scale" if panels.size > 1 else title, parse_math=False)
+    if panels.size > 1:
+        title += "; each panel has its own scale"
+    figure.suptitle(title, parse_math=False)
     return figure
 
 
-def _scale(panel: Axes, rows: pd.DataFrame, axis: str, metric: str) -> None:
-    points = np.unique(rows[axis])
-    if axis == "epoch":
-        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
-        # The first epochs can be far worse than the rest, and would flatten them.
-        later = rows.loc[rows[axis] > points[-1] // 10, metric]
-        if (span := later.max() - later.min()) > 0:
-            panel.set_ylim(
-                top=min(panel.get_ylim()[1], later.max() + span / 2), bottom=rows[metric].min() - span / 15
-            )
-    else:
-        if len(points) > 2 and np.all(points[1:] / points[:-1] >= 2):
-            panel.set_xscale("log")
-            panel.xaxis.set_minor_locator(NullLocator())
-        panel.set_xticks(points, map(str, points))
+def _draw_line(panel: Axes, x: pd.Series, y: pd.Series, label: str, index: int) -> None:
+    """Draw one model's line. Its `index` gives it the same colour and marker in every panel."""
+    first_marker = index % len(x)  # Staggered markers do not hide each other.
+    panel.plot(
+        x,
+        y,
+        label=label,
+        color=f"C{index}",
+        marker=_MARKERS[index % len(_MARKERS)],
+        fillstyle="none",
+        markevery=(first_marker, _MARKER_STRIDE) if len(x) > _MAX_MARKED_POINTS else 1,
+    )
+
+
+def _scale_epochs(panel: Axes, rows: pd.DataFrame, metric: str) -> None:
+    """Fit the view to all but the first tenth of the epochs, whose errors would flatten the rest."""
+    panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+    later = rows.loc[rows["epoch"] > rows["epoch"].max() // 10, metric]
+    span = later.max() - later.min()
+    if span > 0:
+        _, automatic_top = panel.get_ylim()
+        panel.set_ylim(top=min(automatic_top, later.max() + span / 2), bottom=rows[metric].min() - span / 15)
+
+
+def _scale_grid_points(panel: Axes, points: np.ndarray) -> None:
+    """Put a tick at each point, on a log scale if each is at least twice the one before."""
+    if len(points) > 2 and np.all(points[1:] / points[:-1] >= 2):
+        panel.set_xscale("log")
+        panel.xaxis.set_minor_locator(NullLocator())
+    panel.set_xticks(points, map(str, points))
+
+
+def _finish_metric_axis(panel: Axes, rows: pd.DataFrame, metric: str) -> None:
+    """Label the ticks in full, start times at 0, and mark the error of the baseline."""
     panel.ticklabel_format(axis="y", useOffset=False)
     if metric == "search_seconds":
         panel.set_ylim(0, 1.1 * rows[metric].max())
     if f"bias_{metric}" in rows:
-        level = rows[f"bias_{metric}"].mean()
-        panel.set_ylim(panel.get_ylim())  # the yardstick shows only where it is among the lines
-        panel.axhline(level, color="grey", linestyle=":", label=f"biases alone: {level:.3f}")
+        baseline = rows[f"bias_{metric}"].mean()
+        # With the limits frozen, the baseline shows only if it lies among the lines.
+        panel.set_ylim(panel.get_ylim())
+        panel.axhline(baseline, color="grey", linestyle=":", label=f"biases alone: {baseline:.3f}")

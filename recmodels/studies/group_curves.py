@@ -1,4 +1,4 @@
-"""How well groups serve their members, against the size of the groups."""
+"""Measures how well groups serve their members, against the size of the groups."""
 
 from collections.abc import Mapping, Sequence
 from itertools import product
@@ -10,66 +10,79 @@ from recmodels.errors import require
 from recmodels.evaluation.groupings import Grouping, discovered, lgm, orm, random_groups
 from recmodels.evaluation.groups import Aggregation, compare_groupings, list_quality
 from recmodels.serving.recommender import Recommender
+from recmodels.studies.fold import StudyFold
 from recmodels.studies.plan import Arm
-from recmodels.studies.trial import Trial
 
-_DRAWS = 2  # deals of each group into subgroups
+_N_DRAWS = 2  # Each group is split into subgroups this many times. More draws are steadier, and slower.
 
 
 def against_other_groups(
-    trial: Trial, arm: Arm, size: Sequence[int], strategies: Sequence[Aggregation]
+    fold: StudyFold, arm: Arm, size: Sequence[int], strategies: Sequence[Aggregation]
 ) -> None:
-    """The other methods make as many groups as dgd, and dgd's predictor scores for them all."""
-    dgd, seed = trial.fit(arm.recipe()), trial.loop.seed
-    found, seen = discovered(dgd.model), dgd.catalogue.seen[: trial.fold.training.n_users]
+    """Compare dgd's groups with those of the latent group model, of online role mining, and of chance.
+
+    The other methods make as many groups as dgd does, and dgd's predictor scores for them all.
+    """
+    dgd = fold.fit(arm.recipe())
+    found = discovered(dgd.model)
+    seen = dgd.catalogue.seen[: fold.data.training.n_users]
     groupings = {
         arm.label: found,
-        "LGM": lgm(trial.static_factors, found.n_groups, seed),
+        "LGM": lgm(fold.static_factors, found.n_groups, fold.loop.seed),
         "ORM": orm(seen, found.n_groups),
-        "random": random_groups(seen.n_rows, found.n_groups, seed),
+        "random": random_groups(seen.n_rows, found.n_groups, fold.loop.seed),
     }
-    _compare(trial, arm, dgd, groupings, "random", size, strategies)
+    _record_comparison(fold, arm, dgd, groupings, size, strategies, baseline="random")
 
 
 def with_and_without_overlap(
-    trial: Trial, arm: Arm, size: Sequence[int], strategies: Sequence[Aggregation]
+    fold: StudyFold, arm: Arm, size: Sequence[int], strategies: Sequence[Aggregation]
 ) -> None:
-    """For the users who are in several groups."""
-    dgd = trial.fit(arm.recipe())
-    groupings = {
-        "all their groups": discovered(dgd.model),
-        "home group only": discovered(dgd.model, overlap=False),
-    }
-    shared = (torch.bincount(groupings["all their groups"].users) > 1).nonzero()[:, 0]
-    require(len(shared), "No user is in more than one group. Ask for more groups with model.clusters.")
-    _compare(trial, arm, dgd, groupings, "home group only", size, strategies, shared)
+    """For the users who are in several groups, compare all their groups with their home group alone."""
+    dgd = fold.fit(arm.recipe())
+    overlapping = discovered(dgd.model)
+    groupings = {"all their groups": overlapping, "home group only": discovered(dgd.model, overlap=False)}
+    groups_per_user = torch.bincount(overlapping.users)
+    users = (groups_per_user > 1).nonzero()[:, 0]
+    require(len(users), "No user is in more than one group. Ask for more groups with model.clusters.")
+    _record_comparison(fold, arm, dgd, groupings, size, strategies, baseline="home group only", users=users)
 
 
-def _compare(
-    trial: Trial,
+def _record_comparison(
+    fold: StudyFold,
     arm: Arm,
     predictor: Recommender,
     groupings: Mapping[str, Grouping],
-    reference: str,
     sizes: Sequence[int],
     strategies: Sequence[Aggregation],
+    *,
+    baseline: str,
     users: Tensor | None = None,
 ) -> None:
-    lists = list_quality(trial.with_exposure(predictor), trial.test, groupings, users=users)
+    """Record each grouping at each size and strategy. `gain` is its nDCG over the `baseline`'s in percent."""
+    list_ndcg = list_quality(fold.with_exposure(predictor), fold.test, groupings, users=users)
     for strategy, size in product(strategies, sizes):
-        with trial.skipping(arm, size=size):
+        with fold.skipping_unsupported(arm, size=size):
             results = compare_groupings(
                 predictor,
-                trial.test,
+                fold.test,
                 groupings,
                 size,
                 strategy,
                 users=users,
-                draws=_DRAWS,
-                seed=trial.loop.seed,
+                draws=_N_DRAWS,
+                seed=fold.loop.seed,
             )
-            base = results[reference]["ndcg"]
+            baseline_ndcg = results[baseline]["ndcg"]
             for name, metrics in results.items():
-                gain = 100 * (metrics["ndcg"] / base - 1) if base else torch.nan
-                whole = {"list_ndcg": lists[name], "groups": groupings[name].n_groups}
-                trial.record(arm, model=name, strategy=strategy, size=size, **metrics, gain=gain, **whole)
+                gain = 100 * (metrics["ndcg"] / baseline_ndcg - 1) if baseline_ndcg else torch.nan
+                fold.record(
+                    arm,
+                    model=name,
+                    strategy=strategy,
+                    size=size,
+                    **metrics,
+                    gain=gain,
+                    list_ndcg=list_ndcg[name],
+                    groups=groupings[name].n_groups,
+                )

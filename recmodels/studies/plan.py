@@ -1,4 +1,4 @@
-"""A study's config, checked, and the models that it asks for."""
+"""Reads and checks a study's `experiment` config, and lists the models that it asks for."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -7,16 +7,33 @@ from typing import Any
 from recmodels.errors import require, unknown_name
 from recmodels.models.registry import Recipe, family_class, preset_names, read_preset, recipe
 
+# These are the two versions of each model's settings, with their headings in figures.
 VERSIONS = {"paper": "The paper's settings", "ours": "Our settings"}
 
-# A model with no paper preset of its own takes its family's, less the settings that make it another model.
-_PAPER_PRESETS = {"rbm": "tag_r_crbm_paper", "neighbours": "wpa_fcm_paper"}
-_IDENTITY = ("visible", "condition", "pseudo_ratings", "trust", "method", "clustering", "by_distance")
+# A model with no paper preset of its own takes the settings of its family's, except those that define which
+# model it is.
+_FAMILY_PAPER_PRESETS = {"rbm": "tag_r_crbm_paper", "neighbours": "wpa_fcm_paper"}
+_DEFINING_SETTINGS = (
+    "visible",
+    "condition",
+    "pseudo_ratings",
+    "trust",
+    "method",
+    "clustering",
+    "by_distance",
+)
 
 
 @dataclass(frozen=True)
 class Arm:
-    """One model, under the paper's settings or under ours."""
+    """One model of a study, under the paper's settings or under ours.
+
+    Attributes:
+        version: Either "paper" or "ours".
+        label: The model's name in the results.
+        preset: The preset that the model is built from.
+        settings: The settings that replace the preset's.
+    """
 
     version: str
     label: str
@@ -27,42 +44,47 @@ class Arm:
         return f"{self.label} ({self.version})"
 
     def recipe(self, **changes: Any) -> Recipe:
+        """Return the model's family and checked settings, with `changes` on top of the arm's own."""
         return recipe(self.preset, **{**self.settings, **changes})
 
 
-def arms_of(config: Mapping[str, Any], families: tuple[str, ...], shared: Mapping[str, Any]) -> list[Arm]:
-    """Each of `models` in each of `versions`. A setting goes to those of the models that have it."""
-    suitable = [name for name in preset_names() if read_preset(name)[0] in families and "_paper" not in name]
-    models, arms = names_in(config, "models", suitable), []
-    versions = names_in(config, "versions", VERSIONS)
+def read_arms(
+    config: Mapping[str, Any], families: tuple[str, ...], common_settings: Mapping[str, Any]
+) -> list[Arm]:
+    """Return an arm for each of the config's `models` in each of its `versions`.
+
+    Each model takes those of `common_settings`, and of its version's settings in the config, that it has.
+    """
+    suitable = [name for name in preset_names() if _family(name) in families and "_paper" not in name]
+    models = read_names(config, "models", suitable)
+    versions = read_names(config, "versions", VERSIONS)
     for version in VERSIONS.keys() - versions:
         require(config[version] == {}, f"experiment.{version} is set, but is not in experiment.versions.")
+
+    setting_names = {model: _setting_names(model) for model in models}
+    all_setting_names = set().union(*setting_names.values())
+    arms = []
     for version in versions:
-        changes = config[version]
-        require(
-            isinstance(changes, Mapping),
-            f"experiment.{version} holds model settings, as in experiment.{version}.epochs=10.",
-        )
-        known = {name: _setting_names(name) for name in models}
-        for key in changes.keys() - set().union(*known.values()):
-            raise unknown_name(f"setting in experiment.{version}", key, set().union(*known.values()))
-        for name in models:
-            preset, settings = _as_published(name) if version == "paper" else (name, {})
-            settings |= {key: value for key, value in {**shared, **changes}.items() if key in known[name]}
-            arms.append(Arm(version, name, preset, settings))
+        changes = {**common_settings, **_read_version_settings(config, version, all_setting_names)}
+        for model in models:
+            preset, settings = _as_published(model) if version == "paper" else (model, {})
+            settings |= {key: value for key, value in changes.items() if key in setting_names[model]}
+            arms.append(Arm(version, model, preset, settings))
     return arms
 
 
-def names_in(config: Mapping[str, Any], key: str, known: Collection[str]) -> list[str]:
-    names = _listed(config, key)
-    for name in names:
-        if not isinstance(name, str) or name not in known:
-            raise unknown_name(f"entry in experiment.{key}", str(name), known)
+def read_names(config: Mapping[str, Any], key: str, known: Collection[str]) -> list[str]:
+    """Return the distinct names under `key`, in their order. Each must be among `known`."""
+    names = _read_list(config, key)
+    unknown = [name for name in names if not isinstance(name, str) or name not in known]
+    if unknown:
+        raise unknown_name(f"entry in experiment.{key}", str(unknown[0]), known)
     return list(dict.fromkeys(names))
 
 
-def counts_in(config: Mapping[str, Any], key: str) -> list[int]:
-    counts = _listed(config, key)
+def read_counts(config: Mapping[str, Any], key: str) -> list[int]:
+    """Return the distinct positive integers under `key`, in ascending order."""
+    counts = _read_list(config, key)
     require(
         all(type(count) is int and count >= 1 for count in counts),
         f"experiment.{key} takes whole numbers from 1 up, not {config[key]!r}.",
@@ -70,17 +92,36 @@ def counts_in(config: Mapping[str, Any], key: str) -> list[int]:
     return sorted(set(counts))
 
 
-def _listed(config: Mapping[str, Any], key: str) -> list[Any]:
+def _read_list(config: Mapping[str, Any], key: str) -> list[Any]:
+    """Return the list under `key`. A single value stands for a list of one."""
     require(config[key] != [], f"experiment.{key} is empty.")
     return config[key] if isinstance(config[key], list) else [config[key]]
 
 
-def _setting_names(name: str) -> set[str]:
-    return set(family_class(read_preset(name)[0]).Settings.model_fields)
+def _read_version_settings(config: Mapping[str, Any], version: str, known: set[str]) -> Mapping[str, Any]:
+    settings = config[version]
+    require(
+        isinstance(settings, Mapping),
+        f"experiment.{version} holds model settings, as in experiment.{version}.epochs=10.",
+    )
+    unknown = settings.keys() - known
+    if unknown:
+        raise unknown_name(f"setting in experiment.{version}", unknown.pop(), known)
+    return settings
 
 
-def _as_published(name: str) -> tuple[str, dict[str, Any]]:
-    if f"{name}_paper" in preset_names():
-        return f"{name}_paper", {}
-    settings = read_preset(_PAPER_PRESETS[read_preset(name)[0]])[1]
-    return name, {key: value for key, value in settings.items() if key not in _IDENTITY}
+def _family(preset: str) -> str:
+    family, _ = read_preset(preset)
+    return family
+
+
+def _setting_names(preset: str) -> set[str]:
+    return set(family_class(_family(preset)).Settings.model_fields)
+
+
+def _as_published(preset: str) -> tuple[str, dict[str, Any]]:
+    """Return the preset, and the settings on top of it, that make a model as its paper has it."""
+    if f"{preset}_paper" in preset_names():
+        return f"{preset}_paper", {}
+    _, settings = read_preset(_FAMILY_PAPER_PRESETS[_family(preset)])
+    return preset, {key: value for key, value in settings.items() if key not in _DEFINING_SETTINGS}

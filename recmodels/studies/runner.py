@@ -1,9 +1,11 @@
-"""Running a study: check the job, measure each arm on each fold, and fill the folder."""
+"""Runs a study: it checks the job, measures each arm on each fold, and writes the results to a folder.
+
+An *arm* is one model under the paper's settings or under ours.
+"""
 
 import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -25,62 +27,77 @@ from recmodels.runs import folder as run_folder
 from recmodels.runs.job import Job
 from recmodels.runs.processes import plan_devices
 from recmodels.studies import figures
-from recmodels.studies.definitions import STUDIES
+from recmodels.studies.definitions import STUDIES, Study
+from recmodels.studies.fold import StudyFold
 from recmodels.studies.plan import Arm
-from recmodels.studies.trial import Trial
 from recmodels.training.fitting import check_needs
 from recmodels.training.loop import Loop
 
 log = logging.getLogger(__name__)
 
+_USED_JOB_KEYS = ("data", "split", "trainer", "seed", "tile_mb")  # A study's saved config keeps these.
 
-def run_study(study: Mapping[str, Any], job: Job, parent: Path = Path("runs")) -> pd.DataFrame:
-    """From the `experiment` config, write NAME.csv, NAME_METRIC.png and NAME.yaml, and return a summary."""
-    name, options = study.get("name"), job.options
+
+def run_study(experiment: Mapping[str, Any], job: Job, parent: Path = Path("runs")) -> pd.DataFrame:
+    """Run a study, and write NAME.csv, NAME_METRIC.png and NAME.yaml.
+
+    Args:
+        experiment: The `experiment` section of the config, which names the study and gives its grid.
+        job: The rest of the config, such as the data, the split and the trainer.
+        parent: The folder in which a new one is made, if the job has no `output_dir`.
+
+    Returns:
+        A short table of the study's first metric.
+    """
+    name = experiment.get("name")
     require(name, "experiment.KEY=... changes a study. Choose one with experiment=NAME.")
     if name not in STUDIES:
         raise unknown_name("experiment", str(name), STUDIES)
-    definition = STUDIES[name]
-    arms, grid = definition.plan(study)
-    _refuse_what_only_runs_use(job)
-    if "split" in study and not job.data["test_path"]:
-        job = replace(job, split=Split(**job.split.model_dump() | {"kind": study["split"]}))
+    study = STUDIES[name]
+    arms, grid = study.plan(experiment)
+    _refuse_run_only_settings(job)
+    if "split" in experiment and not job.data["test_path"]:
+        split_settings = job.split.model_dump() | {"kind": experiment["split"]}
+        job = replace(job, split=Split(**split_settings))
+    options = job.options
 
-    with ExitStack() as stack:
-        stack.enter_context(tile_budget(options.tile_bytes))
-        trials = _trials(job, with_tags=any("tags" in arm.recipe().needs for arm in arms))
-        first = next(trials)
-        arms = _supported(arms, first)
-        skipped = _report_skips(first, anything_left=bool(arms))
+    with tile_budget(options.tile_bytes):
+        # The first fold shows which arms the data supports, before any folder is made.
+        needs_tags = any("tags" in arm.recipe().needs for arm in arms)
+        study_folds = _study_folds(job, needs_tags)
+        first_fold = next(study_folds)
+        arms = _supported_arms(arms, first_fold)
+        skipped = _report_skips(first_fold, is_anything_left=bool(arms))
+
         folder = run_folder.given_or_new(options.output_dir, parent, name)
-        table, config = folder / f"{name}.csv", folder / f"{name}.yaml"
-        stack.enter_context(run_folder.claimed(folder, resume=False, overwrite=options.overwrite))
-        require(
-            options.overwrite or not table.exists(),
-            f"{folder} holds a finished {name} study. Choose another output_dir, or set overwrite=true.",
-        )
+        table_path = folder / f"{name}.csv"
+        with run_folder.claimed(folder, resume=False, overwrite=options.overwrite):
+            require(
+                options.overwrite or not table_path.exists(),
+                f"{folder} holds a finished {name} study. Choose another output_dir, or set overwrite=true.",
+            )
+            log.info("Running %s on %s: %s", name, first_fold.device, first_fold.data.summary())
+            rows = []
+            for number, fold in enumerate(chain([first_fold], study_folds), start=1):
+                progress_title = f"fold {number}" if job.split.kind == "kfold" else name
+                _measure_arms(study, arms, grid, fold, progress_title)
+                rows += [{"fold": number} | row for row in fold.results]
+                skipped += _report_skips(fold, is_anything_left=bool(rows))
 
-        log.info("Running %s on %s: %s", name, first.device, first.fold.summary())
-        rows = []
-        for number, trial in enumerate(chain([first], trials), 1):
-            for arm in _with_progress(arms, f"fold {number}" if job.split.kind == "kfold" else name, trial):
-                with trial.skipping(arm):
-                    definition.measure(trial, arm, **grid)
-            rows += [{"fold": number} | row for row in trial.rows]
-            skipped += _report_skips(trial, anything_left=bool(rows))
-
-        results = pd.DataFrame(rows)
-        means = figures.over_folds(results, definition.axis)
-        for metric in definition.metrics:
-            title = f"{definition.title}\n{_data_label(job)}"
-            figures.save(means, definition.axis, metric, title, folder / f"{name}_{metric}.png")
-        run_folder.write_text(config, _resolved(study, job, arms, definition.axis, skipped))
-        write_table(results, table)  # last, since it marks the study as finished
-    log.info("Wrote %s, and figures beside it.", table)
-    return figures.summary(means, definition.axis, definition.metrics[0])
+            results = pd.DataFrame(rows)
+            means = figures.mean_over_folds(results, study.axis)
+            title = f"{study.title}\n{_data_label(job)}"
+            for metric in study.metrics:
+                figures.save(means, study.axis, metric, title, folder / f"{name}_{metric}.png")
+            config = _resolved_config(experiment, job, arms, study.axis, skipped)
+            run_folder.write_text(folder / f"{name}.yaml", config)
+            write_table(results, table_path)  # The table comes last, since it marks the study as finished.
+    log.info("Wrote %s, and figures beside it.", table_path)
+    return figures.summary(means, study.axis, study.metrics[0])
 
 
-def _refuse_what_only_runs_use(job: Job) -> None:
+def _refuse_run_only_settings(job: Job) -> None:
+    """Raise an error if a setting that a study would ignore differs from its default."""
     defaults = yaml.safe_load((CONF / "config.yaml").read_bytes())
     require(
         job.recipe == recipe("svdpp"),
@@ -101,64 +118,80 @@ def _refuse_what_only_runs_use(job: Job) -> None:
     require(job.evaluation == Evaluation(), "A study has its paper's metrics. Drop the evaluation settings.")
 
 
-def _trials(job: Job, with_tags: bool) -> Iterator[Trial]:
+def _study_folds(job: Job, needs_tags: bool) -> Iterator[StudyFold]:
+    """Read the data, and yield its folds one at a time."""
     loop = Loop(job.options.seed, job.trainer, job.trainer.enable_progress_bar)
-    device = plan_devices(job.trainer, shards_users=False)()
-    data, test = job.read_data(with_tags)
-    for number, fold in enumerate(folds(data, job.split, job.options.seed, test)):
+    choose_device = plan_devices(job.trainer, shards_users=False)
+    device = choose_device()
+    data, test = job.read_data(needs_tags)
+    for index, fold in enumerate(folds(data, job.split, job.options.seed, test)):
         require(fold.test, "A study needs test rows. Set data.test_path, or a split that holds some out.")
         assert fold.test is not None
-        notes = chain(data.notes, test.notes if test else (), fold.notes, *fold.side_notes.values())
-        for note in () if number else notes:
-            log.info(note)
-        yield Trial(fold, fold.test, loop, device)
+        if index == 0:
+            test_notes = test.notes if test else ()
+            for note in chain(data.notes, test_notes, fold.notes, *fold.side_notes.values()):
+                log.info(note)
+        yield StudyFold(fold, fold.test, loop, device)
 
 
-def _supported(arms: Sequence[Arm], trial: Trial) -> list[Arm]:
-    """The arms whose needs the data meets."""
-    kept = []
+def _supported_arms(arms: Sequence[Arm], fold: StudyFold) -> list[Arm]:
+    """Return the arms whose needs, such as tags or times, the data meets. The rest are noted as skipped."""
+    supported = []
     for arm in arms:
-        with trial.skipping(arm):
-            check_needs(arm.recipe(), trial.fold)
-            kept.append(arm)
-    return kept
+        with fold.skipping_unsupported(arm):
+            check_needs(arm.recipe(), fold.data)
+            supported.append(arm)
+    return supported
 
 
-def _report_skips(trial: Trial, anything_left: bool) -> list[str]:
-    """Tell the user what was skipped since the last report."""
-    by_reason: dict[str, list[str]] = {}
-    for what, reason in trial.skipped.items():
-        by_reason.setdefault(reason, []).append(what)
-    trial.skipped.clear()
-    notes = [f"{', '.join(skipped)}: {reason}" for reason, skipped in by_reason.items()]
-    require(anything_left, "\n".join(["Nothing in this study can run on this data.", *notes]))
+def _measure_arms(
+    study: Study, arms: Sequence[Arm], grid: Mapping[str, list[Any]], fold: StudyFold, progress_title: str
+) -> None:
+    with tqdm(
+        total=len(arms), desc=progress_title, unit="model", file=sys.stderr, disable=not fold.loop.progress
+    ) as bar:
+        for arm in arms:
+            bar.set_postfix_str(str(arm))
+            with fold.skipping_unsupported(arm):
+                study.measure(fold, arm, **grid)
+            bar.update()
+
+
+def _report_skips(fold: StudyFold, is_anything_left: bool) -> list[str]:
+    """Log and return what was skipped since the last report. If nothing is left to run, raise an error."""
+    skipped_by_reason: dict[str, list[str]] = {}
+    for what, reason in fold.skipped.items():
+        skipped_by_reason.setdefault(reason, []).append(what)
+    fold.skipped.clear()
+    notes = [f"{', '.join(skipped)}: {reason}" for reason, skipped in skipped_by_reason.items()]
+    require(is_anything_left, "\n".join(["Nothing in this study can run on this data.", *notes]))
     for note in notes:
         log.warning("Skipped %s", note)
     return notes
 
 
-def _with_progress(arms: Sequence[Arm], title: str, trial: Trial) -> Iterator[Arm]:
-    with tqdm(
-        total=len(arms), desc=title, unit="model", file=sys.stderr, disable=not trial.loop.progress
-    ) as bar:
-        for arm in arms:
-            bar.set_postfix_str(str(arm))
-            yield arm
-            bar.update()
-
-
 def _data_label(job: Job) -> str:
-    path, test_path, source = job.data["path"], job.data["test_path"], job.data["source"]
-    data = Path(path).name if path else "generated data" if source == "demo" else source
-    return printable(
-        f"{data}, tested on {Path(test_path).name}" if test_path else f"{data}, {job.split.kind} split"
-    )
+    """Describe the data and its split, for the title of a figure."""
+    if job.data["path"]:
+        data = Path(job.data["path"]).name
+    elif job.data["source"] == "demo":
+        data = "generated data"
+    else:
+        data = job.data["source"]
+    test_path = job.data["test_path"]
+    split = f"tested on {Path(test_path).name}" if test_path else f"{job.split.kind} split"
+    return printable(f"{data}, {split}")
 
 
-def _resolved(study: Mapping[str, Any], job: Job, arms: Sequence[Arm], axis: str, skipped: list[str]) -> str:
-    used = ("data", "split", "trainer", "seed", "tile_mb")
-    config = {"experiment": dict(study)} | {key: job.resolved()[key] for key in used}
+def _resolved_config(
+    experiment: Mapping[str, Any], job: Job, arms: Sequence[Arm], axis: str, skipped: list[str]
+) -> str:
+    """Return the YAML that records the study's config, every model's settings, and what was skipped."""
+    job_config = job.resolved()
+    config: dict[str, Any] = {"experiment": dict(experiment)}
+    config |= {key: job_config[key] for key in _USED_JOB_KEYS}
     config["models"] = {
         str(arm): {key: value for key, value in arm.recipe().settings if key != axis} for arm in arms
     }
-    return yaml.safe_dump(config | {"skipped": skipped}, sort_keys=False, allow_unicode=True)
+    config["skipped"] = skipped
+    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)

@@ -82,7 +82,7 @@ def test_list_quality_equals_a_loop_that_leaves_each_member_out(trained, budget)
         expected.append(ndcg_score(relevant, sum(means)[None, unseen], k=10) if means else 0)
     with tile_budget(budget):
         found = list_quality(
-            model, test, {"some": OVERLAPPING, "alone": Grouping.of_labels(torch.arange(30))}
+            model, test, {"some": OVERLAPPING, "alone": Grouping.from_labels(torch.arange(30))}
         )
     assert found == pytest.approx({"some": np.mean(expected), "alone": 0}, rel=1e-5)
 

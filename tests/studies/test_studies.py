@@ -46,7 +46,7 @@ def results(folder="out"):
     return pd.read_csv(path)
 
 
-def test_every_study_has_a_config_and_a_place_in_the_manual():
+def test_every_study_has_a_config_and_an_entry_in_the_manual():
     assert {path.stem for path in (CONF / "experiment").glob("*.yaml")} == set(STUDIES)
     manual = (CONF.parent / "docs" / "studies.md").read_text(encoding="utf-8")
     assert [name for name in STUDIES if f"experiment={name} " not in manual] == []
@@ -74,9 +74,9 @@ def test_writes_a_table_figures_and_its_config(train, name):
     table, config = results(), yaml.safe_load(Path(f"out/{name}.yaml").read_bytes())
 
     assert config["skipped"] == []
-    assert config["split"]["kind"] == ("temporal" if study.of_groups else "random")
+    assert config["split"]["kind"] == ("temporal" if study.is_group_study else "random")
     assert set(table.version) == {"paper", "ours"}
-    assert study.of_groups or set(config["experiment"]["models"]) <= set(table.model)
+    assert study.is_group_study or set(config["experiment"]["models"]) <= set(table.model)
     assert (table.groupby(["version", "model"])[study.axis].nunique() == 2).all()
     assert table[list(study.metrics)].notna().all(axis=None)
     assert table.rmse.between(0.3, 2).all()
@@ -111,7 +111,7 @@ def test_the_last_point_of_one_fit_is_what_a_run_measures(train, study, run):
     assert abs(first.rmse - last.rmse) > 1e-5
 
 
-def test_a_rival_takes_the_papers_settings_but_stays_itself():
+def test_a_baseline_takes_the_papers_settings_but_stays_itself():
     config = yaml.safe_load((CONF / "experiment" / "rbm_comparison.yaml").read_bytes())["experiment"]
     arms, _ = STUDIES["rbm_comparison"].plan(config | {"paper": {"gibbs_steps": 3}})
     settings = {str(arm): arm.recipe().settings for arm in arms}
@@ -218,8 +218,8 @@ def test_each_line_is_drawn_in_its_panel_and_summarized_at_its_end():
         for model, level in (("a", epochs), ("b", epochs + 1))
         for epoch in range(1, epochs + 1)
     ]
-    means = figures.over_folds(pd.DataFrame(rows), "epoch")
-    paper, ours = figures.draw(means, "epoch", "rmse", "title").axes
+    means = figures.mean_over_folds(pd.DataFrame(rows), "epoch")
+    paper, ours = figures.draw_lines(means, "epoch", "rmse", "title").axes
     assert [line.get_ydata()[0] for panel in (paper, ours) for line in panel.lines] == [72, 73, 32, 33]
     assert [line.get_color() for line in paper.lines] == [line.get_color() for line in ours.lines]
     table = figures.summary(means, "epoch", "rmse").set_index(["version", "model"])

@@ -58,7 +58,7 @@ def replacing_files(
             raise
         return
     with _locked(folder):
-        settle(folder)
+        finish_replacement(folder)
         if only_if_empty and any(folder.iterdir()):
             raise FileExistsError(errno.EEXIST, "It is not empty", str(folder))
         new = folder / STAGING / "new"
@@ -73,7 +73,7 @@ def replacing_files(
             else:
                 _rename_each(folder, sorted(names))
         finally:
-            settle(folder)
+            finish_replacement(folder)
 
 
 def _switch_through_links(folder: Path, names: list[Path]) -> None:
@@ -96,7 +96,7 @@ def _set_link(link: Path, target: Path, staging: Path) -> None:
     draft.replace(link)
 
 
-def settle(folder: Path) -> None:
+def finish_replacement(folder: Path) -> None:
     """Turn the links of a replacement, finished or not, into the files that they lead to."""
     staging = folder / STAGING
     if not staging.exists():

@@ -34,7 +34,7 @@ class DecisionGraph:
     candidates: Tensor  # (n,): the densest point's index, and then the others' by falling rho * delta
     cutoff: float  # d_c, the distance that sets the scale of the density
 
-    def drops(self) -> Tensor:
+    def drop_ratios(self) -> Tensor:
         """Return, at index k, the factor by which rho * delta falls after k centres, up to about 2 sqrt(n).
 
         Entries 0 and 1 are 1, because the densest point's delta is only a convention.
@@ -106,7 +106,7 @@ def density_peaks(
     require(size is None or size >= 1, f"size must be at least 1, not {size}.")
     graph = decision_graph(points, metric=metric, density=density, quantile=quantile, reach=reach)
     if clusters is None:
-        estimate = round(len(points) / size) if size else int(graph.drops().argmax())
+        estimate = round(len(points) / size) if size else int(graph.drop_ratios().argmax())
         clusters = max(1, estimate)
     return graph.cut(clusters)
 

@@ -156,6 +156,6 @@ def multi_hot(rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> SparseRo
     return matrix.with_values(matrix.degrees().float().rsqrt()[matrix.entry_rows()])
 
 
-def joined_blocks(blocks: list[FeatureBlock]) -> SparseRows:
+def concatenate_blocks(blocks: list[FeatureBlock]) -> SparseRows:
     """Concatenate the blocks' matrices along their columns."""
     return side_by_side([block.matrix for block in blocks])

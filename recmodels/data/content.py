@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from recmodels.data.attribute_types import types_of
-from recmodels.data.attributes import align_to_ids, encode, joined_blocks
+from recmodels.data.attributes import align_to_ids, concatenate_blocks, encode
 from recmodels.data.catalogue import Catalogue
 from recmodels.data.indexed import Content
 from recmodels.ops.sparse import SparseRows
@@ -30,11 +30,11 @@ def item_content(catalogue: Catalogue, n_trained: int) -> Content:
     if text is not None:
         rows["text"] = text
     blocks = [] if table is None else encode(table, np.arange(len(table)) < n_trained)[0]
-    features = joined_blocks(blocks) if blocks else None
+    features = concatenate_blocks(blocks) if blocks else None
     for name, is_vector in ("attributes", False), ("vectors", True):
         selected = [block for block in blocks if block.is_vector == is_vector]
         if selected:
-            rows[name] = _idf_weighted(joined_blocks(selected), n_trained)
+            rows[name] = _idf_weighted(concatenate_blocks(selected), n_trained)
     return Content(rows, features)
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from recmodels.data.attributes import (
     FeatureBlock,
     align_to_ids,
+    concatenate_blocks,
     encode,
-    joined_blocks,
     multi_hot,
     vector_block,
 )
@@ -110,4 +110,4 @@ def _as_features(blocks: list[FeatureBlock]) -> Features | None:
     block_of_column = torch.repeat_interleave(widths)
     names = tuple(block.name for block in blocks)
     labels = tuple(label for block in blocks for label in block.labels)
-    return Features(joined_blocks(blocks), block_of_column, names, labels)
+    return Features(concatenate_blocks(blocks), block_of_column, names, labels)

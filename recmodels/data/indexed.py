@@ -16,7 +16,7 @@ UNKNOWN = -1  # the index of an id that is not known
 SECOND = 1_000_000  # times are int64 microseconds since 1970, UTC
 DAY = 86_400 * SECOND
 Cut = Literal["random", "temporal", "last", "user_temporal"]
-MOST_KINDS = 100  # of event
+MAX_KINDS = 100  # of event
 _MEDIAN_SAMPLE = 100_000
 LOPSIDED = 2 / 3  # the share of equal ratings past which their noise is far from normal
 
@@ -80,7 +80,7 @@ class Kinds:
     is_declared: bool = False  # whether the user named the targets, so that a kind that comes later is none
 
     def __post_init__(self) -> None:
-        require(len(self.names) <= MOST_KINDS, f"There are over {MOST_KINDS} kinds of event.")
+        require(len(self.names) <= MAX_KINDS, f"There are over {MAX_KINDS} kinds of event.")
 
     @classmethod
     def saved(

@@ -19,11 +19,11 @@ UNNAMED = "unnamed"  # Any other row has this kind if it names none.
 
 def target_rows(data: Interactions, known: Kinds) -> Interactions:
     """Keep the rows of `data` that are targets for a model of the `known` kinds."""
-    data = in_kinds_of(known, data)
+    data = renumber_kinds(known, data)
     return replace(data, rows=data.kinds.targets_of(data.rows))
 
 
-def in_kinds_of(known: Kinds, data: Interactions) -> Interactions:
+def renumber_kinds(known: Kinds, data: Interactions) -> Interactions:
     """Renumber the kinds in `data` as in `known`. Kinds that `known` lacks are numbered after its own.
 
     If `data` names no kinds, its rows get the first target kind. If `known` has none, only target rows stay.
@@ -55,7 +55,7 @@ def with_browsed_rows(data: Interactions) -> Interactions:
     if table is None:
         return data
     if not data.kinds:
-        data = in_kinds_of(Kinds(names=(UNNAMED,), targets=(UNNAMED,)), data)
+        data = renumber_kinds(Kinds(names=(UNNAMED,), targets=(UNNAMED,)), data)
     events = table["event"] if "event" in table else pd.Series(BROWSED, table.index, dtype="category")
     # A kind that has the name of a target is renamed, so that it is not taken for one.
     names = [f"{BROWSED} {name}" if name in data.kinds.targets else name for name in events.cat.categories]

@@ -19,9 +19,9 @@ log = logging.getLogger(__name__)
 TEST_USERS = "test_users.parquet"  # This file of a run's folder holds each test user's metrics.
 
 # These patterns match the names of the metrics that are shown, tested for significance, and plotted.
-_SHOWN_METRICS = r"val/(rmse|ndcg@\d+)$|test/(rmse|mae|ndcg@\d+|recall@\d+)$|fit_seconds$"
+_SHOWN_METRICS = r"val/(rmse|ndcg@\d+)$|test/(rmse|mae|ndcg@\d+|recall@\d+)$|^fit_seconds$"
 _TESTED_METRICS = r"^test/(rmse|ndcg@\d+)$"
-_PLOTTED_METRICS = r"^test/(rmse|ndcg)|fit_seconds"
+_PLOTTED_METRICS = r"^test/(rmse|ndcg)|^fit_seconds"
 
 _SIGNIFICANCE_LEVEL = 0.05
 _MIN_BOOTSTRAP_USERS = 10  # With fewer test users, a run gets no interval and its verdict is "not clear".

@@ -424,7 +424,7 @@ def embedding(n_rows: int, width: int, std: float = 0.1) -> nn.Embedding:
     return nn.Embedding.from_pretrained(std * random.normal(n_rows, width), freeze=False)
 
 
-def picked_from_rows(model: Model, users: Tensor, items: Tensor) -> Tensor:
+def pair_scores_from_rows(model: Model, users: Tensor, items: Tensor) -> Tensor:
     """Score the pairs of (n,) `users` and `items` by looking them up in the rows of `score_users`.
 
     This serves as `forward` in a model for which scoring one item costs about as much as scoring all.

@@ -17,9 +17,9 @@ from recmodels.models.earlier import Earlier
 from recmodels.ops.sparse import SparseRows
 
 # Error messages use these to name the built-in models that can do what was asked.
-TAKE_UPDATES = "svdpp, hybrid, sasrec, ease, ials and the baselines"
-FIND_GROUPS = "dgd, kmeans_svdpp and wpa_fcm"
-PLACE_NEW_ITEMS = "svdpp, hybrid, sasrec or ials"
+MODELS_WITH_UPDATES = "svdpp, hybrid, sasrec, ease, ials and the baselines"
+MODELS_WITH_GROUPS = "dgd, kmeans_svdpp and wpa_fcm"
+MODELS_FOR_NEW_ITEMS = "svdpp, hybrid, sasrec or ials"
 
 
 @runtime_checkable

@@ -15,7 +15,9 @@ _STEPS_PER_ROUND = 10
 _MAX_ROUNDS = 20
 
 
-def from_attributes(attributes: SparseRows | None, vectors: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+def vectors_from_attributes(
+    attributes: SparseRows | None, vectors: Tensor, counts: Tensor
+) -> tuple[Tensor, Tensor]:
     """Regress the trained vectors of users, or of items, on their attributes.
 
     A model's own prior cannot serve for this. It expects the implicit term that comes from a user's ratings,

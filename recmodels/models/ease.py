@@ -8,7 +8,7 @@ from torch import Tensor
 
 from recmodels.data.histories import Histories, HistoryBuffer
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Metrics, Model, Stage, Table, keyed, picked_from_rows
+from recmodels.models.base import Metrics, Model, Stage, Table, keyed, pair_scores_from_rows
 from recmodels.models.change import Change, grown
 from recmodels.models.confidence import strengths
 from recmodels.ops.cooperation import map_across_processes
@@ -94,7 +94,7 @@ class EASE(Model):
         self.weights.store(SparseRows.from_pairs(sources, targets, values, old.shape))
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
-        return picked_from_rows(self, users, items)
+        return pair_scores_from_rows(self, users, items)
 
     def score_users(self, users: Tensor) -> Tensor:
         return self.score_histories(self.history.matrix[users])

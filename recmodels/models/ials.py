@@ -10,7 +10,7 @@ from recmodels.data.histories import Histories
 from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Metrics, Model, Stage, Table, embedding, keyed
 from recmodels.models.change import Change, grown
-from recmodels.models.cold_start import from_attributes
+from recmodels.models.cold_start import vectors_from_attributes
 from recmodels.models.confidence import strengths
 from recmodels.models.earlier import Earlier
 from recmodels.ops.least_squares import JITTER, improve_weighted, ridge, roots
@@ -104,7 +104,9 @@ class ImplicitALS(Model):
             )
             users[touched_users] = best_factors(of_users, items * (counts > 0)[:, None], penalty)
         if change.item_attributes is not None:
-            items[counts == 0] = from_attributes(change.item_attributes, items, counts)[0][counts == 0]
+            items[counts == 0] = vectors_from_attributes(change.item_attributes, items, counts)[0][
+                counts == 0
+            ]
         return model
 
     def extra_weights(self, counts: SparseRows) -> SparseRows:

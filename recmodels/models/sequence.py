@@ -17,7 +17,7 @@ from recmodels.data.histories import Histories, HistoryBuffer, latest_items
 from recmodels.data.indexed import NO_KINDS, Kinds, OnDevice, Sizes, TrainingData
 from recmodels.errors import require
 from recmodels.models.autograd import AutogradModel
-from recmodels.models.base import Stage, picked_from_rows
+from recmodels.models.base import Stage, pair_scores_from_rows
 from recmodels.models.gradients import GradientSettings, GradientStage
 from recmodels.ops.tiles import tiles
 from recmodels.settings import setting
@@ -158,7 +158,7 @@ class SequenceModel(AutogradModel):
         return self.history.has_entries(users)
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
-        return picked_from_rows(self, users, items)
+        return pair_scores_from_rows(self, users, items)
 
     def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
         return self(users, items)  # `forward` already works in tiles of users

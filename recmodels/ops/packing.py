@@ -18,9 +18,9 @@ class Packing:
         self.rows, self.columns = torch.triu_indices(size, size, device=device)
         self.width = len(self.rows)
         # This is the position of each cell in the packed form.
-        self.places = self.rows.new_empty(size, size)
-        self.places[self.rows, self.columns] = torch.arange(self.width, device=device)
-        self.places[self.columns, self.rows] = torch.arange(self.width, device=device)
+        self.positions = self.rows.new_empty(size, size)
+        self.positions[self.rows, self.columns] = torch.arange(self.width, device=device)
+        self.positions[self.columns, self.rows] = torch.arange(self.width, device=device)
 
     def to(self, device: torch.device) -> Packing:
         return Packing(self.size, device)
@@ -31,7 +31,7 @@ class Packing:
 
     def unpack(self, packed: Tensor) -> Tensor:
         """Turn (..., width) vectors into (..., size, size) symmetric matrices."""
-        return _gather_last(packed, self.places.flatten()).unflatten(-1, self.places.shape)
+        return _gather_last(packed, self.positions.flatten()).unflatten(-1, self.positions.shape)
 
     def outer(self, vectors: Tensor) -> Tensor:
         """Return the packed x x^T, (n, width), for each row x of the (n, size) `vectors`."""

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from recmodels.atomic import replacing, replacing_files, settle
+from recmodels.atomic import finish_replacement, replacing, replacing_files
 from recmodels.data.interactions import Interactions
 from recmodels.errors import UserError, require
 
@@ -65,7 +65,7 @@ def claimed(folder: Path, *, resume: bool, overwrite: bool) -> Iterator[Path]:
     except Timeout:
         raise UserError(f"Another run is writing in {folder}. Choose another output_dir.") from None
     try:
-        settle(folder)
+        finish_replacement(folder)
         is_finished = (folder / METRICS).exists()
         if not (resume or overwrite):
             require(

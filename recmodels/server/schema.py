@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self, TypeVar
 import pandas as pd
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from recmodels.data.io.texts import LONGEST_ID
+from recmodels.data.io.texts import MAX_ID_LENGTH
 from recmodels.ranking.strategies import Strategy
 from recmodels.serving.scorer import RankBy
 from recmodels.serving.similarity import SimilarBy
@@ -21,7 +21,7 @@ MOST_EXPLAINED_USERS = 10
 MOST_EXPLAINED_ROWS = 500
 
 Entry = TypeVar("Entry")
-Text = Annotated[str, Field(min_length=1, max_length=LONGEST_ID)]
+Text = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH)]
 Integer = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Id = Text | Integer
 Number = Annotated[float, Field(ge=-1e30, le=1e30)]

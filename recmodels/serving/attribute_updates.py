@@ -18,7 +18,7 @@ from recmodels.data.attribute_types import (
     types_of,
     with_types,
 )
-from recmodels.data.attributes import align_to_ids, encode, joined_blocks
+from recmodels.data.attributes import align_to_ids, concatenate_blocks, encode
 from recmodels.data.catalogue import Catalogue
 from recmodels.data.content import item_texts
 from recmodels.data.ids import Ids
@@ -29,7 +29,7 @@ from recmodels.ops.sparse import SparseRows
 log = logging.getLogger(__name__)
 
 
-def widened(
+def extend_ids_and_attributes(
     ids: Ids,
     ids_in_rows: Ids,
     counts: Tensor,
@@ -73,7 +73,7 @@ def widened(
     if can_cold_start and feature_columns:
         is_trained = pad(counts, (0, len(all_ids) - len(counts))) > 0
         blocks = encode(table.reindex(all_ids), is_trained.numpy())[0]
-    features = joined_blocks(blocks) if blocks else None
+    features = concatenate_blocks(blocks) if blocks else None
     is_kept = torch.arange(len(all_ids)) < len(ids_with_rows)
     if features is not None:
         is_kept |= features.degrees() > 0
@@ -142,7 +142,7 @@ def _cells_differ(before: pd.DataFrame, after: pd.DataFrame, ids: pd.Index, colu
     return not ((old == new) | (old.isna() & new.isna())).all(axis=None)
 
 
-def with_described(items: Ids, data: Interactions, attributes: pd.DataFrame | None) -> Ids:
+def with_items_that_have_text(items: Ids, data: Interactions, attributes: pd.DataFrame | None) -> Ids:
     """Return `items`, followed by the new ones to which the update `data` gives a title or other text.
 
     `attributes` is the merged table, whose types say which columns are text.

@@ -17,7 +17,7 @@ _NO_LIMIT = 2**62
 _MAX_LIMIT_DIGITS = 9
 
 
-def parsed_caps(max_per: Any) -> tuple[tuple[str, int], ...]:
+def parse_caps(max_per: Any) -> tuple[tuple[str, int], ...]:
     """Return (attribute, limit) pairs from a dict such as `{"genres": 3}`, or texts such as `genres=3`."""
     if isinstance(max_per, Mapping):
         pairs = [(str(name), str(limit)) for name, limit in max_per.items()]
@@ -33,7 +33,7 @@ def parsed_caps(max_per: Any) -> tuple[tuple[str, int], ...]:
     return tuple((name.strip(), int(limit)) for name, limit in pairs)
 
 
-def caps_of(catalogue: Catalogue, wanted: tuple[tuple[str, int], ...]) -> Caps:
+def build_caps(catalogue: Catalogue, wanted: tuple[tuple[str, int], ...]) -> Caps:
     """Number the values of the `wanted` attributes, and return each item's values and each value's limit.
 
     An item counts towards every value in its list, and towards none if its cell is blank.

@@ -47,7 +47,7 @@ def resolve_attribute(name: str, table: pd.DataFrame) -> str:
     return column
 
 
-def meets(catalogue: Catalogue, where: Any) -> np.ndarray:
+def items_matching(catalogue: Catalogue, where: Any) -> np.ndarray:
     """Return an (items,) mask of the items for which all conditions hold.
 
     `where` is one or several texts such as `genres=Comedy|Drama` or `year>=1990`, or a dict that maps

@@ -12,7 +12,7 @@ from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Rows, Scale
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.writing import printable
-from recmodels.data.kinds import in_kinds_of
+from recmodels.data.kinds import renumber_kinds
 from recmodels.data.log import EventLog
 from recmodels.errors import UserError
 
@@ -35,7 +35,7 @@ def joined_histories(data: Interactions, catalogue: Catalogue) -> tuple[Tensor, 
 def _in_known_kinds(data: Interactions, catalogue: Catalogue) -> Interactions:
     """A kind that training did not have is a target if every kind is, and is otherwise dropped."""
     known = catalogue.log.kinds
-    data = in_kinds_of(known, data)
+    data = renumber_kinds(known, data)
     rows = data.rows
     if rows.kinds is None or data.kinds == known:
         return data

@@ -19,7 +19,7 @@ from recmodels.ranking.query import Query
 from recmodels.ranking.rules import Rules, seen_mask
 from recmodels.ranking.strategies import Strategy
 from recmodels.ranking.variety import Variety
-from recmodels.serving.caps import caps_of, parsed_caps
+from recmodels.serving.caps import build_caps, parse_caps
 from recmodels.serving.requests import Limits
 from recmodels.serving.scorer import Scorer
 from recmodels.serving.similarity import (
@@ -110,8 +110,8 @@ class Lister:
     def _varied(self, best: Callable[[int, Tensor], Lists], n_lists: int, limits: Limits, k: int) -> Lists:
         scorer, caps, vectors = self.scorer, None, None
         if limits.max_per:
-            wanted = parsed_caps(limits.max_per)
-            caps = self._keep(wanted, lambda: caps_of(self.catalogue, wanted))
+            wanted = parse_caps(limits.max_per)
+            caps = self._keep(wanted, lambda: build_caps(self.catalogue, wanted))
         if limits.diversity:
             vectors = self._keep(
                 "vectors", lambda: unit_vectors([scorer.exposure, scorer.model], self.catalogue)

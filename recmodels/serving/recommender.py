@@ -480,7 +480,7 @@ class Recommender:
     def _memberships(self) -> Table:
         table = capabilities.groups(self.model)
         if table is None:
-            raise UserError(f"{self.name} finds no groups. {capabilities.FIND_GROUPS} do.")
+            raise UserError(f"{self.name} finds no groups. {capabilities.MODELS_WITH_GROUPS} do.")
         return table
 
     def _shown(self, scores: Tensor, rank_by: RankBy | None) -> Tensor:

@@ -17,10 +17,10 @@ from recmodels.data.catalogue import Catalogue
 from recmodels.data.ids import UNKNOWN, Ids, clean_id
 from recmodels.data.io.reading import is_source, read_item_filter
 from recmodels.errors import UserError, require
-from recmodels.models.capabilities import PLACE_NEW_ITEMS
+from recmodels.models.capabilities import MODELS_FOR_NEW_ITEMS
 from recmodels.ops.sparse import SparseRows
 from recmodels.ranking.rules import ItemFilter, Rules
-from recmodels.serving.conditions import meets
+from recmodels.serving.conditions import items_matching
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +124,9 @@ class Limits:
         if self.where is not None:
             filters.append(
                 _shared(
-                    torch.tensor(meets(catalogue, self.where), device=device).nonzero()[:, 0], catalogue, True
+                    torch.tensor(items_matching(catalogue, self.where), device=device).nonzero()[:, 0],
+                    catalogue,
+                    True,
                 )
             )
         return filters
@@ -183,7 +185,7 @@ def by_novelty(catalogue: Catalogue, only_new: bool = False) -> list[ItemFilter]
     new = catalogue.new_items
     require(
         len(new) or not only_new,
-        f"The model knows no item without rows. Train {PLACE_NEW_ITEMS} with attributes in "
+        f"The model knows no item without rows. Train {MODELS_FOR_NEW_ITEMS} with attributes in "
         "data.items_path, or add such items with update.",
     )
     return [_shared(new, catalogue, only_new)] if len(new) else []

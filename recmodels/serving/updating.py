@@ -14,13 +14,18 @@ from recmodels.data.histories import Histories, HistoryBuffer
 from recmodels.data.ids import UNKNOWN, Ids
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
-from recmodels.data.kinds import in_kinds_of, with_browsed_rows
+from recmodels.data.kinds import renumber_kinds, with_browsed_rows
 from recmodels.errors import UserError, require
 from recmodels.models.base import Model
-from recmodels.models.capabilities import TAKE_UPDATES, TakesUpdates, item_vectors
+from recmodels.models.capabilities import MODELS_WITH_UPDATES, TakesUpdates, item_vectors
 from recmodels.models.change import Change
 from recmodels.ops import random
-from recmodels.serving.attribute_updates import texts_differ, updated_titles, widened, with_described
+from recmodels.serving.attribute_updates import (
+    extend_ids_and_attributes,
+    texts_differ,
+    updated_titles,
+    with_items_that_have_text,
+)
 from recmodels.serving.histories import require_on_scale
 from recmodels.serving.scorer import Scorer
 
@@ -32,7 +37,7 @@ def updated(scorer: Scorer, old: Catalogue, data: Interactions) -> tuple[Scorer,
     for role in sorted(scorer.parts().keys() - parts.keys(), reverse=True):
         raise UserError(
             f"This {role if role == 'model' else f'{role} model'} cannot take in new rows; "
-            f"{TAKE_UPDATES} can. Train it again on all the rows, starting from this one with init=."
+            f"{MODELS_WITH_UPDATES} can. Train it again on all the rows, starting from this one with init=."
         )
     data = _taken_rows(model, old, data)
     _require_ratings(model, data.kinds.targets_of(data.rows), old)
@@ -41,17 +46,17 @@ def updated(scorer: Scorer, old: Catalogue, data: Interactions) -> tuple[Scorer,
     places_users = model.scores_ratings and item_vectors(model) is not None
     places_items = places_users or "text" in model.settings.side_tables or item_vectors(model) is not None
     modelled = Ids(old.users.texts[: model.sizes.users])
-    modelled, user_table, user_features = widened(
+    modelled, user_table, user_features = extend_ids_and_attributes(
         modelled, data.users, user_counts, old.user_attributes, data.user_attributes, "user", places_users
     )
-    items, item_table, item_features = widened(
+    items, item_table, item_features = extend_ids_and_attributes(
         old.items, data.items, item_counts, old.item_attributes, data.item_attributes, "item", places_items
     )
     content = {
         name for part in parts.values() if "text" in part.settings.side_tables for name in part.sizes.content
     }
     if "text" in content:
-        items = with_described(items, data, item_table)
+        items = with_items_that_have_text(items, data, item_table)
         item_features = item_features and item_features.with_blank_rows(len(items))
     users = Ids(modelled.texts.append(old.users.texts).unique())  # those with no factors stay last
 
@@ -113,7 +118,7 @@ def _counts(model: Model, catalogue: Catalogue) -> tuple[Tensor, Tensor]:
 def _taken_rows(model: Model, catalogue: Catalogue, data: Interactions) -> Interactions:
     """In the model's kinds. Unless it takes every kind, only a target event brings a new user or item."""
     known = catalogue.log.kinds
-    data = in_kinds_of(known, with_browsed_rows(in_kinds_of(known, data)) if known else data)
+    data = renumber_kinds(known, with_browsed_rows(renumber_kinds(known, data)) if known else data)
     if model.takes_every_kind or not (data.kinds.others or not known):
         return data
     rows, targets = data.rows, data.kinds.targets_of(data.rows)

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recmodels.data.attributes import encode, joined_blocks
-from recmodels.models.cold_start import from_attributes
+from recmodels.data.attributes import concatenate_blocks, encode
+from recmodels.models.cold_start import vectors_from_attributes
 
 
 def problem(seed, n_rows, n_levels):
@@ -21,7 +21,7 @@ def problem(seed, n_rows, n_levels):
         }
     )
     counts = torch.tensor(random.integers(0, 30, n_rows))
-    attributes = joined_blocks(encode(table, counts.numpy() > 0)[0])
+    attributes = concatenate_blocks(encode(table, counts.numpy() > 0)[0])
     effects = torch.tensor(random.normal(size=(attributes.n_columns, 4))).float()
     return attributes, attributes @ effects + torch.tensor(random.normal(5, 1, (n_rows, 4))).float(), counts
 
@@ -36,7 +36,7 @@ def test_it_is_a_weighted_ridge_regression_with_a_free_intercept(seed, n_rows, n
         design.T @ (weights * design) + penalty, design.T @ (weights * vectors.numpy())
     )
 
-    expected, variances = from_attributes(attributes, vectors, counts)
+    expected, variances = vectors_from_attributes(attributes, vectors, counts)
     assert np.sqrt(np.mean((expected.numpy() - fitted) ** 2)) < 0.005
     np.testing.assert_allclose(
         variances, np.average((vectors.numpy() - fitted) ** 2, 0, weights[:, 0]), rtol=1e-3
@@ -45,11 +45,11 @@ def test_it_is_a_weighted_ridge_regression_with_a_free_intercept(seed, n_rows, n
 
 def test_vectors_that_are_all_alike_predict_themselves():
     attributes, vectors, counts = problem(0, 50, 5)
-    assert not from_attributes(attributes, torch.zeros_like(vectors), counts)[0].any()
+    assert not vectors_from_attributes(attributes, torch.zeros_like(vectors), counts)[0].any()
 
 
 @pytest.mark.cuda
 def test_cuda_agrees_with_the_cpu():
     parts = problem(0, 300, 20)
-    found = from_attributes(*(part.to("cuda") for part in parts))[0]
-    torch.testing.assert_close(found.cpu(), from_attributes(*parts)[0], atol=0.01, rtol=0)
+    found = vectors_from_attributes(*(part.to("cuda") for part in parts))[0]
+    torch.testing.assert_close(found.cpu(), vectors_from_attributes(*parts)[0], atol=0.01, rtol=0)

@@ -9,7 +9,7 @@ import re
 import pyarrow as pa
 
 from recmodels.data.ids import UNKNOWN
-from recmodels.data.indexed import MOST_KINDS
+from recmodels.data.indexed import MAX_KINDS
 from recmodels.data.io.advice import format_setting, setting_name
 from recmodels.data.io.columns import TITLE_HEADERS, TableSchema, is_known_header, normalize_header
 from recmodels.data.io.numbers import BOOLEANS, is_number
@@ -125,7 +125,7 @@ def _holds_event_kinds(table: RawTable, position: int) -> bool:
     cells = table.sample[position]
     if pa.types.is_nested(column.cells.type) or mostly(is_fraction, cells):
         return False
-    return any(cells) and len(column.distinct) <= MOST_KINDS // 2
+    return any(cells) and len(column.distinct) <= MAX_KINDS // 2
 
 
 def _possible_labels(table: RawTable, found: RolePositions) -> list[int]:

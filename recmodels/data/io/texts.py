@@ -11,7 +11,7 @@ from recmodels.data.ids import clean_id
 from recmodels.data.io.table import RawColumn, as_text
 from recmodels.data.io.writing import unescape_formula
 
-LONGEST_ID = 4096  # This is in characters.
+MAX_ID_LENGTH = 4096  # This is in characters.
 _FLOAT32_EXACT_BELOW = 2**24
 # Almost any bytes pass for Windows-1252. UTF-8 then shows as "Ã©", and other alphabets as runs of accents.
 _GARBLED = re.compile(r"[ÂÃ][\xa0-\xbf]|â€|[^\x00-\x7f]{4}")
@@ -24,8 +24,8 @@ def parse_categorical(column: RawColumn, is_id: bool) -> pd.Categorical:
     Ids are checked more strictly than text such as tags and titles.
     """
     texts = pa.array(clean_texts(column, is_id), pa.large_string())
-    is_too_long = pc.utf8_length(texts).fill_null(0).to_numpy() > LONGEST_ID
-    column.reject_distinct(is_too_long, f"is over the limit of {LONGEST_ID:,} characters.")
+    is_too_long = pc.utf8_length(texts).fill_null(0).to_numpy() > MAX_ID_LENGTH
+    column.reject_distinct(is_too_long, f"is over the limit of {MAX_ID_LENGTH:,} characters.")
     categories = texts.filter(pc.not_equal(texts, "")).unique().sort()
     codes = pc.index_in(texts, categories).fill_null(-1).to_numpy()
     # pandas narrows the codes to the smallest integer type, before they are expanded to all rows.

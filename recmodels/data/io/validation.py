@@ -85,7 +85,7 @@ def parse_and_validate(
 def _columns_note(table: RawTable, role_positions: RolePositions, time_format: str | None) -> str:
     used = [f"{role} = {table.label(position)}" for role, position in role_positions.items()]
     if time_format is not None:
-        used[-1] += f" ({describe_time_format(time_format)})"
+        used[list(role_positions).index("time")] += f" ({describe_time_format(time_format)})"
     note = f"Columns{'' if table.header else ', by position from 0'}: {', '.join(used)}"
     ignored = [
         table.label(position) for position in table.unused(role_positions) if any(table.sample[position])

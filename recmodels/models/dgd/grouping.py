@@ -110,7 +110,7 @@ class FindPeaks(_GroupingStage):
 
     def _count_distinct_groups(self, graph: DecisionGraph) -> int | None:
         """Return the smallest number of groups that stand apart, or None if tastes form one cloud."""
-        candidates = (graph.drops() >= _MIN_DROP).nonzero()[:, 0]
+        candidates = (graph.drop_ratios() >= _MIN_DROP).nonzero()[:, 0]
         for n_groups in candidates.tolist():
             sums = membership_matrix(graph.cut(n_groups).labels, n_groups) @ self.tastes
             # The norm of a sum of unit vectors is the sum of their cosines to their mean.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from recmodels.models.cold_start import from_attributes
+from recmodels.models.cold_start import vectors_from_attributes
 from recmodels.models.hybrid.links import GAIN, POPULARITY_POWER
 from recmodels.ops.rotation import nearest_rotation
 from recmodels.ops.sparse import SparseRows
@@ -67,7 +67,7 @@ class Taste(nn.Module):
         items = (((counts == 0) & (attributes.degrees() > 0)) | self.has_factors).nonzero()[:, 0]
         factors, counts = self.factors_of(items), counts[items]
         if not counts.all():
-            placed = from_attributes(attributes[items], factors, counts)[0]
+            placed = vectors_from_attributes(attributes[items], factors, counts)[0]
             self.keep(items, factors.where(counts[:, None] > 0, placed), counted)
 
     def align(self, earlier: Tensor) -> None:

@@ -12,7 +12,7 @@ from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Graph, Model, Stage, Table, embedding, keyed
 from recmodels.models.carrying import carry_state
 from recmodels.models.change import Change, grown
-from recmodels.models.cold_start import from_attributes
+from recmodels.models.cold_start import vectors_from_attributes
 from recmodels.models.earlier import Earlier
 from recmodels.models.sasrec.network import BasketOrder, Transformer, Windows, mean_states
 from recmodels.models.sasrec.settings import SASRecSettings
@@ -99,7 +99,7 @@ class SASRec(Model):
             # A count of 0 keeps the untrained items out of the regression.
             counts = change.item_counts.clone()
             counts[n_trained:] = 0
-            predicted, _ = from_attributes(content, model._item_factors(), counts)
+            predicted, _ = vectors_from_attributes(content, model._item_factors(), counts)
             model.items.weight[n_trained:] = predicted[n_trained:, :-1]
             model.item_bias.weight[n_trained:] = predicted[n_trained:, -1:]
         return model

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from recmodels.data.indexed import Rows
 from recmodels.models.change import Change
-from recmodels.models.cold_start import from_attributes
+from recmodels.models.cold_start import vectors_from_attributes
 from recmodels.models.svdpp.factors import Factors, as_features, implicit_weights
 from recmodels.models.svdpp.probit import FOLD_IN_ROUNDS
 from recmodels.ops.least_squares import posteriors
@@ -20,7 +20,7 @@ def take_in(factors: Factors, change: Change) -> None:
         (items, factors.item_variance, factors.item_precision, change.item_counts, change.item_attributes),
     ):
         is_trained, is_blank = counts > 0, (counts == 0) & ((precision == 0) | (attributes is not None))
-        expected, spread = from_attributes(attributes, means, counts)
+        expected, spread = vectors_from_attributes(attributes, means, counts)
         means[is_blank], variances[is_blank] = expected[is_blank], spread + variances[is_trained].mean(0)
         precision[is_blank] = precision[is_trained].median()
     if not len(rows := change.rows):

@@ -191,7 +191,7 @@ class TuckerALS(Stage):
 
         # Both sides are unpacked, and the axes are ordered as (period, user, item, user, item).
         slice_grams = sum_over_processes(slice_grams).view(user_packing.width, n_periods, -1)
-        slice_grams = item_packing.unpack(slice_grams)[user_packing.places].permute(2, 0, 3, 1, 4)
+        slice_grams = item_packing.unpack(slice_grams)[user_packing.positions].permute(2, 0, 3, 1, 4)
         slice_targets = sum_over_processes(slice_targets).view(user_width, n_periods, item_width)
         errors = SliceErrors.from_bordered(slice_grams, slice_targets.transpose(0, 1), self.sum_of_squares)
         return moments, errors

@@ -1,133 +1,202 @@
-"""Every public call of each family at default settings, from Python and the command, beside another version.
+"""Every public call of each family, from Python, the command and HTTP, beside another version.
 
-The data is generated, or ml-latest-small. `--beside` names a checkout of that version.
+Settings are the defaults, but only `svdpp` has an exposure model, since that is the same for every family.
+The data is generated, or ml-latest-small. `--beside` names a checkout of the other version.
 """
 
 import argparse
+import http.client
 import json
 import logging
 import os
+import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import pandas as pd
 
 import recmodels
 
-SHAPES = {"small": (600, 400, 30_000), "large": (6_040, 3_706, 1_000_000), "wide": (20_000, 30_000, 300_000)}
+# Users, items and ratings. No setting or code was tuned on the tall shape.
+SHAPES = {
+    "small": (600, 400, 30_000),
+    "large": (6_040, 3_706, 1_000_000),
+    "wide": (10_000, 30_000, 200_000),
+    "tall": (20_000, 800, 200_000),
+}
 REAL = "ml-latest-small"
+DEFAULT_MODEL = "svdpp"
 MODELS = [
-    "svdpp",
-    "hybrid",
-    "ease",
-    "ials",
-    "kmeans_svdpp",
-    "r_crbm",
-    "dpf",
-    "tucker",
-    "dgd",
-    "item_knn",
-    "user_knn",
-    "wpa_fcm",
+    *(DEFAULT_MODEL, "hybrid", "sasrec", "ease", "ials", "kmeans_svdpp", "r_crbm"),
+    *("dpf", "tucker", "dgd", "item_knn", "user_knn", "wpa_fcm"),
 ]
+_SASREC_EPOCHS = 1  # its whole fit would take as long as all the others
+Jobs = dict[str, Callable[[], object]]
 
 
 def seconds(job: Callable[[], object]) -> float | None:
-    """The best of the calls that fit in a fifth of a second. None if the version or the model lacks it."""
+    """The best of the calls that fit in a tenth of a second. None if the version or the model lacks it."""
     times: list[float] = []
-    while sum(times) < 0.2 or (len(times) < 2 and times[0] < 1):  # the first call may load a kernel
+    while sum(times) < 0.1 or (len(times) < 2 and times[0] < 0.7):  # the first call may load a kernel
         start = time.perf_counter()
         try:
             job()
-        except (recmodels.UserError, AttributeError, subprocess.CalledProcessError):
+        except (recmodels.UserError, AttributeError, TypeError, subprocess.CalledProcessError):
             return None
         times.append(time.perf_counter() - start)
     return min(times)
 
 
-def calls(name: str, with_command: bool) -> dict[str, float | None]:
-    """On the files in the current folder."""
-    data, test, models = recmodels.read("train.csv"), pd.read_csv("test.csv"), []
-    if (fit := seconds(lambda: models.append(recmodels.fit(name, data)))) is None:
-        return {}
-    model, user, history = models[-1], test.user[0], test[:20].assign(user="new")
-    one_pair = test[["user", "item"]][:1]
-    jobs = {
+def python_calls(model: "recmodels.Recommender", name: str, test: pd.DataFrame) -> Jobs:
+    user, item = test.user[0], test.item[0]
+    one_pair, history = test[["user", "item"]][:1], test[:20].assign(user="new")
+    return {
         "one pair": lambda: model.predict(one_pair),
         "test pairs": lambda: model.predict(test),
         "one list": lambda: model.recommend(user),
+        "50 single lists": lambda: [model.recommend(own) for own in test.user.unique()[:50]],
         "all lists": model.recommend,
         "history": lambda: model.recommend_from_history(history),
         "explain": lambda: model.recommend(user, explain=3),
-        "explain 10": lambda: model.recommend(test.user.unique()[:10], explain=3),
+        "diversity": lambda: model.recommend(user, diversity=0.3),
         "group": lambda: model.recommend_group(test.user[:4]),
         "groups": model.groups,
-        "similar": lambda: model.similar(test.item[0]),
+        "similar": lambda: model.similar(item),
+        "baskets": lambda: model.similar(item, by="baskets"),
+        "audience": lambda: model.audience([item]),
         "evaluate": lambda: recmodels.evaluate(model, test),
         "update": lambda: model.update(test[:100]),
         "export": lambda: model.export(f"factors-{name}"),
         "save": lambda: model.save(name),
         "load": lambda: recmodels.load(name),
     }
-    commands = {
-        "train": f"train model={name} data.path=train.csv split=random",
-        "one list": f"recommend {name} --user {user}",
+
+
+def commands(name: str, settings: dict[str, object], test: pd.DataFrame) -> Jobs:
+    keys = [f"{'' if key == 'exposure' else 'model.'}{key}={value}" for key, value in settings.items()]
+    lines = {
+        "train": f"train model={name} data.path=train.csv split=random {' '.join(keys)}",
+        "one list": f"recommend {name} --user {test.user[0]}",
         "all lists": f"recommend {name} --all",
         "predict": f"predict {name} test.csv",
         "similar": f"similar {name} --item {test.item[0]}",
+        "audience": f"audience {name} --item {test.item[0]}",
         "evaluate": f"evaluate {name} test.csv",
         "update": f"update {name} test.csv --output updated-{name}",
         "export": f"export {name} exported-{name}",
     }
-    for label, words in commands.items() if with_command else ():
-        line = [sys.executable, "-m", "recmodels", *words.split()]
-        jobs[f"command {label}"] = lambda line=line: subprocess.run(line, check=True, capture_output=True)
-    return {"fit": fit} | {label: seconds(job) for label, job in jobs.items()}
+    run = partial(subprocess.run, check=True, capture_output=True)
+    return {
+        f"command {label}": partial(run, [sys.executable, "-m", "recmodels", *line.split()])
+        for label, line in lines.items()
+    }
+
+
+@contextmanager
+def http_calls(name: str, test: pd.DataFrame) -> Iterator[Jobs]:
+    """Of a server in a thread of this process. A version with no server has none."""
+    if not (Path(recmodels.__file__).with_name("server").is_dir() and find_spec("uvicorn")):
+        yield {}
+        return
+    import uvicorn
+
+    from recmodels.server.app import create_app
+
+    user, item = int(test.user[0]), int(test.item[0])
+    requests = {
+        "one pair": ("predict", {"pairs": [{"user": user, "item": item}]}),
+        "one list": ("recommend", {"users": [user]}),
+        "history": ("recommend", {"history": test.item[:20].tolist()}),
+        "group": ("recommend", {"members": test.user[:4].tolist()}),
+        "similar": ("similar", {"item": item}),
+    }
+    server = uvicorn.Server(uvicorn.Config(create_app(Path(name)), log_level="error"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        with closing(http.client.HTTPConnection(*listener.getsockname())) as client:
+
+            def post(route: str, body: dict[str, object]) -> None:
+                client.request("POST", f"/{route}", json.dumps(body), {"Content-Type": "application/json"})
+                with client.getresponse() as response:
+                    if response.read() and response.status != 200:
+                        raise recmodels.UserError(response.reason)
+
+            try:
+                yield {f"HTTP {label}": partial(post, *request) for label, request in requests.items()}
+            finally:
+                server.should_exit = True
+        thread.join()
+
+
+def measure(name: str, with_commands: bool) -> dict[str, float | None]:
+    """On the files in the current folder."""
+    data, test = recmodels.read("train.csv"), pd.read_csv("test.csv")
+    settings: dict[str, object] = {} if name == DEFAULT_MODEL else {"exposure": "none"}
+    if name == "sasrec":
+        settings["epochs"] = _SASREC_EPOCHS
+    models = []
+    if (fit := seconds(lambda: models.append(recmodels.fit(name, data, **settings)))) is None:
+        return {}
+    found = {"fit": fit} | {
+        label: seconds(job) for label, job in python_calls(models[-1], name, test).items()
+    }
+    with http_calls(name, test) as jobs:
+        found |= {label: seconds(job) for label, job in jobs.items()}
+    jobs = commands(name, settings, test) if with_commands else {}
+    return found | {label: seconds(job) for label, job in jobs.items()}
+
+
+def measure_version(
+    checkout: Path, rows: pd.DataFrame, models: list[str], commanded: list[str]
+) -> pd.DataFrame:
+    """Seconds by call and model, from a process that imports recmodels from `checkout`."""
+    with tempfile.TemporaryDirectory() as folder:
+        rows[rows.index % 10 > 0].to_csv(f"{folder}/train.csv", index=False)
+        rows[::10].to_csv(f"{folder}/test.csv", index=False)
+        line = [sys.executable, "-P", __file__, *models, "--child", *commanded]
+        environment = os.environ | {"PYTHONPATH": str(checkout.resolve())}
+        return pd.DataFrame(
+            json.loads(subprocess.check_output(line, cwd=folder, env=environment)), dtype=float
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS)
-    parser.add_argument("--shapes", nargs="+", choices=[*SHAPES, REAL], default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=[*SHAPES, REAL], default=[REAL, *SHAPES])
     parser.add_argument("--beside", type=Path)
-    parser.add_argument("--no-command", action="store_true")
-    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--commands", choices=["none", "default", "all"], default="default", help="for which models"
+    )
+    parser.add_argument("--child", nargs="*", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.child:
+    if options.child is not None:
         logging.disable(logging.WARNING)
-        recmodels.fit("svdpp", recmodels.generate(), epochs=1)  # loads Lightning and the kernels
-        print(json.dumps({name: calls(name, not options.no_command) for name in options.models}))
+        warm = recmodels.fit("svdpp", recmodels.generate(2000, 2000, 100_000), epochs=1)  # loads the kernels
+        warm.recommend()
+        print(json.dumps({name: measure(name, name in options.child) for name in options.models}))
         return
+    commanded = {"none": [], "default": [DEFAULT_MODEL], "all": options.models}[options.commands]
     for shape in options.shapes:
         if shape == REAL:
-            data = recmodels.read(Path(os.environ["RECMODELS_DATA"], REAL, "ratings.csv"))
+            rows = recmodels.read(Path(os.environ["RECMODELS_DATA"], REAL, "ratings.csv")).to_frame()
         else:
-            data = recmodels.generate(*SHAPES[shape], side_tables=False)
-        rows, tables = data.to_frame(), []
-        for version in filter(None, (Path(__file__).parents[1], options.beside)):
-            with tempfile.TemporaryDirectory() as folder:
-                rows[rows.index % 10 > 0].to_csv(f"{folder}/train.csv", index=False)
-                rows[::10].to_csv(f"{folder}/test.csv", index=False)
-                line = [
-                    sys.executable,
-                    "-P",
-                    __file__,
-                    "--child",
-                    *options.models,
-                    *["--no-command"] * options.no_command,
-                ]
-                printed = subprocess.check_output(
-                    line, cwd=folder, env=os.environ | {"PYTHONPATH": str(version.resolve())}
-                )
-            tables.append(pd.DataFrame(json.loads(printed), dtype=float))
-        print(f"\n{shape}: milliseconds\n{(1000 * tables[0]).round(1).to_string(na_rep='')}")
+            rows = recmodels.generate(*SHAPES[shape], side_tables=False).to_frame()
+        ours = measure_version(Path(__file__).parents[1], rows, options.models, commanded)
+        print(f"\n{shape}: milliseconds\n{(1000 * ours).round(2).to_string(na_rep='')}", flush=True)
         if options.beside:
-            ratios = (tables[1] / tables[0]).round(1).to_string(na_rep="")
-            print(f"\n{shape}: times as fast as {options.beside.name}\n{ratios}")
+            theirs = measure_version(options.beside, rows, options.models, [DEFAULT_MODEL][: len(commanded)])
+            ratios = (theirs / ours).reindex_like(ours).dropna(how="all").round(1).to_string(na_rep="")
+            print(f"\n{shape}: times as fast as {options.beside.name}\n{ratios}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""All the speed suites in one run: every call beside another version, and training beside the peers.
+"""All the speed suites in one run, beside another version and beside the peers.
 
-It takes hours on two cores. `--quick` leaves out the large inputs and the commands.
+It takes about an hour on two cores. `--quick` leaves out the large inputs and the commands.
 """
 
 import argparse
@@ -13,17 +13,25 @@ if __name__ == "__main__":
     parser.add_argument("beside", type=Path, help="a checkout of that version")
     parser.add_argument("--quick", action="store_true")
     options = parser.parse_args()
-    shapes = ["small", "ml-latest-small", *(["--no-command"] if options.quick else ["large", "wide"])]
+    calls = ["calls", "--beside", options.beside, "--shapes"]
     suites = [
         ["ials-speed"],
-        ["svdpp-speed", "--data", "ml-100k", *([] if options.quick else ["ml-1m"])],
-        ["svdpp-sweeps", options.beside],
+        ["svdpp-speed", "--data", "ml-100k"],
         ["neighbours-speed"],
         ["clustering-speed"],
-        ["groups-peaks"],
-        ["serving-growth"],
-        ["calls", "--beside", options.beside, "--shapes", *shapes],
-        *([] if options.quick else [["whole-run"]]),
+        ["groups-peaks", "20000"],
+        ["rbm-speed", "dense"],
+        ["http-service"],
     ]
+    if options.quick:
+        suites.append([*calls, "small", "ml-latest-small", "--commands", "none"])
+    else:
+        suites += [
+            [*calls, "ml-latest-small"],
+            ["whole-run", "--beside", options.beside],
+            ["scaling", "wide"],
+            [*calls, "large", "wide", "tall", "--commands", "none"],
+            [*calls, "small", "--commands", "all"],
+        ]
     failed = [suite[0] for suite in suites if subprocess.call([sys.executable, "-m", "benchmarks", *suite])]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

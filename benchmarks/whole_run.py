@@ -1,4 +1,4 @@
-"""The default run and everyone's lists, through the command, on a generated CSV file: time and memory."""
+"""Whole runs of the command on generated files, beside another version: time, memory and accuracy."""
 
 import argparse
 import json
@@ -8,28 +8,47 @@ from pathlib import Path
 import recmodels
 from benchmarks.harness import SHAPES, command_cost, in_fresh_process, show
 
+# Each run's shape, and its keys beside the defaults and `split=random`.
+RUNS = {"bias": ("ml-10m", ["model=bias", "exposure=none"]), "default": ("ml-20m", [])}
+
 
 def write(shape: str, path: Path) -> None:
     rows = recmodels.generate(*SHAPES[shape], side_tables=False).to_frame()
     rows.assign(time=rows["time"].astype("datetime64[s]").astype("int64")).to_csv(path, index=False)
 
 
-if __name__ == "__main__":
+def measure(checkout: Path | None, keys: list[str], folder: Path) -> dict[str, object]:
+    train = ["train", "data.path=ratings.csv", "split=random", "trainer.enable_progress_bar=false", *keys]
+    with tempfile.TemporaryDirectory() as run:
+        cost = command_cost([*train, f"output_dir={run}"], folder, checkout)
+        lists = command_cost(["recommend", run, "--all", "--output", "lists.csv"], folder, checkout)
+        metrics = json.loads(Path(run, "metrics.json").read_text())
+    return {
+        "version": checkout.name if checkout else "this",
+        "train s": cost["seconds"],
+        "train GB": cost["peak_gb"],
+        "rmse": metrics["test/rmse"],
+        "ndcg@10": metrics["test/ndcg@10"],
+        "recommend --all s": lists["seconds"],
+        "recommend GB": lists["peak_gb"],
+    }
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="ml-20m")
-    parser.add_argument("--checkout", type=Path, help="time this checkout instead")
-    parser.add_argument("settings", nargs="*", help="more keys for recmodels train")
+    parser.add_argument("runs", nargs="*", default=list(RUNS), help=" or ".join(RUNS))
+    parser.add_argument("--shape", choices=SHAPES, help="in place of each run's own")
+    parser.add_argument("--beside", type=Path, help="a checkout of that version")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        in_fresh_process(write, options.shape, (folder := Path(name)) / "ratings.csv")
-        steps = {
-            "train": ["train", "data.path=ratings.csv", "split=random", "output_dir=run", *options.settings],
-            "recommend --all": ["recommend", "run", "--all", "--output", "lists.csv"],
-        }
-        rows = [
-            {"command": step, **command_cost(words, folder, options.checkout)}
-            for step, words in steps.items()
-        ]
-        metrics = json.loads((folder / "run/metrics.json").read_text())
-    show(f"Generated data at the shape of {options.shape}", rows)
-    print({name: metrics.get(name) for name in ("fit_seconds", "refit_seconds", "test/rmse", "test/ndcg@10")})
+    for name in options.runs:
+        shape, keys = RUNS[name]
+        shape = options.shape or shape
+        with tempfile.TemporaryDirectory() as folder:
+            in_fresh_process(write, shape, Path(folder, "ratings.csv"))
+            checkouts = [None, *filter(None, [options.beside])]
+            rows = [measure(checkout, keys, Path(folder)) for checkout in checkouts]
+        show(f"The {name} run, on generated data at the shape of {shape}", rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,5 +1,6 @@
 """The command line. Heavy imports wait until a command runs, so that `--help` is instant."""
 
+import atexit
 import gc
 import logging
 import os
@@ -61,6 +62,7 @@ def _command_module(name: str) -> ModuleType:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton would report its objects as leaked
 
 
 class _Unread:

@@ -68,7 +68,7 @@ class Catalogue:
     @cached_property
     def event_counts(self) -> tuple[Tensor, Tensor]:
         """How many learned events, of any kind, each user has and each item."""
-        events = self.log.learned().events
+        events = Rows(self.log.events.users, self.log.events.items)[self.log.status != Status.HELD_OUT]
         of_users = torch.bincount(events.users, minlength=len(self.users))
         of_items = torch.bincount(events.items, minlength=len(self.items))
         return of_users.to(self.device), of_items.to(self.device)

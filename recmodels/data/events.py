@@ -53,6 +53,11 @@ def canonical_order(events: Rows, n_items: int) -> Tensor:
 
 
 def canonical(events: Rows, n_items: int) -> Rows:
+    """The same tensors, if the events are in canonical order already and no pair repeats."""
+    keys = events.pair_keys(n_items)
+    if (keys[1:] > keys[:-1]).all():
+        return events
+    del keys
     return events[canonical_order(events, n_items)]
 
 

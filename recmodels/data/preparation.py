@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
+from typing import Any
 
 import pandas as pd
 import torch
@@ -18,6 +19,7 @@ from recmodels.data.events import (
     canonical_order,
     has_usable_times,
     latest_per_pair,
+    run_starts,
     without_clock,
 )
 from recmodels.data.features import commonest_tags
@@ -29,6 +31,7 @@ from recmodels.data.log import EventLog, Status
 from recmodels.data.side_data import with_side_data
 from recmodels.data.splits import (
     Split,
+    SplitKind,
     cut_like,
     held_out_masks,
     horizons,
@@ -38,6 +41,7 @@ from recmodels.data.splits import (
     validation_mask,
 )
 from recmodels.errors import require
+from recmodels.ops.top_k import kth_largest
 from recmodels.timing import phase
 
 ALL_ROWS = Split(kind="none", validation=0)
@@ -56,10 +60,6 @@ class Fold:
     notes: tuple[str, ...]
     side_notes: dict[str, list[str]]  # how much training may use of each side table, by its name
     validation: Rows | None = None  # scored after each epoch; like `training.rows`
-    # Cuts the training rows again, as the test rows were cut. That fold's test rows are the validation rows.
-    inner: Callable[[], Fold | None] = lambda: None
-    # The fold that trains on every row, for the same kind of cut. None if this one does.
-    whole: Callable[[], Fold] | None = None
 
     def summary(self, held_out: str = "test") -> str:
         return f"{len(self.training.rows):,} training rows" + (
@@ -91,6 +91,10 @@ class _Source:
         usable = targets if has_clock else without_clock(targets)
         return cls(replace(data, rows=targets), usable, others, has_clock, ancestor, repeats, every_kind)
 
+    @cached_property
+    def has_repeated_pairs(self) -> bool:
+        return not run_starts(self.rows.users, self.rows.items).all()
+
     def part(self, chosen: Tensor) -> Interactions:
         return Interactions(self.data.users, self.data.items, self.rows[chosen], kinds=self.data.kinds)
 
@@ -109,8 +113,73 @@ class _Source:
         return others[is_kept]
 
 
+@dataclass(frozen=True)
+class Partition:
+    """One division of a table into training and test rows.
+
+    It holds only a mask and prepares each fold on demand, so a run needs memory for one fold at a time.
+    """
+
+    source: _Source
+    split: Split  # as it was asked for
+    resolved_kind: SplitKind  # what `auto` came to; `none` beside a separate test table
+    seed: int
+    is_test: Tensor  # of each row of the source
+    is_fresh: Tensor  # whether each row is new to the model that training starts from
+    test: Interactions | None  # a separate table
+
+    @phase(_PHASE)
+    def outer(self) -> Fold:
+        """The fold that is tested on the test rows."""
+        tested = self.test or self.source.part(self.is_test)
+        fold = _prepare(self.source, ~self.is_test, tested, self._declared_cut, is_given=bool(self.test))
+        is_automatic = self.split.kind == "auto" and not self.test
+        notes = (f"split=auto is split={self.resolved_kind} here",) if is_automatic else ()
+        return replace(fold, notes=notes + fold.notes + _on_repeats(fold))
+
+    @phase(_PHASE)
+    def inner(self) -> Fold | None:
+        """The training rows, cut again as the test rows were. Its test rows are the validation rows."""
+        if not self.split.validation or not (self.test or self.split.kind != "none"):
+            return None
+        is_validated = self._validation_mask()
+        if not is_validated.any():
+            return None
+        source = self.source
+        later = self.test or source.part(self.is_test)
+        fold = _prepare(source, ~(self.is_test | is_validated), source.part(is_validated), self.cut, later)
+        if not fold.test:
+            return None
+        return replace(fold, validation=_scorable(fold, fold.test), notes=(), side_notes={})
+
+    def whole(self) -> Fold:
+        """The fold that trains on every row of the table, for the same kind of cut."""
+        nothing = torch.zeros_like(self.is_test)
+        return _prepare(self.source, ~nothing, self.source.part(nothing), self.cut)
+
+    @property
+    def holds_rows_out(self) -> bool:
+        return bool(self.is_test.any())
+
+    @cached_property
+    def cut(self) -> Cut:
+        return self._declared_cut or self.outer().training.cut
+
+    @property
+    def _declared_cut(self) -> Cut | None:
+        """None where the rows themselves must tell."""
+        kind = self.resolved_kind
+        return None if kind in ("none", "auto") else "random" if kind == "kfold" else kind
+
+    def _validation_mask(self) -> Tensor:
+        is_past = ~self.is_test
+        past = replace(self.source.rows, ratings=None)[is_past]
+        of_past = validation_mask(past, self.cut, self.split.validation, self.seed, self.source.repeats)
+        return torch.zeros_like(is_past).masked_scatter_(is_past, of_past) & self.is_fresh
+
+
 @phase(_PHASE)
-def folds(
+def partitions(
     data: Interactions,
     split: Split = ALL_ROWS,
     seed: int = 0,
@@ -118,8 +187,8 @@ def folds(
     ancestor: Catalogue | None = None,
     repeats: bool = False,
     every_kind: bool = False,
-) -> Iterator[Fold]:
-    """Prepare each fold of `split`; all but kfold have one. Splits cut the rows of the target kinds.
+) -> list[Partition]:
+    """One for each fold of `split`; all but kfold have one. Splits cut the rows of the target kinds.
 
     Args:
         test: A separate table, which replaces the split's test rows.
@@ -138,39 +207,13 @@ def folds(
     if ancestor and test:
         unseen_part(test, replace(ancestor, repeats=repeats))  # for its error, if nothing is left
     chosen = ALL_ROWS if test else resolved(split, source.rows)
-    notes = (f"split=auto is split={chosen.kind} here",) if split.kind == "auto" and not test else ()
+    masks = held_out_masks(replace(data, rows=source.rows), chosen, seed, repeats)
+    return [Partition(source, split, chosen.kind, seed, mask & is_fresh, is_fresh, test) for mask in masks]
 
-    @phase(_PHASE)
-    def inner(is_test: Tensor, cut: Cut) -> Fold | None:
-        if not split.validation:
-            return None
-        past = replace(source.rows, ratings=None)[~is_test]
-        is_validated = validation_mask(past, cut, split.validation, seed, repeats)
-        is_held = torch.zeros_like(is_test).masked_scatter_(~is_test, is_validated)
-        del past
-        if not (is_held := is_held & is_fresh).any():
-            return None
-        later = test or source.part(is_test)
-        fold = _prepare(source, ~(is_test | is_held), source.part(is_held), cut, later)
-        if not fold.test:
-            return None
-        return replace(fold, validation=_scorable(fold, fold.test), notes=(), side_notes={})
 
-    def whole(cut: Cut) -> Fold:
-        everything = torch.ones(len(data.rows), dtype=torch.bool)
-        return _prepare(source, everything, source.part(~everything), cut)
-
-    def outer(is_test: Tensor) -> Fold:
-        is_test &= is_fresh
-        cut = None if chosen.kind in ("none", "auto") else "random" if chosen.kind == "kfold" else chosen.kind
-        fold = _prepare(source, ~is_test, test or source.part(is_test), cut, is_given=bool(test))
-        fold = replace(fold, notes=notes + fold.notes + _on_repeats(fold))
-        if test or split.kind != "none":
-            fold = replace(fold, inner=partial(inner, is_test, fold.training.cut))
-        return replace(fold, whole=partial(whole, fold.training.cut)) if is_test.any() else fold
-
-    # A generator's frame would keep each fold alive until the next is asked for.
-    return map(outer, held_out_masks(replace(data, rows=source.rows), chosen, seed, repeats))
+def folds(data: Interactions, *arguments: Any, **options: Any) -> Iterator[Fold]:
+    """The `outer` fold of each of the `partitions` that these arguments give."""
+    return map(Partition.outer, partitions(data, *arguments, **options))
 
 
 def _test_rows(test: Interactions, data: Interactions) -> Interactions:
@@ -242,7 +285,10 @@ def _prepare(
     if source.ancestor:
         catalogue = replace(catalogue, inherited_pairs=inherited_pairs(source.ancestor, catalogue))
 
-    test, overlap_rows = unseen_part(tested, catalogue, may_be_empty=not is_given) if tested else (tested, 0)
+    test, overlap_rows = tested, 0
+    may_overlap = is_given or source.ancestor or source.has_repeated_pairs
+    if tested and may_overlap:
+        test, overlap_rows = unseen_part(tested, catalogue, may_be_empty=not is_given)
     ahead = indexed_as(tested, users, items)
     hidden = [indexed_as(part, users, items) for part in (test, later) if part]
     future = horizons(events, ahead, len(users)) if source.has_clock else None
@@ -324,7 +370,8 @@ def _scale_of(ratings: Tensor | None, declared: tuple[float, float] | None) -> S
     lowest, highest = map(float, ratings.aminmax())
     precise = ratings.double()
     std = float(precise.std(correction=0)) if lowest < highest else 1.0
-    return Scale(float(precise.mean()), std, *(declared or (lowest, highest)), float(ratings.median()))
+    median = float(kth_largest(ratings, len(ratings) // 2 + 1))  # the lower of two
+    return Scale(float(precise.mean()), std, *(declared or (lowest, highest)), median)
 
 
 def _titles(data: Interactions, items: Ids) -> list[str] | None:

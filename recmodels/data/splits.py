@@ -20,11 +20,11 @@ MIN_VALIDATION_ROWS, MAX_VALIDATION_ROWS = 20, 50_000
 # split=auto cuts by time only if that tests this many known users, or a tenth of all users.
 _ENOUGH_USERS = 20
 _MOST_HELD_OUT = 0.6  # of the rows; a cut between two dates may take far more than it was asked for
-Kind = Literal["auto", "random", "temporal", "user_temporal", "last", "kfold", "none"]
+SplitKind = Literal["auto", "random", "temporal", "user_temporal", "last", "kfold", "none"]
 
 
 class Split(Settings):
-    kind: Kind = setting(
+    kind: SplitKind = setting(
         "auto",
         "Test on random rows, the latest of all or of each user, each user's last basket, each fold, "
         "or none. auto goes by time if the rows have times.",

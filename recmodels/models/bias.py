@@ -73,8 +73,9 @@ class Bias(Model):
 
 
 def _damped_means(ratings: SparseRows, column_bias: Tensor, damping: float) -> Tensor:
-    residuals = column_bias.neg().index_select(0, ratings.columns).add_(ratings.values)
-    return ratings.row_sums(residuals) / (ratings.degrees() + damping).clamp(min=1)
+    return (ratings.row_sums() - ratings.row_sums_of(column_bias)) / (ratings.degrees() + damping).clamp(
+        min=1
+    )
 
 
 class _AlternatingMeans(Stage):

@@ -22,6 +22,7 @@ Plan = TypeVar("Plan")
 
 # Halving a table pays on a CPU once it outgrows the cache, and on a GPU once its reading outlasts a launch.
 _HALVED_FROM_BYTES, _HALVED_FROM_ENTRIES = 2**24, 10**6
+_MANY_ENTRIES = 10_000
 _HAS_QUICK_HALVES = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 with warnings.catch_warnings(action="ignore"):  # the first sparse tensor announces that they are in beta
@@ -94,10 +95,13 @@ class SparseRows:
         """The row of each entry."""
         if self.n_rows == 1:
             return self.columns.new_zeros(self.n_entries, dtype=torch.int64)
-        return torch.repeat_interleave(self.degrees().long(), output_size=self.n_entries)
+        return self.at_entries(torch.arange(self.n_rows, device=self.device))
 
     def at_entries(self, by_row: Tensor) -> Tensor:
         """Each row's value, once for each of its entries."""
+        if by_row.is_cpu and self.n_entries > _MANY_ENTRIES and not is_tracked(by_row):
+            # PyTorch would first list each entry's row, which takes five times as long.
+            return torch.from_numpy(by_row.numpy(force=True).repeat(self.degrees().numpy()))
         return by_row.repeat_interleave(self.degrees(), output_size=self.n_entries)
 
     def with_values(self, values: Tensor) -> SparseRows:
@@ -217,6 +221,12 @@ class SparseRows:
         """Sum a value per entry, by default the stored one, over each row."""
         entries = self.values if entries is None else entries
         return torch.segment_reduce(entries, "sum", offsets=self.offsets, unsafe=True)
+
+    def row_sums_of(self, by_column: Tensor) -> Tensor:
+        """For each row, the sum of a value per column over the columns in which it has an entry."""
+        if by_column.is_cpu:  # in one pass
+            return bag_sums(self.columns, self.offsets, by_column[:, None])[:, 0]
+        return self.row_sums(by_column.index_select(0, self.columns))
 
     def column_sums(self, entries: Tensor) -> Tensor:
         """As `row_sums`, over each column. A GPU would add in no fixed order, so there they are sorted."""

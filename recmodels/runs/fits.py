@@ -15,7 +15,7 @@ import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 from lightning.pytorch.loggers.logger import DummyLogger
 
-from recmodels.data.preparation import Fold
+from recmodels.data.preparation import Fold, Partition
 from recmodels.evaluation.pooling import metric_names, pooled
 from recmodels.evaluation.report import Report, report
 from recmodels.models.exposure import exposure_recipe
@@ -49,23 +49,29 @@ class Fits:
     kept_epochs: dict[str, int] = field(default_factory=dict)  # of the stages that validation stopped early
     users: list[pd.DataFrame] = field(default_factory=list)  # each fold's row per test user
 
-    def test(self, fold: Fold, subfolder: str = "") -> dict[str, float]:
+    def test(self, partition: Partition, subfolder: str = "") -> dict[str, float]:
         """TensorBoard, loggers and monitoring callbacks follow the first fit."""
-        inner, loop, metrics = fold.inner(), self._loop(subfolder), {}
+        inner = partition.inner()
+        is_validated = inner is not None
+        fold = inner or partition.outer()
+        del inner
+        loop = self._loop(subfolder)
+        metrics: dict[str, float] = {}
         with ExitStack() as stack:
             if process_rank() == 0 and self.job.trainer.logger is not False:
                 board = stack.enter_context(closing(Board(self.folder / EVENTS / subfolder)))
                 loop.callbacks, loop.loggers = [board], [board.logger]
-            seconds = self._fit(inner or fold, loop, "validation" if inner else "test")
+            seconds = self._fit(fold, loop, "validation" if is_validated else "test")
         self.kept_epochs = {key: done.kept_epoch for key, done in loop.done.items() if done.kept_epoch}
-        if inner:
-            if validated := self._report(inner):
-                metrics = validated.prefixed("val") | {"val/overlap_rows": inner.overlap_rows}
-            is_close = len(inner.training.rows) > _CLOSE * len(fold.training.rows)
-            del inner
-            seconds += self._fit(
-                fold, self._later_loop(str(Path(subfolder, _TESTED))), "test", goes_on=is_close
-            )
+        if is_validated:
+            if validated := self._report(fold):
+                metrics = validated.prefixed("val") | {"val/overlap_rows": fold.overlap_rows}
+            n_inner_rows = len(fold.training.rows)
+            del fold  # before the next takes its own memory
+            fold = partition.outer()
+            is_close = n_inner_rows > _CLOSE * len(fold.training.rows)
+            later_loop = self._later_loop(str(Path(subfolder, _TESTED)))
+            seconds += self._fit(fold, later_loop, "test", goes_on=is_close)
         if tested := self._report(fold):
             metrics = tested.prefixed("test") | metrics
             self.users.append(tested.users)

@@ -1,7 +1,7 @@
 """A composed config, checked, and the data that it names."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from recmodels.data.io.advice import advice_for
 from recmodels.data.io.columns import SIDE_TABLES
 from recmodels.data.io.movielens import read_movielens
 from recmodels.data.io.reading import read
-from recmodels.data.preparation import Fold, folds
+from recmodels.data.preparation import Partition, partitions
 from recmodels.data.side_data import with_min_tags
 from recmodels.data.splits import Split
 from recmodels.errors import require, unknown_name
@@ -189,7 +189,7 @@ class Job:
         options["target"] = data.kinds
         return data, read(config["test_path"], **options) if config["test_path"] else None
 
-    def folds(self, tables: Tables, ancestor: Catalogue | None = None) -> Iterator[Fold]:
+    def partitions(self, tables: Tables, ancestor: Catalogue | None = None) -> list[Partition]:
         (data, test), options = tables, self.options
         every_kind = self.recipe.family.takes_every_kind
-        return folds(data, self.split, options.seed, test, ancestor, options.repeats, every_kind)
+        return partitions(data, self.split, options.seed, test, ancestor, options.repeats, every_kind)

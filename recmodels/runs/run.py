@@ -6,7 +6,6 @@ import os
 import shlex
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 import pandas as pd
@@ -57,9 +56,8 @@ def run(job: Job, parent: Path = Path("runs"), tables: Tables | None = None) -> 
         init = starting_model(job.recipe, options.init, data) if options.init else None
         if init and is_first and job.split.kind != "none":
             log.info("Rows that %s has learned from are trained on, and never tested on.", options.init)
-        parts = job.folds((data, test), init.catalogue if init else None)
-        fold = next(parts)
-        check_needs(job.recipe, fold, data)
+        partitions = job.partitions((data, test), init.catalogue if init else None)
+        check_needs(job.recipe, partitions[0].whole(), data)
         start_processes = plan_devices(job.trainer, job.recipe.family.shards_users)
         if is_first:
             folder = run_folder.given_or_new(options.output_dir, parent, job.recipe.name)
@@ -75,18 +73,18 @@ def run(job: Job, parent: Path = Path("runs"), tables: Tables | None = None) -> 
             folder = Path(options.output_dir or parent)
             work = Path(os.environ.get(_FOLDER_VARIABLE) or run_folder.work_folder(folder))
         fits = Fits(job, start_processes(), work, init)
+        del data  # unless its rows were in order, the partitions have a copy of their own
 
         try:
             with lockstep(fits.device):
                 if job.split.kind == "kfold":
-                    numbered = enumerate(chain([fold], parts), 1)
+                    numbered = enumerate(partitions, 1)
                     table = pd.DataFrame([fits.test(part, f"fold-{number}") for number, part in numbered])
                     metrics = {**table.mean().to_dict(), **table.std().dropna().add_suffix("_std").to_dict()}
                 else:
-                    metrics = fits.test(fold)
-                if options.refit and (whole := fold.whole):
-                    del fold
-                    metrics["refit_seconds"] = fits.refit(whole())
+                    metrics = fits.test(partitions[0])
+                if options.refit and partitions[0].holds_rows_out:
+                    metrics["refit_seconds"] = fits.refit(partitions[0].whole())
         except KeyboardInterrupt:
             where = shlex.quote(f"output_dir={folder}")
             raise Interrupted(f"Stopped. To go on, repeat the command with: resume=true {where}") from None

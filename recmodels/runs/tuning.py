@@ -49,11 +49,13 @@ def tune(job: Job, tuning: Tuning, parent: Path = Path("runs")) -> Result | None
     tables = data, test = job.read_data()
     for note in data.notes:
         log.info(note)
-    whole = next(job.folds(tables))
-    check_needs(job.recipe, whole, data)
-    fold = whole.inner()
-    for note in whole.notes:
+    partition = job.partitions(tables)[0]
+    outer = partition.outer()
+    check_needs(job.recipe, outer, data)
+    for note in outer.notes:
         log.info(note)
+    del outer
+    fold = partition.inner()
     if fold is None:
         raise UserError(
             "tune needs validation rows. Use a split other than none, and raise split.validation."

@@ -19,7 +19,7 @@ from recmodels.serving.frames import table_frame, vocabulary_of
 from recmodels.serving.onnx_graph import OnnxGraph
 from recmodels.serving.requests import Limits
 from recmodels.serving.retrieval import LIST_LENGTH, retrieval_vectors
-from recmodels.serving.saving import tensor_bytes
+from recmodels.serving.saving import write_tensors
 from recmodels.serving.scorer import Scorer
 
 Format = Literal["parquet", "npz", "safetensors", "csv", "onnx"]
@@ -131,6 +131,4 @@ def _write(table: Table, catalogue: Catalogue, path: Path) -> None:
         }
         np.savez(path, **arrays, **{name: values.cpu().numpy() for name, values in numbers.items()})  # type: ignore[arg-type]
     else:
-        path.write_bytes(
-            tensor_bytes(numbers, {name: json.dumps(column.tolist()) for name, column in ids.items()})
-        )
+        write_tensors(numbers, path, {name: json.dumps(column.tolist()) for name, column in ids.items()})

@@ -67,12 +67,14 @@ def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path, replaces
     tensors = _without_views(scorer, catalogue) | _log_state(catalogue.log) | attributes
     if catalogue.inherited_pairs is not None:
         tensors["inherited_pairs"] = catalogue.inherited_pairs
-    contents = {TENSORS: tensor_bytes(tensors), IDS: json.dumps(ids).encode()}
-    manifest["sha256"] = _digests(manifest, contents)
-    contents[MANIFEST] = json.dumps(manifest, indent=2).encode() + b"\n"
     with replacing_files(folder, only_if_empty=not replaces) as draft:
-        for file_name, content in contents.items():
-            (draft / file_name).write_bytes(content)
+        (draft / IDS).write_bytes(json.dumps(ids).encode())
+        write_tensors(tensors, draft / TENSORS)
+        digests = {MANIFEST: _manifest_digest(manifest)}
+        for file_name in TENSORS, IDS:
+            with (draft / file_name).open("rb") as file:
+                digests[file_name] = hashlib.file_digest(file, "sha256").hexdigest()
+        (draft / MANIFEST).write_bytes(json.dumps(manifest | {"sha256": digests}, indent=2).encode() + b"\n")
 
 
 def load(folder: Path) -> tuple[str, Scorer, Catalogue]:
@@ -139,7 +141,8 @@ def _read(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
         f"and this recmodels reads up to {FORMAT_VERSION}. Upgrade recmodels.",
     )
     recorded = manifest.pop("sha256")
-    for name, digest in _digests(manifest, contents).items():
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+    for name, digest in ({MANIFEST: _manifest_digest(manifest)} | digests).items():
         require(digest == recorded[name], f"{folder / name} is truncated or was altered since it was saved.")
     return manifest, contents
 
@@ -156,8 +159,8 @@ def find_model(folder: Path) -> Path:
     raise UserError(f"There is no saved model in {folder}.{hint}")
 
 
-def tensor_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    """A safetensors file. That format refuses views and shared memory, so such tensors are copied."""
+def write_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    """As a safetensors file. That format refuses views and shared memory, so such tensors are copied."""
     on_host = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
     owners = Counter(tensor.untyped_storage().data_ptr() for tensor in on_host.values())
 
@@ -168,7 +171,13 @@ def tensor_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None 
         )
 
     copies = {key: own(tensor) for key, tensor in on_host.items()}
-    return safetensors.torch.save(copies, metadata)
+    path.touch()
+    mode = path.stat().st_mode  # as the umask has it; the library would make the file private
+    try:
+        safetensors.torch.save_file(copies, path, metadata)
+    except SafetensorError as error:
+        raise OSError(f"Cannot write {path.name}: {error}") from error
+    path.chmod(mode)
 
 
 def _build(role: str, sizes: Sizes, family: str, settings: dict[str, Any]) -> Model:
@@ -217,7 +226,6 @@ def _without_views(scorer: Scorer, catalogue: Catalogue) -> State:
     }
 
 
-def _digests(manifest: dict[str, Any], contents: dict[str, bytes]) -> dict[str, str]:
-    """The manifest is hashed by content, so that a change of line ends or indentation does no harm."""
-    everything = {MANIFEST: json.dumps(manifest, sort_keys=True).encode(), **contents}
-    return {name: hashlib.sha256(content).hexdigest() for name, content in everything.items()}
+def _manifest_digest(manifest: dict[str, Any]) -> str:
+    """By content, so that a change of line ends or indentation does no harm."""
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import recmodels
 from recmodels.data.holdout import latest_of_each_user
-from recmodels.data.preparation import folds
+from recmodels.data.preparation import folds, partitions
 from recmodels.data.side_data import with_min_tags
 from recmodels.data.splits import Split
 
@@ -28,8 +28,8 @@ def held_out(fold):
 
 @pytest.mark.parametrize("kind", ["random", "temporal", "user_temporal", "last"])
 def test_training_validation_and_test_divide_the_rows(kind):
-    fold = next(folds(DATA, Split(kind=kind)))
-    inner = fold.inner()
+    (partition,) = partitions(DATA, Split(kind=kind))
+    fold, inner = partition.outer(), partition.inner()
     parts = [pairs_in(inner.training.rows, inner.catalogue), held_out(inner), held_out(fold)]
     assert all(parts)
     assert sum(map(len, parts)) == len(set.union(*parts)) == len(DATA.rows)
@@ -87,8 +87,9 @@ def test_kfold_tests_every_row_once():
 
 
 def test_none_trains_on_every_row():
-    fold = next(folds(DATA, Split(kind="none")))
-    assert (len(fold.training.rows), fold.inner(), fold.test) == (len(DATA.rows), None, None)
+    (partition,) = partitions(DATA, Split(kind="none"))
+    fold = partition.outer()
+    assert (len(fold.training.rows), partition.inner(), fold.test) == (len(DATA.rows), None, None)
 
 
 def test_last_tells_close_times_apart_and_spares_a_users_only_row():
@@ -255,6 +256,6 @@ def test_auto_cuts_by_time_where_that_tests_known_users(rows, ordered, expected)
 
 @pytest.mark.parametrize("kind", ["random", "last", "kfold"])
 def test_the_refit_is_for_the_cut_that_was_tested(kind):
-    fold = next(folds(DATA, Split(kind=kind)))
-    whole = fold.whole()
+    partition = partitions(DATA, Split(kind=kind))[0]
+    fold, whole = partition.outer(), partition.whole()
     assert (whole.training.cut, len(whole.training.rows)) == (fold.training.cut, len(DATA))

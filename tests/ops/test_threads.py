@@ -1,5 +1,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier, get_ident
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recmodels.ops.memory import CPU
-from recmodels.ops.threads import map_tiles
+from recmodels.ops.threads import map_tiles, on_each_thread
 from recmodels.ops.tiles import budget, tile_budget, uneven_tiles
 
 
@@ -42,3 +43,16 @@ def test_uneven_tiles_cover_the_rows_within_the_budget(sizes, room):
         parts = [sizes[tile] for tile in uneven_tiles(torch.tensor(sizes, dtype=torch.long), 2, CPU)]
     assert [size for part in parts for size in part] == sizes
     assert all(len(part) == 1 or sum(part) <= room for part in parts)
+
+
+def test_each_thread_of_a_team_works_and_a_failure_reaches_the_caller():
+    everyone_is_there, threads = Barrier(3, timeout=30), set()
+
+    def work():
+        everyone_is_there.wait()
+        threads.add(get_ident())
+
+    on_each_thread(work, 3)
+    assert len(threads) == 3
+    with pytest.raises(ZeroDivisionError):
+        on_each_thread(lambda: 1 / 0, 2)

@@ -9,7 +9,7 @@ import torch
 from lightning import Callback
 
 import recmodels
-from recmodels.data.preparation import folds
+from recmodels.data.preparation import folds, partitions
 from recmodels.data.splits import Split
 from recmodels.models.rbm.cells import DenseCells, SparseCells, training_cells
 from recmodels.models.registry import recipe
@@ -45,7 +45,7 @@ class Marks(Callback):
     ],
 )
 def test_an_epoch_waits_for_the_gpu_at_most_twice(host_waits, tmp_path, name, settings, tile_bytes):
-    fold, marks = next(folds(DATA, Split(kind="random"))).inner(), Marks(host_waits)
+    fold, marks = partitions(DATA, Split(kind="random"))[0].inner(), Marks(host_waits)
     board = Board(tmp_path)
     with tile_budget(tile_bytes):
         loop = Loop(progress=True, callbacks=[marks, board], loggers=[board.logger])

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from lightning import Callback
 
 import recmodels
-from recmodels.data.preparation import folds
+from recmodels.data.preparation import partitions
 from recmodels.data.splits import Split
 from recmodels.models.registry import recipe
 from recmodels.ops import shards
@@ -18,7 +18,7 @@ from recmodels.training.loop import Loop
 from recmodels.training.settings import TrainerSettings
 from recmodels.training.warm_start import earlier_models
 
-FOLD = next(folds(recmodels.generate(users=400, items=300, ratings=60_000), Split(kind="random"))).inner()
+FOLD = partitions(recmodels.generate(users=400, items=300, ratings=60_000), Split(kind="random"))[0].inner()
 FAMILIES = [
     ("svdpp", {"rank": 2}),
     ("svdpp", {"rank": 2, "likelihood": "probit"}),

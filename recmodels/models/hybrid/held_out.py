@@ -3,6 +3,7 @@
 import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from recmodels.models.hybrid.item_signals import item_signals
 from recmodels.models.hybrid.settings import HybridSettings
 from recmodels.models.hybrid.signals import Signals
 from recmodels.models.hybrid.sources import TrainedSource, all_features, without_events
+from recmodels.models.hybrid.taste import TasteStart
 from recmodels.models.hybrid.timeline import Timeline
 from recmodels.ops import random
 from recmodels.ops.sparse import SparseRows
@@ -35,6 +37,12 @@ _LEAST_CANDIDATES = 48
 _ITEM_BUDGET = 4 * 10**9  # lists times items
 
 
+class UserLists(NamedTuple):
+    lists: TrainingLists
+    recall: float  # the fraction of all the targets' gain that they hold
+    start: TasteStart  # from the signals of a cut, for those of all the rows
+
+
 def user_lists(
     data: TrainingData,
     timeline: Timeline,
@@ -42,8 +50,8 @@ def user_lists(
     sources: Sequence[TrainedSource],
     prior: Tensor,
     settings: HybridSettings,
-) -> Generator[Stage, None, tuple[TrainingLists, float] | None]:
-    """The lists, and the fraction of all the targets' gain that they hold. None if events are too few.
+) -> Generator[Stage, None, UserLists | None]:
+    """The lists that the users' weights and the network learn from. None if events are too few.
 
     On the way, it yields the stages that train the `sources` without the events of each cut. One that
     `reads_sequences` is trained once, without those of all the cuts.
@@ -63,21 +71,28 @@ def user_lists(
     always_kept = torch.stack([plan.holdout.kept for plan in plans]).all(0)
     for source in (source for source in sources if source.reads_sequences):
         yield from source.stages(without_events(data, timeline, always_kept), "once")
-    parts = []
-    for number, plan in enumerate(plans, 1):
+    parts: list[TrainingLists] = []
+    start = None
+    # Cuts by time are nested, so the earlier one comes first and gives the later its start.
+    for number, plan in reversed(list(enumerate(plans, 1))):
         for source in (source for source in sources if not source.reads_sequences):
             yield from source.stages(without_events(data, timeline, plan.holdout.kept), f"cut{number}")
         is_validated = is_validated_user[plan.users]
         if cut == "temporal":
             # A network can learn one period's fashion by heart, so only a later period tells its worth.
             is_validated.fill_(number == 1)
+        may_start_warm = cut == "temporal" and not timeline.sizes.content  # each cut withholds other items
         signals = Signals(timeline.sizes).to(timeline.device)
-        signals.fit(timeline[plan.holdout.kept & plan.is_shown], data.content, settings)
-        parts.append(plan.cases(is_validated, signals, sources, cut).lists(prior, settings.shrinkage, width))
-        del signals
+        shown = timeline[plan.holdout.kept & plan.is_shown]
+        signals.fit(shown, data.content, settings, start if may_start_warm else None)
+        del shown
+        cases = plan.cases(is_validated, signals, sources, cut)
+        parts.insert(0, cases.lists(prior, settings.shrinkage, width))
+        start = TasteStart(signals.taste)
+        del signals, cases
     lists = TrainingLists.joined(parts)
     whole_gain = sum(float(plan.targets.values.sum()) for plan in plans)
-    return (lists, float(lists.targets.sum()) / whole_gain) if lists else None
+    return UserLists(lists, float(lists.targets.sum()) / whole_gain, start) if lists and start else None
 
 
 def _is_enough(users: Tensor, n_targets: int) -> bool:

@@ -22,6 +22,7 @@ from recmodels.models.hybrid.settings import HybridSettings
 from recmodels.models.hybrid.signals import Signals
 from recmodels.models.hybrid.sources import TrainedSource, all_features
 from recmodels.models.hybrid.stages import MIN_NETWORK_LISTS, FitSignals, LearnNetwork, LearnWeights
+from recmodels.models.hybrid.taste import TasteStart
 from recmodels.models.hybrid.timeline import Timeline
 from recmodels.ops.host_copies import host_copy
 from recmodels.ops.sparse import SparseRows
@@ -83,9 +84,6 @@ class Hybrid(Model):
         cut = learned_cut(timeline, data.cut)
         self.cut.fill_(_CUTS.index(cut))
         fix_weights(ranker, cut)
-        yield FitSignals(self.signals, timeline, data.content, settings)
-        if earlier:
-            self._align_with(earlier)
 
         found = users = newcomers = None
         keeps_ranker = earlier is not None and self._may_keep_ranker(earlier)
@@ -98,6 +96,13 @@ class Hybrid(Model):
             else:
                 prior = ranker.of_users[:1].clone()
                 found = yield from user_lists(data, timeline, cut, self.sources, prior, settings)
+        start = found.start if found else None
+        if earlier and not earlier.is_outdated and not start:
+            start = TasteStart(earlier.model.signals.taste, earlier.items)
+        yield FitSignals(self.signals, timeline, data.content, settings, start)
+        del timeline
+        if earlier:
+            self._align_with(earlier)
         for number, source in enumerate(self.sources):
             if source.reads_sequences and earlier and keeps_ranker:
                 yield from source.stages(data, "all", earlier.model.sources[number].as_start(earlier))
@@ -106,7 +111,7 @@ class Hybrid(Model):
             ):  # or else it was trained for the cuts
                 yield from source.stages(data, "all")
 
-        lists, recall = found or (None, 0.0)
+        lists, recall = found[:2] if found else (None, 0.0)
         if lists:
             logs = lists.lengths.log()
             ranker.log_lengths.copy_(torch.stack([logs.min(), logs.mean(), logs.max()]))

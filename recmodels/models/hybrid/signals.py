@@ -24,7 +24,7 @@ from recmodels.models.hybrid.links import (
 )
 from recmodels.models.hybrid.own_items import OwnItems
 from recmodels.models.hybrid.settings import HybridSettings
-from recmodels.models.hybrid.taste import Taste
+from recmodels.models.hybrid.taste import Taste, TasteStart
 from recmodels.models.hybrid.timeline import Timeline
 from recmodels.models.hybrid.weightings import SUMMARIES, WEIGHTINGS
 from recmodels.ops.host_copies import host_copy
@@ -109,14 +109,16 @@ class Signals(nn.Module):
         """Of the features that are the same for all items of a query."""
         return [*self.query_names, *(name for links in self.links.values() for name in links.scale_names)]
 
-    def fit(self, timeline: Timeline, content: Content, settings: HybridSettings) -> None:
+    def fit(
+        self, timeline: Timeline, content: Content, settings: HybridSettings, start: TasteStart | None = None
+    ) -> None:
         store(self.quantiles, timeline.quantiles)
         pairs = timeline.pairs()
         counts = self._count(timeline, pairs)
         is_frequent = frequent_items(counts)
         by_item = self._link(timeline, pairs, is_frequent, settings).transposed()
         solve_ease(self.links["ease"], by_item, is_frequent, settings)
-        self.taste.fit(by_item, is_frequent, settings.rank)
+        self.taste.fit(by_item, is_frequent, settings.rank, start)
         if self.own:
             self.own.fit(timeline)
         self._describe(content, content.features if self.content else None, counts)

@@ -11,6 +11,7 @@ from recmodels.models.base import Metrics, Stage
 from recmodels.models.gradients import GradientSettings, GradientStage
 from recmodels.models.hybrid.settings import HybridSettings
 from recmodels.models.hybrid.signals import Signals
+from recmodels.models.hybrid.taste import TasteStart
 from recmodels.models.hybrid.timeline import Timeline
 from recmodels.ranking.candidates import ABSENT, TrainingLists
 from recmodels.ranking.ranker import Ranker
@@ -27,16 +28,22 @@ _STANDARDIZED_LISTS = 2000
 
 class FitSignals(Stage):
     def __init__(
-        self, signals: Signals, timeline: Timeline, content: Content, settings: HybridSettings
+        self,
+        signals: Signals,
+        timeline: Timeline,
+        content: Content,
+        settings: HybridSettings,
+        start: TasteStart | None,
     ) -> None:
         super().__init__("signals")
         self.signals = signals
         self.timeline = timeline
         self.content = content
         self.settings = settings
+        self.start = start
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        self.signals.fit(self.timeline, self.content, self.settings)
+        self.signals.fit(self.timeline, self.content, self.settings, self.start)
         return {"links": sum(len(links.values) for links in self.signals.links.values())}
 
 

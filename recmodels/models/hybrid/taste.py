@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from recmodels.data.indexed import UNKNOWN
 from recmodels.models.cold_start import vectors_from_attributes
 from recmodels.models.hybrid.links import GAIN, POPULARITY_POWER
 from recmodels.ops.rotation import nearest_rotation
@@ -20,6 +21,7 @@ from recmodels.ops.tiles import in_tiles
 
 _ITERATIONS = 8
 _WARM_ITERATIONS = 3
+_ROWS_PER_AXIS = 8  # further singular vectors hold only noise
 
 
 class Taste(nn.Module):
@@ -46,12 +48,18 @@ class Taste(nn.Module):
     def broad_rank(self) -> int:
         return math.ceil(self.factors.shape[1] / 4)
 
-    def fit(self, by_item: SparseRows, is_frequent: Tensor, rank: int) -> None:
+    def fit(
+        self, by_item: SparseRows, is_frequent: Tensor, rank: int, start: "TasteStart | None" = None
+    ) -> None:
         frequent = is_frequent.nonzero()[:, 0]
-        rank = min(
-            rank, math.ceil(min(len(frequent), by_item.n_columns) / 8)
-        )  # further vectors hold only noise
-        self.keep(frequent, self._factorized(by_item, frequent, rank, _ITERATIONS), by_item.n_rows)
+        rank = min(rank, math.ceil(min(len(frequent), by_item.n_columns) / _ROWS_PER_AXIS))
+        if start is None:
+            factors = self._factorized(by_item, frequent, rank, _ITERATIONS)
+        else:
+            factors = self._factorized(
+                by_item, frequent, rank, _WARM_ITERATIONS, start.vectors(frequent)[:, :rank]
+            )
+        self.keep(frequent, factors, by_item.n_rows)
 
     def follow(self, by_item: SparseRows, is_frequent: Tensor, counted: int) -> None:
         """Fit again from the present factors, and in their coordinates. Items with no events stay."""
@@ -145,6 +153,23 @@ class Taste(nn.Module):
             for own, old in zip(*parts, strict=True)
         ]
         return torch.cat(turned, dim=1)
+
+
+@dataclass(frozen=True)
+class TasteStart:
+    """The taste of nearly the same rows, from which the subspace iteration can start.
+
+    It must have seen no row that the new fit is to hold out.
+    """
+
+    taste: Taste
+    old_items: Tensor | None = None  # each item's index there, or `UNKNOWN`; None if they are the same
+
+    def vectors(self, items: Tensor) -> Tensor:
+        """The rows of V, with 0 for an item that had none."""
+        old = items if self.old_items is None else self.old_items[items]
+        scales = self.taste.damping[old].sqrt() * (old != UNKNOWN)
+        return self.taste.factors_of(old) * scales[:, None]
 
 
 @cache

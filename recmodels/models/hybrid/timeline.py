@@ -14,6 +14,7 @@ from recmodels.ops import random
 from recmodels.ops.sparse import SparseRows
 
 _QUANTILES = 100
+_MAX_RANKED = 10**6
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,9 @@ class Timeline:
 
 def _quantiles(values: Tensor) -> Tensor:
     """Of the values that are known: the middles of equal parts."""
-    ranked = values[~values.isnan()].sort().values
+    known = values[~values.isnan()]
+    # The events are in a random order within each moment, so an even sample of them is a fair one.
+    ranked = known[:: len(known) // _MAX_RANKED + 1].sort().values
     middles = 2 * torch.arange(_QUANTILES, device=values.device) + 1
     return ranked[middles * len(ranked) // (2 * _QUANTILES)]
 

@@ -22,7 +22,7 @@ from recmodels.models.kmeans_svdpp.factors import (
     with_rows_at,
 )
 from recmodels.models.kmeans_svdpp.kmeans import nearest_labels
-from recmodels.models.svdpp.factors import as_features, residual_targets, scores_at
+from recmodels.models.svdpp.factors import as_features, residual_targets, scores_at, squared_errors
 from recmodels.models.svdpp.gibbs import both_sides, draw_precision, draw_regressions
 from recmodels.ops import random
 from recmodels.ops.least_squares import posteriors, roots, solve_and_draw
@@ -164,7 +164,7 @@ class MixtureSampler(nn.Module):
         root, inverse_root = roots(self.precisions)
         features = (features.view_as(self.cluster_items) @ inverse_root.mT).flatten(0, 1)
         unit_precision = torch.ones_like(prior_means[0])
-        expected, drawn, errors = draw_regressions(
+        expected, drawn = draw_regressions(
             targets,
             features,
             user_precision,
@@ -175,7 +175,7 @@ class MixtureSampler(nn.Module):
         users.expected = self._times_by_cluster(expected, inverse_root)
         users.vectors = self._times_by_cluster(drawn, inverse_root)
         if not self.probit:
-            users.draw_reliability(self.noise_precision * errors)
+            users.draw_reliability(self.noise_precision * squared_errors(targets, drawn, features))
 
     def _times_by_cluster(self, vectors: Tensor, matrices: Tensor) -> Tensor:
         """Multiply each user's row of `vectors` by their cluster's (width, width) matrix."""
@@ -224,7 +224,9 @@ class MixtureSampler(nn.Module):
         flat_indices = self.labels[raters] * by_item.n_rows + by_item.entry_rows()
         from_offsets = pair_dots(offsets, flat_indices, as_features(self.users.vectors), raters)
         residuals = by_item.with_values(by_item.values - from_offsets)
-        errors = items.draw_vectors(residuals, self.users, self.noise_precision)
+        items.draw_vectors(residuals, self.users, self.noise_precision)
+        targets, features = residual_targets(residuals, self.users.vectors, self.users.reliability)
+        errors = squared_errors(targets, items.vectors, features)
         if self.probit:  # Its noise is fixed.
             return errors.sum()
         items.draw_reliability(self.noise_precision * errors)

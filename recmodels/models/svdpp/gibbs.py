@@ -8,7 +8,6 @@ from recmodels.models.svdpp.factors import (
     implicit_weights,
     rated_or_browsed,
     residual_targets,
-    squared_errors,
 )
 from recmodels.models.svdpp.regression import Regression, draw_precision
 from recmodels.ops import random
@@ -34,8 +33,8 @@ def draw_regressions(
     prior_means: Tensor,
     noise: Tensor,
     previous: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """As `posteriors`: each row's posterior mean, a draw, and that draw's squared error.
+) -> tuple[Tensor, Tensor]:
+    """Each row's posterior mean, and a draw. The arguments are those of `posteriors`.
 
     Given the `previous` draws, the new ones are over-relaxed (Adler 1981): they land on the far side of the
     mean. The chain's distribution stays the same, and its running mean settles in half the sweeps.
@@ -43,8 +42,7 @@ def draw_regressions(
     expected, deviation, _ = posteriors(targets, features, confidence, prior_precision, prior_means, noise)
     if previous is not None:
         deviation.mul_((1 - RELAXATION**2) ** 0.5).add_(previous - expected, alpha=RELAXATION)
-    drawn = deviation.add_(expected)
-    return expected, drawn, squared_errors(targets, drawn, features)
+    return expected, deviation.add_(expected)
 
 
 def best_rotation(agreement: Tensor) -> Tensor:
@@ -69,7 +67,7 @@ class Side(HoldsData):
     ) -> None:
         super().__init__()
         (n_rows, n_columns), device = ratings.shape, ratings.device
-        self.share, self.degrees = shard_by_entries(ratings.offsets), ratings.degrees()
+        self.shard, self.degrees = shard_by_entries(ratings.offsets), ratings.degrees()
         one_block = torch.zeros(n_columns, dtype=torch.int64, device=device)
         self.rated = Regression(
             implicit_weights(touched), one_block, width, FIRST_IMPLICIT_PRECISION, FACTOR_PRIOR_SQUARES
@@ -105,30 +103,21 @@ class Side(HoldsData):
 
     def draw_vectors(
         self, ratings: SparseRows, other: "Side", noise_precision: Tensor, relaxed: bool = False
-    ) -> Tensor:
-        """Draw every row given the other side, from the `ratings` of this process's share of the rows.
-
-        Returns each row's squared error, weighted by that side.
-        """
+    ) -> None:
+        """Draw every row given the other side, from the `ratings` of this process's shard of the rows."""
+        shard = self.shard
         targets, features = residual_targets(ratings, other.vectors, other.reliability)
-        prior_means = self.mean + self.implicit_term[self.share]
-        confidence, noise = (
-            (noise_precision * self.reliability)[self.share],
-            random.normal_like(self.vectors)[self.share],
-        )
-        shares = draw_regressions(
+        expected, drawn = draw_regressions(
             targets,
             features,
-            confidence,
-            self.precision,
-            prior_means,
-            noise,
-            self.vectors[self.share] if relaxed else None,
+            confidence=noise_precision * self.reliability[shard],
+            prior_precision=self.precision,
+            prior_means=self.mean + self.implicit_term[shard],
+            noise=random.normal_like(self.vectors)[shard],
+            previous=self.vectors[shard] if relaxed else None,
         )
-        self.expected, self.vectors, errors = (
-            join_shards(part, self.share, len(self.vectors)) for part in shares
-        )
-        return errors
+        self.expected = join_shards(expected, shard, len(self.vectors))
+        self.vectors = join_shards(drawn, shard, len(self.vectors))
 
     def draw_reliability(self, scaled_errors: Tensor) -> None:
         self.reliability = draw_precision(
@@ -146,9 +135,11 @@ class Side(HoldsData):
         return (self.expected.T * self.degrees) @ running_mean
 
     def draw_priors(self) -> None:
-        free, count = self.vectors - self.implicit_term, len(self.vectors) + 1
+        """Draw the mean and the precision of the part of the vectors that the regressions leave."""
+        free = self.vectors - self.implicit_term
+        count = len(free) + 1  # the prior of the mean counts as one row at 0
         self.mean = free.sum(0) / count + random.normal_like(self.mean) * (count * self.precision).rsqrt()
-        squares = (free - self.mean).square().sum(0) + self.mean.square()
+        squares = free.sub_(self.mean).square_().sum(0) + self.mean.square()
         self.precision = draw_precision(count + 1, squares + FACTOR_PRIOR_SQUARES)
         for regression in self.regressions:
             regression.draw_precision()

@@ -28,12 +28,12 @@ class Regression(HoldsData):
         self, design: SparseRows, blocks: Tensor, width: int, first_precision: float, prior_squares: float
     ) -> None:
         super().__init__()
-        self.n_rows, self.share, self.prior_squares = (
+        self.n_rows, self.shard, self.prior_squares = (
             design.n_rows,
             shard_by_entries(design.offsets),
             prior_squares,
         )
-        self.design = shard_rows(design, self.share)
+        self.design = shard_rows(design, self.shard)
         self.transposed = self.design.transposed()
         whole = self.transposed if self.design is design else design.transposed()
         self.diagonal = whole.row_sums(whole.values.square())[:, None]
@@ -42,7 +42,7 @@ class Regression(HoldsData):
         self.precision = buffer(design.values.new_full((len(self.members), width), first_precision))
 
     def term(self) -> Tensor:
-        return join_shards(self.design @ self.coefficients, self.share, self.n_rows)
+        return join_shards(self.design @ self.coefficients, self.shard, self.n_rows)
 
     def draw(self, unexplained: Tensor, row_precision: Tensor) -> Tensor:
         """Y is a ridge regression; solved with noisy targets, it is a draw. Returns the change in A Y.
@@ -53,11 +53,11 @@ class Regression(HoldsData):
         ratio = precision / row_precision
         unexplained.addcmul_(random.normal_like(unexplained), row_precision.rsqrt())
         prior_draw = random.normal_like(self.coefficients).mul_(precision.rsqrt())
-        residual = self._back(unexplained[self.share]).addcmul_(ratio, prior_draw - self.coefficients)
+        residual = self._back(unexplained[self.shard]).addcmul_(ratio, prior_draw - self.coefficients)
 
         # The matrix is A^T A + ratio. Taken in halves, it gives the change in A Y too, and saves a product.
         search = ConjugateSearch(residual, dim=0, preconditioner=(self.diagonal + ratio).reciprocal_())
-        change = unexplained[self.share].zero_()
+        change = unexplained[self.shard].zero_()
         for remaining in reversed(range(CONJUGATE_GRADIENT_STEPS)):
             direction = search.direction
             image, held = self.design.mixed_precision_product(direction), ratio * direction
@@ -66,7 +66,7 @@ class Regression(HoldsData):
             change.addcmul_(length, image)
             if remaining:
                 search.turn(length, self._back(image).add_(held))
-        return join_shards(change, self.share, self.n_rows)
+        return join_shards(change, self.shard, self.n_rows)
 
     def _back(self, rows: Tensor) -> Tensor:
         return sum_over_processes(self.transposed.mixed_precision_product(rows))

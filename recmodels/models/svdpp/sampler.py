@@ -1,4 +1,4 @@
-"""The stage that runs SVD++'s chain, and keeps the running mean of its draws in the model."""
+"""The stage that runs SVD++'s Gibbs chain, and keeps the running mean of its draws in the model."""
 
 from operator import attrgetter
 
@@ -16,18 +16,20 @@ from recmodels.models.svdpp.settings import SVDppSettings
 from recmodels.models.svdpp.times import TimeChain, averaging_weights
 from recmodels.models.svdpp.updating import absorb
 from recmodels.ops import random
-from recmodels.ops.shards import entries_of, shard_rows
+from recmodels.ops.shards import entries_of, join_shards, shard_rows, sum_over_processes
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import buffer, zeros
 
 FIRST_NOISE_PRECISION = 2.0
-MOST_SWEEPS = 120
+MAX_SWEEPS = 120
 _RAMP = 30  # the chain is still settling, so the weights of these first sweeps in the mean rise in a line
 # Sampling stops when the running mean's own variance, in standardized ratings, is so small that no number of
-# further sweeps would take more than 0.0006 off the RMSE.
-_SETTLED, _CHECK_EVERY, _PROBES = 1e-3, 10, 4000
-
-# A row's earlier mean counts as the sweeps that it took, times this power of the share of old ratings.
+# further sweeps would take more than 0.0006 off the RMSE. It is measured on some random pairs, the probes.
+_SETTLED_VARIANCE = 1e-3
+_SWEEPS_PER_CHECK = 10
+_N_PROBES = 4000
+# In a warm start, a row's earlier mean counts as the sweeps that it took, times this power of the fraction of
+# its ratings that are old.
 _STRICTNESS = 8
 
 
@@ -44,62 +46,69 @@ class GibbsSampler(Stage):
         earlier: Earlier | None = None,
     ) -> None:
         old = earlier.model.factors if earlier else None
-        self.is_settled = bool(
-            earlier and not earlier.is_outdated and old and old.is_settled and not settings.epochs
+        is_current = earlier is not None and not earlier.is_outdated
+        # Whether the earlier chain had settled, so that its number of sweeps is known to be enough.
+        self.is_settled = bool(is_current and old and old.is_settled and not settings.epochs)
+        self.sweeps = int(old.sweeps) if old and self.is_settled else settings.epochs or MAX_SWEEPS
+        self.inherited_sweeps = min(self.sweeps, int(old.sweeps)) if old else 0
+        epochs = max(
+            earlier.shortened(self.sweeps) if earlier else 0,
+            self.sweeps - self.inherited_sweeps,  # those of an earlier model that was cut short
+            min(self.sweeps, 2 * settings.burn_in),
         )
-        self.sweeps = int(old.sweeps) if old and self.is_settled else settings.epochs or MOST_SWEEPS
-        # An earlier model that was cut short has the rest of its sweeps still to come.
-        self.inherited = min(self.sweeps, int(old.sweeps)) if old else 0
-        least = min(self.sweeps, 2 * settings.burn_in)
-        super().__init__(
-            name,
-            max(earlier.shortened(self.sweeps) if earlier else 0, self.sweeps - self.inherited, least),
-            validates,
-        )
+        super().__init__(name, epochs, validates)
+        self.factors = factors
         # A chain of latent values takes longer to settle.
-        self.factors, self.burn_in = factors, max(settings.burn_in, self.epochs // 5 if factors.probit else 0)
+        self.burn_in = max(settings.burn_in, self.epochs // 5 if factors.probit else 0)
+        self.may_stop = settings.epochs is None and not is_current
+
         rows = data.rows
         self.times = None if factors.times is None else TimeChain(factors.times, rows)
         self.by_user, self.by_item, self.users, self.items = both_sides(
             data, factors.users.embedding_dim, factors.has_features
         )
-        first = FIRST_NOISE_PRECISION if factors.probit is None else 1.0
-        self.noise_precision = buffer(torch.full((), first, device=data.device))
+        noise_precision = FIRST_NOISE_PRECISION if factors.probit is None else 1.0
+        self.noise_precision = buffer(torch.full((), noise_precision, device=data.device))
         if factors.probit:
             factors.probit.fit(self.by_user.values)
+
+        chosen = random.integers(len(rows), 2 * _N_PROBES, data.device).view(2, -1)
+        self.probes = rows.users[chosen[0]], rows.items[chosen[1]]
+        self.probed = zeros(_N_PROBES)  # the probes' ratings at the last check
+        self.variance: Tensor | None = None  # of the running mean, if the last sweep has measured it
+
         # The sweeps that each user's and each item's mean counts as already.
         self.head_starts: list[Tensor] = []
-        probes = random.integers(len(rows), 2 * _PROBES, data.device).view(2, -1)
-        self.probes, self.probed = (rows.users[probes[0]], rows.items[probes[1]]), zeros(_PROBES)
-        self.may_stop = settings.epochs is None and (not earlier or earlier.is_outdated)
-        self.variance: Tensor | None = None
         if earlier:
             self.head_starts = [
-                self.inherited * share[:, None] ** _STRICTNESS for share in earlier.seen_fractions
+                self.inherited_sweeps * fraction[:, None] ** _STRICTNESS
+                for fraction in earlier.seen_fractions
             ]
             self._start_from(earlier, rows)
-        self._keep_share()
+        self._keep_shards()
 
-    def _keep_share(self) -> None:
+    def _keep_shards(self) -> None:
         """Of the ratings, this process needs those of its own users and those of its own items."""
-        by_user, by_item, self.n_ratings = self.by_user, self.by_item, self.by_user.n_entries
-        self.entries = entries_of(by_user, self.users.share), entries_of(by_item, self.items.share)
+        self.n_ratings = self.by_user.n_entries
+        self.user_entries = entries_of(self.by_user, self.users.shard)
+        self.item_entries = entries_of(self.by_item, self.items.shard)
         if self.times is not None and self.times.chains:
-            self.times.keep(self.entries[0], by_user.numbered().transposed().values[self.entries[1]])
-        self.by_user, self.by_item = (
-            shard_rows(by_user, self.users.share),
-            shard_rows(by_item, self.items.share),
-        )
+            positions_by_item = self.by_user.numbered().transposed().values
+            self.times.keep(self.user_entries, positions_by_item[self.item_entries])
+        self.by_user = shard_rows(self.by_user, self.users.shard)
+        self.by_item = shard_rows(self.by_item, self.items.shard)
 
     def _start_from(self, earlier: Earlier, rows: Rows) -> None:
         """The running mean starts as the earlier model with the new rows taken in, and the chain near it."""
-        factors, old = self.factors, earlier.model.factors
-        for places, names in (
+        factors = self.factors
+        old = earlier.model.factors
+        for old_indices, names in (
             (earlier.users, ("users.weight", "user_variance", "user_precision")),
             (earlier.items, ("items.weight", "item_variance", "item_precision", "implicit")),
         ):
-            for new_table, old_table in (map(attrgetter(name), (factors, old)) for name in names):
-                earlier.carry(places, old_table, new_table.copy_(old_table.mean(0)))
+            for table_of in map(attrgetter, names):
+                table_of(factors).copy_(table_of(old).mean(0))  # for the rows that are new
+                earlier.carry(old_indices, table_of(old), table_of(factors))
         factors.prior_precision.copy_(old.prior_precision)
         if not factors.probit:
             self.noise_precision = factors.user_precision.median()
@@ -110,96 +119,117 @@ class GibbsSampler(Stage):
         if earlier.is_new is not None and len(new := rows[earlier.is_new]):
             absorb(factors, new, self.by_user)
             if self.times is not None and not factors.probit:
-                residuals = torch.zeros_like(self.by_user.values)
-                residuals[earlier.is_new] = self.by_user.values[earlier.is_new] - factors(
-                    new.users, new.items, new.times
+                new_residuals = self.by_user.values[earlier.is_new] - factors(new.users, new.items, new.times)
+                residuals = torch.zeros_like(self.by_user.values).masked_scatter_(
+                    earlier.is_new, new_residuals
                 )
-                self.times.absorb(residuals, self._noise_precisions(slice(None)))
+                of_users = self.by_user.at_entries(self.noise_precision * self.users.reliability)
+                self.times.absorb(residuals, of_users.mul_(self._item_reliabilities()))
         self.users.start_near(factors.users.weight, factors.user_variance)
         self.items.start_near(factors.items.weight, factors.item_variance)
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        probit, times, kept = self.factors.probit, self.times, epoch + 1 - self.burn_in
-        counted = kept if self.head_starts or kept < 1 else max((kept + 1) / 2, kept - (_RAMP - 1) / 2)
-        targets = self._targets(0)
-        self._draw_side(targets, self.users, self.items)
-        errors = self._draw_side(self._targets(1), self.items, self.users)
-        error = (self.items.reliability * errors).sum()
-        if not probit:
-            self.noise_precision = draw_precision(self.n_ratings + 1, error + 1)
-        metrics = {"loss": error / self.n_ratings}
-        if times is not None and times.chains:
-            # Latent values are of the scores that they were drawn for, so the users' are out of date.
-            targets, share = self._targets(0) if probit else targets, self.users.share
-            residuals = (
-                scores_at(targets, self.users.vectors[share], self.items.vectors).neg_().add_(targets.values)
-            )
-            times.draw(residuals, self._noise_precisions(share), counted)
-            metrics["time_terms"] = times.spread()
-        self._average(counted)
-        self.factors.sweeps.fill_(min(self.sweeps, self.inherited + epoch + 1))
+        n_kept = epoch + 1 - self.burn_in
+        # The sum of the weights of the sweeps in the mean, where that of this one is 1.
+        n_counted: float = n_kept
+        if n_kept >= 1 and not self.head_starts:
+            n_counted = max((n_kept + 1) / 2, n_kept - (_RAMP - 1) / 2)
+
+        user_targets = self._targets(of_items=False)
+        self._draw_side(user_targets, self.users, self.items)
+        self._draw_side(self._targets(of_items=True), self.items, self.users)
+        if self.factors.probit:  # latent values belong to the scores that they were drawn for
+            user_targets = self._targets(of_items=False)
+        metrics = self._draw_noise_and_time_terms(user_targets, n_counted)
+
+        self._average(n_counted)
+        self.factors.sweeps.fill_(min(self.sweeps, self.inherited_sweeps + epoch + 1))
         self.factors.is_settled.fill_(self.is_settled)
         self.variance = None
-        if self.may_stop and kept > 0 and kept % _CHECK_EVERY == 0:
-            scores = as_ratings(self.factors(*self.probes), probit)
-            if kept >= _RAMP:  # how far the last sweeps moved the mean tells how unsure it is
-                self.variance = (scores - self.probed).square().mean() * (counted / _CHECK_EVERY - 1)
-                self.factors.is_settled.copy_(self.variance < _SETTLED)
-            self.probed = scores
+        if self.may_stop and n_kept > 0 and n_kept % _SWEEPS_PER_CHECK == 0:
+            ratings = as_ratings(self.factors(*self.probes), self.factors.probit)
+            if n_kept >= _RAMP:  # how far the last sweeps moved the mean tells how unsure it is
+                self.variance = (ratings - self.probed).square().mean() * (n_counted / _SWEEPS_PER_CHECK - 1)
+                self.factors.is_settled.copy_(self.variance < _SETTLED_VARIANCE)
+            self.probed = ratings
         return metrics
 
     def converged(self) -> bool:
-        return self.variance is not None and bool(self.variance < _SETTLED)
+        return self.variance is not None and bool(self.variance < _SETTLED_VARIANCE)
 
-    def _targets(self, place: int) -> SparseRows:
-        """What the users (0) or the items (1) are to explain: ratings or latent values, less time terms."""
-        ratings, side, other = (
-            (self.by_user, self.users, self.items),
-            (self.by_item, self.items, self.users),
-        )[place]
-        moments = 0.0 if self.times is None else self.times.total(place)
+    def _targets(self, of_items: bool) -> SparseRows:
+        """What one side's vectors are to explain: the ratings or their latent values, less the time terms."""
+        ratings = self.by_item if of_items else self.by_user
+        time_terms = None if self.times is None else self.times.total(of_items)
         if probit := self.factors.probit:
-            scores = scores_at(ratings, side.vectors[side.share], other.vectors).add_(moments)
+            side, other = (self.items, self.users) if of_items else (self.users, self.items)
+            scores = scores_at(ratings, side.vectors[side.shard], other.vectors)
+            if time_terms is not None:
+                scores += time_terms
             # Every process draws for all ratings, so that their generators stay in step.
-            uniform = random.uniform_like(self.noise_precision.expand(self.n_ratings))[self.entries[place]]
-            ratings = probit.draw(ratings, scores, uniform)
-        return (
-            ratings.with_values(moments.neg_().add_(ratings.values))
-            if isinstance(moments, Tensor)
-            else ratings
-        )
+            uniform = random.uniform_like(self.noise_precision.expand(self.n_ratings))
+            ratings = probit.draw(
+                ratings, scores, uniform[self.item_entries if of_items else self.user_entries]
+            )
+        if time_terms is None:
+            return ratings
+        return ratings.with_values(torch.sub(ratings.values, time_terms, out=time_terms))
 
-    def _draw_side(self, targets: SparseRows, side: Side, other: Side) -> Tensor:
-        errors = side.draw_vectors(targets, other, self.noise_precision, relaxed=True)
-        if not self.factors.probit:  # whose noise is 1
-            side.draw_reliability(self.noise_precision * errors)
+    def _draw_side(self, targets: SparseRows, side: Side, other: Side) -> None:
+        side.draw_vectors(targets, other, self.noise_precision, relaxed=True)
         side.draw_implicit()
         side.draw_priors()
-        return errors
 
-    def _noise_precisions(self, users: slice) -> Tensor:
-        """Of each entry of `by_user`, which holds these users."""
-        of_users = self.by_user.at_entries(self.noise_precision * self.users.reliability[users])
-        return of_users.mul_(self.items.reliability.index_select(0, self.by_user.columns))
+    def _draw_noise_and_time_terms(self, targets: SparseRows, n_counted: float) -> Metrics:
+        """Both follow from the residuals of the users' `targets`, which take one pass to find."""
+        users, items = self.users, self.items
+        learns_noise = not self.factors.probit  # whose noise is always 1
+        residuals = scores_at(targets, users.vectors[users.shard], items.vectors)
+        torch.sub(targets.values, residuals, out=residuals)
+        squares = residuals.square()
+        if learns_noise:
+            errors = targets.row_sums(self._item_reliabilities().mul_(squares))
+            users.draw_reliability(
+                self.noise_precision * join_shards(errors, users.shard, len(users.vectors))
+            )
+        weights = targets.at_entries(users.reliability[users.shard])
+        errors = sum_over_processes(targets.column_sums(squares.mul_(weights)))
+        if learns_noise:
+            items.draw_reliability(self.noise_precision * errors)
+        total_error = items.reliability @ errors
+        if learns_noise:  # its prior counts as one rating with a squared error of 1
+            self.noise_precision = draw_precision(self.n_ratings + 1, total_error + 1)
+        metrics = {"loss": total_error / self.n_ratings}
+        if self.times is not None and self.times.chains:
+            weights.mul_(self._item_reliabilities()).mul_(self.noise_precision)
+            self.times.draw(residuals, weights, n_counted)
+            metrics["time_terms"] = self.times.spread()
+        return metrics
 
-    def _average(self, counted: float) -> None:
-        """Averaging each draw's mean, not the draw, removes most of the sampling noise."""
+    def _item_reliabilities(self) -> Tensor:
+        """For each entry of `by_user`."""
+        return self.items.reliability.index_select(0, self.by_user.columns)
+
+    def _average(self, n_counted: float) -> None:
+        """Averaging each draw's mean, and not the draw, removes most of the sampling noise."""
         factors, users, items = self.factors, self.users, self.items
         user_means, item_means = factors.users.weight, factors.items.weight
-        weight, rotation = 1 / max(1, counted), torch.eye(len(users.mean), device=users.mean.device)
+        weight = 1 / max(1, n_counted)
+        rotation = torch.eye(len(users.mean), device=users.mean.device)
         if weight < 1 or self.head_starts:
             rotation = best_rotation(users.agreement(user_means) + items.agreement(item_means))
-        for place, (side, means, variances) in enumerate(
-            [(users, user_means, factors.user_variance), (items, item_means, factors.item_variance)]
-        ):
-            own = averaging_weights(counted, self.head_starts[place]) if self.head_starts else weight
-            means.lerp_(side.expected @ rotation, own)
-            variances.lerp_((side.vectors @ rotation - means).square_(), own)
+        sides = (users, user_means, factors.user_variance), (items, item_means, factors.item_variance)
+        for number, (side, means, variances) in enumerate(sides):
+            row_weights = (
+                averaging_weights(n_counted, self.head_starts[number]) if self.head_starts else weight
+            )
+            means.lerp_(side.expected @ rotation, row_weights)
+            variances.lerp_((side.vectors @ rotation).sub_(means).square_(), row_weights)
         factors.user_precision.lerp_(self.noise_precision * users.reliability, weight)
         factors.item_precision.lerp_(items.reliability, weight)
         factors.implicit.lerp_(users.implicit @ rotation, weight)
         factors.prior_mean.lerp_(users.mean_with_features() @ rotation, weight)
         factors.prior_precision.lerp_(1 / (users.precision.reciprocal() @ rotation.square()), weight)
-        for side, kept in (users, factors.user_features), (items, factors.item_features):
-            if kept is not None and side.features is not None:
-                kept.lerp_(side.features.coefficients @ rotation, weight)
+        for side, mean_coefficients in (users, factors.user_features), (items, factors.item_features):
+            if mean_coefficients is not None and side.features is not None:
+                mean_coefficients.lerp_(side.features.coefficients @ rotation, weight)

@@ -182,13 +182,13 @@ class TimeChain(nn.Module):
             keys = chain.rows.columns
             chain.keep(shard_of(keys, by_user), keys.index_select(0, by_item))
 
-    def total(self, side: int) -> Tensor | float:
-        """Of all terms, at the rows by user (0) or by item (1)."""
+    def total(self, by_item: bool) -> Tensor | None:
+        """The sum of each row's terms, in the users' or the items' order. None if there are no terms."""
         parts = (
-            chain.drawn.index_select(0, chain.by_item if side else chain.rows.columns)
+            chain.drawn.index_select(0, chain.by_item if by_item else chain.rows.columns)
             for chain in self.chains.values()
         )
-        return reduce(Tensor.add_, parts) if self.chains else 0.0
+        return reduce(Tensor.add_, parts) if self.chains else None
 
     def spread(self) -> Tensor:
         """The standard deviation of a rating's terms, under the priors that were drawn last."""

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -17,6 +16,7 @@ from torch.nn.functional import pad
 
 from recmodels.errors import first_line
 from recmodels.ops.kernels import are_enabled, is_tracked
+from recmodels.ops.threads import on_each_thread
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ Argument = Tensor | np.ndarray | float | tuple[Any, ...]
 LANES = 16  # floats in one vector operation; a kernel's rows are padded to a multiple of it
 LEAST_WORK = 10**6  # multiplications; fewer are not worth loading Numba for
 _REQUESTS = 40  # a process that serves repeats a request's work at least so often
-_SHARES_PER_THREAD = 4  # so that one slow share does not keep the other threads waiting
+_PARTS_PER_THREAD = 4  # so that one slow part does not keep the other threads waiting
 _requests = ContextVar("requests", default=_REQUESTS)
 
 
@@ -86,22 +86,18 @@ def over_rows(name: str, rows: Tensor | int, *arguments: Argument) -> None:
     """
     kernel, n_rows = _kernel(name), rows if isinstance(rows, int) else rows.shape[0] - 1
     arrays = as_arrays(*arguments)
-    if (threads := min(torch.get_num_threads(), n_rows // _SHARES_PER_THREAD)) <= 1:
+    if (threads := min(torch.get_num_threads(), n_rows // _PARTS_PER_THREAD)) <= 1:
         kernel(0, n_rows, *arrays)
         return
     cost = np.arange(n_rows + 1) * LANES + (0 if isinstance(rows, int) else rows.numpy())
-    cuts = cost.searchsorted(np.linspace(cost[0], cost[-1], _SHARES_PER_THREAD * threads + 1))
-    shares = iter(list(pairwise(cuts.tolist())))
+    cuts = cost.searchsorted(np.linspace(cost[0], cost[-1], _PARTS_PER_THREAD * threads + 1))
+    parts = iter(list(pairwise(cuts.tolist())))
 
     def work() -> None:
-        for first, last in shares:
+        for first, last in parts:
             kernel(first, last, *arrays)
 
-    with ThreadPoolExecutor(threads - 1) as pool:
-        others = [pool.submit(work) for _ in range(threads - 1)]
-        work()
-        for other in others:
-            other.result()
+    on_each_thread(work, threads)
 
 
 @cache

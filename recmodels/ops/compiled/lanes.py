@@ -160,3 +160,21 @@ def tile_products(
             e, f = add_product(e, spread(own[4]), x), add_product(f, spread(own[5]), x)
             g, h = add_product(g, spread(own[6]), x), add_product(h, spread(own[7]), x)
     return a, b, c, d, e, f, g, h
+
+
+@step
+def double_tile_products(source: Array, top: int, lane: int, picks: Array, start: int, stop: int) -> Any:
+    """Eight rows from `top` of source^T source, of two vectors each, which share their loads."""
+    a0 = b0 = c0 = d0 = e0 = f0 = g0 = h0 = a1 = b1 = c1 = d1 = e1 = f1 = g1 = h1 = spread(0)
+    for entry in range(start, stop):
+        row = np.uintp(picks[np.uintp(entry)])
+        x, y, own = load(source, row, lane), load(source, row, lane + LANES), source[row, np.uintp(top) :]
+        a0, a1 = add_product(a0, spread(own[0]), x), add_product(a1, spread(own[0]), y)
+        b0, b1 = add_product(b0, spread(own[1]), x), add_product(b1, spread(own[1]), y)
+        c0, c1 = add_product(c0, spread(own[2]), x), add_product(c1, spread(own[2]), y)
+        d0, d1 = add_product(d0, spread(own[3]), x), add_product(d1, spread(own[3]), y)
+        e0, e1 = add_product(e0, spread(own[4]), x), add_product(e1, spread(own[4]), y)
+        f0, f1 = add_product(f0, spread(own[5]), x), add_product(f1, spread(own[5]), y)
+        g0, g1 = add_product(g0, spread(own[6]), x), add_product(g1, spread(own[6]), y)
+        h0, h1 = add_product(h0, spread(own[7]), x), add_product(h1, spread(own[7]), y)
+    return (a0, b0, c0, d0, e0, f0, g0, h0), (a1, b1, c1, d1, e1, f1, g1, h1)

@@ -12,6 +12,7 @@ from recmodels.ops.compiled.lanes import (
     add,
     add_product,
     dot,
+    double_tile_products,
     kernel,
     load,
     prefetch,
@@ -26,15 +27,26 @@ _AFTER = np.triu(np.ones((LANES, LANES), np.float32), 1)  # row j keeps the lane
 
 
 @step
+def _add_rows(gram: Array, top: int, lane: int, sign: int, vectors: Any) -> None:
+    for i in range(TILE):
+        store(gram, top + i, lane, add_product(load(gram, top + i, lane), spread(sign), vectors[i]))
+
+
+@step
 def _add_tile(
     gram: Array, top: int, size: int, source: Array, picks: Array, start: int, stop: int, sign: int
 ) -> None:
     """To a tile of rows of the upper triangle, add sign x x^T for each x = source[picks[start:stop]]."""
-    factor = spread(sign)
-    for lane in range(top - top % LANES, size, LANES):
-        for place, sums in enumerate(tile_products(spread(0), source, top, source, lane, picks, start, stop)):
-            if place < TILE:
-                store(gram, top + place, lane, add_product(load(gram, top + place, lane), factor, sums))
+    lane = top - top % LANES
+    while TILE == 8 and lane + LANES < size:  # only AVX-512 has the registers
+        left, right = double_tile_products(source, top, lane, picks, start, stop)
+        _add_rows(gram, top, lane, sign, left)
+        _add_rows(gram, top, lane + LANES, sign, right)
+        lane += 2 * LANES
+    for rest in range(lane, size, LANES):
+        _add_rows(
+            gram, top, rest, sign, tile_products(spread(0), source, top, source, rest, picks, start, stop)
+        )
 
 
 @step
@@ -136,11 +148,17 @@ def posteriors(
             add(work, 0, ridge, means, row, 0, width)
             add(work, 1, np.sqrt(ridge), noise, row, 0, width)
             for chunk in range(start, stop, _CHUNK):
-                for entry in range(chunk, min(chunk + _CHUNK, stop)):
-                    prefetch(features, columns, entry + AHEAD, 0, width)
-                    add(work, 0, targets[entry], features, columns[entry], 0, width)
+                end = min(chunk + _CHUNK, stop)
+                for lane in range(0, width, LANES):
+                    sums = load(work, 0, lane)
+                    for entry in range(np.uintp(chunk), np.uintp(end)):
+                        sums = add_product(sums, spread(targets[entry]), load(features, columns[entry], lane))
+                    store(work, 0, lane, sums)
                 for top in range(0, width, TILE):
-                    _add_tile(gram, top, width, features, columns, chunk, min(chunk + _CHUNK, stop), 1)
+                    # The next chunk, which may be the next row's, arrives while this one is multiplied.
+                    for entry in range(top * _CHUNK // width, (top + TILE) * _CHUNK // width):
+                        prefetch(features, columns, end + entry, 0, width)
+                    _add_tile(gram, top, width, features, columns, chunk, end, 1)
 
         _factorize(gram, count, size, ridge, jitter, diagonal, counting)
         log_gains[row] = _log_product(diagonal, count, confidence[row])

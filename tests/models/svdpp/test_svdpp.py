@@ -6,6 +6,7 @@ import torch
 import recmodels
 from recmodels.models.registry import recipe
 from recmodels.models.svdpp import gibbs, regression
+from recmodels.models.svdpp.factors import residual_targets, squared_errors
 from recmodels.training.loop import train
 from tests.support import ragged_matrix, training_data
 
@@ -55,7 +56,9 @@ def test_a_sweep_solves_each_rows_posterior():
             0.5 + torch.rand_like(side.reliability),
         )
     users.mean, users.implicit_term = torch.randn(4), torch.randn(8, 4)
-    errors = users.draw_vectors(ratings, items, torch.tensor(1.7))
+    users.draw_vectors(ratings, items, torch.tensor(1.7))
+    weighted_targets, features = residual_targets(ratings, items.vectors, items.reliability)
+    errors = squared_errors(weighted_targets, users.vectors, features)
 
     for user, row in enumerate(ratings.dense().double()):
         vectors, weights = items.vectors[row != 0].double(), items.reliability[row != 0].double()

@@ -16,15 +16,16 @@ _DIGEST_BYTES = 32
 
 class CheckedFiles(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        content = io.BytesIO()
-        torch.save(checkpoint, content)
-        content.write(hashlib.sha256(content.getbuffer()).digest())
         try:
-            with replacing(Path(path)) as draft:
-                draft.write_bytes(content.getbuffer())
-        except OSError as error:
+            with replacing(Path(path)) as draft, draft.open("w+b") as file:
+                torch.save(checkpoint, file)
+                file.seek(0)
+                file.write(hashlib.file_digest(file, "sha256").digest())
+        except (OSError, RuntimeError) as error:  # PyTorch turns the first into the second
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            reason = getattr(cause, "strerror", cause)
             raise UserError(
-                f"Cannot write the checkpoint {path}: {error.strerror}. The earlier one is whole."
+                f"Cannot write the checkpoint {path}: {reason}. The earlier one is whole."
             ) from error
 
     def load_checkpoint(self, path: Any, *arguments: Any, **options: Any) -> dict[str, Any]:

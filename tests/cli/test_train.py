@@ -1,3 +1,4 @@
+import io
 import json
 from io import StringIO
 from pathlib import Path
@@ -325,10 +326,12 @@ def test_a_checkpoint_with_one_changed_byte_and_an_empty_record_are_refused(comm
 
 
 def test_a_full_disk_during_a_checkpoint_is_one_message(command, ratings, monkeypatch):
-    def full(path, content):
-        raise OSError(28, "No space left on device")
+    class FullDisk(io.BytesIO):
+        def write(self, content):
+            raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", full)
+    save = torch.save
+    monkeypatch.setattr(torch, "save", lambda checkpoint, file: save(checkpoint, FullDisk()))
     with pytest.raises(SystemExit, match=r"Cannot write the checkpoint .* No space left"):
         command("train", ratings, QUICK)
 

@@ -32,7 +32,9 @@ from recmodels.ranking.ranker import RankedScores, Ranker
 from recmodels.ranking.sources import every_score, pair_scores
 
 _CUTS = get_args(Cut)
-_STILL_VALID = 0.93  # a warm start keeps the users' ranker if this fraction of the rows is old
+# A warm start keeps the users' ranker if this fraction of the rows is old. Fashions change with time.
+_STILL_VALID = 0.75
+_STILL_VALID_BY_TIME = 0.93
 _SLOPE_SHRINKAGE = 10  # times that of the weights themselves
 _CONTENT_SHRINKAGE = 0.1  # cosines are small numbers, which need large weights
 _PINNED = 1e9  # for a feature that orders nothing, whose weight only rounding errors would move
@@ -168,7 +170,8 @@ class Hybrid(Model):
             is_alike
             and has_same_task
             and old.sizes.repeats == self.sizes.repeats
-            and earlier.seen_fraction > _STILL_VALID
+            and earlier.seen_fraction
+            > (_STILL_VALID_BY_TIME if _CUTS[int(self.cut)] == "temporal" else _STILL_VALID)
         )
 
     def updated(self, change: Change) -> Self:

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from recmodels.data.indexed import UNKNOWN
 from recmodels.models.cold_start import vectors_from_attributes
 from recmodels.models.hybrid.links import GAIN, POPULARITY_POWER
+from recmodels.ops.products import all_dots
 from recmodels.ops.rotation import nearest_rotation
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.squashing import MIN_RMS, add_squashed, squashed
@@ -191,9 +192,9 @@ class _TasteFeatures:
         """One dense product for all the signals: their weighted mean is squashed, and not each of them."""
         taste = self.taste
         size = torch.linalg.vector_norm(weights, 1, dim=1, keepdim=True).clamp_(min=MIN_RMS)
-        products = nn.functional.linear(weights[:, None].bmm(self.vectors), taste.factors)
-        of_items = total if taste.is_complete else torch.zeros_like(products[:, 0])
-        add_squashed(of_items, products, total.new_zeros(1, dtype=torch.int64), GAIN / size, size)
+        products = all_dots(weights[:, None].bmm(self.vectors)[:, 0], taste.factors)
+        of_items = total if taste.is_complete else torch.zeros_like(products)
+        add_squashed(of_items, products[:, None], total.new_zeros(1, dtype=torch.int64), GAIN / size, size)
         if of_items is not total:
             total.index_add_(1, taste.items, of_items)
 

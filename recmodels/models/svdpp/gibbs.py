@@ -17,7 +17,6 @@ from recmodels.ops.shards import join_shards, shard_by_entries
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import HoldsData, buffer
 
-RELAXATION = -0.8
 NOISE_PRIOR_RATINGS = 20.0  # a row's own noise level counts for half after this many ratings
 FACTOR_PRIOR_SQUARES = 0.3  # small, so that a factor which the data does not need can shrink away
 FEATURE_PRIOR_SQUARES = 0.003  # smaller still, since a block may have only two columns
@@ -33,15 +32,17 @@ def draw_regressions(
     prior_means: Tensor,
     noise: Tensor,
     previous: Tensor | None = None,
+    relaxation: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Each row's posterior mean, and a draw. The arguments are those of `posteriors`.
 
-    Given the `previous` draws, the new ones are over-relaxed (Adler 1981): they land on the far side of the
-    mean. The chain's distribution stays the same, and its running mean settles in half the sweeps.
+    Given the `previous` draws and a `relaxation` between -1 and 0, the new ones are over-relaxed (Adler
+    1981): they land on the far side of the mean. The chain's distribution stays the same, and its running
+    mean settles in fewer sweeps.
     """
     expected, deviation, _ = posteriors(targets, features, confidence, prior_precision, prior_means, noise)
     if previous is not None:
-        deviation.mul_((1 - RELAXATION**2) ** 0.5).add_(previous - expected, alpha=RELAXATION)
+        deviation.mul_((1 - relaxation**2) ** 0.5).add_(previous - expected, alpha=relaxation)
     return expected, deviation.add_(expected)
 
 
@@ -102,7 +103,7 @@ class Side(HoldsData):
         )
 
     def draw_vectors(
-        self, ratings: SparseRows, other: "Side", noise_precision: Tensor, relaxed: bool = False
+        self, ratings: SparseRows, other: "Side", noise_precision: Tensor, relaxation: float = 0.0
     ) -> None:
         """Draw every row given the other side, from the `ratings` of this process's shard of the rows."""
         shard = self.shard
@@ -114,7 +115,8 @@ class Side(HoldsData):
             prior_precision=self.precision,
             prior_means=self.mean + self.implicit_term[shard],
             noise=random.normal_like(self.vectors)[shard],
-            previous=self.vectors[shard] if relaxed else None,
+            previous=self.vectors[shard] if relaxation else None,
+            relaxation=relaxation,
         )
         self.expected = join_shards(expected, shard, len(self.vectors))
         self.vectors = join_shards(drawn, shard, len(self.vectors))
@@ -124,10 +126,10 @@ class Side(HoldsData):
             self.degrees + NOISE_PRIOR_RATINGS, scaled_errors + NOISE_PRIOR_RATINGS
         )
 
-    def draw_implicit(self) -> None:
+    def draw_implicit(self, relaxation: float = 0.0) -> None:
         for regression in self.regressions:
             self.implicit_term += regression.draw(
-                self.vectors - self.mean - self.implicit_term, self.precision
+                self.vectors - self.mean - self.implicit_term, self.precision, relaxation
             )
 
     def agreement(self, running_mean: Tensor) -> Tensor:

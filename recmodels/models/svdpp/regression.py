@@ -44,16 +44,22 @@ class Regression(HoldsData):
     def term(self) -> Tensor:
         return join_shards(self.design @ self.coefficients, self.shard, self.n_rows)
 
-    def draw(self, unexplained: Tensor, row_precision: Tensor) -> Tensor:
+    def draw(self, unexplained: Tensor, row_precision: Tensor, relaxation: float = 0.0) -> Tensor:
         """Y is a ridge regression; solved with noisy targets, it is a draw. Returns the change in A Y.
 
-        `unexplained` is the vectors less their whole prior mean, this term included. It is overwritten.
+        `unexplained` is the vectors less their whole prior mean, this term included. It is overwritten. A
+        `relaxation` below 0 makes the draw land on the far side of the mean, as in `draw_regressions`.
         """
         precision = self.precision if len(self.precision) == 1 else self.precision[self.blocks]
         ratio = precision / row_precision
-        unexplained.addcmul_(random.normal_like(unexplained), row_precision.rsqrt())
-        prior_draw = random.normal_like(self.coefficients).mul_(precision.rsqrt())
-        residual = self._back(unexplained[self.shard]).addcmul_(ratio, prior_draw - self.coefficients)
+        # With a = relaxation, the step is (1 - a) times the way to the mean, plus (1 - a^2)^1/2 deviations.
+        pull = 1 - relaxation
+        noise = ((1 + relaxation) / pull) ** 0.5
+        unexplained.addcmul_(random.normal_like(unexplained), row_precision.rsqrt(), value=noise)
+        prior_draw = random.normal_like(self.coefficients).mul_(noise * precision.rsqrt())
+        residual = (
+            self._back(unexplained[self.shard]).addcmul_(ratio, prior_draw.sub_(self.coefficients)).mul_(pull)
+        )
 
         # The matrix is A^T A + ratio. Taken in halves, it gives the change in A Y too, and saves a product.
         search = ConjugateSearch(residual, dim=0, preconditioner=(self.diagonal + ratio).reciprocal_())

@@ -1,6 +1,7 @@
 """The stage that runs SVD++'s Gibbs chain, and keeps the running mean of its draws in the model."""
 
 from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,14 +24,31 @@ from recmodels.ops.state import buffer, zeros
 FIRST_NOISE_PRECISION = 2.0
 MAX_SWEEPS = 120
 _RAMP = 30  # the chain is still settling, so the weights of these first sweeps in the mean rise in a line
-# Sampling stops when the running mean's own variance, in standardized ratings, is so small that no number of
-# further sweeps would take more than 0.0006 off the RMSE. It is measured on some random pairs, the probes.
-_SETTLED_VARIANCE = 1e-3
+# The variance of the running mean is measured on some random pairs, the probes.
 _SWEEPS_PER_CHECK = 10
 _N_PROBES = 4000
 # In a warm start, a row's earlier mean counts as the sweeps that it took, times this power of the fraction of
 # its ratings that are old.
 _STRICTNESS = 8
+
+_MANY_RATINGS = 4_000_000
+_SETTLING_SWEEPS = 15  # after which the priors' precisions are near their final values
+
+
+class _Pace(NamedTuple):
+    """How far draws are over-relaxed, and the variance of the running mean at which the chain stops."""
+
+    vectors: float
+    implicit: float
+    settled_variance: float
+
+
+# Sampling stops when the running mean's own variance, in standardized ratings, is so small that no number of
+# further sweeps would take more than 0.0006 off the RMSE.
+_USUAL_PACE = _Pace(-0.8, 0.0, 1e-3)
+# Stronger relaxation settles the mean sooner and the precisions later, which many ratings can afford. The
+# variance is then overestimated, since it is measured as if the draws were independent.
+_QUICK_PACE = _Pace(-0.95, -0.5, 1.5e-3)
 
 
 class GibbsSampler(Stage):
@@ -60,6 +78,7 @@ class GibbsSampler(Stage):
         self.factors = factors
         # A chain of latent values takes longer to settle.
         self.burn_in = max(settings.burn_in, self.epochs // 5 if factors.probit else 0)
+        self.pace = _USUAL_PACE
         self.may_stop = settings.epochs is None and not is_current
 
         rows = data.rows
@@ -135,6 +154,9 @@ class GibbsSampler(Stage):
         if n_kept >= 1 and not self.head_starts:
             n_counted = max((n_kept + 1) / 2, n_kept - (_RAMP - 1) / 2)
 
+        has_settled_priors = epoch >= (self.burn_in if self.head_starts else _SETTLING_SWEEPS)
+        self.pace = _QUICK_PACE if self.n_ratings >= _MANY_RATINGS and has_settled_priors else _USUAL_PACE
+
         user_targets = self._targets(of_items=False)
         self._draw_side(user_targets, self.users, self.items)
         self._draw_side(self._targets(of_items=True), self.items, self.users)
@@ -150,12 +172,12 @@ class GibbsSampler(Stage):
             ratings = as_ratings(self.factors(*self.probes), self.factors.probit)
             if n_kept >= _RAMP:  # how far the last sweeps moved the mean tells how unsure it is
                 self.variance = (ratings - self.probed).square().mean() * (n_counted / _SWEEPS_PER_CHECK - 1)
-                self.factors.is_settled.copy_(self.variance < _SETTLED_VARIANCE)
+                self.factors.is_settled.copy_(self.variance < self.pace.settled_variance)
             self.probed = ratings
         return metrics
 
     def converged(self) -> bool:
-        return self.variance is not None and bool(self.variance < _SETTLED_VARIANCE)
+        return self.variance is not None and bool(self.variance < self.pace.settled_variance)
 
     def _targets(self, of_items: bool) -> SparseRows:
         """What one side's vectors are to explain: the ratings or their latent values, less the time terms."""
@@ -176,8 +198,8 @@ class GibbsSampler(Stage):
         return ratings.with_values(torch.sub(ratings.values, time_terms, out=time_terms))
 
     def _draw_side(self, targets: SparseRows, side: Side, other: Side) -> None:
-        side.draw_vectors(targets, other, self.noise_precision, relaxed=True)
-        side.draw_implicit()
+        side.draw_vectors(targets, other, self.noise_precision, self.pace.vectors)
+        side.draw_implicit(self.pace.implicit)
         side.draw_priors()
 
     def _draw_noise_and_time_terms(self, targets: SparseRows, n_counted: float) -> Metrics:

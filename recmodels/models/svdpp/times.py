@@ -28,6 +28,7 @@ KINDS = {
 _PERIODS = 8
 _SLOT_BITS = 35  # room for 500 years of seconds on either side of 1970
 _LEAST_SHARED = 0.1  # the share of rows that must have company in a kind; alone, a term is only noise
+_MAX_SAMPLED_ROWS = 1_000_000  # from which the periods and the kinds are chosen
 _FIRST_PRECISION, _PRIOR_SQUARES = 100.0, 1e-3
 
 
@@ -133,10 +134,26 @@ class _KindChain(HoldsData):
         return torch.sub(self.drawn, before, out=evidence)
 
 
-def _distinct(keys: Tensor) -> tuple[Tensor, Tensor, int]:
-    """The distinct keys, the int32 place of each key among them, and the number that occur once."""
-    distinct, places, sizes = keys.unique(return_inverse=True, return_counts=True)
-    return distinct, places.int(), int((sizes == 1).sum())
+def _distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct keys, and the int32 index of each key among them."""
+    owners, slots = keys >> _SLOT_BITS, keys & (2**_SLOT_BITS - 1)
+    first_slot, last_slot = map(int, slots.aminmax())
+    n_slots = last_slot - first_slot + 1
+    if (int(owners.max()) + 1) * n_slots > len(keys):
+        del owners, slots
+        distinct, indices = keys.unique(return_inverse=True)
+        return distinct, indices.int()
+    # A table of every possible key is smaller than the rows, and needs no sort.
+    cells = slots.sub_(first_slot).add_(owners, alpha=n_slots)
+    is_used = torch.bincount(cells) > 0
+    used = is_used.nonzero()[:, 0]
+    indices = is_used.cumsum(0, dtype=torch.int32).sub_(1).index_select(0, cells)
+    return (used // n_slots << _SLOT_BITS) + used % n_slots + first_slot, indices
+
+
+def _fraction_alone(keys: Tensor) -> float:
+    """The fraction of the keys that occur only once."""
+    return int((keys.unique(return_counts=True)[1] == 1).sum()) / len(keys)
 
 
 class TimeChain(nn.Module):
@@ -147,16 +164,24 @@ class TimeChain(nn.Module):
         assert rows.times is not None
         self.chains: dict[str, _KindChain] = {}
         counts = {None: 1, "user": int(rows.users.max()) + 1, "item": int(rows.items.max()) + 1}
+        stride = len(rows) // _MAX_SAMPLED_ROWS + 1
         for kind, terms in model.kinds.items():
             if not terms.span:
-                places = torch.arange(1, _PERIODS).to(rows.times) * len(rows) // _PERIODS
-                store(terms.edges, rows.times.sort().values[places].unique())
+                times = rows.times[::stride].sort().values
+                store(
+                    terms.edges, times[torch.arange(1, _PERIODS).to(times) * len(times) // _PERIODS].unique()
+                )
             if counts[terms.owner] > len(rows):
                 continue
-            keys, key_of_row, n_lonely = _distinct(terms.keys_of(rows.users, rows.items, rows.times))
-            if n_lonely > (1 - _LEAST_SHARED) * len(rows):
+            # The sample has all the rows of some owners, so that it shows how much company they have.
+            owners = rows.items if terms.owner == "item" else rows.users
+            sample = rows if stride == 1 else rows[owners % stride == 0]
+            assert sample.times is not None
+            if _fraction_alone(terms.keys_of(sample.users, sample.items, sample.times)) > 1 - _LEAST_SHARED:
                 counts[terms.owner] = len(rows) + 1  # the owner's shorter spans have even less company
-            elif len(keys) > 1.02 * counts[terms.owner]:  # finer than the owner's bias, or the kind before
+                continue
+            keys, key_of_row = _distinct(terms.keys_of(rows.users, rows.items, rows.times))
+            if len(keys) > 1.02 * counts[terms.owner]:  # finer than the owner's bias, or the kind before
                 counts[terms.owner] = len(keys)
                 store(terms.keys, keys)
                 store(terms.values, torch.zeros(len(keys), device=keys.device))

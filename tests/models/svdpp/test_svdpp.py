@@ -5,7 +5,7 @@ import torch
 
 import recmodels
 from recmodels.models.registry import recipe
-from recmodels.models.svdpp import gibbs, regression
+from recmodels.models.svdpp import gibbs, regression, sampler
 from recmodels.models.svdpp.factors import residual_targets, squared_errors
 from recmodels.training.loop import train
 from tests.support import ragged_matrix, training_data
@@ -27,6 +27,18 @@ def test_planted_factors_are_recovered(solver, bound):
         < bound
         < truth.std() * 0.65
     )
+
+
+def test_the_quick_pace_of_large_data_is_as_accurate(monkeypatch):
+    data, truth, hidden = planted()
+
+    def error():
+        model = train(recipe("svdpp", epochs=50), data)
+        return (model.score_users(torch.arange(200)) - truth)[hidden].square().mean().sqrt()
+
+    usual = error()
+    monkeypatch.setattr(sampler, "_MANY_RATINGS", 0)
+    assert usual != error() < 1.02 * usual
 
 
 def test_a_turned_draw_is_turned_back_before_averaging():
@@ -74,7 +86,8 @@ def test_a_sweep_solves_each_rows_posterior():
         assert errors[user] == pytest.approx(float(error), abs=1e-3, rel=1e-3)
 
 
-def test_each_block_of_a_regression_is_drawn_from_its_posterior(monkeypatch):
+@pytest.mark.parametrize("relaxation", [0, -0.5])
+def test_each_block_of_a_regression_is_drawn_from_its_posterior(monkeypatch, relaxation):
     monkeypatch.setattr(regression, "CONJUGATE_GRADIENT_STEPS", 4)  # exact for four columns
     design, copies, target = (
         ragged_matrix(9, 4),
@@ -83,7 +96,11 @@ def test_each_block_of_a_regression_is_drawn_from_its_posterior(monkeypatch):
     )  # each coordinate is an independent draw
     term = regression.Regression(design, torch.tensor([0, 0, 1, 1]), copies, 10.0, 0.3)
     term.precision[1] = 200
-    change = term.draw(target[:, None].repeat(1, copies), torch.full((copies,), 25.0))
+    change, precision = torch.zeros(9, copies), torch.full((copies,), 25.0)
+    change += term.draw(target[:, None] - change, precision)
+    first = term.coefficients[0].clone()
+    change += term.draw(target[:, None] - change, precision, relaxation)
+    assert torch.stack([first, term.coefficients[0]]).corrcoef()[0, 1] == pytest.approx(relaxation, abs=0.03)
 
     cells = design.dense()
     covariance = (25 * cells.T @ cells + torch.tensor([10.0, 10, 200, 200]).diag()).inverse()

@@ -1,17 +1,19 @@
 """On generated data: growth from 1M to 10M ratings, memory on a wide table, and lists for everyone."""
 
 import argparse
-import sys
+import tempfile
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from lightning import Callback, Trainer
 
 import recmodels
-from benchmarks.harness import DEVICE, SHAPES, clock, in_fresh_process, peak_gb, show, timed
+from benchmarks.calls import DEFAULT_MODEL, MODELS
+from benchmarks.harness import DEVICE, SHAPES, clock, command_cost, in_fresh_process, peak_gb, show, timed
 from recmodels.data.preparation import folds
-from recmodels.models.registry import preset_names, recipe
+from recmodels.models.registry import recipe
 from recmodels.training.loop import Loop
 from recmodels.training.settings import TrainerSettings
 
@@ -56,18 +58,17 @@ def growth(models: list[str]) -> None:
     show("An epoch at 1M and at 10M ratings", rows)
 
 
-def wide_fit(name: str) -> dict[str, object]:
-    data = recmodels.generate(40_000, 60_000, 600_000)
-    model, seconds = timed(lambda: recmodels.fit(name, data, trainer={"max_epochs": 2}))
-    _, list_seconds = timed(lambda: model.recommend(data.users.texts[:200]))
-    return {"model": name, "fit_s": seconds, "200_lists_s": list_seconds, "peak_gb": peak_gb()}
-
-
 def wide(models: list[str]) -> None:
-    rows = []
-    for name in models or preset_names():
-        rows.append(in_fresh_process(wide_fit, name))
-        print(rows[-1], file=sys.stderr)
+    """The default model gets a whole run. Each of the others gets one fit, with its exposure model."""
+    keys = ["data.path=ratings.csv", "trainer.max_epochs=2", "trainer.enable_progress_bar=false"]
+    one_fit = ["split.test=0.01", "split.validation=0", "refit=false"]
+    with tempfile.TemporaryDirectory() as folder:
+        ratings = recmodels.generate(40_000, 60_000, 600_000, side_tables=False).to_frame()
+        ratings.to_csv(Path(folder, "ratings.csv"), index=False)
+        rows = []
+        for name in models or MODELS:
+            words = ["train", f"model={name}", *keys, *([] if name == DEFAULT_MODEL else one_fit)]
+            rows.append({"model": name, **command_cost(words, Path(folder))})
     show("40,000 users x 60,000 items, 600K ratings, two epochs a stage", rows)
 
 

@@ -137,6 +137,12 @@ class SparseRows:
         columns, values = take(self.columns, entries), take(self.values, entries)
         return SparseRows(offsets, columns, values, self.n_columns, plans)
 
+    def fill_rows(self, rows: Tensor, columns: Tensor, values: Tensor) -> None:
+        """Write the entries of some rows, one row after another, into a matrix that is still being built."""
+        entries = self._entries_of(rows)[0]
+        self.columns[entries] = columns
+        self.values[entries] = values
+
     def _entries_of(self, rows: slice | Tensor) -> tuple[slice | Tensor, Tensor, dict[Hashable, Any]]:
         """The positions of some rows' entries; and the offsets and the plans of a matrix of those rows.
 

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from recmodels.ops import random
 from recmodels.ops.sparse import SparseRows
+from recmodels.ops.tiles import tiles
 
 OVERSAMPLING = 10  # further axes, which speed up the wanted ones
 _SHIFT = 1e-12  # of the largest squared length; it keeps a singular Gram matrix factorizable
@@ -28,6 +29,7 @@ def principal_axes(sweep: Sweep, guess: Tensor, rank: int, iterations: int = 1) 
     """At most `rank` axes, within the span of `guess` once `sweep` has been applied to it repeatedly."""
     for remaining in reversed(range(iterations)):
         basis = _roughly_orthonormal(guess) if remaining else _orthonormal(guess)
+        del guess
         points, guess = sweep(basis)
     axes = torch.linalg.eigh((basis.T @ guess).double()).eigenvectors.flip(1)[:, :rank]
     # Rounding error must not decide which way an axis points.
@@ -57,8 +59,12 @@ def _orthonormal(columns: Tensor) -> Tensor:
 
 
 def _gram(columns: Tensor) -> Tensor:
-    precise = columns.double()
-    return precise.T @ precise
+    """In float64."""
+    gram = columns.new_zeros(columns.shape[1], columns.shape[1], dtype=torch.float64)
+    for tile in tiles(len(columns), 64 * columns.shape[1], columns.device):
+        precise = columns[tile].double()
+        gram.addmm_(precise.T, precise)
+    return gram
 
 
 def _whitened(columns: Tensor, lower: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from recmodels.evaluation.report import Report, report
 from recmodels.models.exposure import exposure_recipe
 from recmodels.ops.cooperation import cooperating
 from recmodels.ops.devices import shrinking_tiles
+from recmodels.ops.memory import release_free_memory
 from recmodels.ops.shards import any_process, process_rank
 from recmodels.runs.folder import CHECKPOINTS, EVENTS
 from recmodels.runs.job import Job
@@ -147,5 +148,7 @@ class Fits:
         start = self.latest if goes_on else self.init
         earlier = earlier_models(start, fold) if start else None
         start = self.latest = None  # the rest of it would take room from this fit
+        release_free_memory()
         self.latest = fit_to_serve(job.recipe, fold, loop, self.device, job.exposure, earlier)
+        release_free_memory()
         return time.perf_counter() - started + loop.earlier_seconds

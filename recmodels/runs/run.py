@@ -12,6 +12,7 @@ import pandas as pd
 
 from recmodels.errors import require
 from recmodels.evaluation.comparison import TEST_USERS
+from recmodels.ops.memory import release_large_blocks_at_once
 from recmodels.ops.tiles import tile_budget
 from recmodels.runs import folder as run_folder
 from recmodels.runs.fits import Fits
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 # Lightning starts a DDP run's other processes from the same command line. This tells them the folder.
 _FOLDER_VARIABLE = "RECMODELS_RUN_FOLDER"
+_WIDE_CATALOGUE = 30_000  # items
 
 
 class Interrupted(KeyboardInterrupt):
@@ -50,6 +52,9 @@ def run(job: Job, parent: Path = Path("runs"), tables: Tables | None = None) -> 
     data, test = tables or job.read_data()
     for note in data.notes + (test.notes if test else ()) if is_first and not tables else ():
         log.info(note)
+
+    if len(data.items) > _WIDE_CATALOGUE:
+        release_large_blocks_at_once()
 
     with ExitStack() as stack:
         stack.enter_context(tile_budget(options.tile_bytes))

@@ -145,6 +145,7 @@ main(["train", *sys.argv[1:]])
 """
 
 
+@pytest.mark.exhaustive
 def test_a_time_limit_stops_all_processes_together(tmp_path):
     (tmp_path / "skewed.py").write_text(SLOW_CLOCK)
     settings = [
@@ -158,6 +159,7 @@ def test_a_time_limit_stops_all_processes_together(tmp_path):
     assert json.loads((tmp_path / "run/metrics.json").read_text())["test/rmse"] < 1
 
 
+@pytest.mark.exhaustive
 def test_one_slurm_task_starts_a_process_for_each_device(tmp_path):
     slurm = {"SLURM_NTASKS": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_JOB_NAME": "job"}
     (tmp_path / "counted.py").write_text(
@@ -170,6 +172,7 @@ def test_one_slurm_task_starts_a_process_for_each_device(tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_several_slurm_tasks_suit_one_device_or_as_many(command, monkeypatch):
     for name, value in {"SLURM_NTASKS": "4", "SLURM_PROCID": "2", "SLURM_JOB_NAME": "job"}.items():
         monkeypatch.setenv(name, value)
@@ -194,6 +197,7 @@ def test_commands_import_only_what_they_need(tmp_path, arguments, unwanted):
     assert not imported & unwanted
 
 
+@pytest.mark.exhaustive
 def test_the_wheel_trains_and_recommends_from_another_folder(tmp_path):
     run(
         sys.executable,
@@ -224,6 +228,7 @@ def test_the_wheel_trains_and_recommends_from_another_folder(tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_a_reader_that_leaves_does_not_end_the_run(tmp_path):
     with subprocess.Popen(
         [*TRAIN, "trainer.max_epochs=3", "output_dir=run"],

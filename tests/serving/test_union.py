@@ -204,3 +204,11 @@ def test_a_model_of_an_earlier_format_takes_updates_and_replays(name, tmp_path):
     if "ease" not in name:
         heir = recmodels.fit(newer.name, trained, init=newer, trainer={"max_epochs": 3})
         assert heir.model.item_vectors().shape[1] == old.model.item_vectors().shape[1]
+
+
+def test_a_model_shares_no_memory_with_the_callers_table():
+    """Rows that are in order already are not copied to sort them."""
+    table = recmodels.generate(users=30, items=20, ratings=200, side_tables=False).to_frame()
+    events = recmodels.fit("bias", table, exposure="none").catalogue.log.events
+    assert not np.shares_memory(events.ratings.numpy(), table["rating"].to_numpy())
+    assert not np.shares_memory(events.times.numpy(), table["time"].to_numpy())

@@ -75,11 +75,18 @@ def cooccurrences(
         is_link = weights > 0
         return is_link.sum(1), targets[is_link].int(), weights[is_link]
 
-    degrees, targets, weights = map(
-        torch.cat, zip(*map_across_processes(strongest, parts, device), strict=True)
+    found = map_across_processes(strongest, parts, device)
+    degrees = torch.zeros_like(widths)
+    for (sources, _, _), (own_degrees, _, _) in zip(parts, found, strict=True):
+        degrees[sources] = own_degrees
+    offsets = offsets_of(degrees)
+    links = SparseRows(
+        offsets, offsets.new_empty(int(offsets[-1])), scale.new_empty(int(offsets[-1])), n_items
     )
-    order = torch.cat([sources for sources, _, _ in parts]).argsort()
-    return SparseRows(offsets_of(degrees), targets, weights, n_items)[order]
+    for sources, _, _ in reversed(parts):  # each part is freed as it moves to its rows
+        _, targets, weights = found.pop()
+        links.fill_rows(sources, targets, weights)
+    return links
 
 
 def _tiles_of_descending(sizes: list[int], device: torch.device) -> Iterator[tuple[slice, int]]:

@@ -29,6 +29,7 @@ from recmodels.models.hybrid.timeline import Timeline
 from recmodels.models.hybrid.weightings import SUMMARIES, WEIGHTINGS
 from recmodels.ops.host_copies import host_copy
 from recmodels.ops.links import LinkFeatures
+from recmodels.ops.memory import release_free_memory
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import VaryingDims, buffer, store, zeros
 from recmodels.ranking.features import Features, ItemFeatures, QueryFeatures
@@ -116,9 +117,15 @@ class Signals(nn.Module):
         pairs = timeline.pairs()
         counts = self._count(timeline, pairs)
         is_frequent = frequent_items(counts)
+        # On a small catalogue, getting the memory back again would take a fifth of the time.
+        release = release_free_memory if len(counts) > _FREQUENT_ITEMS else lambda: None
+        release()
         by_item = self._link(timeline, pairs, is_frequent, settings).transposed()
+        release()
         solve_ease(self.links["ease"], by_item, is_frequent, settings)
+        release()
         self.taste.fit(by_item, is_frequent, settings.rank, start)
+        release()
         if self.own:
             self.own.fit(timeline)
         self._describe(content, content.features if self.content else None, counts)

@@ -1,7 +1,7 @@
 """Full float32 arithmetic, whatever the caller has chosen for their own networks."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import torch
 
@@ -13,10 +13,12 @@ _HAS_BACKEND_PRECISION = torch.__version__ >= "2.9"
 @contextmanager
 def full_precision() -> Iterator[None]:
     """A block or a function in float32. TF32 and autocast keep three digits, too few for a factorization."""
-    with _float32_everywhere(), ExitStack() as stack:
-        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-            stack.enter_context(torch.autocast(kind, enabled=False))
+    with _float32_everywhere(), _without_autocast("cpu"), _without_autocast("cuda"):
         yield
+
+
+def _without_autocast(kind: str) -> AbstractContextManager[object]:
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
 @shared_by_threads

@@ -75,7 +75,7 @@ def as_arrays(*arguments: Argument) -> tuple[Argument, ...]:
 
 def _as_array(argument: Argument) -> Argument:
     if isinstance(argument, Tensor):
-        return argument.contiguous().numpy(force=True)
+        return argument.contiguous().numpy(force=argument.requires_grad)
     return as_arrays(*argument) if isinstance(argument, tuple) else argument
 
 

@@ -234,7 +234,7 @@ def fit_fold(
         every = data.all_events if data.repeats or data.kinds else None
         data = replace(data, events=latest_per_pair(data.events), with_other_events=every, adds_repeats=False)
     with alone():
-        parts = {"model": model.to(data.device)} | _baselines(plan, model, data)
+        parts = {"model": model.to(data.device)} | _baselines(plan, model, loop, data)
         if model.scores_ratings and beside and (is_first or cooperates):
             with phase(f"training {beside.name} as the exposure"), cooperating(cooperates):
                 parts["exposure"] = _exposure(beside, loop, data, validation, earlier.get("exposure"))
@@ -247,14 +247,16 @@ def fit_fold(
 
 
 @phase("training the baselines")
-def _baselines(plan: Recipe, model: Model, data: TrainingData) -> dict[str, Model]:
+def _baselines(plan: Recipe, model: Model, loop: Loop, data: TrainingData) -> dict[str, Model]:
     """By role. They also serve as the fallbacks for unknown users and items."""
     parts = {"popular": train(recipe("popular"), data)}
     if data.rows.times is not None:
         parts["trending"] = train(recipe("trending"), data)
     if model.scores_ratings:
         bias = recipe("bias")
-        parts["bias"] = deepcopy(model) if plan == bias else train(bias, data)
+        # The model can be its own baseline, unless a limit on epochs or time cut it short.
+        is_baseline = plan == bias and loop.done["bias"].epochs == bias.settings.epochs
+        parts["bias"] = deepcopy(model) if is_baseline else train(bias, data)
     return parts
 
 

@@ -1,9 +1,9 @@
 """The routes, in this process."""
 
+import asyncio
 import json
 import logging
 import shutil
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -18,6 +18,7 @@ from hypothesis_jsonschema import from_schema
 import recmodels
 from recmodels.server import calls, models
 from recmodels.server.app import VERSION_HEADER, create_app
+from recmodels.server.batching import Batcher
 
 FRAME = recmodels.generate(users=60, items=40, ratings=900).to_frame()
 ITEMS = pd.DataFrame(
@@ -88,8 +89,16 @@ def test_requests_that_wait_together_share_a_call_and_keep_their_own_answers_and
     bodies += [("recommend", {"history": [{"item": 1, "rating": rating}]}) for rating in (1, 5, 99)]
     bodies += [("predict", {"pairs": [{"user": user, "item": 2}] * 2}) for user in (1, "nobody", 3)]
     alone = [client.post(f"/{route}", json=body) for route, body in bodies]
-    is_free, sizes, answer, together = threading.Event(), [], calls.answer, calls.answer_together
-    monkeypatch.setattr(calls, "answer", lambda *arguments: is_free.wait(30) and answer(*arguments))
+    sizes = []
+    work = Batcher._work
+    together = calls.answer_together
+
+    async def once_all_wait(batcher):
+        """As if the model were busy while the requests came in."""
+        async with asyncio.timeout(30):
+            while len(batcher._waiting) < len(bodies):
+                await asyncio.sleep(0.01)
+        await work(batcher)
 
     def counted(model, requests):
         answers = together(model, requests)
@@ -97,12 +106,9 @@ def test_requests_that_wait_together_share_a_call_and_keep_their_own_answers_and
         return answers
 
     monkeypatch.setattr(calls, "answer_together", counted)
-    with ThreadPoolExecutor(len(bodies) + 1) as pool:
-        pool.submit(client.post, "/recommend", json={"users": [1], "k": 1})  # keeps the model busy
-        time.sleep(0.2)
+    monkeypatch.setattr(Batcher, "_work", once_all_wait)
+    with ThreadPoolExecutor(len(bodies)) as pool:
         waiting = [pool.submit(client.post, f"/{route}", json=body) for route, body in bodies]
-        time.sleep(1)
-        is_free.set()
     assert sorted(sizes) == [3, 3, 5]
     assert [response.status_code for response in alone].count(422) == 1
     for future, expected in zip(waiting, alone, strict=True):

@@ -106,11 +106,13 @@ def test_an_order_by_ease_can_be_rebuilt_from_the_export(tmp_path):
     )
     terms = weights.merge(history[history.user == 3].rename(columns={"item": "from_item"}))
     exposure = (terms.weight * terms.strength).groupby(terms.item).sum()
-    liked = norm.cdf(
-        (model.predict(lists[["user", "item"]]).score - about["global_mean"]) / about["rating_noise"]
-    )
+    # The formula's score, which `predict` would clip to the rating scale.
+    user = pd.read_parquet(tmp_path / "users.parquet").set_index("user").loc[3]
+    items = pd.read_parquet(tmp_path / "items.parquet").set_index("item").loc[lists.item]
+    above_mean = user.bias + items.bias + items.filter(regex=r"^f\d") @ user.filter(regex=r"^f\d")
+    liked = norm.cdf(above_mean / about["rating_noise"])
     np.testing.assert_allclose(
-        exposure[lists.item].clip(lower=about["min_exposure"]) * liked, lists.score, atol=2e-3
+        exposure[lists.item].clip(lower=about["min_exposure"]) * liked, lists.score, atol=1e-5
     )
 
 

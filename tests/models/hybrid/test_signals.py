@@ -226,9 +226,7 @@ def test_the_signals_of_content_are_their_equations_and_their_estimate_is_exact_
     likeness.keep(SparseRows.from_pairs(*rows.nonzero().T, rows[rows != 0], rows.shape))
     has_item = torch.arange(60) < torch.tensor([0, 1, 7, 50])[:, None]
     matrix = SparseRows.from_pairs(*has_item.nonzero().T, None, has_item.shape)
-    features = likeness.features(
-        Histories.timed(matrix, matrix.columns.long()), {"whole": matrix.values}, is_new
-    )
+    features = likeness.features(Histories.timed(matrix, matrix.columns.long()), [matrix.values], is_new)
 
     cosines, sums = (rows @ rows.T).double(), (has_item.float() @ rows).double()
     is_latest = has_item & (torch.arange(60) >= has_item.sum(1, keepdim=True) - 32)

@@ -6,11 +6,11 @@ import runpy
 import sys
 from pathlib import Path
 
-_SHARED = {"__init__", "__main__", "contenders", "groups_dated_data", "harness", "rectools_peer", "shop_data"}
+_NOT_SUITES = {"__init__", "__main__", "datasets", "harness", "rectools_peer", "shop_data", "svdpp_peers"}
 SUITES = {
     path.stem.replace("_", "-"): path
     for path in sorted(Path(__file__).parent.glob("*.py"))
-    if path.stem not in _SHARED
+    if path.stem not in _NOT_SUITES
 }
 
 if __name__ == "__main__":

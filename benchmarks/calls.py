@@ -43,7 +43,7 @@ Jobs = dict[str, Callable[[], object]]
 
 
 def seconds(job: Callable[[], object]) -> float | None:
-    """The best of the calls that fit in a tenth of a second. None if the version or the model lacks it."""
+    """Return the best time over a tenth of a second of calls, or None if this version or model lacks it."""
     times: list[float] = []
     while sum(times) < 0.1 or (len(times) < 2 and times[0] < 0.7):  # the first call may load a kernel
         start = time.perf_counter()
@@ -56,13 +56,16 @@ def seconds(job: Callable[[], object]) -> float | None:
 
 
 def python_calls(model: "recmodels.Recommender", name: str, test: pd.DataFrame) -> Jobs:
-    user, item = test.user[0], test.item[0]
-    one_pair, history = test[["user", "item"]][:1], test[:20].assign(user="new")
+    user = test.user[0]
+    item = test.item[0]
+    one_pair = test[["user", "item"]][:1]
+    history = test[:20].assign(user="new")
+    some_users = test.user.unique()[:50]
     return {
         "one pair": lambda: model.predict(one_pair),
         "test pairs": lambda: model.predict(test),
         "one list": lambda: model.recommend(user),
-        "50 single lists": lambda: [model.recommend(own) for own in test.user.unique()[:50]],
+        "50 single lists": lambda: [model.recommend(one) for one in some_users],
         "all lists": model.recommend,
         "history": lambda: model.recommend_from_history(history),
         "explain": lambda: model.recommend(user, explain=3),
@@ -102,7 +105,7 @@ def commands(name: str, settings: dict[str, object], test: pd.DataFrame) -> Jobs
 
 @contextmanager
 def http_calls(name: str, test: pd.DataFrame) -> Iterator[Jobs]:
-    """Of a server in a thread of this process. A version with no server has none."""
+    """Serve the saved model from a thread, and yield calls to it. A version with no server yields none."""
     if not (Path(recmodels.__file__).with_name("server").is_dir() and find_spec("uvicorn")):
         yield {}
         return
@@ -110,7 +113,8 @@ def http_calls(name: str, test: pd.DataFrame) -> Iterator[Jobs]:
 
     from recmodels.server.app import create_app
 
-    user, item = int(test.user[0]), int(test.item[0])
+    user = int(test.user[0])
+    item = int(test.item[0])
     requests = {
         "one pair": ("predict", {"pairs": [{"user": user, "item": item}]}),
         "one list": ("recommend", {"users": [user]}),
@@ -138,8 +142,9 @@ def http_calls(name: str, test: pd.DataFrame) -> Iterator[Jobs]:
 
 
 def measure(name: str, with_commands: bool) -> dict[str, float | None]:
-    """On the files in the current folder."""
-    data, test = recmodels.read("train.csv"), pd.read_csv("test.csv")
+    """Return the seconds of each of a model's calls, on train.csv and test.csv in the current folder."""
+    data = recmodels.read("train.csv")
+    test = pd.read_csv("test.csv")
     settings: dict[str, object] = {} if name == DEFAULT_MODEL else {"exposure": "none"}
     if name == "sasrec":
         settings["epochs"] = _SASREC_EPOCHS
@@ -158,7 +163,7 @@ def measure(name: str, with_commands: bool) -> dict[str, float | None]:
 def measure_version(
     checkout: Path, rows: pd.DataFrame, models: list[str], commanded: list[str]
 ) -> pd.DataFrame:
-    """Seconds by call and model, from a process that imports recmodels from `checkout`."""
+    """Return the seconds by call and model, measured in a process that imports recmodels from `checkout`."""
     with tempfile.TemporaryDirectory() as folder:
         rows[rows.index % 10 > 0].to_csv(f"{folder}/train.csv", index=False)
         rows[::10].to_csv(f"{folder}/test.csv", index=False)

@@ -23,7 +23,7 @@ CUDA_TESTS = [
     *("-m", "pytest", "-m", "cuda", "--verbose", "--tb=short"),
     *("--continue-on-collection-errors", "-p", "tests.live_failures"),
 ]
-# Each step's arguments to Python, and the share of the limit by which it must have ended.
+# Each step's arguments to Python, and the fraction of the limit by which it must have ended.
 STEPS = [
     (["-m", "recmodels", "doctor"], 0.25),
     (CUDA_TESTS, 0.65),
@@ -81,7 +81,8 @@ if __name__ == "__main__":
     start = time.monotonic()
     with output.open("w", encoding="utf-8") as report:
         passed = [
-            run(arguments, start + share * LIMIT - time.monotonic(), report) for arguments, share in STEPS
+            run(arguments, start + fraction * LIMIT - time.monotonic(), report)
+            for arguments, fraction in STEPS
         ]
     print(f"Wrote {output}")
     sys.exit(not all(passed))

@@ -36,7 +36,7 @@ def main() -> None:
     training = fold.training.to(DEVICE)
     print(f"Generated data at the shape of {shape} ({hardware()})")
     for name, settings in MODELS:
-        for kernels in "10" if on_gpu else "0":
+        for kernels in ["1", "0"] if on_gpu else ["0"]:
             with patch.dict(os.environ, RECMODELS_KERNELS=kernels):
                 times = EpochTimes()
                 Loop(0, TrainerSettings(max_epochs=4), callbacks=[times]).train(

@@ -1,5 +1,6 @@
-"""What the benchmarks share: data locations, clocks, memory and tables."""
+"""What every suite uses: clocks, memory gauges, and the printing and choosing of tables."""
 
+import argparse
 import os
 import resource
 import subprocess
@@ -28,22 +29,8 @@ SHAPES = {
 }
 
 
-def _folder(variable: str) -> Path:
-    if not os.environ.get(variable):
-        sys.exit(f"Set {variable}; docs/development.md says to what.")
-    return Path(os.environ[variable])
-
-
-def ml100k() -> Path:
-    return _folder("RECMODELS_ML100K")
-
-
-def real_data() -> Path:
-    return _folder("RECMODELS_DATA")
-
-
 def clock() -> float:
-    """Seconds, once the device has finished all that it was given."""
+    """Return the time in seconds, after waiting for the device to finish its queued work."""
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
@@ -55,28 +42,36 @@ def timed(job: Callable[[], Result]) -> tuple[Result, float]:
     return result, clock() - start
 
 
+def cpu_timed(job: Callable[[], Result]) -> tuple[Result, float]:
+    """Like `timed`, but in CPU seconds, which other work on the machine disturbs less."""
+    start = time.process_time()
+    result = job()
+    return result, time.process_time() - start
+
+
 def best_time(job: Callable[[], object], repeats: int = 3) -> float:
     return min(timed(job)[1] for _ in range(repeats))
 
 
 def peak_gb() -> float:
-    """The most that this process has held: on the GPU if there is one, else resident in memory."""
+    """Return this process's peak memory in GiB: on the GPU if there is one, and otherwise resident."""
     if DEVICE.type == "cuda":
         return torch.cuda.max_memory_allocated() / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def in_fresh_process(job: Callable[..., Result], *arguments: Any) -> Result:
-    """Run a module-level function where `peak_gb` counts it alone."""
+    """Run a module-level function in a new process, so that `peak_gb` measures only that function."""
     os.environ["TQDM_DISABLE"] = "1"  # the peers' progress bars
     with ProcessPoolExecutor(1, mp_context=get_context("forkserver")) as pool:
         return pool.submit(job, *arguments).result()
 
 
 def command_cost(words: Sequence[str], folder: Path, checkout: Path | None = None) -> dict[str, float]:
-    """The seconds and the peak resident memory of `recmodels WORDS`, run in `folder`."""
+    """Run `recmodels WORDS` from `checkout` in `folder`, and return its seconds and peak memory."""
     environment = os.environ | {"PYTHONPATH": str((checkout or Path(__file__).parents[1]).resolve())}
-    line, start = [sys.executable, "-m", "recmodels", *words], time.perf_counter()
+    line = [sys.executable, "-m", "recmodels", *words]
+    start = time.perf_counter()
     process = subprocess.Popen(line, cwd=folder, env=environment, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
@@ -94,3 +89,15 @@ def hardware() -> str:
 def show(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
     table = pd.DataFrame(rows).to_string(index=False, na_rep="", float_format=lambda value: f"{value:.4g}")
     print(f"\n{title} ({hardware()})\n{table}", flush=True)
+
+
+def run_tables(description: str | None, *tables: Callable[[], None]) -> None:
+    """Run the tables that the command line names, or all of them if it names none."""
+    by_name = {table.__name__.replace("_", "-"): table for table in tables}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help=", ".join(by_name))
+    chosen = parser.parse_args().tables or list(by_name)
+    if unknown := set(chosen) - set(by_name):
+        parser.error(f"There is no table {min(unknown)}. Choose from {', '.join(by_name)}.")
+    for name in chosen:
+        by_name[name]()

@@ -15,7 +15,8 @@ import numpy as np
 import pandas as pd
 
 import recmodels
-from benchmarks.harness import real_data, show, timed
+from benchmarks.datasets import real_data
+from benchmarks.harness import show, timed
 
 _HEAD = "POST /recommend HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
 _CLIENTS = 32
@@ -34,7 +35,8 @@ async def _client(port: int, users: list[int], until: float) -> list[Reply]:
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     replies = []
     while (start := time.perf_counter()) < until:
-        body = json.dumps({"users": [user := users[len(replies) % len(users)]]})
+        user = users[len(replies) % len(users)]
+        body = json.dumps({"users": [user]})
         writer.write(f"{_HEAD}Content-Length: {len(body)}\r\n\r\n{body}".encode())
         answer = await reader.readuntil(b"\r\n\r\n")
         content = await reader.readexactly(int(answer.split(b"content-length: ")[1].split()[0]))
@@ -50,7 +52,7 @@ def load(
         until = time.perf_counter() + seconds
         tasks = [_client(port, users[number::clients], until) for number in range(clients)]
         _, *replies = await asyncio.gather(asyncio.to_thread(meanwhile), *tasks)
-        return [reply for own in replies for reply in own]
+        return [reply for of_client in replies for reply in of_client]
 
     return asyncio.run(run())
 
@@ -66,7 +68,9 @@ def _figures(name: str, seconds: list[float], duration: float) -> dict[str, obje
 
 
 def _is_from(lists: dict[int, pd.DataFrame], user: int, body: bytes) -> bool:
-    rows, expected = json.loads(body)["rows"], lists[user]
+    """Return whether an answer equals the user's list among `lists`."""
+    rows = json.loads(body)["rows"]
+    expected = lists[user]
     has_items = [row["item"] for row in rows] == expected.item.tolist()
     return has_items and np.allclose([row["score"] for row in rows], expected.score, atol=1e-4)
 
@@ -90,7 +94,10 @@ def main() -> None:
     def swap() -> None:
         for model in models[1], models[0], None, models[1]:
             time.sleep(_SWAP_SECONDS / 5)
-            model.save(folder) if model else Path(folder, "ids.json").write_text("damaged")
+            if model:
+                model.save(folder)
+            else:
+                Path(folder, "ids.json").write_text("damaged")
 
     with tempfile.TemporaryDirectory() as folder:
         models[0].save(folder)
@@ -109,17 +116,17 @@ def main() -> None:
             server.terminate()
             server.wait()
     answers = {(reply.user, reply.body) for reply in replies if reply.status == 200}
-    versions = [[_is_from(lists, *answer) for lists in expected] for answer in answers]
+    matches = [[_is_from(lists, *answer) for lists in expected] for answer in answers]
     outcome = {
         "requests": len(replies),
         "failed": sum(reply.status != 200 for reply in replies),
         "distinct answers": len(answers),
-        "from the second model": sum(own[1] for own in versions),
-        "from neither": sum(not any(own) for own in versions),
+        "from the second model": sum(is_second for _, is_second in matches),
+        "from neither": sum(not any(match) for match in matches),
     }
     show(
         "A minute with three new models and a damaged one",
-        [outcome | _figures("", [own.seconds for own in replies], _SWAP_SECONDS)],
+        [outcome | _figures("", [reply.seconds for reply in replies], _SWAP_SECONDS)],
     )
 
 

@@ -9,7 +9,8 @@ from scipy import sparse
 from threadpoolctl import threadpool_limits
 
 import recmodels
-from benchmarks.harness import best_time, real_data, show, timed
+from benchmarks.datasets import real_data
+from benchmarks.harness import best_time, show
 from recmodels.data.preparation import folds
 from recmodels.models.registry import recipe
 
@@ -18,40 +19,47 @@ EPOCHS = 10
 
 def measure(rank: int) -> dict[str, float]:
     train, test = (recmodels.read(real_data() / f"gowalla/{part}.csv.gz") for part in ("train", "test"))
-    ours, data = (
-        recmodels.fit("ials", train, rank=rank, epochs=EPOCHS, device="cpu"),
-        next(folds(train)).training,
-    )
-    picks, settings, threads = data.matrix(), ours.model.settings, torch.get_num_threads()
-    matrix = sparse.csr_matrix(
-        (picks.values.numpy(), picks.columns.numpy(), picks.offsets.numpy()), picks.shape
-    )
+    ours = recmodels.fit("ials", train, rank=rank, epochs=EPOCHS, device="cpu")
+    data = next(folds(train)).training
+    clicks = data.matrix()
+    arrays = clicks.values.numpy(), clicks.columns.numpy(), clicks.offsets.numpy()
+    matrix = sparse.csr_matrix(arrays, clicks.shape)
     peer = AlternatingLeastSquares(
         rank,
-        settings.penalty,
-        alpha=1 + settings.confidence,
+        ours.model.settings.penalty,
+        alpha=1 + ours.model.settings.confidence,
         iterations=EPOCHS,
-        num_threads=threads,
+        num_threads=torch.get_num_threads(),
         random_state=0,
     )
-    with threadpool_limits(1, "blas"):  # as implicit asks
-        peer_epoch = timed(lambda: peer.fit(matrix, show_progress=False))[1] / EPOCHS
-        peer_lists = best_time(lambda: peer.recommend(np.arange(picks.n_rows), matrix, N=10), 1)
-    with torch.no_grad():
+
+    def peer_fit() -> None:
+        peer.user_factors = peer.item_factors = None  # or it would go on from the last fit
+        peer.fit(matrix, show_progress=False)
+
+    @torch.no_grad()
+    def our_fit() -> None:
         stage = next(recipe("ials", rank=rank).build(data.sizes).stages(data))
-        epoch = timed(lambda: [stage.step(number, 0) for number in range(EPOCHS)])[1] / EPOCHS
-        lists, quality = best_time(ours.recommend, 1), recmodels.evaluate(ours, test)["test/ndcg@10"]
+        for epoch in range(EPOCHS):
+            stage.step(epoch, 0)
+
+    with threadpool_limits(1, "blas"):  # as implicit asks
+        peer_epoch = best_time(peer_fit) / EPOCHS
+        peer_lists = best_time(lambda: peer.recommend(np.arange(clicks.n_rows), matrix, N=10), 2)
+    our_epoch = best_time(our_fit) / EPOCHS
+    our_lists = best_time(ours.recommend, 2)
+    our_ndcg = recmodels.evaluate(ours, test)["test/ndcg@10"]
+    with torch.no_grad():  # so that the same code scores the peer's factors
         ours.model.user_factors.weight.copy_(torch.from_numpy(peer.user_factors))
         ours.model.item_factors.weight.copy_(torch.from_numpy(peer.item_factors))
-    peer_quality = recmodels.evaluate(ours, test)["test/ndcg@10"]
     return {
         "rank": rank,
-        "epoch s": epoch,
+        "epoch s": our_epoch,
         "implicit's epoch s": peer_epoch,
-        "all lists s": lists,
+        "all lists s": our_lists,
         "implicit's lists s": peer_lists,
-        "nDCG@10": quality,
-        "implicit's nDCG@10": peer_quality,
+        "nDCG@10": our_ndcg,
+        "implicit's nDCG@10": recmodels.evaluate(ours, test)["test/ndcg@10"],
     }
 
 

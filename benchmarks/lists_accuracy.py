@@ -1,165 +1,156 @@
-"""Top-N lists on real data with default settings: accuracy, each source's worth, retrieval and confidence."""
+"""Top-N lists on real data with default settings, and what sources, counts and times are worth to them."""
 
-import sys
-import time
 from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 
 import recmodels
-from benchmarks.harness import DEVICE, in_fresh_process, ml100k, peak_gb, real_data, show
+from benchmarks.datasets import lastfm_plays, ml100k, ml100k_fold, read_frame, real_data
+from benchmarks.harness import DEVICE, cpu_timed, in_fresh_process, peak_gb, run_tables, show
+from recmodels.data.io.reading import Source
 from recmodels.data.preparation import Fold, folds
 from recmodels.data.splits import Split
 from recmodels.models.registry import recipe
-from recmodels.ranking.rules import Rules
 from recmodels.serving.recommender import Recommender
-from recmodels.serving.retrieval import LIST_LENGTH, retrieval_vectors
 from recmodels.training.fitting import fit_fold
 from recmodels.training.loop import Loop
 
-GOWALLA, PLAYS, U1 = "Gowalla, recall@20", "Last.fm plays, random", "ML-100K u1, no times"
+GOWALLA = "Gowalla, recall@20"
+PLAYS = "Last.fm plays, random"
+U1 = "ML-100K u1, no times"
+_RETRIEVED = 200
 
 
-def cut(source: object, kind: str) -> Fold:
+class Task(NamedTuple):
+    """The default model for a data set, and a function that reads and splits that data."""
+
+    model: str
+    fold: Callable[[], Fold]
+
+
+def _split(source: Source, kind: str) -> Fold:
     return next(folds(recmodels.read(source), Split(kind=kind)))
 
 
-def given(train: object, test: object) -> Fold:
+def _given(train: Source, test: Source) -> Fold:
     return next(folds(recmodels.read(train), Split(), test=recmodels.read(test)))
 
 
-def undated(name: str) -> pd.DataFrame:
-    return pd.read_csv(ml100k() / name, sep="\t", names=["user", "item", "rating"], usecols=range(3))
+def _real(file: str, kind: str) -> Callable[[], Fold]:
+    return lambda: _split(real_data() / file, kind)
 
 
-def plays() -> pd.DataFrame:
-    return pd.read_csv(
-        real_data() / "lastfm/user_artists.dat", sep="\t", header=0, names=["user", "item", "rating"]
-    )
+def _undated_u1() -> Fold:
+    return _given(*(rows.drop(columns="time") for rows in ml100k_fold()))
 
 
-# The model that is tested, and its rows.
-WORK: dict[str, tuple[str, Callable[[], Fold]]] = {
-    "ML-100K, by time": ("svdpp", lambda: cut(ml100k() / "u.data", "temporal")),
-    "MovieTweetings, by time": ("svdpp", lambda: cut(real_data() / "movietweetings/ratings.dat", "temporal")),
-    "ml-latest-small, by time": (
-        "svdpp",
-        lambda: cut(real_data() / "ml-latest-small/ratings.csv", "temporal"),
-    ),
-    "ML-100K, last basket": ("svdpp", lambda: cut(ml100k() / "u.data", "last")),
-    "Amazon Beauty, last basket": (
-        "hybrid",
-        lambda: cut(real_data() / "amazon-beauty/events.csv.gz", "last"),
-    ),
-    U1: ("svdpp", lambda: given(undated("u1.base"), undated("u1.test"))),
-    "ml-latest-small, random": ("svdpp", lambda: cut(real_data() / "ml-latest-small/ratings.csv", "random")),
-    PLAYS: ("hybrid", lambda: cut(plays(), "random")),
-    GOWALLA: (
-        "hybrid",
-        lambda: given(*(real_data() / f"gowalla/{part}.csv.gz" for part in ("train", "test"))),
-    ),
+def _gowalla() -> Fold:
+    return _given(real_data() / "gowalla/train.csv.gz", real_data() / "gowalla/test.csv.gz")
+
+
+TASKS = {
+    "ML-100K, by time": Task("svdpp", lambda: _split(ml100k() / "u.data", "temporal")),
+    "MovieTweetings, by time": Task("svdpp", _real("movietweetings/ratings.dat", "temporal")),
+    "ml-latest-small, by time": Task("svdpp", _real("ml-latest-small/ratings.csv", "temporal")),
+    "ML-100K, last basket": Task("svdpp", lambda: _split(ml100k() / "u.data", "last")),
+    "Amazon Beauty, last basket": Task("hybrid", _real("amazon-beauty/events.csv.gz", "last")),
+    U1: Task("svdpp", _undated_u1),
+    "ml-latest-small, random": Task("svdpp", _real("ml-latest-small/ratings.csv", "random")),
+    PLAYS: Task("hybrid", lambda: _split(lastfm_plays(), "random")),
+    GOWALLA: Task("hybrid", _gowalla),
 }
 
 
-def fitted(name: str, fold: Fold, **settings: object) -> Recommender:
-    return fit_fold(recipe(name, **settings), fold, Loop(), DEVICE)
+def _fit(model: str, fold: Fold, **hybrid_settings: Any) -> Recommender:
+    """The settings go to the hybrid, whether that is the model or a rating model's exposure model."""
+    if model == "hybrid":
+        return fit_fold(recipe(model, **hybrid_settings), fold, Loop(), DEVICE)
+    return fit_fold(recipe(model), fold, Loop(), DEVICE, hybrid_settings or "auto")
 
 
-def quality(work: str, model: Recommender, fold: Fold) -> dict[str, float]:
-    """Of the model's lists, and of the yardsticks that were evaluated beside them."""
-    metric, k = ("recall", 20) if work == GOWALLA else ("ndcg", 10)
-    found = recmodels.evaluate(model, fold.test, k=k)
-    keys = {"lists": "test", "trending": "test/trending", "popular": "test/popular"}
-    return {name: found.get(f"{key}/{metric}@{k}", np.nan) for name, key in keys.items()}
+def _quality(task_name: str, model: Recommender, fold: Fold) -> dict[str, float]:
+    """Return the task's metric for the model's lists and for those of the baselines."""
+    metric = "recall@20" if task_name == GOWALLA else "ndcg@10"
+    found = recmodels.evaluate(model, fold.test, k=int(metric.partition("@")[2]))
+    baselines = {name: found.get(f"test/{name}/{metric}", np.nan) for name in ("trending", "popular")}
+    return {"lists": found[f"test/{metric}"], **baselines}
 
 
-def measured(work: str) -> dict[str, object]:
-    name, fold = WORK[work][0], WORK[work][1]()
-    start = time.process_time()
-    model = fitted(name, fold)
-    cost = {"fit CPU s": time.process_time() - start, "peak GB": peak_gb()}
-    return {"work": work, "model": name, **quality(work, model, fold), **cost}
+def _quality_and_cost(task_name: str) -> dict[str, object]:
+    task = TASKS[task_name]
+    fold = task.fold()
+    model, seconds = cpu_timed(partial(_fit, task.model, fold))
+    cost = {"fit CPU s": seconds, "peak GB": peak_gb()}
+    return {"task": task_name, "model": task.model, **_quality(task_name, model, fold), **cost}
 
 
 def accuracy() -> None:
-    show("nDCG@10", [in_fresh_process(measured, work) for work in WORK])
-
-
-def worth() -> None:
-    """What the fit itself reports: how far its held-out loss rises without each source."""
-    rows = []
-    for work, (name, prepare) in WORK.items():
-        model = fitted(name, prepare())
-        hybrid = model.scorer.exposure or model.model
-        of_sources = dict(zip(hybrid.feature_names, hybrid.worth.tolist(), strict=True))
-        rows.append({"work": work, **of_sources, "trust": float(hybrid.ranker.trust)})
-    show("Rise of the cross-entropy without a source, and the trust in the network", rows)
+    show("nDCG@10", [in_fresh_process(_quality_and_cost, task_name) for task_name in TASKS])
 
 
 def sources() -> None:
+    """Each model is added to the hybrid's own sources. The table `accuracy` has the figures without any."""
     rows = []
-    for work in U1, "ML-100K, last basket", "ml-latest-small, random", PLAYS:
-        name, fold = WORK[work][0], WORK[work][1]()
-        row = {"work": work}
-        for source in None, "dpf", "r_crbm", "ials":
-            needs_periods = source == "dpf" and fold.training.rows.times is None
-            settings = {
-                "sources": [{"name": source, "periods": 1} if needs_periods else source] * bool(source)
-            }
-            plan, exposure = (
-                (recipe(name, **settings), "auto") if name == "hybrid" else (recipe(name), settings)
-            )
-            row[source or "none"] = quality(work, fit_fold(plan, fold, Loop(), DEVICE, exposure), fold)[
-                "lists"
-            ]
+    for task_name in U1, "ML-100K, last basket", "ml-latest-small, random", PLAYS:
+        task = TASKS[task_name]
+        fold = task.fold()
+        dpf = {"name": "dpf", "periods": 1} if fold.training.rows.times is None else "dpf"
+        without = _quality(task_name, _fit(task.model, fold), fold)["lists"]
+        row = {"task": task_name}
+        for label, source in {"dpf": dpf, "r_crbm": "r_crbm", "ials": "ials"}.items():
+            model = _fit(task.model, fold, sources=[source])
+            row[label] = _quality(task_name, model, fold)["lists"] - without
         rows.append(row)
-    show("nDCG@10 with a further source", rows)
+    show("The change of nDCG@10 with one more source", rows)
 
 
-@torch.no_grad()
 def retrieval() -> None:
-    """The exact inner-product search that FAISS's IndexFlatIP makes, with seen items left in."""
+    """The search of the exported vectors is exact, as FAISS's IndexFlatIP's is, and leaves seen items in."""
     rows = []
-    for work in U1, "ML-100K, by time", PLAYS:
-        name, fold = WORK[work][0], WORK[work][1]()
-        model = fitted(name, fold)
-        users = torch.arange(0, fold.training.n_users, 1 + fold.training.n_users // 2000, device=DEVICE)
-        lists = (
-            model.scorer.chain()
-            .lists(model.scorer.query(users), Rules([model.catalogue.seen]), LIST_LENGTH)
-            .items
-        )
-        user_vectors, item_vectors = retrieval_vectors(
-            (model.scorer.exposure or model.model).item_vectors(), lists
-        )
-        retrieved = (user_vectors @ item_vectors.T).topk(200).indices
-        rows.append(
-            {"work": work, "share": float((lists[:, :10, None] == retrieved[:, None]).any(2).float().mean())}
-        )
-    show("Share of the top 10 among 200 retrieved", rows)
+    for task_name in U1, "ML-100K, by time", PLAYS:
+        task = TASKS[task_name]
+        model = _fit(task.model, task.fold())
+        tables = model.factors()
+        users = tables["retrieval_users"].set_index("user")
+        items = tables["retrieval_items"].set_index("item")
+        ranks = (users @ items.T).rank(axis=1, ascending=False).stack()
+        lists = model.recommend()
+        found = ranks[pd.MultiIndex.from_frame(lists[["user", "item"]])] <= _RETRIEVED
+        rows.append({"task": task_name, "fraction": found.mean()})
+    show(f"The top 10 items that are among {_RETRIEVED} retrieved", rows)
 
 
-def confidence() -> None:
-    train, test = recmodels.split(plays(), "random")
-    shuffled = train.assign(rating=np.random.default_rng(0).permutation(train["rating"]))
-    parts = [(PLAYS, "as given", WORK[PLAYS][1]()), (PLAYS, "shuffled", given(shuffled, test))]
-    parts += [(work, "as given", WORK[work][1]()) for work in (U1, GOWALLA)]
+def baselines() -> None:
+    """`ials` and `ease` alone. Shuffling the play counts shows what weighting by them is worth."""
+    train, test = recmodels.split(lastfm_plays(), "random")
+    shuffled_counts = np.random.default_rng(0).permutation(train["rating"])
+    splits = {task_name: TASKS[task_name].fold() for task_name in (PLAYS, U1, GOWALLA)}
+    splits[f"{PLAYS}, counts shuffled"] = _given(train.assign(rating=shuffled_counts), test)
     rows = []
-    for work, counts, part in parts:
-        found = {name: quality(work, fitted(name, part), part) for name in ("ials", "ease")}
-        lists = {name: figures["lists"] for name, figures in found.items()}
-        rows.append({"work": work, "counts": counts, **lists, "popular": found["ials"]["popular"]})
+    for task_name, fold in splits.items():
+        figures = {name: _quality(task_name, _fit(name, fold), fold)["lists"] for name in ("ials", "ease")}
+        rows.append({"task": task_name, **figures})
     show("nDCG@10 of ials and ease", rows)
 
 
-def main() -> None:
-    """Arguments may name some of the tables."""
-    tables = {table.__name__: table for table in (accuracy, worth, sources, retrieval, confidence)}
-    for name in [name for name in sys.argv[1:] if name in tables] or tables:
-        tables[name]()
+def coarse_times() -> None:
+    """The hybrid on ML-100K as clicks. The rows are split once, by their true times."""
+    train, test = recmodels.split(read_frame(ml100k() / "u.data").drop(columns="rating"), "temporal")
+    variants = {
+        "seconds": train,
+        "months": train.assign(time=train["time"].dt.to_period("M").dt.start_time),
+        "one date": train.assign(time=pd.Timestamp("2024-01-01")),
+        "none": train.drop(columns="time"),
+    }
+    figures = {
+        label: recmodels.evaluate(recmodels.fit("hybrid", rows), test)["test/ndcg@10"]
+        for label, rows in variants.items()
+    }
+    show("nDCG@10, by the times in the training rows", [figures])
 
 
 if __name__ == "__main__":
-    main()
+    run_tables(__doc__, accuracy, sources, retrieval, baselines, coarse_times)

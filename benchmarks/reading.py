@@ -1,7 +1,4 @@
-"""Time and memory from files of generated ratings to indexed tensors, beside `pandas.read_csv`.
-
-python -m benchmarks reading [--shape ml-10m] [--shuffle] [--repeats 3]
-"""
+"""Time and memory from files of generated ratings to indexed tensors, beside `pandas.read_csv`."""
 
 import argparse
 import resource
@@ -18,13 +15,18 @@ from benchmarks.harness import SHAPES, in_fresh_process, show
 from recmodels.data.generator import generate
 from recmodels.data.io.reading import read
 
-INTEGERS, TEXTS, SHARDS = "integer-ids.csv", "text-ids.csv", "text-ids-parquet"
+INTEGERS = "integer-ids.csv"
+TEXTS = "text-ids.csv"
+PART_FILES = "text-ids-parquet"
 READERS = {"pandas.read_csv": pd.read_csv, "recmodels.read": read}
-CASES = [*((name, reader) for name in (INTEGERS, TEXTS) for reader in READERS), (SHARDS, "recmodels.read")]
+CASES = [
+    *((name, reader) for name in (INTEGERS, TEXTS) for reader in READERS),
+    (PART_FILES, "recmodels.read"),
+]
 
 
 def write_ratings(folder: Path, shape: str, shuffle: bool) -> int:
-    """In MovieLens's form, with ratings that have a decimal point and epoch seconds; then with text ids."""
+    """Write the ratings in MovieLens's form, and again with text ids. Return the number of rows."""
     frame = generate(*SHAPES[shape], side_tables=False).to_frame()
     frame["rating"] -= 0.5
     frame["time"] = frame["time"].astype("datetime64[s]").astype("int64")
@@ -37,19 +39,20 @@ def write_ratings(folder: Path, shape: str, shuffle: bool) -> int:
         frame[role] = pd.Index([f"{role[0]}{number * 2654435761 % 16**10:010X}" for number in numbers])[codes]
     table = pa.Table.from_pandas(frame, preserve_index=False)
     pyarrow.csv.write_csv(table, folder / TEXTS, pyarrow.csv.WriteOptions(quoting_style="none"))
-    (folder / SHARDS).mkdir()
+    (folder / PART_FILES).mkdir()
     for start in range(0, len(table), 10**6):
-        pyarrow.parquet.write_table(table.slice(start, 10**6), folder / SHARDS / f"part-{start}.parquet")
+        pyarrow.parquet.write_table(table.slice(start, 10**6), folder / PART_FILES / f"part-{start}.parquet")
     return len(frame)
 
 
 def measure(reader: str, path: Path) -> dict[str, float]:
-    wall, cpu = time.perf_counter(), time.process_time()
+    wall = time.perf_counter()
+    cpu = time.process_time()
     READERS[reader](path)
     return {
         "seconds": time.perf_counter() - wall,
         "CPU seconds": time.process_time() - cpu,
-        "peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,  # PyTorch's own included
+        "peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,  # PyTorch's own included
     }
 
 
@@ -69,7 +72,9 @@ def main() -> None:
     best = {"seconds": "min", "CPU seconds": "min", "peak GB": "max"}
     results = pd.DataFrame(runs).groupby(["source", "reader"]).agg(best).reset_index()
     by_pandas = results[results["reader"] == "pandas.read_csv"].set_index("source")["seconds"]
-    results["time / pandas"] = results["seconds"] / results["source"].replace(SHARDS, TEXTS).map(by_pandas)
+    results["time / pandas"] = results["seconds"] / results["source"].replace(PART_FILES, TEXTS).map(
+        by_pandas
+    )
     show(f"Reading {count:,} generated ratings, best of {options.repeats}", results.to_dict("records"))
 
 

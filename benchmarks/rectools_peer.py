@@ -39,11 +39,14 @@ def main() -> None:
     }
     dataset = Dataset.construct(pd.DataFrame(table).assign(**{Columns.Weight: 1}))
     model = SASRecModel(n_factors=width, get_trainer_func=trainer)
-    seconds, done, found = 0.0, 0, []
+    seconds = 0.0
+    done = 0
+    found = []
     for epochs in stops:
         start = time.perf_counter()
         model.fit_partial(dataset, min_epochs=epochs - done, max_epochs=epochs - done)
-        seconds, done = seconds + time.perf_counter() - start, epochs
+        seconds += time.perf_counter() - start
+        done = epochs
         lists = model.recommend(rows.user.unique(), dataset, k=10, filter_viewed=True)
         found.append(lists.assign(epochs=epochs, seconds=seconds))
     pd.concat(found).rename(columns={Columns.User: "user", Columns.Item: "item"}).to_csv(folder / "lists.csv")

@@ -1,12 +1,11 @@
 """The transformer with default settings: alone, as a source, beside RecTools' SASRec, and at scale.
 
-Arguments may name some of the tables. `peer` needs RECTOOLS_PYTHON, the interpreter of an environment that
-has `rectools[torch]`, whose pins differ from ours.
+The table `peer` needs the variable RECTOOLS_PYTHON. It names the interpreter of an environment that has
+`rectools[torch]`, whose pinned versions differ from ours.
 """
 
 import os
 import subprocess
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -18,16 +17,17 @@ from lightning import Callback, LightningModule, Trainer
 
 import recmodels
 from benchmarks import shop_data
-from benchmarks.harness import DEVICE, SHAPES, command_cost, in_fresh_process, show, timed
-from benchmarks.shop_lists import diginetica, last_row
+from benchmarks.harness import DEVICE, SHAPES, command_cost, in_fresh_process, run_tables, show, timed
+from benchmarks.shop_lists import last_row, next_in_session
 
 _PEER_EPOCHS = 25, 50, 100, 150, 200
 _OWN_EPOCHS = 2, 4, 6, 10, 20, None
 
 
 def second_order(n_users: int = 3000, length: int = 30, n_items: int = 300) -> pd.DataFrame:
-    """Generated sequences. The classes of the last two items decide the next's; each alone says nothing."""
-    random, n_classes = np.random.default_rng(0), 6
+    """Generate sequences in which the classes of the last two items, and neither alone, decide the next."""
+    random = np.random.default_rng(0)
+    n_classes = 6
     classes = random.integers(n_classes, size=(n_users, length))
     for step in range(2, length):
         follows = random.random(n_users) < 0.8
@@ -46,17 +46,16 @@ MODELS = {
 }
 
 
-def _measured(work: str, model: str) -> dict[str, object]:
-    name, settings = MODELS[model]
-    figures = (
-        diginetica(name, **settings) if work == "Diginetica" else last_row(DATA[work](), name, **settings)
-    )
-    return {"work": work, "model": model, **figures}
+def _quality_and_cost(data_name: str, label: str) -> dict[str, object]:
+    name, settings = MODELS[label]
+    if data_name == "Diginetica":
+        return {"model": label, **next_in_session(name, **settings)}
+    return {"model": label, **last_row(DATA[data_name](), name, **settings)}
 
 
 def accuracy() -> None:
-    for work in *DATA, "Diginetica":
-        show(work, [in_fresh_process(_measured, work, model) for model in MODELS])
+    for data_name in *DATA, "Diginetica":
+        show(data_name, [in_fresh_process(_quality_and_cost, data_name, label) for label in MODELS])
 
 
 def peer() -> None:
@@ -88,7 +87,7 @@ def peer() -> None:
 
 
 def whole_run() -> None:
-    """The command's three fits, on generated clicks of ML-1M's shape."""
+    """Time the command, with its three fits, on generated clicks of ML-1M's shape."""
     with tempfile.TemporaryDirectory() as folder:
         rows = recmodels.generate(*SHAPES["ml-1m"], side_tables=False).to_frame().drop(columns="rating")
         rows.to_csv(Path(folder, "log.csv"), index=False)
@@ -108,16 +107,11 @@ def gpu_epoch() -> None:
     if DEVICE.type != "cuda":
         print("An epoch at ML-20M's shape needs a GPU.")
         return
-    data, clock = recmodels.generate(*SHAPES["ml-20m"], side_tables=False), _EpochSeconds()
+    data = recmodels.generate(*SHAPES["ml-20m"], side_tables=False)
+    clock = _EpochSeconds()
     recmodels.fit("sasrec", data, trainer={"max_epochs": 2, "callbacks": [clock]})
     show("The second epoch at ML-20M's shape", [{"seconds": clock.seconds}])
 
 
-def main() -> None:
-    tables = {table.__name__.replace("_", "-"): table for table in (accuracy, peer, whole_run, gpu_epoch)}
-    for name in [name for name in sys.argv[1:] if name in tables] or tables:
-        tables[name]()
-
-
 if __name__ == "__main__":
-    main()
+    run_tables(__doc__, accuracy, peer, whole_run, gpu_epoch)

@@ -1,4 +1,4 @@
-"""Shops' logs, cut as the published figures have them, and the measures that go with each."""
+"""Shops' logs, split as they are for the published figures, and the metrics that go with each."""
 
 import gzip
 
@@ -6,15 +6,15 @@ import numpy as np
 import pandas as pd
 
 import recmodels
-from benchmarks.harness import ml100k, real_data
+from benchmarks.datasets import ml100k, real_data
 from recmodels.data.interactions import Interactions
 from recmodels.serving.recommender import Recommender
 
-_STRANGERS = 10**7  # the first id of a test session's prefixes
+_FIRST_TEST_ID = 10**7  # larger than any training session's id, so that the model knows no test session
 
 
 def last_rows(rows: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """All but each user's last row, in order; and those. Equal times stand in a random order."""
+    """Split off each user's last row as the test rows. Rows with equal times are put in a random order."""
     rows = rows.sample(frac=1, random_state=0).sort_values("time", kind="stable", ignore_index=True)
     is_last = ~rows.duplicated("user", keep="last")
     return rows[~is_last], rows[is_last]
@@ -54,15 +54,16 @@ def diginetica() -> Interactions:
 
 
 def on_diginetica(model: Recommender) -> dict[str, float]:
-    """Each prefix of a test session is a stranger's history."""
-    cases = [(items[:place], items[place]) for items in _sessions("test") for place in range(1, len(items))]
-    lists = model.recommend_from_history(_as_rows([prefix for prefix, _ in cases], _STRANGERS), k=20)
-    ranks = lists["rank"][lists.item == np.array([target for _, target in cases])[lists.user - _STRANGERS]]
+    """Predict the next item after every prefix of a test session, from that prefix alone."""
+    cases = [(items[:step], items[step]) for items in _sessions("test") for step in range(1, len(items))]
+    prefixes, targets = zip(*cases, strict=True)
+    lists = model.recommend_from_history(_as_rows(list(prefixes), _FIRST_TEST_ID), k=20)
+    ranks = lists["rank"][lists.item == np.array(targets)[lists.user - _FIRST_TEST_ID]]
     return {"hit_rate@20": len(ranks) / len(cases), "mrr@20": (1 / ranks).sum() / len(cases)}
 
 
 def ndcg(lists: pd.DataFrame, test: pd.DataFrame) -> float:
-    """Of lists of 10, over the users of `test`."""
+    """Return the mean nDCG of top-10 lists over the users of `test`."""
     discounts = 1 / np.log2(np.arange(2, 12))
     hits = lists.merge(test[["user", "item"]].drop_duplicates())
     n_relevant = test.groupby("user").item.nunique().clip(upper=10)
@@ -71,11 +72,12 @@ def ndcg(lists: pd.DataFrame, test: pd.DataFrame) -> float:
 
 
 def long_tail(n_rows: int = 500_000) -> pd.DataFrame:
-    """Generated clicks on about 0.284 items a row, most of which have one to three rows."""
+    """Generate clicks on a large catalogue, in which most items have only one to three rows."""
     random = np.random.default_rng(0)
     popularity = np.arange(1, n_rows * 0.48) ** -0.8
     activity = random.lognormal(size=n_rows // 10)
-    users, items = (random.choice(len(own), n_rows, p=own / own.sum()) for own in (activity, popularity))
+    users = random.choice(len(activity), n_rows, p=activity / activity.sum())
+    items = random.choice(len(popularity), n_rows, p=popularity / popularity.sum())
     return pd.DataFrame(
         {"user": users, "item": items, "time": 16 * 10**8 + random.integers(3 * 10**7, size=n_rows)}
     )

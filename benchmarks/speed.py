@@ -17,10 +17,7 @@ if __name__ == "__main__":
     suites = [
         ["ials-speed"],
         ["svdpp-speed", "--data", "ml-100k"],
-        ["neighbours-speed"],
-        ["clustering-speed"],
-        ["groups-peaks", "20000"],
-        ["rbm-speed", "dense"],
+        ["methods-speed"],
         ["http-service"],
     ]
     if options.quick:
@@ -29,7 +26,8 @@ if __name__ == "__main__":
         suites += [
             [*calls, "ml-latest-small"],
             ["whole-run", "--beside", options.beside],
-            ["scaling", "wide"],
+            ["scaling"],
+            ["reading"],
             [*calls, "large", "wide", "tall", "--commands", "none"],
             [*calls, "small", "--commands", "all"],
         ]

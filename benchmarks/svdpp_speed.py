@@ -7,61 +7,57 @@ from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
-import torch
 from matplotlib.figure import Figure
 
 import recmodels
-from benchmarks.contenders import CONTENDERS, Task, Trial
-from benchmarks.harness import DEVICE, SHAPES, best_time, in_fresh_process, ml100k, peak_gb, show, timed
-from recmodels.data.preparation import folds, indexed_as
+from benchmarks.datasets import ml100k
+from benchmarks.harness import DEVICE, SHAPES, best_time, in_fresh_process, peak_gb, show, timed
+from benchmarks.svdpp_peers import CONTENDERS, Task, Trial
+from recmodels.data.indexed import Rows
+from recmodels.data.preparation import Fold, folds, indexed_as
 from recmodels.data.splits import Split
-from recmodels.models.svdpp.regression import CONJUGATE_GRADIENT_STEPS
 
 TEST_ROWS = 20_000
-# On generated data the peers get few epochs and, past this size, a share of the users; compare ns_per_rating.
+# On generated data the peers get two epochs, and at most this many ratings. Compare their ns_per_rating.
 PEER_RATINGS = 1_000_000
-# How often an epoch gathers a factor row per rating.
-GATHERS = {"recmodels gibbs": 2 * (1 + 2 * CONJUGATE_GRADIENT_STEPS), "recmodels adam": 5}
 
 
 def task_for(data_name: str, is_peer: bool) -> Task:
     if data_name == "ml-100k":
         fold = next(folds(recmodels.read(ml100k() / "u1.base"), test=recmodels.read(ml100k() / "u1.test")))
-        rank, max_epochs = 15, None
+        return Task(fold, _trained_test_rows(fold), rank=15, max_epochs=None)
+    n_users, n_items, n_ratings = SHAPES[data_name]
+    fraction = min(1, PEER_RATINGS / n_ratings) if is_peer else 1
+    data = recmodels.generate(int(n_users * fraction), n_items, int(n_ratings * fraction), side_tables=False)
+    fold = next(folds(data, Split(kind="random", test=0.1, validation=0)))
+    if is_peer:
+        max_epochs = 2
+    elif DEVICE.type == "cuda":
+        max_epochs = 100
     else:
-        n_users, n_items, n_ratings = SHAPES[data_name]
-        part = min(1, PEER_RATINGS / n_ratings) if is_peer else 1
-        data = recmodels.generate(int(n_users * part), n_items, int(n_ratings * part), side_tables=False)
-        fold = next(folds(data, Split(kind="random", test=0.1, validation=0)))
-        rank, max_epochs = (
-            31,
-            2 if is_peer else 100 if DEVICE.type == "cuda" else 30 if n_ratings <= PEER_RATINGS else 3,
-        )
+        max_epochs = 30 if n_ratings <= PEER_RATINGS else 3
+    return Task(fold, _trained_test_rows(fold), rank=31, max_epochs=max_epochs)
+
+
+def _trained_test_rows(fold: Fold) -> Rows:
+    """Return about `TEST_ROWS` of the test rows whose user and item both have training rows."""
     test = indexed_as(fold.test, fold.catalogue.users, fold.catalogue.items)
-    trained = (test.users >= 0) & (test.users < fold.training.n_users) & (test.items >= 0)
-    return Task(fold, test[trained][:: max(1, len(test) // TEST_ROWS)], rank, max_epochs)
+    is_trained = (test.users >= 0) & (test.users < fold.training.n_users) & (test.items >= 0)
+    return test[is_trained][:: max(1, len(test) // TEST_ROWS)]
 
 
 def measure(data_name: str, contender: str) -> tuple[Trial, dict[str, float]]:
-    task, fit = task_for(data_name, is_peer=contender not in GATHERS), CONTENDERS[contender]
+    task = task_for(data_name, is_peer=not contender.startswith("recmodels"))
+    fit = CONTENDERS[contender]
+    # One epoch on a small table keeps each library's imports and compiling out of its time.
     small = next(folds(recmodels.generate(side_tables=False)))
     _, warm_up = timed(lambda: fit(replace(task, fold=small, test=small.training.events[:10], max_epochs=1)))
-    trial, n_ratings = fit(task), len(task.fold.training.rows)
-    extras = {
-        "ns_per_rating": 1e9 * trial.epoch_seconds / n_ratings,
+    trial = fit(task)
+    return trial, {
+        "ns_per_rating": 1e9 * trial.epoch_seconds / len(task.fold.training.rows),
         "peak_gb": peak_gb(),
         "warm_up_s": warm_up,
     }
-    if contender in GATHERS:
-        traffic = GATHERS[contender] * n_ratings * (task.rank + 1) * 4
-        extras["x_floor"] = trial.epoch_seconds / (traffic / bandwidth())
-    return trial, extras
-
-
-def bandwidth() -> float:
-    """Bytes a second that a plain copy reads and writes."""
-    source, target = torch.ones(2, 2**26, device=DEVICE)
-    return 2 * source.nbytes / best_time(lambda: target.copy_(source))
 
 
 def compare(data_name: str, folder: Path) -> list[dict[str, object]]:

@@ -45,7 +45,7 @@ def main() -> None:
         shape = options.shape or shape
         with tempfile.TemporaryDirectory() as folder:
             in_fresh_process(write, shape, Path(folder, "ratings.csv"))
-            checkouts = [None, *filter(None, [options.beside])]
+            checkouts = [None, options.beside] if options.beside else [None]
             rows = [measure(checkout, keys, Path(folder)) for checkout in checkouts]
         show(f"The {name} run, on generated data at the shape of {shape}", rows)
 

@@ -22,6 +22,8 @@ CMFREC_PENALTY = 12.0  # on a tenth of u1's training rows, 10 and 15 tie for its
 
 @dataclass
 class Trial:
+    """What was measured of one model's fit."""
+
     epochs: int
     fit_seconds: float
     epoch_seconds: float
@@ -31,6 +33,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class Task:
+    """The rows, the rank and the limit on epochs that every model gets."""
+
     fold: Fold
     test: Rows  # of trained users and items, so that no library's fallback is measured
     rank: int
@@ -53,7 +57,8 @@ class _Curve(Callback):
     """Scores the test rows after each epoch of the main model, with the clock stopped."""
 
     def __init__(self, task: Task) -> None:
-        self.task, self.test = task, task.test.to(DEVICE)
+        self.task = task
+        self.test = task.test.to(DEVICE)
         self.points: list[tuple[float, float]] = []
         self.start = clock()
 
@@ -70,17 +75,12 @@ class _Curve(Callback):
 
 
 def ours(solver: str) -> Callable[[Task], Trial]:
-    """The fit with its fallbacks. Like the peers, it gets no times and orders no lists."""
+    """Our fit includes the fallback models. Like the peers, it gets no times and trains no exposure model."""
 
     def fit(task: Task) -> Trial:
-        curve, model = _Curve(task), recipe("svdpp", solver=solver, rank=task.rank, times=False)
-        fit_fold(
-            model,
-            task.fold,
-            Loop(0, TrainerSettings(max_epochs=task.max_epochs), callbacks=[curve]),
-            DEVICE,
-            "none",
-        )
+        curve = _Curve(task)
+        loop = Loop(0, TrainerSettings(max_epochs=task.max_epochs), callbacks=[curve])
+        fit_fold(recipe("svdpp", solver=solver, rank=task.rank, times=False), task.fold, loop, DEVICE, "none")
         seconds = clock() - curve.start
         times = [time for time, _ in curve.points]
         epoch_seconds = float(np.median(np.diff(times))) if len(times) > 1 else times[0]
@@ -93,7 +93,8 @@ def surprise_svdpp(task: Task) -> Trial:
     import pandas as pd
     from surprise import Dataset, Reader, SVDpp
 
-    scale, epochs = task.fold.training.scale, task.epochs(20)
+    scale = task.fold.training.scale
+    epochs = task.epochs(20)
     table = pd.DataFrame(dict(enumerate(task.arrays())))
     rows = Dataset.load_from_df(table, Reader(rating_scale=(scale.low, scale.high))).build_full_trainset()
     model, seconds = timed(
@@ -104,11 +105,12 @@ def surprise_svdpp(task: Task) -> Trial:
 
 
 def myfm_svdpp(task: Task) -> Trial:
-    """With our rank, and both of our implicit terms. It computes in float64."""
+    """A Bayesian factorization machine with our rank and both of our implicit terms, in float64."""
     from myfm import MyFMRegressor, RelationBlock
     from scipy import sparse
 
-    (users, items, ratings), (n_users, n_items) = task.arrays(), task.fold.training.shape
+    users, items, ratings = task.arrays()
+    n_users, n_items = task.fold.training.shape
     implicit = sparse.csr_matrix((np.bincount(users)[users] ** -0.5, (users, items)), (n_users, n_items))
     mirrored = sparse.csr_matrix((np.bincount(items)[items] ** -0.5, (items, users)), (n_items, n_users))
     user_features = sparse.hstack([sparse.eye(n_users), implicit], format="csr")
@@ -117,11 +119,9 @@ def myfm_svdpp(task: Task) -> Trial:
     def blocks(users: np.ndarray, items: np.ndarray) -> list[Any]:
         return [RelationBlock(users, user_features), RelationBlock(items, item_features)]
 
-    model, epochs, training = (
-        MyFMRegressor(rank=task.rank),
-        task.epochs(200),
-        blocks(users, items),
-    )
+    model = MyFMRegressor(rank=task.rank)
+    epochs = task.epochs(200)
+    training = blocks(users, items)
     options = {
         "n_iter": epochs,
         "n_kept_samples": max(1, epochs - 5),
@@ -138,7 +138,8 @@ def cornac_mf(task: Task) -> Trial:
     from cornac.data import Dataset
     from cornac.models import MF
 
-    rows, epochs = Dataset.from_uir(list(zip(*task.arrays(), strict=True))), task.epochs(50)
+    rows = Dataset.from_uir(list(zip(*task.arrays(), strict=True)))
+    epochs = task.epochs(50)
     model, seconds = timed(
         lambda: MF(k=task.rank, max_iter=epochs, learning_rate=0.01, lambda_reg=0.1).fit(rows)
     )
@@ -148,11 +149,12 @@ def cornac_mf(task: Task) -> Trial:
 
 
 def cmfrec_als(task: Task) -> Trial:
-    """With its implicit features, which stand for our implicit terms."""
+    """ALS with cmfrec's implicit features, which take the place of our implicit terms."""
     from cmfrec import CMF
     from scipy import sparse
 
-    (users, items, ratings), epochs = task.arrays(), task.epochs(15)
+    users, items, ratings = task.arrays()
+    epochs = task.epochs(15)
     matrix = sparse.coo_array((ratings.astype(np.float32), (users, items)), task.fold.training.shape)
     model = CMF(
         task.rank, CMFREC_PENALTY, niter=epochs, add_implicit_features=True, w_implicit=0.5, use_float=True,
@@ -165,9 +167,12 @@ def cmfrec_als(task: Task) -> Trial:
 
 def per_rating_pytorch(task: Task) -> Trial:
     """The usual port of SVD++: minibatches of ratings, and an EmbeddingBag lookup of N(u) for each rating."""
-    data, width, epochs = task.fold.training.to(DEVICE), task.rank + 1, task.epochs(3)
+    data = task.fold.training.to(DEVICE)
+    width = task.rank + 1  # the first column is the bias
+    epochs = task.epochs(3)
     rated = data.matrix()
-    p, q = nn.Embedding(data.n_users, width), nn.Embedding(data.n_items, width)
+    p = nn.Embedding(data.n_users, width)
+    q = nn.Embedding(data.n_items, width)
     y = nn.EmbeddingBag(data.n_items, width, mode="sum", include_last_offset=True)
     tables = nn.ModuleList([p, q, y]).to(DEVICE)
     for weights in tables.parameters():
@@ -176,11 +181,9 @@ def per_rating_pytorch(task: Task) -> Trial:
 
     def predict(rows: Rows) -> torch.Tensor:
         bags = rated[rows.users]
-        z, item = (
-            p(rows.users) + y(bags.columns, bags.offsets) * bags.degrees()[:, None] ** -0.5,
-            q(rows.items),
-        )
-        return z[:, 0] + item[:, 0] + (z[:, 1:] * item[:, 1:]).sum(1)
+        user = p(rows.users) + y(bags.columns, bags.offsets) * bags.degrees()[:, None] ** -0.5
+        item = q(rows.items)
+        return user[:, 0] + item[:, 0] + (user[:, 1:] * item[:, 1:]).sum(1)
 
     start = clock()
     for _ in range(epochs):

@@ -1,4 +1,4 @@
-"""Checking the arguments of public functions against their annotations."""
+"""Checks the arguments of public functions against their type annotations."""
 
 import inspect
 import re
@@ -16,9 +16,10 @@ from recmodels.errors import UserError
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-STRICT = ConfigDict(strict=True, arbitrary_types_allowed=True)
+_STRICT = ConfigDict(strict=True, arbitrary_types_allowed=True)
 _NUMPY_SCALARS = np.number, np.bool_, np.str_
-_WORDING = {
+# These replace pydantic's phrases. A phrase must come before any shorter one that it begins with.
+_PLAINER_PHRASES = {
     "Input should be ": "",
     "greater than or equal to": "at least",
     "less than or equal to": "at most",
@@ -31,43 +32,50 @@ _WORDING = {
 
 
 def checked(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """An argument of the wrong kind raises a `UserError` that names it. NumPy's scalars count as Python's."""
+    """Decorate a function so that an argument that breaks its annotation raises a `UserError` that names it.
+
+    NumPy's scalars are accepted, and the function receives them as Python's.
+    """
     names = list(inspect.signature(function).parameters)
 
     @lru_cache(maxsize=256)
-    def adapter(name: str) -> TypeAdapter[Any]:
+    def validator(name: str) -> TypeAdapter[Any]:
         hint = get_type_hints(function, include_extras=True).get(name, Any)
         if any(getattr(option, "_is_protocol", False) for option in get_args(hint)):
-            hint = Any  # a table, which the reader checks
-        return TypeAdapter(tuple[hint], config=STRICT)  # type: ignore[valid-type]
+            hint = Any  # The argument is a table, which is checked when it is read.
+        # The tuple is there because pydantic refuses a config for a bare model or dataclass.
+        return TypeAdapter(tuple[hint], config=_STRICT)  # type: ignore[valid-type]
 
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> Result:
-        positional = [plain(value) for value in arguments]
-        named = {name: plain(value) for name, value in options.items()}
+        positional = [to_python_scalar(value) for value in arguments]
+        named = {name: to_python_scalar(value) for name, value in options.items()}
         for name, value in (*zip(names, positional, strict=False), *named.items()):
             try:
-                adapter(name).validate_python((value,))
+                validator(name).validate_python((value,))
             except ValidationError as error:
-                raise UserError(explained(name, error.errors())) from None
+                raise UserError(describe_problems(name, error.errors())) from None
         return function(*positional, **named)
 
     return call
 
 
-def plain(value: Any) -> Any:
+def to_python_scalar(value: Any) -> Any:
+    """Convert a NumPy scalar to Python's, and return any other value as it is."""
     return value.item() if isinstance(value, _NUMPY_SCALARS) else value
 
 
-def explained(name: str, problems: Sequence[ErrorDetails]) -> str:
-    """pydantic's findings about one value, as one sentence."""
+def describe_problems(name: str, problems: Sequence[ErrorDetails]) -> str:
+    """Turn pydantic's errors about one value into a sentence, such as "k must be at least 1, not 0"."""
     if problems[0]["type"] == "missing":
         return f"{name} must be set."
-    wanted = dict.fromkeys(
-        re.sub("|".join(_WORDING), lambda found: _WORDING[found[0]], one["msg"]) for one in problems
-    )
+    # A union gives an error for each of its members, and some of those read alike.
+    requirements = dict.fromkeys(_reworded(problem["msg"]) for problem in problems)
     value = problems[0]["input"]
-    shown = (
-        reprlib.repr(value) if isinstance(value, str | int | float | None) else f"a {type(value).__name__}"
-    )
-    return f"{name} must be {' or '.join(wanted)}, not {shown}."
+    is_scalar = isinstance(value, str | int | float | None)
+    shown = reprlib.repr(value) if is_scalar else f"a {type(value).__name__}"
+    return f"{name} must be {' or '.join(requirements)}, not {shown}."
+
+
+def _reworded(message: str) -> str:
+    return re.sub("|".join(_PLAINER_PHRASES), lambda match: _PLAINER_PHRASES[match[0]], message)

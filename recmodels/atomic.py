@@ -1,4 +1,4 @@
-"""Atomic writing of files and folders: it either happens whole or leaves the earlier version as it was."""
+"""Writes files and folders atomically: a write either completes, or leaves the earlier version as it was."""
 
 import errno
 import os
@@ -77,6 +77,7 @@ def replacing_files(
 
 
 def _switch_through_links(folder: Path, names: list[Path]) -> None:
+    """Link each name to its old content through `current`, and then point `current` at the new content."""
     staging = folder / STAGING
     _set_link(staging / "current", staging / "old", staging)
     for name in names:

@@ -1,4 +1,4 @@
-"""Borrowing settings that belong to the whole process, and giving them back."""
+"""Temporary changes to settings of the whole process, made safe for several threads."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -7,26 +7,29 @@ from functools import wraps
 
 
 def shared_by_threads(change: Callable[[], Iterator[None]]) -> Callable[[], AbstractContextManager[None]]:
-    """Like `contextmanager`, but of blocks that overlap, only the first enters and only the last leaves.
+    """Turn a generator into a context manager, as `contextmanager` does, but count the open blocks.
 
-    Otherwise one thread would save what another had set, and restore that for good.
+    When blocks overlap, only the first to enter makes the change, and only the last to leave undoes it.
+    Otherwise one thread would save the value that another had set, and restore that value for good.
     """
-    lock, active, blocks = threading.Lock(), ExitStack(), 0
+    lock = threading.Lock()
+    active_change = ExitStack()
+    n_open_blocks = 0
 
     @contextmanager
     @wraps(change)
     def block() -> Iterator[None]:
-        nonlocal blocks
+        nonlocal n_open_blocks
         with lock:
-            if not blocks:
-                active.enter_context(contextmanager(change)())
-            blocks += 1
+            if not n_open_blocks:
+                active_change.enter_context(contextmanager(change)())
+            n_open_blocks += 1
         try:
             yield
         finally:
             with lock:
-                blocks -= 1
-                if not blocks:
-                    active.close()
+                n_open_blocks -= 1
+                if not n_open_blocks:
+                    active_change.close()
 
     return block

@@ -1,28 +1,47 @@
-"""Settings that state their default, meaning and range once. pydantic checks them."""
+"""The base class of all settings. Each setting states its default, meaning and range in one place."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from recmodels.arguments import explained, plain
+from recmodels.arguments import describe_problems, to_python_scalar
 from recmodels.errors import UserError, unknown_name
 
 
 def setting(
     default: Any = ..., meaning: str = "", *, when: Mapping[str, Any] = {}, search: Any = None, **bounds: Any
 ) -> Any:
-    """A field, within `ge`, `gt`, `le` or `lt`. `when` gives other settings under which it takes effect.
+    """Declare a field of a `Settings` class.
 
-    `search` is what `recmodels tune` tries: a list of values, or the tuple of a range.
+    Args:
+        default: The default value. Without one, the setting must be given.
+        meaning: The description that the manual shows.
+        when: The values that other settings must have for this one to take effect.
+        search: What `recmodels tune` tries: a list of values, or a range as the tuple (low, high).
+        **bounds: The allowed range, as pydantic's `ge`, `gt`, `le` or `lt`.
+
+    Returns:
+        A pydantic field.
+
+    Example:
+        >>> class FactorSettings(Settings):
+        ...     rank: int = setting(8, "Number of factors.", ge=1, search=(4, 64))
+        >>> FactorSettings().rank
+        8
+        >>> FactorSettings(rank=0)
+        Traceback (most recent call last):
+        recmodels.errors.UserError: rank must be at least 1, not 0.
     """
-    return Field(
-        default, description=meaning, json_schema_extra={"when": dict(when), "search": search}, **bounds
-    )
+    extra = {"when": dict(when), "search": search}
+    return Field(default, description=meaning, json_schema_extra=extra, **bounds)
 
 
 class Settings(BaseModel):
-    """Subclasses declare typed fields. A wrong name or value raises a `UserError` that says which."""
+    """An immutable group of settings, which subclasses declare as typed fields.
+
+    pydantic checks them, and a wrong name or value raises a `UserError` that says which.
+    """
 
     model_config = ConfigDict(
         strict=True,
@@ -35,35 +54,37 @@ class Settings(BaseModel):
 
     def __init__(self, /, **values: Any) -> None:
         try:
-            super().__init__(**{name: plain(value) for name, value in values.items()})
+            super().__init__(**{name: to_python_scalar(value) for name, value in values.items()})
         except ValidationError as error:
-            problem = error.errors()[0]
-            if problem["type"] == "value_error":  # from a subclass's own check
-                raise UserError(str(problem["ctx"]["error"])) from None
-            name = str(problem["loc"][0])
-            if problem["type"] == "extra_forbidden":
+            problems = error.errors()
+            first = problems[0]
+            if first["type"] == "value_error":  # A subclass's own validator raised it.
+                raise UserError(str(first["ctx"]["error"])) from None
+            name = str(first["loc"][0])
+            if first["type"] == "extra_forbidden":
                 raise unknown_name("setting", name, type(self).model_fields) from None
-            raise UserError(
-                explained(name, [one for one in error.errors() if one["loc"][:1] == (name,)])
-            ) from None
+            problems_of_name = [problem for problem in problems if problem["loc"][:1] == (name,)]
+            raise UserError(describe_problems(name, problems_of_name)) from None
 
     @classmethod
     def searched(cls) -> dict[str, tuple[Any, dict[str, Any]]]:
-        """The `search` and the `when` of each setting that is worth tuning."""
-        extras: dict[str, Any] = {
-            name: field.json_schema_extra or {} for name, field in cls.model_fields.items()
-        }
-        return {
-            name: (extra["search"], extra["when"]) for name, extra in extras.items() if extra.get("search")
-        }
+        """Map the name of each setting that is tuned to the `search` and `when` that it was declared with."""
+        space = {}
+        for name, field in cls.model_fields.items():
+            extra: Any = field.json_schema_extra or {}
+            if extra.get("search"):
+                space[name] = extra["search"], extra["when"]
+        return space
 
     @property
     def needs(self) -> set[str]:
-        """What a model with these settings needs of the data: times, tags or trust."""
+        """The kinds of data that a model with these settings requires, out of times, tags and trust."""
         return set()
 
     @property
     def side_tables(self) -> set[str]:
-        """Those that such a model learns from, if given: tags, genome, trust, events or attributes."""
+        """The tables that the model uses if given, out of tags, genome, trust, events and attributes."""
         tables = self.needs & {"tags", "trust"}
-        return tables | {"genome"} if "tags" in tables else tables
+        if "tags" in tables:
+            tables.add("genome")
+        return tables

@@ -1,4 +1,4 @@
-"""Dividing work among processes that all hold the same data, and that all need the whole result."""
+"""Divides work among processes that all hold the same data, and that all need the whole result."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,12 +17,13 @@ _is_cooperating = ContextVar("is_cooperating", default=False)
 
 
 @contextmanager
-def cooperating(is_on: bool = True) -> Iterator[None]:
-    """Inside the block, every process must make the same calls of this module's functions.
+def cooperating(enabled: bool = True) -> Iterator[None]:
+    """Let this module's functions divide their work among the processes, inside the block.
 
-    Outside it, or in a single process, they do all the work themselves.
+    Every process must then make the same calls of them. Outside such a block, or if there is only one
+    process, each process does all the work itself.
     """
-    token = _is_cooperating.set(is_on and dist.is_available() and dist.is_initialized())
+    token = _is_cooperating.set(enabled and dist.is_available() and dist.is_initialized())
     try:
         yield
     finally:
@@ -30,33 +31,42 @@ def cooperating(is_on: bool = True) -> Iterator[None]:
 
 
 def n_cooperating() -> int:
+    """Return the number of processes among which work is divided at present."""
     return dist.get_world_size() if _is_cooperating.get() else 1
 
 
 def map_across_processes(
     job: Callable[[Tile], Result], tiles: Iterable[Tile], device: torch.device
 ) -> list[Result]:
-    """As `map_tiles`, with the tiles dealt out to the processes in turn. Results travel through the host."""
-    if (count := n_cooperating()) == 1:
+    """Return `[job(tile) for tile in tiles]` in every process, with the tiles dealt out round-robin.
+
+    The results travel through the host, and their tensors arrive on `device`.
+    """
+    n_processes = n_cooperating()
+    if n_processes == 1:
         return map_tiles(job, tiles, device)
-    tiles, rank = list(tiles), dist.get_rank()
+    tiles = list(tiles)
+    rank = dist.get_rank()
     with cooperating(False):
-        own = map_tiles(job, tiles[rank::count], device)
-    by_process: list[Any] = [None] * count
-    dist.all_gather_object(by_process, _moved(own, "cpu"))
-    by_process = [own if sender == rank else _moved(part, device) for sender, part in enumerate(by_process)]
-    return [by_process[number % count][number // count] for number in range(len(tiles))]
+        own_results = map_tiles(job, tiles[rank::n_processes], device)
+    by_process: list[Any] = [None] * n_processes
+    dist.all_gather_object(by_process, _to_device(own_results, "cpu"))
+    by_process = [
+        own_results if sender == rank else _to_device(results, device)
+        for sender, results in enumerate(by_process)
+    ]
+    return [by_process[index % n_processes][index // n_processes] for index in range(len(tiles))]
 
 
 def from_first_process(value: Result) -> Result:
-    """The first process's `value`. The other processes get its tensors on the host."""
+    """Return the first process's `value` in every process. The others get its tensors on the CPU."""
     if n_cooperating() == 1:
         return value
     is_first = dist.get_rank() == 0
-    message = [_moved(value, "cpu") if is_first else None]
+    message = [_to_device(value, "cpu") if is_first else None]
     dist.broadcast_object_list(message)
     return value if is_first else message[0]  # type: ignore[return-value]
 
 
-def _moved(value: Any, device: torch.device | str) -> Any:
-    return tree_map(lambda part: part.to(device) if hasattr(part, "to") else part, value)
+def _to_device(value: Any, device: torch.device | str) -> Any:
+    return tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, value)

@@ -1,4 +1,4 @@
-"""Choosing a device, and coping with its memory."""
+"""Chooses a device, copies results back from it, and recovers when it runs out of memory."""
 
 import logging
 import re
@@ -16,13 +16,20 @@ from recmodels.ops.tiles import budget, tile_budget
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
-_SMALLER = "Lower tile_mb or the model's size (model.rank, model.hidden)"
+
+_MEMORY_ADVICE = "Lower tile_mb or the model's size (model.rank, model.hidden)"
+_AMPERE = (8, 0)  # This is the first compute capability whose tensor cores take bfloat16.
+_N_QUOTED_SENTENCES = 3  # PyTorch's out-of-memory error gives the sizes first, and then advice of its own.
 
 
 def choose_device(wanted: torch.device | str) -> torch.device:
-    """`auto`, `cpu`, `gpu`, `cuda` or `cuda:N`. `auto` is the current GPU, if there is one that works."""
+    """Return the device for "auto", "cpu", "gpu", "cuda" or "cuda:N", after testing that it can compute.
+
+    "auto" is the current GPU if there is one that works, and otherwise the CPU.
+    """
     device = named_device(wanted)
-    if device.type == "cuda" and (fault := device_fault(device)):
+    fault = device_fault(device) if device.type == "cuda" else None
+    if fault:
         require(wanted == "auto", f"{fault} Use another card, the CPU, or a build of PyTorch for this card.")
         log.warning("%s The CPU is used instead.", fault)
         return CPU
@@ -30,23 +37,27 @@ def choose_device(wanted: torch.device | str) -> torch.device:
 
 
 def named_device(wanted: torch.device | str) -> torch.device:
-    """As `choose_device`, without testing the card."""
-    name = re.fullmatch(r"auto|cpu(?::\d+)?|(?:gpu|cuda)(?::(\d+))?", str(wanted))
-    if name is None:
-        raise UserError(f"recmodels runs on auto, cpu, cuda or cuda:N, not on {str(wanted)!r}.")
-    if name[0].startswith("cpu") or (name[0] == "auto" and not torch.cuda.is_available()):
+    """Return the device that a name stands for, as `choose_device` does, but without testing the card."""
+    name = str(wanted)
+    match = re.fullmatch(r"auto|cpu(?::\d+)?|(?:gpu|cuda)(?::(?P<index>\d+))?", name)
+    if match is None:
+        raise UserError(f"recmodels runs on auto, cpu, cuda or cuda:N, not on {name!r}.")
+    if name.startswith("cpu") or (name == "auto" and not torch.cuda.is_available()):
         return CPU
     require(
         torch.cuda.is_available(), "A GPU was asked for, but PyTorch finds none. `recmodels doctor` says why."
     )
-    index = int(name[1] or torch.cuda.current_device())
-    count = torch.cuda.device_count()
-    require(index < count, f"GPU {index} was asked for, but there are {count}, counted from 0.")
+    index = int(match["index"]) if match["index"] else torch.cuda.current_device()
+    n_gpus = torch.cuda.device_count()
+    require(index < n_gpus, f"GPU {index} was asked for, but there are {n_gpus}, counted from 0.")
     return torch.device("cuda", index)
 
 
 def device_fault(device: torch.device) -> str | None:
-    """PyTorch also lists the cards that are too old or too new for its build, or that another job holds."""
+    """Return why PyTorch cannot compute on a device, or None if it can.
+
+    PyTorch also lists cards that are too old or too new for its build, and cards that another job holds.
+    """
     try:
         torch.ones(1, device=device).add_(1).item()
     except RuntimeError as error:
@@ -55,19 +66,19 @@ def device_fault(device: torch.device) -> str | None:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether tensor cores take it. Cards before Ampere only emulate it."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    """Return whether the device has tensor cores for bfloat16. Cards before Ampere only emulate it."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _AMPERE
 
 
 def made_current(device: torch.device) -> AbstractContextManager[object]:
-    """Inside the block, a GPU is the current one. Afterwards the caller's is again."""
+    """Make `device` the current GPU inside the block. For the CPU, this does nothing."""
     return torch.cuda.device(device.index if device.type == "cuda" else -1)
 
 
 def fetched(*tensors: Tensor) -> list[Tensor]:
-    """Tensors of one device, on the CPU. One copy brings them all, so the host waits once.
+    """Bring tensors from one device to the CPU in a single copy, so that the host waits only once.
 
-    On the way they are float64, which holds any integer up to 2^53.
+    They travel as float64, which holds any integer up to 2^53, and arrive with their own types.
     """
     if all(tensor.is_cpu for tensor in tensors):
         return list(tensors)
@@ -77,31 +88,40 @@ def fetched(*tensors: Tensor) -> list[Tensor]:
 
 
 def on_host(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The same values, with any tensors on the CPU."""
-    remote = {name: value for name, value in values.items() if isinstance(value, Tensor) and value.is_cuda}
-    return {**values, **dict(zip(remote, fetched(*remote.values()), strict=True))}
+    """Return the same mapping with its tensors on the CPU."""
+    on_gpu = {name: value for name, value in values.items() if isinstance(value, Tensor) and value.is_cuda}
+    on_cpu = dict(zip(on_gpu, fetched(*on_gpu.values()), strict=True))
+    return {**values, **on_cpu}
 
 
 def shrinking_tiles(job: Callable[[], Result]) -> Result:
-    """Run `job`; each time that the GPU runs out of memory, run it again with smaller tiles."""
-    size = budget(torch.device("cuda"))
-    for shrunk in None, size // 8, size // 64:
+    """Return `job()`. If the GPU runs out of memory, try up to twice more, with smaller tiles each time.
+
+    A shortage that remains, or one of the machine's own memory, raises a `UserError`.
+    """
+    full_budget = budget(torch.device("cuda"))
+    for smaller_budget in None, full_budget // 8, full_budget // 64:
         try:
-            if shrunk is None:
+            if smaller_budget is None:
                 return job()
-            log.warning("The GPU ran out of memory. Trying again with tiles of %.0f MB.", shrunk / 2**20)
-            with tile_budget(shrunk):
+            megabytes = smaller_budget / 2**20
+            log.warning("The GPU ran out of memory. Trying again with tiles of %.0f MB.", megabytes)
+            with tile_budget(smaller_budget):
                 return job()
         except torch.OutOfMemoryError as error:
-            shortage = ". ".join(str(error).split(". ")[:3])
-            if process_count() > 1:  # the other processes would not start again
+            sentences = str(error).split(". ")
+            shortage = ". ".join(sentences[:_N_QUOTED_SENTENCES])
+            if process_count() > 1:  # The other processes would not start again with this one.
                 break
         except (MemoryError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and not re.search(
-                "can't allocate memory|bad_alloc", str(error)
-            ):
+            if not _is_out_of_host_memory(error):
                 raise
             raise UserError(
-                f"The machine ran out of memory, or a limit such as ulimit -v was reached. {_SMALLER}."
+                f"The machine ran out of memory, or a limit such as ulimit -v was reached. {_MEMORY_ADVICE}."
             ) from error
-    raise UserError(f"{shortage}. {_SMALLER}, or set trainer.accelerator=cpu.")
+    raise UserError(f"{shortage}. {_MEMORY_ADVICE}, or set trainer.accelerator=cpu.")
+
+
+def _is_out_of_host_memory(error: Exception) -> bool:
+    """PyTorch reports a failed allocation on the CPU as a plain `RuntimeError`, so its text is searched."""
+    return isinstance(error, MemoryError) or bool(re.search("can't allocate memory|bad_alloc", str(error)))

@@ -18,7 +18,7 @@ def dropout(values: Tensor, probability: float) -> Tensor:
     if threshold == 0:
         return values
     draws = torch.empty(values.numel() // 8 + 1, dtype=torch.int64)
-    draws.random_(-(2**63), None)  # over the whole range of int64, so that every bit is random
+    draws.random_(-(2**63), None)  # The whole range of int64 makes every bit random.
     random_bytes = draws.view(torch.uint8)[: values.numel()].view(values.shape)
     scale = _N_BYTE_VALUES / (_N_BYTE_VALUES - threshold)
     return values * (random_bytes >= threshold).to(values.dtype).mul_(scale)

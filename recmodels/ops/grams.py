@@ -57,7 +57,7 @@ def _grams_from_buckets(features: Tensor, rows: SparseRows) -> Tensor:
     # The padding points at an extra row of zeros, which adds nothing to a Gram matrix.
     padded_features = pad(features, (0, 0, 0, 1))
     degrees = rows.degrees()
-    for length, bucket in rows.planned("buckets", lambda: _buckets(rows)):
+    for length, bucket in rows.cached("buckets", lambda: _buckets(rows)):
         positions = torch.arange(length, device=device, dtype=torch.int32)
         for tile in tiles(len(bucket), _BYTES_PER_GATHERED_VALUE * length * width, device):
             tile_rows = bucket[tile]

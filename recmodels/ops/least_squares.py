@@ -1,4 +1,4 @@
-"""One small least-squares problem per row of a sparse matrix, all solved at once."""
+"""Solves a small least-squares problem for each row of a sparse matrix, for all rows at once."""
 
 import operator
 from collections.abc import Callable
@@ -9,17 +9,20 @@ from torch import Tensor
 
 from recmodels.ops import compiled
 from recmodels.ops.grams import normal_equations
-from recmodels.ops.kernels import MAX_WIDTH, Kernel, is_tracked
+from recmodels.ops.kernels import MAX_GRAM_WIDTH, Kernel, needs_gradient
 from recmodels.ops.sparse import SparseRows, ragged_example
 
 # Inflating the diagonal by more than float32's rounding error keeps a near-singular matrix factorizable.
 JITTER = 1e-5
+_MIN_DIVISOR = 1e-30  # Conjugate gradients would divide 0 by 0 once a system is solved.
 
 
 class Posteriors(NamedTuple):
-    means: Tensor
-    deviations: Tensor  # a draw, less the mean
-    log_gains: Tensor  # the log-determinant of the precision, less that of the prior's
+    """A Gaussian posterior for each row, with one sample from it."""
+
+    means: Tensor  # (n_rows, width)
+    deviations: Tensor  # (n_rows, width) The sample minus the mean.
+    log_det_ratios: Tensor  # (n_rows,) The log of det(posterior precision) / det(prior precision).
 
 
 def posteriors(
@@ -30,43 +33,58 @@ def posteriors(
     prior_means: Tensor,
     noise: Tensor,
 ) -> Posteriors:
-    """Each row's Bayesian regression on `features`, with the draw that standard normal `noise` gives.
+    """Fit a Bayesian linear regression to each row of `targets`, and draw a sample from its posterior.
 
-    `confidence` is the precision of a row's targets. `prior_precision` is a matrix, or its diagonal.
+    Row r has the coefficients p ~ Normal(prior_means[r], prior_precision^-1), and its entry in column c is
+    drawn from Normal(features[c] . p, 1 / confidence[r]).
+
+    Args:
+        targets: (n_rows, n_columns)
+        features: (n_columns, width)
+        confidence: (n_rows,) The precision of each row's targets.
+        prior_precision: (width, width), or (width,) if it is diagonal.
+        prior_means: (n_rows, width)
+        noise: (n_rows, width) Standard normal numbers, which are turned into the sample.
     """
-    # The work is done in the basis where the prior's precision is I.
-    times = operator.mul if prior_precision.ndim == 1 else operator.matmul
-    root, inverse = (
-        (prior_precision.sqrt(), prior_precision.rsqrt())
-        if prior_precision.ndim == 1
-        else roots(prior_precision)
-    )
-    features, prior_means = times(features, inverse.t()), times(prior_means, root)
-    form = _plain_posteriors
-    if compiled.pays(_work(targets, features), features, prior_means, targets.values):
-        form = _compiled_posteriors
-    elif features.shape[1] <= MAX_WIDTH and not is_tracked(prior_means) and _POSTERIORS.runs_on(features):
-        form = _POSTERIORS
-    means, deviations, log_gains = form(targets, features, confidence, prior_means, noise, JITTER)
-    return Posteriors(times(means, inverse), times(deviations, inverse), log_gains)
+    if prior_precision.ndim == 1:
+        times = operator.mul
+        root = prior_precision.sqrt()
+        inverse_root = prior_precision.rsqrt()
+    else:
+        times = operator.matmul
+        root, inverse_root = roots(prior_precision)
+    # The problem is whitened: it is solved in the basis in which the prior's precision is I.
+    features = times(features, inverse_root.t())
+    prior_means = times(prior_means, root)
+    suits_triton = features.shape[1] <= MAX_GRAM_WIDTH and not needs_gradient(prior_means)
+    solve = _plain_posteriors
+    if compiled.pays(_n_multiplications(targets, features), features, prior_means, targets.values):
+        solve = _compiled_posteriors
+    elif suits_triton and _POSTERIORS.runs_on(features):
+        solve = _POSTERIORS
+    means, deviations, log_det_ratios = solve(targets, features, confidence, prior_means, noise, JITTER)
+    return Posteriors(times(means, inverse_root), times(deviations, inverse_root), log_det_ratios)
 
 
 def ridge(
     targets: SparseRows, features: Tensor, penalty: Tensor, prior_means: Tensor | None = None
 ) -> Tensor:
-    """The means of `posteriors`, for targets of precision 1. By default the penalty draws them to 0."""
+    """Return each row's ridge regression on the (n_columns, width) `features`, as (n_rows, width).
+
+    The `penalty` is (width, width) or (width,). It pulls toward the `prior_means`, which are 0 by default.
+    """
     zeros = features.new_zeros(targets.n_rows, features.shape[1])
     prior_means = zeros if prior_means is None else prior_means
-    return posteriors(targets, features, features.new_ones(len(zeros)), penalty, prior_means, zeros).means
+    confidence = features.new_ones(targets.n_rows)
+    return posteriors(targets, features, confidence, penalty, prior_means, noise=zeros).means
 
 
 def roots(precision: Tensor) -> tuple[Tensor, Tensor]:
-    """L, where L L^T is `precision`, and its inverse. Both are worked out in float64."""
+    """Return the Cholesky factor L of `precision` = L L^T, and L^-1. Both are computed in float64."""
     lower = torch.linalg.cholesky_ex(precision.double()).L
     identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
-    return lower.to(precision.dtype), torch.linalg.solve_triangular(lower, identity, upper=False).to(
-        precision.dtype
-    )
+    inverse = torch.linalg.solve_triangular(lower, identity, upper=False)
+    return lower.to(precision.dtype), inverse.to(precision.dtype)
 
 
 def _plain_posteriors(
@@ -77,13 +95,16 @@ def _plain_posteriors(
     noise: Tensor,
     jitter: float,
 ) -> tuple[Tensor, ...]:
-    parts = []
+    """Compute `posteriors` for a prior precision of I, with PyTorch's own operations."""
+    by_tile = []
     for tile, gram, rhs in normal_equations(targets, features):
-        gram.mul_(confidence[tile, None, None]).diagonal(dim1=1, dim2=2).add_(1)
-        parts.append(
-            solve_and_draw(gram, prior_means[tile].addcmul(rhs, confidence[tile, None]), noise[tile], jitter)
-        )
-    return parts[0] if len(parts) == 1 else tuple(map(torch.cat, zip(*parts, strict=True)))
+        gram.mul_(confidence[tile, None, None])
+        gram.diagonal(dim1=1, dim2=2).add_(1)  # It is now the posterior precision.
+        rhs = prior_means[tile].addcmul(rhs, confidence[tile, None])
+        by_tile.append(solve_and_draw(gram, rhs, noise[tile], jitter))
+    if len(by_tile) == 1:
+        return by_tile[0]
+    return tuple(torch.cat(parts) for parts in zip(*by_tile, strict=True))
 
 
 def _compiled_posteriors(
@@ -94,90 +115,116 @@ def _compiled_posteriors(
     noise: Tensor,
     jitter: float,
 ) -> tuple[Tensor, ...]:
-    results = compiled.padded(prior_means), compiled.padded(noise, copy=True), torch.empty_like(confidence)
-    table, width = compiled.padded(features), features.shape[1]
-    compiled.over_rows(
-        "rows.posteriors", targets.offsets, *targets.parts(), table, confidence, jitter, *results
-    )
-    return results[0][:, :width], results[1][:, :width], results[2]
+    """Compute `posteriors` for a prior precision of I, with Numba. It may overwrite `prior_means`."""
+    width = features.shape[1]
+    means = compiled.padded(prior_means)
+    deviations = compiled.padded(noise, copy=True)
+    log_det_ratios = torch.empty_like(confidence)
+    inputs = *targets.parts(), compiled.padded(features), confidence, jitter
+    compiled.over_rows("rows.posteriors", targets.offsets, *inputs, means, deviations, log_det_ratios)
+    return means[:, :width], deviations[:, :width], log_det_ratios
 
 
 def solve_and_draw(precision: Tensor, rhs: Tensor, noise: Tensor, jitter: float = JITTER) -> Posteriors:
-    """Of Normal(precision^-1 rhs, precision^-1), for a batch of matrices, which it overwrites."""
+    """Return the mean of each Normal(precision^-1 rhs, precision^-1), a sample, and log det(precision).
+
+    It overwrites the (n, width, width) `precision`. `rhs` and the standard normal `noise` are (n, width).
+    """
     precision.diagonal(dim1=1, dim2=2).mul_(1 + jitter)
-    lower = torch.linalg.cholesky_ex(precision.mT).L  # LAPACK's column order saves a transposing copy
-    halfway = torch.linalg.solve_triangular(lower, rhs[..., None], upper=False)[..., 0]
-    both = torch.linalg.solve_triangular(lower.mT, torch.stack([halfway, noise], dim=1).mT, upper=True)
-    return Posteriors(both[..., 0], both[..., 1], 2 * lower.diagonal(dim1=1, dim2=2).log().sum(1))
+    lower = torch.linalg.cholesky_ex(precision.mT).L  # LAPACK's column-major order saves a transposing copy.
+    # The mean is L^-T L^-1 rhs and the deviation is L^-T noise, so the second solve serves both.
+    half_solved = torch.linalg.solve_triangular(lower, rhs[..., None], upper=False)[..., 0]
+    solved = torch.linalg.solve_triangular(lower.mT, torch.stack([half_solved, noise], dim=1).mT, upper=True)
+    log_determinants = 2 * lower.diagonal(dim1=1, dim2=2).log().sum(1)
+    return Posteriors(solved[..., 0], solved[..., 1], log_determinants)
 
 
 def improve_weighted(weights: SparseRows, features: Tensor, start: Tensor, steps: int) -> Tensor:
-    """Conjugate gradients from `start` on each row's (I + sum w x x^T) p = sum (1 + w) x."""
-    if compiled.pays(_work(weights, features), features):
-        table, solutions = compiled.padded(features), compiled.padded(start, copy=True)
+    """Take `steps` of conjugate gradients on each row's system (I + sum w x x^T) p = sum (1 + w) x.
+
+    This is a half-step of implicit-feedback ALS, in a whitened basis. The sums run over the row's entries w,
+    and x is the entry's row of the (n_columns, width) `features`. `start` and the result are (n_rows, width).
+    """
+    if compiled.pays(_n_multiplications(weights, features), features):
+        table = compiled.padded(features)
+        solutions = compiled.padded(start, copy=True)
         compiled.over_rows(
-            "rows.weighted_gradients", weights.offsets, *weights.parts(), table, solutions, steps
+            "rows.weighted_conjugate_gradients", weights.offsets, *weights.parts(), table, solutions, steps
         )
         return solutions[:, : start.shape[1]]
 
     def times_matrix(vectors: Tensor) -> Tensor:
-        fits = weights.sampled_product(vectors, features)
-        return weights.with_values(fits.mul_(weights.values)).mixed_precision_product(features).add_(vectors)
+        weighted_dots = weights.sampled_product(vectors, features).mul_(weights.values)
+        return weights.with_values(weighted_dots).mixed_precision_product(features).add_(vectors)
 
     rhs = weights.with_values(1 + weights.values) @ features
     return conjugate_gradients(times_matrix, rhs, start.clone(), steps)
 
 
-def _work(rows: SparseRows, features: Tensor) -> int:
+def _n_multiplications(rows: SparseRows, features: Tensor) -> int:
+    """Estimate the work of all rows' problems, for `compiled.pays`."""
     width = features.shape[1]
     return (rows.n_entries + rows.n_rows * width) * width
 
 
 class ConjugateSearch:
-    """The recurrence of conjugate gradients, for many systems A x = b, whose unknowns lie along `dim`."""
+    """The state of conjugate gradients on a batch of systems A x = b. The caller holds x and applies A."""
 
     def __init__(self, residual: Tensor, dim: int = -1, preconditioner: Tensor | None = None) -> None:
-        """`residual` is b - A x at the start. `preconditioner` is the inverse of A's diagonal."""
+        """Start the search.
+
+        Args:
+            residual: b - A x, for the starting x.
+            dim: The dimension along which each system's unknowns lie.
+            preconditioner: The inverse of A's diagonal.
+        """
         self.dim = dim
         self.preconditioner = preconditioner
-        self.direction = self._take(residual)
+        self.direction = self._set_residual(residual)
 
     def length(self, curvature: Tensor) -> Tensor:
-        """How far x moves along the direction d, given d . A d."""
-        return (self.size / curvature.clamp(min=1e-30)).unsqueeze(self.dim)
+        """Return how far x should move along the `direction` d, given the `curvature` d . A d."""
+        return (self.squared_norm / curvature.clamp(min=_MIN_DIVISOR)).unsqueeze(self.dim)
 
-    def turn(self, length: Tensor, image: Tensor) -> None:
-        """Find the next direction, after a move of `length` along one whose `image` is A d."""
-        earlier = self.size.clamp(min=1e-30)
-        scaled = self._take(self.residual.addcmul(length, image, value=-1))
-        self.direction = scaled.addcmul((self.size / earlier).unsqueeze(self.dim), self.direction)
+    def turn(self, length: Tensor, matrix_times_direction: Tensor) -> None:
+        """Find the next `direction`, after x has moved by `length` along the present one."""
+        previous_squared_norm = self.squared_norm.clamp(min=_MIN_DIVISOR)
+        preconditioned = self._set_residual(self.residual.addcmul(length, matrix_times_direction, value=-1))
+        beta = (self.squared_norm / previous_squared_norm).unsqueeze(self.dim)
+        self.direction = preconditioned.addcmul(beta, self.direction)
 
-    def _take(self, residual: Tensor) -> Tensor:
-        scaled = residual if self.preconditioner is None else self.preconditioner * residual
+    def _set_residual(self, residual: Tensor) -> Tensor:
+        """Store the residual and its squared norm under the preconditioner. Return it preconditioned."""
+        preconditioned = residual if self.preconditioner is None else self.preconditioner * residual
         self.residual = residual
-        self.size = torch.linalg.vecdot(residual, scaled, dim=self.dim)
-        return scaled
+        self.squared_norm = torch.linalg.vecdot(residual, preconditioned, dim=self.dim)
+        return preconditioned
 
 
 def conjugate_gradients(
     times_matrix: Callable[[Tensor], Tensor], rhs: Tensor, start: Tensor | None, steps: int
 ) -> Tensor:
-    """Move each row of `start` (in place) or of zeros towards its positive definite system's solution."""
+    """Approximately solve a positive definite system A x = b for each row b of the (..., width) `rhs`.
+
+    `times_matrix` maps all the x to their A x. The search updates `start` in place, or else starts from 0.
+    """
     search = ConjugateSearch(rhs if start is None else rhs - times_matrix(start))
     solution = torch.zeros_like(rhs) if start is None else start
-    for remaining in reversed(range(steps)):
-        image = times_matrix(search.direction)
-        length = search.length(torch.linalg.vecdot(search.direction, image))
+    for n_remaining in reversed(range(steps)):
+        matrix_times_direction = times_matrix(search.direction)
+        length = search.length(torch.linalg.vecdot(search.direction, matrix_times_direction))
         solution.addcmul_(length, search.direction)
-        if remaining:
-            search.turn(length, image)
+        if n_remaining:
+            search.turn(length, matrix_times_direction)
     return solution
 
 
 def _example(n_rows: int, width: int, generator: torch.Generator) -> tuple[object, ...]:
+    """Make the arguments on which the kernel is compared with its PyTorch form."""
     targets, features = ragged_example(n_rows, width, generator)
     confidence = 0.5 + torch.rand(n_rows, generator=generator)
-    return targets, 0.3 * features, confidence, *torch.randn(2, n_rows, width, generator=generator), JITTER
+    prior_means, noise = torch.randn(2, n_rows, width, generator=generator)
+    return targets, 0.3 * features, confidence, prior_means, noise, JITTER
 
 
 _POSTERIORS = Kernel(

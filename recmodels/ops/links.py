@@ -1,4 +1,8 @@
-"""Features from the products of histories with sparse items x items matrices."""
+"""Ranking features that come from multiplying users' histories by sparse item-to-item matrices.
+
+An entry of such a matrix W is a link from a source item to a target item. A weighting X gives a weight to
+each item of each history, for example by recency. The product X W scores every item for every history.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,23 +18,25 @@ from recmodels.ops.squashing import MIN_RMS, add_squashed, inverse_rms, squashed
 from recmodels.ops.terms import dense_product
 from recmodels.ops.tiles import budget
 
-LOG_SCALE = 0.0  # in place of a gain, for the feature that is the log of a product's `inverse_rms`
+# As a feature's gain, this marks the feature as log(1 / RMS) of its product, which is equal for all items.
+LOG_SCALE = 0.0
+_BYTES_PER_CACHED_SCORE = 12  # A score takes 4, so the cached products get a third of the tile budget.
 
 
 @dataclass(frozen=True)
 class LinkLayout:
-    """Which products X W are computed, and which features are made of them.
+    """Says which products X W are computed, and which features are made of them.
 
-    A feature is its product, divided by the root mean square of its row and then `squashed` with its gain.
+    A feature is sign(v) log(1 + gain |v|), where v is a product divided by its row's root mean square (RMS).
     """
 
-    products: tuple[tuple[int, int], ...]  # the index of each one's matrix W, and of its weighting X
-    features: tuple[tuple[int, float], ...]  # the index of each one's product, and its gain
+    products: tuple[tuple[int, int], ...]  # Each is (the index of its matrix W, that of its weighting X).
+    features: tuple[tuple[int, float], ...]  # Each is (the index of its product, its gain).
 
 
 @cache
 def layout_tensors(layout: LinkLayout, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The products as a table, each feature's product, and each feature's gain."""
+    """Return the (n_products, 2) table of products, and each feature's product and gain, (n_features,)."""
     feature_products, gains = zip(*layout.features, strict=True)
     return (
         torch.tensor(layout.products, device=device),
@@ -41,83 +47,100 @@ def layout_tensors(layout: LinkLayout, device: torch.device) -> tuple[Tensor, Te
 
 @dataclass
 class LinkFeatures:
-    """The features of a `layout`, for a batch of histories. It has the methods of `ranking.Features`."""
+    """Computes the features of a `layout` for a batch of histories, in the two forms that ranking needs.
+
+    `add_weighted` sums them for every item, to choose candidates. `at` gives them singly for the candidates.
+    """
 
     layout: LinkLayout
-    histories: SparseRows
-    weightings: Tensor  # (n_weightings, n_entries): each row is a set of values for the `histories`
-    matrices: Sequence[SparseRows]  # each is items x items
-    n_counted: int  # the root mean square of a row is taken over this many of its first items
+    histories: SparseRows  # (n_rows, n_items)
+    weightings: Tensor  # (n_weightings, n_entries) Each row is a set of values for the `histories`.
+    matrices: Sequence[SparseRows]  # Each is (n_items, n_items).
+    n_counted: int  # The RMS of a row is taken over this many of its first items.
 
     @property
     def n_features(self) -> int:
         return len(self.layout.features)
 
     def add_weighted(self, total: Tensor, weights: Tensor) -> None:
-        """Add the features, under the (n_rows, n_features) `weights`, to the (n_rows, n_items) `total`."""
-        if self._kernel_inputs:
+        """Add the features, times the (n_rows, n_features) `weights`, to the (n_rows, n_items) `total`.
+
+        `LOG_SCALE` features are left out, since they do not change the order of a row's items.
+        """
+        if self._numba_inputs:
             compiled.over_rows(
-                "links.add_features", self.histories.offsets, *self._kernel_inputs, weights, total
+                "links.add_features", self.histories.offsets, *self._numba_inputs, weights, total
             )
             return
         _, feature_products, gains = layout_tensors(self.layout, total.device)
-        products, scales = self._dense
+        products, scales = self._products_and_scales
         add_squashed(total, products, feature_products, scales * gains, weights)
 
     def at(self, items: Tensor) -> Tensor:
-        """(n_features, n_rows, n_candidates), for each history's row of `items`."""
-        if self._kernel_inputs:
+        """Return the (n_features, n_rows, n_candidates) features of the (n_rows, n_candidates) `items`."""
+        if self._numba_inputs:
             features = torch.empty(self.n_features, *items.shape)
             compiled.over_rows(
-                "links.features_at", self.histories.offsets, *self._kernel_inputs, items, features
+                "links.features_at", self.histories.offsets, *self._numba_inputs, items, features
             )
             return features
         _, feature_products, gains = layout_tensors(self.layout, items.device)
-        products, scales = self._dense
+        products, scales = self._products_and_scales
         values = products.gather(2, items[:, None].expand(-1, products.shape[1], -1))
         values = squashed(values.index_select(1, feature_products), (scales * gains)[..., None])
-        return values.where(gains[:, None] != LOG_SCALE, scales.log()[..., None]).transpose(0, 1)
+        values = values.where(gains[:, None] != LOG_SCALE, scales.log()[..., None])
+        return values.transpose(0, 1)
 
     @cached_property
-    def _dense(self) -> tuple[Tensor, Tensor]:
-        """The (n_rows, n_products, n_items) products, and the (n_rows, n_features) scale of each feature."""
-        # The kernel adds in no fixed order.
-        is_fused = not torch.are_deterministic_algorithms_enabled() and _PRODUCTS.runs_on(
-            self.weightings[:, :1]
-        )
-        form = _PRODUCTS if is_fused else _products
-        products = form(self.layout, self.histories, self.weightings, *self.matrices)
-        feature_products = layout_tensors(self.layout, products.device)[1]
+    def _products_and_scales(self) -> tuple[Tensor, Tensor]:
+        """The (n_rows, n_products, n_items) products, and each feature's 1 / RMS, (n_rows, n_features)."""
+        # The kernel adds in no fixed order. One variant serves every width, so it is asked about one column.
+        must_repeat_exactly = torch.are_deterministic_algorithms_enabled()
+        uses_triton = not must_repeat_exactly and _PRODUCTS.runs_on(self.weightings[:, :1])
+        compute = _PRODUCTS if uses_triton else _products
+        products = compute(self.layout, self.histories, self.weightings, *self.matrices)
+        _, feature_products, _ = layout_tensors(self.layout, products.device)
         return products, inverse_rms(products, self.n_counted).index_select(1, feature_products)
 
     @cached_property
-    def _kernel_inputs(self) -> tuple[compiled.Argument, ...] | None:
-        """For the CPU kernels, whose cost follows the links and not the catalogue. None if they do not pay.
+    def _numba_inputs(self) -> tuple[compiled.Argument, ...] | None:
+        """The arguments that both Numba kernels start with, or None if the kernels would not pay.
 
-        The last three let `add_weighted` keep its dearest products, so that `at` only has to read them.
+        Their cost follows the number of links that a history reaches, and not the size of the catalogue.
         """
-        histories, matrices = self.histories, self.matrices
+        histories = self.histories
         n_rows, n_items = histories.shape
         n_products = len(self.layout.products)
-        n_terms = histories.n_entries * sum(matrix.n_entries for matrix in matrices) / n_items
-        if not compiled.pays(n_terms + n_products * n_rows * n_items, self.weightings, per_request=True):
+        n_links = sum(matrix.n_entries for matrix in self.matrices)
+        n_expected_terms = histories.n_entries * n_links / n_items
+        work = n_expected_terms + n_products * n_rows * n_items
+        if not compiled.pays(work, self.weightings, per_request=True):
             return None
-        kept_per_row = min(n_products, budget(histories.device) // max(1, 12 * n_rows * n_items))
+        # `add_weighted` caches its costliest products in these three, so that `at` only has to read them.
+        bytes_per_product = max(1, _BYTES_PER_CACHED_SCORE * n_rows * n_items)
+        n_cached_per_row = min(n_products, budget(histories.device) // bytes_per_product)
+        product_cache = torch.empty(n_rows * n_cached_per_row, n_items)
+        cache_rows = torch.full((n_rows, n_products), -1)
+        scales = torch.empty(n_rows, n_products)
+        link_offsets, targets, link_weights = zip(*(matrix.parts() for matrix in self.matrices), strict=True)
         return compiled.as_arrays(
             histories.offsets,
             histories.columns,
             self.weightings,
-            *zip(*(matrix.parts() for matrix in matrices), strict=True),
+            link_offsets,
+            targets,
+            link_weights,
             *layout_tensors(self.layout, histories.device),
             self.n_counted,
             MIN_RMS,
-            torch.empty(n_rows * kept_per_row, n_items),
-            torch.full((n_rows, n_products), -1),
-            torch.empty(n_rows, n_products),
+            product_cache,
+            cache_rows,
+            scales,
         )
 
 
 def _products(layout: LinkLayout, histories: SparseRows, weightings: Tensor, *matrices: SparseRows) -> Tensor:
+    """Return the (n_rows, n_products, n_items) products X W of a layout."""
     products = weightings.new_empty(histories.n_rows, len(layout.products), matrices[0].n_columns)
     for product, (matrix, weighting) in enumerate(layout.products):
         products[:, product] = dense_product(histories.with_values(weightings[weighting]), matrices[matrix])
@@ -125,16 +148,17 @@ def _products(layout: LinkLayout, histories: SparseRows, weightings: Tensor, *ma
 
 
 def _example(n_rows: int, width: int, generator: torch.Generator) -> tuple[object, ...]:
-    """The first item has no link, and the last more than a program takes at once."""
-    links = ragged_example(1100, width, generator)[0]
-    columns = torch.randint(links.n_rows, (8 * n_rows,), generator=generator, dtype=torch.int32)
-    columns[0] = 0
-    columns[-1] = links.n_rows - 1
-    weightings = torch.randn(2, len(columns), generator=generator).clamp(min=0)
-    histories = SparseRows(
-        8 * torch.arange(n_rows + 1, dtype=torch.int32), columns, weightings[0], links.n_rows
-    )
-    layout = LinkLayout(((0, 1), (0, 0), (1, 1)), ((0, 1.0),))
+    """Make the arguments on which the kernel is compared with its PyTorch form."""
+    n_items = 1100
+    history_length = 8
+    links, _ = ragged_example(n_items, width, generator)
+    items = torch.randint(n_items, (history_length * n_rows,), generator=generator, dtype=torch.int32)
+    items[0] = 0  # This item has no link.
+    items[-1] = n_items - 1  # This one has more links than the kernel adds at once.
+    weightings = torch.randn(2, len(items), generator=generator).clamp(min=0)
+    offsets = history_length * torch.arange(n_rows + 1, dtype=torch.int32)
+    histories = SparseRows(offsets, items, weightings[0], n_items)
+    layout = LinkLayout(products=((0, 1), (0, 0), (1, 1)), features=((0, 1.0),))
     return layout, histories, weightings, links, links.flags()
 
 

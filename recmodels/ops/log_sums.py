@@ -1,4 +1,4 @@
-"""The log of a softmax's denominator over inner products, computed with little memory.
+"""Computes the log of a softmax's denominator over inner products, with little memory.
 
 Plain autograd would hold five matrices of the logits' size at once, and this holds one.
 """

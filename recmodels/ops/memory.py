@@ -1,4 +1,4 @@
-"""How much memory is left, and refusing beforehand the work that would not fit in it."""
+"""Finds how much memory is free, refuses work that would not fit, and returns memory to the system."""
 
 import ctypes
 import platform
@@ -13,13 +13,24 @@ import torch
 from recmodels.errors import require
 
 CPU = torch.device("cpu")
-_M_TRIM_THRESHOLD = -1  # these two are from malloc.h
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+# For each version of control groups, these name the file with the limit, the file with the usage, and the
+# counter in memory.stat of the page cache that can be reclaimed.
+_CGROUP_V1_NAMES = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+_CGROUP_V2_NAMES = "memory.max", "memory.current", "inactive_file"
+
+# These two parameters of `mallopt` are from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# Their values are empirical. Lower ones return memory sooner, and cost more page faults.
+_TRIM_THRESHOLD_BYTES = 64 * 2**20
+_MMAP_THRESHOLD_BYTES = 4 * 2**20
 
 
 def require_memory(n_bytes: float, device: torch.device, what: str, remedy: str) -> None:
-    """Refuse an allocation that tiles cannot shrink and the device cannot hold."""
+    """Raise a `UserError` unless `n_bytes` are free. It is meant for allocations that tiles cannot shrink."""
     free = free_bytes(device)
     require(
         n_bytes <= free,
@@ -29,52 +40,69 @@ def require_memory(n_bytes: float, device: torch.device, what: str, remedy: str)
 
 
 def free_bytes(device: torch.device) -> int:
-    """On a CPU, the least of what the machine, the container and the process's own limits leave."""
+    """Return the free memory. On a CPU, the machine, the container and the process may each limit it."""
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return max(0, min([psutil.virtual_memory().available, *_left_to_process(), *_left_to_container()]))
+        cached_by_pytorch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        unreserved, _ = torch.cuda.mem_get_info(device)
+        return unreserved + cached_by_pytorch
+    free_by_limit = [psutil.virtual_memory().available, *_free_under_ulimits(), *_free_under_cgroups()]
+    return max(0, min(free_by_limit))
 
 
-def _left_to_process() -> Iterator[int]:
-    """Under `ulimit -v` and `ulimit -d`."""
-    if psutil.LINUX:
-        process = psutil.Process()
-        usage = process.memory_info()
-        for kind, used in (psutil.RLIMIT_AS, usage.vms), (psutil.RLIMIT_DATA, usage.data):
-            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+def _free_under_ulimits() -> Iterator[int]:
+    """Yield the bytes that are left under `ulimit -v` and under `ulimit -d`, if those are set."""
+    if not psutil.LINUX:
+        return
+    process = psutil.Process()
+    usage = process.memory_info()
+    for resource, used in (psutil.RLIMIT_AS, usage.vms), (psutil.RLIMIT_DATA, usage.data):
+        soft_limit, _ = process.rlimit(resource)
+        if soft_limit != psutil.RLIM_INFINITY:
+            yield soft_limit - used
+
+
+def _free_under_cgroups() -> Iterator[int]:
+    """Yield the bytes that are left in this process's control groups and their ancestors.
+
+    Docker and SLURM set their limits in this way.
+    """
+    if not _OWN_CGROUPS.exists():
+        return
+    for line in _OWN_CGROUPS.read_text().splitlines():
+        _, controller, path = line.split(":", 2)
+        if controller not in ("", "memory"):  # Version 2 names no controller.
+            continue
+        limit_file, usage_file, reclaimable = _CGROUP_V1_NAMES if controller else _CGROUP_V2_NAMES
+        own_group = Path(path.lstrip("/"))
+        for group in own_group, *own_group.parents:
+            folder = _CGROUPS / controller / group
+            with suppress(OSError, ValueError):  # The group is hidden, or its limit is "max".
+                statistics = (folder / "memory.stat").read_text().splitlines()
+                counters = dict(map(str.split, statistics))
+                used = int((folder / usage_file).read_text()) - int(counters[reclaimable])
+                limit = int((folder / limit_file).read_text())
                 yield limit - used
 
 
-def _left_to_container() -> Iterator[int]:
-    """Under this process's control groups and those above them, as Docker and SLURM set them."""
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
-        _, controller, path = line.split(":", 2)
-        limit, usage, cache = (
-            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-            if controller  # version 1
-            else ("memory.max", "memory.current", "inactive_file")
-        )
-        own = Path(path.lstrip("/"))
-        for group in (own, *own.parents) if controller in ("", "memory") else ():
-            folder = _CGROUPS / controller / group
-            with suppress(OSError, ValueError):  # the group is hidden, or its limit is "max"
-                counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                used = int((folder / usage).read_text()) - int(counters[cache])
-                yield int((folder / limit).read_text()) - used
-
-
 def release_free_memory() -> None:
-    """glibc keeps what tiles have freed, in pieces that are too small for the next step's large tensors."""
-    if glibc := _glibc():
+    """Return freed memory to the system.
+
+    glibc keeps what tiles have freed, in pieces that are too small for the next step's large tensors.
+    """
+    glibc = _glibc()
+    if glibc:
         glibc.malloc_trim(0)
 
 
 def release_large_blocks_at_once() -> None:
-    """For the rest of this process. With a wide catalogue's tiles, it saves 200 MB for 5 % more time."""
-    if glibc := _glibc():
-        glibc.mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
-        glibc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+    """Make glibc return each large block to the system as soon as it is freed, for the rest of this process.
+
+    With the tiles of a wide catalogue, this saves about 200 MB and takes 5 % more time.
+    """
+    glibc = _glibc()
+    if glibc:
+        glibc.mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD_BYTES)
+        glibc.mallopt(_M_TRIM_THRESHOLD, _TRIM_THRESHOLD_BYTES)
 
 
 @cache

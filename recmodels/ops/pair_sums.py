@@ -1,4 +1,4 @@
-"""Dot products of pairs of sparse rows, which stop after a given number of shared columns.
+"""Dot products of pairs of sparse rows, which stop after a given number of common columns.
 
 The neighbourhood models use them to sum the ratings of the K nearest neighbours that have a rating.
 """

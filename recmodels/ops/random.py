@@ -1,4 +1,4 @@
-"""Random numbers. Inside `seeded` they come from a private generator, and elsewhere from PyTorch's own."""
+"""Draws random numbers: from private generators inside `seeded`, and from PyTorch's global ones elsewhere."""
 
 import threading
 import zlib
@@ -9,25 +9,32 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
+# This maps the name of a device to its private generator.
 _generators: ContextVar[dict[str, torch.Generator] | None] = ContextVar("generators", default=None)
-_global_generators = threading.RLock()
+_global_generators_lock = threading.RLock()
 
 
 @contextmanager
-def seeded(*place: object, device: torch.device, borrow: bool = False) -> Iterator[None]:
-    """Seed by the `place` in a run, so that a resumed run draws what an unbroken one would.
+def seeded(*seed_key: object, device: torch.device, borrow: bool = False) -> Iterator[None]:
+    """Seed this module's draws inside the block.
 
-    Code that is not ours, such as dropout, draws from PyTorch's global generators. `borrow` seeds those for
-    the block instead, one thread at a time, and then restores them.
+    Args:
+        *seed_key: Values that name a point in a run, such as its seed, a stage and a step. The draws depend
+            only on them, so a resumed run draws what an unbroken one would.
+        device: The device to seed, beside the CPU.
+        borrow: Whether to seed PyTorch's global generators instead of private ones, for code such as
+            `nn.Dropout` that takes no generator. Threads then take turns, and the old state is restored.
     """
-    seed, gpus = zlib.crc32(repr(place).encode()), [device.index] if device.type == "cuda" else []
-    if borrow or (gpus and not torch.backends.cuda.is_built()):  # only a CUDA build has private ones
-        with _global_generators, torch.random.fork_rng(gpus):
-            for shared in torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus):
-                shared.manual_seed(seed)
+    seed = zlib.crc32(repr(seed_key).encode())
+    gpus = [device.index] if device.type == "cuda" else []
+    if borrow or (gpus and not torch.backends.cuda.is_built()):  # Only a CUDA build can make GPU generators.
+        with _global_generators_lock, torch.random.fork_rng(gpus):
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu].manual_seed(seed)
             yield
         return
-    private = {str(own): torch.Generator(own).manual_seed(seed) for own in ("cpu", device)}
+    private = {str(target): torch.Generator(target).manual_seed(seed) for target in ("cpu", device)}
     token = _generators.set(private)
     try:
         yield
@@ -36,8 +43,9 @@ def seeded(*place: object, device: torch.device, borrow: bool = False) -> Iterat
 
 
 def generator(device: torch.device | str) -> torch.Generator | None:
-    """For the `generator` argument of PyTorch's own functions."""
-    return (_generators.get() or {}).get(str(device))
+    """Return the `generator` argument for PyTorch's functions. It is None if the global one is to be used."""
+    private = _generators.get()
+    return private.get(str(device)) if private else None
 
 
 def normal(*shape: int, device: torch.device | str = "cpu") -> Tensor:
@@ -52,12 +60,13 @@ def uniform_like(like: Tensor, low: float = 0, high: float = 1) -> Tensor:
     return like.new_empty(like.shape).uniform_(low, high, generator=generator(like.device))
 
 
-def gamma(shape: Tensor) -> Tensor:
-    """Gamma(shape, 1). `torch.distributions` takes no generator."""
-    return torch._standard_gamma(shape, generator=generator(shape.device))
+def gamma(concentration: Tensor) -> Tensor:
+    """Draw from Gamma(concentration, 1). `torch.distributions` cannot be used, as it takes no generator."""
+    return torch._standard_gamma(concentration, generator=generator(concentration.device))
 
 
 def integers(below: int, count: int, device: torch.device | str = "cpu") -> Tensor:
+    """Draw `count` integers from `range(below)`, with replacement."""
     return torch.randint(below, (count,), device=device, generator=generator(device))
 
 

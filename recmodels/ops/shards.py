@@ -1,7 +1,7 @@
-"""Sharing work between the processes of a DDP run. In a single process every function here does nothing.
+"""Divides the rows of the data among the processes of a DDP run. A shard is one process's part of them.
 
-All processes hold the same seed and state. Each keeps a shard of the ratings and computes its statistics,
-and `sum_over_processes` makes them whole, so the copies never drift apart.
+All processes hold the same seed and state. Each computes statistics on its shard, and `sum_over_processes`
+adds those up, so the copies of the model never drift apart. A single process's shard is all the rows.
 """
 
 from collections.abc import Iterator
@@ -37,37 +37,50 @@ def process_rank() -> int:
 
 
 def own_shard(n_rows: int) -> slice:
-    """The rows that this process works on, of rows that cost alike."""
-    count, rank = process_count(), process_rank()
-    return slice(n_rows * rank // count, n_rows * (rank + 1) // count)
+    """Return this process's shard, when each process is to get about as many rows."""
+    n_processes = process_count()
+    rank = process_rank()
+    return slice(n_rows * rank // n_processes, n_rows * (rank + 1) // n_processes)
 
 
 def shard_by_entries(offsets: Tensor) -> slice:
-    """As `own_shard`, for rows that start at these `offsets`, so that each process gets as many entries."""
-    count, rank, n_rows = process_count(), process_rank(), len(offsets) - 1
-    if count == 1:
+    """Return this process's shard of rows with these CSR `offsets`, when each is to get as many entries."""
+    n_processes = process_count()
+    n_rows = len(offsets) - 1
+    if n_processes == 1:
         return slice(0, n_rows)
-    start, stop = (int((offsets < int(offsets[-1]) * place // count).sum()) for place in (rank, rank + 1))
-    return slice(start, stop if rank + 1 < count else n_rows)
+    n_entries = int(offsets[-1])
+
+    def first_row_of(rank: int) -> int:
+        first_entry = n_entries * rank // n_processes
+        return int((offsets < first_entry).sum())
+
+    rank = process_rank()
+    is_last = rank == n_processes - 1
+    return slice(first_row_of(rank), n_rows if is_last else first_row_of(rank + 1))
 
 
 def entries_of(matrix: SparseRows, rows: slice) -> slice:
+    """Return the positions of the entries of some consecutive rows."""
     return slice(int(matrix.offsets[rows.start]), int(matrix.offsets[rows.stop]))
 
 
 def shard_of(whole: Tensor, shard: slice) -> Tensor:
-    """`whole[shard]`, without holding on to the rest, as a view would."""
-    return whole if len(part := whole[shard]) == len(whole) else part.clone()
+    """Return `whole[shard]`. A proper part is copied, since a view would keep the rest in memory."""
+    part = whole[shard]
+    return whole if len(part) == len(whole) else part.clone()
 
 
 def shard_rows(matrix: SparseRows, shard: slice) -> SparseRows:
-    """As `shard_of`, for the rows of a matrix."""
-    if (part := matrix[shard]) is matrix:
+    """Return `matrix[shard]`. A proper part is copied, since a view would keep the rest in memory."""
+    part = matrix[shard]
+    if part is matrix:
         return matrix
     return SparseRows(part.offsets, part.columns.clone(), part.values.clone(), part.n_columns)
 
 
 def sum_over_processes(statistic: Tensor) -> Tensor:
+    """Return the sum of all processes' `statistic`, which may be overwritten."""
     if process_count() > 1:
         statistic = statistic.contiguous()
         dist.all_reduce(statistic)
@@ -75,7 +88,7 @@ def sum_over_processes(statistic: Tensor) -> Tensor:
 
 
 def any_process(flags: list[bool], device: torch.device) -> list[bool]:
-    """For each flag, whether any process has set it. All must then act on it."""
+    """For each flag, return whether any process has set it, so that all of them can act alike."""
     if process_count() == 1:
         return flags
     votes = torch.stack([torch.full((), float(flag), device=device) for flag in flags])
@@ -83,11 +96,12 @@ def any_process(flags: list[bool], device: torch.device) -> list[bool]:
 
 
 def wait_for_all(device: torch.device) -> None:
+    """Return once every process has made this call."""
     any_process([False], device)
 
 
 def join_shards(part: Tensor, shard: slice, n_rows: int) -> Tensor:
-    """Put together the rows that each process computed for its `shard` of `n_rows`."""
+    """Return all `n_rows` in every process, given the `part` that this one has computed for its `shard`."""
     if process_count() == 1:
         return part
     whole = part.new_zeros(n_rows, *part.shape[1:])

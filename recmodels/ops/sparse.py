@@ -1,4 +1,7 @@
-"""The sparse matrix that all models share."""
+"""The sparse matrix that all models use, and its products.
+
+An entry is a stored cell, and a row's degree is its number of entries.
+"""
 
 from __future__ import annotations
 
@@ -14,58 +17,86 @@ from torch.nn.functional import embedding_bag, pad
 
 from recmodels.ops import compiled
 from recmodels.ops.host_copies import host_copy, is_on_host
-from recmodels.ops.kernels import Kernel, is_tracked
+from recmodels.ops.kernels import Kernel, needs_gradient
 from recmodels.ops.segments import Segments
 from recmodels.ops.tiles import tiles
 
-Plan = TypeVar("Plan")
+Cached = TypeVar("Cached")
 
-# Halving a table pays on a CPU once it outgrows the cache, and on a GPU once its reading outlasts a launch.
-_HALVED_FROM_BYTES, _HALVED_FROM_ENTRIES = 2**24, 10**6
-_MANY_ENTRIES = 10_000
-_HAS_QUICK_HALVES = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+# These thresholds are empirical. Reading a dense operand as bfloat16 pays on a GPU once the reading takes
+# longer than a launch. On a CPU, the operand must also have outgrown the cache.
+_MIN_ENTRIES_FOR_BFLOAT16 = 10**6
+_MIN_BYTES_FOR_BFLOAT16 = 2**24
+_MAX_ENTRIES_WITHOUT_NUMPY = 10_000  # Above this, `at_entries` is quicker through NumPy.
 
-with warnings.catch_warnings(action="ignore"):  # the first sparse tensor announces that they are in beta
+_CPU_HAS_FAST_BFLOAT16 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+_BYTES_PER_GATHERED_VALUE = 48  # This generous estimate of working memory sets the height of a tile.
+
+# The first sparse tensor of a process warns that they are in beta. This uses up that warning.
+with warnings.catch_warnings(action="ignore"):
     torch.eye(1).to_sparse_csr()
 
 
 @dataclass(frozen=True, eq=False)
 class SparseRows:
-    """A CSR matrix in which a stored zero is a value, not a gap. Treat its tensors as read-only."""
+    """A CSR matrix in which a stored zero is a value, not a gap. Treat its tensors as read-only.
 
-    offsets: Tensor  # int32; row r holds entries offsets[r]:offsets[r + 1]
-    columns: Tensor  # int32
+    Attributes:
+        offsets: (n_rows + 1,) int32. Row r holds the entries offsets[r]:offsets[r + 1].
+        columns: (n_entries,) int32. The column of each entry.
+        values: (n_entries,) The value of each entry.
+        n_columns: The matrix's width.
+        plans: The cache of `cached`. Matrices that differ only in their values use the same one.
+
+    Example:
+        >>> rows, columns = torch.tensor([[1, 0], [2, 1]])
+        >>> matrix = SparseRows.from_pairs(rows, columns, torch.tensor([5.0, 3.0]), shape=(2, 3))
+        >>> matrix.dense()
+        tensor([[0., 3., 0.],
+                [0., 0., 5.]])
+    """
+
+    offsets: Tensor
+    columns: Tensor
     values: Tensor
     n_columns: int
     plans: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
-    def planned(self, key: Hashable, plan: Callable[[], Plan]) -> Plan:
-        """Remember what follows from where the entries are, so that only the first step waits for a GPU."""
+    def cached(self, key: Hashable, compute: Callable[[], Cached]) -> Cached:
+        """Return `compute()`, which must depend only on the sparsity pattern, and keep it under `key`.
+
+        Computing such a result often waits for the GPU, which then happens only in a fit's first step.
+        """
         if key not in self.plans:
-            self.plans[key] = plan()
+            self.plans[key] = compute()
         return self.plans[key]
 
     def host_offsets(self) -> Tensor:
-        return self.planned("host offsets", lambda: host_copy(self.offsets))
+        """Return `offsets` on the CPU."""
+        return self.cached("host offsets", lambda: host_copy(self.offsets))
 
     def to(self, device: torch.device | str) -> SparseRows:
         columns = self.columns.to(device)
-        values = columns if self.values is self.columns else self.values.to(device)
+        values = columns if self.values is self.columns else self.values.to(device)  # See `one_row`.
         return SparseRows(self.offsets.to(device), columns, values, self.n_columns)
 
     @classmethod
     def from_pairs(
         cls, rows: Tensor, columns: Tensor, values: Tensor | None, shape: tuple[int, int]
     ) -> SparseRows:
-        """Build from distinct (row, column) pairs in any order. Without `values`, every entry is 1."""
-        order = (rows.long() * shape[1] + columns).argsort(stable=True)
+        """Build a matrix from distinct (row, column) pairs in any order. Without `values`, entries are 1."""
+        n_rows, n_columns = shape
+        order = (rows.long() * n_columns + columns).argsort(stable=True)
         values = torch.ones(len(rows), device=rows.device) if values is None else values[order]
-        offsets = offsets_of(torch.bincount(rows, minlength=shape[0]))
-        return cls(offsets, columns[order].int(), values, shape[1])
+        offsets = offsets_of(torch.bincount(rows, minlength=n_rows))
+        return cls(offsets, columns[order].int(), values, n_columns)
 
     @classmethod
     def one_row(cls, columns: Tensor, n_columns: int) -> SparseRows:
-        """For sorting or summing by `columns`, which may repeat, and which also stand for the values."""
+        """Wrap `columns`, which may repeat, as a matrix of one row, in order to sort or sum by them.
+
+        To save memory, the same tensor serves as the values.
+        """
         return cls(columns.new_tensor([0, len(columns)]), columns, columns, n_columns)
 
     @property
@@ -85,56 +116,61 @@ class SparseRows:
         return self.values.device
 
     def parts(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the three tensors of the CSR format."""
         return self.offsets, self.columns, self.values
 
     def degrees(self) -> Tensor:
-        """The number of entries in each row."""
+        """Return the number of entries in each row, (n_rows,)."""
         return self.offsets.diff()
 
     def entry_rows(self) -> Tensor:
-        """The row of each entry."""
+        """Return the row of each entry, (n_entries,) int64."""
         if self.n_rows == 1:
             return self.columns.new_zeros(self.n_entries, dtype=torch.int64)
         return self.at_entries(torch.arange(self.n_rows, device=self.device))
 
     def at_entries(self, by_row: Tensor) -> Tensor:
-        """Each row's value, once for each of its entries."""
-        if by_row.is_cpu and self.n_entries > _MANY_ENTRIES and not is_tracked(by_row):
+        """Repeat each row's value for each of its entries, which turns (n_rows,) into (n_entries,)."""
+        if by_row.is_cpu and self.n_entries > _MAX_ENTRIES_WITHOUT_NUMPY and not needs_gradient(by_row):
             # PyTorch would first list each entry's row, which takes five times as long.
             return torch.from_numpy(by_row.numpy(force=True).repeat(self.degrees().numpy()))
         return by_row.repeat_interleave(self.degrees(), output_size=self.n_entries)
 
     def with_values(self, values: Tensor) -> SparseRows:
+        """Return a matrix with the same sparsity pattern and these (n_entries,) values."""
         return SparseRows(self.offsets, self.columns, values, self.n_columns, self.plans)
 
     def with_blank_rows(self, n_rows: int) -> SparseRows:
-        """Followed by rows with no entry, up to `n_rows` in all."""
+        """Return the matrix with empty rows appended, so that it has `n_rows` in all."""
         offsets = pad(self.offsets, (0, n_rows - self.n_rows), value=self.n_entries)
         return SparseRows(offsets, self.columns, self.values, self.n_columns)
 
     def flags(self) -> SparseRows:
-        """The same entries, each set to 1."""
+        """Return the matrix with every entry set to 1."""
         return self.with_values(torch.ones_like(self.values))
 
     def numbered(self) -> SparseRows:
-        """The same entries, each set to its position: rearranged, they then say where they came from."""
+        """Return the matrix with each entry set to its position, to trace it through a rearrangement."""
         return self.with_values(torch.arange(self.n_entries, dtype=torch.int32, device=self.device))
 
     def transposed(self) -> SparseRows:
+        """Return the transpose as a new matrix, whose columns ascend within each row."""
         offsets = offsets_of(torch.bincount(self.columns, minlength=self.n_columns))
-        if self.values.is_cpu and not is_tracked(self.values) and compiled.pays(self.n_entries):
-            rows, values = self.columns.new_empty(self.n_entries), self.values.new_empty(self.n_entries)
+        if self.values.is_cpu and not needs_gradient(self.values) and compiled.pays(self.n_entries):
+            rows = self.columns.new_empty(self.n_entries)
+            values = self.values.new_empty(self.n_entries)
             compiled.over_rows("gather.transpose", 1, *self.parts(), offsets.clone(), rows, values)
             return SparseRows(offsets, rows, values, self.n_rows)
         order = self.columns.argsort(stable=True)
         return SparseRows(offsets, self.entry_rows().int()[order], self.values[order], self.n_rows)
 
     def __getitem__(self, rows: slice | Tensor) -> SparseRows:
-        """The given rows, in the given order. A slice copies no entries."""
+        """Return the given rows, in the given order. A slice copies no entries."""
         if isinstance(rows, slice) and len(range(*rows.indices(self.n_rows))) == self.n_rows:
             return self
         entries, offsets, plans = self._entries_of(rows)
-        columns, values = take(self.columns, entries), take(self.values, entries)
+        columns = take(self.columns, entries)
+        values = take(self.values, entries)
         return SparseRows(offsets, columns, values, self.n_columns, plans)
 
     def fill_rows(self, rows: Tensor, columns: Tensor, values: Tensor) -> None:
@@ -144,182 +180,205 @@ class SparseRows:
         self.values[entries] = values
 
     def _entries_of(self, rows: slice | Tensor) -> tuple[slice | Tensor, Tensor, dict[Hashable, Any]]:
-        """The positions of some rows' entries; and the offsets and the plans of a matrix of those rows.
+        """Return the positions of some rows' entries, and the `offsets` and `plans` of those rows' matrix.
 
-        On a GPU it waits for the device, unless the rows have a host copy.
+        For a tensor of rows on a GPU, this waits for the device unless the tensor has a host copy.
         """
         if isinstance(rows, slice):
             start, stop, _ = rows.indices(self.n_rows)
-            return self.planned(("rows", start, stop), lambda: self._stretch(start, stop))
-        if rows.shape[0] == 1 and is_on_host(rows):  # as in most requests
+            return self.cached(("rows", start, stop), lambda: self._entries_of_range(start, stop))
+        if rows.shape[0] == 1 and is_on_host(rows):  # Most requests to a served model have one row.
             row = int(host_copy(rows))
-            first, last = self.host_offsets()[row : row + 2].tolist()
-            return slice(first, last), self.offsets[row : row + 2] - first, {}
+            first_entry, end_entry = self.host_offsets()[row : row + 2].tolist()
+            return slice(first_entry, end_entry), self.offsets[row : row + 2] - first_entry, {}
         starts = self.offsets[rows]
         degrees = self.offsets[rows + 1] - starts
         if rows.is_cpu or not is_on_host(rows):
-            count = int(degrees.sum())
+            n_entries = int(degrees.sum())
         else:
-            host_offsets, host_rows = self.host_offsets(), host_copy(rows)
-            count = int((host_offsets[host_rows + 1] - host_offsets[host_rows]).sum())
+            host_offsets = self.host_offsets()
+            host_rows = host_copy(rows)
+            n_entries = int((host_offsets[host_rows + 1] - host_offsets[host_rows]).sum())
         offsets = offsets_of(degrees)
-        entries = torch.repeat_interleave(starts - offsets[:-1], degrees, output_size=count)
-        return entries.add_(torch.arange(count, device=self.device, dtype=entries.dtype)), offsets, {}
+        # An entry's old position is its new one, plus the distance by which its row has moved.
+        entries = torch.repeat_interleave(starts - offsets[:-1], degrees, output_size=n_entries)
+        entries.add_(torch.arange(n_entries, device=self.device, dtype=entries.dtype))
+        return entries, offsets, {}
 
-    def _stretch(self, start: int, stop: int) -> tuple[slice, Tensor, dict[Hashable, Any]]:
-        """The entries of consecutive rows, their offsets, and their first plan."""
-        on_host = self.host_offsets()[start : stop + 1]
-        first, last = int(on_host[0]), int(on_host[-1])
-        return slice(first, last), self.offsets[start : stop + 1] - first, {"host offsets": on_host - first}
+    def _entries_of_range(self, start: int, stop: int) -> tuple[slice, Tensor, dict[Hashable, Any]]:
+        host_offsets = self.host_offsets()[start : stop + 1]
+        first_entry = int(host_offsets[0])
+        end_entry = int(host_offsets[-1])
+        offsets = self.offsets[start : stop + 1] - first_entry
+        return slice(first_entry, end_entry), offsets, {"host offsets": host_offsets - first_entry}
 
     def has(self, rows: Tensor, columns: Tensor) -> Tensor:
-        """Whether each cell has an entry. Columns must ascend within a row; a negative index has none."""
+        """Return whether each cell has an entry. The arguments are those of `find`."""
         return self.find(rows, columns)[0]
 
     def values_at(self, rows: Tensor, columns: Tensor) -> Tensor:
-        """Each cell's value, or NaN unless the matrix `has` it."""
+        """Return each cell's value, or NaN if it has no entry. The arguments are those of `find`."""
         is_stored, positions = self.find(rows, columns)
         if not self.n_entries:
             return self.values.new_full(is_stored.shape, torch.nan)
         return self.values.take(positions).masked_fill_(~is_stored, torch.nan)
 
     def find(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-        """Whether each cell has an entry; and if so its position among the entries, or else any position."""
-        wanted = torch.add(columns, rows.long(), alpha=self.n_columns)
+        """Return whether each cell has an entry, and that entry's position, which is arbitrary if not.
+
+        `rows` and `columns` are broadcast together, and a cell with a negative index has no entry. The
+        search is binary, so the matrix's columns must ascend within each row.
+        """
+        wanted_keys = torch.add(columns, rows.long(), alpha=self.n_columns)
         if not self.n_entries:
-            return torch.zeros_like(wanted, dtype=torch.bool), torch.zeros_like(wanted)
+            return torch.zeros_like(wanted_keys, dtype=torch.bool), torch.zeros_like(wanted_keys)
         keys = torch.add(self.columns, self.entry_rows(), alpha=self.n_columns)
-        positions = torch.searchsorted(keys, wanted).clamp_(max=self.n_entries - 1)
-        return (keys.take(positions) == wanted) & (rows >= 0) & (columns >= 0), positions
+        positions = torch.searchsorted(keys, wanted_keys).clamp_(max=self.n_entries - 1)
+        is_stored = (keys.take(positions) == wanted_keys) & (rows >= 0) & (columns >= 0)
+        return is_stored, positions
 
     def where(self, kept: Tensor) -> SparseRows:
-        """Only the entries at which `kept` is true."""
+        """Return the matrix with only the entries at which the (n_entries,) mask `kept` is true."""
         offsets = offsets_of(kept)[self.offsets]
         positions = kept.nonzero()[:, 0]
-        return SparseRows(
-            offsets, take(self.columns, positions), take(self.values, positions), self.n_columns
-        )
+        columns = take(self.columns, positions)
+        values = take(self.values, positions)
+        return SparseRows(offsets, columns, values, self.n_columns)
 
     def dense(self) -> Tensor:
-        """Every cell, with gaps as 0. Meant for a tile: `matrix[rows].dense()`."""
+        """Return every cell, with 0 in the gaps. It is meant for a few rows, as in `matrix[rows].dense()`."""
         cells = self.values.new_zeros(self.shape)
         cells[self.entry_rows(), self.columns] = self.values
         return cells
 
     def __matmul__(self, dense: Tensor) -> Tensor:
-        """The product with an (n_columns, width) matrix."""
+        """Return the (n_rows, width) product with an (n_columns, width) matrix."""
         if not dense.shape[1]:
             return dense.new_zeros(self.n_rows, 0)
-        is_fused = not is_tracked(self.values) and _PRODUCT.runs_on(dense)
-        return (_PRODUCT if is_fused else _product)(self, dense)
+        if not needs_gradient(self.values) and _PRODUCT.runs_on(dense):
+            return _PRODUCT(self, dense)
+        return _product(self, dense)
 
     def mixed_precision_product(self, dense: Tensor) -> Tensor:
-        """`self @ dense`, for iterations that mend their errors. A large one reads `dense` as bfloat16."""
-        if self.n_entries < _HALVED_FROM_ENTRIES or dense.dtype != torch.float32:
+        """Return `self @ dense`, reading `dense` as bfloat16 if the product is large.
+
+        It is meant for iterative methods, whose later steps correct the rounding error.
+        """
+        if self.n_entries < _MIN_ENTRIES_FOR_BFLOAT16 or dense.dtype != torch.float32:
             return self @ dense
-        if _PRODUCT.runs_on(dense, halved=True):
-            return _PRODUCT(self, dense, halved=True)
-        if dense.is_cpu and dense.nbytes >= _HALVED_FROM_BYTES and _HAS_QUICK_HALVES:
+        if _PRODUCT.runs_on(dense, as_bfloat16=True):
+            return _PRODUCT(self, dense, as_bfloat16=True)
+        if dense.is_cpu and dense.nbytes >= _MIN_BYTES_FOR_BFLOAT16 and _CPU_HAS_FAST_BFLOAT16:
             return bag_sums(self.columns, self.offsets, dense.bfloat16(), self.values.bfloat16()).float()
         return self @ dense
 
     def row_sums(self, entries: Tensor | None = None) -> Tensor:
-        """Sum a value per entry, by default the stored one, over each row."""
+        """Sum the (n_entries,) `entries`, by default the stored values, over each row."""
         entries = self.values if entries is None else entries
         return torch.segment_reduce(entries, "sum", offsets=self.offsets, unsafe=True)
 
     def row_sums_of(self, by_column: Tensor) -> Tensor:
-        """For each row, the sum of a value per column over the columns in which it has an entry."""
-        if by_column.is_cpu:  # in one pass
+        """For each row, sum the (n_columns,) `by_column` over the columns in which the row has an entry."""
+        if by_column.is_cpu:  # This takes one pass over the entries instead of two.
             return bag_sums(self.columns, self.offsets, by_column[:, None])[:, 0]
         return self.row_sums(by_column.index_select(0, self.columns))
 
     def column_sums(self, entries: Tensor) -> Tensor:
-        """As `row_sums`, over each column. A GPU would add in no fixed order, so there they are sorted."""
+        """Sum the (n_entries,) `entries` over each column."""
         if entries.is_cpu:
             return entries.new_zeros(self.n_columns).index_add_(0, self.columns, entries)
-        order, segments = self.planned("by column", self._by_column)
+        # On a GPU `index_add_` adds in no fixed order, so its results would vary from run to run.
+        order, segments = self.cached("by column", self._sort_by_column)
         return segments.sums(entries.index_select(0, order))
 
-    def _by_column(self) -> tuple[Tensor, Segments]:
-        """The order that sorts the entries by column, and each column's segment of it."""
+    def _sort_by_column(self) -> tuple[Tensor, Segments]:
+        """Return the order that sorts the entries by column, and each column's segment of that order."""
         positions = self.numbered().transposed()
         return positions.values, Segments.of(positions.offsets)
 
     def sampled_product(self, left: Tensor, right: Tensor) -> Tensor:
-        """`left @ right.T` at the stored entries only. No gradient flows through it."""
-        if not (self.n_entries and left.shape[1]) or _PAIR_DOTS.runs_on(left):
+        """Return `left @ right.T` at the stored entries only, (n_entries,). Do not rely on its gradient.
+
+        `left` is (n_rows, width) and `right` is (n_columns, width).
+        """
+        is_empty = not self.n_entries or not left.shape[1]
+        if is_empty or _PAIR_DOTS.runs_on(left):
             return pair_dots(left, self.entry_rows(), right, self.columns)
         if compiled.pays(self.n_entries, left, right):
-            dots, tables = left.new_empty(self.n_entries), map(compiled.padded, (left, right))
-            compiled.over_rows("gather.sampled_products", self.offsets, *self.parts()[:2], *tables, dots)
+            dots = left.new_empty(self.n_entries)
+            left = compiled.padded(left)
+            right = compiled.padded(right)
+            compiled.over_rows(
+                "gather.sampled_products", self.offsets, self.offsets, self.columns, left, right, dots
+            )
             return dots
         zeros = left.new_zeros(self.n_entries)
         pattern = torch.sparse_csr_tensor(
             self.offsets, self.columns, zeros, self.shape, check_invariants=False
         )
-        return torch.sparse.sampled_addmm(
-            pattern, left.detach().contiguous(), right.detach().contiguous().T
-        ).values()
+        left = left.detach().contiguous()
+        right = right.detach().contiguous()
+        return torch.sparse.sampled_addmm(pattern, left, right.T).values()
 
 
 def take(vector: Tensor, positions: slice | Tensor) -> Tensor:
-    """`vector[positions]`. For a tensor of positions, `index_select` is about twice as quick."""
+    """Return `vector[positions]`. For a tensor of positions, `index_select` is about twice as quick."""
     return vector[positions] if isinstance(positions, slice) else vector.index_select(0, positions)
 
 
 def offsets_of(degrees: Tensor) -> Tensor:
+    """Turn the (n_rows,) numbers of entries into (n_rows + 1,) int32 CSR offsets."""
     return pad(degrees.cumsum(0), (1, 0)).int()
 
 
 def side_by_side(matrices: list[SparseRows]) -> SparseRows:
+    """Concatenate the columns of matrices that have the same number of rows."""
     starts = [0, *accumulate(matrix.n_columns for matrix in matrices)]
-    return SparseRows.from_pairs(
-        torch.cat([matrix.entry_rows() for matrix in matrices]),
-        torch.cat([matrix.columns + start for matrix, start in zip(matrices, starts, strict=False)]),
-        torch.cat([matrix.values for matrix in matrices]),
-        (matrices[0].n_rows, starts[-1]),
-    )
+    rows = torch.cat([matrix.entry_rows() for matrix in matrices])
+    columns = torch.cat([matrix.columns + start for matrix, start in zip(matrices, starts, strict=False)])
+    values = torch.cat([matrix.values for matrix in matrices])
+    return SparseRows.from_pairs(rows, columns, values, shape=(matrices[0].n_rows, starts[-1]))
 
 
 def bag_sums(indices: Tensor, offsets: Tensor, table: Tensor, weights: Tensor | None = None) -> Tensor:
-    """For each stretch of `indices`, the weighted sum of those rows of `table`."""
+    """For each bag `indices[offsets[b]:offsets[b + 1]]`, return the weighted sum of those rows of `table`."""
     return embedding_bag(
         indices, table.contiguous(), offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
     )
 
 
-def _product(matrix: SparseRows, dense: Tensor, halved: bool = False) -> Tensor:
-    return bag_sums(
-        matrix.columns, matrix.offsets, dense.bfloat16().float() if halved else dense, matrix.values
-    )
+def _product(matrix: SparseRows, dense: Tensor, as_bfloat16: bool = False) -> Tensor:
+    if as_bfloat16:
+        dense = dense.bfloat16().float()
+    return bag_sums(matrix.columns, matrix.offsets, dense, matrix.values)
 
 
 def pair_dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor) -> Tensor:
-    """`left[left_rows[n]] . right[right_rows[n]]` for each n."""
-    is_fused = not is_tracked(right) and _PAIR_DOTS.runs_on(left)
-    return (_PAIR_DOTS if is_fused else _pair_dots)(left, left_rows, right, right_rows)
+    """Return the dot product of `left[left_rows[n]]` and `right[right_rows[n]]` for each n, (n_pairs,)."""
+    if not needs_gradient(right) and _PAIR_DOTS.runs_on(left):
+        return _PAIR_DOTS(left, left_rows, right, right_rows)
+    return _pair_dots(left, left_rows, right, right_rows)
 
 
 def _pair_dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor) -> Tensor:
-    return torch.cat(
-        [
-            torch.linalg.vecdot(
-                left.index_select(0, left_rows[tile]), right.index_select(0, right_rows[tile])
-            )
-            for tile in tiles(left_rows.shape[0], 48 * left.shape[1], left.device)
-        ]
-    )
+    by_tile = [
+        torch.linalg.vecdot(left.index_select(0, left_rows[tile]), right.index_select(0, right_rows[tile]))
+        for tile in tiles(left_rows.shape[0], _BYTES_PER_GATHERED_VALUE * left.shape[1], left.device)
+    ]
+    return torch.cat(by_tile)
 
 
 def ragged_example(n_rows: int, width: int, generator: torch.Generator) -> tuple[SparseRows, Tensor]:
-    """A matrix and a table for its columns. The first row is empty, and a kernel must cut the last."""
-    degrees, n_columns = torch.randint(60, (n_rows,), generator=generator), max(1100, n_rows // 4)
-    degrees[0], degrees[-1] = 0, 2100
-    count = int(degrees.sum())
-    columns = torch.randint(n_columns, (count,), generator=generator, dtype=torch.int32)
-    matrix = SparseRows(offsets_of(degrees), columns, torch.randn(count, generator=generator), n_columns)
-    return matrix, torch.randn(n_columns, width, generator=generator)
+    """Make a matrix and an (n_columns, width) table, on which a kernel is compared with its PyTorch form."""
+    degrees = torch.randint(60, (n_rows,), generator=generator)
+    degrees[0] = 0
+    degrees[-1] = 2100  # This is more entries than any kernel takes in one chunk.
+    n_entries = int(degrees.sum())
+    n_columns = max(1100, n_rows // 4)
+    columns = torch.randint(n_columns, (n_entries,), generator=generator, dtype=torch.int32)
+    values = torch.randn(n_entries, generator=generator)
+    table = torch.randn(n_columns, width, generator=generator)
+    return SparseRows(offsets_of(degrees), columns, values, n_columns), table
 
 
 def _pair_dots_example(n_rows: int, width: int, generator: torch.Generator) -> tuple[Tensor, ...]:

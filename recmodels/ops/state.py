@@ -1,8 +1,8 @@
-"""State whose size only training finds, such as a count of periods or a sparse matrix's entries.
+"""Parameters and buffers whose size only training finds, such as a number of periods or of sparse entries.
 
-A module names such a tensor in its `varying_dims`, with the dimensions that vary, and `store` fills it in
-place with whatever shape was found. Below a `Resizable` module, loading a state sets those dimensions too, so
-a trained state fits a fresh module. A mismatch in any other dimension is an error, as usual.
+A module lists such a tensor in its `varying_dims`, with the dimensions that vary, and `store` fills it in
+place with whatever shape was found. Under a `Resizable` module, `load_state_dict` resizes those dimensions
+too, so that a trained state fits a fresh module. A mismatch in any other dimension is an error, as usual.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,62 +14,80 @@ from torch.utils._pytree import tree_map
 
 from recmodels.ops.sparse import SparseRows
 
+# This maps the name of a parameter or buffer to the dimensions whose size may vary.
 VaryingDims = Mapping[str, tuple[int, ...]]
 
 
 @torch.no_grad()
 def store(target: Tensor, value: Tensor) -> None:
-    """`target.copy_(value)`, for a parameter or a buffer that may have to take another shape first."""
+    """Copy a value into a parameter or a buffer, which is first resized in place if its shape differs.
+
+    Args:
+        target: The parameter or buffer. It keeps its identity, type and device.
+        value: A tensor of any shape.
+
+    Example:
+        >>> weights = nn.Parameter(torch.zeros(0))
+        >>> store(weights, torch.ones(3))
+        >>> weights.tolist()
+        [1.0, 1.0, 1.0]
+    """
     if target.shape != value.shape:
         is_trainable = target.requires_grad
-        target.requires_grad_(False).resize_(value.shape).requires_grad_(is_trainable)
+        target.requires_grad_(False)  # PyTorch refuses to resize a tensor that requires a gradient.
+        target.resize_(value.shape)
+        target.requires_grad_(is_trainable)
     target.copy_(value)
 
 
 def buffer(value: Tensor) -> Tensor:
-    """`nn.Buffer`, typed as the plain tensor that it is."""
+    """Return `nn.Buffer(value)`, annotated as the plain tensor that it is."""
     return nn.Buffer(value)
 
 
 def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Return a buffer of zeros, which is registered when it is assigned to a module."""
     return buffer(torch.zeros(shape, dtype=dtype))
 
 
 class HoldsData(nn.Module):
-    """`to(device)` takes along its data: the public attributes that have a `to`, alone or in containers.
+    """A module whose `to(device)` also moves each public attribute that has a `to`, even inside containers.
 
-    Unlike buffers, they may be sparse matrices or lists of batches, and they are not checkpointed.
+    Unlike buffers, such attributes may be sparse matrices or lists of batches, and are not checkpointed.
     """
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = fn(torch.empty(0)).device
         data = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        vars(self).update(tree_map(lambda part: part.to(device) if hasattr(part, "to") else part, data))
+        moved = tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, data)
+        vars(self).update(moved)
         return super()._apply(fn, recurse)
 
 
 class Resizable(nn.Module):
-    """In `load_state_dict`, the `varying_dims` of this module and of those below it take the saved sizes."""
+    """A module whose `load_state_dict` resizes its own and its submodules' `varying_dims` as saved."""
 
     def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *rest: Any) -> None:
         for path, module in self.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
+            parameters = module.named_parameters(recurse=False)
             buffers = module.named_buffers(recurse=False, remove_duplicate=False)
-            for name, held in [*module.named_parameters(recurse=False), *buffers]:
+            for name, current in [*parameters, *buffers]:
                 saved = state.get(f"{path}.{name}" if path else name)
                 if saved is None or not self._may_take_shape(module, name, saved.shape):
                     continue
-                if isinstance(held, nn.Parameter):
-                    store(held, saved)
-                else:  # a fresh tensor, since a solver's buffer may be a view of its data
-                    setattr(module, name, held.new_empty(saved.shape))
+                if isinstance(current, nn.Parameter):
+                    store(current, saved)
+                else:  # A buffer is replaced, since a solver's buffer may be a view of its training data.
+                    setattr(module, name, current.new_empty(saved.shape))
         super()._load_from_state_dict(state, prefix, *rest)
 
     def _may_take_shape(self, module: nn.Module, name: str, shape: torch.Size) -> bool:
+        """Return whether `shape` differs from that of the module's tensor only in dimensions that vary."""
         varying = getattr(module, "varying_dims", {}).get(name, ())
-        held = getattr(module, name).shape
-        return len(held) == len(shape) and all(
-            dim in varying or held[dim] == size for dim, size in enumerate(shape)
-        )
+        current_shape = getattr(module, name).shape
+        if len(current_shape) != len(shape):
+            return False
+        return all(dim in varying or current_shape[dim] == size for dim, size in enumerate(shape))
 
 
 class SparseBuffer(Resizable):
@@ -80,9 +98,11 @@ class SparseBuffer(Resizable):
     def __init__(self, n_rows: int, n_columns: int, trainable: bool = False) -> None:
         super().__init__()
         self.n_columns = n_columns
-        self.offsets, self.columns = zeros(n_rows + 1, dtype=torch.int32), zeros(0, dtype=torch.int32)
+        self.offsets = zeros(n_rows + 1, dtype=torch.int32)
+        self.columns = zeros(0, dtype=torch.int32)
         self.values = nn.Parameter(torch.zeros(0)) if trainable else zeros(0)
-        self._transposed: tuple[Tensor, SparseRows] | None = None  # with the values that it was made from
+        # This pairs the values with the transpose that was made from them. Moving or loading replaces them.
+        self._transposed: tuple[Tensor, SparseRows] | None = None
 
     @property
     def matrix(self) -> SparseRows:
@@ -90,13 +110,16 @@ class SparseBuffer(Resizable):
 
     @property
     def transposed(self) -> SparseRows:
-        """Kept from call to call, so it is not for a trainable matrix."""
-        known = self._transposed
-        if known is None or known[0] is not self.values:
-            known = self._transposed = self.values, self.matrix.transposed()
-        return known[1]
+        """The transpose. It is cached, so it does not follow the updates of a trainable matrix."""
+        cached = self._transposed
+        if cached is None or cached[0] is not self.values:
+            cached = self.values, self.matrix.transposed()
+            self._transposed = cached
+        return cached[1]
 
     def store(self, matrix: SparseRows) -> None:
+        """Replace the contents by a copy of `matrix`."""
         self._transposed = None
-        for name in "offsets", "columns", "values":
-            store(getattr(self, name), getattr(matrix, name))
+        store(self.offsets, matrix.offsets)
+        store(self.columns, matrix.columns)
+        store(self.values, matrix.values)

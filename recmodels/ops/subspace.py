@@ -1,4 +1,4 @@
-"""The principal axes of rows X that need never be held whole, by subspace iteration."""
+"""A truncated SVD by subspace iteration, for a matrix X that is known only through its products."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,89 +11,105 @@ from recmodels.ops import random
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.tiles import tiles
 
-OVERSAMPLING = 10  # further axes, which speed up the wanted ones
-_SHIFT = 1e-12  # of the largest squared length; it keeps a singular Gram matrix factorizable
-_TALL = 4  # rows to a column; with fewer, Householder's QR is as quick
-Sweep = Callable[[Tensor], tuple[Tensor, Tensor]]  # from V to X V and X^T X V
+# A sweep is one pass over the (n_rows, n_columns) X. It maps an (n_columns, width) V to X V and X^T X V.
+Sweep = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+# These four are empirical. Extra directions make the wanted ones converge sooner, and cost time in a sweep.
+_OVERSAMPLING = 10
+_RELATIVE_JITTER = 1e-12  # This fraction of its largest entry keeps a singular Gram matrix factorizable.
+_MIN_ROWS_PER_COLUMN = 4  # With fewer, Householder QR is as quick as Cholesky QR.
+_MIN_PIVOT = 0.5  # Orthonormal columns give pivots of 1, and a nearly dependent column gives one near 0.
+_BYTES_PER_VALUE = 64  # This generous estimate of working memory sets the height of a tile.
 
 
-class Subspace(NamedTuple):
-    """X is about `points @ basis.T`. The basis is orthonormal, with the principal axis first."""
+class PrincipalAxes(NamedTuple):
+    """The approximation `points @ basis.T` of X."""
 
-    points: Tensor
-    basis: Tensor
-    guess: Tensor  # where a further iteration starts
+    points: Tensor  # (n_rows, rank) The coordinates of X's rows in the basis.
+    basis: Tensor  # (n_columns, rank) Orthonormal columns, in descending order of singular value.
+    guess: Tensor  # (n_columns, width) The start for a further iteration.
 
 
-def principal_axes(sweep: Sweep, guess: Tensor, rank: int, iterations: int = 1) -> Subspace:
-    """At most `rank` axes, within the span of `guess` once `sweep` has been applied to it repeatedly."""
-    for remaining in reversed(range(iterations)):
-        basis = _roughly_orthonormal(guess) if remaining else _orthonormal(guess)
-        del guess
+def principal_axes(sweep: Sweep, guess: Tensor, rank: int, iterations: int = 1) -> PrincipalAxes:
+    """Find at most `rank` right singular vectors of X, by sweeps from the (n_columns, width) `guess`."""
+    for n_remaining in reversed(range(iterations)):
+        basis = _roughly_orthonormal(guess) if n_remaining else _orthonormal(guess)
+        del guess  # This frees its memory for the sweep.
         points, guess = sweep(basis)
-    axes = torch.linalg.eigh((basis.T @ guess).double()).eigenvectors.flip(1)[:, :rank]
-    # Rounding error must not decide which way an axis points.
-    axes = (axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()).to(basis.dtype)
-    return Subspace(points @ axes, basis @ axes, guess)
+    # This is the Rayleigh-Ritz step. `eigh` lists the smallest eigenvalue first.
+    projected_gram = (basis.T @ guess).double()
+    axes = torch.linalg.eigh(projected_gram).eigenvectors.flip(1)[:, :rank]
+    # Each axis's largest coordinate is made positive, so that rounding error does not decide its sign.
+    signs = axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
+    axes = (axes * signs).to(basis.dtype)
+    return PrincipalAxes(points @ axes, basis @ axes, guess)
 
 
 def _roughly_orthonormal(columns: Tensor) -> Tensor:
-    """Cholesky QR, which is many times as quick as Householder's on a tall matrix.
+    """Apply one pass of Cholesky QR, which on a tall matrix is many times as quick as Householder QR.
 
-    It keeps an iteration's columns apart. Those that depend on the others come out short.
+    That is enough to keep the columns apart between sweeps. Columns that depend on others come out short.
     """
-    gram = _gram(columns)
+    gram = _float64_gram(columns)
     diagonal = gram.diagonal()
-    diagonal.add_(diagonal.max() * _SHIFT + torch.finfo(columns.dtype).tiny)
+    diagonal.add_(diagonal.max() * _RELATIVE_JITTER + torch.finfo(columns.dtype).tiny)
     return _whitened(columns, torch.linalg.cholesky_ex(gram).L)
 
 
 def _orthonormal(columns: Tensor) -> Tensor:
-    """A second pass of Cholesky QR mends the first, unless the columns all but depend on each other."""
-    if len(columns) > _TALL * columns.shape[1]:
+    """Apply two passes of Cholesky QR, or Householder QR if the matrix is not tall or is nearly singular."""
+    if len(columns) > _MIN_ROWS_PER_COLUMN * columns.shape[1]:
         rough = _roughly_orthonormal(columns)
-        lower, failure = torch.linalg.cholesky_ex(_gram(rough))
-        if not failure and lower.diagonal().min() > 0.5:
+        lower, failure = torch.linalg.cholesky_ex(_float64_gram(rough))
+        if not failure and lower.diagonal().min() > _MIN_PIVOT:
             return _whitened(rough, lower)
     return torch.linalg.qr(columns).Q
 
 
-def _gram(columns: Tensor) -> Tensor:
-    """In float64."""
-    gram = columns.new_zeros(columns.shape[1], columns.shape[1], dtype=torch.float64)
-    for tile in tiles(len(columns), 64 * columns.shape[1], columns.device):
+def _float64_gram(columns: Tensor) -> Tensor:
+    n_rows, width = columns.shape
+    gram = columns.new_zeros(width, width, dtype=torch.float64)
+    for tile in tiles(n_rows, _BYTES_PER_VALUE * width, columns.device):
         precise = columns[tile].double()
         gram.addmm_(precise.T, precise)
     return gram
 
 
 def _whitened(columns: Tensor, lower: Tensor) -> Tensor:
+    """Return `columns @ L^-T`, where `lower` is the Cholesky factor L of their Gram matrix."""
     identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
-    return columns @ torch.linalg.solve_triangular(lower, identity, upper=False).T.to(columns.dtype)
+    inverse = torch.linalg.solve_triangular(lower, identity, upper=False)
+    return columns @ inverse.T.to(columns.dtype)
 
 
 def sparse_sweep(rows: SparseRows, transposed: SparseRows) -> Sweep:
-    return lambda basis: (
-        points := rows.mixed_precision_product(basis),
-        transposed.mixed_precision_product(points),
-    )
+    """Return the sweep of a sparse X, given X and its transpose."""
+
+    def sweep(basis: Tensor) -> tuple[Tensor, Tensor]:
+        points = rows.mixed_precision_product(basis)
+        return points, transposed.mixed_precision_product(points)
+
+    return sweep
 
 
 def left_singular_vectors(
     matrix: SparseRows, rank: int, iterations: int, start: Tensor | None = None
 ) -> Tensor:
-    """Exact once the subspace is the whole space. Columns past the matrix's own rank are 0.
+    """Return the leading left singular vectors, (n_rows, rank), with zero columns if `rank` exceeds n_rows.
 
-    From some vectors of a similar matrix as a `start`, fewer iterations are needed.
+    Fewer `iterations` are needed if `start` holds some singular vectors of a similar matrix, as columns.
     """
-    width = min(matrix.n_rows, rank + OVERSAMPLING)
+    width = min(matrix.n_rows, rank + _OVERSAMPLING)
+    if width == matrix.n_rows:  # The subspace is the whole space, so one sweep is exact.
+        iterations = 1
     guess = random.normal(matrix.n_rows, width, device=matrix.device).to(matrix.values.dtype)
     if start is not None:
         guess[:, : start.shape[1]] = start
     sweep = sparse_sweep(matrix.transposed(), matrix)
 
-    def without_points(basis: Tensor) -> tuple[Tensor, Tensor]:
-        return basis[:0], sweep(basis)[1]
+    def sweep_without_points(basis: Tensor) -> tuple[Tensor, Tensor]:
+        no_points = basis[:0]  # The points are not needed, and they can be large.
+        return no_points, sweep(basis)[1]
 
-    basis = principal_axes(without_points, guess, rank, iterations if width < matrix.n_rows else 1).basis
+    basis = principal_axes(sweep_without_points, guess, rank, iterations).basis
     return pad(basis, (0, rank - basis.shape[1]))

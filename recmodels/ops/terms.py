@@ -1,4 +1,7 @@
-"""Products of two sparse matrices, at a cost in proportion to the terms that are not 0."""
+"""Products of two sparse matrices, at a cost in proportion to their number of terms.
+
+A term of `left @ right` is one product left[r, k] * right[k, c] of two stored entries.
+"""
 
 from __future__ import annotations
 
@@ -13,108 +16,139 @@ from recmodels.ops import compiled
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.tiles import budget, tiles, uneven_tiles
 
-_DENSE_RATIO = 5  # adding this many cells of a dense row takes as long as a kernel's scattering one
-_LISTING_COST = 2  # times a kernel's, for PyTorch to list a term and then add it
+# These three are empirical. Adding this many cells of a dense row takes a kernel as long as one term does.
+_DENSE_CELLS_PER_TERM = 5
+_WORK_PER_TERM = 2  # PyTorch must list a term before it adds it, which takes this many times as long.
+_MIN_USES_PER_ROW = 2  # Making a row dense pays only if it is used more often than this.
+# These are generous estimates of working memory. They set the heights of the tiles.
 _BYTES_PER_TERM = 128
+_BYTES_PER_CELL = 16
 
 
 @dataclass(frozen=True)
 class Terms:
-    """Entry e of `left` adds to its row, for each n < lengths[e], the term
+    """The terms of a sparse product, described without being listed.
 
-    left.values[e] * values[value_starts[e] + n]   in the column   columns[starts[e] + n].
+    Each entry e of `left` multiplies a run of the right operand's entries. For each n < lengths[e], it adds
+
+        left.values[e] * values[value_starts[e] + n]
+
+    to the result, in its own row and in the column `columns[starts[e] + n]`. In an ordinary product the two
+    starts are equal. They differ if a value depends on the position in the run, and not on the entry.
     """
 
     left: SparseRows
-    starts: Tensor  # int32, as are the next three
-    lengths: Tensor
-    value_starts: Tensor
-    columns: Tensor
-    values: Tensor
+    starts: Tensor  # (left.n_entries,) int32
+    lengths: Tensor  # (left.n_entries,) int32
+    value_starts: Tensor  # (left.n_entries,) int32
+    columns: Tensor  # These are the right operand's, as int32.
+    values: Tensor  # These are the right operand's too.
     n_columns: int
 
     @classmethod
     def of(cls, left: SparseRows, right: SparseRows) -> Terms:
-        """Those of `left @ right`."""
+        """Return the terms of `left @ right`."""
         starts = right.offsets.index_select(0, left.columns)
         lengths = right.offsets[1:].index_select(0, left.columns) - starts
         return cls(left, starts, lengths, starts, right.columns, right.values, right.n_columns)
 
     def listed(self, entries: slice = slice(None)) -> tuple[Tensor, Tensor, Tensor]:
-        """Each term's cell in the flattened result, and its two factors."""
+        """List the terms of some of `left`'s entries.
+
+        Returns:
+            Three (n_terms,) tensors: each term's cell in the flattened result, its left value and its right.
+        """
         lengths = self.lengths[entries]
-        owners, firsts = torch.repeat_interleave(lengths), offsets_of(lengths)[:-1]
-        numbers = torch.arange(len(owners), dtype=owners.dtype, device=owners.device)
+        entry_of_term = torch.repeat_interleave(lengths)
+        first_terms = offsets_of(lengths)[:-1]
+        term_indices = torch.arange(len(entry_of_term), dtype=entry_of_term.dtype, device=lengths.device)
 
-        def picked(source: Tensor, starts: Tensor) -> Tensor:
-            return source.index_select(0, (starts[entries] - firsts).index_select(0, owners).add_(numbers))
+        def read_runs(source: Tensor, starts: Tensor) -> Tensor:
+            positions = (starts[entries] - first_terms).index_select(0, entry_of_term).add_(term_indices)
+            return source.index_select(0, positions)
 
-        rows = (self.left.planned("rows", self.left.entry_rows)[entries] * self.n_columns).index_select(
-            0, owners
-        )
-        factors = self.left.values[entries].index_select(0, owners)
-        return rows.add_(picked(self.columns, self.starts)), factors, picked(self.values, self.value_starts)
+        entry_rows = self.left.cached("rows", self.left.entry_rows)[entries]
+        cells = (entry_rows * self.n_columns).index_select(0, entry_of_term)
+        left_values = self.left.values[entries].index_select(0, entry_of_term)
+        cells.add_(read_runs(self.columns, self.starts))
+        return cells, left_values, read_runs(self.values, self.value_starts)
 
     def sums(self) -> Tensor:
-        """The dense result."""
-        out = self.values.new_empty(self.left.n_rows, self.n_columns)
-        if not self._compiled("term_sums", out):
-            flat = out.zero_().view(-1)
-            for cells, factors, values in self._tiles():
-                flat.scatter_add_(0, cells, factors * values)
-        return out
+        """Return the product as a dense (n_rows, n_columns) matrix."""
+        sums = self.values.new_empty(self.left.n_rows, self.n_columns)
+        if self._try_kernel("term_sums", sums):
+            return sums
+        flat_sums = sums.zero_().view(-1)
+        for cells, left_values, right_values in self._listed_in_tiles():
+            flat_sums.scatter_add_(0, cells, left_values * right_values)
+        return sums
 
     def tallies(self, limit: int, by_factor: bool) -> Tensor:
-        """(3, rows, columns): the sum of each cell's first `limit` terms, that of their weights, and its
-        count of all terms. A term's weight is its value in `left` if `by_factor`, or else its other value.
+        """Compute what a weighted mean of each cell's first few terms needs.
+
+        Args:
+            limit: The maximum number of terms that count in a cell, in the order of `left`'s entries.
+            by_factor: Whether a term's weight is its left value, and not its right.
+
+        Returns:
+            A (3, n_rows, n_columns) tensor. It holds the sum of the terms that count, the sum of their
+            weights, and the number of all terms.
         """
         tallies = self.values.new_empty(3, self.left.n_rows, self.n_columns)
-        if not self._compiled("term_tallies", limit, by_factor, tallies):
-            sums, weights, counts = tallies.zero_().flatten(1)
-            for cells, factors, values in self._tiles():
-                before = counts.index_select(0, cells)
-                counts.index_add_(0, cells, is_counted := torch.ones_like(values))
-                crowded = (counts.index_select(0, cells) > limit).nonzero()[:, 0]
-                in_order, order = cells[crowded].sort(stable=True)
-                earlier = torch.arange(len(order), device=cells.device) - torch.searchsorted(
-                    in_order, in_order
-                )
-                is_counted[crowded[order]] = (earlier + before[crowded[order]] < limit).to(values.dtype)
-                sums.index_add_(0, cells, factors * values * is_counted)
-                weights.index_add_(0, cells, (factors if by_factor else values) * is_counted)
+        if self._try_kernel("term_tallies", limit, by_factor, tallies):
+            return tallies
+        sums, weight_sums, counts = tallies.zero_().flatten(1)
+        for cells, left_values, right_values in self._listed_in_tiles():
+            n_in_earlier_tiles = counts.index_select(0, cells)
+            is_counted = torch.ones_like(right_values)
+            counts.index_add_(0, cells, is_counted)
+            # Only the terms of cells that exceed the limit have to be ranked within their cell.
+            crowded_terms = (counts.index_select(0, cells) > limit).nonzero()[:, 0]
+            sorted_cells, order = cells[crowded_terms].sort(stable=True)
+            crowded_terms = crowded_terms[order]
+            ranks = torch.arange(len(order), device=cells.device)
+            ranks -= torch.searchsorted(sorted_cells, sorted_cells)
+            is_counted[crowded_terms] = (ranks + n_in_earlier_tiles[crowded_terms] < limit).to(
+                is_counted.dtype
+            )
+            sums.index_add_(0, cells, left_values * right_values * is_counted)
+            weight_sums.index_add_(0, cells, (left_values if by_factor else right_values) * is_counted)
         return tallies
 
-    def _tiles(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def _listed_in_tiles(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         return map(self.listed, uneven_tiles(self.lengths, _BYTES_PER_TERM, self.left.device))
 
-    def _compiled(self, name: str, *arguments: Tensor | int) -> bool:
+    def _try_kernel(self, name: str, *arguments: Tensor | int) -> bool:
+        """Run a Numba kernel of `compiled.scatter` if that pays, and return whether it ran."""
         left = self.left
-        work = _LISTING_COST * int(self.lengths.sum()) if left.values.is_cpu else 0
+        work = _WORK_PER_TERM * int(self.lengths.sum()) if left.values.is_cpu else 0
         if not compiled.pays(work, left.values, self.values, per_request=True):
             return False
-        costs = pad(self.lengths.cumsum(0), (1, 0))[left.offsets]
-        stretches = self.starts, self.lengths, self.value_starts, self.columns, self.values
-        compiled.over_rows(f"scatter.{name}", costs, left.offsets, left.values, *stretches, *arguments)
+        n_terms_before_row = pad(self.lengths.cumsum(0), (1, 0))[left.offsets]
+        runs = self.starts, self.lengths, self.value_starts, self.columns, self.values
+        compiled.over_rows(
+            f"scatter.{name}", n_terms_before_row, left.offsets, left.values, *runs, *arguments
+        )
         return True
 
 
 def dense_product(left: SparseRows, right: SparseRows) -> Tensor:
-    """`left @ right`. Where many entries pick the same few well-filled rows, those are made dense first."""
+    """Return `left @ right` as a dense matrix. If `right` is small, full and much used, it is made dense."""
     n_cells = right.n_rows * right.n_columns
-    is_reused = left.n_entries > 2 * right.n_rows and 4 * n_cells < budget(left.device)
-    return (
-        left @ right.dense()
-        if is_reused and n_cells < _DENSE_RATIO * right.n_entries
-        else Terms.of(left, right).sums()
-    )
+    is_reused = left.n_entries > _MIN_USES_PER_ROW * right.n_rows
+    is_well_filled = n_cells < _DENSE_CELLS_PER_TERM * right.n_entries
+    if is_reused and is_well_filled and torch.float32.itemsize * n_cells < budget(left.device):
+        return left @ right.dense()
+    return Terms.of(left, right).sums()
 
 
 def gram(rows: SparseRows) -> Tensor:
-    """`rows @ rows.T`."""
+    """Return `rows @ rows.T` as a dense (n_rows, n_rows) matrix."""
     n_terms = float(torch.bincount(rows.columns).double().square().sum())
-    if compiled.pays(n_terms, rows.values) and _DENSE_RATIO * n_terms < rows.n_entries * rows.n_rows:
+    is_sparse_enough = _DENSE_CELLS_PER_TERM * n_terms < rows.n_entries * rows.n_rows
+    if compiled.pays(n_terms, rows.values) and is_sparse_enough:
         return Terms.of(rows, rows.transposed()).sums()
     products = rows.values.new_empty(rows.n_rows, rows.n_rows)
-    for tile in tiles(rows.n_rows, 16 * rows.n_columns, rows.device):
+    for tile in tiles(rows.n_rows, _BYTES_PER_CELL * rows.n_columns, rows.device):
         products[:, tile] = rows @ rows[tile].dense().T
     return products

@@ -1,4 +1,4 @@
-"""Work on several of a CPU's cores, beyond what PyTorch's own operators spread over them."""
+"""Runs work on several CPU cores, where PyTorch's own operators would use only one."""
 
 import ctypes
 from collections.abc import Callable, Iterable
@@ -12,68 +12,73 @@ import torch
 
 Tile = TypeVar("Tile")
 Result = TypeVar("Result")
-_MAX_WORKERS = 8  # each takes a tile's memory, and they share one interpreter
 _ThreadBody = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+_MAX_WORKERS = 8  # This is empirical. Each worker holds a tile in memory, and all compete for the GIL.
+_MIN_TILES_PER_WORKER = 2
 
 
 def map_tiles(job: Callable[[Tile], Result], tiles: Iterable[Tile], device: torch.device) -> list[Result]:
-    """`job` of each tile, in order. It must draw no random numbers, and write only to its own rows.
+    """Return `[job(tile) for tile in tiles]`, where a tile stands for some rows of a large computation.
 
-    On a CPU, tiles run side by side, since many of a tile's steps use only one core.
+    On a CPU several tiles run at once, since many of a tile's steps use only one core. So `job` must draw
+    no random numbers, and must write only to its own rows.
     """
-    tiles, threads = list(tiles), torch.get_num_threads()
-    workers = min(threads, _MAX_WORKERS, len(tiles) // 2)
-    if workers < 2 or device.type != "cpu" or not torch.backends.openmp.is_available():
+    tiles = list(tiles)
+    n_threads = torch.get_num_threads()
+    n_workers = min(n_threads, _MAX_WORKERS, len(tiles) // _MIN_TILES_PER_WORKER)
+    if n_workers < 2 or device.type != "cpu" or not torch.backends.openmp.is_available():
         return [job(tile) for tile in tiles]
-    context, has_grad, is_inference = (
-        copy_context(),
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-    )
-    ready = Barrier(workers)
+    # A new thread inherits none of these three from its caller.
+    context = copy_context()
+    has_grad = torch.is_grad_enabled()
+    is_inference = torch.is_inference_mode_enabled()
+    all_set_up = Barrier(n_workers)
 
-    def take_cores(_: int) -> None:
-        torch.get_num_threads()  # a thread's first call takes the default, and would undo the next line
-        torch.set_num_threads(threads // workers)
-        ready.wait()
+    def set_up_worker(_: int) -> None:
+        torch.get_num_threads()  # A thread's first call applies the default, which would undo the next line.
+        torch.set_num_threads(n_threads // n_workers)
+        all_set_up.wait()  # Waiting makes sure that each worker gets one of these calls.
 
-    def work(tile: Tile) -> Result:
+    def run_tile(tile: Tile) -> Result:
         with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad):
             return context.copy().run(job, tile)
 
-    with ThreadPoolExecutor(workers) as pool:
+    with ThreadPoolExecutor(n_workers) as pool:
         try:
-            list(pool.map(take_cores, range(workers)))
+            list(pool.map(set_up_worker, range(n_workers)))
         finally:
-            ready.abort()
-            torch.set_num_threads(threads)  # the count is a thread's own, but the last one set is the default
-        return list(pool.map(work, tiles))
+            all_set_up.abort()
+            # Each thread has its own count, but the last one that was set is the default for new threads.
+            torch.set_num_threads(n_threads)
+        return list(pool.map(run_tile, tiles))
 
 
 def on_each_thread(work: Callable[[], None], n_threads: int) -> None:
-    """Call `work`, which must release the interpreter's lock, on up to `n_threads` threads at once.
+    """Call `work`, which must release the GIL, on up to `n_threads` threads at once.
 
-    They are those of PyTorch's OpenMP team. Its threads spin for some milliseconds after each operator, so
-    threads of our own would find every core taken.
+    Where possible these are PyTorch's OpenMP threads. They spin for some milliseconds after each operator,
+    so threads of our own would find every core taken.
     """
     failures: list[BaseException] = []
 
-    def guarded(_: object) -> None:
+    def work_and_record_failure(_: object) -> None:
         try:
             work()
-        except BaseException as failure:  # it cannot pass through OpenMP
+        except BaseException as failure:  # An exception cannot pass through OpenMP.
             failures.append(failure)
 
-    if start_team := _openmp_parallel():
-        start_team(_ThreadBody(guarded), None, n_threads, 0)
+    run_in_parallel = _openmp_parallel()
+    if run_in_parallel:
+        run_in_parallel(_ThreadBody(work_and_record_failure), None, n_threads, 0)
     else:
         with ThreadPoolExecutor(n_threads) as pool:
-            pool.map(guarded, range(n_threads))
+            pool.map(work_and_record_failure, range(n_threads))
     if failures:
         raise failures[0]
 
 
 @cache
 def _openmp_parallel() -> Any:
-    """What `#pragma omp parallel` calls, in the library that PyTorch is linked to. Linux builds have it."""
+    """Return the function behind `#pragma omp parallel` in PyTorch's OpenMP, if any. Linux builds have it."""
     return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)

@@ -1,4 +1,4 @@
-"""The best columns of each row."""
+"""Finds the k highest scores in each row of a matrix, and their columns."""
 
 import math
 from collections.abc import Sequence
@@ -12,81 +12,113 @@ from recmodels.ops import compiled
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.tiles import tiles
 
-NONE = -1  # fills the places of a row that has fewer than k candidates
-# Below any of these sizes, one selection is quicker than two.
-_MIN_GROUP = 5
+NONE = -1  # This pads the columns of a row that has fewer than k candidates.
+
+# The rest are empirical. Below any of these three sizes, one `topk` is quicker than grouping the columns.
+_MIN_GROUP_SIZE = 5
 _MIN_COLUMNS = 2000
 _MIN_CELLS = 40_000
-_LONGEST_KEPT = 200  # of the lists that are kept in order while the products go by
+_MAX_KERNEL_K = 200  # The kernel of `top_products` sorts by insertion, which is slow for longer lists.
+# These estimate the work for `compiled.pays`, and the working memory for `tiles`.
+_WORK_PER_SCORE = 4
+_PRODUCTS_PER_UNIT_OF_WORK = 8
+_BYTES_PER_SCORE = 16
 
 
 def ban(scores: Tensor, banned: SparseRows) -> Tensor:
-    """Rule out, in place, the cells in which `banned` has an entry."""
-    # A plain number would be copied from the host, which then waits.
+    """Set `scores` to -inf, in place, wherever `banned` has an entry. Both are (n_rows, n_columns)."""
+    # A Python number would be copied from the host, which would then wait for the GPU.
     scores[banned.entry_rows(), banned.columns] = scores.new_full((), -torch.inf)
     return scores
 
 
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The k highest scores of each row, and their columns. Banned cells come back as `NONE`."""
+    """Return each row's k highest scores, best first, and their columns. A score of -inf gets `NONE`.
+
+    `scores` is (n_rows, n_columns), and both results are (n_rows, min(k, n_columns)).
+    """
     best, columns = largest(scores, k)
     return best, columns.masked_fill(best.isneginf(), NONE)
 
 
 def largest(scores: Tensor, k: int, in_order: bool = True) -> tuple[Tensor, Tensor]:
-    """`topk` along the rows, of at most k. They are sorted only if they must be `in_order`.
+    """Return `scores.topk(min(k, n_columns), dim=1, sorted=in_order)`, but faster.
 
-    Maxima are far cheaper than a selection, so columns are grouped: the best k lie in the k groups with the
-    best maxima.
+    A maximum is far cheaper than a selection, so the columns are put in groups. The k best scores must lie
+    in the k groups with the highest maxima, and only those groups are searched.
     """
     n_rows, n_columns = scores.shape
     device = scores.device
-    if not in_order and 0 < k < n_columns and compiled.pays(4 * scores.numel(), scores, per_request=True):
-        best, columns = torch.empty(n_rows, k), torch.empty(n_rows, k, dtype=torch.int64)
+    suits_kernel = not in_order and 0 < k < n_columns
+    if suits_kernel and compiled.pays(_WORK_PER_SCORE * scores.numel(), scores, per_request=True):
+        best = torch.empty(n_rows, k)
+        columns = torch.empty(n_rows, k, dtype=torch.int64)
         compiled.over_rows(
             "scores.largest", n_rows, scores.view(torch.int32), best.view(torch.int32), columns
         )
         return best, columns
-    group = math.isqrt(n_columns // max(1, k))
-    if group < _MIN_GROUP or n_columns < _MIN_COLUMNS or scores.numel() < _MIN_CELLS:
+    # This size makes the two selections equally large.
+    group_size = math.isqrt(n_columns // max(1, k))
+    if group_size < _MIN_GROUP_SIZE or n_columns < _MIN_COLUMNS or scores.numel() < _MIN_CELLS:
         return scores.topk(min(k, n_columns), dim=1, sorted=in_order)
-    stride = n_columns // group
-    maxima = scores[:, : group * stride].unflatten(1, (group, stride)).amax(1)
-    groups = maxima.topk(k, dim=1, sorted=False).indices
-    members = (groups[:, None] + stride * torch.arange(group, device=device)[:, None]).flatten(1)
-    left_over = torch.arange(group * stride, n_columns, device=device).expand(n_rows, -1)
-    candidates = torch.cat([members, left_over], dim=1)
+    # Group g holds the columns g, g + n_groups, g + 2 n_groups, and so on.
+    n_groups = n_columns // group_size
+    n_grouped = group_size * n_groups
+    maxima = scores[:, :n_grouped].unflatten(1, (group_size, n_groups)).amax(1)
+    best_groups = maxima.topk(k, dim=1, sorted=False).indices
+    member_offsets = n_groups * torch.arange(group_size, device=device)
+    members = (best_groups[:, None] + member_offsets[:, None]).flatten(1)
+    ungrouped = torch.arange(n_grouped, n_columns, device=device).expand(n_rows, -1)
+    candidates = torch.cat([members, ungrouped], dim=1)
     best, positions = scores.gather(1, candidates).topk(k, dim=1, sorted=in_order)
     return best, candidates.gather(1, positions)
 
 
 def kth_largest(values: Tensor, k: int) -> Tensor:
-    """Of a long vector, as a scalar. On a CPU, NumPy's selection is several times as quick as PyTorch's."""
-    if values.is_cpu:
+    """Return the k-th largest value of a long vector, as a scalar tensor."""
+    if values.is_cpu:  # NumPy's selection is several times as quick as PyTorch's.
         return torch.as_tensor(np.partition(values.numpy(), -k)[-k])
     return values.sort().values[-k]
 
 
 def top_products(
-    left: Tensor, right: Tensor, base: Tensor, banned: Sequence[SparseRows], k: int
+    left: Tensor, right: Tensor, biases: Tensor, banned: Sequence[SparseRows], k: int
 ) -> tuple[Tensor, Tensor]:
-    """`top_k` of `left @ right.T + base`, less the `banned` cells, whose columns must ascend within a row."""
-    (n_rows, width), k = left.shape, min(k, len(right))
-    if k <= _LONGEST_KEPT and compiled.pays(n_rows * len(right) // 8, left, right):
-        spare = -len(right) % compiled.LANES
-        panels = pad(right, (0, 0, 0, spare)).view(-1, compiled.LANES, width).mT
-        base = pad(base, (0, spare), value=-torch.inf).view(-1, compiled.LANES)
-        nothing = torch.zeros(0, dtype=torch.int32)
-        offsets = offsets_of(torch.cat([nothing, *(matrix.degrees() for matrix in banned)]))
-        columns = torch.cat([nothing, *(matrix.columns for matrix in banned)])
-        best, found = torch.full((n_rows, k), -torch.inf), torch.full((n_rows, k), NONE)
-        compiled.over_rows("scores.best_products", n_rows, left, panels, base, offsets, columns, best, found)
-        return best, found
-    parts = []
-    for tile in tiles(n_rows, 16 * len(right), left.device):
-        scores = torch.addmm(base, left[tile], right.T)
+    """Return the `top_k` of `left @ right.T + biases`, without holding all of that matrix.
+
+    Args:
+        left: (n_rows, width)
+        right: (n_columns, width)
+        biases: (n_columns,)
+        banned: (n_rows, n_columns) matrices of the cells to leave out. Columns must ascend within a row.
+        k: The length of each list.
+
+    Returns:
+        The scores and their columns, both (n_rows, min(k, n_columns)).
+    """
+    n_rows, width = left.shape
+    n_columns = len(right)
+    k = min(k, n_columns)
+    if k <= _MAX_KERNEL_K and compiled.pays(n_rows * n_columns // _PRODUCTS_PER_UNIT_OF_WORK, left, right):
+        # The kernel scores a panel of `LANES` columns at a time.
+        n_padding = -n_columns % compiled.LANES
+        panels = pad(right, (0, 0, 0, n_padding)).view(-1, compiled.LANES, width).mT
+        biases = pad(biases, (0, n_padding), value=-torch.inf).view(-1, compiled.LANES)
+        # It takes the banned matrices stacked into one. `cat` needs `empty` when there are none.
+        empty = torch.zeros(0, dtype=torch.int32)
+        ban_offsets = offsets_of(torch.cat([empty, *(matrix.degrees() for matrix in banned)]))
+        ban_columns = torch.cat([empty, *(matrix.columns for matrix in banned)])
+        best = torch.full((n_rows, k), -torch.inf)
+        columns = torch.full((n_rows, k), NONE)
+        compiled.over_rows(
+            "scores.top_products", n_rows, left, panels, biases, ban_offsets, ban_columns, best, columns
+        )
+        return best, columns
+    by_tile = []
+    for tile in tiles(n_rows, _BYTES_PER_SCORE * n_columns, left.device):
+        scores = torch.addmm(biases, left[tile], right.T)
         for matrix in banned:
             ban(scores, matrix[tile])
-        parts.append(top_k(scores, k))
-    best, found = map(torch.cat, zip(*parts, strict=True))
-    return best, found
+        by_tile.append(top_k(scores, k))
+    best_by_tile, columns_by_tile = zip(*by_tile, strict=True)
+    return torch.cat(best_by_tile), torch.cat(columns_by_tile)

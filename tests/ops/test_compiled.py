@@ -63,7 +63,7 @@ def test_each_rows_mean_covariance_and_determinant(width, is_diagonal):
         mean = covariance @ (confidence[row] * x.T @ cells[cells != 0] + prior @ prior_means[row].double())
         torch.testing.assert_close(draws[0].means[row].double(), mean, atol=2e-3, rtol=2e-3)
         torch.testing.assert_close(roots[row] @ roots[row].T, covariance, atol=1e-3, rtol=1e-3)
-        assert draws[0].log_gains[row] == pytest.approx(
+        assert draws[0].log_det_ratios[row] == pytest.approx(
             -float((covariance @ prior).logdet()), abs=1e-3, rel=1e-3
         )
 

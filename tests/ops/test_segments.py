@@ -25,10 +25,10 @@ def reductions(monkeypatch):
 
 
 @given(st.lists(st.integers(0, 3) | st.integers(0, 600)), st.sampled_from([4, 1024]))
-def test_sums_match_float64(lengths, longest_piece):
+def test_sums_match_float64(lengths, max_piece_length):
     entries = torch.randn(sum(lengths))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(segments, "_LONGEST_PIECE", longest_piece)
+        patch.setattr(segments, "_MAX_PIECE_LENGTH", max_piece_length)
         found = Segments.of(offsets_of(torch.tensor(lengths, dtype=torch.long))).sums(entries)
     expected = [float(part.sum()) for part in entries.double().split(lengths)]
     assert found.tolist() == pytest.approx(expected, abs=1e-3)

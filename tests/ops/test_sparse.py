@@ -71,9 +71,9 @@ def test_draws_have_the_stated_mean_and_covariance():
     torch.testing.assert_close(deviations.T.cov(), precision.inverse(), atol=0.05, rtol=0)
 
 
-def test_a_rough_product_is_within_bfloat16s_rounding(monkeypatch):
-    monkeypatch.setattr(sparse, "_HALVED_FROM_ENTRIES", 0)
-    monkeypatch.setattr(sparse, "_HALVED_FROM_BYTES", 0)
+def test_a_mixed_precision_product_is_within_bfloat16s_rounding(monkeypatch):
+    monkeypatch.setattr(sparse, "_MIN_ENTRIES_FOR_BFLOAT16", 0)
+    monkeypatch.setattr(sparse, "_MIN_BYTES_FOR_BFLOAT16", 0)
     matrix, table = ragged_matrix(20, 300), torch.randn(300, 7)
     exact = matrix.dense() @ table
     assert (matrix.mixed_precision_product(table) - exact).norm() < 0.005 * exact.norm()

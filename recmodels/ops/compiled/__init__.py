@@ -1,4 +1,8 @@
-"""CPU kernels, compiled by Numba on first use and cached. Each has a PyTorch form, which is its oracle."""
+"""Numba kernels for a CPU, which are compiled on first use and cached on disk.
+
+Each replaces a PyTorch form, which is also the reference that it must match. A caller asks `pays` whether to
+use a kernel, and runs it with `over_rows`. A kernel's first two arguments are the range of rows to work on.
+"""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -15,35 +19,45 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from recmodels.errors import first_line
-from recmodels.ops.kernels import are_enabled, is_tracked
+from recmodels.ops.kernels import are_enabled, needs_gradient
 from recmodels.ops.threads import on_each_thread
 
 log = logging.getLogger(__name__)
 
 Argument = Tensor | np.ndarray | float | tuple[Any, ...]
 
-LANES = 16  # floats in one vector operation; a kernel's rows are padded to a multiple of it
-LEAST_WORK = 10**6  # multiplications; fewer are not worth loading Numba for
-_REQUESTS = 40  # a process that serves repeats a request's work at least so often
-_PARTS_PER_THREAD = 4  # so that one slow part does not keep the other threads waiting
-_requests = ContextVar("requests", default=_REQUESTS)
+LANES = 16  # A vector operation takes this many floats, and dense rows are padded to a multiple of it.
+# The rest are empirical.
+LEAST_WORK = 10**6  # Fewer multiplications than this do not repay the time to load Numba.
+_EXPECTED_REQUESTS = 40  # A process that serves is assumed to repeat a request's work this often.
+_PARTS_PER_THREAD = 4  # With several parts each, one slow part does not keep the other threads waiting.
+_FIXED_COST_PER_ROW = 16  # Even an empty row costs about as much as this many entries.
+
+_expected_requests = ContextVar("expected_requests", default=_EXPECTED_REQUESTS)
 
 
 @contextmanager
 def one_request() -> Iterator[None]:
-    """For a process that answers once and ends, as a command does."""
-    token = _requests.set(1)
+    """Tell `pays` that this process answers one request and ends, as a command does."""
+    token = _expected_requests.set(1)
     try:
         yield
     finally:
-        _requests.reset(token)
+        _expected_requests.reset(token)
 
 
 def pays(work: float, *inputs: Tensor, per_request: bool = False) -> bool:
-    """Whether to give a kernel this many multiplications on these floats."""
+    """Return whether a kernel can do some work, and whether that work is worth loading Numba for.
+
+    Args:
+        work: About how many multiplications it takes.
+        *inputs: Its floating-point tensors. They must be float32, on the CPU, and need no gradient.
+        per_request: Whether the work recurs with every request to a served model.
+    """
+    n_repeats = _expected_requests.get() if per_request else 1
     return (
-        work * (_requests.get() if per_request else 1) >= LEAST_WORK
-        and all(part.is_cpu and part.dtype == torch.float32 and not is_tracked(part) for part in inputs)
+        work * n_repeats >= LEAST_WORK
+        and all(part.is_cpu and part.dtype == torch.float32 and not needs_gradient(part) for part in inputs)
         and not torch.compiler.is_compiling()
         and are_enabled()
         and _has_numba()
@@ -54,7 +68,7 @@ def pays(work: float, *inputs: Tensor, per_request: bool = False) -> bool:
 def _has_numba() -> bool:
     try:
         import_module(f"{__name__}.lanes")
-    except Exception as failure:  # a NumPy that is too new raises ImportError, and a broken LLVM OSError
+    except Exception as failure:  # A NumPy that is too new raises ImportError, and a broken LLVM OSError.
         log.warning(
             "Numba cannot be loaded (%s). PyTorch's own, slower, operations run instead on the CPU.",
             first_line(failure),
@@ -64,12 +78,18 @@ def _has_numba() -> bool:
 
 
 def padded(matrix: Tensor, copy: bool = False) -> Tensor:
-    spare = -matrix.shape[1] % LANES
-    return (pad(matrix, (0, spare)) if spare or copy else matrix).contiguous()
+    """Return a contiguous matrix whose width is padded with zeros to a multiple of `LANES`.
+
+    It may be `matrix` itself, unless `copy` is set.
+    """
+    n_padding = -matrix.shape[1] % LANES
+    if n_padding or copy:
+        matrix = pad(matrix, (0, n_padding))
+    return matrix.contiguous()
 
 
 def as_arrays(*arguments: Argument) -> tuple[Argument, ...]:
-    """With an array for each tensor, also within tuples. It shares the memory of a contiguous tensor."""
+    """Turn each tensor, even within tuples, into a NumPy array. A contiguous tensor is not copied."""
     return tuple(map(_as_array, arguments))
 
 
@@ -80,27 +100,37 @@ def _as_array(argument: Argument) -> Argument:
 
 
 def over_rows(name: str, rows: Tensor | int, *arguments: Argument) -> None:
-    """Call the kernel `module.function(first row, last row, *arguments)` on as many threads as PyTorch has.
+    """Run `kernel(first_row, end_row, *arguments)` over all rows, on as many threads as PyTorch has.
 
-    `rows` is their number if they cost alike, and otherwise their running cost, such as a matrix's offsets.
+    Args:
+        name: The kernel, as "module.function" within this package.
+        rows: The number of rows, if they all cost the same. Otherwise their (n_rows + 1,) cumulative cost,
+            such as a sparse matrix's offsets.
+        *arguments: The kernel's other arguments. A tensor that it writes to must be contiguous.
     """
-    kernel, n_rows = _kernel(name), rows if isinstance(rows, int) else rows.shape[0] - 1
+    kernel = _kernel(name)
+    n_rows = rows if isinstance(rows, int) else rows.shape[0] - 1
     arrays = as_arrays(*arguments)
-    if (threads := min(torch.get_num_threads(), n_rows // _PARTS_PER_THREAD)) <= 1:
+    n_threads = min(torch.get_num_threads(), n_rows // _PARTS_PER_THREAD)
+    if n_threads <= 1:
         kernel(0, n_rows, *arrays)
         return
-    cost = np.arange(n_rows + 1) * LANES + (0 if isinstance(rows, int) else rows.numpy())
-    cuts = cost.searchsorted(np.linspace(cost[0], cost[-1], _PARTS_PER_THREAD * threads + 1))
+    cumulative_cost = np.arange(n_rows + 1) * _FIXED_COST_PER_ROW
+    if not isinstance(rows, int):
+        cumulative_cost = cumulative_cost + rows.numpy()
+    n_parts = _PARTS_PER_THREAD * n_threads
+    cuts = cumulative_cost.searchsorted(np.linspace(cumulative_cost[0], cumulative_cost[-1], n_parts + 1))
+    # All threads draw from this one iterator, so each part goes to whichever is free first.
     parts = iter(list(pairwise(cuts.tolist())))
 
     def work() -> None:
-        for first, last in parts:
-            kernel(first, last, *arrays)
+        for first_row, end_row in parts:
+            kernel(first_row, end_row, *arrays)
 
-    on_each_thread(work, threads)
+    on_each_thread(work, n_threads)
 
 
 @cache
 def _kernel(name: str) -> Callable[..., None]:
-    module, function = name.split(".")
-    return getattr(import_module(f"{__name__}.{module}"), function)
+    module_name, function_name = name.split(".")
+    return getattr(import_module(f"{__name__}.{module_name}"), function_name)

@@ -1,36 +1,45 @@
-"""Single passes over a sparse matrix's entries, for which PyTorch sorts or lists them first."""
+"""Numba kernels that make one pass over a CSR matrix's entries, where PyTorch would sort or list them."""
 
 import numpy as np
 
-from recmodels.ops.compiled.lanes import AHEAD, Array, dot, kernel, prefetch
+from recmodels.ops.compiled.lanes import PREFETCH_DISTANCE, Array, dot, kernel, prefetch
 
 
 @kernel
 def sampled_products(
-    first: int, last: int, offsets: Array, columns: Array, left: Array, right: Array, dots: Array
+    first_row: int, end_row: int, offsets: Array, columns: Array, left: Array, right: Array, dots: Array
 ) -> None:
+    """Fill the (n_entries,) `dots` with `left @ right.T` at the entries of a CSR matrix.
+
+    `left` is (n_rows, width) and `right` is (n_columns, width).
+    """
     width = left.shape[1]
-    for row in range(first, last):
+    for row in range(first_row, end_row):
         for entry in range(offsets[row], offsets[row + 1]):
-            prefetch(right, columns, entry + AHEAD, 0, width)
+            prefetch(right, columns, entry + PREFETCH_DISTANCE, 0, width)
             dots[np.uintp(entry)] = dot(left, row, right, columns[np.uintp(entry)], 0, width)
 
 
 @kernel
 def transpose(
-    _first: int,
-    _last: int,
+    _first_row: int,
+    _end_row: int,
     offsets: Array,
     columns: Array,
     values: Array,
-    cursors: Array,
-    rows: Array,
-    moved: Array,
+    next_positions: Array,
+    new_columns: Array,
+    new_values: Array,
 ) -> None:
-    """A counting sort. `cursors` start as the result's offsets."""
+    """Write the entries of a CSR matrix's transpose to `new_columns` and `new_values`, both (n_entries,).
+
+    This is a counting sort, and one thread takes all the rows. `next_positions` starts as the transpose's
+    (n_columns + 1,) offsets, and is overwritten.
+    """
     for row in range(len(offsets) - 1):
         for entry in range(offsets[row], offsets[row + 1]):
             column = np.uintp(columns[np.uintp(entry)])
-            place = np.uintp(cursors[column])
-            rows[place], moved[place] = row, values[np.uintp(entry)]
-            cursors[column] += 1
+            position = np.uintp(next_positions[column])
+            new_columns[position] = row
+            new_values[position] = values[np.uintp(entry)]
+            next_positions[column] += 1

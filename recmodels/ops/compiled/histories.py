@@ -1,4 +1,4 @@
-"""The weightings of histories, without sorting them."""
+"""A Numba kernel that weights the items of each history by rating and by recency, without sorting them."""
 
 import numpy as np
 
@@ -7,8 +7,8 @@ from recmodels.ops.compiled.lanes import Array, kernel
 
 @kernel
 def weightings(
-    first: int,
-    last: int,
+    first_row: int,
+    end_row: int,
     offsets: Array,
     values: Array,
     times: Array,
@@ -20,11 +20,27 @@ def weightings(
     summaries: Array,
     last_times: Array,
 ) -> None:
-    """See `models.hybrid.weightings.weighted`. Only the latest few times of a row need to be put in order."""
+    """Compute several weights for each entry of a history, and three summaries of the history.
+
+    Args:
+        offsets: (n_rows + 1,) The CSR offsets of the histories.
+        values, times: (n_entries,) Each entry's rating, which may be NaN, and its time.
+        quantiles: (n_quantiles,) Quantiles of the training ratings.
+        decays: (n_decays, max_steps + 1) For each decay, the weight of an entry that has 0, 1, ... later
+            entries. The last column is for `max_steps` or more.
+        pace_weighting: The row of `weights` by which the third summary is weighted.
+        hour: The length of an hour, in the unit of `times`.
+        weights: (2 + n_decays, n_entries) It gets ones, then each rating's mid-rank among the quantiles,
+            scaled to [-1, 1], and then a row for each decay.
+        summaries: (3, n_rows) It gets log(1 + the number of entries), log(1 + the number within an hour of
+            the last), and the weighted sum of log(1 + the hours before the last entry).
+        last_times: (n_rows,) It starts as the time that stands for none, and gets each history's last time.
+    """
     max_steps = decays.shape[1] - 1
-    latest = np.empty(max_steps, np.int64)  # in descending order
-    for row in range(first, last):
-        start, stop = offsets[row], offsets[row + 1]
+    latest = np.empty(max_steps, np.int64)  # Only these latest times are sorted, in descending order.
+    for row in range(first_row, end_row):
+        start = offsets[row]
+        stop = offsets[row + 1]
         latest[:] = last_times[row]
         for entry in range(stop - 1, start - 1, -1):
             position = max_steps - 1
@@ -40,7 +56,8 @@ def weightings(
             value = values[entry]
             twice_rank = np.int32(0)
             for quantile in range(np.uintp(len(quantiles))):
-                is_above, is_at_or_above = quantiles[quantile] < value, quantiles[quantile] <= value
+                is_above = quantiles[quantile] < value
+                is_at_or_above = quantiles[quantile] <= value
                 twice_rank = np.int32(twice_rank + np.int32(is_above) + np.int32(is_at_or_above))
             weights[0, entry] = 1
             weights[1, entry] = 0 if np.isnan(value) else twice_rank / len(quantiles) - 1

@@ -1,5 +1,9 @@
-"""What the kernels are made of: a vector of 16 floats, since Numba's own vectorizer cannot keep a tile of a
-matrix in registers. A vector is a row of a matrix here, and every width is a multiple of `LANES`.
+"""A SIMD vector of `LANES` floats for Numba, and the small matrix operations that are built on it.
+
+Numba's own vectorizer cannot keep a tile of a matrix in registers, so the vector's operations are written
+as LLVM intrinsics. A vector is loaded from part of a matrix's row, so every width is a multiple of `LANES`.
+
+Kernels cast indices to `np.uintp` in their inner loops, which spares Numba's check for a negative index.
 """
 
 from collections.abc import Sequence
@@ -15,166 +19,213 @@ from numba.extending import intrinsic, models, register_model
 
 from recmodels.ops.compiled import LANES
 
-_VECTOR, _INDEX = ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
-_FAST = ("contract", "reassoc")
-
-# Rows of a matrix whose lanes are held in registers at once. Only AVX-512 has room for eight.
-TILE = 8 if get_host_cpu_features().get("avx512f") else 4
-AHEAD = 12  # entries between asking for a row and using it
-
 Array = Any
-# Without reference counts, which would cost more than these small steps do.
-step = njit(error_model="numpy", _nrt=False, forceinline=True, fastmath=set(_FAST))
+
+_LLVM_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_INT32 = ir.IntType(32)
+_FAST_MATH = ("contract", "reassoc")  # These allow fused multiply-adds and reordered sums.
+
+# A tile has this many rows of a matrix, which are held in registers at once. Only AVX-512 has room for eight.
+TILE = 8 if get_host_cpu_features().get("avx512f") else 4
+PREFETCH_DISTANCE = 12  # This is empirical. A row is requested this many entries before it is used.
+
+# This decorates a kernel's helpers. They keep no reference counts, which would cost more than their work.
+inlined = njit(error_model="numpy", _nrt=False, forceinline=True, fastmath=set(_FAST_MATH))
 
 
 def kernel(function: Any) -> Any:
-    compiled = njit(function, nogil=True, error_model="numpy", fastmath=set(_FAST))
-    with suppress(RuntimeError):  # no folder is writable
+    """Compile a function so that it releases the GIL, and cache it on disk if possible."""
+    compiled = njit(function, nogil=True, error_model="numpy", fastmath=set(_FAST_MATH))
+    with suppress(RuntimeError):  # No folder is writable.
         compiled.enable_caching()
     return compiled
 
 
-class _Lanes(types.Type):
-    pass
+class _VectorType(types.Type):
+    """Numba's type for the vector."""
 
 
-_LANES = _Lanes("lanes")
-register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+_VECTOR = _VectorType("lanes")
+register_model(_VectorType)(
+    lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, _LLVM_VECTOR)
+)
 
 
-def _address(context: Any, builder: Any, kind: Any, arguments: Sequence[Any]) -> Any:
-    matrix = context.make_array(kind)(context, builder, arguments[0])
-    return builder.bitcast(
-        cgutils.get_item_pointer(context, builder, kind, matrix, arguments[1 : 1 + kind.ndim]),
-        _VECTOR.as_pointer(),
-    )
+def _address(context: Any, builder: Any, array_type: Any, arguments: Sequence[Any]) -> Any:
+    """Emit a vector's pointer to one element. `arguments` start with the array and the element's indices."""
+    array = context.make_array(array_type)(context, builder, arguments[0])
+    indices = arguments[1 : 1 + array_type.ndim]
+    pointer = cgutils.get_item_pointer(context, builder, array_type, array, indices)
+    return builder.bitcast(pointer, _LLVM_VECTOR.as_pointer())
 
 
-def _shuffled(builder: Any, vector: Any, places: list[int]) -> Any:
-    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INDEX, LANES), places))
+def _shuffled(builder: Any, vector: Any, source_lanes: list[int]) -> Any:
+    """Emit the vector whose lane i is `vector[source_lanes[i]]`."""
+    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT32, LANES), source_lanes))
+
+
+# An intrinsic receives the types of its arguments. It returns its signature and a function that emits its
+# code. A kernel calls it without the first argument.
 
 
 @intrinsic
-def load(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """matrix[row, column : column + 16]"""
-    return _LANES(matrix, types.intp, types.intp), lambda context, builder, _, arguments: builder.load(
-        _address(context, builder, matrix, arguments), align=4
-    )
+def load(typing_context: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """Return `matrix[row, column : column + LANES]` as a vector."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Sequence[Any]) -> Any:
+        return builder.load(_address(context, builder, matrix, arguments), align=4)
+
+    return _VECTOR(matrix, types.intp, types.intp), emit
 
 
 @intrinsic
-def store(typing: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
+def store(typing_context: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
+    """Write a vector to `matrix[row, column : column + LANES]`."""
+
     def emit(context: Any, builder: Any, _: Any, arguments: Sequence[Any]) -> None:
         builder.store(arguments[3], _address(context, builder, matrix, arguments), align=4)
 
-    return types.void(matrix, types.intp, types.intp, _LANES), emit
+    return types.void(matrix, types.intp, types.intp, _VECTOR), emit
 
 
 @intrinsic
-def spread(typing: Any, number: Any) -> Any:
-    """The number in every lane."""
-    return _LANES(types.float32), lambda _, builder, __, arguments: _shuffled(
-        builder, builder.insert_element(_VECTOR(None), arguments[0], _INDEX(0)), [0] * LANES
-    )
+def splat(typing_context: Any, number: Any) -> Any:
+    """Return the vector that has `number` in every lane."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Sequence[Any]) -> Any:
+        in_first_lane = builder.insert_element(_LLVM_VECTOR(None), arguments[0], _INT32(0))
+        return _shuffled(builder, in_first_lane, [0] * LANES)
+
+    return _VECTOR(types.float32), emit
 
 
 @intrinsic
-def add_product(typing: Any, start: Any, left: Any, right: Any) -> Any:
-    """start + left * right"""
-    return _LANES(_LANES, _LANES, _LANES), lambda _, builder, __, arguments: builder.fadd(
-        arguments[0], builder.fmul(*arguments[1:], flags=_FAST), flags=_FAST
-    )
+def add_product(typing_context: Any, addend: Any, left: Any, right: Any) -> Any:
+    """Return `addend + left * right`, for three vectors."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Sequence[Any]) -> Any:
+        product = builder.fmul(*arguments[1:], flags=_FAST_MATH)
+        return builder.fadd(arguments[0], product, flags=_FAST_MATH)
+
+    return _VECTOR(_VECTOR, _VECTOR, _VECTOR), emit
 
 
 @intrinsic
-def total(typing: Any, value: Any) -> Any:
+def sum_lanes(typing_context: Any, vector: Any) -> Any:
+    """Return the sum of a vector's lanes."""
+
     def emit(context: Any, builder: Any, _: Any, arguments: Sequence[Any]) -> Any:
         sums = arguments[0]
         for shift in 8, 4, 2, 1:
-            sums = builder.fadd(
-                sums, _shuffled(builder, sums, [(lane + shift) % LANES for lane in range(LANES)])
-            )
-        return builder.extract_element(sums, _INDEX(0))
+            rotated = _shuffled(builder, sums, [(lane + shift) % LANES for lane in range(LANES)])
+            sums = builder.fadd(sums, rotated)
+        return builder.extract_element(sums, _INT32(0))
 
-    return types.float32(_LANES), emit
+    return types.float32(_VECTOR), emit
 
 
 @intrinsic
-def exceeds(typing: Any, left: Any, right: Any) -> Any:
-    """Whether left > right in any lane."""
+def any_greater(typing_context: Any, left: Any, right: Any) -> Any:
+    """Return whether left > right in any lane of two vectors."""
 
     def emit(context: Any, builder: Any, _: Any, arguments: Sequence[Any]) -> Any:
-        flags = builder.bitcast(builder.fcmp_ordered(">", *arguments), ir.IntType(LANES))
-        return builder.icmp_unsigned("!=", flags, flags.type(0))
+        bits = builder.bitcast(builder.fcmp_ordered(">", *arguments), ir.IntType(LANES))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
 
-    return types.boolean(_LANES, _LANES), emit
+    return types.boolean(_VECTOR, _VECTOR), emit
 
 
 @intrinsic
-def prefetch_line(typing: Any, vector: Any, position: Any) -> Any:
-    """Start to fetch the cache line of vector[position]. A position out of bounds does no harm."""
+def prefetch_line(typing_context: Any, array: Any, position: Any) -> Any:
+    """Start to fetch the cache line of `array[position]`. A position out of bounds does no harm."""
 
     def emit(context: Any, builder: Any, _: Any, arguments: Sequence[Any]) -> None:
-        address = builder.bitcast(_address(context, builder, vector, arguments), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, _INDEX, _INDEX, _INDEX])
-        hint = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
-        builder.call(hint, [address, _INDEX(0), _INDEX(3), _INDEX(1)])  # to read, into every cache of data
+        address = builder.bitcast(_address(context, builder, array, arguments), cgutils.voidptr_t)
+        function_type = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
+        llvm_prefetch = builder.module.declare_intrinsic("llvm.prefetch", [address.type], function_type)
+        # The three flags mean: for reading, into every level of the cache, and as data.
+        builder.call(llvm_prefetch, [address, _INT32(0), _INT32(3), _INT32(1)])
 
-    return types.void(vector, types.intp), emit
-
-
-@step
-def prefetch(matrix: Array, picks: Array, entry: int, start: int, stop: int) -> None:
-    """Start to fetch matrix[picks[entry], start:stop], which a later step will want."""
-    if entry < len(picks):
-        for lane in range(start, stop, LANES):
-            prefetch_line(matrix[np.uintp(picks[entry])], lane)
+    return types.void(array, types.intp), emit
 
 
-@step
+@inlined
+def prefetch(matrix: Array, indices: Array, entry: int, start: int, stop: int) -> None:
+    """Start to fetch `matrix[indices[entry], start:stop]`, if there is such an entry."""
+    if entry < len(indices):
+        for column in range(start, stop, LANES):
+            prefetch_line(matrix[np.uintp(indices[entry])], column)
+
+
+@inlined
 def dot(left: Array, i: int, right: Array, j: int, start: int, stop: int) -> Any:
-    sums = spread(0)
-    for lane in range(start, stop, LANES):
-        sums = add_product(sums, load(left, i, lane), load(right, j, lane))
-    return total(sums)
+    """Return the dot product of `left[i, start:stop]` and `right[j, start:stop]`."""
+    sums = splat(0)
+    for column in range(start, stop, LANES):
+        sums = add_product(sums, load(left, i, column), load(right, j, column))
+    return sum_lanes(sums)
 
 
-@step
-def add(target: Array, i: int, factor: Any, source: Array, j: int, start: int, stop: int) -> None:
-    for lane in range(start, stop, LANES):
-        store(target, i, lane, add_product(load(target, i, lane), spread(factor), load(source, j, lane)))
+@inlined
+def add_scaled(target: Array, i: int, factor: Any, source: Array, j: int, start: int, stop: int) -> None:
+    """Add `factor * source[j, start:stop]` to `target[i, start:stop]`."""
+    for column in range(start, stop, LANES):
+        store(target, i, column, add_product(load(target, i, column), splat(factor), load(source, j, column)))
 
 
-@step
+@inlined
 def tile_products(
-    base: Any, left: Array, top: int, right: Array, lane: int, picks: Array, start: int, stop: int
+    addend: Any, left: Array, top: int, right: Array, column: int, indices: Array, start: int, stop: int
 ) -> Any:
-    """`TILE` rows from `top`, and the lanes from `lane`, of base + left^T right over picks[start:stop]."""
-    a = b = c = d = e = f = g = h = base
+    """Return the (TILE, LANES) block at (top, column) of `left[rows].T @ right[rows]`, plus `addend`.
+
+    `rows` is `indices[start:stop]`, and the vector `addend` is added to each row of the block. The result is
+    always eight vectors, of which the first `TILE` count.
+    """
+    sum0 = sum1 = sum2 = sum3 = sum4 = sum5 = sum6 = sum7 = addend
     for entry in range(start, stop):
-        row = np.uintp(picks[np.uintp(entry)])
-        x, own = load(right, row, lane), left[row, np.uintp(top) :]
-        a, b = add_product(a, spread(own[0]), x), add_product(b, spread(own[1]), x)
-        c, d = add_product(c, spread(own[2]), x), add_product(d, spread(own[3]), x)
+        row = np.uintp(indices[np.uintp(entry)])
+        vector = load(right, row, column)
+        factors = left[row, np.uintp(top) :]
+        sum0 = add_product(sum0, splat(factors[0]), vector)
+        sum1 = add_product(sum1, splat(factors[1]), vector)
+        sum2 = add_product(sum2, splat(factors[2]), vector)
+        sum3 = add_product(sum3, splat(factors[3]), vector)
         if TILE == 8:
-            e, f = add_product(e, spread(own[4]), x), add_product(f, spread(own[5]), x)
-            g, h = add_product(g, spread(own[6]), x), add_product(h, spread(own[7]), x)
-    return a, b, c, d, e, f, g, h
+            sum4 = add_product(sum4, splat(factors[4]), vector)
+            sum5 = add_product(sum5, splat(factors[5]), vector)
+            sum6 = add_product(sum6, splat(factors[6]), vector)
+            sum7 = add_product(sum7, splat(factors[7]), vector)
+    return sum0, sum1, sum2, sum3, sum4, sum5, sum6, sum7
 
 
-@step
-def double_tile_products(source: Array, top: int, lane: int, picks: Array, start: int, stop: int) -> Any:
-    """Eight rows from `top` of source^T source, of two vectors each, which share their loads."""
-    a0 = b0 = c0 = d0 = e0 = f0 = g0 = h0 = a1 = b1 = c1 = d1 = e1 = f1 = g1 = h1 = spread(0)
+@inlined
+def double_tile_products(source: Array, top: int, column: int, indices: Array, start: int, stop: int) -> Any:
+    """Return the (8, 2 LANES) block at (top, column) of X^T X, where X is `source[indices[start:stop]]`.
+
+    The result is the block's left half a and its right half b, of eight vectors each. Computing them together
+    loads each factor only once.
+    """
+    a0 = a1 = a2 = a3 = a4 = a5 = a6 = a7 = b0 = b1 = b2 = b3 = b4 = b5 = b6 = b7 = splat(0)
     for entry in range(start, stop):
-        row = np.uintp(picks[np.uintp(entry)])
-        x, y, own = load(source, row, lane), load(source, row, lane + LANES), source[row, np.uintp(top) :]
-        a0, a1 = add_product(a0, spread(own[0]), x), add_product(a1, spread(own[0]), y)
-        b0, b1 = add_product(b0, spread(own[1]), x), add_product(b1, spread(own[1]), y)
-        c0, c1 = add_product(c0, spread(own[2]), x), add_product(c1, spread(own[2]), y)
-        d0, d1 = add_product(d0, spread(own[3]), x), add_product(d1, spread(own[3]), y)
-        e0, e1 = add_product(e0, spread(own[4]), x), add_product(e1, spread(own[4]), y)
-        f0, f1 = add_product(f0, spread(own[5]), x), add_product(f1, spread(own[5]), y)
-        g0, g1 = add_product(g0, spread(own[6]), x), add_product(g1, spread(own[6]), y)
-        h0, h1 = add_product(h0, spread(own[7]), x), add_product(h1, spread(own[7]), y)
-    return (a0, b0, c0, d0, e0, f0, g0, h0), (a1, b1, c1, d1, e1, f1, g1, h1)
+        row = np.uintp(indices[np.uintp(entry)])
+        left = load(source, row, column)
+        right = load(source, row, column + LANES)
+        factors = source[row, np.uintp(top) :]
+        a0 = add_product(a0, splat(factors[0]), left)
+        b0 = add_product(b0, splat(factors[0]), right)
+        a1 = add_product(a1, splat(factors[1]), left)
+        b1 = add_product(b1, splat(factors[1]), right)
+        a2 = add_product(a2, splat(factors[2]), left)
+        b2 = add_product(b2, splat(factors[2]), right)
+        a3 = add_product(a3, splat(factors[3]), left)
+        b3 = add_product(b3, splat(factors[3]), right)
+        a4 = add_product(a4, splat(factors[4]), left)
+        b4 = add_product(b4, splat(factors[4]), right)
+        a5 = add_product(a5, splat(factors[5]), left)
+        b5 = add_product(b5, splat(factors[5]), right)
+        a6 = add_product(a6, splat(factors[6]), left)
+        b6 = add_product(b6, splat(factors[6]), right)
+        a7 = add_product(a7, splat(factors[7]), left)
+        b7 = add_product(b7, splat(factors[7]), right)
+    return (a0, a1, a2, a3, a4, a5, a6, a7), (b0, b1, b2, b3, b4, b5, b6, b7)

@@ -1,4 +1,8 @@
-"""Each row's regression from gather to draw, with its Gram matrix never leaving the cache."""
+"""Numba kernels that solve a least-squares problem for each row of a sparse matrix, within the cache.
+
+In the helpers, `size` is the side of a row's system, and `padded_size` is that rounded up to whole vectors.
+`all_rows` is `arange(width)`, for functions that select their rows through an array of indices.
+"""
 
 from typing import Any
 
@@ -6,104 +10,118 @@ import numpy as np
 
 from recmodels.ops.compiled import LANES
 from recmodels.ops.compiled.lanes import (
-    AHEAD,
+    PREFETCH_DISTANCE,
     TILE,
     Array,
-    add,
     add_product,
+    add_scaled,
     dot,
     double_tile_products,
+    inlined,
     kernel,
     load,
     prefetch,
-    spread,
-    step,
+    splat,
     store,
     tile_products,
 )
 
-_CHUNK = 64  # entries whose features stay in the first cache
-_AFTER = np.triu(np.ones((LANES, LANES), np.float32), 1)  # row j keeps the lanes after j
+_CHUNK = 64  # The features of this many entries stay in the L1 cache.
+_ABOVE_DIAGONAL = np.triu(np.ones((LANES, LANES), np.float32), 1)  # Row j masks all but the lanes after j.
+_MAX_PRODUCT = 1e200  # This leaves room for another factor before a float64 overflows.
+_MIN_DIVISOR = 1e-30  # Conjugate gradients would divide 0 by 0 once a system is solved.
 
 
-@step
-def _add_rows(gram: Array, top: int, lane: int, sign: int, vectors: Any) -> None:
+@inlined
+def _add_block(gram: Array, top: int, column: int, sign: int, vectors: Any) -> None:
+    """Add `sign` times `TILE` vectors to the (TILE, LANES) block of `gram` at (top, column)."""
     for i in range(TILE):
-        store(gram, top + i, lane, add_product(load(gram, top + i, lane), spread(sign), vectors[i]))
+        store(gram, top + i, column, add_product(load(gram, top + i, column), splat(sign), vectors[i]))
 
 
-@step
-def _add_tile(
-    gram: Array, top: int, size: int, source: Array, picks: Array, start: int, stop: int, sign: int
+@inlined
+def _add_outer_products(
+    gram: Array, top: int, padded_size: int, source: Array, indices: Array, start: int, stop: int, sign: int
 ) -> None:
-    """To a tile of rows of the upper triangle, add sign x x^T for each x = source[picks[start:stop]]."""
-    lane = top - top % LANES
-    while TILE == 8 and lane + LANES < size:  # only AVX-512 has the registers
-        left, right = double_tile_products(source, top, lane, picks, start, stop)
-        _add_rows(gram, top, lane, sign, left)
-        _add_rows(gram, top, lane + LANES, sign, right)
-        lane += 2 * LANES
-    for rest in range(lane, size, LANES):
-        _add_rows(
-            gram, top, rest, sign, tile_products(spread(0), source, top, source, rest, picks, start, stop)
+    """Add sign x x^T, for each x in `source[indices[start:stop]]`, to `gram`'s upper triangle.
+
+    Only the `TILE` rows from `top` on are changed.
+    """
+    column = top - top % LANES
+    while TILE == 8 and column + LANES < padded_size:  # Only AVX-512 has the registers for two blocks.
+        left, right = double_tile_products(source, top, column, indices, start, stop)
+        _add_block(gram, top, column, sign, left)
+        _add_block(gram, top, column + LANES, sign, right)
+        column += 2 * LANES
+    for rest in range(column, padded_size, LANES):
+        _add_block(
+            gram, top, rest, sign, tile_products(splat(0), source, top, source, rest, indices, start, stop)
         )
 
 
-@step
-def _factorize(
-    gram: Array, count: int, size: int, ridge: Any, jitter: float, diagonal: Array, counting: Array
+@inlined
+def _cholesky(
+    gram: Array, size: int, padded_size: int, ridge: Any, jitter: float, diagonal: Array, all_rows: Array
 ) -> None:
-    """U^T U = gram + ridge I. U's diagonal goes to `diagonal`, and what is above it stays in `gram`."""
-    for top in range(0, count, TILE):
-        first = top - top % LANES
-        for j in range(top, min(top + TILE, count)):
+    """Factorize gram + ridge I as U^T U. U's diagonal goes to `diagonal`, and the rest overwrites `gram`."""
+    for top in range(0, size, TILE):
+        first_column = top - top % LANES
+        for j in range(top, min(top + TILE, size)):
             gram[j, j] = (gram[j, j] + ridge) * np.float32(1 + jitter)
-        _add_tile(gram, top, size, gram, counting, 0, top, -1)
-        for j in range(top, min(top + TILE, count)):
-            diagonal[j] = np.sqrt(max(gram[j, j], ridge))
-            scale = spread(np.float32(1) / diagonal[j])
-            store(gram, j, first, add_product(spread(0), load(gram, j, first), load(_AFTER, j % LANES, 0)))
-            for lane in range(first, size, LANES):
-                store(gram, j, lane, add_product(spread(0), load(gram, j, lane), scale))
-            for i in range(j + 1, min(top + TILE, count)):
-                add(gram, i, -gram[j, i], gram, j, first, size)
+        _add_outer_products(gram, top, padded_size, gram, all_rows, 0, top, -1)  # These are U's earlier rows.
+        for j in range(top, min(top + TILE, size)):
+            diagonal[j] = np.sqrt(max(gram[j, j], ridge))  # A pivot below `ridge` is rounding error.
+            scale = splat(np.float32(1) / diagonal[j])
+            # The row is cleared up to the diagonal, so that whole vectors of it can be used.
+            store(
+                gram,
+                j,
+                first_column,
+                add_product(splat(0), load(gram, j, first_column), load(_ABOVE_DIAGONAL, j % LANES, 0)),
+            )
+            for column in range(first_column, padded_size, LANES):
+                store(gram, j, column, add_product(splat(0), load(gram, j, column), scale))
+            for i in range(j + 1, min(top + TILE, size)):
+                add_scaled(gram, i, -gram[j, i], gram, j, first_column, padded_size)
 
 
-@step
+@inlined
 def _solve_lower(
-    upper: Array, diagonal: Array, shift: Any, count: int, size: int, work: Array, i: int
+    upper: Array, diagonal: Array, shift: Any, size: int, padded_size: int, rhs: Array, i: int
 ) -> None:
-    """work[i] becomes (U^T + shift I)^-1 work[i]. Row i + 2 holds it meanwhile."""
-    for j in range(count):
-        work[i + 2, j] = value = work[i, j] / (diagonal[j] + shift)
-        add(work, i, -value, upper, j, j - j % LANES, size)
-    for j in range(count):
-        work[i, j] = work[i + 2, j]
+    """Replace `rhs[i]` by (U^T + shift I)^-1 rhs[i]. `rhs[i + 2]` is scratch space."""
+    for j in range(size):
+        rhs[i + 2, j] = value = rhs[i, j] / (diagonal[j] + shift)
+        add_scaled(rhs, i, -value, upper, j, j - j % LANES, padded_size)
+    for j in range(size):
+        rhs[i, j] = rhs[i + 2, j]
 
 
-@step
-def _solve_upper(upper: Array, diagonal: Array, count: int, size: int, work: Array) -> None:
-    """The first two rows of `work` are multiplied by U^-1."""
-    for j in range(count - 1, -1, -1):
+@inlined
+def _solve_upper(upper: Array, diagonal: Array, size: int, padded_size: int, rhs: Array) -> None:
+    """Multiply the first two rows of `rhs` by U^-1, in place."""
+    for j in range(size - 1, -1, -1):
         for i in range(2):
-            work[i, j] = (work[i, j] - dot(upper, j, work, i, j - j % LANES, size)) / diagonal[j]
+            rhs[i, j] = (rhs[i, j] - dot(upper, j, rhs, i, j - j % LANES, padded_size)) / diagonal[j]
 
 
-@step
-def _log_product(diagonal: Array, count: int, confidence: Any) -> Any:
-    """sum log(confidence diagonal^2), with few logarithms."""
-    total, product = 0.0, 1.0
-    for j in range(count):
+@inlined
+def _log_determinant(diagonal: Array, size: int, confidence: Any) -> Any:
+    """Return sum log(confidence * diagonal^2). Factors are multiplied first, since logarithms are slow."""
+    total = 0.0
+    product = 1.0
+    for j in range(size):
         product *= np.float64(diagonal[j]) * diagonal[j] * confidence
-        if product > 1e200:
-            total, product = total + np.log(product), 1.0
+        if product > _MAX_PRODUCT:
+            total = total + np.log(product)
+            product = 1.0
     return total + np.log(product)
 
 
 @kernel
 def posteriors(
-    first: int,
-    last: int,
+    first_row: int,
+    end_row: int,
     offsets: Array,
     columns: Array,
     targets: Array,
@@ -112,104 +130,131 @@ def posteriors(
     jitter: float,
     means: Array,
     noise: Array,
-    log_gains: Array,
+    log_determinants: Array,
 ) -> None:
-    """Under the prior Normal(means[r], I), replace that by the posterior mean, and `noise` by a deviation.
+    """Regress row r of a CSR matrix on the (n_columns, width) `features`, with the prior Normal(means[r], I).
 
-    A row with fewer entries than features is solved in the dual form, whose matrix is X X^T. Its draw uses
-    Andrews' square root of the covariance, I - X^T U^-1 (U^T + ridge^1/2 I)^-1 X.
+    `means` and the standard normal `noise` are (n_rows, width). They are overwritten by the posterior mean,
+    and by a sample's deviation from it. `confidence` has the precision of each row's targets, and
+    `log_determinants` gets that of its posterior precision. Both are (n_rows,).
+
+    Let X hold the features of a row's entries, and let ridge = 1 / confidence. The primal form factorizes
+    X^T X + ridge I as U^T U. A row with few entries takes the dual form, with the smaller X X^T + ridge I.
+    Its sample uses Andrews' square root of the covariance, I - X^T U^-1 (U^T + ridge^1/2 I)^-1 X.
     """
     width = features.shape[1]
-    gram, turned = np.zeros((width, width), np.float32), np.zeros((width, width), np.float32)
-    work, diagonal, counting = np.zeros((4, width), np.float32), np.zeros(width, np.float32), np.arange(width)
-    for row in range(first, last):
-        start, stop, ridge = offsets[row], offsets[row + 1], np.float32(1) / confidence[row]
-        is_dual = 4 * (stop - start) < 3 * width
-        count = stop - start if is_dual else width
-        size = (count + LANES - 1) // LANES * LANES
-        for lane in range(0, size, LANES):
-            for j in range(size):
-                store(gram, j, lane, spread(0))
+    gram = np.zeros((width, width), np.float32)
+    transposed = np.zeros((width, width), np.float32)  # This holds X^T in the dual form.
+    rhs = np.zeros((4, width), np.float32)  # Row 0 is for the mean, row 1 for the sample, the rest scratch.
+    diagonal = np.zeros(width, np.float32)
+    all_rows = np.arange(width)
+    for row in range(first_row, end_row):
+        start = offsets[row]
+        stop = offsets[row + 1]
+        ridge = np.float32(1) / confidence[row]
+        is_dual = 4 * (stop - start) < 3 * width  # The ratio at which it gets quicker is empirical.
+        size = stop - start if is_dual else width
+        padded_size = (size + LANES - 1) // LANES * LANES
+        for lane in range(0, padded_size, LANES):
+            for j in range(padded_size):
+                store(gram, j, lane, splat(0))
             for j in range(2):
-                store(work, j, lane, spread(0))
+                store(rhs, j, lane, splat(0))
             for j in range(width if is_dual else 0):
-                store(turned, j, lane, spread(0))
+                store(transposed, j, lane, splat(0))
+
         if is_dual:
-            for j in range(count):
+            for j in range(size):
                 column = columns[start + j]
-                prefetch(features, columns, start + j + AHEAD, 0, width)
+                prefetch(features, columns, start + j + PREFETCH_DISTANCE, 0, width)
                 for k in range(width):
-                    turned[k, j] = features[column, k]
-                work[0, j] = targets[start + j] - dot(features, column, means, row, 0, width)
-                work[1, j] = dot(features, column, noise, row, 0, width)
-            for top in range(0, count, TILE):
-                _add_tile(gram, top, size, turned, counting, 0, width, 1)
+                    transposed[k, j] = features[column, k]
+                rhs[0, j] = targets[start + j] - dot(features, column, means, row, 0, width)
+                rhs[1, j] = dot(features, column, noise, row, 0, width)
+            for top in range(0, size, TILE):
+                _add_outer_products(gram, top, padded_size, transposed, all_rows, 0, width, 1)
         else:
-            add(work, 0, ridge, means, row, 0, width)
-            add(work, 1, np.sqrt(ridge), noise, row, 0, width)
-            for chunk in range(start, stop, _CHUNK):
-                end = min(chunk + _CHUNK, stop)
+            add_scaled(rhs, 0, ridge, means, row, 0, width)
+            add_scaled(rhs, 1, np.sqrt(ridge), noise, row, 0, width)
+            for chunk_start in range(start, stop, _CHUNK):
+                chunk_stop = min(chunk_start + _CHUNK, stop)
                 for lane in range(0, width, LANES):
-                    sums = load(work, 0, lane)
-                    for entry in range(np.uintp(chunk), np.uintp(end)):
-                        sums = add_product(sums, spread(targets[entry]), load(features, columns[entry], lane))
-                    store(work, 0, lane, sums)
+                    sums = load(rhs, 0, lane)
+                    for entry in range(np.uintp(chunk_start), np.uintp(chunk_stop)):
+                        sums = add_product(sums, splat(targets[entry]), load(features, columns[entry], lane))
+                    store(rhs, 0, lane, sums)
                 for top in range(0, width, TILE):
                     # The next chunk, which may be the next row's, arrives while this one is multiplied.
                     for entry in range(top * _CHUNK // width, (top + TILE) * _CHUNK // width):
-                        prefetch(features, columns, end + entry, 0, width)
-                    _add_tile(gram, top, width, features, columns, chunk, end, 1)
+                        prefetch(features, columns, chunk_stop + entry, 0, width)
+                    _add_outer_products(gram, top, width, features, columns, chunk_start, chunk_stop, 1)
 
-        _factorize(gram, count, size, ridge, jitter, diagonal, counting)
-        log_gains[row] = _log_product(diagonal, count, confidence[row])
-        _solve_lower(gram, diagonal, np.float32(0), count, size, work, 0)
+        _cholesky(gram, size, padded_size, ridge, jitter, diagonal, all_rows)
+        log_determinants[row] = _log_determinant(diagonal, size, confidence[row])
+        _solve_lower(gram, diagonal, np.float32(0), size, padded_size, rhs, 0)
         if is_dual:
-            _solve_lower(gram, diagonal, np.sqrt(ridge), count, size, work, 1)
-        _solve_upper(gram, diagonal, count, size, work)
+            _solve_lower(gram, diagonal, np.sqrt(ridge), size, padded_size, rhs, 1)
+        _solve_upper(gram, diagonal, size, padded_size, rhs)
+
         if is_dual:
-            for j in range(count):
-                add(means, row, work[0, j], features, columns[start + j], 0, width)
-                add(noise, row, -work[1, j], features, columns[start + j], 0, width)
+            for j in range(size):
+                add_scaled(means, row, rhs[0, j], features, columns[start + j], 0, width)
+                add_scaled(noise, row, -rhs[1, j], features, columns[start + j], 0, width)
         else:
             for lane in range(0, width, LANES):
-                store(means, row, lane, load(work, 0, lane))
-                store(noise, row, lane, load(work, 1, lane))
+                store(means, row, lane, load(rhs, 0, lane))
+                store(noise, row, lane, load(rhs, 1, lane))
 
 
 @kernel
-def weighted_gradients(
-    first: int,
-    last: int,
+def weighted_conjugate_gradients(
+    first_row: int,
+    end_row: int,
     offsets: Array,
     columns: Array,
     weights: Array,
     features: Array,
     solutions: Array,
-    steps: int,
+    n_steps: int,
 ) -> None:
-    """Conjugate gradients, in place, on each row's (I + sum w x x^T) p = sum (1 + w) x."""
+    """Take steps of conjugate gradients on each row's system A p = b, updating p in place.
+
+    A = I + sum w x x^T and b = sum (1 + w) x. The sums run over the row's entries w in a CSR matrix, and x is
+    the entry's row of the (n_columns, width) `features`. `solutions` holds each p, as (n_rows, width).
+    """
     width = features.shape[1]
-    work, residual, direction, image = np.zeros((3, width), np.float32), 0, 1, 2
-    for row in range(first, last):
+    state = np.zeros((3, width), np.float32)
+    # These name the rows of `state`. The product is A times the direction.
+    residual = 0
+    direction = 1
+    product = 2
+    for row in range(first_row, end_row):
         for k in range(width):
-            work[residual, k] = -solutions[row, k]
+            state[residual, k] = -solutions[row, k]
         for entry in range(offsets[row], offsets[row + 1]):
-            prefetch(features, columns, entry + AHEAD, 0, width)
-            fit, weight = dot(features, columns[entry], solutions, row, 0, width), weights[entry]
-            add(work, residual, np.float32(1) + weight - weight * fit, features, columns[entry], 0, width)
-        error, carried = dot(work, residual, work, residual, 0, width), np.float32(0)
-        for _ in range(steps):
+            prefetch(features, columns, entry + PREFETCH_DISTANCE, 0, width)
+            score = dot(features, columns[entry], solutions, row, 0, width)
+            weight = weights[entry]
+            add_scaled(
+                state, residual, np.float32(1) + weight - weight * score, features, columns[entry], 0, width
+            )
+        squared_norm = dot(state, residual, state, residual, 0, width)
+        beta = np.float32(0)
+        for _ in range(n_steps):
             for lane in range(0, width, LANES):
-                heading = add_product(
-                    load(work, residual, lane), spread(carried), load(work, direction, lane)
+                new_direction = add_product(
+                    load(state, residual, lane), splat(beta), load(state, direction, lane)
                 )
-                store(work, direction, lane, heading)
-                store(work, image, lane, heading)
+                store(state, direction, lane, new_direction)
+                store(state, product, lane, new_direction)
             for entry in range(offsets[row], offsets[row + 1]):
-                fit = dot(features, columns[entry], work, direction, 0, width)
-                add(work, image, weights[entry] * fit, features, columns[entry], 0, width)
-            length = error / max(dot(work, direction, work, image, 0, width), np.float32(1e-30))
-            add(solutions, row, length, work, direction, 0, width)
-            add(work, residual, -length, work, image, 0, width)
-            error, earlier = dot(work, residual, work, residual, 0, width), max(error, np.float32(1e-30))
-            carried = error / earlier
+                score = dot(features, columns[entry], state, direction, 0, width)
+                add_scaled(state, product, weights[entry] * score, features, columns[entry], 0, width)
+            alpha = squared_norm / max(
+                dot(state, direction, state, product, 0, width), np.float32(_MIN_DIVISOR)
+            )
+            add_scaled(solutions, row, alpha, state, direction, 0, width)
+            add_scaled(state, residual, -alpha, state, product, 0, width)
+            previous_squared_norm = max(squared_norm, np.float32(_MIN_DIVISOR))
+            squared_norm = dot(state, residual, state, residual, 0, width)
+            beta = squared_norm / previous_squared_norm

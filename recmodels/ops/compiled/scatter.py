@@ -1,4 +1,7 @@
-"""Products of two sparse matrices, a row at a time, in a dense row that stays in the cache."""
+"""Numba kernels that multiply two sparse matrices, one row at a time, in a dense row that stays in the cache.
+
+A term is the product of an entry of the left matrix with one of the right.
+"""
 
 import numpy as np
 
@@ -8,10 +11,10 @@ from recmodels.ops.compiled.lanes import Array, kernel, prefetch_line
 
 @kernel
 def term_sums(
-    first: int,
-    last: int,
-    offsets: Array,
-    factors: Array,
+    first_row: int,
+    end_row: int,
+    left_offsets: Array,
+    left_values: Array,
     starts: Array,
     lengths: Array,
     value_starts: Array,
@@ -19,55 +22,72 @@ def term_sums(
     values: Array,
     sums: Array,
 ) -> None:
-    """See `Terms`. A row is cleared only when its turn comes, so that it is in the cache."""
-    for row in range(first, last):
+    """Fill the (n_rows, n_columns) `sums` with the product of two sparse matrices.
+
+    For each n < lengths[e], entry e of the left matrix adds `left_values[e] * values[value_starts[e] + n]`
+    to its row, in the column `columns[starts[e] + n]`.
+    """
+    for row in range(first_row, end_row):
         cells = sums[row]
-        cells[:] = 0
-        for entry in range(offsets[row], offsets[row + 1]):
+        cells[:] = 0  # Clearing the row only now also brings it into the cache.
+        for entry in range(left_offsets[row], left_offsets[row + 1]):
+            # This requests the first four cache lines of the columns of the entry after the next.
             for position in range(0, 4 * LANES, LANES):
                 prefetch_line(columns, starts[min(entry + 2, len(starts) - 1)] + position)
-            factor, own, weights = factors[entry], columns[starts[entry] :], values[value_starts[entry] :]
+            left_value = left_values[entry]
+            right_columns = columns[starts[entry] :]
+            right_values = values[value_starts[entry] :]
             for term in range(np.uintp(lengths[entry])):
-                cells[np.uintp(own[term])] += factor * weights[term]
+                cells[np.uintp(right_columns[term])] += left_value * right_values[term]
 
 
 @kernel
 def term_tallies(
-    first: int,
-    last: int,
-    offsets: Array,
-    factors: Array,
+    first_row: int,
+    end_row: int,
+    left_offsets: Array,
+    left_values: Array,
     starts: Array,
     lengths: Array,
     value_starts: Array,
     columns: Array,
     values: Array,
     limit: int,
-    by_factor: bool,
+    weigh_by_left: bool,
     tallies: Array,
 ) -> None:
-    """See `Terms.tallies`."""
-    most = np.float32(limit)
-    for row in range(first, last):
-        sums, weights, counts = tallies[0, row], tallies[1, row], tallies[2, row]
-        sums[:], weights[:], counts[:] = 0, 0, 0
-        for entry in range(offsets[row], offsets[row + 1]):
-            factor, own, others = factors[entry], columns[starts[entry] :], values[value_starts[entry] :]
+    """Fill the (3, n_rows, n_columns) `tallies`, from terms that are given as in `term_sums`.
+
+    A cell gets the sum of its first `limit` terms, the sum of their weights, and its number of all terms.
+    A term's weight is its left value if `weigh_by_left`, and otherwise its right value.
+    """
+    max_count = np.float32(limit)
+    for row in range(first_row, end_row):
+        sums = tallies[0, row]
+        weight_sums = tallies[1, row]
+        counts = tallies[2, row]
+        sums[:] = 0
+        weight_sums[:] = 0
+        counts[:] = 0
+        for entry in range(left_offsets[row], left_offsets[row + 1]):
+            left_value = left_values[entry]
+            right_columns = columns[starts[entry] :]
+            right_values = values[value_starts[entry] :]
             for term in range(np.uintp(lengths[entry])):
-                cell = np.uintp(own[term])
+                cell = np.uintp(right_columns[term])
                 counts[cell] = count = counts[cell] + np.float32(1)
-                is_counted = np.float32(count <= most)  # a branch would often be guessed wrong
-                sums[cell] += is_counted * factor * others[term]
-                weights[cell] += is_counted * (factor if by_factor else others[term])
+                is_counted = np.float32(count <= max_count)  # A branch would often be mispredicted.
+                sums[cell] += is_counted * left_value * right_values[term]
+                weight_sums[cell] += is_counted * (left_value if weigh_by_left else right_values[term])
 
 
 @kernel
 def pair_sums(
-    first: int,
-    last: int,
-    offsets: Array,
+    first_row: int,
+    end_row: int,
+    pair_offsets: Array,
     list_rows: Array,
-    numbers: Array,
+    pair_indices: Array,
     list_offsets: Array,
     neighbours: Array,
     weights: Array,
@@ -79,19 +99,29 @@ def pair_sums(
     limit: int,
     sums: Array,
 ) -> None:
-    cells = np.zeros((n_columns, 2), np.float32)  # a rating, and 1 if there is one
-    for row in range(first, last):
-        rated = range(rating_offsets[rating_rows[row]], rating_offsets[rating_rows[row] + 1])
-        for entry in rated:
-            cells[columns[entry], 0], cells[columns[entry], 1] = ratings[entry], 1
-        for pair in range(offsets[row], offsets[row + 1]):
-            total = weight = count = np.float32(0)
+    """For each pair of a neighbour list and a row of ratings, put sum w r and sum w in `sums`, (2, n_pairs).
+
+    The sums run over the first `limit` entries w of the list in whose column the row has a rating r. The
+    pairs, the lists and the ratings are three CSR matrices. Row k of the first holds the pairs whose row of
+    ratings is `rating_rows[k]`, each with its list and with its index in `sums`.
+    """
+    cells = np.zeros((n_columns, 2), np.float32)  # A column has its rating, and then 1 if there is one.
+    for row in range(first_row, end_row):
+        rating_entries = range(rating_offsets[rating_rows[row]], rating_offsets[rating_rows[row] + 1])
+        for entry in rating_entries:
+            cells[columns[entry], 0] = ratings[entry]
+            cells[columns[entry], 1] = 1
+        for pair in range(pair_offsets[row], pair_offsets[row + 1]):
+            weighted_sum = weight_sum = count = np.float32(0)
             for entry in range(list_offsets[list_rows[pair]], list_offsets[list_rows[pair] + 1]):
-                own, column = weights[np.uintp(entry)], np.uintp(neighbours[np.uintp(entry)])
-                total, weight = total + own * cells[column, 0], weight + own * cells[column, 1]
+                weight = weights[np.uintp(entry)]
+                column = np.uintp(neighbours[np.uintp(entry)])
+                weighted_sum = weighted_sum + weight * cells[column, 0]
+                weight_sum = weight_sum + weight * cells[column, 1]
                 count += cells[column, 1]
                 if count >= np.float32(limit):
                     break
-            sums[0, numbers[pair]], sums[1, numbers[pair]] = total, weight
-        for entry in rated:
+            sums[0, pair_indices[pair]] = weighted_sum
+            sums[1, pair_indices[pair]] = weight_sum
+        for entry in rating_entries:
             cells[columns[entry], 0] = cells[columns[entry], 1] = 0

@@ -1,4 +1,4 @@
-"""Passes over users x items scores that keep each row in the cache, or never store it."""
+"""Numba kernels that select the best scores of each row, while the row is in the cache or never stored."""
 
 from typing import Any
 
@@ -8,22 +8,25 @@ from recmodels.ops.compiled import LANES
 from recmodels.ops.compiled.lanes import (
     TILE,
     Array,
-    exceeds,
+    any_greater,
+    inlined,
     kernel,
     load,
-    spread,
-    step,
+    splat,
     store,
     tile_products,
 )
 
-_BLOCK = 128  # rows that meet each panel of columns while it is in the first cache
+_BLOCK_ROWS = 128  # This many rows are scored against a panel of columns while it is in the L1 cache.
+_MIN_GROUPS_PER_RESULT = 4  # This is empirical. With fewer groups, too many of them must be searched.
 
 
-@step
+@inlined
 def _is_banned(offsets: Array, columns: Array, row: int, n_rows: int, column: int) -> bool:
-    for layer in range(row, len(offsets) - 1, n_rows):
-        low, high = offsets[layer], offsets[layer + 1]
+    """Return whether any of some stacked CSR matrices, of `n_rows` each, has an entry at (row, column)."""
+    for stacked_row in range(row, len(offsets) - 1, n_rows):
+        low = offsets[stacked_row]
+        high = offsets[stacked_row + 1]
         while low < high:
             middle = low + (high - low) // 2
             if columns[middle] == column:
@@ -33,100 +36,132 @@ def _is_banned(offsets: Array, columns: Array, row: int, n_rows: int, column: in
 
 
 @kernel
-def best_products(
-    first: int,
-    last: int,
+def top_products(
+    first_row: int,
+    end_row: int,
     left: Array,
     panels: Array,
-    base: Array,
+    biases: Array,
     ban_offsets: Array,
     ban_columns: Array,
     best: Array,
-    found: Array,
+    best_columns: Array,
 ) -> None:
-    """Keep each row's best products in order. `panels` is the other side transposed, 16 columns each."""
-    (n_rows, width), k = left.shape, best.shape[1]
-    turned, counting = np.zeros((width, _BLOCK), np.float32), np.arange(width)
-    least, scores = np.empty(_BLOCK, np.float32), np.empty((1, LANES), np.float32)
-    for top in range(first, last, _BLOCK):
-        count = min(_BLOCK, last - top)
-        least[:count], least[count:] = -np.inf, np.inf
-        for row in range(count):
+    """Find the k highest scores in each row of `left @ right.T + biases`, without storing that matrix.
+
+    Args:
+        left: (n_rows, width)
+        panels: (n_panels, width, LANES) `right.T`, cut into panels of `LANES` columns.
+        biases: (n_panels, LANES)
+        ban_offsets, ban_columns: The cells to leave out, as stacked CSR matrices of `n_rows` each.
+        best: (n_rows, k) It starts as -inf, and gets the scores in descending order.
+        best_columns: (n_rows, k) It gets their columns.
+    """
+    n_rows, width = left.shape
+    k = best.shape[1]
+    transposed = np.zeros((width, _BLOCK_ROWS), np.float32)
+    all_factors = np.arange(width)
+    thresholds = np.empty(_BLOCK_ROWS, np.float32)  # These are each row's k-th best score so far.
+    scores = np.empty((1, LANES), np.float32)
+    for top in range(first_row, end_row, _BLOCK_ROWS):
+        height = min(_BLOCK_ROWS, end_row - top)
+        thresholds[:height] = -np.inf
+        thresholds[height:] = np.inf  # No score passes in the rows that pad the block.
+        for row in range(height):
             for factor in range(width):
-                turned[factor, row] = left[top + row, factor]
+                transposed[factor, row] = left[top + row, factor]
         for panel in range(len(panels)):
-            start = load(base, panel, 0)
-            for tile in range(0, count, TILE):
-                products = tile_products(start, turned, tile, panels[panel], 0, counting, 0, width)
-                for place, lanes in enumerate(products):
-                    if place >= TILE or not exceeds(lanes, spread(least[tile + place])):
+            panel_biases = load(biases, panel, 0)
+            for tile in range(0, height, TILE):
+                products = tile_products(
+                    panel_biases, transposed, tile, panels[panel], 0, all_factors, 0, width
+                )
+                for row_in_tile, vector in enumerate(products):
+                    if row_in_tile >= TILE or not any_greater(vector, splat(thresholds[tile + row_in_tile])):
                         continue
-                    store(scores, 0, 0, lanes)
-                    row = top + tile + place
+                    store(scores, 0, 0, vector)
+                    row = top + tile + row_in_tile
                     for lane in range(LANES):
-                        score, column, rank = scores[0, lane], panel * LANES + lane, k - 1
+                        score = scores[0, lane]
+                        column = panel * LANES + lane
+                        rank = k - 1
                         if score > best[row, rank] and not _is_banned(
                             ban_offsets, ban_columns, row, n_rows, column
                         ):
+                            # This is a step of insertion sort.
                             while rank and score > best[row, rank - 1]:
-                                best[row, rank], found[row, rank] = best[row, rank - 1], found[row, rank - 1]
+                                best[row, rank] = best[row, rank - 1]
+                                best_columns[row, rank] = best_columns[row, rank - 1]
                                 rank -= 1
-                            best[row, rank], found[row, rank] = score, column
-                    least[tile + place] = best[row, k - 1]
+                            best[row, rank] = score
+                            best_columns[row, rank] = column
+                    thresholds[tile + row_in_tile] = best[row, k - 1]
 
 
-@step
-def _key(bits: Any) -> Any:
-    """The bits of a float32, changed so that their order as integers is that of the floats."""
+@inlined
+def _sort_key(bits: Any) -> Any:
+    """Change the bits of a float32 so that their order as an int32 is the order of the floats."""
     return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
 
 
-@step
-def _kth_largest(keys: Array, k: int) -> int:
-    """By bisection. Counting takes vector operations, where a partition would take unpredictable branches."""
+@inlined
+def _top_k_threshold(keys: Array, k: int) -> int:
+    """Return a value that at least k of the int32 `keys` reach, and that at most k of them exceed.
+
+    It is found by bisection. Counting vectorizes, whereas partitioning would take unpredictable branches.
+    """
     low, high = -(2**31), 2**31 - 1
     while low < high:
         middle = (low + high + 1) >> 1
-        bound = np.int32(middle)
+        threshold = np.int32(middle)
         count = np.int32(0)
         for position in range(np.uintp(len(keys))):
-            count = np.int32(count + np.int32(keys[position] >= bound))
+            count = np.int32(count + np.int32(keys[position] >= threshold))
         if count == k:
-            return middle  # it parts the keys as the k-th largest does
+            return middle
         low, high = (middle, high) if count > k else (low, middle - 1)
     return low
 
 
 @kernel
-def largest(first: int, last: int, score_bits: Array, best_bits: Array, found: Array) -> None:
-    """The k largest of each row, in no order, and their columns. The floats are passed as their int32 bits.
+def largest(first_row: int, end_row: int, score_bits: Array, best_bits: Array, best_columns: Array) -> None:
+    """Write each row's k largest scores, in no order, to `best_bits`, and their columns to `best_columns`.
 
-    Columns that are equal modulo `n_groups` make a group. The best k lie in the k best groups.
+    `score_bits` is (n_rows, n_columns), and both results are (n_rows, k). Floats are passed as their int32
+    bits. Columns that are equal modulo `n_groups` make a group, and the k best scores must lie in the k
+    groups with the highest maxima.
     """
-    n_columns, k = score_bits.shape[1], found.shape[1]
-    n_groups = min(n_columns, max(4 * k, int((k * n_columns) ** 0.5)))
+    n_columns = score_bits.shape[1]
+    k = best_columns.shape[1]
+    n_groups = min(n_columns, max(_MIN_GROUPS_PER_RESULT * k, int((k * n_columns) ** 0.5)))
     maxima = np.empty(n_groups, np.int32)
-    keys, columns = np.empty(n_columns + 1, np.int32), np.empty(n_columns + 1, np.int32)
-    for row in range(first, last):
+    keys = np.empty(n_columns + 1, np.int32)
+    columns = np.empty(n_columns + 1, np.int32)
+    for row in range(first_row, end_row):
         bits = score_bits[row]
         maxima[:] = -(2**31)
         for start in range(0, n_columns, n_groups):
-            stretch = bits[start : start + n_groups]
-            for group in range(np.uintp(len(stretch))):
-                maxima[group] = max(maxima[group], _key(stretch[group]))
-        bound = _kth_largest(maxima, k)
-        count = 0
+            one_of_each_group = bits[start : start + n_groups]
+            for group in range(np.uintp(len(one_of_each_group))):
+                maxima[group] = max(maxima[group], _sort_key(one_of_each_group[group]))
+
+        # The candidates are the scores that reach the k-th highest maximum.
+        threshold = _top_k_threshold(maxima, k)
+        n_candidates = 0
         for group in range(n_groups):
-            if maxima[group] >= bound:
+            if maxima[group] >= threshold:
                 for column in range(group, n_columns, n_groups):
-                    keys[count], columns[count] = _key(bits[column]), column
-                    count += keys[count] >= bound
-        bound = _kth_largest(keys[:count], k)
-        n_ties = k - np.count_nonzero(keys[:count] > bound)  # that there is room for
+                    keys[n_candidates] = _sort_key(bits[column])
+                    columns[n_candidates] = column
+                    n_candidates += keys[n_candidates] >= threshold
+
+        threshold = _top_k_threshold(keys[:n_candidates], k)
+        n_ties_wanted = k - np.count_nonzero(keys[:n_candidates] > threshold)
         n_found = 0
-        for position in range(count):
-            is_tie = keys[position] == bound and n_ties > 0
-            if keys[position] > bound or is_tie:
-                found[row, n_found], best_bits[row, n_found] = columns[position], bits[columns[position]]
+        for position in range(n_candidates):
+            is_wanted_tie = keys[position] == threshold and n_ties_wanted > 0
+            if keys[position] > threshold or is_wanted_tie:
+                best_columns[row, n_found] = columns[position]
+                best_bits[row, n_found] = bits[columns[position]]
                 n_found += 1
-                n_ties -= is_tie
+                n_ties_wanted -= is_wanted_tie

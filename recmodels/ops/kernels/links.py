@@ -1,16 +1,20 @@
-"""Kernels for histories times items x items matrices, and for the sum of their squashed products."""
+"""Triton kernels that multiply histories by item-to-item matrices, and that sum the squashed products.
+
+An entry of such a matrix is a link from a source item to a target item.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from recmodels.ops.kernels import OPTIONS
+from recmodels.ops.kernels import LAUNCH_OPTIONS
 from recmodels.ops.links import LinkLayout, layout_tensors
 from recmodels.ops.sparse import SparseRows
 
-_LINKS = 128  # that a program adds at once
-_COLUMNS = 1024  # of a row, for one program
+# These sizes are empirical. Larger ones need fewer steps or programs, and leave more lanes idle.
+_LINKS_PER_STEP = 128
+_COLUMNS_PER_PROGRAM = 1024
 
 
 @triton.jit(
@@ -21,10 +25,10 @@ def products_kernel(
     entry_rows: tl.tensor,
     sources: tl.tensor,
     weightings: tl.tensor,
-    offsets: tl.tensor,
+    link_offsets: tl.tensor,
     targets: tl.tensor,
-    weights: tl.tensor,
-    layout: tl.tensor,
+    link_weights: tl.tensor,
+    product_table: tl.tensor,
     sums: tl.tensor,
     first_product: tl.tensor,
     n_products: tl.tensor,
@@ -32,81 +36,97 @@ def products_kernel(
     n_items: tl.tensor,
     LINKS: tl.constexpr,
 ) -> None:
-    # A program takes one entry of a history, so a long history keeps no program busy for long.
+    """Add the products of weighted histories with one CSR matrix to the (n_rows, n_products, n_items) `sums`.
+
+    `entry_rows` and `sources` are (n_entries,), with the row and the item of each entry of the histories.
+    `weightings` is (n_weightings, n_entries), and the (n_products, 2) `product_table` has each product's
+    weighting in its second column. Program (e, p) adds the links of entry e to product `first_product` + p,
+    so that a long history is spread over many programs.
+    """
     entry = tl.program_id(0)
     product = first_product + tl.program_id(1)
-    factor = tl.load(weightings + tl.load(layout + 2 * product + 1) * n_entries + entry)
-    if factor != 0:
+    entry_weight = tl.load(weightings + tl.load(product_table + 2 * product + 1) * n_entries + entry)
+    if entry_weight != 0:
         row_sums = sums + (tl.load(entry_rows + entry) * n_products + product) * n_items
         source = tl.load(sources + entry)
-        start = tl.load(offsets + source)
-        stop = tl.load(offsets + source + 1)
+        start = tl.load(link_offsets + source)
+        stop = tl.load(link_offsets + source + 1)
         while start < stop:
             links = start + tl.arange(0, LINKS)
-            inside = links < stop
-            terms = factor * tl.load(weights + links, inside, 0.0)
-            tl.atomic_add(row_sums + tl.load(targets + links, inside, 0), terms, inside, sem="relaxed")
+            is_link = links < stop
+            terms = entry_weight * tl.load(link_weights + links, is_link, 0.0)
+            tl.atomic_add(row_sums + tl.load(targets + links, is_link, 0), terms, is_link, sem="relaxed")
             start += LINKS
 
 
 def products(layout: LinkLayout, histories: SparseRows, weightings: Tensor, *matrices: SparseRows) -> Tensor:
-    """(n_rows, n_products, n_items), with one launch for each matrix. Its products must be consecutive."""
-    n_products, n_items = len(layout.products), matrices[0].n_columns
+    """Return the (n_rows, n_products, n_items) products of a layout.
+
+    There is one launch for each matrix, so the layout must list each matrix's products consecutively.
+    """
+    n_products = len(layout.products)
+    n_items = matrices[0].n_columns
     sums = weightings.new_zeros(histories.n_rows, n_products, n_items)
     if not histories.n_entries:
         return sums
-    inputs = histories.entry_rows(), histories.columns.contiguous(), weightings.contiguous()
-    table = layout_tensors(layout, sums.device)[0]
-    owners = [matrix for matrix, _ in layout.products]
+    entries = histories.entry_rows(), histories.columns.contiguous(), weightings.contiguous()
+    product_table, _, _ = layout_tensors(layout, sums.device)
+    matrix_of_product = [matrix for matrix, _ in layout.products]
     with torch.cuda.device_of(sums):
-        for number, matrix in enumerate(matrices):
+        for index, matrix in enumerate(matrices):
             if matrix.n_entries:
-                products_kernel[histories.n_entries, owners.count(number)](
-                    *inputs, *matrix.parts(), table, sums,
-                    owners.index(number), n_products, histories.n_entries, n_items,
-                    LINKS=_LINKS, num_warps=1, **OPTIONS,
+                first_product = matrix_of_product.index(index)
+                products_kernel[histories.n_entries, matrix_of_product.count(index)](
+                    *entries, *matrix.parts(), product_table, sums,
+                    first_product, n_products, histories.n_entries, n_items,
+                    LINKS=_LINKS_PER_STEP, num_warps=1, **LAUNCH_OPTIONS,
                 )  # fmt: skip
     return sums
 
 
 @triton.jit(
-    do_not_specialize=["n_planes", "n_terms", "n_columns"],
+    do_not_specialize=["n_channels", "n_terms", "n_columns"],
     do_not_specialize_on_alignment=["gains", "weights"],
 )
 def add_squashed_kernel(
     total: tl.tensor,
     values: tl.tensor,
-    planes: tl.tensor,
+    channels: tl.tensor,
     gains: tl.tensor,
     weights: tl.tensor,
-    n_planes: tl.tensor,
+    n_channels: tl.tensor,
     n_terms: tl.tensor,
     n_columns: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Add sum_t weights[r, t] sign(v) log(1 + gains[r, t] |v|) to total[r], with v = values[r, channels[t]].
+
+    `total` is (n_rows, n_columns), `values` is (n_rows, n_channels, n_columns), and `gains` and `weights` are
+    (n_rows, n_terms). Program (r, j) takes the j-th group of COLUMNS columns of row r.
+    """
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    inside = columns < n_columns
-    sums = tl.load(total + row * n_columns + columns, inside, 0.0)
+    is_column = columns < n_columns
+    sums = tl.load(total + row * n_columns + columns, is_column, 0.0)
     term = 0
     while term < n_terms:
         gain = tl.load(gains + row * n_terms + term)
         if gain != 0:
-            plane = tl.load(
-                values + (row * n_planes + tl.load(planes + term)) * n_columns + columns, inside, 0.0
+            scores = tl.load(
+                values + (row * n_channels + tl.load(channels + term)) * n_columns + columns, is_column, 0.0
             )
-            logs = tl.log(1 + gain * tl.abs(plane))
-            sums += tl.load(weights + row * n_terms + term) * tl.where(plane < 0, -logs, logs)
+            logs = tl.log(1 + gain * tl.abs(scores))
+            sums += tl.load(weights + row * n_terms + term) * tl.where(scores < 0, -logs, logs)
         term += 1
-    tl.store(total + row * n_columns + columns, sums, inside)
+    tl.store(total + row * n_columns + columns, sums, is_column)
 
 
-def add_squashed(total: Tensor, values: Tensor, planes: Tensor, gains: Tensor, weights: Tensor) -> Tensor:
-    """See `ops.squashing.add_squashed`."""
-    n_rows, n_planes, n_columns = values.shape
+def add_squashed(total: Tensor, values: Tensor, channels: Tensor, gains: Tensor, weights: Tensor) -> Tensor:
+    """Launch `add_squashed_kernel`, which changes `total` in place, and return `total`."""
+    n_rows, n_channels, n_columns = values.shape
     with torch.cuda.device_of(total):
-        add_squashed_kernel[n_rows, triton.cdiv(n_columns, _COLUMNS)](
-            total, values.contiguous(), planes, gains.contiguous(), weights.contiguous(),
-            n_planes, len(planes), n_columns, COLUMNS=_COLUMNS, **OPTIONS,
+        add_squashed_kernel[n_rows, triton.cdiv(n_columns, _COLUMNS_PER_PROGRAM)](
+            total, values.contiguous(), channels, gains.contiguous(), weights.contiguous(),
+            n_channels, len(channels), n_columns, COLUMNS=_COLUMNS_PER_PROGRAM, **LAUNCH_OPTIONS,
         )  # fmt: skip
     return total

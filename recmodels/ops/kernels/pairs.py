@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from recmodels.ops.distances import FactoredDistances
-from recmodels.ops.kernels import OPTIONS
+from recmodels.ops.kernels import LAUNCH_OPTIONS
 
 # A program handles this many rows, columns and coordinates at a time. More would not fit in the registers.
 ROWS = 64
@@ -61,6 +61,11 @@ def densities_kernel(
     COLUMNS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
+    """Fill the (n_points,) `sums` with each point's density, from the other points with d < `limit`.
+
+    A point adds exp(-d^2) if GAUSSIAN, and otherwise 1. `left` and `right` are (padded n_points, n_chunks *
+    LANES), and their product is d if NEEDS_SQUARING, and otherwise d^2.
+    """
     first_row = tl.program_id(0) * ROWS
     rows = first_row + tl.arange(0, ROWS)
     terms = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -84,7 +89,8 @@ def densities(distances: FactoredDistances, limit: float, power: int = 2, gaussi
     with torch.cuda.device_of(left):
         densities_kernel[(len(left) // ROWS,)](
             left, right, sums, len(distances), left.shape[1] // LANES, limit,
-            NEEDS_SQUARING=power == 1, GAUSSIAN=gaussian, ROWS=ROWS, COLUMNS=COLUMNS, LANES=LANES, **OPTIONS,
+            NEEDS_SQUARING=power == 1, GAUSSIAN=gaussian,
+            ROWS=ROWS, COLUMNS=COLUMNS, LANES=LANES, **LAUNCH_OPTIONS,
         )  # fmt: skip
     return sums
 
@@ -101,6 +107,10 @@ def nearest_earlier_kernel(
     COLUMNS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
+    """Fill `minima` and `nearest` with each row's minimum left of the diagonal, and its column.
+
+    Both are (n_points,). The matrix is `left @ right.T`, for two (padded n_points, n_chunks * LANES) tables.
+    """
     # The last rows have the most work, so they go first.
     first_row = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS
     rows = first_row + tl.arange(0, ROWS)
@@ -130,7 +140,7 @@ def nearest_earlier(distances: FactoredDistances) -> tuple[Tensor, Tensor]:
     with torch.cuda.device_of(left):
         nearest_earlier_kernel[(len(left) // ROWS,)](
             left, right, minima, nearest, len(distances), left.shape[1] // LANES,
-            ROWS=ROWS, COLUMNS=COLUMNS, LANES=LANES, **OPTIONS,
+            ROWS=ROWS, COLUMNS=COLUMNS, LANES=LANES, **LAUNCH_OPTIONS,
         )  # fmt: skip
     return minima, nearest.long()
 

@@ -50,7 +50,7 @@ if __name__ == "__main__":
         launch(*arguments, **options | {"warmup": True})
     )
     variants = [(job, kernel, WIDTHS.get(job, [65]), {}) for job, kernel in KERNELS.items()]
-    variants.append(("halved product", KERNELS["sparse product"], [64], {"halved": True}))
+    variants.append(("bfloat16 product", KERNELS["sparse product"], [64], {"as_bfloat16": True}))
     for job, kernel, widths, options in variants:
         try:
             lines = []

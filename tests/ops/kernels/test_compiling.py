@@ -19,7 +19,7 @@ REGRESSIONS = "regressions, from gather to draw"
 
 def beyond_triton_3_2(arch):
     """PyTorch 2.6 brings this Triton. It has no tuples, and reads bfloat16 only from sm_80 on."""
-    return {REGRESSIONS} if arch >= 80 else {REGRESSIONS, "halved product"}
+    return {REGRESSIONS} if arch >= 80 else {REGRESSIONS, "bfloat16 product"}
 
 
 @pytest.mark.compiles
@@ -36,7 +36,7 @@ def test_kernels_compile_and_fit(arch):
     assert done.returncode == 0, done.stderr[-3000:]
     costs = pd.read_json(io.StringIO(done.stdout), lines=True).set_index(["job", "width"])
 
-    failed = {*KERNELS, "halved product"} - set(costs.index.get_level_values("job"))
+    failed = {*KERNELS, "bfloat16 product"} - set(costs.index.get_level_values("job"))
     assert failed == (beyond_triton_3_2(arch) if is_oldest else set()), done.stderr[-3000:]
     assert costs.shared_bytes.max() <= 1024 * SHARED_KB[arch]
     # Ten tiles of a Gram matrix fill a warp's registers, and without tensor cores the operands need more.

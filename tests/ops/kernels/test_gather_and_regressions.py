@@ -41,8 +41,8 @@ def test_sparse_product(with_kernels, chunk, width):
 
 
 @pytest.mark.parametrize("width", [5, 33, 64])
-def test_a_rough_product_rounds_only_the_table(with_kernels, monkeypatch, width):
-    monkeypatch.setattr(sparse, "_HALVED_FROM_ENTRIES", 0)
+def test_a_mixed_precision_product_rounds_only_the_table(with_kernels, monkeypatch, width):
+    monkeypatch.setattr(sparse, "_MIN_ENTRIES_FOR_BFLOAT16", 0)
     rows, dense = ragged_matrix(9, 70), torch.randn(70, width)
     found = with_kernels(SparseRows.mixed_precision_product, rows, dense)
     torch.testing.assert_close(found, rows @ dense.bfloat16().float(), **CLOSE)

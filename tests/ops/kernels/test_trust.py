@@ -20,10 +20,10 @@ def first_use(monkeypatch):
     """Kernels are on and unproven. With no GPU, they run in Triton's interpreter."""
     monkeypatch.delenv("RECMODELS_KERNELS", raising=False)
     for kernel in kernels.KERNELS.values():
-        monkeypatch.setattr(kernel, "_proven", set())
+        monkeypatch.setattr(kernel, "_verified_variants", set())
         monkeypatch.setattr(kernel, "_faults", {})
     if not torch.cuda.is_available():
-        monkeypatch.setattr(kernels, "suit", lambda tensor: kernels.are_enabled())
+        monkeypatch.setattr(kernels, "can_take", lambda tensor: kernels.are_enabled())
 
 
 def no_compiler(monkeypatch):
@@ -89,7 +89,7 @@ def test_a_sound_kernel_is_checked_once_and_then_used(monkeypatch, caplog):
 
 def compiled_variant(options, width):
     """What Triton compiles anew for: the constants, and whether an integer is 1 or a multiple of 16."""
-    return options["LANES"], options["BORDER"], width == 1, width % 16 == 0
+    return options["LANES"], options["HAS_EXTRA_COLUMN"], width == 1, width % 16 == 0
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,9 @@ def test_each_variant_that_runs_was_checked_first(monkeypatch, widths):
     matrix = ragged_matrix(3, 4).to("cuda" if torch.cuda.is_available() else "cpu")
 
     def spy(kernel, grid):
-        def launch(offsets, columns, values, table, cut_rows, carries, sums, width, quads, **options):
+        def launch(
+            offsets, columns, values, table, cut_rows, partial_sums, sums, width, n_packets, **options
+        ):
             (run if len(sums) == matrix.n_rows else checked).add(compiled_variant(options, width))
             assert run <= checked
 

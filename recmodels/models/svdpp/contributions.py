@@ -1,4 +1,4 @@
-"""How much each source of information moves a trained SVD++'s scores."""
+"""Measures how much each source of information moves the scores of a trained SVD++."""
 
 import torch
 from torch import Tensor
@@ -7,23 +7,32 @@ from recmodels.data.indexed import TrainingData
 from recmodels.models.svdpp.factors import Factors, as_features, implicit_weights
 from recmodels.ops.sparse import pair_dots
 
-_SAMPLED_ROWS = 20_000
+_MAX_SAMPLED_ROWS = 20_000  # The result only feeds a chart, so a sample of the rows is precise enough.
 
 
 def contributions(factors: Factors, data: TrainingData) -> dict[str, Tensor]:
-    """By source, the standard deviation of its part of the score, over training rows."""
-    rows = data.rows[:: len(data.rows) // _SAMPLED_ROWS + 1]
-    users, items = as_features(factors.users.weight), as_features(factors.items.weight)
-    implicit = implicit_weights(data.matrix()) @ factors.implicit
-    parts = {"rated items": pair_dots(implicit, rows.users, items, rows.items)}
-    for side, features, weights, owners, others, partners in (
+    """Return, for each source by name, the standard deviation of its part of the training rows' scores.
+
+    The sources are the users' implicit term, each block of features, and each resolution of the time terms.
+    """
+    stride = len(data.rows) // _MAX_SAMPLED_ROWS + 1
+    rows = data.rows[::stride]
+    users = as_features(factors.users.weight)
+    items = as_features(factors.items.weight)
+    implicit_term = implicit_weights(data.matrix()) @ factors.implicit
+    parts = {"rated items": pair_dots(implicit_term, rows.users, items, rows.items)}
+    for side, features, coefficients, own_indices, other_vectors, other_indices in (
         ("user", data.user_features, factors.user_features, rows.users, items, rows.items),
         ("item", data.item_features, factors.item_features, rows.items, users, rows.users),
     ):
-        if features and weights is not None:
-            for block, name in enumerate(features.names):
-                term = features.matrix @ (weights * (features.blocks == block)[:, None])
-                parts[f"{side} {name}"] = pair_dots(term - term[owners].mean(0), owners, others, partners)
-    for kind, terms in (factors.times.used() if factors.times else {}).items():
-        parts[kind.replace("_", " ")] = terms(rows.users, rows.items, rows.times)[0]
+        if not features or coefficients is None:
+            continue
+        for block, name in enumerate(features.names):
+            is_in_block = features.blocks == block
+            term = features.matrix @ (coefficients * is_in_block[:, None])
+            term = term - term[own_indices].mean(0)
+            parts[f"{side} {name}"] = pair_dots(term, own_indices, other_vectors, other_indices)
+    if factors.times:
+        for resolution, terms in factors.times.used().items():
+            parts[resolution.replace("_", " ")], _ = terms(rows.users, rows.items, rows.times)
     return {name: torch.std(part, correction=0) for name, part in parts.items()}

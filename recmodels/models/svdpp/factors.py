@@ -1,6 +1,7 @@
-"""What both solvers of SVD++ produce, and the algebra that they share.
+"""The parameters that both solvers of SVD++ produce, and the algebra that both use.
 
-Every vector is [bias, factors...], so that one regression fits both.
+Each user's and each item's vector is [bias, factors...], so its width is rank + 1. With the other side held
+fixed, one linear regression then fits the bias and the factors together.
 """
 
 import torch
@@ -15,78 +16,112 @@ from recmodels.ops.state import zeros
 
 
 class Factors(nn.Module):
+    """The learned state of an SVD++ model.
+
+    Attributes:
+        probit: The ordered-probit likelihood, or None if the noise is normal.
+        users: (n_users, width), each user's vector z, which includes the implicit term.
+        items: (n_items, width), each item's vector.
+        user_variance: (n_users, width), the posterior variance of each coordinate.
+        item_variance: (n_items, width), the same for the items.
+        user_precision: (n_users,). A rating's noise has the precision user_precision[u] * item_precision[i].
+        item_precision: (n_items,).
+        implicit: (n_items, width), the matrix Y of what each item adds to the users who have it.
+        prior_mean: (width,). A new user's prior is Normal(prior_mean + A @ implicit, 1 / prior_precision),
+            where A is the `implicit_weights` of their history.
+        prior_precision: (width,).
+        sweeps: The number of Gibbs sweeps behind the vectors, including those inherited by a warm start.
+        is_settled: Whether the sampler found that more sweeps would hardly lower the error.
+        user_features: (n_user_features, width), what each feature adds to a user's prior mean, or None.
+        item_features: (n_item_features, width), the same for the items.
+        times: The terms that a rating's time adds to its score, or None.
+    """
+
     def __init__(
         self, sizes: Sizes, rank: int, probit: bool = False, features: bool = False, times: bool = False
     ) -> None:
         super().__init__()
-        width, self.probit = rank + 1, Probit() if probit else None
-        self.users, self.items = embedding(sizes.users, width), embedding(sizes.items, width)
-        # The posterior variance of each coordinate.
-        self.user_variance, self.item_variance = zeros(sizes.users, width), zeros(sizes.items, width)
-        # The noise of a rating has the precision user_precision[u] * item_precision[i].
-        self.user_precision, self.item_precision = zeros(sizes.users), zeros(sizes.items)
-        # A user's prior, kept for new users: Normal(prior_mean + A @ implicit, 1 / prior_precision).
-        self.implicit, self.prior_mean, self.prior_precision = (
-            zeros(sizes.items, width),
-            zeros(width),
-            zeros(width),
-        )
-        # The sweeps that the sampler's means are worth, and whether more would not have paid.
-        self.sweeps, self.is_settled = zeros(dtype=torch.int64), zeros(dtype=torch.bool)
-        # What each feature adds to the prior of a user's, or an item's, vector.
+        width = rank + 1
+        self.probit = Probit() if probit else None
+        self.users = embedding(sizes.users, width)
+        self.items = embedding(sizes.items, width)
+        self.user_variance = zeros(sizes.users, width)
+        self.item_variance = zeros(sizes.items, width)
+        self.user_precision = zeros(sizes.users)
+        self.item_precision = zeros(sizes.items)
+        self.implicit = zeros(sizes.items, width)
+        self.prior_mean = zeros(width)
+        self.prior_precision = zeros(width)
+        self.sweeps = zeros(dtype=torch.int64)
+        self.is_settled = zeros(dtype=torch.bool)
         self.has_features = features
-        self.user_features, self.item_features = (
-            zeros(count, width) if features and count else None
-            for count in (sizes.user_features, sizes.item_features)
-        )
+        self.user_features = zeros(sizes.user_features, width) if features and sizes.user_features else None
+        self.item_features = zeros(sizes.item_features, width) if features and sizes.item_features else None
         self.times = TimeTerms() if times and sizes.has_times else None
 
     def forward(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
-        """The score, which is the rating itself unless there is a `probit`."""
-        left, right = self.users.weight, self.items.weight
-        user_bias, item_bias = left[:, 0][users], right[:, 0][items]
-        # The biases add, where the dot product of whole rows has multiplied them.
-        scores = pair_dots(left, users, right, items) + user_bias + item_bias * (1 - user_bias)
-        return scores if self.times is None or times is None else scores + self.times(users, items, times)
+        """Return the (n,) scores of pairs: standardized ratings or, with a `probit`, their latent values."""
+        user_vectors = self.users.weight
+        item_vectors = self.items.weight
+        user_bias = user_vectors[:, 0][users]
+        item_bias = item_vectors[:, 0][items]
+        # The dot product of whole vectors includes b_u * b_i. The last two terms replace it with b_u + b_i.
+        scores = pair_dots(user_vectors, users, item_vectors, items) + user_bias + item_bias * (1 - user_bias)
+        if self.times is None or times is None:
+            return scores
+        return scores + self.times(users, items, times)
 
 
 def as_features(vectors: Tensor) -> Tensor:
-    """[1, factors...]: what the other side's [bias, factors...] is multiplied by."""
+    """Return a copy of (n, width) vectors with 1 for the bias: the inputs of the other side's regression."""
     features = vectors.clone()
     features[:, 0] = 1
     return features
 
 
 def scores_at(ratings: SparseRows, rows: Tensor, columns: Tensor) -> Tensor:
-    """The score of each entry, from the vectors of its row and of its column."""
+    """Return the (n_entries,) scores of the entries, from the vectors of all `rows` and all `columns`."""
     column_bias = columns[:, 0].contiguous().index_select(0, ratings.columns)
     return ratings.sampled_product(rows, as_features(columns)).add_(column_bias)
 
 
 def exported(vectors: Tensor, scale: Scale) -> Table:
-    """In the user's rating units, with the scale split evenly between the two sides of the dot product."""
+    """Convert (n, width) vectors to rating units. Each side's factors take the square root of the scale."""
     return {"bias": vectors[:, 0] * scale.std, "f": vectors[:, 1:] * scale.std**0.5}
 
 
 def residual_targets(ratings: SparseRows, others: Tensor, precision: Tensor) -> tuple[SparseRows, Tensor]:
-    """The targets and features of each row's regression on the `others`, weighted by their `precision`."""
-    weight = precision.sqrt()
+    """Set up the weighted regression that fits each row's vector while the other side is held fixed.
+
+    Args:
+        ratings: (n_rows, n_columns).
+        others: (n_columns, width), the columns' vectors.
+        precision: (n_columns,), the weight of each column's ratings.
+
+    Returns:
+        The targets, which are the ratings minus the columns' biases, and the (n_columns, width) features.
+        Both are multiplied by the square root of the weight.
+    """
+    scales = precision.sqrt()
     targets = others[:, 0].neg().index_select(0, ratings.columns).add_(ratings.values)
-    targets *= weight.index_select(0, ratings.columns)
-    return ratings.with_values(targets), as_features(others).mul_(weight[:, None])
+    targets *= scales.index_select(0, ratings.columns)
+    return ratings.with_values(targets), as_features(others).mul_(scales[:, None])
 
 
 def squared_errors(targets: SparseRows, vectors: Tensor, features: Tensor) -> Tensor:
-    """Of each row's regression."""
-    return targets.row_sums(targets.sampled_product(vectors, features).sub_(targets.values).square_())
+    """Return the (n_rows,) sums of squared errors that `vectors` leave in the `residual_targets`."""
+    errors = targets.sampled_product(vectors, features).sub_(targets.values)
+    return targets.row_sums(errors.square_())
 
 
 def implicit_weights(touched: SparseRows) -> SparseRows:
-    """A, with |N(u)|^-1/2 at each entry: all implicit terms are then the one product A Y."""
-    return touched.with_values(touched.at_entries(touched.degrees().float().rsqrt()))
+    """Return A, which has |N(u)|^-1/2 at each of row u's entries. All implicit terms are then just A Y."""
+    row_weights = touched.degrees().float().rsqrt()
+    return touched.with_values(touched.at_entries(row_weights))
 
 
 def rated_or_browsed(data: TrainingData) -> SparseRows:
+    """Return an (n_users, n_items) matrix whose row u has an entry for each item in N(u)."""
     if data.browsed is None:
         return data.matrix()
     keys = torch.cat([data.rows.pair_keys(data.n_items), data.browsed.pair_keys(data.n_items)]).unique()

@@ -1,14 +1,13 @@
-"""Bayesian SVD++ by blocked Gibbs sampling (after Rendle, Zhang and Koren 2019)."""
+"""The conditional draws of a blocked Gibbs sampler for a Bayesian SVD++.
+
+Koren's paper fits SVD++ by gradient descent. Sampling it instead follows Rendle, Zhang and Koren (2019).
+"""
 
 import torch
 from torch import Tensor
 
 from recmodels.data.indexed import Features, TrainingData
-from recmodels.models.svdpp.factors import (
-    implicit_weights,
-    rated_or_browsed,
-    residual_targets,
-)
+from recmodels.models.svdpp.factors import implicit_weights, rated_or_browsed, residual_targets
 from recmodels.models.svdpp.regression import Regression, draw_precision
 from recmodels.ops import random
 from recmodels.ops.least_squares import posteriors
@@ -17,11 +16,17 @@ from recmodels.ops.shards import join_shards, shard_by_entries
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import HoldsData, buffer
 
-NOISE_PRIOR_RATINGS = 20.0  # a row's own noise level counts for half after this many ratings
-FACTOR_PRIOR_SQUARES = 0.3  # small, so that a factor which the data does not need can shrink away
-FEATURE_PRIOR_SQUARES = 0.003  # smaller still, since a block may have only two columns
-# Where the chain starts. Much tighter priors would flatten the factors before they have found anything.
-FIRST_PRECISION, FIRST_IMPLICIT_PRECISION, FIRST_FEATURE_PRECISION = 25.0, 10.0, 300.0
+# The priors were chosen empirically. A row's reliability has a prior of 1 that is worth this many ratings.
+_RELIABILITY_PRIOR_RATINGS = 20.0
+# The prior of any other precision counts as one observation with such a square. It is small, so that a factor
+# that the data does not need can shrink away. That of features is smaller: a block may have only two columns.
+_FACTOR_PRIOR_SQUARES = 0.3
+_FEATURE_PRIOR_SQUARES = 0.003
+# The chain starts from these. Much higher precisions would flatten the factors before they learn anything.
+_INITIAL_STD = 0.1
+_INITIAL_PRECISION = 25.0
+_INITIAL_IMPLICIT_PRECISION = 10.0
+_INITIAL_FEATURE_PRECISION = 300.0
 
 
 def draw_regressions(
@@ -34,11 +39,23 @@ def draw_regressions(
     previous: Tensor | None = None,
     relaxation: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """Each row's posterior mean, and a draw. The arguments are those of `posteriors`.
+    """Draw each row's coefficients from the posterior of its Bayesian linear regression.
 
-    Given the `previous` draws and a `relaxation` between -1 and 0, the new ones are over-relaxed (Adler
-    1981): they land on the far side of the mean. The chain's distribution stays the same, and its running
-    mean settles in fewer sweeps.
+    A draw can be over-relaxed (Adler 1981), so that it tends to land across the mean from the previous one.
+    The chain's distribution stays the same, and its running mean converges in fewer sweeps.
+
+    Args:
+        targets: (n_rows, n_columns), the observations of each row.
+        features: (n_columns, width), the inputs that belong to each column.
+        confidence: (n_rows,), the precision of each row's observations.
+        prior_precision: (width, width), or its (width,) diagonal.
+        prior_means: (n_rows, width).
+        noise: (n_rows, width) standard normal values.
+        previous: (n_rows, width), the previous draws. None turns over-relaxation off.
+        relaxation: The correlation of a draw with the previous one, from -1 to 0.
+
+    Returns:
+        The (n_rows, width) posterior means, and the (n_rows, width) draws.
     """
     expected, deviation, _ = posteriors(targets, features, confidence, prior_precision, prior_means, noise)
     if previous is not None:
@@ -47,65 +64,93 @@ def draw_regressions(
 
 
 def best_rotation(agreement: Tensor) -> Tensor:
-    """The rotation of the factors, biases aside, that brings a draw closest to the running mean (Procrustes).
+    """Return the (width, width) rotation that brings a draw closest to the running mean, and spares the bias.
 
-    Rotating both sides alike changes no prediction, so the chain wanders in that way. Averaged as they come,
-    its draws would partly cancel, and more sweeps would give a worse model.
+    Rotating the factors of both sides alike changes no score, so the chain drifts through rotations. If its
+    draws were averaged as they come, they would partly cancel, and more sweeps would give a worse model.
+    This solves the orthogonal Procrustes problem for `agreement`, which is draw.T @ running_mean.
     """
     return torch.block_diag(agreement.new_ones(1, 1), nearest_rotation(agreement[1:, 1:]))
 
 
 class Side(HoldsData):
-    """The chain's state for the users, or for the items: the model treats the two alike.
+    """The chain's state for the users or for the items. The model treats both alike, and calls them rows.
 
-    vector_r ~ Normal(mean + (A Y)_r + (F W)_r, 1 / precision), where A is what was rated and F the features.
-    A rating's noise has the precision noise_precision * reliability_u * reliability_i, so that erratic
-    users and divisive items count for less.
+        vectors[r] ~ Normal(mean + (A Y)_r + (F W)_r, 1 / precision)
+
+    A Y is the implicit term, F holds the rows' features, and W their coefficients. The noise of a rating has
+    the precision noise_precision * reliability_u * reliability_i, so that erratic users and divisive items
+    count for less.
+
+    Args:
+        ratings: (n_rows, n_columns), where the columns are the other side.
+        touched: (n_rows, n_columns), with an entry for each pair that was rated or browsed.
+        width: The rank plus 1.
+        features: The rows' features, if they are to be learned from.
+
+    Attributes:
+        shard: The rows that this process draws.
+        rated: The regression A Y.
+        features: The regression F W, or None.
+        vectors: (n_rows, width), the latest draw.
+        expected: (n_rows, width), the mean of the distribution that it was drawn from.
+        reliability: (n_rows,).
+        mean: (width,).
+        precision: (width,).
+        implicit_term: (n_rows, width), A Y + F W.
     """
 
     def __init__(
         self, ratings: SparseRows, touched: SparseRows, width: int, features: Features | None = None
     ) -> None:
         super().__init__()
-        (n_rows, n_columns), device = ratings.shape, ratings.device
-        self.shard, self.degrees = shard_by_entries(ratings.offsets), ratings.degrees()
+        n_rows, n_columns = ratings.shape
+        device = ratings.device
+        self.shard = shard_by_entries(ratings.offsets)
+        self.degrees = ratings.degrees()
+
         one_block = torch.zeros(n_columns, dtype=torch.int64, device=device)
         self.rated = Regression(
-            implicit_weights(touched), one_block, width, FIRST_IMPLICIT_PRECISION, FACTOR_PRIOR_SQUARES
+            implicit_weights(touched), one_block, width, _INITIAL_IMPLICIT_PRECISION, _FACTOR_PRIOR_SQUARES
         )
+        self.regressions = [self.rated]
         self.features: Regression | None = None
         if features:
             self.features = Regression(
-                features.matrix, features.blocks, width, FIRST_FEATURE_PRECISION, FEATURE_PRIOR_SQUARES
+                features.matrix, features.blocks, width, _INITIAL_FEATURE_PRECISION, _FEATURE_PRIOR_SQUARES
             )
-        self.regressions = [self.rated, *([self.features] if self.features else [])]
+            self.regressions.append(self.features)
 
-        self.vectors = buffer(0.1 * random.normal(n_rows, width, device=device))
-        self.expected = buffer(self.vectors.clone())  # the mean of the latest draw
+        self.vectors = buffer(_INITIAL_STD * random.normal(n_rows, width, device=device))
+        self.expected = buffer(self.vectors.clone())
         self.reliability = buffer(torch.ones(n_rows, device=device))
         self.mean = buffer(torch.zeros(width, device=device))
-        self.precision = buffer(torch.full((width,), FIRST_PRECISION, device=device))
-        self.implicit_term = buffer(torch.zeros_like(self.vectors))  # the sum of the regressions' terms
+        self.precision = buffer(torch.full((width,), _INITIAL_PRECISION, device=device))
+        self.implicit_term = buffer(torch.zeros_like(self.vectors))
 
     @property
     def implicit(self) -> Tensor:
+        """The latest (n_columns, width) draw of Y."""
         return self.rated.coefficients
 
     def mean_with_features(self) -> Tensor:
-        """The prior mean of a row that has typical features, and has rated nothing."""
-        return self.mean if self.features is None else self.mean + self.features.term().mean(0)
+        """Return the (width,) prior mean of a row that has average features and no ratings."""
+        if self.features is None:
+            return self.mean
+        return self.mean + self.features.term().mean(0)
 
     def start_near(self, means: Tensor, variances: Tensor) -> None:
-        """Draw the vectors from an earlier posterior. Priors that were fitted to such draws would do harm."""
-        self.vectors, self.expected = (
-            means.addcmul(random.normal_like(means), variances.sqrt()),
-            means.clone(),
-        )
+        """Draw the vectors from an earlier posterior, whose means and variances are (n_rows, width).
+
+        The priors keep their initial values, because fitting them to these draws would do harm.
+        """
+        self.vectors = means.addcmul(random.normal_like(means), variances.sqrt())
+        self.expected = means.clone()
 
     def draw_vectors(
         self, ratings: SparseRows, other: "Side", noise_precision: Tensor, relaxation: float = 0.0
     ) -> None:
-        """Draw every row given the other side, from the `ratings` of this process's shard of the rows."""
+        """Draw every row's vector, given the other side. `ratings` has only this process's shard of rows."""
         shard = self.shard
         targets, features = residual_targets(ratings, other.vectors, other.reliability)
         expected, drawn = draw_regressions(
@@ -122,27 +167,33 @@ class Side(HoldsData):
         self.vectors = join_shards(drawn, shard, len(self.vectors))
 
     def draw_reliability(self, scaled_errors: Tensor) -> None:
+        """Draw the reliabilities from the (n_rows,) sums of squared errors.
+
+        Each error must be weighted by the other two factors of its precision.
+        """
         self.reliability = draw_precision(
-            self.degrees + NOISE_PRIOR_RATINGS, scaled_errors + NOISE_PRIOR_RATINGS
+            self.degrees + _RELIABILITY_PRIOR_RATINGS, scaled_errors + _RELIABILITY_PRIOR_RATINGS
         )
 
     def draw_implicit(self, relaxation: float = 0.0) -> None:
+        """Draw Y and then W, given the vectors."""
         for regression in self.regressions:
             self.implicit_term += regression.draw(
                 self.vectors - self.mean - self.implicit_term, self.precision, relaxation
             )
 
     def agreement(self, running_mean: Tensor) -> Tensor:
-        """The cross products that `best_rotation` needs. Rows with more ratings are surer guides."""
+        """Return the (width, width) cross products for `best_rotation`. Rows count by their ratings."""
         return (self.expected.T * self.degrees) @ running_mean
 
     def draw_priors(self) -> None:
-        """Draw the mean and the precision of the part of the vectors that the regressions leave."""
-        free = self.vectors - self.implicit_term
-        count = len(free) + 1  # the prior of the mean counts as one row at 0
-        self.mean = free.sum(0) / count + random.normal_like(self.mean) * (count * self.precision).rsqrt()
-        squares = free.sub_(self.mean).square_().sum(0) + self.mean.square()
-        self.precision = draw_precision(count + 1, squares + FACTOR_PRIOR_SQUARES)
+        """Draw the mean and the precision of what the regressions leave unexplained, and then their own."""
+        residuals = self.vectors - self.implicit_term
+        count = len(residuals) + 1  # The mean's prior counts as one more row, at 0.
+        mean_std = (count * self.precision).rsqrt()
+        self.mean = residuals.sum(0) / count + random.normal_like(self.mean) * mean_std
+        squares = residuals.sub_(self.mean).square_().sum(0) + self.mean.square()
+        self.precision = draw_precision(count + 1, squares + _FACTOR_PRIOR_SQUARES)
         for regression in self.regressions:
             regression.draw_precision()
 
@@ -150,10 +201,11 @@ class Side(HoldsData):
 def both_sides(
     data: TrainingData, width: int, with_features: bool = False
 ) -> tuple[SparseRows, SparseRows, Side, Side]:
-    """The ratings by user and by item, and a fresh chain for the users and for the items."""
-    by_user, touched = data.matrix(), rated_or_browsed(data)
+    """Return the ratings by user, the ratings by item, and the initial state of the users and the items."""
+    by_user = data.matrix()
+    touched_by_user = rated_or_browsed(data)
     by_item = by_user.transposed()
-    touched_by = by_item if data.browsed is None else touched.transposed()
-    users = Side(by_user, touched, width, data.user_features if with_features else None)
-    items = Side(by_item, touched_by, width, data.item_features if with_features else None)
+    touched_by_item = by_item if data.browsed is None else touched_by_user.transposed()
+    users = Side(by_user, touched_by_user, width, data.user_features if with_features else None)
+    items = Side(by_item, touched_by_item, width, data.item_features if with_features else None)
     return by_user, by_item, users, items

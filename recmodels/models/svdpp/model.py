@@ -1,4 +1,4 @@
-"""SVD++ (Koren 2008)."""
+"""The SVD++ model (Koren 2008): how it scores, folds in new users, and is exported."""
 
 from collections.abc import Iterator
 from typing import Self
@@ -12,7 +12,7 @@ from recmodels.models.base import Chart, Model, Stage, Table, keyed
 from recmodels.models.change import Change, grown
 from recmodels.models.earlier import Earlier
 from recmodels.models.svdpp.contributions import contributions
-from recmodels.models.svdpp.descent import GradientDescent
+from recmodels.models.svdpp.descent import SVDppDescent
 from recmodels.models.svdpp.factors import (
     Factors,
     as_features,
@@ -24,18 +24,30 @@ from recmodels.models.svdpp.factors import (
 from recmodels.models.svdpp.probit import FOLD_IN_ROUNDS, as_ratings
 from recmodels.models.svdpp.sampler import GibbsSampler
 from recmodels.models.svdpp.settings import SVDppSettings, default_rank
-from recmodels.models.svdpp.updating import take_in
+from recmodels.models.svdpp.updating import apply_change
 from recmodels.ops.least_squares import ridge
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.tiles import tiles
 
+# These are rough allowances for memory, with temporaries included.
+_BYTES_PER_RATING = 48
+_BYTES_PER_COORDINATE = 64
+
 
 class SVDpp(Model):
-    """r_ui = b_u + b_i + q_i . z_u, where z_u = p_u + |N(u)|^-1/2 sum_{j in N(u)} y_j.
+    """A matrix factorization in which a user's vector also reflects which items they have.
 
-    N(u) is what the user rated or browsed. Both solvers leave z_u already summed, so the trained model is
-    one pair of matrices. The sampler also learns from features, and adds terms for a pair's time.
+        z_u  = p_u + |N(u)|^-1/2 sum_{j in N(u)} y_j
+        r_ui = b_u + b_i + q_i . z_u
+
+    N(u) is the set of items that u rated or browsed, and the sum over it is called the implicit term. Both
+    solvers store z_u already summed, so the trained model is one pair of matrices. The Gibbs sampler also
+    learns from features, and adds terms for a rating's time.
+
+    Attributes:
+        factors: Everything that is learned.
+        contributions: How far each source of information moves the scores. Training sets it, for `charts`.
     """
 
     Settings = SVDppSettings
@@ -44,16 +56,23 @@ class SVDpp(Model):
     architecture_settings = ("rank", "likelihood")
 
     def __init__(self, settings: SVDppSettings, sizes: Sizes) -> None:
+        rank = settings.rank or default_rank(sizes.rows)
+        uses_gibbs = settings.solver == "gibbs"
         is_ordinal = sizes.is_lopsided if settings.likelihood == "auto" else settings.likelihood == "probit"
-        rank, samples = settings.rank or default_rank(sizes.rows), settings.solver == "gibbs"
-        likelihood = "probit" if is_ordinal and samples else "normal"
+        uses_probit = uses_gibbs and is_ordinal
+        likelihood = "probit" if uses_probit else "normal"
         super().__init__(settings.model_copy(update={"rank": rank, "likelihood": likelihood}), sizes)
         self.factors = Factors(
-            sizes, rank, is_ordinal and samples, settings.features and samples, settings.times and samples
+            sizes,
+            rank,
+            probit=uses_probit,
+            features=uses_gibbs and settings.features,
+            times=uses_gibbs and settings.times,
         )
-        score, probit = "users.bias + items.bias + dot(users.f, items.f)", self.factors.probit
+        score = "users.bias + items.bias + dot(users.f, items.f)"
+        probit = self.factors.probit
         self.formula = probit.formula(score) if probit else f"global_mean + {score}"
-        self.contributions: dict[str, Tensor] = {}  # for `charts`, after training
+        self.contributions: dict[str, Tensor] = {}
 
     def forward(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
         return as_ratings(self.factors(users, items, times), self.factors.probit)
@@ -66,25 +85,31 @@ class SVDpp(Model):
 
     def updated(self, change: Change) -> Self:
         model = grown(self, change.sizes)
-        take_in(model.factors, change)
+        apply_change(model.factors, change)
         model.contributions = self.contributions
         return model
 
     def solver(self, data: TrainingData, name: str, validates: bool, earlier: Earlier | None = None) -> Stage:
-        sizes, rank = self.sizes, self.factors.users.embedding_dim - 1
-        n_bytes = 48 * sizes.rows + 64 * (sizes.users + sizes.items + rank) * rank
+        """Build the stage that the settings ask for, once it is known to fit in memory."""
+        sizes = self.sizes
+        rank = self.factors.users.embedding_dim - 1
+        n_coordinates = (sizes.users + sizes.items + rank) * rank
+        n_bytes = _BYTES_PER_RATING * sizes.rows + _BYTES_PER_COORDINATE * n_coordinates
         require_memory(n_bytes, data.device, f"SVD++ of rank {rank}", "Lower model.rank.")
-        kind = GibbsSampler if self.settings.solver == "gibbs" else GradientDescent
-        return kind(name, validates, self.factors, data, self.settings, earlier)
+        stage_class = GibbsSampler if self.settings.solver == "gibbs" else SVDppDescent
+        return stage_class(name, validates, self.factors, data, self.settings, earlier)
 
     def score_users(self, users: Tensor) -> Tensor:
         return self._score_vectors(self.factors.users(users))
 
     def factored(self, users: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Return [b_u, 1, z_u] and [1, b_i, q_i], whose dot products are the scores. A probit has none."""
         if self.factors.probit:
             return None
-        vectors, items = self.factors.users(users), self.factors.items.weight
-        return torch.cat([vectors[:, :1], as_features(vectors)], 1), pad(items, (1, 0), value=1)
+        vectors = self.factors.users(users)
+        user_rows = torch.cat([vectors[:, :1], as_features(vectors)], 1)
+        item_rows = pad(self.factors.items.weight, (1, 0), value=1)
+        return user_rows, item_rows
 
     def score_histories(self, histories: SparseRows) -> Tensor:
         return self._score_vectors(self.fold_in(histories))
@@ -94,62 +119,70 @@ class SVDpp(Model):
         return as_ratings(scores, self.factors.probit)
 
     def fold_in(self, histories: SparseRows) -> Tensor:
-        """The most probable [b_u, z_u] of new users, with the items held fixed."""
-        items, probit = self.factors.items.weight, self.factors.probit
+        """Return the most probable (n, width) vectors for the (n, n_items) ratings of new users.
+
+        The items are held fixed. With a probit, the vectors and the latent values are found by EM.
+        """
+        probit = self.factors.probit
         if probit is None:
-            return self._regressed(histories)
+            return self._posterior_means(histories)
+        items = self.factors.items.weight
         vectors = items.new_zeros(histories.n_rows, items.shape[1])
         for _ in range(FOLD_IN_ROUNDS):
-            vectors = self._regressed(probit.expect(histories, scores_at(histories, vectors, items)))
+            latent_values = probit.expect(histories, scores_at(histories, vectors, items))
+            vectors = self._posterior_means(latent_values)
         return vectors
 
-    def _regressed(self, histories: SparseRows) -> Tensor:
+    def _posterior_means(self, histories: SparseRows) -> Tensor:
+        """Solve each new user's regression on the items, assuming that their noise is a typical user's."""
         factors = self.factors
         targets, features = residual_targets(histories, factors.items.weight, factors.item_precision)
-        prior = factors.prior_mean + implicit_weights(histories) @ factors.implicit
+        prior_means = factors.prior_mean + implicit_weights(histories) @ factors.implicit
         penalty = factors.prior_precision / factors.user_precision.median()
-        return ridge(targets, features, penalty, prior)
+        return ridge(targets, features, penalty, prior_means)
 
     def deviation(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
+        """Return the (n,) standard deviations of the pairs' ratings.
+
+        The variance is that of the noise, plus the uncertainty of both vectors and of unknown time terms.
+        """
         factors = self.factors
         if factors.probit:
             return factors.probit.deviation(factors(users, items, times))
-        noise = 1 / (factors.user_precision[users] * factors.item_precision[items])
-        from_vectors = [
-            as_features(factors.items(items[tile]))
-            .square_()
-            .mul_(factors.user_variance[users[tile]])
-            .addcmul_(as_features(factors.users(users[tile])).square_(), factors.item_variance[items[tile]])
-            .sum(1)
-            for tile in tiles(len(users), 64 * factors.users.embedding_dim, users.device)
-        ]
+        from_noise = 1 / (factors.user_precision[users] * factors.item_precision[items])
+        from_vectors = []
+        for tile in tiles(len(users), _BYTES_PER_COORDINATE * factors.users.embedding_dim, users.device):
+            # Each coordinate's variance counts by the square of what it is multiplied with.
+            variances = as_features(factors.items(items[tile])).square_()
+            variances.mul_(factors.user_variance[users[tile]])
+            user_squares = as_features(factors.users(users[tile])).square_()
+            variances.addcmul_(user_squares, factors.item_variance[items[tile]])
+            from_vectors.append(variances.sum(1))
         from_time = factors.times.variance(users, items, times) if factors.times else 0
-        return (noise + torch.cat(from_vectors) + from_time).sqrt()
+        return (from_noise + torch.cat(from_vectors) + from_time).sqrt()
 
     def item_vectors(self) -> Tensor:
         return self.factors.items.weight[:, 1:]
 
     def tables(self, scale: Scale) -> dict[str, Table]:
-        factors, probit = self.factors, self.factors.probit
-        unit = Scale() if probit else scale
-        tables = keyed(*(exported(side.weight, unit) for side in (factors.users, factors.items)))
+        factors = self.factors
+        unit = Scale() if factors.probit else scale  # A probit's scores are not in rating units.
+        tables = keyed(exported(factors.users.weight, unit), exported(factors.items.weight, unit))
         tables["implicit"] = {"item": tables["items"]["item"], **exported(factors.implicit, unit)}
-        for side, weights in ("user", factors.user_features), ("item", factors.item_features):
-            if weights is not None:
-                tables[f"{side}_features"] = {
-                    f"{side}_feature": torch.arange(len(weights)),
-                    **exported(weights, unit),
-                }
-        for kind, terms in (factors.times.used() if factors.times else {}).items():
-            tables[f"time_{kind}"] = terms.table(unit.std)
-        return tables | ({"levels": probit.table(scale)} if probit else {})
+        for side, coefficients in ("user", factors.user_features), ("item", factors.item_features):
+            if coefficients is not None:
+                indices = torch.arange(len(coefficients))
+                tables[f"{side}_features"] = {f"{side}_feature": indices, **exported(coefficients, unit)}
+        if factors.times:
+            for resolution, terms in factors.times.used().items():
+                tables[f"time_{resolution}"] = terms.table(unit.std)
+        if factors.probit:
+            tables["levels"] = factors.probit.table(scale)
+        return tables
 
     def charts(self) -> dict[str, Chart]:
         if not self.contributions:
             return {}
-        sizes = torch.stack(list(self.contributions.values()))
-        return {
-            "contributions": Chart(
-                "bars", sizes, "", "spread of standardized ratings", labels=list(self.contributions)
-            )
-        }
+        heights = torch.stack(list(self.contributions.values()))
+        chart = Chart("bars", heights, "", "spread of standardized ratings", labels=list(self.contributions))
+        return {"contributions": chart}

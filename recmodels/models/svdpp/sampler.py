@@ -21,38 +21,54 @@ from recmodels.ops.shards import entries_of, join_shards, shard_rows, sum_over_p
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import buffer, zeros
 
-FIRST_NOISE_PRECISION = 2.0
-MAX_SWEEPS = 120
-_RAMP = 30  # the chain is still settling, so the weights of these first sweeps in the mean rise in a line
-# The variance of the running mean is measured on some random pairs, the probes.
+# The constants in this file were chosen empirically. They trade the number of sweeps against the error.
+_MAX_SWEEPS = 120
+_INITIAL_NOISE_PRECISION = 2.0
+# The chain still drifts after burn-in, so the weights of this many sweeps in the mean rise linearly.
+_RAMP_SWEEPS = 30
+# Convergence is checked at intervals, by how far the predictions for some random pairs, the probes, move.
 _SWEEPS_PER_CHECK = 10
 _N_PROBES = 4000
-# In a warm start, a row's earlier mean counts as the sweeps that it took, times this power of the fraction of
-# its ratings that are old.
-_STRICTNESS = 8
-
-_MANY_RATINGS = 4_000_000
-_SETTLING_SWEEPS = 15  # after which the priors' precisions are near their final values
+# In a warm start, a user's or an item's earlier mean counts as the earlier model's sweeps, times this power
+# of the fraction of its ratings that that model saw. The power is high, so a few new ratings outdate it.
+_HEAD_START_EXPONENT = 8
 
 
-class _Pace(NamedTuple):
-    """How far draws are over-relaxed, and the variance of the running mean at which the chain stops."""
+class _Schedule(NamedTuple):
+    """How far draws are over-relaxed, and when the chain stops.
 
-    vectors: float
-    implicit: float
-    settled_variance: float
+    Attributes:
+        vector_relaxation: The correlation of successive draws of the users' and the items' vectors.
+        implicit_relaxation: The same for the coefficients of the implicit terms and of the features.
+        max_variance: The chain stops once the variance of its mean's standardized predictions is below this.
+    """
+
+    vector_relaxation: float
+    implicit_relaxation: float
+    max_variance: float
 
 
-# Sampling stops when the running mean's own variance, in standardized ratings, is so small that no number of
-# further sweeps would take more than 0.0006 off the RMSE.
-_USUAL_PACE = _Pace(-0.8, 0.0, 1e-3)
-# Stronger relaxation settles the mean sooner and the precisions later, which many ratings can afford. The
-# variance is then overestimated, since it is measured as if the draws were independent.
-_QUICK_PACE = _Pace(-0.95, -0.5, 1.5e-3)
+# At this variance, no number of further sweeps would take more than 0.0006 off the standardized RMSE.
+_USUAL_SCHEDULE = _Schedule(vector_relaxation=-0.8, implicit_relaxation=0.0, max_variance=1e-3)
+# Stronger relaxation makes the mean converge sooner and the precisions later, which large data can afford.
+# The limit is higher because the variance is measured as if draws were independent, which overestimates it.
+_LARGE_DATA_SCHEDULE = _Schedule(vector_relaxation=-0.95, implicit_relaxation=-0.5, max_variance=1.5e-3)
+_LARGE_DATA_RATINGS = 4_000_000
+_PRIOR_SETTLING_SWEEPS = 15  # By then the priors' precisions are near their final values.
 
 
 class GibbsSampler(Stage):
-    """Each epoch is one sweep. The model is the running mean of the sweeps after burn-in."""
+    """Runs one sweep in each epoch. The model is the running mean of the sweeps after burn-in.
+
+    Attributes:
+        target_sweeps: The most sweeps that the model is to rest on, including inherited ones.
+        inherited_sweeps: The sweeps that the earlier model of a warm start brings along.
+        head_starts: In a warm start, the (n_users, 1) and the (n_items, 1) numbers of sweeps that the
+            earlier means count as. Otherwise it is empty.
+        may_stop: Whether the chain stops as soon as it has converged.
+        probed: (n_probes,), the probes' predicted ratings at the last check.
+        variance: The variance of the running mean's predictions, if the last sweep measured it.
+    """
 
     def __init__(
         self,
@@ -64,61 +80,65 @@ class GibbsSampler(Stage):
         earlier: Earlier | None = None,
     ) -> None:
         old = earlier.model.factors if earlier else None
-        is_current = earlier is not None and not earlier.is_outdated
-        # Whether the earlier chain had settled, so that its number of sweeps is known to be enough.
-        self.is_settled = bool(is_current and old and old.is_settled and not settings.epochs)
-        self.sweeps = int(old.sweeps) if old and self.is_settled else settings.epochs or MAX_SWEEPS
-        self.inherited_sweeps = min(self.sweeps, int(old.sweeps)) if old else 0
+        is_recent = earlier is not None and not earlier.is_outdated
+        # If the earlier chain converged on nearly the same data, its number of sweeps is known to be enough.
+        self.is_settled = bool(is_recent and old and old.is_settled and not settings.epochs)
+        if old and self.is_settled:
+            self.target_sweeps = int(old.sweeps)
+        else:
+            self.target_sweeps = settings.epochs or _MAX_SWEEPS
+        self.inherited_sweeps = min(self.target_sweeps, int(old.sweeps)) if old else 0
         epochs = max(
-            earlier.shortened(self.sweeps) if earlier else 0,
-            self.sweeps - self.inherited_sweeps,  # those of an earlier model that was cut short
-            min(self.sweeps, 2 * settings.burn_in),
+            earlier.shortened(self.target_sweeps) if earlier else 0,
+            self.target_sweeps - self.inherited_sweeps,  # The earlier fit may have been cut short.
+            min(self.target_sweeps, 2 * settings.burn_in),
         )
         super().__init__(name, epochs, validates)
         self.factors = factors
-        # A chain of latent values takes longer to settle.
-        self.burn_in = max(settings.burn_in, self.epochs // 5 if factors.probit else 0)
-        self.pace = _USUAL_PACE
-        self.may_stop = settings.epochs is None and not is_current
+        self.burn_in = settings.burn_in
+        if factors.probit:  # A chain with latent values takes longer to reach its distribution.
+            self.burn_in = max(self.burn_in, self.epochs // 5)
+        self.schedule = _USUAL_SCHEDULE
+        self.may_stop = settings.epochs is None and not is_recent
 
         rows = data.rows
         self.times = None if factors.times is None else TimeChain(factors.times, rows)
         self.by_user, self.by_item, self.users, self.items = both_sides(
             data, factors.users.embedding_dim, factors.has_features
         )
-        noise_precision = FIRST_NOISE_PRECISION if factors.probit is None else 1.0
+        noise_precision = _INITIAL_NOISE_PRECISION if factors.probit is None else 1.0
         self.noise_precision = buffer(torch.full((), noise_precision, device=data.device))
         if factors.probit:
             factors.probit.fit(self.by_user.values)
 
-        chosen = random.integers(len(rows), 2 * _N_PROBES, data.device).view(2, -1)
-        self.probes = rows.users[chosen[0]], rows.items[chosen[1]]
-        self.probed = zeros(_N_PROBES)  # the probes' ratings at the last check
-        self.variance: Tensor | None = None  # of the running mean, if the last sweep has measured it
+        # A probe is the user of one random rating and the item of another.
+        positions = random.integers(len(rows), 2 * _N_PROBES, data.device).view(2, -1)
+        self.probes = rows.users[positions[0]], rows.items[positions[1]]
+        self.probed = zeros(_N_PROBES)
+        self.variance: Tensor | None = None
 
-        # The sweeps that each user's and each item's mean counts as already.
         self.head_starts: list[Tensor] = []
         if earlier:
             self.head_starts = [
-                self.inherited_sweeps * fraction[:, None] ** _STRICTNESS
+                self.inherited_sweeps * fraction[:, None] ** _HEAD_START_EXPONENT
                 for fraction in earlier.seen_fractions
             ]
             self._start_from(earlier, rows)
         self._keep_shards()
 
     def _keep_shards(self) -> None:
-        """Of the ratings, this process needs those of its own users and those of its own items."""
+        """Keep only the ratings that this process needs: those of its own users, and of its own items."""
         self.n_ratings = self.by_user.n_entries
         self.user_entries = entries_of(self.by_user, self.users.shard)
         self.item_entries = entries_of(self.by_item, self.items.shard)
         if self.times is not None and self.times.chains:
             positions_by_item = self.by_user.numbered().transposed().values
-            self.times.keep(self.user_entries, positions_by_item[self.item_entries])
+            self.times.keep_shards(self.user_entries, positions_by_item[self.item_entries])
         self.by_user = shard_rows(self.by_user, self.users.shard)
         self.by_item = shard_rows(self.by_item, self.items.shard)
 
     def _start_from(self, earlier: Earlier, rows: Rows) -> None:
-        """The running mean starts as the earlier model with the new rows taken in, and the chain near it."""
+        """Start the running mean as the earlier model, updated with the new rows, and the chain near it."""
         factors = self.factors
         old = earlier.model.factors
         for old_indices, names in (
@@ -126,7 +146,7 @@ class GibbsSampler(Stage):
             (earlier.items, ("items.weight", "item_variance", "item_precision", "implicit")),
         ):
             for table_of in map(attrgetter, names):
-                table_of(factors).copy_(table_of(old).mean(0))  # for the rows that are new
+                table_of(factors).copy_(table_of(old).mean(0))  # New users and items keep this average.
                 earlier.carry(old_indices, table_of(old), table_of(factors))
         factors.prior_precision.copy_(old.prior_precision)
         if not factors.probit:
@@ -135,123 +155,149 @@ class GibbsSampler(Stage):
             self.items.reliability = factors.item_precision.clone()
         if self.times is not None:
             self.times.start_from(earlier, rows, self.head_starts)
-        if earlier.is_new is not None and len(new := rows[earlier.is_new]):
-            absorb(factors, new, self.by_user)
-            if self.times is not None and not factors.probit:
-                new_residuals = self.by_user.values[earlier.is_new] - factors(new.users, new.items, new.times)
-                residuals = torch.zeros_like(self.by_user.values).masked_scatter_(
-                    earlier.is_new, new_residuals
-                )
-                of_users = self.by_user.at_entries(self.noise_precision * self.users.reliability)
-                self.times.absorb(residuals, of_users.mul_(self._item_reliabilities()))
+        if earlier.is_new is not None:
+            self._absorb_new_rows(rows[earlier.is_new], earlier.is_new)
         self.users.start_near(factors.users.weight, factors.user_variance)
         self.items.start_near(factors.items.weight, factors.item_variance)
 
-    def step(self, epoch: int, batch: int) -> Metrics:
-        n_kept = epoch + 1 - self.burn_in
-        # The sum of the weights of the sweeps in the mean, where that of this one is 1.
-        n_counted: float = n_kept
-        if n_kept >= 1 and not self.head_starts:
-            n_counted = max((n_kept + 1) / 2, n_kept - (_RAMP - 1) / 2)
+    def _absorb_new_rows(self, new_rows: Rows, is_new: Tensor) -> None:
+        """Move the vectors and then the time terms. `is_new` is the (n_ratings,) mask of the `new_rows`."""
+        if not len(new_rows):
+            return
+        absorb(self.factors, new_rows, self.by_user)
+        if self.times is None or self.factors.probit:
+            return
+        ratings = self.by_user.values
+        new_residuals = ratings[is_new] - self.factors(new_rows.users, new_rows.items, new_rows.times)
+        residuals = torch.zeros_like(ratings).masked_scatter_(is_new, new_residuals)
+        precisions = self.by_user.at_entries(self.noise_precision * self.users.reliability)
+        precisions.mul_(self._item_reliabilities())
+        self.times.absorb(residuals, precisions)
 
-        has_settled_priors = epoch >= (self.burn_in if self.head_starts else _SETTLING_SWEEPS)
-        self.pace = _QUICK_PACE if self.n_ratings >= _MANY_RATINGS and has_settled_priors else _USUAL_PACE
+    def step(self, epoch: int, batch: int) -> Metrics:
+        n_averaged = epoch + 1 - self.burn_in  # It includes this sweep, and is 0 or less during burn-in.
+        # This is the sum of the weights of the sweeps in the mean, in units of this sweep's weight.
+        total_weight: float = n_averaged
+        if n_averaged >= 1 and not self.head_starts:
+            during_ramp = (n_averaged + 1) / 2
+            after_ramp = n_averaged - (_RAMP_SWEEPS - 1) / 2
+            total_weight = max(during_ramp, after_ramp)
+
+        has_settled_priors = epoch >= (self.burn_in if self.head_starts else _PRIOR_SETTLING_SWEEPS)
+        is_large = self.n_ratings >= _LARGE_DATA_RATINGS
+        self.schedule = _LARGE_DATA_SCHEDULE if is_large and has_settled_priors else _USUAL_SCHEDULE
 
         user_targets = self._targets(of_items=False)
         self._draw_side(user_targets, self.users, self.items)
         self._draw_side(self._targets(of_items=True), self.items, self.users)
-        if self.factors.probit:  # latent values belong to the scores that they were drawn for
+        if self.factors.probit:  # The scores have moved, so the latent values must be drawn again.
             user_targets = self._targets(of_items=False)
-        metrics = self._draw_noise_and_time_terms(user_targets, n_counted)
+        metrics = self._draw_noise_and_time_terms(user_targets, total_weight)
 
-        self._average(n_counted)
-        self.factors.sweeps.fill_(min(self.sweeps, self.inherited_sweeps + epoch + 1))
+        self._average(total_weight)
+        self.factors.sweeps.fill_(min(self.target_sweeps, self.inherited_sweeps + epoch + 1))
         self.factors.is_settled.fill_(self.is_settled)
         self.variance = None
-        if self.may_stop and n_kept > 0 and n_kept % _SWEEPS_PER_CHECK == 0:
+        if self.may_stop and n_averaged > 0 and n_averaged % _SWEEPS_PER_CHECK == 0:
             ratings = as_ratings(self.factors(*self.probes), self.factors.probit)
-            if n_kept >= _RAMP:  # how far the last sweeps moved the mean tells how unsure it is
-                self.variance = (ratings - self.probed).square().mean() * (n_counted / _SWEEPS_PER_CHECK - 1)
-                self.factors.is_settled.copy_(self.variance < self.pace.settled_variance)
+            if n_averaged >= _RAMP_SWEEPS:
+                # If k of n independent draws moved their mean by d, its variance is about d^2 (n / k - 1).
+                squared_move = (ratings - self.probed).square().mean()
+                self.variance = squared_move * (total_weight / _SWEEPS_PER_CHECK - 1)
+                self.factors.is_settled.copy_(self.variance < self.schedule.max_variance)
             self.probed = ratings
         return metrics
 
     def converged(self) -> bool:
-        return self.variance is not None and bool(self.variance < self.pace.settled_variance)
+        return self.variance is not None and bool(self.variance < self.schedule.max_variance)
 
     def _targets(self, of_items: bool) -> SparseRows:
-        """What one side's vectors are to explain: the ratings or their latent values, less the time terms."""
+        """Return what one side's vectors must explain: the ratings minus their time terms.
+
+        With a probit, newly drawn latent values replace the ratings.
+        """
         ratings = self.by_item if of_items else self.by_user
         time_terms = None if self.times is None else self.times.total(of_items)
-        if probit := self.factors.probit:
-            side, other = (self.items, self.users) if of_items else (self.users, self.items)
+        probit = self.factors.probit
+        if probit:
+            side = self.items if of_items else self.users
+            other = self.users if of_items else self.items
+            entries = self.item_entries if of_items else self.user_entries
             scores = scores_at(ratings, side.vectors[side.shard], other.vectors)
             if time_terms is not None:
                 scores += time_terms
-            # Every process draws for all ratings, so that their generators stay in step.
+            # Every process draws for all the ratings, so that their generators stay in step.
             uniform = random.uniform_like(self.noise_precision.expand(self.n_ratings))
-            ratings = probit.draw(
-                ratings, scores, uniform[self.item_entries if of_items else self.user_entries]
-            )
+            ratings = probit.draw(ratings, scores, uniform[entries])
         if time_terms is None:
             return ratings
         return ratings.with_values(torch.sub(ratings.values, time_terms, out=time_terms))
 
     def _draw_side(self, targets: SparseRows, side: Side, other: Side) -> None:
-        side.draw_vectors(targets, other, self.noise_precision, self.pace.vectors)
-        side.draw_implicit(self.pace.implicit)
+        side.draw_vectors(targets, other, self.noise_precision, self.schedule.vector_relaxation)
+        side.draw_implicit(self.schedule.implicit_relaxation)
         side.draw_priors()
 
-    def _draw_noise_and_time_terms(self, targets: SparseRows, n_counted: float) -> Metrics:
-        """Both follow from the residuals of the users' `targets`, which take one pass to find."""
-        users, items = self.users, self.items
-        learns_noise = not self.factors.probit  # whose noise is always 1
+    def _draw_noise_and_time_terms(self, targets: SparseRows, total_weight: float) -> Metrics:
+        """Draw both from the residuals of the users' `targets`, so that those are computed only once."""
+        users = self.users
+        items = self.items
+        learns_noise = not self.factors.probit  # A probit's noise has a fixed variance of 1.
         residuals = scores_at(targets, users.vectors[users.shard], items.vectors)
         torch.sub(targets.values, residuals, out=residuals)
         squares = residuals.square()
         if learns_noise:
-            errors = targets.row_sums(self._item_reliabilities().mul_(squares))
-            users.draw_reliability(
-                self.noise_precision * join_shards(errors, users.shard, len(users.vectors))
-            )
+            user_errors = targets.row_sums(self._item_reliabilities().mul_(squares))
+            user_errors = join_shards(user_errors, users.shard, len(users.vectors))
+            users.draw_reliability(self.noise_precision * user_errors)
         weights = targets.at_entries(users.reliability[users.shard])
-        errors = sum_over_processes(targets.column_sums(squares.mul_(weights)))
+        item_errors = sum_over_processes(targets.column_sums(squares.mul_(weights)))
         if learns_noise:
-            items.draw_reliability(self.noise_precision * errors)
-        total_error = items.reliability @ errors
-        if learns_noise:  # its prior counts as one rating with a squared error of 1
+            items.draw_reliability(self.noise_precision * item_errors)
+        total_error = items.reliability @ item_errors
+        if learns_noise:  # The prior counts as one rating with a squared error of 1.
             self.noise_precision = draw_precision(self.n_ratings + 1, total_error + 1)
         metrics = {"loss": total_error / self.n_ratings}
         if self.times is not None and self.times.chains:
-            weights.mul_(self._item_reliabilities()).mul_(self.noise_precision)
-            self.times.draw(residuals, weights, n_counted)
-            metrics["time_terms"] = self.times.spread()
+            precisions = weights.mul_(self._item_reliabilities()).mul_(self.noise_precision)
+            self.times.draw(residuals, precisions, total_weight)
+            metrics["time_terms"] = self.times.prior_std()
         return metrics
 
     def _item_reliabilities(self) -> Tensor:
-        """For each entry of `by_user`."""
+        """Return the reliability of the item of each entry in `by_user`."""
         return self.items.reliability.index_select(0, self.by_user.columns)
 
-    def _average(self, n_counted: float) -> None:
-        """Averaging each draw's mean, and not the draw, removes most of the sampling noise."""
-        factors, users, items = self.factors, self.users, self.items
-        user_means, item_means = factors.users.weight, factors.items.weight
-        weight = 1 / max(1, n_counted)
+    def _average(self, total_weight: float) -> None:
+        """Add this sweep to the running means in the model, after rotating it to match them.
+
+        It averages the conditional means of the vectors and not their draws (Rao-Blackwellization), which
+        removes most of the sampling noise. During burn-in, a cold start's model is just the latest sweep.
+        """
+        factors = self.factors
+        users = self.users
+        items = self.items
+        user_means = factors.users.weight
+        item_means = factors.items.weight
+        weight = 1 / max(1, total_weight)
         rotation = torch.eye(len(users.mean), device=users.mean.device)
         if weight < 1 or self.head_starts:
             rotation = best_rotation(users.agreement(user_means) + items.agreement(item_means))
+
         sides = (users, user_means, factors.user_variance), (items, item_means, factors.item_variance)
-        for number, (side, means, variances) in enumerate(sides):
-            row_weights = (
-                averaging_weights(n_counted, self.head_starts[number]) if self.head_starts else weight
-            )
+        for index, (side, means, variances) in enumerate(sides):
+            row_weights: Tensor | float = weight
+            if self.head_starts:
+                row_weights = averaging_weights(total_weight, self.head_starts[index])
             means.lerp_(side.expected @ rotation, row_weights)
             variances.lerp_((side.vectors @ rotation).sub_(means).square_(), row_weights)
+
         factors.user_precision.lerp_(self.noise_precision * users.reliability, weight)
         factors.item_precision.lerp_(items.reliability, weight)
         factors.implicit.lerp_(users.implicit @ rotation, weight)
         factors.prior_mean.lerp_(users.mean_with_features() @ rotation, weight)
-        factors.prior_precision.lerp_(1 / (users.precision.reciprocal() @ rotation.square()), weight)
+        prior_variance = users.precision.reciprocal() @ rotation.square()
+        factors.prior_precision.lerp_(1 / prior_variance, weight)
         for side, mean_coefficients in (users, factors.user_features), (items, factors.item_features):
             if mean_coefficients is not None and side.features is not None:
                 mean_coefficients.lerp_(side.features.coefficients @ rotation, weight)

@@ -4,21 +4,24 @@ from typing import Literal
 
 from recmodels.settings import Settings, setting
 
-_GIBBS, _ADAM = {"solver": "gibbs"}, {"solver": "adam"}
+_GIBBS = {"solver": "gibbs"}
+_ADAM = {"solver": "adam"}
 
 
 class SVDppSettings(Settings):
+    """A setting with `when` applies only to that solver."""
+
     rank: int | None = setting(
         None, "Number of factors; null is 15, 31 or 63, by data size.", ge=1, search=[3, 7, 15, 31, 63]
     )
-    solver: Literal["gibbs", "adam"] = setting("gibbs", "Gibbs sampling, or the paper's gradient descent.")
+    solver: Literal["gibbs", "adam"] = setting("gibbs", "Our Gibbs sampler, or the paper's gradient descent.")
     epochs: int | None = setting(
         None, "Passes over the ratings; null is up to 120 for gibbs, 40 for adam.", ge=1
     )
     burn_in: int = setting(5, "First sweeps, left out of the average.", ge=0, when=_GIBBS)
     likelihood: Literal["auto", "normal", "probit"] = setting(
         "auto",
-        "Normal noise, or ordered levels; auto takes those if over 2/3 of the ratings are equal.",
+        "Normal noise, or an ordered probit; auto is probit if over 2/3 of the ratings are equal.",
         when=_GIBBS,
     )
     features: bool = setting(
@@ -26,7 +29,7 @@ class SVDppSettings(Settings):
     )
     times: bool = setting(
         True,
-        "Learn a term for each sitting and period, if there are times.",
+        "Learn a term for each session and period, if there are times.",
         when=_GIBBS,
         search=[True, False],
     )
@@ -36,14 +39,22 @@ class SVDppSettings(Settings):
     penalty: float = setting(
         0.05, "L2 penalty on factors, per rating.", gt=0, when=_ADAM, search=(0.005, 0.3)
     )
-    blocks: int = setting(8, "Blocks of users, and so steps, in an epoch.", ge=1, when=_ADAM)
+    blocks: int = setting(8, "Number of batches of users, and so of steps, in an epoch.", ge=1, when=_ADAM)
 
     @property
     def side_tables(self) -> set[str]:
-        has_features = self.features and self.solver == "gibbs"
-        return {"events", *(("tags", "genome", "trust", "attributes") if has_features else ())}
+        if self.features and self.solver == "gibbs":
+            return {"events", "tags", "genome", "trust", "attributes"}
+        return {"events"}
 
 
 def default_rank(n_ratings: int) -> int:
-    """With the bias, a power of two, which wastes no lane of a GPU kernel."""
-    return 15 if n_ratings < 300_000 else 31 if n_ratings < 8_000_000 else 63
+    """Return a rank that suits the number of ratings. The thresholds were chosen empirically.
+
+    With the bias, a vector's width is a power of two, which wastes no lane of a GPU kernel.
+    """
+    if n_ratings < 300_000:
+        return 15
+    if n_ratings < 8_000_000:
+        return 31
+    return 63

@@ -1,4 +1,8 @@
-"""What the moment adds to a rating: one learned number for each sitting of a user, or period of an item."""
+"""The time terms of SVD++: biases for the week, the period of an item, and the session of a user.
+
+Time is cut into slots at several resolutions. Each resolution has one learned term for each slot in which its
+owner, a user, an item or everybody, has ratings. A rating's score gets one term from each resolution.
+"""
 
 from functools import reduce
 from typing import ClassVar
@@ -16,8 +20,9 @@ from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import HoldsData, VaryingDims, buffer, store, zeros
 from recmodels.ops.tiles import tiles
 
-# Whose term it is, and the microseconds that it spans. An item's spans are equal shares of the rows.
-KINDS = {
+# Each resolution's owner, and the microseconds in one of its slots. Those of one owner run from coarse to
+# fine. The owner None is everybody. The duration 0 stands for periods that hold equally many ratings.
+_RESOLUTIONS = {
     "week": (None, 7 * DAY),
     "item_period": ("item", 0),
     "user_day": ("user", DAY),
@@ -25,204 +30,289 @@ KINDS = {
     "user_minute": ("user", 60 * SECOND),
     "user_second": ("user", SECOND),
 }
-_PERIODS = 8
-_SLOT_BITS = 35  # room for 500 years of seconds on either side of 1970
-_LEAST_SHARED = 0.1  # the share of rows that must have company in a kind; alone, a term is only noise
-_MAX_SAMPLED_ROWS = 1_000_000  # from which the periods and the kinds are chosen
-_FIRST_PRECISION, _PRIOR_SQUARES = 100.0, 1e-3
+# A term's key has the owner's index in its high bits, and the offset slot in these low ones. They have room
+# for 500 years of seconds on either side of 1970.
+_SLOT_BITS = 35
+_N_SLOTS = 2**_SLOT_BITS
+_SLOT_OFFSET = _N_SLOTS // 2
+_END_OF_TIME = 2**62  # In an export, the last period ends here, and the first starts at minus this.
+_BYTES_PER_ROW = 64  # This is an allowance for the temporaries of looking up one term.
+
+# The rest were chosen empirically. They trade detail against noise and the cost of a sweep.
+_N_PERIODS = 8
+# A term with a single rating fits only noise. A resolution is skipped if a larger fraction of ratings is so.
+_MAX_FRACTION_ALONE = 0.9
+# It is also skipped unless it has this many times the terms of its owner's last resolution, or plain biases.
+_MIN_REFINEMENT = 1.02
+_MAX_SAMPLED_ROWS = 1_000_000  # The periods and the resolutions are chosen from about this many ratings.
+_INITIAL_PRECISION = 100.0
+_PRIOR_SQUARES = 1e-3  # The prior of a precision counts as one term with this square.
 
 
-class Terms(nn.Module):
-    """The terms of one kind. A key that training never met adds 0, and the `variance` of such terms."""
+class ResolutionTerms(nn.Module):
+    """The terms of one resolution. A slot in which the owner had no training rating has the term 0.
+
+    Attributes:
+        keys: (n_terms,), the ascending key of each term. It is empty if the resolution is not used.
+        edges: The times between periods, if the slots have no fixed duration.
+        values: (n_terms,), the terms.
+        variance: The prior variance of a term, which is how uncertain an unknown one is.
+    """
 
     varying_dims: ClassVar[VaryingDims] = {"keys": (0,), "edges": (0,), "values": (0,)}
 
-    def __init__(self, kind: str) -> None:
+    def __init__(self, resolution: str) -> None:
         super().__init__()
-        self.owner, self.span = KINDS[kind]
-        self.keys, self.edges = zeros(0, dtype=torch.int64), zeros(0, dtype=torch.int64)
-        self.values, self.variance = nn.Parameter(torch.zeros(0)), zeros()
+        self.owner, self.duration = _RESOLUTIONS[resolution]
+        self.keys = zeros(0, dtype=torch.int64)
+        self.edges = zeros(0, dtype=torch.int64)
+        self.values = nn.Parameter(torch.zeros(0))
+        self.variance = zeros()
 
     def keys_of(self, users: Tensor, items: Tensor, times: Tensor) -> Tensor:
-        slots = (
-            times // self.span if self.span else torch.bucketize(times.contiguous(), self.edges, right=True)
-        )
-        slots = slots.add_(2 ** (_SLOT_BITS - 1)).clamp_(0, 2**_SLOT_BITS - 1)
-        return slots.add_((users if self.owner == "user" else items) * 2**_SLOT_BITS) if self.owner else slots
+        """Return the (n,) int64 key of each rating's term."""
+        if self.duration:
+            slots = times // self.duration
+        else:
+            slots = torch.bucketize(times.contiguous(), self.edges, right=True)
+        keys = slots.add_(_SLOT_OFFSET).clamp_(0, _N_SLOTS - 1)
+        if self.owner:
+            owners = users if self.owner == "user" else items
+            keys.add_(owners * _N_SLOTS)
+        return keys
 
     def forward(self, users: Tensor, items: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
-        """Each pair's term, and whether its key is known."""
+        """Return the (n,) terms of the ratings, and an (n,) mask of those that were learned."""
         keys = self.keys_of(users, items, times)
-        places = torch.searchsorted(self.keys, keys).clamp_(max=len(self.keys) - 1)
-        is_known = self.keys[places] == keys
-        return self.values[places] * is_known, is_known
+        positions = torch.searchsorted(self.keys, keys).clamp_(max=len(self.keys) - 1)
+        is_known = self.keys[positions] == keys
+        return self.values[positions] * is_known, is_known
 
     def table(self, unit: float) -> Table:
-        """Each term holds from `start` up to `end`, in microseconds since 1970."""
-        slots, limit = self.keys % 2**_SLOT_BITS - 2 ** (_SLOT_BITS - 1), 2**62
-        bounds = torch.cat([self.edges.new_tensor([-limit]), self.edges, self.edges.new_tensor([limit])])
-        start, end = ((slots + more) * self.span if self.span else bounds[slots + more] for more in (0, 1))
-        owner = {self.owner: self.keys // 2**_SLOT_BITS} if self.owner else {}
+        """Return the terms times `unit`. Each holds from `start` up to `end`, in microseconds since 1970."""
+        slots = self.keys % _N_SLOTS - _SLOT_OFFSET
+        if self.duration:
+            start = slots * self.duration
+            end = (slots + 1) * self.duration
+        else:
+            end_of_time = self.edges.new_tensor([_END_OF_TIME])
+            bounds = torch.cat([-end_of_time, self.edges, end_of_time])
+            start = bounds[slots]
+            end = bounds[slots + 1]
+        owner = {self.owner: self.keys // _N_SLOTS} if self.owner else {}
         return owner | {"start": start, "end": end, "term": self.values * unit}
 
 
 class TimeTerms(nn.Module):
+    """The terms of all resolutions. Its methods take (n,) users, items and times."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.kinds = {kind: Terms(kind) for kind in KINDS}
-        for kind, terms in self.kinds.items():
-            self.add_module(kind, terms)
+        self.resolutions = {name: ResolutionTerms(name) for name in _RESOLUTIONS}
+        for name, terms in self.resolutions.items():
+            self.add_module(name, terms)
 
-    def used(self) -> dict[str, Terms]:
-        """The kinds that the data's times could tell apart."""
-        return {kind: terms for kind, terms in self.kinds.items() if len(terms.keys)}
+    def used(self) -> dict[str, ResolutionTerms]:
+        """Return the resolutions that training found useful, by name."""
+        return {name: terms for name, terms in self.resolutions.items() if len(terms.keys)}
 
     def forward(self, users: Tensor, items: Tensor, times: Tensor) -> Tensor | int:
+        """Return the sum of each rating's terms, or 0 if no resolution is used."""
         return sum(terms(users, items, times)[0] for terms in self.used().values())
 
     def variance(self, users: Tensor, items: Tensor, times: Tensor | None) -> Tensor | int:
-        """Of what the terms add and `forward` does not know."""
-        if times is None:  # a kind that is not used has a variance of 0
-            return torch.stack([terms.variance for terms in self.kinds.values()]).sum()
+        """Return the variance of the terms that are not known for each rating. With no times, none is."""
+        if times is None:  # A resolution that is not used has a variance of 0.
+            return torch.stack([terms.variance for terms in self.resolutions.values()]).sum()
         return sum(terms.variance * ~terms(users, items, times)[1] for terms in self.used().values())
 
 
-def averaging_weights(counted: float, head_start: Tensor) -> Tensor:
-    """Of the latest draw in a running mean. Until sweeps are `counted`, one with no head start follows it."""
-    return (head_start + counted).reciprocal_() if counted > 0 else (head_start < 1).float()
+def averaging_weights(total_weight: float, head_start: Tensor) -> Tensor:
+    """Return the weight of the latest sweep in running means that count as `head_start` sweeps already.
+
+    `total_weight` is that of this fit's sweeps, and is 0 or less during burn-in. A mean with a head start of
+    at least one sweep then stays as it is, and any other is replaced by the latest sweep.
+    """
+    if total_weight > 0:
+        return (head_start + total_weight).reciprocal_()
+    return (head_start < 1).float()
 
 
-class _KindChain(HoldsData):
-    """`rows` is a one-row matrix with an entry for each rating, by user, in the column of its term."""
+class _ResolutionChain(HoldsData):
+    """The Gibbs chain of one resolution's terms.
 
-    def __init__(self, terms: Terms, key_of_row: Tensor) -> None:
+    Attributes:
+        terms: The model's terms, which hold the running mean.
+        by_user: A (1, n_terms) matrix with an entry for each rating, in the users' order. The entry's column
+            is the index of its term, so `column_sums` adds up by term.
+        indices_by_item: The index of each rating's term, in the items' order.
+        drawn: (n_terms,), the latest draw.
+        precision: The precision of the terms' prior.
+        head_start: The number of sweeps that each term's mean counts as after a warm start, or else 0.
+    """
+
+    def __init__(self, terms: ResolutionTerms, term_indices: Tensor) -> None:
         super().__init__()
         self.terms = terms
-        self.keep(key_of_row, key_of_row[:0])
+        self.set_indices(term_indices, term_indices[:0])
         self.drawn = buffer(torch.zeros_like(terms.values))
-        self.precision = buffer(self.drawn.new_full((), _FIRST_PRECISION))
-        self.head_start = self.drawn.new_zeros(())  # the sweeps that each mean counts as already
+        self.precision = buffer(self.drawn.new_full((), _INITIAL_PRECISION))
+        self.head_start = self.drawn.new_zeros(())
 
-    def keep(self, by_user: Tensor, by_item: Tensor) -> None:
-        """The key of each row, in both orders."""
-        self.by_item = by_item
-        self.rows = SparseRows.one_row(by_user, len(self.terms.keys))
+    def set_indices(self, by_user: Tensor, by_item: Tensor) -> None:
+        """Set the index of each rating's term, in the users' order and in the items'."""
+        self.indices_by_item = by_item
+        self.by_user = SparseRows.one_row(by_user, len(self.terms.keys))
 
-    def at_rows(self, by_key: Tensor) -> Tensor:
-        return by_key.index_select(0, self.rows.columns)
+    def at_ratings(self, by_term: Tensor) -> Tensor:
+        """Look up (n_terms,) values for each rating, in the users' order."""
+        return by_term.index_select(0, self.by_user.columns)
 
-    def start_from(self, old: Terms, rows: Rows, earlier: Earlier, head_starts: Tensor) -> None:
-        """Each term takes the mean of its rows' `old` ones. `head_starts` are those of its owners."""
-        values, sweeps = self.drawn.new_empty(2, len(rows))
-        for tile in tiles(len(rows), 64, values.device):
+    def start_from(self, old: ResolutionTerms, rows: Rows, earlier: Earlier, head_starts: Tensor) -> None:
+        """Start each term at the mean of its ratings' `old` terms. `head_starts` has a row for each owner."""
+        old_values, sweeps = self.drawn.new_empty(2, len(rows))
+        for tile in tiles(len(rows), _BYTES_PER_ROW, old_values.device):
             part = rows[tile]
-            values[tile], is_known = old(earlier.users[part.users], earlier.items[part.items], part.times)
-            sweeps[tile] = head_starts[part.items if old.owner == "item" else part.users, 0] * is_known
-        sums, counts = self.rows.column_sums, torch.bincount(self.rows.columns)
-        self.drawn = self.terms.values.copy_(sums(values).div_(counts)).clone()
-        self.head_start, self.precision = sums(sweeps).div_(counts), 1 / old.variance
+            old_values[tile], is_known = old(earlier.users[part.users], earlier.items[part.items], part.times)
+            owners = part.items if old.owner == "item" else part.users
+            sweeps[tile] = head_starts[owners, 0] * is_known
+        counts = torch.bincount(self.by_user.columns)
+        self.terms.values.copy_(self.by_user.column_sums(old_values).div_(counts))
+        self.drawn = self.terms.values.clone()
+        self.head_start = self.by_user.column_sums(sweeps).div_(counts)
+        self.precision = 1 / old.variance
 
-    def draw(self, weighted: Tensor, weights: Tensor, counted: float) -> Tensor:
-        """From the residuals times their `weights`. Returns the change in each term."""
-        evidence, sums = (sum_over_processes(self.rows.column_sums(part)) for part in (weights, weighted))
-        before = self.drawn
-        expected = sums.addcmul_(evidence, before).div_(precision := evidence.add_(self.precision))
-        self.drawn = random.normal_like(expected).mul_(precision.rsqrt_()).add_(expected)
+    def draw(self, weighted_residuals: Tensor, weights: Tensor, total_weight: float) -> Tensor:
+        """Draw the terms and their precision, update their means, and return the (n_terms,) change.
+
+        `weights` are the (n_ratings,) precisions of the noise, which the residuals have been multiplied by.
+        """
+        previous = self.drawn
+        evidence = sum_over_processes(self.by_user.column_sums(weights))
+        sums = sum_over_processes(self.by_user.column_sums(weighted_residuals))
+        sums.addcmul_(evidence, previous)  # The previous terms had been subtracted from the residuals.
+        posterior_precision = evidence.add_(self.precision)
+        expected = sums.div_(posterior_precision)
+        self.drawn = random.normal_like(expected).mul_(posterior_precision.rsqrt_()).add_(expected)
         self.precision = draw_precision(len(expected) + 1, self.drawn @ self.drawn + _PRIOR_SQUARES)
-        self.terms.values.lerp_(expected, averaging_weights(counted, self.head_start))
-        self.terms.variance.lerp_(1 / self.precision, 1 / max(1, counted))
-        return torch.sub(self.drawn, before, out=evidence)
+        self.terms.values.lerp_(expected, averaging_weights(total_weight, self.head_start))
+        self.terms.variance.lerp_(1 / self.precision, 1 / max(1, total_weight))
+        return torch.sub(self.drawn, previous, out=evidence)
 
 
-def _distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
-    """The distinct keys, and the int32 index of each key among them."""
-    owners, slots = keys >> _SLOT_BITS, keys & (2**_SLOT_BITS - 1)
+def _unique_keys(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the distinct keys in ascending order, and the int32 index of each key among them."""
+    owners = keys >> _SLOT_BITS
+    slots = keys & (_N_SLOTS - 1)
     first_slot, last_slot = map(int, slots.aminmax())
     n_slots = last_slot - first_slot + 1
-    if (int(owners.max()) + 1) * n_slots > len(keys):
+    n_owners = int(owners.max()) + 1
+    if n_owners * n_slots > len(keys):
         del owners, slots
         distinct, indices = keys.unique(return_inverse=True)
         return distinct, indices.int()
-    # A table of every possible key is smaller than the rows, and needs no sort.
+    # A grid of owners by slots is no larger than the keys, and counting in it needs no sort.
     cells = slots.sub_(first_slot).add_(owners, alpha=n_slots)
     is_used = torch.bincount(cells) > 0
     used = is_used.nonzero()[:, 0]
     indices = is_used.cumsum(0, dtype=torch.int32).sub_(1).index_select(0, cells)
-    return (used // n_slots << _SLOT_BITS) + used % n_slots + first_slot, indices
+    distinct = (used // n_slots << _SLOT_BITS) + used % n_slots + first_slot
+    return distinct, indices
 
 
 def _fraction_alone(keys: Tensor) -> float:
-    """The fraction of the keys that occur only once."""
-    return int((keys.unique(return_counts=True)[1] == 1).sum()) / len(keys)
+    """Return the fraction of the keys that occur only once."""
+    _, counts = keys.unique(return_counts=True)
+    return int((counts == 1).sum()) / len(keys)
+
+
+def _period_edges(times: Tensor) -> Tensor:
+    """Return the distinct quantiles that cut the (n,) times into periods with equally many of them."""
+    positions = torch.arange(1, _N_PERIODS).to(times) * len(times) // _N_PERIODS
+    return times.sort().values[positions].unique()
 
 
 class TimeChain(nn.Module):
-    """Draws the terms of `rows`, and keeps their running mean in `model`. Each kind learns its own size."""
+    """Chooses the resolutions that suit `rows`, draws their terms, and keeps the running mean in `model`.
+
+    Each resolution learns its own prior precision, so one that explains nothing shrinks away.
+    """
 
     def __init__(self, model: TimeTerms, rows: Rows) -> None:
         super().__init__()
         assert rows.times is not None
-        self.chains: dict[str, _KindChain] = {}
-        counts = {None: 1, "user": int(rows.users.max()) + 1, "item": int(rows.items.max()) + 1}
+        self.chains: dict[str, _ResolutionChain] = {}
+        # This is the number of terms in each owner's finest resolution so far, which at first is its bias.
+        n_terms = {None: 1, "user": int(rows.users.max()) + 1, "item": int(rows.items.max()) + 1}
         stride = len(rows) // _MAX_SAMPLED_ROWS + 1
-        for kind, terms in model.kinds.items():
-            if not terms.span:
-                times = rows.times[::stride].sort().values
-                store(
-                    terms.edges, times[torch.arange(1, _PERIODS).to(times) * len(times) // _PERIODS].unique()
-                )
-            if counts[terms.owner] > len(rows):
+        for name, terms in model.resolutions.items():
+            if not terms.duration:
+                store(terms.edges, _period_edges(rows.times[::stride]))
+            if n_terms[terms.owner] > len(rows):
                 continue
-            # The sample has all the rows of some owners, so that it shows how much company they have.
+            # The sample keeps all the ratings of some owners, so that it leaves no more of them alone.
             owners = rows.items if terms.owner == "item" else rows.users
             sample = rows if stride == 1 else rows[owners % stride == 0]
             assert sample.times is not None
-            if _fraction_alone(terms.keys_of(sample.users, sample.items, sample.times)) > 1 - _LEAST_SHARED:
-                counts[terms.owner] = len(rows) + 1  # the owner's shorter spans have even less company
+            if _fraction_alone(terms.keys_of(sample.users, sample.items, sample.times)) > _MAX_FRACTION_ALONE:
+                n_terms[terms.owner] = len(rows) + 1  # This skips the owner's finer resolutions as well.
                 continue
-            keys, key_of_row = _distinct(terms.keys_of(rows.users, rows.items, rows.times))
-            if len(keys) > 1.02 * counts[terms.owner]:  # finer than the owner's bias, or the kind before
-                counts[terms.owner] = len(keys)
+            keys, term_indices = _unique_keys(terms.keys_of(rows.users, rows.items, rows.times))
+            if len(keys) > _MIN_REFINEMENT * n_terms[terms.owner]:
+                n_terms[terms.owner] = len(keys)
                 store(terms.keys, keys)
                 store(terms.values, torch.zeros(len(keys), device=keys.device))
-                self.chains[kind] = _KindChain(terms, key_of_row)
-                self.add_module(kind, self.chains[kind])
+                self.chains[name] = _ResolutionChain(terms, term_indices)
+                self.add_module(name, self.chains[name])
 
     def start_from(self, earlier: Earlier, rows: Rows, head_starts: list[Tensor]) -> None:
-        old = earlier.model.factors.times.used() if earlier.model.factors.times else {}
-        for kind in (kind for kind in self.chains if kind in old):
-            self.chains[kind].start_from(old[kind], rows, earlier, head_starts[old[kind].owner == "item"])
+        """Start from the earlier model's terms. `head_starts` has the users' and then the items'."""
+        old_times = earlier.model.factors.times
+        old = old_times.used() if old_times else {}
+        of_users, of_items = head_starts
+        for name, chain in self.chains.items():
+            if name in old:
+                of_owners = of_items if old[name].owner == "item" else of_users
+                chain.start_from(old[name], rows, earlier, of_owners)
 
     def absorb(self, residuals: Tensor, weights: Tensor) -> None:
-        """Move the means by the `residuals` of new rows. Those of old rows are 0."""
+        """Move the means by the (n_ratings,) `residuals`, which are 0 for all but the new ratings."""
         for chain in self.chains.values():
-            sums = chain.rows.column_sums
-            change = sums(weights * residuals) / (sums(weights) + chain.precision)
+            sum_by_term = chain.by_user.column_sums
+            change = sum_by_term(weights * residuals) / (sum_by_term(weights) + chain.precision)
             chain.terms.values.add_(change)
-            residuals = residuals - chain.at_rows(change)
+            residuals = residuals - chain.at_ratings(change)
 
-    def keep(self, by_user: slice, by_item: Tensor) -> None:
-        """From now on there are only these rows: a stretch of those by user, and some in the items' order."""
+    def keep_shards(self, user_entries: slice, item_entries: Tensor) -> None:
+        """Keep the ratings of this process's users and items, given as positions in the users' order."""
         for chain in self.chains.values():
-            keys = chain.rows.columns
-            chain.keep(shard_of(keys, by_user), keys.index_select(0, by_item))
+            indices = chain.by_user.columns
+            chain.set_indices(shard_of(indices, user_entries), indices.index_select(0, item_entries))
 
     def total(self, by_item: bool) -> Tensor | None:
-        """The sum of each row's terms, in the users' or the items' order. None if there are no terms."""
+        """Return the sum of each rating's drawn terms, in the users' or the items' order; or None if none."""
+        if not self.chains:
+            return None
         parts = (
-            chain.drawn.index_select(0, chain.by_item if by_item else chain.rows.columns)
+            chain.drawn.index_select(0, chain.indices_by_item if by_item else chain.by_user.columns)
             for chain in self.chains.values()
         )
-        return reduce(Tensor.add_, parts) if self.chains else None
+        return reduce(Tensor.add_, parts)
 
-    def spread(self) -> Tensor:
-        """The standard deviation of a rating's terms, under the priors that were drawn last."""
+    def prior_std(self) -> Tensor:
+        """Return the standard deviation of the sum of a rating's terms, under the latest priors."""
         return torch.stack([1 / chain.precision for chain in self.chains.values()]).sum().sqrt()
 
-    def draw(self, residuals: Tensor, weights: Tensor, counted: float) -> None:
-        """Overwrites `residuals`, which are net of `total`. `weights` are the precisions of their noise."""
-        weighted = residuals.mul_(weights)
-        for place, chain in enumerate(self.chains.values(), 1):
-            change = chain.draw(weighted, weights, counted)
-            if place < len(self.chains):
-                weighted.addcmul_(weights, chain.at_rows(change), value=-1)
+    def draw(self, residuals: Tensor, weights: Tensor, total_weight: float) -> None:
+        """Draw each resolution's terms in turn.
+
+        Args:
+            residuals: (n_ratings,), what the vectors and the `total` leave unexplained. It is overwritten.
+            weights: (n_ratings,), the precision of each rating's noise.
+            total_weight: The weight of all sweeps in the running mean, in units of this sweep's.
+        """
+        weighted_residuals = residuals.mul_(weights)
+        for n_drawn, chain in enumerate(self.chains.values(), 1):
+            change = chain.draw(weighted_residuals, weights, total_weight)
+            if n_drawn < len(self.chains):
+                weighted_residuals.addcmul_(weights, chain.at_ratings(change), value=-1)

@@ -84,7 +84,7 @@ def test_users_and_items_with_no_row_are_placed_by_their_attributes():
     assert (predicted["std"] > 0).all() and np.isfinite(predicted["std"]).all()
 
 
-def test_a_sittings_mood_is_learned_and_the_export_rebuilds_it(tmp_path):
+def test_a_sessions_mood_is_learned_and_the_export_rebuilds_it(tmp_path):
     rows = (
         CELLS[["user", "item"]]
         .assign(user=CELLS.user % 40, day=RANDOM.integers(6, size=2400))

@@ -29,7 +29,7 @@ def test_planted_factors_are_recovered(solver, bound):
     )
 
 
-def test_the_quick_pace_of_large_data_is_as_accurate(monkeypatch):
+def test_the_shorter_schedule_of_large_data_is_as_accurate(monkeypatch):
     data, truth, hidden = planted()
 
     def error():
@@ -37,7 +37,7 @@ def test_the_quick_pace_of_large_data_is_as_accurate(monkeypatch):
         return (model.score_users(torch.arange(200)) - truth)[hidden].square().mean().sqrt()
 
     usual = error()
-    monkeypatch.setattr(sampler, "_MANY_RATINGS", 0)
+    monkeypatch.setattr(sampler, "_LARGE_DATA_RATINGS", 0)
     assert usual != error() < 1.02 * usual
 
 
@@ -126,7 +126,7 @@ def test_written_out_gradients_match_autograd_on_a_loop_over_ratings():
             recipe("svdpp", solver="adam", rank=3, penalty=0.001, blocks=1).build(data.sizes).stages(data)
         )
         tables = [table.weight.normal_() for table in (stage.p, stage.q, stage.y)]
-        stage.set_gradients(stage.blocks[0])
+        stage.set_gradients(stage.batches[0])
 
     p, q, y = (table.detach().double().requires_grad_() for table in tables)
     loss = (

@@ -1,1 +1,1 @@
-"""From files to indexed tensors: reading, ids, splits, downloads and generated data."""
+"""Turns files into tensors of indices. It covers reading, ids, splits, the event log and generated data."""

@@ -1,7 +1,8 @@
-"""The order of events, and what the events of one user and item come to.
+"""Sorts events, finds the repeats of a pair, and gives events times that reflect their order.
 
-Canonical order is by user, item, time, step, value and kind. It follows from the events alone, so nothing
-that is computed in it can depend on how a file was sorted.
+Canonical order is by user, item, time, step, value and kind. A step is a row's position in its file, and
+exists only if that order was declared real. So nothing that is computed in canonical order can depend on how
+a file happened to be sorted.
 """
 
 from dataclasses import replace
@@ -11,11 +12,11 @@ from torch import Tensor
 
 from recmodels.data.indexed import SECOND, Rows
 
-UNDATED = -(2**62)  # the time of an event that had none, among others that do
+UNDATED = -(2**62)  # This is the time of an event that has none, among events that do.
 
 
 def lexical_order(*columns: Tensor | None) -> Tensor:
-    """The stable order by the first column, then by the second, and so on. A None is skipped."""
+    """Return the stable order by the first (n,) column, then by the second, and so on. None is skipped."""
     *others, last = (column for column in columns if column is not None)
     order = last.argsort(stable=True)
     for column in reversed(others):
@@ -24,14 +25,14 @@ def lexical_order(*columns: Tensor | None) -> Tensor:
 
 
 def sorted_with_order(keys: Tensor) -> tuple[Tensor, Tensor]:
-    """A stable sort. Many files are sorted already, which takes one pass to see."""
+    """Return the stably sorted keys and their order. Keys that are sorted already cost only one pass."""
     if (keys[1:] >= keys[:-1]).all():
         return keys, torch.arange(len(keys), device=keys.device)
     return keys.sort(stable=True)
 
 
 def run_starts(*columns: Tensor) -> Tensor:
-    """Whether each row differs in some column from the row before it. The first does."""
+    """Return an (n,) mask of the first row, and of each that differs from the one before in any column."""
     is_start = torch.zeros_like(columns[0], dtype=torch.bool)
     is_start[:1] = True
     for column in columns:
@@ -40,20 +41,24 @@ def run_starts(*columns: Tensor) -> Tensor:
 
 
 def canonical_order(events: Rows, n_items: int) -> Tensor:
+    """Return the (n,) permutation that puts the events in canonical order."""
     keys, order = sorted_with_order(events.pair_keys(n_items))
-    # Most pairs occur once, so only the others are sorted again.
+    # Most pairs occur once, so only the events of the others are sorted by the further columns.
     is_first = run_starts(keys)
     if is_first.all():
         return order
-    repeated = (~(is_first & is_first.roll(-1))).nonzero()[:, 0]
-    some = events[order[repeated]]
-    within_pairs = lexical_order(keys[repeated], some.times, some.steps, some.ratings, some.kinds)
-    order[repeated] = order[repeated][within_pairs]
+    # An event is alone in its pair if both it and the next event start a pair.
+    positions = (~(is_first & is_first.roll(-1))).nonzero()[:, 0]
+    repeats = events[order[positions]]
+    within_pairs = lexical_order(
+        keys[positions], repeats.times, repeats.steps, repeats.ratings, repeats.kinds
+    )
+    order[positions] = order[positions][within_pairs]
     return order
 
 
 def canonical(events: Rows, n_items: int) -> Rows:
-    """The same tensors, if the events are in canonical order already and no pair repeats."""
+    """Return the events in canonical order. They are not copied if they are sorted and no pair repeats."""
     keys = events.pair_keys(n_items)
     if (keys[1:] > keys[:-1]).all():
         return events
@@ -62,20 +67,21 @@ def canonical(events: Rows, n_items: int) -> Rows:
 
 
 def pair_numbers(events: Rows) -> Tensor:
-    """For events in canonical order, the number of each one's pair, from 0."""
+    """Return the (n,) index of each event's pair among the distinct pairs, for events in canonical order."""
     return run_starts(events.users, events.items).cumsum(0).sub_(1)
 
 
 def latest_per_pair(events: Rows) -> Rows:
-    """Of events in canonical order, each pair's last: the latest, and of those the highest value."""
+    """Keep each pair's latest event, of events in canonical order. In a tie, the highest value wins."""
     is_last = run_starts(events.users, events.items).roll(-1)
     return events if is_last.all() else events[is_last]
 
 
 def moments(events: Rows) -> Tensor:
-    """Each event's time, in microseconds since 1970, such that only events that happened together share one.
+    """Return (n,) times in microseconds since 1970, which are equal only for events whose order is unknown.
 
-    Steps put events of equal times a microsecond apart, or with no times a second. With neither, all are 0.
+    Steps move events with equal times a microsecond apart. With no times, each step counts as a second. With
+    neither times nor steps, all are 0.
     """
     if events.steps is None:
         return torch.zeros_like(events.users, dtype=torch.int64) if events.times is None else events.times
@@ -84,18 +90,22 @@ def moments(events: Rows) -> Tensor:
     order = lexical_order(events.times, events.steps)
     times = events.times[order]
     ranks = run_starts(times, events.steps[order]).cumsum(0)
-    return torch.empty_like(times).scatter_(0, order, (times - ranks).cummax(0).values + ranks)
+    # This delays each time as little as is needed to be a microsecond later than that of the previous rank.
+    delayed = (times - ranks).cummax(0).values + ranks
+    return torch.empty_like(times).scatter_(0, order, delayed)
 
 
 def has_usable_times(events: Rows) -> bool:
-    """One time on every row, such as the date of an export, orders nothing."""
+    """Say whether the times order anything. One time on every row, such as an export's date, does not."""
     return events.times is not None and len(events) > 0 and bool(events.times.min() < events.times.max())
 
 
 def with_usable_times(events: Rows) -> Rows:
-    """Without times that order nothing. A real order then stands for time, at a second a step."""
-    return events if has_usable_times(events) else without_clock(events)
+    """Keep the times if they order anything, and otherwise apply `with_steps_as_times`."""
+    return events if has_usable_times(events) else with_steps_as_times(events)
 
 
-def without_clock(events: Rows) -> Rows:
-    return replace(events, times=None if events.steps is None else events.steps * SECOND, steps=None)
+def with_steps_as_times(events: Rows) -> Rows:
+    """Drop the times. If the events have steps, those become the times, at a second for each step."""
+    times = None if events.steps is None else events.steps * SECOND
+    return replace(events, times=times, steps=None)

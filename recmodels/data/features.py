@@ -16,7 +16,7 @@ from recmodels.data.attributes import (
     vector_block,
 )
 from recmodels.data.ids import Ids
-from recmodels.data.indexed import Features, Genome, Tags, TrainingData
+from recmodels.data.indexed import Genome, SideFeatures, Tags, TrainingData
 from recmodels.data.interactions import Interactions
 from recmodels.errors import require
 
@@ -103,11 +103,11 @@ def _multi_hot_blocks(
     return [FeatureBlock(name, name, multi_hot(rows[is_kept], renumbered, (n_rows, len(names))), names)]
 
 
-def _as_features(blocks: list[FeatureBlock]) -> Features | None:
+def _as_features(blocks: list[FeatureBlock]) -> SideFeatures | None:
     if not blocks:
         return None
     widths = torch.tensor([len(block.labels) for block in blocks])
     block_of_column = torch.repeat_interleave(widths)
     names = tuple(block.name for block in blocks)
     labels = tuple(label for block in blocks for label in block.labels)
-    return Features(concatenate_blocks(blocks), block_of_column, names, labels)
+    return SideFeatures(concatenate_blocks(blocks), block_of_column, names, labels)

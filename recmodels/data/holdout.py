@@ -1,4 +1,7 @@
-"""The latest events, of all or of each user. A basket, the events of one user at one moment, stays whole."""
+"""Selects the latest events to hold out, either of all users together or of each user.
+
+A basket, which is the events of one user at one time, is never divided.
+"""
 
 import math
 
@@ -8,37 +11,46 @@ from torch import Tensor
 from recmodels.data.events import lexical_order, run_starts
 from recmodels.ops.top_k import kth_largest
 
+_ROUNDING_SLACK = 1e-9  # Without it, 0.29 * 100 would round down to 28.
 
-def count_of(total: int, fraction: float) -> int:
-    return math.floor(total * fraction + 1e-9)
+
+def count_in_fraction(total: int, fraction: float) -> int:
+    """Return `fraction` of `total`, rounded down."""
+    return math.floor(total * fraction + _ROUNDING_SLACK)
 
 
 def latest_of_all(moments: Tensor, fraction: float) -> Tensor:
-    """A mask of about `fraction` of the events. It is empty if they all have one moment.
+    """Return an (n,) mask of about the latest `fraction` of the events whose times are the (n,) `moments`.
 
-    Events of equal moments go to the side that leaves the fraction nearer to the one asked for.
+    The events at the boundary all go to the side that brings the fraction closer. Neither side may be left
+    empty, so if all events have the same time, none is selected.
     """
     nothing = torch.zeros_like(moments, dtype=torch.bool)
-    if not (count := count_of(len(moments), fraction)):
+    count = count_in_fraction(len(moments), fraction)
+    if not count:
         return nothing
-    cut = kth_largest(moments, count)
-    choices = [is_late for is_late in (moments >= cut, moments > cut) if is_late.any() and not is_late.all()]
-    return min(choices, key=lambda is_late: abs(int(is_late.sum()) - count), default=nothing)
+    boundary = kth_largest(moments, count)
+    masks = [mask for mask in (moments >= boundary, moments > boundary) if mask.any() and not mask.all()]
+    return min(masks, key=lambda mask: abs(int(mask.sum()) - count), default=nothing)
 
 
 def latest_of_each_user(users: Tensor, moments: Tensor, fraction: float) -> Tensor:
-    """A mask of about `fraction` of each user's events: always their last basket, and never their first."""
+    """Return an (n,) mask of about the latest `fraction` of each user's events.
+
+    It never includes a user's first basket, and otherwise always includes their last.
+    """
     order = lexical_order(users, moments)
     owners = users[order]
     starts = run_starts(owners, moments[order]).nonzero()[:, 0]
     stops = torch.cat([starts[1:], starts.new_tensor([len(users)])])
-    lengths = torch.bincount(users)
+    user_counts = torch.bincount(users)
 
-    # One entry for each basket.
+    # From here on, the tensors have one element for each basket.
     owners = owners[starts]
     sizes = stops - starts
-    n_later = lengths.cumsum(0)[owners] - stops
-    wanted = (lengths.double() * fraction + 1e-9).long()[owners]
-    is_held = (n_later == 0) | (2 * n_later + sizes <= 2 * wanted)
+    n_later = user_counts.cumsum(0)[owners] - stops
+    n_wanted = (user_counts.double() * fraction + _ROUNDING_SLACK).long()[owners]
+    is_mostly_wanted = 2 * n_later + sizes <= 2 * n_wanted
+    is_held = (n_later == 0) | is_mostly_wanted
     is_held &= ~run_starts(owners)
     return torch.empty_like(users, dtype=torch.bool).scatter_(0, order, is_held.repeat_interleave(sizes))

@@ -1,4 +1,4 @@
-"""What the reader and the generator return."""
+"""The table of interactions that `recmodels.read` and `recmodels.generate` return."""
 
 from dataclasses import dataclass, field
 
@@ -12,24 +12,41 @@ from recmodels.data.indexed import NO_KINDS, Kinds, Rows
 class Interactions:
     """A validated table of ratings or clicks, with its side tables.
 
-    The id and tag columns of the side tables are categoricals of clean text (see `Ids`). They may name
-    users and items that `rows` does not. Their times are datetime64[us] in UTC.
+    In the side tables, ids and tags are categoricals of clean text, and times are datetime64[us] in UTC. They
+    may name users and items that the `rows` do not. The columns in brackets below are optional.
+
+    Attributes:
+        users: The id of each user index.
+        items: The id of each item index.
+        rows: The interactions in the file's order, including repeated pairs.
+        scale: The lowest and the highest rating, if they were declared.
+        tags: The columns user, item, tag and [time].
+        genome: The columns item, tag and relevance.
+        trust: The columns user, trusted, weight and [time].
+        browsed: The columns user, item, [time] and [event].
+        titles: The columns item and title.
+        item_attributes: A table that is indexed by distinct item ids, and typed as `AttributeType` describes.
+        user_attributes: The same for users.
+        notes: What the reader understood, for the user to check.
+        hints: The sentences of `hint`, by role.
+        is_anonymous: Whether this is one unknown user's history, which was read without a user column.
+        kinds: The vocabulary of `rows.kinds`.
     """
 
     users: Ids
     items: Ids
-    rows: Rows  # in file order, repeated pairs included
-    scale: tuple[float, float] | None = None  # as declared by the user
-    tags: pd.DataFrame | None = None  # user, item, tag[, time]
-    genome: pd.DataFrame | None = None  # item, tag, relevance
-    trust: pd.DataFrame | None = None  # user, trusted, weight[, time]
-    browsed: pd.DataFrame | None = None  # user, item[, time][, event]
-    titles: pd.DataFrame | None = None  # item, title
-    item_attributes: pd.DataFrame | None = None  # indexed by distinct ids, and typed as in `AttributeType`
+    rows: Rows
+    scale: tuple[float, float] | None = None
+    tags: pd.DataFrame | None = None
+    genome: pd.DataFrame | None = None
+    trust: pd.DataFrame | None = None
+    browsed: pd.DataFrame | None = None
+    titles: pd.DataFrame | None = None
+    item_attributes: pd.DataFrame | None = None
     user_attributes: pd.DataFrame | None = None
-    notes: tuple[str, ...] = ()  # what the reader understood, for the user to check
-    hints: dict[str, str] = field(default_factory=dict)  # by role
-    is_anonymous: bool = False  # a history with no user column, whose user is nobody known
+    notes: tuple[str, ...] = ()
+    hints: dict[str, str] = field(default_factory=dict)
+    is_anonymous: bool = False
     kinds: Kinds = NO_KINDS
 
     def __repr__(self) -> str:
@@ -39,11 +56,23 @@ class Interactions:
         return len(self.rows)
 
     def hint(self, role: str) -> str:
-        """For a missing `rating` or `time`, a sentence on the unused columns that could be it, or nothing."""
+        """Return a sentence that names unused columns that could be the missing `rating` or `time`, or ""."""
         return self.hints.get(role, "")
 
     def to_frame(self) -> pd.DataFrame:
-        """The rows as `user`, `item`, and where present `rating`, `time` and `event`."""
+        """Convert the rows, without the side tables, to a DataFrame of ids.
+
+        Returns:
+            The columns `user` and `item`, and those of `rating`, `time` and `event` that the rows have.
+
+        Example:
+            >>> import recmodels
+            >>> table = pd.DataFrame({"user_id": [1, 2], "item_id": ["a", "b"], "rating": [5, 3]})
+            >>> recmodels.read(table).to_frame()
+               user item  rating
+            0     1    a     5.0
+            1     2    b     3.0
+        """
         rows = self.rows
         frame = pd.DataFrame({"user": self.users.take(rows.users), "item": self.items.take(rows.items)})
         if rows.ratings is not None:

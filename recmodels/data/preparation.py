@@ -1,4 +1,7 @@
-"""From a table and a split to what a model trains on."""
+"""Prepares what a model trains and is tested on, from a table of interactions and a split.
+
+`partitions` decides which rows are test rows. Each `Partition` then builds its `Fold`s on demand.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from recmodels.data.events import (
     has_usable_times,
     latest_per_pair,
     run_starts,
-    without_clock,
+    with_steps_as_times,
 )
 from recmodels.data.features import commonest_tags
 from recmodels.data.ids import UNKNOWN, Ids
@@ -32,12 +35,12 @@ from recmodels.data.side_data import with_side_data
 from recmodels.data.splits import (
     Split,
     SplitKind,
-    cut_like,
+    automatic_cut,
     held_out_masks,
     horizons,
-    is_before,
-    natural_cut,
-    resolved,
+    inferred_cut,
+    leak_free_mask,
+    resolved_split,
     validation_mask,
 )
 from recmodels.errors import require
@@ -46,136 +49,197 @@ from recmodels.timing import phase
 
 ALL_ROWS = Split(kind="none", validation=0)
 _PHASE = "preparing the folds"
-_MANY_REPEATS = 0.1  # of the rows; from here on a run says what its metrics leave out
+_NOTABLE_REPEAT_FRACTION = (
+    0.1  # If this fraction of the rows are repeats, a note says that metrics omit them.
+)
 
 
 @dataclass(frozen=True)
 class Fold:
+    """The data of one fit, and of its evaluation.
+
+    Attributes:
+        catalogue: The ids, the scale and the event log that the trained model will carry.
+        training: What the model may learn from.
+        test: The rows to test on, or None if there are none.
+        overlap_rows: The number of held-out rows that are not in `test`, because training has their pairs.
+        n_held_out_rows: The number of held-out rows before those, and any repeats, were removed.
+        titles: The titles as they were given, including those of items that have no row.
+        notes: Remarks on the split, for the user.
+        side_notes: Under each side table's name, remarks on how much of it training may use.
+        validation: Rows that are scored after each epoch. Their ratings are standardized.
+    """
+
     catalogue: Catalogue
     training: TrainingData
     test: Interactions | None
-    overlap_rows: int  # left out of `test`, because their pairs are trained on
-    cut_rows: int  # that were held out, with those and any repeats
-    titles: pd.DataFrame | None  # as they were given, with those of items that have no row
+    overlap_rows: int
+    n_held_out_rows: int
+    titles: pd.DataFrame | None
     notes: tuple[str, ...]
-    side_notes: dict[str, list[str]]  # how much training may use of each side table, by its name
-    validation: Rows | None = None  # scored after each epoch; like `training.rows`
+    side_notes: dict[str, list[str]]
+    validation: Rows | None = None
 
     def summary(self, held_out: str = "test") -> str:
-        return f"{len(self.training.rows):,} training rows" + (
-            f", {len(self.test):,} {held_out} rows" if self.test else ""
-        )
+        """Describe the numbers of rows. `held_out` is the word for the test rows."""
+        text = f"{len(self.training.rows):,} training rows"
+        if self.test:
+            text += f", {len(self.test):,} {held_out} rows"
+        return text
 
 
 @dataclass(frozen=True)
-class _Source:
-    """What all the folds of one table share."""
+class _SortedTable:
+    """A table in canonical order. It is sorted once, and then serves all of its folds.
 
-    data: Interactions  # the target rows, in canonical order and with their times as given
-    rows: Rows  # the same rows, with the times that a model may use
-    others: Rows  # the events of no target kind, as `data` has its rows
-    has_clock: bool  # whether the times as given are of use
-    ancestor: Catalogue | None  # of the model that training starts from
+    Attributes:
+        data: The table with only its target rows, whose times are as they were given.
+        rows: The same rows, with the times that a model may use.
+        non_targets: The events of the other kinds, whose times are as those in `data`.
+        has_clock: Whether the given times order anything. If not, `rows` has the steps as times, or none.
+        ancestor: The catalogue of the model that a warm start begins from.
+        repeats: Whether a row is tested on even if its user already has its item.
+        every_kind: Whether users and items that have only `non_targets` are trained too.
+    """
+
+    data: Interactions
+    rows: Rows
+    non_targets: Rows
+    has_clock: bool
+    ancestor: Catalogue | None
     repeats: bool
     every_kind: bool
 
     @classmethod
-    def of(cls, data: Interactions, ancestor: Catalogue | None, repeats: bool, every_kind: bool) -> _Source:
+    def of(
+        cls, data: Interactions, ancestor: Catalogue | None, repeats: bool, every_kind: bool
+    ) -> _SortedTable:
         has_clock = has_usable_times(data.rows)
         data = with_browsed_rows(data)
         rows = canonical(data.rows, len(data.items))
         targets = data.kinds.targets_of(rows)
-        others = rows[:0] if rows.kinds is None else rows[~data.kinds.is_target(rows.kinds)]
-        if others.times is not None and not has_clock:
-            others = replace(others, times=targets.times[:1].repeat(len(others)))  # type: ignore[index]
-        usable = targets if has_clock else without_clock(targets)
-        return cls(replace(data, rows=targets), usable, others, has_clock, ancestor, repeats, every_kind)
+        non_targets = rows[:0] if rows.kinds is None else rows[~data.kinds.is_target(rows.kinds)]
+        if non_targets.times is not None and not has_clock:
+            # All the rows have one time, so a side table's times must not put its events in an order either.
+            assert targets.times is not None
+            non_targets = replace(non_targets, times=targets.times[:1].repeat(len(non_targets)))
+        usable = targets if has_clock else with_steps_as_times(targets)
+        return cls(replace(data, rows=targets), usable, non_targets, has_clock, ancestor, repeats, every_kind)
 
     @cached_property
     def has_repeated_pairs(self) -> bool:
         return not run_starts(self.rows.users, self.rows.items).all()
 
-    def part(self, chosen: Tensor) -> Interactions:
-        return Interactions(self.data.users, self.data.items, self.rows[chosen], kinds=self.data.kinds)
+    def subset(self, mask: Tensor) -> Interactions:
+        """Return the target rows in the `mask`, without the side tables."""
+        return Interactions(self.data.users, self.data.items, self.rows[mask], kinds=self.data.kinds)
 
-    def others_before(self, past: Rows, hidden: list[Interactions]) -> Rows:
-        """The other events that give away none of the `hidden` rows, which were cut from `past`."""
-        data, others = self.data, self.others
-        usable = others if self.has_clock else without_clock(others)
-        if others.steps is not None and not self.has_clock:
-            usable = replace(usable, times=usable.times.masked_fill(others.steps < 0, UNDATED))  # type: ignore[union-attr]
-        is_kept = torch.ones(len(others), dtype=torch.bool)
-        for part in hidden if len(others) else ():
+    def leak_free_non_targets(self, past: Rows, hidden: list[Interactions]) -> Rows:
+        """Return the `non_targets` that give away none of the `hidden` rows. `past` has the training rows."""
+        data = self.data
+        events = self.non_targets
+        if not len(events):
+            return events
+        if not self.has_clock:
+            steps = events.steps
+            events = with_steps_as_times(events)
+            if steps is not None and events.times is not None:  # A side table's rows have negative steps.
+                events = replace(events, times=events.times.masked_fill(steps < 0, UNDATED))
+        is_kept = torch.ones(len(events), dtype=torch.bool)
+        for part in hidden:
             rows = indexed_as(part, data.users, data.items)
-            if part.users is not data.users:  # another file's steps count from its own start
+            if part.users is not data.users:  # Another file's steps count from its own start.
                 rows = replace(rows, steps=None)
-            is_kept &= is_before(usable, rows, horizons(past, rows, len(data.users)), len(data.items))
-        return others[is_kept]
+            starts = horizons(past, rows, len(data.users))
+            is_kept &= leak_free_mask(events, rows, starts, len(data.items))
+        return self.non_targets[is_kept]
 
 
 @dataclass(frozen=True)
 class Partition:
     """One division of a table into training and test rows.
 
-    It holds only a mask and prepares each fold on demand, so a run needs memory for one fold at a time.
+    It holds only masks and prepares each fold on demand, so a run needs memory for one fold at a time.
+
+    Attributes:
+        source: The table.
+        split: The split as it was asked for.
+        resolved_kind: The split's kind, with `auto` replaced. It is `none` if there is a separate `test`.
+        seed: The seed of random cuts.
+        is_test: (n_rows,), a mask of the test rows.
+        is_unlearned: (n_rows,), a mask of the rows that a warm start's earlier model has not learned.
+        test: A separate table of test rows.
     """
 
-    source: _Source
-    split: Split  # as it was asked for
-    resolved_kind: SplitKind  # what `auto` came to; `none` beside a separate test table
+    source: _SortedTable
+    split: Split
+    resolved_kind: SplitKind
     seed: int
-    is_test: Tensor  # of each row of the source
-    is_fresh: Tensor  # whether each row is new to the model that training starts from
-    test: Interactions | None  # a separate table
+    is_test: Tensor
+    is_unlearned: Tensor
+    test: Interactions | None
 
     @phase(_PHASE)
     def outer(self) -> Fold:
-        """The fold that is tested on the test rows."""
-        tested = self.test or self.source.part(self.is_test)
-        fold = _prepare(self.source, ~self.is_test, tested, self._declared_cut, is_given=bool(self.test))
-        is_automatic = self.split.kind == "auto" and not self.test
-        notes = (f"split=auto is split={self.resolved_kind} here",) if is_automatic else ()
-        return replace(fold, notes=notes + fold.notes + _on_repeats(fold))
+        """Prepare the fold that is tested on the test rows, and trains on all others."""
+        fold = _prepare(
+            self.source, ~self.is_test, self._test_rows(), self._declared_cut, is_separate=bool(self.test)
+        )
+        notes = fold.notes + _notes_on_repeats(fold)
+        if self.split.kind == "auto" and not self.test:
+            notes = (f"split=auto is split={self.resolved_kind} here", *notes)
+        return replace(fold, notes=notes)
 
     @phase(_PHASE)
     def inner(self) -> Fold | None:
-        """The training rows, cut again as the test rows were. Its test rows are the validation rows."""
-        if not self.split.validation or not (self.test or self.split.kind != "none"):
+        """Prepare the fold for validation, by cutting the training rows in the same way as the table was.
+
+        Its test rows are the validation rows. If there are none, the result is None.
+        """
+        is_tested = bool(self.test) or self.split.kind != "none"
+        if not self.split.validation or not is_tested:
             return None
-        is_validated = self._validation_mask()
-        if not is_validated.any():
+        is_validation = self._validation_mask()
+        if not is_validation.any():
             return None
-        source = self.source
-        later = self.test or source.part(self.is_test)
-        fold = _prepare(source, ~(self.is_test | is_validated), source.part(is_validated), self.cut, later)
+        is_past = ~(self.is_test | is_validation)
+        validation = self.source.subset(is_validation)
+        fold = _prepare(self.source, is_past, validation, self.cut, also_hidden=self._test_rows())
         if not fold.test:
             return None
-        return replace(fold, validation=_scorable(fold, fold.test), notes=(), side_notes={})
+        return replace(fold, validation=_scorable_rows(fold, fold.test), notes=(), side_notes={})
 
     def whole(self) -> Fold:
-        """The fold that trains on every row of the table, for the same kind of cut."""
+        """Prepare the fold that trains on every row of the table. It has the same `cut` as the others."""
         nothing = torch.zeros_like(self.is_test)
-        return _prepare(self.source, ~nothing, self.source.part(nothing), self.cut)
+        return _prepare(self.source, ~nothing, self.source.subset(nothing), self.cut)
 
     @property
     def holds_rows_out(self) -> bool:
+        """Whether any row of the table itself is a test row."""
         return bool(self.is_test.any())
 
     @cached_property
     def cut(self) -> Cut:
+        """How the test rows were cut, and so how validation rows must be."""
         return self._declared_cut or self.outer().training.cut
 
     @property
     def _declared_cut(self) -> Cut | None:
-        """None where the rows themselves must tell."""
+        """The cut that the split's kind implies, or None if it must be inferred from the rows."""
         kind = self.resolved_kind
-        return None if kind in ("none", "auto") else "random" if kind == "kfold" else kind
+        if kind in ("none", "auto"):
+            return None
+        return "random" if kind == "kfold" else kind
+
+    def _test_rows(self) -> Interactions:
+        return self.test or self.source.subset(self.is_test)
 
     def _validation_mask(self) -> Tensor:
         is_past = ~self.is_test
         past = replace(self.source.rows, ratings=None)[is_past]
-        of_past = validation_mask(past, self.cut, self.split.validation, self.seed, self.source.repeats)
-        return torch.zeros_like(is_past).masked_scatter_(is_past, of_past) & self.is_fresh
+        among_past = validation_mask(past, self.cut, self.split.validation, self.seed, self.source.repeats)
+        return torch.zeros_like(is_past).masked_scatter_(is_past, among_past) & self.is_unlearned
 
 
 @phase(_PHASE)
@@ -188,177 +252,240 @@ def partitions(
     repeats: bool = False,
     every_kind: bool = False,
 ) -> list[Partition]:
-    """One for each fold of `split`; all but kfold have one. Splits cut the rows of the target kinds.
+    """Divide the rows of the target kinds into training and test rows.
 
     Args:
+        data: The table.
+        split: How to divide it. By default, every row is trained on.
+        seed: The seed of random cuts, unless the split has its own.
         test: A separate table, which replaces the split's test rows.
-        ancestor: Of the model that training starts from. What it has learned is never tested or validated on.
-        repeats: Whether a row is tested on although its user already has its item.
-        every_kind: Whether to train on the users and items that have no row of a target kind.
+        ancestor: The catalogue of the model that a warm start begins from. What that model has learned is
+            never tested or validated on.
+        repeats: Whether a row is tested on even if its user already has its item.
+        every_kind: Whether to train the users and items that have no row of a target kind.
+
+    Returns:
+        One partition for each fold of a kfold split. Any other split has just one.
     """
     require(len(data.rows), "The data has no rows.")
-    source = _Source.of(data, ancestor, repeats, every_kind)
+    source = _SortedTable.of(data, ancestor, repeats, every_kind)
     data = source.data
-    test = test and _test_rows(test, data)
-    seed = seed if split.seed is None else split.seed
-    is_fresh = torch.ones(len(data.rows), dtype=torch.bool)
+    if test:
+        test = target_rows(test, data.kinds)
+        require(test, f"No test row is of a kind that is predicted: {', '.join(data.kinds.targets)}.")
+    if split.seed is not None:
+        seed = split.seed
+    is_unlearned = torch.ones(len(data.rows), dtype=torch.bool)
     if ancestor:
-        is_fresh = ~learned_mask(data, ancestor, by_event=repeats)
+        is_unlearned = ~learned_mask(data, ancestor, by_event=repeats)
     if ancestor and test:
-        unseen_part(test, replace(ancestor, repeats=repeats))  # for its error, if nothing is left
-    chosen = ALL_ROWS if test else resolved(split, source.rows)
-    masks = held_out_masks(replace(data, rows=source.rows), chosen, seed, repeats)
-    return [Partition(source, split, chosen.kind, seed, mask & is_fresh, is_fresh, test) for mask in masks]
+        unseen_part(test, replace(ancestor, repeats=repeats))  # This raises an error if no test row is left.
+    resolved = ALL_ROWS if test else resolved_split(split, source.rows)
+    masks = held_out_masks(replace(data, rows=source.rows), resolved, seed, repeats)
+    return [
+        Partition(source, split, resolved.kind, seed, mask & is_unlearned, is_unlearned, test)
+        for mask in masks
+    ]
 
 
 def folds(data: Interactions, *arguments: Any, **options: Any) -> Iterator[Fold]:
-    """The `outer` fold of each of the `partitions` that these arguments give."""
+    """Call `partitions` with these arguments, and prepare each one's `outer` fold when it is reached."""
     return map(Partition.outer, partitions(data, *arguments, **options))
 
 
-def _test_rows(test: Interactions, data: Interactions) -> Interactions:
-    targets = target_rows(test, data.kinds)
-    require(targets, f"No test row is of a kind that is predicted: {', '.join(data.kinds.targets)}.")
-    return targets
-
-
-def _on_repeats(fold: Fold) -> tuple[str, ...]:
-    """What the metrics leave out, if that is much."""
+def _notes_on_repeats(fold: Fold) -> tuple[str, ...]:
+    """Return a note if the metrics leave out many repeats."""
     training = fold.training
     if training.repeats or not (fold.test or fold.overlap_rows):
         return ()
-    if (fraction := fold.overlap_rows / fold.cut_rows) >= _MANY_REPEATS:
-        left_out = f"{fraction:.0%} of the test rows, whose users have those items already"
-    elif (fraction := 1 - len(training.rows) / len(training.events)) >= _MANY_REPEATS:
-        left_out = f"repeats, which are {fraction:.0%} of the training rows"
+    test_fraction = fold.overlap_rows / fold.n_held_out_rows
+    if test_fraction >= _NOTABLE_REPEAT_FRACTION:
+        left_out = f"{test_fraction:.0%} of the test rows, whose users have those items already"
     else:
-        return ()
+        training_fraction = 1 - len(training.rows) / len(training.events)
+        if training_fraction < _NOTABLE_REPEAT_FRACTION:
+            return ()
+        left_out = f"repeats, which are {training_fraction:.0%} of the training rows"
     return (f"The metrics leave out {left_out}. To learn, test and list repeats, set repeats=true.",)
 
 
 @phase(_PHASE)
 def _prepare(
-    source: _Source,
+    source: _SortedTable,
     is_past: Tensor,
-    tested: Interactions,
+    held_out: Interactions,
     cut: Cut | None,
-    later: Interactions | None = None,
-    is_given: bool = False,
+    also_hidden: Interactions | None = None,
+    is_separate: bool = False,
 ) -> Fold:
-    """`later` rows are not tested on, but must not leak through the side tables either."""
+    """Build a fold.
+
+    Args:
+        source: The table.
+        is_past: (n_rows,), a mask of the rows to train on.
+        held_out: The rows to test on.
+        cut: How those were cut, or None to infer it.
+        also_hidden: Rows that are not tested on, but must not leak through side tables or other events.
+        is_separate: Whether `held_out` is a table of its own. It is then an error if none of it is unseen.
+    """
     data = source.data
     past = source.rows if is_past.all() else source.rows[is_past]
-    others = source.others_before(past, [part for part in (tested, later) if part])
-    trained = Rows(past.users, past.items).then(others) if source.every_kind and len(others) else past
-    user_order, new_user, n_users = _trained_first(trained.users, len(data.users))
-    item_order, new_item, n_items = _trained_first(trained.items, len(data.items))
+    non_targets = source.leak_free_non_targets(past, [part for part in (held_out, also_hidden) if part])
+
+    # Trained users and items get the first indices. Other users follow them, and other items are dropped.
+    trained = past
+    if source.every_kind and len(non_targets):
+        trained = Rows(past.users, past.items).then(non_targets)
+    user_order, new_user_indices, n_users = _trained_first(trained.users, len(data.users))
+    item_order, new_item_indices, n_items = _trained_first(trained.items, len(data.items))
     users = data.users[user_order]
     items = data.items[item_order[:n_items]]
 
     def renumbered(rows: Rows) -> Rows:
-        """Trained users and items keep their order, so their events stay in canonical order."""
+        """Apply the new indices. Trained users and items keep their order, so their events stay sorted."""
         is_unchanged = n_users == len(data.users) and n_items == len(data.items)
-        return rows if is_unchanged else rows.renumbered(new_user, new_item)
+        return rows if is_unchanged else rows.renumbered(new_user_indices, new_item_indices)
 
     events = renumbered(past)
-    pairs = latest_per_pair(events)
-    scale = _scale_of(pairs.ratings, data.scale)
-    standardized = None if pairs.ratings is None else scale.standardize(pairs.ratings)
-    training = TrainingData(
-        n_users,
-        n_items,
-        replace(pairs, ratings=standardized),
-        events,
-        scale,
-        kinds=data.kinds,
-        has_clock=source.has_clock,
-        repeats=source.repeats,
-    )
-
-    others = renumbered(others)
-    others = others[(others.users < n_users) & (others.items < n_items)]
-    if len(others):
-        usable = others if source.has_clock else without_clock(others)
-        training = replace(training, with_other_events=canonical(events.then(usable), n_items))
-    log = _log_of(renumbered(data.rows), is_past, others, n_users, (len(users), n_items), data.kinds)
-    catalogue = Catalogue(users, items, scale, log, _titles(data, items), repeats=source.repeats)
+    non_targets = renumbered(non_targets)
+    non_targets = non_targets[(non_targets.users < n_users) & (non_targets.items < n_items)]
+    training = _training_data(source, events, non_targets, n_users, n_items)
+    log = _event_log(renumbered(data.rows), is_past, non_targets, n_users, (len(users), n_items), data.kinds)
+    catalogue = Catalogue(users, items, training.scale, log, _titles(data, items), repeats=source.repeats)
     if source.ancestor:
         catalogue = replace(catalogue, inherited_pairs=inherited_pairs(source.ancestor, catalogue))
 
-    test, overlap_rows = tested, 0
-    may_overlap = is_given or source.ancestor or source.has_repeated_pairs
-    if tested and may_overlap:
-        test, overlap_rows = unseen_part(tested, catalogue, may_be_empty=not is_given)
-    ahead = indexed_as(tested, users, items)
-    hidden = [indexed_as(part, users, items) for part in (test, later) if part]
-    future = horizons(events, ahead, len(users)) if source.has_clock else None
-    if future is not None and later and (beyond := horizons(events, hidden[-1], len(users))) is not None:
-        future = future.minimum(beyond)
-    training, side_notes = with_side_data(training, data, users, items, hidden, future)
-    training = replace(training, cut=cut or _cut_of(catalogue, training, ahead))
-    sides = {"user": training.user_features, "item": training.item_features}
+    test = held_out
+    overlap_rows = 0
+    may_overlap = is_separate or source.ancestor or source.has_repeated_pairs
+    if held_out and may_overlap:
+        test, overlap_rows = unseen_part(held_out, catalogue, may_be_empty=not is_separate)
+
+    # The side tables lose their rows on hidden pairs and, under a split by time, those from the future.
+    held_out_rows = indexed_as(held_out, users, items)
+    hidden = [indexed_as(part, users, items) for part in (test, also_hidden) if part]
+    starts = horizons(events, held_out_rows, len(users)) if source.has_clock else None
+    if starts is not None and also_hidden:
+        other_starts = horizons(events, hidden[-1], len(users))
+        if other_starts is not None:
+            starts = starts.minimum(other_starts)
+    training, side_notes = with_side_data(training, data, users, items, hidden, starts)
+    training = replace(training, cut=cut or _cut_of(catalogue, training, held_out_rows))
+    features_by_side = {"user": training.user_features, "item": training.item_features}
     catalogue = replace(
         catalogue,
         user_attributes=data.user_attributes,
         item_attributes=data.item_attributes,
         item_tags=commonest_tags(training.tags, items),
-        features={side: list(features.labels) for side, features in sides.items() if features},
+        features={side: list(features.labels) for side, features in features_by_side.items() if features},
     )
+
     notes: tuple[str, ...] = ()
     if overlap_rows:
         left = f"{len(test):,} are left to test on" if test else "none is left to test on"
         notes = (f"Test rows whose user and item are also in training: {overlap_rows:,}; {left}",)
-    return Fold(catalogue, training, test or None, overlap_rows, len(tested), data.titles, notes, side_notes)
+    return Fold(
+        catalogue,
+        training,
+        test=test or None,
+        overlap_rows=overlap_rows,
+        n_held_out_rows=len(held_out),
+        titles=data.titles,
+        notes=notes,
+        side_notes=side_notes,
+    )
 
 
-def _log_of(
-    targets: Rows, is_past: Tensor, others: Rows, n_trained_users: int, shape: tuple[int, int], kinds: Kinds
+def _training_data(
+    source: _SortedTable, events: Rows, non_targets: Rows, n_users: int, n_items: int
+) -> TrainingData:
+    """Build the training data, without side tables, from events that have their final indices."""
+    pairs = latest_per_pair(events)
+    scale = _scale_of(pairs.ratings, source.data.scale)
+    standardized = None if pairs.ratings is None else scale.standardize(pairs.ratings)
+    all_events = None
+    if len(non_targets):
+        usable = non_targets if source.has_clock else with_steps_as_times(non_targets)
+        all_events = canonical(events.then(usable), n_items)
+    return TrainingData(
+        n_users,
+        n_items,
+        replace(pairs, ratings=standardized),
+        events,
+        scale,
+        kinds=source.data.kinds,
+        with_other_events=all_events,
+        has_clock=source.has_clock,
+        repeats=source.repeats,
+    )
+
+
+def _event_log(
+    targets: Rows,
+    is_past: Tensor,
+    non_targets: Rows,
+    n_trained_users: int,
+    shape: tuple[int, int],
+    kinds: Kinds,
 ) -> EventLog:
-    """Held-out events of items with no training row are dropped, since no list can hold those."""
-    events, status = targets, is_past.to(torch.int8).mul_(Status.FITTED)
-    if len(events) and (events.items.max() >= shape[1] or events.users.max() >= n_trained_users):
-        is_kept = events.items < shape[1]
+    """Build the log. It omits held-out events of items with no training row, which no list can hold."""
+    _, n_items = shape
+    events = targets
+    status = is_past.to(torch.int8).mul_(Status.FITTED)  # The others get 0, which is HELD_OUT.
+    if len(events) and (events.items.max() >= n_items or events.users.max() >= n_trained_users):
+        # Untrained users have moved to the last indices, so their events must move to the end.
+        is_kept = events.items < n_items
         is_trained = events.users < n_trained_users
         order = torch.cat([(is_kept & is_trained).nonzero(), (is_kept & ~is_trained).nonzero()])[:, 0]
-        events, status = events[order], status[order]
-    if len(others):
-        events = events.then(others)
-        order = canonical_order(events, shape[1])
-        events, status = events[order], pad(status, (0, len(others)), value=Status.FITTED)[order]
+        events = events[order]
+        status = status[order]
+    if len(non_targets):
+        events = events.then(non_targets)
+        order = canonical_order(events, n_items)
+        events = events[order]
+        status = pad(status, (0, len(non_targets)), value=Status.FITTED)[order]
     return EventLog.of(events, status, shape, kinds)
 
 
 def _cut_of(catalogue: Catalogue, training: TrainingData, test: Rows) -> Cut:
-    """How a separate table of `test` rows, which may be empty, seems to have been cut."""
+    """Infer how a separate table of `test` rows was cut. If it is empty, choose as split=auto would."""
     if not len(test):
-        return natural_cut(training.events)
+        return automatic_cut(training.events)
     if catalogue.log.is_ordered and not has_usable_times(catalogue.log.events):
-        # Two files have no clock in common. The test rows are taken to continue each user's sequence.
-        known = test.users[test.users != UNKNOWN]
-        return "last" if len(known.unique()) == len(known) else "user_temporal"
-    return cut_like(training.events, test, len(catalogue.users))
+        # The orders of two files cannot be compared. The test rows are taken to continue each user's history.
+        known_users = test.users[test.users != UNKNOWN]
+        has_one_row_each = len(known_users.unique()) == len(known_users)
+        return "last" if has_one_row_each else "user_temporal"
+    return inferred_cut(training.events, test, len(catalogue.users))
 
 
 def with_validation(fold: Fold, validation: Interactions) -> Fold:
-    """What the model holds out of the training rows is then cut as `validation` was."""
-    catalogue, training = fold.catalogue, fold.training
-    rows = _scorable(fold, unseen_part(validation, catalogue)[0])
+    """Give a fold a separate table of validation rows. Its `training.cut` becomes the cut of that table."""
+    catalogue = fold.catalogue
+    unseen, _ = unseen_part(validation, catalogue)
+    rows = _scorable_rows(fold, unseen)
     require(rows, "No validation row has both a user and an item that are in training.")
     targets = target_rows(validation, catalogue.log.kinds)
-    cut = _cut_of(catalogue, training, indexed_as(targets, catalogue.users, catalogue.items))
-    return replace(fold, training=replace(training, cut=cut), validation=rows)
+    cut = _cut_of(catalogue, fold.training, indexed_as(targets, catalogue.users, catalogue.items))
+    return replace(fold, training=replace(fold.training, cut=cut), validation=rows)
 
 
-def _scorable(fold: Fold, validation: Interactions) -> Rows | None:
-    """The rows whose user and item are trained."""
+def _scorable_rows(fold: Fold, validation: Interactions) -> Rows | None:
+    """Return the rows whose user and item are both trained, with standardized ratings; or None if none is."""
     rows = indexed_as(validation, fold.catalogue.users, fold.catalogue.items)
     rows = rows[(rows.users != UNKNOWN) & (rows.users < fold.training.n_users) & (rows.items != UNKNOWN)]
+    if not len(rows):
+        return None
     ratings = None if rows.ratings is None else fold.catalogue.scale.standardize(rows.ratings)
-    return replace(rows, ratings=ratings) or None
+    return replace(rows, ratings=ratings)
 
 
 def _trained_first(trained: Tensor, count: int) -> tuple[Tensor, Tensor, int]:
-    """The old index at each new place, the new place of each old index, and how many are trained."""
+    """Renumber `count` users or items, so that those that occur in `trained` come first.
+
+    Returns:
+        The (count,) old index of each new one, the (count,) new index of each old one, and how many occur.
+    """
     is_untrained = torch.bincount(trained, minlength=count) == 0
     order = is_untrained.argsort(stable=True)
     return order, order.argsort(), count - int(is_untrained.sum())
@@ -370,14 +497,17 @@ def _scale_of(ratings: Tensor | None, declared: tuple[float, float] | None) -> S
     lowest, highest = map(float, ratings.aminmax())
     precise = ratings.double()
     std = float(precise.std(correction=0)) if lowest < highest else 1.0
-    median = float(kth_largest(ratings, len(ratings) // 2 + 1))  # the lower of two
-    return Scale(float(precise.mean()), std, *(declared or (lowest, highest)), median)
+    median = float(kth_largest(ratings, len(ratings) // 2 + 1))  # Of two middle values, this is the lower.
+    low, high = declared or (lowest, highest)
+    return Scale(float(precise.mean()), std, low, high, median)
 
 
 def _titles(data: Interactions, items: Ids) -> list[str] | None:
+    """Return the title of each of the `items`, with "" where there is none."""
     if data.titles is None:
         return None
-    titles = dict(zip(items.find(data.titles["item"]).tolist(), data.titles["title"].fillna(""), strict=True))
+    indices = items.find(data.titles["item"]).tolist()
+    titles = dict(zip(indices, data.titles["title"].fillna(""), strict=True))
     titles.pop(UNKNOWN, None)
     require(titles, "No item in the titles table (data.items_path) is in the ratings.")
     return [str(titles.get(item, "")) for item in range(len(items))]

@@ -14,7 +14,7 @@ from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.reading import Source, read
 from recmodels.data.side_data import is_before_horizon
-from recmodels.data.splits import Split, held_out_masks, horizons, is_before
+from recmodels.data.splits import Split, held_out_masks, horizons, leak_free_mask
 
 
 @checked
@@ -68,7 +68,7 @@ def split(
     is_test[order] = next(held_out_masks(replace(table, rows=rows[order]), settings, seed, repeats))
     is_train = ~is_test & ~is_non_target
     test_starts = horizons(rows[is_train], rows[is_test], len(table.users))
-    is_train[is_non_target] = is_before(rows[is_non_target], rows[is_test], test_starts, n_items)
+    is_train[is_non_target] = leak_free_mask(rows[is_non_target], rows[is_test], test_starts, n_items)
     if isinstance(data, pd.DataFrame) and len(data) == len(table):
         return data[is_train.numpy()], data[is_test.numpy()]
 
@@ -77,10 +77,9 @@ def split(
     if not has_usable_times(table.rows):
         test_starts = None
     # A test pair that training has too is no secret.
-    secret_pairs = test_rows.pair_keys(n_items)
-    secret_pairs = secret_pairs[
-        ~torch.isin(secret_pairs, table.kinds.targets_of(train_rows).pair_keys(n_items))
-    ]
+    test_pairs = test_rows.pair_keys(n_items)
+    is_trained = torch.isin(test_pairs, table.kinds.targets_of(train_rows).pair_keys(n_items))
+    secret_pairs = test_pairs[~is_trained]
     side_tables: dict[str, Any] = {}
     for name in "tags", "browsed", "trust":
         side_table = getattr(table, name)

@@ -6,7 +6,7 @@ Koren's paper fits SVD++ by gradient descent. Sampling it instead follows Rendle
 import torch
 from torch import Tensor
 
-from recmodels.data.indexed import Features, TrainingData
+from recmodels.data.indexed import SideFeatures, TrainingData
 from recmodels.models.svdpp.factors import implicit_weights, rated_or_browsed, residual_targets
 from recmodels.models.svdpp.regression import Regression, draw_precision
 from recmodels.ops import random
@@ -101,7 +101,7 @@ class Side(HoldsData):
     """
 
     def __init__(
-        self, ratings: SparseRows, touched: SparseRows, width: int, features: Features | None = None
+        self, ratings: SparseRows, touched: SparseRows, width: int, features: SideFeatures | None = None
     ) -> None:
         super().__init__()
         n_rows, n_columns = ratings.shape

@@ -1,4 +1,4 @@
-"""What a warm start is told of the model that it starts from."""
+"""Describes the trained model that a warm start begins from, and how it relates to the new data."""
 
 import copy
 import math
@@ -10,55 +10,93 @@ from torch import Tensor
 
 from recmodels.data.indexed import UNKNOWN
 
-_LEAST_SEEN_FRACTION = 0.7
-# A warm fit takes this fraction of a cold one's epochs, and so much more for each unit of new rows.
-_LEAST_EPOCH_FRACTION = 0.08
+# These three were chosen empirically. They trade the time of a warm start against its accuracy.
+_MIN_SEEN_FRACTION = 0.7  # A model that has seen less of the new data is outdated.
+# A warm start takes this fraction of a cold start's epochs, plus this multiple of the fraction of new rows.
+_MIN_EPOCH_FRACTION = 0.08
 _EPOCHS_PER_NEW_FRACTION = 3.4
 
 
 @dataclass(frozen=True)
 class Earlier:
-    """A trained model to start from, and how its users and items match those of the new data."""
+    """The argument of a model's `warm_stages`.
 
-    model: Any  # of the same family and architecture settings, on the data's device; it must not be changed
-    users: Tensor  # (n_users,): the model's index of each user of the new data, or `UNKNOWN`
-    items: Tensor  # (n_items,), likewise
-    # The fraction of each user's rows, and of each item's, that the model was trained on.
+    Attributes:
+        model: A trained model of the same family and architecture settings, on the new data's device. It must
+            not be changed.
+        users: (n_users,), that model's index of each user in the new data, or `UNKNOWN`.
+        items: (n_items,), the same for the items.
+        measured_fractions: The (n_users,) and the (n_items,) fractions of each user's and each item's rows
+            that the model was trained on, if they are known.
+        seen_fraction: The fraction of all rows that the model was trained on.
+        is_new: (n_rows,), a mask of the new data's `rows` that the model has not seen, if that is known.
+    """
+
+    model: Any
+    users: Tensor
+    items: Tensor
     measured_fractions: tuple[Tensor, Tensor] | None = None
-    seen_fraction: float = 0.95  # the same, of all rows
-    is_new: Tensor | None = None  # of each of the data's `rows`
+    seen_fraction: float = 0.95
+    is_new: Tensor | None = None
 
     @property
     def seen_fractions(self) -> tuple[Tensor, Tensor]:
-        """`measured_fractions`; without those, `seen_fraction` for each user and item that is known."""
+        """The `measured_fractions` or, without those, the `seen_fraction` for each known user and item."""
         if self.measured_fractions:
             return self.measured_fractions
         return self.seen_fraction * (self.users != UNKNOWN), self.seen_fraction * (self.items != UNKNOWN)
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether so much is new that a full fit is needed, which only keeps the factors' orientation."""
+        return self.seen_fraction < _MIN_SEEN_FRACTION
+
     def to(self, device: torch.device) -> "Earlier":
-        is_there = next(iter(self.model.state_dict().values())).device == device
+        """Return a copy on `device`. If the model must move, it is copied, so that the original stays."""
+        model = self.model
+        first_tensor = next(iter(model.state_dict().values()))
+        if first_tensor.device != device:
+            model = copy.deepcopy(model).to(device)
         fractions = self.measured_fractions
+        if fractions is not None:
+            fractions = fractions[0].to(device), fractions[1].to(device)
+        is_new = None if self.is_new is None else self.is_new.to(device)
         return Earlier(
-            self.model if is_there else copy.deepcopy(self.model).to(device),
-            self.users.to(device),
-            self.items.to(device),
-            fractions and (fractions[0].to(device), fractions[1].to(device)),
-            self.seen_fraction,
-            None if self.is_new is None else self.is_new.to(device),
+            model, self.users.to(device), self.items.to(device), fractions, self.seen_fraction, is_new
         )
 
     def shortened(self, epochs: int) -> int:
-        """The more rows are new, the more of a cold fit's `epochs` are needed."""
-        fraction = _LEAST_EPOCH_FRACTION + _EPOCHS_PER_NEW_FRACTION * (1 - self.seen_fraction)
-        return math.ceil(epochs * min(1.0, fraction))
+        """Work out how many epochs the warm start needs. The more rows are new, the more it does.
 
-    @property
-    def is_outdated(self) -> bool:
-        """Whether so much has changed that only a whole fit will do. It then keeps just the coordinates."""
-        return self.seen_fraction < _LEAST_SEEN_FRACTION
+        Args:
+            epochs: The epochs of a cold start.
+
+        Returns:
+            A number from 1 to `epochs`.
+
+        Example:
+            >>> Earlier(None, torch.arange(3), torch.arange(4), seen_fraction=0.95).shortened(10)
+            3
+        """
+        fraction = _MIN_EPOCH_FRACTION + _EPOCHS_PER_NEW_FRACTION * (1 - self.seen_fraction)
+        return math.ceil(epochs * min(1.0, fraction))
 
     @staticmethod
     def carry(rows: Tensor, old: Tensor, new: Tensor) -> Tensor:
-        """Copy into `new`, in place, each row that `old` has. `rows` is `users` or `items`."""
-        known = (rows != UNKNOWN).view(-1, *[1] * (new.ndim - 1))
-        return new.copy_(torch.where(known, old[rows], new))
+        """Copy the rows of known users or items from an earlier table into a new one, in place.
+
+        Args:
+            rows: (n,), the earlier index of each new row. It is `users` or `items`.
+            old: (n_earlier, ...), the earlier model's table.
+            new: (n, ...), the new table. Rows whose index is `UNKNOWN` keep their values.
+
+        Returns:
+            `new`.
+
+        Example:
+            >>> Earlier.carry(torch.tensor([1, UNKNOWN, 0]), torch.tensor([5.0, 7.0]), torch.zeros(3))
+            tensor([7., 0., 5.])
+        """
+        trailing_ones = [1] * (new.ndim - 1)
+        is_known = (rows != UNKNOWN).view(-1, *trailing_ones)
+        return new.copy_(torch.where(is_known, old[rows], new))

@@ -1,4 +1,8 @@
-"""The click model that is trained beside a rating model, to order its lists."""
+"""Chooses the exposure model: a click model that is trained beside a rating model, to order its lists.
+
+A rating model predicts how much a user would like an item. The exposure model predicts whether they will rate
+it at all.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,28 +13,35 @@ from recmodels.errors import require, unknown_name
 from recmodels.models.base import Model
 from recmodels.models.registry import Recipe, family_class, preset_names, read_preset, recipe
 
-# The settings that change when a preset serves a rating model.
-_BESIDE_RATINGS = {"hybrid": {"liking": 1.5}}
+_DEFAULT_EXPOSURE = "hybrid"
+# A preset has these other defaults when it is an exposure model. They were chosen empirically.
+_EXPOSURE_DEFAULTS = {"hybrid": {"liking": 1.5}}
 
 
 def exposure_names() -> list[str]:
-    """Any preset or registered model that can learn from clicks."""
-    families = {name: family_class(read_preset(name)[0]) for name in preset_names()}
-    return ["auto", "none", *(name for name, family in families.items() if family.learns_from != "ratings")]
+    """Return `auto`, `none`, and the name of every preset or registered model that can learn from clicks."""
+    names = ["auto", "none"]
+    for name in preset_names():
+        family_name = read_preset(name)[0]
+        if family_class(family_name).learns_from != "ratings":
+            names.append(name)
+    return names
 
 
 def exposure_recipe(choice: str | Mapping[str, Any]) -> Recipe | None:
-    """From a name, or from settings and an optional `name`."""
+    """Return the recipe for a name, or for settings with an optional `name`. The name `none` gives None."""
     settings = {"name": choice} if isinstance(choice, str) else dict(choice)
     name = settings.pop("name", "auto")
     if name == "none":
-        for key in settings:
-            raise unknown_name("setting of exposure=none", key, ["name"])
+        if settings:
+            raise unknown_name("setting of exposure=none", next(iter(settings)), ["name"])
         return None
-    name = "hybrid" if name == "auto" else name
+    if name == "auto":
+        name = _DEFAULT_EXPOSURE
     if name not in preset_names():
         raise unknown_name("exposure", name, exposure_names())
-    plan = recipe(name, **_BESIDE_RATINGS.get(name, {}) | settings)
+    settings = _EXPOSURE_DEFAULTS.get(name, {}) | settings
+    plan = recipe(name, **settings)
     require(
         plan.family.learns_from != "ratings",
         f"{name} learns from ratings, and an exposure model from clicks. Use exposure.sources=[{name}].",
@@ -39,10 +50,12 @@ def exposure_recipe(choice: str | Mapping[str, Any]) -> Recipe | None:
 
 
 def exposure_config(plan: Recipe | None) -> dict[str, Any]:
-    """What `exposure_recipe` turns back into `plan`."""
-    return {"name": plan.name, **plan.settings.model_dump()} if plan else {"name": "none"}
+    """Return the name and settings that `exposure_recipe` would turn back into `plan`."""
+    if plan is None:
+        return {"name": "none"}
+    return {"name": plan.name, **plan.settings.model_dump()}
 
 
 def exposure_sizes(family: type[Model], sizes: Sizes) -> Sizes:
-    """An exposure model learns from clicks, so a family that can learn from either is told of no ratings."""
+    """Return the sizes to build an exposure model with. One that could learn ratings is told of none."""
     return replace(sizes, has_ratings=False) if family.learns_from == "either" else sizes

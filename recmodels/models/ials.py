@@ -1,4 +1,4 @@
-"""Implicit alternating least squares (Hu, Koren and Volinsky 2008)."""
+"""Implicit alternating least squares (Hu, Koren and Volinsky 2008), a matrix factorization of clicks."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,10 @@ from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.settings import Settings, setting
 
-_CONJUGATE_STEPS, _LEAST_WEIGHT = 4, 1e-4
+_CONJUGATE_GRADIENT_STEPS = 4  # This was chosen empirically. More steps are more exact, and slower.
+_NEW_ITEM_SCALE = 0.01  # In a warm start, new items' random factors shrink so as not to disturb the users.
+_MIN_WEIGHT = 1e-4  # This keeps a divisor above 0.
+_BYTES_PER_FACTOR = 40  # This is a rough allowance, with the solver's temporaries included.
 
 
 class ImplicitALSSettings(Settings):
@@ -30,22 +33,43 @@ class ImplicitALSSettings(Settings):
     )
     confidence: float | None = setting(
         None,
-        "Extra weight of a picked cell over an empty one; null goes by the density.",
+        "Extra weight of an interaction over an empty cell; null goes by the density.",
         ge=0,
         search=(0.5, 100.0),
     )
     epochs: int = setting(10, "Rounds of alternating least squares.", ge=1)
     counts: bool = setting(
-        True, "Whether counts, ratings and repeated clicks weight a user's picks.", search=[True, False]
+        True, "Whether counts, ratings and repeated clicks weight the interactions.", search=[True, False]
     )
 
 
+def _with_defaults(settings: ImplicitALSSettings, sizes: Sizes) -> ImplicitALSSettings:
+    """Fill in the settings that are null. These rules come from trials, and not from the paper."""
+    rank = settings.rank
+    if rank is None:  # It grows with the square root of the matrix's shorter side, in steps of 32.
+        n_steps = round(math.sqrt(min(sizes.users, sizes.items) / 1500))
+        rank = min(128, 32 * max(1, n_steps))
+    confidence = settings.confidence
+    if confidence is None:  # The sparser the matrix, the more its empty cells outweigh the interactions.
+        cells_per_row = sizes.users * sizes.items / sizes.rows
+        confidence = round(0.6 * math.sqrt(cells_per_row), 1)
+    penalty = settings.penalty
+    if penalty is None:  # On small data, the full penalty would shrink the factors to nothing.
+        penalty = min(40.0, round(math.sqrt(sizes.rows) / 4, 1))
+    return settings.model_copy(update={"rank": rank, "confidence": confidence, "penalty": penalty})
+
+
 class ImplicitALS(Model):
-    """s_ui = p_u . q_i, where P and Q minimize
+    """Scores a pair by s_ui = p_u . q_i, where the factors P and Q minimize, over all cells of the matrix,
 
         sum_ui (1 + confidence x_ui) ([x_ui > 0] - s_ui)^2 + penalty (|P|^2 + |Q|^2).
 
-    x_ui is 0 unless u picked i, and then 1 or, with `counts`, the pick's strength (see `strengths`).
+    x_ui is 0 if u has no interaction with i. Otherwise it is 1 or, with `counts`, log2(1 + n_ui / g_u), where
+    n_ui is the pair's count and g_u is the geometric mean of the user's counts.
+
+    Attributes:
+        user_factors: (n_users, rank), P.
+        item_factors: (n_items, rank), Q.
     """
 
     Settings = ImplicitALSSettings
@@ -55,72 +79,70 @@ class ImplicitALS(Model):
     formula = "dot(users.f, items.f)"
 
     def __init__(self, settings: ImplicitALSSettings, sizes: Sizes) -> None:
-        rank = settings.rank or min(128, 32 * max(1, round(math.sqrt(min(sizes.users, sizes.items) / 1500))))
-        # The emptier the matrix, the more its picks must weigh to be heard.
-        usual = round(0.6 * math.sqrt(sizes.users * sizes.items / sizes.rows), 1)
-        confidence = usual if settings.confidence is None else settings.confidence
-        penalty = settings.penalty or min(
-            40.0, round(math.sqrt(sizes.rows) / 4, 1)
-        )  # more would flatten the factors
-        super().__init__(
-            settings.model_copy(update={"rank": rank, "confidence": confidence, "penalty": penalty}), sizes
-        )
-        self.user_factors, self.item_factors = embedding(sizes.users, rank), embedding(sizes.items, rank)
+        super().__init__(_with_defaults(settings, sizes), sizes)
+        self.user_factors = embedding(sizes.users, self.settings.rank)
+        self.item_factors = embedding(sizes.items, self.settings.rank)
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
         return pair_dots(self.user_factors.weight, users, self.item_factors.weight, items)
 
     def stages(self, data: TrainingData, earlier: Earlier | None = None) -> Iterator[Stage]:
         rank = self.settings.rank
-        require_memory(
-            40 * (sum(data.shape) + rank) * rank, data.device, f"ials of rank {rank}", "Lower model.rank."
-        )
+        n_bytes = _BYTES_PER_FACTOR * (data.n_users + data.n_items + rank) * rank
+        require_memory(n_bytes, data.device, f"ials of rank {rank}", "Lower model.rank.")
         self.user_factors.weight.zero_()
-        epochs = earlier.shortened(self.settings.epochs) if earlier else self.settings.epochs
+        epochs = self.settings.epochs
         if earlier:
+            epochs = earlier.shortened(epochs)
+            self.item_factors.weight.mul_(_NEW_ITEM_SCALE)
             earlier.carry(earlier.users, earlier.model.user_factors.weight, self.user_factors.weight)
-            earlier.carry(
-                earlier.items, earlier.model.item_factors.weight, self.item_factors.weight.mul_(0.01)
-            )
-        yield _Alternation(self, self.extra_weights(Histories.of_clicks(data)), epochs)
+            earlier.carry(earlier.items, earlier.model.item_factors.weight, self.item_factors.weight)
+        yield _AlternatingLeastSquares(self, self.extra_weights(Histories.of_clicks(data)), epochs)
 
     warm_stages = stages
 
     def updated(self, change: Change) -> Self:
-        """Alternating least squares, on the users and items of the new rows alone."""
+        """Solve again for the users of the new rows, then for their items, and then for those users."""
         model = grown(self, change.sizes)
-        users, items = model.user_factors.weight, model.item_factors.weight
+        users = model.user_factors.weight
+        items = model.item_factors.weight
         by_user = self.extra_weights(change.histories)
         by_item = by_user.transposed()
         counts = by_item.degrees()
         if len(change.rows):
             penalty = self.settings.penalty
-            touched_users, touched_items = change.rows.users.unique(), change.rows.items.unique()
-            of_users, of_items = by_user[touched_users], by_item[touched_items]
-            # Items with no row are left out of the sum over all cells, as they were in training.
-            users[touched_users] = best_factors(of_users, items * (change.item_counts > 0)[:, None], penalty)
+            touched_users = change.rows.users.unique()
+            touched_items = change.rows.items.unique()
+            of_users = by_user[touched_users]
+            of_items = by_item[touched_items]
+            # Items with no rows are left out of the sum over all cells, as they were in training.
+            had_rows = (change.item_counts > 0)[:, None]
+            has_rows = (counts > 0)[:, None]
+            users[touched_users] = best_factors(of_users, items * had_rows, penalty)
             items[touched_items] = better_factors(
-                items[touched_items], of_items, users, penalty, _CONJUGATE_STEPS
+                items[touched_items], of_items, users, penalty, _CONJUGATE_GRADIENT_STEPS
             )
-            users[touched_users] = best_factors(of_users, items * (counts > 0)[:, None], penalty)
+            users[touched_users] = best_factors(of_users, items * has_rows, penalty)
         if change.item_attributes is not None:
-            items[counts == 0] = vectors_from_attributes(change.item_attributes, items, counts)[0][
-                counts == 0
-            ]
+            predicted, _ = vectors_from_attributes(change.item_attributes, items, counts)
+            has_no_rows = counts == 0
+            items[has_no_rows] = predicted[has_no_rows]
         return model
 
     def extra_weights(self, counts: SparseRows) -> SparseRows:
-        """confidence x_ui."""
-        picks = strengths(counts) if self.settings.counts else counts.flags()
-        return picks.with_values(self.settings.confidence * picks.values)
+        """Convert (n, n_items) counts to confidence * x_ui, which is each cell's weight beyond 1."""
+        interactions = strengths(counts) if self.settings.counts else counts.flags()
+        return interactions.with_values(self.settings.confidence * interactions.values)
 
     def fold_in(self, counts: SparseRows, others: Tensor) -> Tensor:
+        """Return the (n, rank) factors for new rows of `counts`, given the factors of the columns."""
         return best_factors(self.extra_weights(counts), others, self.settings.penalty)
 
     def score_users(self, users: Tensor) -> Tensor:
         return self.user_factors(users) @ self.item_vectors().T
 
     def factored(self, users: Tensor) -> tuple[Tensor, Tensor]:
+        """Return (n, rank) user vectors and (n_items, rank) item vectors, whose products are the scores."""
         return self.user_factors(users), self.item_vectors()
 
     def score_histories(self, histories: SparseRows) -> Tensor:
@@ -134,43 +156,66 @@ class ImplicitALS(Model):
 
 
 def best_factors(extra: SparseRows, others: Tensor, penalty: float) -> Tensor:
-    """For each row of extra weights e, the p that solves, given the factors Q of its columns,
+    """Solve each row's least squares exactly. With e its extra weights and Q the `others`, p satisfies
 
-    (Q^T Q + penalty I + sum_i e_i q_i q_i^T) p = sum_i (1 + e_i) q_i.
+        (Q^T Q + penalty I + sum_i e_i q_i q_i^T) p = sum_i (1 + e_i) q_i.
+
+    Args:
+        extra: (n_rows, n_columns), the weight beyond 1 of each interaction.
+        others: (n_columns, rank), the columns' factors.
+        penalty: The L2 penalty.
+
+    Returns:
+        The (n_rows, rank) factors.
     """
-    # With a column of its own for each entry, the weights can go into the features.
-    scales = extra.values.clamp(min=_LEAST_WEIGHT).sqrt()
+    # This is a ridge regression with a penalty of 1, in the basis where Q^T Q + penalty I is the identity.
+    # Each entry gets its own row of features, so that its weight can be multiplied into them.
+    scales = extra.values.clamp(min=_MIN_WEIGHT).sqrt()
     targets = SparseRows(extra.offsets, extra.numbered().values, (1 + extra.values) / scales, extra.n_entries)
-    inverse = roots(_shared_gram(others, penalty))[1]
-    is_long = extra.n_entries > len(others)  # so it is cheaper to change the basis before gathering
-    features = (others @ inverse.T)[extra.columns] if is_long else others[extra.columns] @ inverse.T
-    return ridge(targets, features.mul_(scales[:, None]), inverse.new_ones(len(inverse))) @ inverse
+    _, inverse_root = roots(_penalized_gram(others, penalty))
+    if extra.n_entries > len(others):  # It is then cheaper to change the basis before gathering.
+        features = (others @ inverse_root.T)[extra.columns]
+    else:
+        features = others[extra.columns] @ inverse_root.T
+    features.mul_(scales[:, None])
+    return ridge(targets, features, inverse_root.new_ones(len(inverse_root))) @ inverse_root
 
 
 def better_factors(start: Tensor, extra: SparseRows, others: Tensor, penalty: float, steps: int) -> Tensor:
-    """From `start` towards `best_factors` by conjugate gradients, whose cost is linear in the rank."""
-    # In the basis where the shared Gram matrix is the identity, a few steps are enough.
-    root, inverse = roots(_shared_gram(others, penalty))
-    return improve_weighted(extra, others @ inverse.T, start @ root, steps) @ inverse
+    """Move the (n_rows, rank) `start` towards `best_factors`, by some `steps` of conjugate gradients.
+
+    Their cost for each interaction is linear in the rank, where that of the exact solution is quadratic.
+    """
+    # In the basis where Q^T Q + penalty I is the identity, a few steps are enough.
+    root, inverse_root = roots(_penalized_gram(others, penalty))
+    return improve_weighted(extra, others @ inverse_root.T, start @ root, steps) @ inverse_root
 
 
-def _shared_gram(factors: Tensor, penalty: float) -> Tensor:
+def _penalized_gram(factors: Tensor, penalty: float) -> Tensor:
+    """Return Q^T Q + penalty I, which is the part of the normal equations that all rows have in common."""
     gram = factors.T @ factors
     gram.diagonal().mul_(1 + JITTER).add_(penalty)
     return gram
 
 
-class _Alternation(Stage):
+class _AlternatingLeastSquares(Stage):
+    """Improves all the users' factors, and then all the items', in each epoch."""
+
     def __init__(self, model: ImplicitALS, extra_weights: SparseRows, epochs: int) -> None:
         super().__init__("ials", epochs, validates=True)
-        self.model, self.by_user, self.by_item = model, extra_weights, extra_weights.transposed()
+        self.model = model
+        self.by_user = extra_weights
+        self.by_item = extra_weights.transposed()
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        model, penalty = self.model, self.model.settings.penalty
-        users, items = model.user_factors.weight, model.item_factors.weight
-        users.copy_(better_factors(users, self.by_user, items, penalty, _CONJUGATE_STEPS))
-        items.copy_(better_factors(items, self.by_item, users, penalty, _CONJUGATE_STEPS))
-        picked = self.by_user.sampled_product(users, items)
-        all_cells = ((users.T @ users) * (items.T @ items)).sum()
-        error = all_cells + ((1 + self.by_user.values) * (1 - picked).square() - picked.square()).sum()
-        return {"loss": error / len(picked)}
+        penalty = self.model.settings.penalty
+        users = self.model.user_factors.weight
+        items = self.model.item_factors.weight
+        users.copy_(better_factors(users, self.by_user, items, penalty, _CONJUGATE_GRADIENT_STEPS))
+        items.copy_(better_factors(items, self.by_item, users, penalty, _CONJUGATE_GRADIENT_STEPS))
+
+        # Two Gram matrices give the loss as if every cell were empty. The interactions then correct it.
+        scores = self.by_user.sampled_product(users, items)
+        loss_if_empty = ((users.T @ users) * (items.T @ items)).sum()
+        correction = ((1 + self.by_user.values) * (1 - scores).square() - scores.square()).sum()
+        return {"loss": (loss_if_empty + correction) / len(scores)}

@@ -1,4 +1,4 @@
-"""Popularity: the yardstick for top-N lists, of all time or of late."""
+"""The popularity baseline for top-N lists, over all rows (`popular`) or only the latest (`trending`)."""
 
 from collections.abc import Iterator
 from typing import Self
@@ -17,7 +17,7 @@ from recmodels.settings import Settings, setting
 
 
 class PopularSettings(Settings):
-    latest: float = setting(1.0, "Only this share of the rows counts, the latest.", gt=0, le=1)
+    latest: float = setting(1.0, "Only this fraction of the rows counts, the latest.", gt=0, le=1)
 
     @property
     def needs(self) -> set[str]:
@@ -25,7 +25,14 @@ class PopularSettings(Settings):
 
 
 class Popular(Model):
-    """s_ui = the share of users who rated or clicked item i, in the `latest` rows. All rows break ties."""
+    """Scores an item, for every user alike, by the fraction of users who have rated or clicked it.
+
+    With `latest` below 1, only that fraction of the rows is counted, and the other rows merely break ties.
+
+    Attributes:
+        share: (n_items,), each item's score.
+        activity: (n_users,), each user's number of items.
+    """
 
     Settings = PopularSettings
     learns_from = "clicks"
@@ -33,14 +40,15 @@ class Popular(Model):
 
     def __init__(self, settings: PopularSettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
-        self.share, self.activity = zeros(sizes.items), zeros(sizes.users, dtype=torch.int64)
+        self.share = zeros(sizes.items)
+        self.activity = zeros(sizes.users, dtype=torch.int64)
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
         return self.share[items]
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
         self._count(Histories.of_clicks(data))
-        yield from ()
+        yield from ()  # Counting needs no solver.
 
     def updated(self, change: Change) -> Self:
         model = grown(self, change.sizes)
@@ -48,31 +56,36 @@ class Popular(Model):
         return model
 
     def _count(self, histories: Histories) -> None:
-        moments = histories.times
-        n_users = self.activity.copy_(histories.degrees()).count_nonzero()
+        def item_counts(entries: Tensor | slice) -> Tensor:
+            return torch.bincount(histories.columns[entries], minlength=histories.n_columns)
 
-        def counts(chosen: Tensor | slice) -> Tensor:
-            return torch.bincount(histories.columns[chosen], minlength=histories.n_columns)
-
-        self.share.copy_(counts(slice(None)) / n_users)
-        if self.settings.latest < 1:
-            n_latest = max(1, round(self.settings.latest * len(moments)))
-            cut = kth_largest(moments, n_latest)
-            # The rows at the cut happened together, so they share the room that the later ones leave.
-            later, tied = counts(moments > cut), counts(moments == cut)
-            recent = later + tied * ((n_latest - later.sum()) / tied.sum())
-            self.share.copy_((recent + self.share / 2) / n_users)
+        self.activity.copy_(histories.degrees())
+        n_users = self.activity.count_nonzero()
+        self.share.copy_(item_counts(slice(None)) / n_users)
+        if self.settings.latest == 1:
+            return
+        times = histories.times
+        n_latest = max(1, round(self.settings.latest * len(times)))
+        boundary = kth_largest(times, n_latest)
+        later = item_counts(times > boundary)
+        # The rows at the boundary have no order, so each counts as the fraction that brings the total right.
+        tied = item_counts(times == boundary)
+        recent = later + tied * ((n_latest - later.sum()) / tied.sum())
+        tie_breaker = self.share / 2  # It is always worth less than one recent row.
+        self.share.copy_((recent + tie_breaker) / n_users)
 
     def score_users(self, users: Tensor) -> Tensor:
         return self.share.repeat(len(users), 1)
 
     def factored(self, users: Tensor) -> tuple[Tensor, Tensor]:
+        """Return (n, 1) user vectors and (n_items, 1) item vectors, whose products are the scores."""
         return self.share.new_ones(len(users), 1), self.share[:, None]
 
     def score_histories(self, histories: SparseRows) -> Tensor:
         return self.share.repeat(histories.n_rows, 1)
 
     def score_newcomers(self) -> Tensor:
+        """Return the (n_items,) scores for a user of whom nothing is known."""
         return self.share
 
     def tables(self, scale: Scale) -> dict[str, Table]:

@@ -1,4 +1,4 @@
-"""The bias baseline: a yardstick, the fallback for unknown ids, and the start of several other models."""
+"""The bias baseline. It is also the fallback for unknown ids, and a part of several other models."""
 
 from collections.abc import Iterator
 from typing import Self
@@ -23,7 +23,15 @@ class BiasSettings(Settings):
 
 
 class Bias(Model):
-    """r_ui = b_u + b_i, by alternating damped means."""
+    """Predicts the standardized rating r_ui = b_u + b_i.
+
+    Training alternates between b_i = sum_u (r_ui - b_u) / (n_i + damping), where n_i is the item's number of
+    ratings, and the same formula for the users.
+
+    Attributes:
+        user_bias: (n_users,).
+        item_bias: (n_items,).
+    """
 
     Settings = BiasSettings
     is_traceable = True
@@ -41,30 +49,33 @@ class Bias(Model):
         yield _AlternatingMeans(self, data.matrix())
 
     def updated(self, change: Change) -> Self:
+        """Fit the users to the old item biases, and then run one more round over all the ratings."""
         model = grown(self, change.sizes)
         if len(change.rows):
             model.user_bias.copy_(model.fold_in(change.histories))
-            _AlternatingMeans(model, change.histories).step(0, 0)
+            _AlternatingMeans(model, change.histories).step(epoch=0, batch=0)
         return model
 
     def score_users(self, users: Tensor) -> Tensor:
         return self.user_bias[users, None] + self.item_bias
 
     def factored(self, users: Tensor) -> tuple[Tensor, Tensor]:
-        return pad(self.user_bias[users, None], (0, 1), value=1), pad(
-            self.item_bias[:, None], (1, 0), value=1
-        )
+        """Return the (n, 2) vectors [b_u, 1] and the (n_items, 2) [1, b_i], whose products are the scores."""
+        user_rows = pad(self.user_bias[users, None], (0, 1), value=1)
+        item_rows = pad(self.item_bias[:, None], (1, 0), value=1)
+        return user_rows, item_rows
 
     def score_histories(self, histories: SparseRows) -> Tensor:
         return self.fold_in(histories)[:, None] + self.item_bias
 
     def fold_in(self, histories: SparseRows) -> Tensor:
-        """The bias of each row's user."""
+        """Return the (n,) biases of the users with these (n, n_items) ratings, given the items' biases."""
         return _damped_means(histories, self.item_bias, self.settings.damping)
 
     def residuals(self, ratings: SparseRows, user_bias: Tensor | None = None) -> SparseRows:
-        """What the biases leave unexplained. For new users, pass the result of `fold_in`."""
-        user_bias = self.user_bias if user_bias is None else user_bias
+        """Subtract both biases from the ratings. For new users, `user_bias` is the result of `fold_in`."""
+        if user_bias is None:
+            user_bias = self.user_bias
         baseline = user_bias[ratings.entry_rows()] + self.item_bias[ratings.columns]
         return ratings.with_values(ratings.values - baseline)
 
@@ -73,25 +84,29 @@ class Bias(Model):
 
 
 def _damped_means(ratings: SparseRows, column_bias: Tensor, damping: float) -> Tensor:
-    return (ratings.row_sums() - ratings.row_sums_of(column_bias)) / (ratings.degrees() + damping).clamp(
-        min=1
-    )
+    """Return the (n_rows,) biases that best fit the ratings, given the (n_columns,) biases of the columns."""
+    sums = ratings.row_sums() - ratings.row_sums_of(column_bias)
+    counts = (ratings.degrees() + damping).clamp(min=1)
+    return sums / counts
 
 
 class _AlternatingMeans(Stage):
+    """Solves for all the items' biases, and then all the users', in each epoch."""
+
     def __init__(self, model: Bias, ratings: SparseRows) -> None:
         super().__init__("bias", model.settings.epochs)
+        self.model = model
         by_item = ratings.transposed()
-        self.model, self.users, self.items = (
-            model,
-            shard_by_entries(ratings.offsets),
-            shard_by_entries(by_item.offsets),
-        )
-        self.by_user, self.by_item = shard_rows(ratings, self.users), shard_rows(by_item, self.items)
+        self.user_shard = shard_by_entries(ratings.offsets)
+        self.item_shard = shard_by_entries(by_item.offsets)
+        self.by_user = shard_rows(ratings, self.user_shard)
+        self.by_item = shard_rows(by_item, self.item_shard)
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        model, before = self.model, self.model.user_bias.clone()
+        model = self.model
+        previous = model.user_bias.clone()
         item_bias = _damped_means(self.by_item, model.user_bias, model.settings.damping)
-        model.item_bias.copy_(join_shards(item_bias, self.items, len(model.item_bias)))
-        model.user_bias.copy_(join_shards(model.fold_in(self.by_user), self.users, len(before)))
-        return {"change": (model.user_bias - before).abs().mean()}
+        model.item_bias.copy_(join_shards(item_bias, self.item_shard, len(model.item_bias)))
+        user_bias = model.fold_in(self.by_user)
+        model.user_bias.copy_(join_shards(user_bias, self.user_shard, len(model.user_bias)))
+        return {"change": (model.user_bias - previous).abs().mean()}

@@ -1,4 +1,4 @@
-"""The users for an item: those who are active, and whose next picks are likely to include it."""
+"""Finds an item's audience: the users who are expected to interact with it most."""
 
 from collections.abc import Callable
 
@@ -14,46 +14,58 @@ from recmodels.ranking.query import Query
 from recmodels.ranking.rules import Rules
 from recmodels.ranking.sources import ModelSource, ScoresLogOdds
 
+# These are estimates of one user's working memory, for each item and for each exact score.
+_BYTES_PER_ITEM = 32
 _BYTES_PER_SCORE = 1024
+# The best users so far are merged after this many tiles, so that memory does not grow with the users.
+_TILES_PER_MERGE = 16
 
 
 def audiences(
     source: ModelSource, query: Query, activity: Tensor, items: Tensor, rules: Rules, n_items: int, k: int
 ) -> Lists:
-    """For each of `items`, the k rows of `query` with the highest activity * P(the item | a pick).
+    """Return, for each of `items`, the k rows of `query` with the highest activity * P(item | user).
 
-    A model's scores order one user's items, and say nothing from user to user. So each user's are made to
-    sum to 1 over what the `rules` allow, and `activity` says how many picks the user makes.
+    A model's scores order one user's items, and cannot be compared between users. A softmax over the items
+    that the `rules` allow therefore turns them into probabilities. `activity`, of shape (len(query),), says
+    how many interactions each user makes. The `items` of the returned lists are rows of the query.
     """
-    as_logits: Callable[[Tensor], Tensor] = log_liked if source.scores_ratings else log_intensity
-    if isinstance(source.model, ScoresLogOdds) and not source.scores_ratings:
+    as_logits: Callable[[Tensor], Tensor]
+    if source.scores_ratings:
+        as_logits = log_liked
+    elif isinstance(source.model, ScoresLogOdds):
         as_logits = unchanged
+    else:
+        as_logits = log_intensity
 
     def best_of(tile: slice) -> tuple[Tensor, Tensor]:
-        part = query[tile]
-        scores = source.scores(part)
+        users = query[tile]
+        scores = source.scores(users)
         estimates = as_logits(scores.estimates())
-        is_banned = rules.apply(torch.zeros_like(estimates), part, tile).isneginf()
+        is_banned = rules.apply(torch.zeros_like(estimates), users, tile).isneginf()
         estimates.masked_fill_(is_banned, -torch.inf)
-        log_totals = estimates.logsumexp(1)
-        if source.reranks:  # the best candidates show how far the estimates are off
+        log_normalizers = estimates.logsumexp(1)
+        if source.reranks:
+            # The exact scores of the best candidates show how far the estimates are off.
             estimated, candidates = largest(estimates, CANDIDATES, in_order=False)
-            true = scores.at(candidates).masked_fill_(estimated.isneginf(), -torch.inf)
-            log_totals += true.logsumexp(1) - estimated.logsumexp(1)
-        logits = (
-            as_logits(scores.at(items.expand(len(part), -1))) + (activity[tile].log() - log_totals)[:, None]
-        )
-        best, rows = top_k(logits.masked_fill_(is_banned[:, items], -torch.inf).T.contiguous(), k)
+            exact = scores.at(candidates).masked_fill_(estimated.isneginf(), -torch.inf)
+            log_normalizers += exact.logsumexp(1) - estimated.logsumexp(1)
+        logits = as_logits(scores.at(items.expand(len(users), -1)))
+        logits = logits + (activity[tile].log() - log_normalizers)[:, None]
+        logits.masked_fill_(is_banned[:, items], -torch.inf)
+        best, rows = top_k(logits.T.contiguous(), k)
         return best, (rows + tile.start).masked_fill_(rows == NONE, NONE)
 
     device = items.device
-    parts = list(tiles(len(query), 32 * n_items + _BYTES_PER_SCORE * (len(items) + CANDIDATES), device))
-    found = torch.zeros(len(items), 0, device=device), items.new_zeros(len(items), 0)
-    for start in range(0, len(parts), 16):  # so that memory does not grow with the users
-        scores, rows = (
-            torch.cat(own, dim=1)
-            for own in zip(found, *map_tiles(best_of, parts[start : start + 16], device), strict=True)
-        )
-        best, places = scores.topk(min(k, scores.shape[1]), dim=1)
-        found = best, rows.gather(1, places)
-    return Lists(found[0].exp(), found[1])
+    bytes_per_user = _BYTES_PER_ITEM * n_items + _BYTES_PER_SCORE * (len(items) + CANDIDATES)
+    user_tiles = list(tiles(len(query), bytes_per_user, device))
+    best_logits = torch.zeros(len(items), 0, device=device)
+    best_rows = items.new_zeros(len(items), 0)
+    for start in range(0, len(user_tiles), _TILES_PER_MERGE):
+        found = map_tiles(best_of, user_tiles[start : start + _TILES_PER_MERGE], device)
+        logits = torch.cat([best_logits, *(tile_logits for tile_logits, _ in found)], dim=1)
+        rows = torch.cat([best_rows, *(tile_rows for _, tile_rows in found)], dim=1)
+        del found
+        best_logits, positions = logits.topk(min(k, logits.shape[1]), dim=1)
+        best_rows = rows.gather(1, positions)
+    return Lists(best_logits.exp(), best_rows)

@@ -1,4 +1,8 @@
-"""The chain that every list goes through: for users, histories, groups, explanations and evaluation."""
+"""Makes top-k lists. Users, histories, groups, explanations and evaluation all go through this chain.
+
+Items are ordered by a sum of terms, one for each model. If a model's exact scores cost too much to compute
+for every item, cheap estimates generate the candidates, and the exact scores then rerank those.
+"""
 
 from __future__ import annotations
 
@@ -20,147 +24,174 @@ from recmodels.ranking.query import Query
 from recmodels.ranking.rules import Rules
 from recmodels.ranking.sources import BYTES_PER_ESTIMATE, ModelSource
 
-CANDIDATES = 200  # that a reranking model scores for a list; or twice its length, if that is more
-_MANY_USERS = 64  # fewer are ranked quicker from their stored scores
+# A list of k items reranks this many candidates, or 2 k if that is more. The number was chosen empirically,
+# and trades the candidates' recall against time.
+CANDIDATES = 200
+# For fewer users than this, it is quicker to compute every score than to search by factors or to shard.
+_MANY_USERS = 64
+# These are estimates of working memory.
+_BYTES_PER_DENSE_SCORE = 24
 _BYTES_PER_CANDIDATE = 512
 
 
 class Lists(NamedTuple):
-    """One list per row, best first. A row with too few candidates ends in `NONE` items."""
+    """One list for each row, best first. A row with too few candidates ends in `NONE` items."""
 
-    scores: Tensor
-    items: Tensor
+    scores: Tensor  # (n_rows, k)
+    items: Tensor  # (n_rows, k)
 
     @classmethod
     def joined(cls, parts: Iterable[tuple[Tensor, Tensor]]) -> Lists:
-        columns = zip(*parts, strict=True)
-        return cls(*(torch.cat(column) if len(column) > 1 else column[0] for column in columns))
+        """Concatenate the rows of all parts."""
+        scores, items = zip(*parts, strict=True)
+        if len(scores) == 1:
+            return cls(scores[0], items[0])
+        return cls(torch.cat(scores), torch.cat(items))
 
 
 @dataclass(frozen=True)
-class Term:
-    """weight * feature(the source's scores)."""
+class ScoreTerm:
+    """One model's term in the sum that orders the items: weight * transform(the model's scores)."""
 
     source: ModelSource
-    feature: Callable[[Tensor], Tensor] = unchanged
-    known_weight: float | None = None  # for queries that are known, with 0 for the others; None is 1 for all
+    transform: Callable[[Tensor], Tensor] = unchanged
+    # Known queries get this weight, and the others get 0. None gives every query the weight 1.
+    known_weight: float | None = None
 
     def of(self, scores: Tensor, known: Tensor) -> Tensor:
-        """`known` is, for each row, 1 or 0, or for a group the fraction of its members. Spoils `scores`."""
-        values = self.feature(scores)
+        """Return the term from the source's (n_rows, any width) `scores`, which it may overwrite.
+
+        `known` is 1 for a known query and 0 for another. For a group, it is the fraction of known members.
+        """
+        values = self.transform(scores)
         return values if self.known_weight is None else values.mul_(self.known_weight * known[:, None])
 
     def dense(self, query: Query) -> Tensor:
-        """The term for every item, as a fresh (len(query), n_items) tensor."""
+        """Return the term for every item, as a fresh (len(query), n_items) tensor."""
         return self.of(self.source.every_score(query), query.is_known)
 
 
 @dataclass(frozen=True)
 class Chain:
-    """Items are ordered by the sum of the terms. The last term is of the model itself."""
+    """Orders items by the sum of its terms. The last term is the main model's."""
 
-    terms: Sequence[Term]
+    terms: Sequence[ScoreTerm]
     n_items: int
-    shown: Callable[[Tensor], Tensor] = unchanged  # from that sum to the score that a list shows
+    shown: Callable[[Tensor], Tensor] = unchanged  # turns that sum into the score that a list shows
 
     @classmethod
     def of(cls, model: ModelSource, exposure: ModelSource | None, n_items: int) -> Chain:
-        """People must first pick an item, and then like it: log exposure + liking * log P(liked).
+        """Return the chain of a model alone, or of a rating model with its exposure model.
 
-        With no `exposure`, the model's own scores give the order.
+        An exposure model predicts which items a user will interact with at all. A user must first choose an
+        item and then like it, so the order is by log exposure + liking * log P(liked).
         """
         if exposure is None:
-            return cls([Term(model)], n_items)
-        if (liking := getattr(exposure.model, "liking", None)) is not None:  # see `ScoresLogOdds`
-            # Its list for newcomers is of what newcomers liked, so it needs no more of that.
-            return cls([Term(exposure), Term(model, log_liked, liking)], n_items)
-        return cls([Term(exposure, log_intensity), Term(model, log_liked)], n_items, shown=torch.exp)
+            return cls([ScoreTerm(model)], n_items)
+        liking = getattr(exposure.model, "liking", None)
+        if liking is None:  # the exposure model scores intensities, and not logits
+            terms = [ScoreTerm(exposure, log_intensity), ScoreTerm(model, log_liked)]
+            return cls(terms, n_items, shown=torch.exp)
+        # Its list for users with no history is already of what such users liked, so they get no second term.
+        return cls([ScoreTerm(exposure), ScoreTerm(model, log_liked, liking)], n_items)
 
     @property
     def reranks(self) -> bool:
-        """Whether candidates are chosen by estimates first."""
+        """Whether estimates generate candidates before exact scores order them."""
         return any(term.source.reranks for term in self.terms)
 
     @property
     def bytes_per_query(self) -> int:
-        """Of working memory, to rank every item."""
+        """An estimate of the working memory that it takes to rank every item for one query."""
         if not self.reranks:
-            return 24 * self.n_items
+            return _BYTES_PER_DENSE_SCORE * self.n_items
         return BYTES_PER_ESTIMATE * self.n_items + _BYTES_PER_CANDIDATE * CANDIDATES
 
     def order(self, query: Query, items: Tensor | None = None) -> Tensor:
-        """(len(query), n_items); or only for the (len(query), any number of) `items`."""
+        """Return the sum of the terms for every item, or only for the (len(query), any width) `items`."""
         if items is None:
             return reduce(Tensor.add_, [term.dense(query) for term in self.terms])
         return self.total([term.source.scores(query).at(items) for term in self.terms], query.is_known)
 
     def total(self, scores: Sequence[Tensor], known: Tensor) -> Tensor:
-        """From the scores of each term's source, which it spoils."""
-        return reduce(
-            Tensor.add_, (term.of(own, known) for term, own in zip(self.terms, scores, strict=True))
-        )
+        """Return the sum of the terms, from the scores of each term's source. It overwrites those."""
+        values = (term.of(term_scores, known) for term, term_scores in zip(self.terms, scores, strict=True))
+        return reduce(Tensor.add_, values)
 
     def lists(self, query: Query, rules: Rules, k: int) -> Lists:
-        """The best `k` items for each row of the query. Cooperating processes each list a shard of them."""
-        if (count := n_cooperating()) == 1 or len(query) < _MANY_USERS * count:
+        """Return the best `k` items for each row of the query. Cooperating processes each take a shard."""
+        n_processes = n_cooperating()
+        if n_processes == 1 or len(query) < _MANY_USERS * n_processes:
             return self._lists(query, rules, k)
-        shards = [
-            slice(*bounds) for bounds in pairwise(len(query) * rank // count for rank in range(count + 1))
-        ]
+        bounds = [len(query) * rank // n_processes for rank in range(n_processes + 1)]
+        shards = [slice(start, stop) for start, stop in pairwise(bounds)]
         parts = map_across_processes(
             lambda rows: self._lists(query[rows], rules[rows], k), shards, query.users.device
         )
         return Lists.joined(parts)
 
     def _lists(self, query: Query, rules: Rules, k: int) -> Lists:
-        if len(query) < _MANY_USERS or (lists := self._from_factors(query, rules, k)) is None:
+        lists = self._from_factors(query, rules, k) if len(query) >= _MANY_USERS else None
+        if lists is None:
             lists = self._from_scores(query, rules, k)
         return Lists(self.shown(lists.scores), lists.items)
 
     def best(self, query: Query, rules: Rules, rows: slice | Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The `top_k` of the order. `query` is a tile: these `rows` of the one that the rules are for."""
+        """Return the `k` highest sums and their items, for a query that fits in one tile.
+
+        `query` consists of these `rows` of the whole query, which is the one that the `rules` are for.
+        """
         if not self.reranks:
             return top_k(rules.apply(self.order(query), query, rows), k)
-        # A term whose source has stored scores for every item is worked out once, for both steps.
         reranking = [(term, term.source.scores(query)) for term in self.terms if term.source.reranks]
-        stored = [term.dense(query) for term in self.terms if not term.source.reranks]
+        # The other terms are computed once for every item, and serve both the estimates and the exact scores.
+        dense = [term.dense(query) for term in self.terms if not term.source.reranks]
 
         def scores_at(items: Tensor) -> Tensor:
-            parts = [term.of(scores.at(items), query.is_known) for term, scores in reranking]
-            return reduce(Tensor.add_, parts + [values.gather(1, items) for values in stored])
+            exact = [term.of(scores.at(items), query.is_known) for term, scores in reranking]
+            return reduce(Tensor.add_, exact + [values.gather(1, items) for values in dense])
 
         estimates = reduce(
-            Tensor.add_, [term.of(scores.estimates(), query.is_known) for term, scores in reranking] + stored
+            Tensor.add_, [term.of(scores.estimates(), query.is_known) for term, scores in reranking] + dense
         )
         return reranked(rules.apply(estimates, query, rows), scores_at, k)
 
     def _from_scores(self, query: Query, rules: Rules, k: int) -> Lists:
         device = query.users.device
-        parts = tiles(len(query), self.bytes_per_query, device)
-        return Lists.joined(map_tiles(lambda tile: self.best(query[tile], rules, tile, k), parts, device))
+        query_tiles = tiles(len(query), self.bytes_per_query, device)
+        parts = map_tiles(lambda tile: self.best(query[tile], rules, tile, k), query_tiles, device)
+        return Lists.joined(parts)
 
     def _from_factors(self, query: Query, rules: Rules, k: int) -> Lists | None:
-        """None unless the order is a plain product, and the filters are the same for everyone."""
+        """Find the lists by an inner-product search, which stores no users x items scores.
+
+        Returns None unless the scores are a product of factors and the filters are the same for everyone.
+        """
         is_plain = len(self.terms) == 1 and query.histories is None and not rules.keeps_seen
         if not is_plain or not all(item_filter.is_shared for item_filter in rules.filters):
             return None
         users = query.known_users()
-        if (factors := self.terms[0].source.factors(users)) is None:
+        factors = self.terms[0].source.factors(users)
+        if factors is None:
             return None
-        allowed = torch.zeros(1, self.n_items, device=users.device)
+        item_offsets = torch.zeros(1, self.n_items, device=users.device)  # -inf bans an item
         for item_filter in rules.filters:
-            item_filter.apply(allowed, slice(1))
-        of_known = top_products(*factors, allowed[0], [matrix[users] for matrix in rules.seen], k)
+            item_filter.apply(item_offsets, slice(1))
+        of_known = top_products(*factors, item_offsets[0], [matrix[users] for matrix in rules.seen], k)
         if query.n_known == len(query):
             return Lists(*of_known)
-        found = Lists.joined([of_known, self._from_scores(query[~query.is_known], rules, k)])
-        places = query.is_known.argsort(descending=True, stable=True).argsort()
-        return Lists(found.scores[places], found.items[places])
+        known_first = Lists.joined([of_known, self._from_scores(query[~query.is_known], rules, k)])
+        positions = query.is_known.argsort(descending=True, stable=True).argsort()
+        return Lists(known_first.scores[positions], known_first.items[positions])
 
 
 def reranked(estimates: Tensor, scores_at: Callable[[Tensor], Tensor], k: int) -> tuple[Tensor, Tensor]:
-    """`top_k` by the true scores, among the best by `estimates`, in which -inf bans an item."""
+    """Take the best candidates by their estimates, and return the `k` best exact scores and their items.
+
+    `estimates` is (n_rows, n_items), with -inf for a banned item. `scores_at` gives the exact scores of
+    (n_rows, n_candidates) items.
+    """
     estimated, candidates = largest(estimates, max(CANDIDATES, 2 * k), in_order=False)
     scores = scores_at(candidates).masked_fill_(estimated.isneginf(), -torch.inf)
-    best, places = scores.topk(min(k, scores.shape[1]), dim=1)
-    return best, candidates.gather(1, places).masked_fill_(best.isneginf(), NONE)
+    best, positions = scores.topk(min(k, scores.shape[1]), dim=1)
+    return best, candidates.gather(1, positions).masked_fill_(best.isneginf(), NONE)

@@ -1,4 +1,4 @@
-"""Why an item is listed: the entries of a history without which its score would fall most."""
+"""Explains a listed item by leave-one-out: it names the history's items that its score depends on most."""
 
 from dataclasses import replace
 
@@ -11,46 +11,57 @@ from recmodels.ops.top_k import NONE
 from recmodels.ranking.chain import Chain
 from recmodels.ranking.query import Query
 
+# These are estimates of working memory.
+_BYTES_PER_DROP = 64
+_BYTES_PER_COPIED_ENTRY = 32
+
 
 def contributors(chain: Chain, query: Query, items: Tensor, count: int) -> Tensor:
-    """(len(query), items.shape[1], count) items of each row's history, or `NONE`, for each of its `items`."""
+    """Return, for each listed item, the `count` items of the history without which its score drops most.
+
+    `items` is (len(query), k), and the result is (len(query), k, count). It has `NONE` where too few items
+    of the history raise the score.
+    """
     assert query.histories is not None
     found = items.new_full((*items.shape, count), NONE)
-    degrees = query.histories.degrees()
-    places = torch.arange(count, device=items.device)
-    for tile in uneven_tiles(degrees * items.shape[1] * 64 + chain.bytes_per_query, 1, items.device):
+    lengths = query.histories.degrees()
+    ranks = torch.arange(count, device=items.device)
+    bytes_per_row = lengths * items.shape[1] * _BYTES_PER_DROP + chain.bytes_per_query
+    for tile in uneven_tiles(bytes_per_row, 1, items.device):
         part = query[tile]
-        if (histories := part.histories) is None or not histories.n_entries:
+        histories = part.histories
+        if histories is None or not histories.n_entries:
             continue
-        # The largest losses first, within each history.
-        losses, order = _losses(chain, part, items[tile].clamp(min=0)).sort(
-            dim=0, descending=True, stable=True
-        )
-        by_owner = histories.entry_rows()[order].argsort(dim=0, stable=True)
-        firsts = by_owner[
-            (histories.offsets[:-1, None] + places).clamp(max=histories.n_entries - 1).flatten()
-        ]
-        named = histories.columns[order.gather(0, firsts)].masked_fill(losses.gather(0, firsts) <= 0, NONE)
-        is_past_end = places >= degrees[tile, None]
+        # Two stable sorts put the largest drops first within each history.
+        drops = _score_drops(chain, part, items[tile].clamp(min=0))
+        drops, by_drop = drops.sort(dim=0, descending=True, stable=True)
+        by_history = histories.entry_rows()[by_drop].argsort(dim=0, stable=True)
+        first_entries = (histories.offsets[:-1, None] + ranks).clamp(max=histories.n_entries - 1)
+        chosen = by_history[first_entries.flatten()]
+        named = histories.columns[by_drop.gather(0, chosen)]
+        named = named.masked_fill(drops.gather(0, chosen) <= 0, NONE)
+        is_past_end = ranks >= lengths[tile, None]
         found[tile] = named.unflatten(0, (-1, count)).masked_fill(is_past_end[..., None], NONE).mT
     return found
 
 
-def _losses(chain: Chain, query: Query, items: Tensor) -> Tensor:
-    """For each entry of the histories, how far the scores of its row's `items` fall without it."""
+def _score_drops(chain: Chain, query: Query, items: Tensor) -> Tensor:
+    """Return (n_entries, k): how far the scores of a row's `items` drop without each entry of its history."""
     histories = query.histories
     assert histories is not None
-    owners = histories.entry_rows()
-    places = torch.arange(len(owners), device=items.device) - histories.offsets[owners]
+    rows = histories.entry_rows()
+    positions = torch.arange(len(rows), device=items.device) - histories.offsets[rows]
 
-    def without(entries: slice) -> Tensor:
-        copies = query[owners[entries]]
+    def scores_without(entries: slice) -> Tensor:
+        # Each entry gets its own copy of its history, from which it is removed.
+        copies = query[rows[entries]]
         assert copies.histories is not None
-        kept = torch.ones_like(copies.histories.columns, dtype=torch.bool)
-        kept.index_fill_(0, copies.histories.offsets[:-1] + places[entries], False)
-        shorter = copies.histories.where(kept)
+        is_kept = torch.ones_like(copies.histories.columns, dtype=torch.bool)
+        is_kept.index_fill_(0, copies.histories.offsets[:-1] + positions[entries], False)
+        shorter = copies.histories.where(is_kept)
         query_without = replace(copies, histories=shorter, is_known=shorter.degrees() > 0)
-        return chain.order(query_without, items[owners[entries]])
+        return chain.order(query_without, items[rows[entries]])
 
-    parts = uneven_tiles(32 * histories.degrees()[owners] + chain.bytes_per_query, 1, items.device)
-    return chain.order(query, items)[owners] - torch.cat(map_tiles(without, parts, items.device))
+    bytes_per_entry = _BYTES_PER_COPIED_ENTRY * histories.degrees()[rows] + chain.bytes_per_query
+    entry_tiles = uneven_tiles(bytes_per_entry, 1, items.device)
+    return chain.order(query, items)[rows] - torch.cat(map_tiles(scores_without, entry_tiles, items.device))

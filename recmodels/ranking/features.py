@@ -1,4 +1,4 @@
-"""Features: what the sources' scores become before they are weighted and added."""
+"""The features that a ranker combines, and the transforms that turn a model's scores into logits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,34 +7,39 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-# P(liked) is the chance that a rating beats the mean, given this much (standardized) noise.
+# P(liked) is the chance that a rating beats the mean rating, under normal noise with this standard deviation.
+# It is in units of standardized ratings, and was chosen empirically.
 RATING_NOISE = 0.8
 MIN_LIKED = 1e-20  # keeps the logarithm finite
 # Items with no evidence of exposure keep this much, so that they are still ordered by P(liked).
 MIN_EXPOSURE = 1e-6
 
 
-class Features(Protocol):
-    """What one source says of a batch of queries: some columns for each query and item."""
+class CandidateFeatures(Protocol):
+    """One source's features for a batch of queries, with a value for each feature, query and item.
+
+    That whole tensor is never built. Candidate generation needs only a weighted sum of the features for every
+    item, and reranking needs each feature only at the candidates.
+    """
 
     @property
     def n_features(self) -> int: ...
 
     def add_weighted(self, total: Tensor, weights: Tensor) -> None:
-        """Add their sum under the (n_queries, n_features) `weights` to the (n_queries, n_items) `total`.
+        """Add the weighted sum of the features to the (n_queries, n_items) `total`.
 
-        This only chooses candidates, so a cheaper approximation will do.
+        `weights` is (n_queries, n_features). The sum only chooses candidates, so it may be approximate.
         """
 
     def at(self, items: Tensor) -> Tensor:
-        """(n_features, n_queries, n_candidates), for each query's row of `items`."""
+        """Return the (n_features, n_queries, n_candidates) values at (n_queries, n_candidates) `items`."""
 
 
 @dataclass(frozen=True)
 class JoinedFeatures:
-    """Those of several sources, one after another."""
+    """The features of several sources, one after another."""
 
-    parts: Sequence[Features]
+    parts: Sequence[CandidateFeatures]
 
     @property
     def n_features(self) -> int:
@@ -42,8 +47,8 @@ class JoinedFeatures:
 
     def add_weighted(self, total: Tensor, weights: Tensor) -> None:
         widths = [part.n_features for part in self.parts]
-        for part, own in zip(self.parts, weights.split_with_sizes(widths, dim=1), strict=True):
-            part.add_weighted(total, own)
+        for part, part_weights in zip(self.parts, weights.split_with_sizes(widths, dim=1), strict=True):
+            part.add_weighted(total, part_weights)
 
     def at(self, items: Tensor) -> Tensor:
         return torch.cat([part.at(items) for part in self.parts])
@@ -51,7 +56,7 @@ class JoinedFeatures:
 
 @dataclass(frozen=True)
 class ItemFeatures:
-    """Those that are the same for every query."""
+    """Features that are the same for every query, such as an item's popularity."""
 
     values: Tensor  # (n_features, n_items)
 
@@ -68,7 +73,10 @@ class ItemFeatures:
 
 @dataclass(frozen=True)
 class QueryFeatures:
-    """Those that are the same for every item. They order nothing, but tell a network whom it serves."""
+    """Features that are the same for every item, such as the length of a history.
+
+    They cannot change a linear ranker's order, but a network can use them as context.
+    """
 
     values: Tensor  # (n_features, n_queries)
 
@@ -85,7 +93,7 @@ class QueryFeatures:
 
 @dataclass(frozen=True)
 class DenseFeature:
-    """One that is known for every query and item."""
+    """A single feature that is already computed for every query and item."""
 
     values: Tensor  # (n_queries, n_items)
     n_features = 1
@@ -102,10 +110,10 @@ def unchanged(scores: Tensor) -> Tensor:
 
 
 def log_liked(ratings: Tensor) -> Tensor:
-    """log P(liked), from standardized ratings, which it overwrites."""
+    """Return log P(liked) = log Phi(rating / RATING_NOISE), overwriting the standardized `ratings`."""
     return ratings.mul_(-(0.5**0.5) / RATING_NOISE).erfc_().mul_(0.5).clamp_(min=MIN_LIKED).log_()
 
 
 def log_intensity(intensities: Tensor) -> Tensor:
-    """Overwrites its argument."""
+    """Return the logarithm of a click model's non-negative scores, overwriting them."""
     return intensities.clamp_(min=MIN_EXPOSURE).log_()

@@ -1,4 +1,4 @@
-"""One list for several people, through the same chain as one person's."""
+"""Makes one list for a group of people, with the same chain that makes one person's list."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,70 +24,83 @@ def group_lists(
     weights: Tensor | None = None,
     owned: Callable[[Query], Tensor] | None = None,
 ) -> Lists:
-    """One list for each of the groups 0, 1, ...; `groups` and `weights` have an entry for each member.
+    """Return one list for each group.
 
-    The strategy pools the scores of the model itself. Those of other sources are averaged. `owned` gives a
-    mask of the items that some members already have, if those may be listed.
+    Args:
+        chain: It scores the members.
+        members: A row for each member of any group.
+        groups: (n_members,), each member's group. The groups are numbered from 0.
+        rules: The rules for `members`. An item that is banned for one member is banned for the group.
+        k: The length of a list.
+        strategy: How the main model's scores are aggregated. An exposure model's are always averaged.
+        weights: (n_members,), each member's weight. The default is 1.
+        owned: If items that members already have may be listed, this gives their (n_rows, n_items) mask for
+            some rows of `members`.
     """
     weights = torch.ones(len(members), device=groups.device) if weights is None else weights
     lists = []
     for tile in tiles(int(groups.max()) + 1, 2 * chain.bytes_per_query, groups.device):
         rows = ((groups >= tile.start) & (groups < tile.stop)).nonzero()[:, 0]
-        places = groups[rows] - tile.start
-        some = _Groups(chain, members, rows, places, tile.stop - tile.start, weights, strategy, owned)
-        lists.append(some.lists(rules, k))
+        tile_groups = groups[rows] - tile.start
+        n_groups = tile.stop - tile.start
+        group_tile = _GroupTile(chain, members, rows, tile_groups, n_groups, weights, strategy, owned)
+        lists.append(group_tile.lists(rules, k))
     return Lists.joined(lists)
 
 
 @dataclass(frozen=True)
-class _Groups:
-    """A tile of groups. Their members may be too many for one tile of their own."""
+class _GroupTile:
+    """A tile of groups. Its members are tiled again, since one group may have very many."""
 
     chain: Chain
-    members: Query  # of all groups, as are the weights
-    rows: Tensor  # of the members of these groups
-    places: Tensor  # the group of each of those
+    members: Query  # the members of all groups, and not only of this tile
+    rows: Tensor  # the rows of `members` that belong to this tile
+    groups: Tensor  # the group of each of those rows, counted from the start of the tile
     n_groups: int
-    weights: Tensor
+    weights: Tensor  # (len(members),)
     strategy: Strategy
     owned: Callable[[Query], Tensor] | None
 
     def lists(self, rules: Rules, k: int) -> tuple[Tensor, Tensor]:
-        chain, device = self.chain, self.rows.device
+        chain = self.chain
+        device = self.rows.device
+        # The minimum over the members is -inf for an item that is banned for any of them.
         vetoes = GroupScores("least_misery", self.n_groups, chain.n_items, device)
         favourites = []
-        for rows, places in self._tiles():
+        for rows, groups in self._member_tiles():
             part = self.members[rows]
-            vetoes.add(places, rules.apply(torch.zeros(len(part), chain.n_items, device=device), part, rows))
+            vetoes.add(groups, rules.apply(torch.zeros(len(part), chain.n_items, device=device), part, rows))
             if self.strategy == "fair":
                 favourites.append(chain.best(part, rules, rows, FAVOURITES)[1])
-        order = self._pooled() + vetoes.result()
+        order = self._aggregated() + vetoes.result()
         if favourites:
-            return fair_lists(order, self.places, torch.cat(favourites), self.weights[self.rows], k)
-        best, items = reranked(order, self._pooled, k) if chain.reranks else top_k(order, k)
+            return fair_lists(order, self.groups, torch.cat(favourites), self.weights[self.rows], k)
+        best, items = reranked(order, self._aggregated, k) if chain.reranks else top_k(order, k)
         return chain.shown(best), items
 
-    def _tiles(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def _member_tiles(self) -> Iterator[tuple[Tensor, Tensor]]:
         for tile in tiles(len(self.rows), self.chain.bytes_per_query, self.rows.device):
-            yield self.rows[tile], self.places[tile]
+            yield self.rows[tile], self.groups[tile]
 
-    def _pooled(self, items: Tensor | None = None) -> Tensor:
-        """Each group's estimates for all items, or its scores for its row of `items`."""
-        terms, device = self.chain.terms, self.rows.device
+    def _aggregated(self, items: Tensor | None = None) -> Tensor:
+        """Return each group's estimates for all items, or its exact scores for its row of `items`."""
+        terms = self.chain.terms
+        device = self.rows.device
         width = self.chain.n_items if items is None else items.shape[1]
         strategies: list[Strategy] = ["average" for _ in terms[:-1]]
         strategies.append(self.strategy)
         pools = [GroupScores(strategy, self.n_groups, width, device) for strategy in strategies]
-        known = GroupScores("average", self.n_groups, 1, device)
-        for rows, places in self._tiles():
-            part, weights = self.members[rows], self.weights[rows]
-            known.add(places, part.is_known[:, None].float(), weights)
+        known_fraction = GroupScores("average", self.n_groups, 1, device)
+        for rows, groups in self._member_tiles():
+            part = self.members[rows]
+            weights = self.weights[rows]
+            known_fraction.add(groups, part.is_known[:, None].float(), weights)
             is_owned = None if self.owned is None else self.owned(part)
             if is_owned is not None and items is not None:
-                is_owned = is_owned.gather(1, items[places])
+                is_owned = is_owned.gather(1, items[groups])
             for term, pool in zip(terms, pools, strict=True):
                 scores = term.source.scores(part)
-                values = scores.estimates() if items is None else scores.at(items[places])
+                values = scores.estimates() if items is None else scores.at(items[groups])
                 # A click model may score an item low because the member has it. A low rating is an opinion.
-                pool.add(places, values, weights, None if term.source.scores_ratings else is_owned)
-        return self.chain.total([pool.result() for pool in pools], known.result()[:, 0])
+                pool.add(groups, values, weights, None if term.source.scores_ratings else is_owned)
+        return self.chain.total([pool.result() for pool in pools], known_fraction.result()[:, 0])

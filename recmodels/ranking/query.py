@@ -1,4 +1,4 @@
-"""Whom lists are for."""
+"""A query says whom lists are for."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from recmodels.ops.host_copies import host_copy, sliced, upload
 
 @dataclass(frozen=True)
 class Query:
-    """A row for each list: a user or a stranger, and any history to score them from."""
+    """A batch with one row for each list. A row is a user or a stranger, with any history to score."""
 
-    users: Tensor  # (n,) int64, with `UNKNOWN` for a stranger
-    is_known: Tensor  # (n,) bool: whether there is anything to go by. The others get the newcomers' list
+    users: Tensor  # (n,) int64, with `UNKNOWN` for a stranger, who is a user with no index
+    # (n,) bool: whether the row has any interactions to go by. The other rows get one unpersonalized list.
+    is_known: Tensor
     histories: Histories | None = None  # without them, users are scored as they were trained
 
     def __len__(self) -> int:
@@ -35,8 +36,9 @@ class Query:
         return int(host_copy(self.is_known).sum())
 
     def known_rows(self) -> Tensor:
-        """The indices of the rows that are known. Like `known_users`, it does not wait for a GPU."""
+        """Return the indices of the known rows, without waiting for a GPU."""
         return upload(host_copy(self.is_known).nonzero()[:, 0], self.users.device)
 
     def known_users(self) -> Tensor:
+        """Return the users of the known rows, without waiting for a GPU."""
         return upload(host_copy(self.users)[host_copy(self.is_known)], self.users.device)

@@ -1,4 +1,4 @@
-"""The ranker: how features add up to a score."""
+"""The ranker turns a candidate's features into its score, by linear weights plus a small neural network."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,44 +10,57 @@ from recmodels.ops import random
 from recmodels.ops.host_copies import host_copy
 from recmodels.ops.state import buffer, zeros
 from recmodels.ops.tiles import in_tiles
-from recmodels.ranking.features import Features
+from recmodels.ranking.features import CandidateFeatures
 
-_HIDDEN_UNITS = 64, 32
-_MOST_DEVIATIONS = 8.0  # from a feature's mean; the network never met anything further out
-_BYTES_PER_CANDIDATE = 8192  # several times its activations, so that a tile's stay in the cache
+_HIDDEN_UNITS = 64, 32  # chosen empirically; wider layers cost time in every request
+# A standardized feature is clipped to this size, since training showed the network nothing further out.
+_MAX_STANDARDIZED = 8.0
+_MIN_DEVIATION = 1e-6
+# This is several times the size of a candidate's activations, so that those of a tile stay in the cache.
+_BYTES_PER_CANDIDATE = 8192
+_BYTES_PER_FEATURE_VALUE = 16
 
 
-class Network(nn.Module):
-    """Two layers of ReLU units over standardized features. It starts at 0 everywhere."""
+class CorrectionNetwork(nn.Module):
+    """A perceptron with two hidden ReLU layers over standardized features. Its output starts at 0."""
 
     def __init__(self, n_features: int) -> None:
         super().__init__()
         self.means = zeros(n_features)
         self.scales = buffer(torch.ones(n_features))
-        widths = list(pairwise([n_features, *_HIDDEN_UNITS]))
-        self.weights = nn.ParameterList(random.normal(out, inputs) / inputs**0.5 for inputs, out in widths)
-        self.biases = nn.ParameterList(torch.zeros(out) for _, out in widths)
+        layers = list(pairwise([n_features, *_HIDDEN_UNITS]))
+        self.weights = nn.ParameterList(random.normal(n_out, n_in) / n_in**0.5 for n_in, n_out in layers)
+        self.biases = nn.ParameterList(torch.zeros(n_out) for _, n_out in layers)
         self.output = nn.Parameter(torch.zeros(_HIDDEN_UNITS[-1]))
 
     def standardize_like(self, features: Tensor) -> None:
-        """`features` is (n_candidates, n_features). One that is mostly 0 keeps its own scale."""
+        """Set the inputs' means and scales from (n_candidates, n_features) examples."""
         deviations, means = torch.std_mean(features, dim=0, correction=0)
         self.means.copy_(means)
-        self.scales.copy_(1 / deviations.maximum(features.abs().amax(0) / _MOST_DEVIATIONS).clamp(min=1e-6))
+        # A feature that is mostly 0 has a tiny deviation, by which all its other values would be clipped.
+        spreads = deviations.maximum(features.abs().amax(0) / _MAX_STANDARDIZED)
+        self.scales.copy_(1 / spreads.clamp(min=_MIN_DEVIATION))
         self.scales.masked_fill_(deviations == 0, 0)
 
     def forward(self, features: Tensor) -> Tensor:
-        """From (..., n_features) to (...)."""
-        units = (features - self.means).mul_(self.scales).clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        """Map (..., n_features) features to (...) corrections of the scores."""
+        units = (features - self.means).mul_(self.scales).clamp_(-_MAX_STANDARDIZED, _MAX_STANDARDIZED)
         for weight, bias in zip(self.weights, self.biases, strict=True):
             units = nn.functional.linear(units, weight, bias).relu_()
         return units @ self.output
 
 
 class Ranker(nn.Module):
-    """score = w . features + trust * network(features), where w = w_0 + w_1 log(n / typical n) for n items.
+    """Scores a candidate from its features, for a user who has n items in their history:
 
-    An empty history has weights of its own, for the last features: those that are the same for everyone.
+        score = w . features + trust * network(features),   where w = w_0 + w_1 log(n / typical n)
+
+    A newcomer is a user with an empty history. Newcomers get no network, and have weights of their own.
+
+    Args:
+        names: The names of all features, in order.
+        newcomer_names: The last of those names, whose features depend only on the item. Newcomers have
+            weights for these alone.
     """
 
     def __init__(self, names: list[str], newcomer_names: list[str]) -> None:
@@ -56,12 +69,12 @@ class Ranker(nn.Module):
         self.newcomer_names = newcomer_names
         self.of_users = nn.Parameter(torch.zeros(2, len(names)))  # w_0 and w_1
         self.of_newcomers = nn.Parameter(torch.zeros(1, len(newcomer_names)))
-        self.log_lengths = zeros(3)  # the least, mean and greatest log n that w_1 was learned from
-        self.network = Network(len(names))
-        self.trust = zeros()  # from 0 to 1
+        self.log_lengths = zeros(3)  # the minimum, mean and maximum of the log n that w_1 was learned from
+        self.network = CorrectionNetwork(len(names))
+        self.trust = zeros()  # the network's weight, from 0 to 1
 
     def context(self, lengths: Tensor) -> Tensor:
-        """(n_users, 2): 1 and log(n / typical n), with n kept to the range that there is evidence for."""
+        """Return (n_users, 2): 1 and log(n / typical n). n is clipped to the range that training saw."""
         relative = self._relative_lengths(lengths)
         return torch.stack([torch.ones_like(relative), relative], dim=1)
 
@@ -70,38 +83,39 @@ class Ranker(nn.Module):
         return lengths.log().clamp_(lowest, highest).sub_(mean)
 
     def weights(self, lengths: Tensor) -> Tensor:
-        """(n_users, n_features), for histories of these lengths."""
-        levels, slopes = self.of_users.unbind()
-        of_users = levels.addr(self._relative_lengths(lengths), slopes)
-        if lengths.is_cpu and lengths.all():
+        """Return the (n_users, n_features) linear weights for histories of these lengths."""
+        intercepts, slopes = self.of_users.unbind()
+        of_users = intercepts.addr(self._relative_lengths(lengths), slopes)
+        if lengths.is_cpu and lengths.all():  # on a GPU, this check would wait for the device
             return of_users
         of_newcomers = nn.functional.pad(self.of_newcomers, (len(self.names) - len(self.newcomer_names), 0))
         return of_users.where(lengths[:, None] > 0, of_newcomers)
 
     def forward(self, features: Tensor, lengths: Tensor, weights: Tensor | None = None) -> Tensor:
-        """(n_users, n_candidates) scores, from (n_users, n_candidates, n_features) `features`.
+        """Return (n_users, n_candidates) scores from (n_users, n_candidates, n_features) `features`.
 
         A caller who has the `weights` of these `lengths` already may pass them.
         """
         weights = self.weights(lengths) if weights is None else weights
         scores = weights[:, None].bmm(features.mT)[:, 0]
-        if not (trust := float(host_copy(self.trust))):
+        trust = float(host_copy(self.trust))
+        if not trust:
             return scores
         corrections = in_tiles(self.network, _BYTES_PER_CANDIDATE, features.flatten(0, 1))
         return scores.addcmul(corrections.view_as(scores), lengths[:, None] > 0, value=trust)
 
-    def scores(self, features: Features, lengths: Tensor, n_items: int) -> "RankedScores":
+    def scores(self, features: CandidateFeatures, lengths: Tensor, n_items: int) -> "RankedScores":
         return RankedScores(self, features, lengths, self.weights(lengths), n_items)
 
 
 @dataclass(frozen=True)
 class RankedScores:
-    """A ranker's `Scores` for a batch of queries. Its linear part chooses the candidates."""
+    """A ranker's scores for a batch of queries, computed on demand. The linear part gives the estimates."""
 
     ranker: Ranker
-    features: Features
-    lengths: Tensor  # of the histories
-    weights: Tensor  # of the linear part, for each query
+    features: CandidateFeatures
+    lengths: Tensor  # (n_queries,): the number of items in each history
+    weights: Tensor  # (n_queries, n_features): the linear weights
     n_items: int
 
     def estimates(self) -> Tensor:
@@ -112,11 +126,12 @@ class RankedScores:
             features = self.features.at(columns.T.contiguous()).movedim(0, 2)
             return self.ranker.forward(features, self.lengths, self.weights).T
 
-        return in_tiles(of_columns, 16 * self.weights.numel(), items.T).T
+        # The tiles divide the candidates, since the features are those of the whole batch of queries.
+        return in_tiles(of_columns, _BYTES_PER_FEATURE_VALUE * self.weights.numel(), items.T).T
 
 
-def weighted_sum(features: Features, weights: Tensor, n_items: int) -> Tensor:
-    """(n_queries, n_items), under a row of `weights` for each query."""
+def weighted_sum(features: CandidateFeatures, weights: Tensor, n_items: int) -> Tensor:
+    """Return the (n_queries, n_items) sum of the features under (n_queries, n_features) `weights`."""
     total = weights.new_zeros(weights.shape[0], n_items)
     features.add_weighted(total, weights)
     return total

@@ -1,4 +1,4 @@
-"""Rules: which items a list may hold."""
+"""Rules say which items a list may hold. They ban an item by setting its score to -inf."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,35 +15,46 @@ from recmodels.ranking.query import Query
 
 @dataclass(frozen=True)
 class ItemFilter:
-    """Items to keep or to exclude: a row of them for each row of a query, or one for all."""
+    """A set of items to keep or to exclude."""
 
-    items: SparseRows
-    is_shared: bool
-    keeps: bool  # whether these are the items to keep
+    items: SparseRows  # (len(query), n_items), or (1, n_items) if the filter is shared
+    is_shared: bool  # whether one set applies to every row of the query
+    keeps: bool  # whether only these items may be listed; otherwise they are excluded
 
     def apply(self, scores: Tensor, rows: slice | Tensor) -> Tensor:
-        """Rule out, in place, items in `scores`, which are for these rows of the query."""
+        """Ban items in place. `scores` is (n_rows, n_items), for these `rows` of the query."""
         if self.is_shared and not self.keeps:
             return scores.index_fill_(1, self.items.columns.long(), -torch.inf)
         if self.keeps:
-            listed = (self.items if self.is_shared else self.items[rows]).flags().dense() > 0
-            return scores.masked_fill_(~listed, -torch.inf)
+            kept = self.items if self.is_shared else self.items[rows]
+            is_kept = kept.flags().dense() > 0
+            return scores.masked_fill_(~is_kept, -torch.inf)
         return ban(scores, self.items[rows])
 
 
 @dataclass(frozen=True)
 class Rules:
-    seen: Sequence[SparseRows] = ()  # users x items: never listed. With any, a given history is not either
+    """The bans that apply to one query."""
+
+    # These (n_users, n_items) matrices hold the seen items, which are not listed. If there is any matrix,
+    # the items in a query's own history count as seen too.
+    seen: Sequence[SparseRows] = ()
     filters: Sequence[ItemFilter] = ()
-    keeps_seen: bool = False  # the reverse: only what is seen is listed
+    keeps_seen: bool = False  # whether to list only the seen items instead
 
     def __getitem__(self, rows: slice | Tensor) -> "Rules":
-        """For these rows of the query."""
-        filters = [own if own.is_shared else replace(own, items=own.items[rows]) for own in self.filters]
+        """Return the rules for these rows of the query."""
+        filters = [
+            item_filter if item_filter.is_shared else replace(item_filter, items=item_filter.items[rows])
+            for item_filter in self.filters
+        ]
         return replace(self, filters=filters)
 
     def apply(self, scores: Tensor, query: Query, rows: slice | Tensor) -> Tensor:
-        """Give -inf to what may not be listed. `query` is these `rows` of the whole one. Spoils `scores`."""
+        """Return the (len(query), n_items) `scores` with -inf for each banned item. It may overwrite them.
+
+        `query` consists of these `rows` of the whole query, which is the one that the rules are for.
+        """
         for item_filter in self.filters:
             item_filter.apply(scores, rows)
         if self.keeps_seen:
@@ -52,7 +63,7 @@ class Rules:
 
 
 def seen_mask(seen: Sequence[SparseRows], query: Query) -> Tensor:
-    """(len(query), n_items): whether each item is in the user's row of some matrix, or in their history."""
+    """Return a (len(query), n_items) mask of the items in each user's `seen` rows or given history."""
     blank = torch.zeros(len(query), seen[0].n_columns, device=query.users.device)
     return _ban_seen(blank, seen, query).isneginf()
 
@@ -65,15 +76,18 @@ def _ban_seen(scores: Tensor, seen: Sequence[SparseRows], query: Query) -> Tenso
     if not matrices:
         return scores
     users = query.users
-    rows = None  # of the users, if some rows are strangers'
+    rows = None  # the rows that have a user's index, if some may not
     if query.histories is not None or query.n_known < len(query):
         host_rows = (host_copy(users) != UNKNOWN).nonzero()[:, 0]
         users = upload(host_copy(users)[host_rows], scores.device)
         rows = upload(host_rows, scores.device)
     for matrix in matrices:
-        own = matrix[users]
-        cells = own.columns.long()
+        seen_items = matrix[users]
+        cells = seen_items.columns.long()  # indices into the flattened scores
         if len(query) > 1:
-            cells.add_(own.entry_rows() if rows is None else own.at_entries(rows), alpha=scores.shape[1])
+            cells.add_(
+                seen_items.entry_rows() if rows is None else seen_items.at_entries(rows),
+                alpha=scores.shape[1],
+            )
         scores.view(-1).index_fill_(0, cells, -torch.inf)
     return scores

@@ -1,4 +1,4 @@
-"""Lists that are not all alike: caps on the items that share a value, and a penalty on likeness."""
+"""Diversifies lists, by caps on the items that have an attribute's value and by a penalty on similarity."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,75 +10,97 @@ from recmodels.ops.tiles import tiles
 from recmodels.ops.top_k import NONE
 from recmodels.ranking.chain import Lists
 
-_POOL = 100  # the best items that a list is picked from; or four times its length, if that is more
-_POOL_GROWTH = 8  # for a list that the caps leave short
+# A list of k items is chosen from a pool of the best 100, or of the best 4 k if that is more. If the caps
+# leave it short, it is chosen again from a pool 8 times as deep. These were chosen empirically, and trade
+# the choice of items against time.
+_MIN_POOL = 100
+_POOL_PER_LISTED_ITEM = 4
+_POOL_GROWTH = 8
+_MIN_RELEVANCE_WEIGHT = 1e-4  # lets the rank break ties even at full diversity
+# These are estimates of working memory.
+_BYTES_PER_POOL_VALUE = 32
+_BYTES_PER_LIMIT = 8
 
 
 @dataclass(frozen=True)
 class Caps:
-    values: Tensor  # (n_items, any number): the values that each item has, and then the last value
-    limits: Tensor  # the most items of a list that may have each value. The last has no limit
+    """Limits on how many items of a list may have the same value of an attribute, such as one genre."""
+
+    values: Tensor  # (n_items, any width): the indices of each item's values, padded with the last index
+    limits: Tensor  # (n_values,): the cap of each value. The last is the padding's, and never binds
 
 
 @dataclass(frozen=True)
 class Variety:
-    """Each pick is the item that the caps allow with the highest maximal marginal relevance:
+    """Reranks greedily by maximal marginal relevance. Each step adds the allowed item with the highest
 
-    (1 - diversity) * (1 - rank / 100)  -  diversity * its highest cosine to an earlier pick
+    (1 - diversity) * (1 - rank / 100)  -  diversity * its highest cosine to an item already listed
     """
 
     caps: Caps | None = None
     diversity: float = 0.0
-    vectors: Tensor | None = None  # of length 1, if there is any diversity
+    vectors: Tensor | None = None  # (n_items, width) unit vectors, which are needed if diversity is above 0
 
     def lists(self, best: Callable[[int, Tensor], Lists], rows: Tensor, k: int, n_items: int) -> Lists:
-        """`best` gives the plain lists of some length, for some of the `rows`."""
-        k, depth = min(k, n_items), max(_POOL, 4 * k)
-        found = Lists(
-            torch.full((len(rows), k), -torch.inf, device=rows.device), rows.new_full((len(rows), k), NONE)
-        )
-        places = torch.arange(len(rows), device=rows.device)
-        while len(places):
-            is_open = []
-            for tile in tiles(len(places), 32 * min(depth, n_items), rows.device):
-                pool = best(depth, rows[places[tile]])
-                picks = Lists.joined(self._picked(pool, part, k) for part in self._tiles(pool))
-                found.scores[places[tile]], found.items[places[tile]] = picks
-                is_open.append((picks.items[:, -1] == NONE) & (pool.items[:, -1] != NONE) & (depth < n_items))
-            places = places[torch.cat(is_open)]
+        """Return a varied list for each of `rows`. `best(depth, some_rows)` gives their plain lists."""
+        depth = max(_MIN_POOL, _POOL_PER_LISTED_ITEM * k)
+        k = min(k, n_items)
+        scores = torch.full((len(rows), k), -torch.inf, device=rows.device)
+        items = rows.new_full((len(rows), k), NONE)
+        pending = torch.arange(len(rows), device=rows.device)
+        while len(pending):
+            needs_deeper_pool = []
+            for tile in tiles(len(pending), _BYTES_PER_POOL_VALUE * min(depth, n_items), rows.device):
+                pool = best(depth, rows[pending[tile]])
+                chosen = Lists.joined(self._choose(pool, part, k) for part in self._tiles(pool))
+                scores[pending[tile]] = chosen.scores
+                items[pending[tile]] = chosen.items
+                is_short = chosen.items[:, -1] == NONE
+                has_more_items = (pool.items[:, -1] != NONE) & (depth < n_items)
+                needs_deeper_pool.append(is_short & has_more_items)
+            pending = pending[torch.cat(needs_deeper_pool)]
             depth *= _POOL_GROWTH
-        return found
+        return Lists(scores, items)
 
     def _tiles(self, pool: Lists) -> list[slice]:
         n_rows, depth = pool.items.shape
-        width = (0 if self.vectors is None else self.vectors.shape[1]) + (
-            self.caps.values.shape[1] if self.caps else 0
-        )
-        n_values = len(self.caps.limits) if self.caps else 0
-        return list(tiles(n_rows, 32 * depth * (width + 1) + 8 * n_values, pool.items.device))
+        vector_width = 0 if self.vectors is None else self.vectors.shape[1]
+        values_per_item = self.caps.values.shape[1] if self.caps else 0
+        n_limits = len(self.caps.limits) if self.caps else 0
+        pool_bytes = _BYTES_PER_POOL_VALUE * depth * (vector_width + values_per_item + 1)
+        return list(tiles(n_rows, pool_bytes + _BYTES_PER_LIMIT * n_limits, pool.items.device))
 
-    def _picked(self, pool: Lists, tile: slice, k: int) -> tuple[Tensor, Tensor]:
-        scores, items = pool.scores[tile], pool.items[tile]
+    def _choose(self, pool: Lists, tile: slice, k: int) -> tuple[Tensor, Tensor]:
+        """Return the scores and the items of the `k` choices from each of these rows of the pool."""
+        scores = pool.scores[tile]
+        items = pool.items[tile]
         rows = torch.arange(len(items), device=items.device)
         ranks = torch.arange(1, items.shape[1] + 1, device=items.device)
-        # The rank still breaks ties at full diversity.
-        relevance = max(1 - self.diversity, 1e-4) * (1 - ranks / _POOL)
-        is_out, likeness = items == NONE, torch.zeros_like(scores)
+        relevance = max(1 - self.diversity, _MIN_RELEVANCE_WEIGHT) * (1 - ranks / _MIN_POOL)
+        is_excluded = items == NONE
+        max_cosines = torch.zeros_like(scores)
         vectors = None if self.vectors is None else self.vectors[items]
         if self.caps:
-            values, room = self.caps.values[items], self.caps.limits.repeat(len(items), 1)
-        places, is_made = [], []
+            values = self.caps.values[items]
+            remaining = self.caps.limits.repeat(len(items), 1)
+        positions = []
+        is_filled = []
         for _ in range(k):
-            gain, place = (relevance - self.diversity * likeness).masked_fill(is_out, -torch.inf).max(1)
-            places.append(place)
-            is_made.append(gain.isfinite())
-            is_out.scatter_(1, place[:, None], True)
+            marginal_relevance = relevance - self.diversity * max_cosines
+            best, position = marginal_relevance.masked_fill(is_excluded, -torch.inf).max(1)
+            positions.append(position)
+            is_filled.append(best.isfinite())
+            is_excluded.scatter_(1, position[:, None], True)
             if vectors is not None:
-                likeness = likeness.maximum((vectors @ vectors[rows, place, :, None])[..., 0])
+                cosines = (vectors @ vectors[rows, position, :, None])[..., 0]
+                max_cosines = max_cosines.maximum(cosines)
             if self.caps:
-                room.scatter_add_(1, values[rows, place], -torch.ones_like(values[:, 0]))
-                is_out |= (room.gather(1, values.flatten(1)) <= 0).view_as(values).any(2)
-        chosen, is_missing = torch.stack(places, dim=1), ~torch.stack(is_made, dim=1)
-        return scores.gather(1, chosen).masked_fill(is_missing, -torch.inf), items.gather(
-            1, chosen
-        ).masked_fill(is_missing, NONE)
+                remaining.scatter_add_(1, values[rows, position], -torch.ones_like(values[:, 0]))
+                is_used_up = remaining.gather(1, values.flatten(1)) <= 0
+                is_excluded |= is_used_up.view_as(values).any(2)
+        chosen = torch.stack(positions, dim=1)
+        is_missing = ~torch.stack(is_filled, dim=1)
+        return (
+            scores.gather(1, chosen).masked_fill(is_missing, -torch.inf),
+            items.gather(1, chosen).masked_fill(is_missing, NONE),
+        )

@@ -33,7 +33,7 @@ def test_newton_finds_planted_weights_from_a_poor_start():
     weights = -8 * planted
     regression = ListRegression(signals, context, targets, 0 * targets, weights, torch.full((2, 3), 1e-4))
     for _ in range(12):
-        weights = regression.improved(weights)[0]
+        weights = regression.newton_step(weights)[0]
     torch.testing.assert_close(weights, planted, atol=5e-3, rtol=0)
 
 
@@ -49,9 +49,9 @@ def test_the_worth_of_features_is_what_the_loss_rises_by_when_the_others_are_lea
             zeros,
         )
         for _ in range(5):
-            weights, loss, _ = regression.improved(weights)
+            weights, loss, _ = regression.newton_step(weights)
         return regression, weights, loss
 
     regression, weights, loss = learned([0, 1, 2, 3])
     rises = [learned(used)[2] - loss for used in ([1, 2, 3], [0, 3], [0, 1, 2])]
-    assert regression.worth(weights, [1, 2, 1]).tolist() == pytest.approx(rises, rel=0.1, abs=1e-5)
+    assert regression.ablation_losses(weights, [1, 2, 1]).tolist() == pytest.approx(rises, rel=0.1, abs=1e-5)

@@ -1,4 +1,8 @@
-"""A batch of histories as the signals see it: each item once, under several weightings."""
+"""Prepares a batch of histories for the features: each item once, under several weightings.
+
+A history may have several events on one item, such as a view and two purchases. Those merge into one pair of
+a user and an item. A weighting gives each pair a weight, for example by its recency.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -9,37 +13,42 @@ from recmodels.data.histories import Histories
 from recmodels.data.indexed import Sizes
 from recmodels.models.hybrid.weightings import WEIGHTINGS, weighted
 
-_MOST_KINDS = 8  # that have signals of their own. Any others count only among all kinds
+# Only this many kinds of event get features of their own, which bounds the number of features. Events of
+# further kinds still count in the features of all kinds together.
+_MAX_KINDS_WITH_FEATURES = 8
 
 
-def keeps_events(sizes: Sizes) -> bool:
-    """Whether the signals need every event of a history, and not only its items."""
+def needs_every_event(sizes: Sizes) -> bool:
+    """Say whether the features need every event of a history, and not only its distinct items."""
     return sizes.repeats or bool(sizes.kinds)
 
 
-def signalled_kinds(sizes: Sizes) -> tuple[str, ...]:
-    """The first kinds of training, so that those which an update brings change no signal."""
-    kinds = sizes.trained_kinds[:_MOST_KINDS]
+def kinds_with_features(sizes: Sizes) -> tuple[str, ...]:
+    """Return the kinds of event that have features of their own. A kind that an update brings has none."""
+    kinds = sizes.trained_kinds[:_MAX_KINDS_WITH_FEATURES]
     return kinds if len(kinds) > 1 else ()
 
 
 def weighting_names(sizes: Sizes) -> list[str]:
-    """The rows of `Activity.weightings`. That of a kind is 1 for each item that has an event of the kind."""
-    return [*WEIGHTINGS, *(f"kind {name}" for name in signalled_kinds(sizes))]
+    """Name the rows of `Activity.weightings`. A kind's is 1 for each item with an event of that kind."""
+    return [*WEIGHTINGS, *(f"kind {name}" for name in kinds_with_features(sizes))]
 
 
 @dataclass(frozen=True)
 class Activity:
-    events: Histories  # from old to new, if the model `keeps_events`; otherwise the pairs
-    pairs: Histories  # an entry for each item of any kind of event, with the value of its target events
-    pair_of_event: Tensor | None
-    weightings: Tensor  # (len(weighting_names), n_pairs)
-    summaries: Tensor  # this and the next are as in `Weighted`
-    last_times: Tensor
+    """A batch of histories, both as events and as weighted pairs."""
+
+    events: Histories  # from old to new if the model `needs_every_event`, and otherwise the same as `pairs`
+    pairs: Histories  # an entry for each item with an event of any kind; only target events give it a value
+    pair_of_event: Tensor | None  # (n_events,), or None if the events are the pairs
+    weightings: Tensor  # (n_weightings, n_pairs)
+    summaries: Tensor  # (n_summaries, n_histories): statistics of each whole history, such as its length
+    last_times: Tensor  # (n_histories,): the time of each history's last pair
 
     @classmethod
     def of(cls, histories: Histories, sizes: Sizes, quantiles: Tensor) -> "Activity":
-        if not keeps_events(sizes):
+        """Merge and weight the histories. `quantiles` are those of the training ratings or counts."""
+        if not needs_every_event(sizes):
             return cls(histories, histories, None, *weighted(histories, quantiles))
         events = histories.events.in_order()
         pairs, pair_of_event = merged_pairs(events, sizes)
@@ -47,22 +56,27 @@ class Activity:
         by_kind = activity.counts_by_kind(sizes).clamp(max=1)
         return replace(activity, weightings=torch.cat([activity.weightings, by_kind]))
 
-    def sums(self, of_events: Tensor) -> Tensor:
-        """From (n, n_events) to (n, n_pairs)."""
+    def sums_by_pair(self, values: Tensor) -> Tensor:
+        """Sum (n, n_events) `values` over the events of each pair, into (n, n_pairs)."""
         assert self.pair_of_event is not None
-        sums = of_events.new_zeros(len(of_events), self.pairs.n_entries)
-        return sums.index_add_(1, self.pair_of_event, of_events)
+        sums = values.new_zeros(len(values), self.pairs.n_entries)
+        return sums.index_add_(1, self.pair_of_event, values)
 
     def counts_by_kind(self, sizes: Sizes) -> Tensor:
-        """(len(signalled_kinds), n_pairs)."""
-        n_kinds, kinds = len(signalled_kinds(sizes)), self.events.kinds
+        """Return (n_kinds, n_pairs): each pair's number of events of each kind that has features."""
+        n_kinds = len(kinds_with_features(sizes))
+        kinds = self.events.kinds
         if kinds is None or not n_kinds:
             return self.pairs.values.new_zeros(n_kinds, self.pairs.n_entries)
-        return self.sums((kinds == torch.arange(n_kinds, device=kinds.device)[:, None]).float())
+        is_of_kind = kinds == torch.arange(n_kinds, device=kinds.device)[:, None]
+        return self.sums_by_pair(is_of_kind.float())
 
 
 def merged_pairs(events: Histories, sizes: Sizes) -> tuple[Histories, Tensor]:
-    """`Histories.merged`, where an event of no target kind has no value."""
+    """Merge each user's events on one item into a pair. Returns the pairs, and each event's pair.
+
+    Only events of the target kinds count towards a pair's value. A pair that has none gets NaN.
+    """
     if events.kinds is not None and sizes.kinds.others:
         events = replace(events, values=events.values.where(sizes.kinds.is_target(events.kinds), torch.nan))
     return events.merged(sizes.adds_repeats)

@@ -1,4 +1,4 @@
-"""Signals from what items are like: their text, their attributes, and any vectors that they came with."""
+"""Content-based features: how similar a candidate's text, attributes or vector are to a history's."""
 
 from dataclasses import dataclass
 
@@ -11,100 +11,118 @@ from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import SparseBuffer, zeros
 from recmodels.ops.terms import dense_product
 
-_MATCHED_ITEMS = 32  # the latest of a history, which are each compared with each candidate
+# Each candidate is compared one by one with this many of a history's latest items. The number was chosen
+# empirically, and bounds the time that a long history takes.
+_MAX_MATCHED_ITEMS = 32
+_MIN_NORM = 1e-12
 
 
-class Likeness(nn.Module):
-    """Signals from the cosines c_j between an item's row of content and those of a history's items j.
+class ContentSimilarity(nn.Module):
+    """Features from one kind of content, in which each item is a sparse row of unit length.
 
-    For each weighting x of the history there are two:
+    Let c_j be the cosine between the candidate and the history's item j, and x_j that item's weight. The
+    history's profile is the weighted sum of its items' rows. Each weighting x gives two features:
 
-        NAME        sum_j x_j c_j, over the length of the same sum of the rows: a likeness to the whole
-        NAME_match  sqrt(sum_j x_j c_j^2), which is high if any one item is much alike
+        NAME        sum_j x_j c_j / |profile|, which is the candidate's cosine to the profile
+        NAME_match  sqrt(sum_j x_j c_j^2) over the latest items, which is high if any one of them is close
 
-    Items with no events have each signal a second time, since they have nothing else to go by.
+    Each has a copy, NAME_if_new, that is 0 unless the candidate has no events. Such an item has nothing else
+    to go by, so the ranker can give its content more weight.
     """
 
     def __init__(self, name: str, n_items: int, weightings: list[str]) -> None:
         super().__init__()
         names = [name if weighting == "whole" else f"{weighting}_{name}" for weighting in weightings]
-        names += [f"{own}_match" for own in names]
-        self.names = [*names, *(f"{own}_if_new" for own in names)]
-        self.rows = SparseBuffer(n_items, 0)  # each has the length 1, or no entry
+        names += [f"{feature}_match" for feature in names]
+        self.names = [*names, *(f"{feature}_if_new" for feature in names)]
+        self.rows = SparseBuffer(n_items, 0)  # an item that has no such content has an empty row
         self.n_columns = zeros(dtype=torch.int64)
 
     @property
     def matrix(self) -> SparseRows:
+        """The (n_items, n_columns) content."""
         return SparseRows(*self.rows.matrix.parts(), int(host_copy(self.n_columns)))
 
-    def keep(self, content: SparseRows) -> None:
+    def store(self, content: SparseRows) -> None:
         self.rows.store(content)
         self.n_columns.fill_(content.n_columns)
 
-    def features(self, pairs: Histories, weightings: list[Tensor], is_new: Tensor) -> "_LikenessFeatures":
+    def features(self, pairs: Histories, weightings: list[Tensor], is_new: Tensor) -> "_ContentFeatures":
+        """Return the features of a batch of histories. Each weighting has one weight for each pair."""
         content = self.matrix
-        sums = torch.stack([dense_product(pairs.with_values(own), content) for own in weightings], dim=1)
-        lengths = torch.linalg.vector_norm(sums, dim=2).clamp(min=1e-12)
-        return _LikenessFeatures(content, pairs, torch.stack(weightings, dim=1), sums, lengths, is_new)
+        profiles = torch.stack(
+            [dense_product(pairs.with_values(weighting), content) for weighting in weightings], dim=1
+        )
+        norms = torch.linalg.vector_norm(profiles, dim=2).clamp(min=_MIN_NORM)
+        return _ContentFeatures(content, pairs, torch.stack(weightings, dim=1), profiles, norms, is_new)
 
 
 @dataclass(frozen=True)
-class _LikenessFeatures:
-    content: SparseRows
+class _ContentFeatures:
+    content: SparseRows  # (n_items, n_columns)
     pairs: Histories
     weightings: Tensor  # (n_pairs, n_weightings)
-    sums: Tensor  # (n_queries, n_weightings, content.n_columns): of the histories' weighted rows
-    lengths: Tensor  # of those
-    is_new: Tensor  # of each item
+    profiles: Tensor  # (n_queries, n_weightings, n_columns)
+    norms: Tensor  # (n_queries, n_weightings): the profiles' Euclidean norms
+    is_new: Tensor  # (n_items,): whether the item has no events
 
     @property
     def n_features(self) -> int:
-        return 4 * self.weightings.shape[1]
+        return 4 * self.weightings.shape[1]  # a cosine and a match, each with its copy for new items
 
     def add_weighted(self, total: Tensor, weights: Tensor) -> None:
-        """A match is estimated by the plain sum of the cosines, so that one product serves all signals."""
-        of_likeness, of_match = weights.unflatten(1, (2, 2, -1)).unbind(2)
-        lengths = self.lengths[:, None]
-        factors = of_likeness / lengths + of_match / lengths.clamp(min=1).sqrt()
-        of_all, of_new = (factors @ self.sums).permute(1, 2, 0)
-        total += (self.content @ of_all).T
-        if len(new := self.is_new.nonzero()[:, 0]):
-            total.index_add_(1, new, (self.content[new] @ of_new).T)
+        """Add the weighted features. A match is approximated from the profile, so one product serves all."""
+        # The weights unfold to (n_queries, all or new items, cosine or match, n_weightings).
+        cosine_weights, match_weights = weights.unflatten(1, (2, 2, -1)).unbind(2)
+        norms = self.norms[:, None]
+        coefficients = cosine_weights / norms + match_weights / norms.clamp(min=1).sqrt()
+        for_all, for_new = (coefficients @ self.profiles).permute(1, 2, 0)  # each is (n_columns, n_queries)
+        total += (self.content @ for_all).T
+        new_items = self.is_new.nonzero()[:, 0]
+        if len(new_items):
+            total.index_add_(1, new_items, (self.content[new_items] @ for_new).T)
 
     def at(self, items: Tensor) -> Tensor:
-        n_queries, n_weightings = self.lengths.shape
+        n_queries, n_weightings = self.norms.shape
         rows = self.content[items.flatten()]
         queries = torch.arange(n_queries, device=items.device)
-        owners = rows.at_entries(queries.repeat_interleave(items.shape[1]))
-        table, slots, weightings = self._latest_rows()
-        # Each entry of a candidate's row picks its column from its own query's part of the table.
-        picks = SparseRows(rows.offsets, slots[owners, rows.columns], rows.values, len(table))
-        products = (picks @ table).view(*items.shape, table.shape[1])
-        likeness = products[..., :n_weightings] / self.lengths[:, None]
+        entry_queries = rows.at_entries(queries.repeat_interleave(items.shape[1]))
+        table, table_rows, weightings = self._history_table()
+        # Renumbering a candidate's columns makes one sparse product compare it with its own query alone.
+        renumbered = SparseRows(
+            rows.offsets, table_rows[entry_queries, rows.columns], rows.values, len(table)
+        )
+        products = (renumbered @ table).view(*items.shape, table.shape[1])
+        cosines = products[..., :n_weightings] / self.norms[:, None]
         matches = (products[..., n_weightings:].square() @ weightings).sqrt_()
-        found = torch.cat([likeness, matches], dim=2).movedim(2, 0)
-        return torch.cat([found, found * self.is_new[items]])
+        features = torch.cat([cosines, matches], dim=2).movedim(2, 0)
+        return torch.cat([features, features * self.is_new[items]])
 
-    def _latest_rows(self) -> tuple[Tensor, Tensor, Tensor]:
-        """A table with a row for each column that a query's history uses: the `sums`, then the latest items.
+    def _history_table(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Pack what the candidates are compared with into one dense table, leaving out unused columns.
 
-        Also the row of each query and column, which is 0 for one that is not used; and the items' weightings.
+        Returns:
+            table: (1 + n_used, n_weightings + n_latest). It has a row for each query and each column of
+                content that the query's history uses. The row holds the profiles' values in that column,
+                and then those of the history's latest items. Row 0 is all zeros.
+            table_rows: (n_queries, n_columns), the row of each query and column, or 0 if it is not used.
+            weightings: (n_queries, n_latest, n_weightings), the weights of the latest items.
         """
         pairs = self.pairs
-        n_queries, n_weightings = self.lengths.shape
-        is_used = self.sums[:, 0] != 0
-        slots = is_used.flatten().cumsum(0, dtype=torch.int32).view_as(is_used).mul_(is_used)
-        places = pairs.places_back()
-        is_latest = places < _MATCHED_ITEMS
-        owners, places = pairs.entry_rows()[is_latest], places[is_latest]
-        width = int(places.max()) + 1 if len(places) else 1
-        table = self.sums.new_zeros(int(is_used.sum()) + 1, n_weightings + width)
-        rows = self.content[pairs.columns[is_latest]]
-        table[slots[rows.at_entries(owners), rows.columns], n_weightings + rows.at_entries(places)] = (
-            rows.values
-        )
-        table[1:, :n_weightings] = self.sums.mT[is_used]
+        n_queries, n_weightings = self.norms.shape
+        is_used = self.profiles[:, 0] != 0
+        table_rows = is_used.flatten().cumsum(0, dtype=torch.int32).view_as(is_used).mul_(is_used)
+        recency_ranks = pairs.places_back()
+        is_latest = recency_ranks < _MAX_MATCHED_ITEMS
+        queries = pairs.entry_rows()[is_latest]
+        recency_ranks = recency_ranks[is_latest]
+        n_latest = int(recency_ranks.max()) + 1 if len(recency_ranks) else 1
+        table = self.profiles.new_zeros(int(is_used.sum()) + 1, n_weightings + n_latest)
+        latest = self.content[pairs.columns[is_latest]]
+        entry_rows = table_rows[latest.at_entries(queries), latest.columns]
+        table[entry_rows, n_weightings + latest.at_entries(recency_ranks)] = latest.values
+        table[1:, :n_weightings] = self.profiles.mT[is_used]
         table[0] = 0
-        weightings = self.sums.new_zeros(n_queries, width, n_weightings)
-        weightings[owners, places] = self.weightings[is_latest]
-        return table, slots, weightings
+        weightings = self.profiles.new_zeros(n_queries, n_latest, n_weightings)
+        weightings[queries, recency_ranks] = self.weightings[is_latest]
+        return table, table_rows, weightings

@@ -1,4 +1,8 @@
-"""Which items stand near each other in histories, in time and memory linear in the rows."""
+"""Counts which items occur near each other in histories, in time and memory linear in the events.
+
+The full items x items matrix is never held. Its rows are summed a tile at a time, and each is cut down to its
+strongest entries at once. A term is one occurrence of an item in the window of another.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,11 +17,12 @@ from recmodels.ops.tiles import budget
 from recmodels.ops.top_k import largest
 
 _SORT_COST = 24  # sorting a term takes about as long as searching this many cells of a dense row
+_BYTES_PER_TERM = 512  # an estimate of working memory
 
 
 @dataclass(frozen=True)
 class Window:
-    """Pairs an entry with each one s places later in its history, -before <= s <= after, at decay^|s|."""
+    """Pairs an entry with each one that is s steps later, for -before <= s <= after, at weight decay^|s|."""
 
     before: int
     after: int
@@ -27,85 +32,101 @@ class Window:
 def cooccurrences(
     histories: SparseRows,
     occurrences: SparseRows,
-    shares: Tensor,
+    occurrence_weights: Tensor,
     window: Window,
-    scale: Tensor,
+    column_scales: Tensor,
     widths: Tensor,
 ) -> SparseRows:
-    """The strongest entries of each row i, at most `widths[i]` of them, of
+    """Return the largest entries of each row of the items x items matrix
 
-    W_ij = scale_j sum x_ui decay^|s|,   over the users u who have j in the window of i.
+        W_ij = scale_j sum x_ui decay^|s|,   summed over each time that a user u has j at s steps from i.
 
-    `occurrences` is `histories.numbered().transposed()`, and `shares` has x_ui for each of its entries.
+    Args:
+        histories: (n_users, n_items), with each row's entries from old to new.
+        occurrences: `histories.numbered().transposed()`. For each item, it has its users as columns and the
+            positions of its entries in `histories` as values.
+        occurrence_weights: x_ui, for each entry of `occurrences`.
+        window: The steps s that count, and their decay.
+        column_scales: (n_items,), scale_j.
+        widths: (n_items,), the number of entries that each row may keep.
     """
-    n_items, device = histories.n_columns, histories.device
+    n_items = histories.n_columns
+    device = histories.device
     steps = torch.arange(-window.before, window.after + 1, device=device)
-    profile = float(window.decay) ** steps.abs() * (steps != 0)
+    step_weights = float(window.decay) ** steps.abs() * (steps != 0)
 
     def terms_of(items: Tensor) -> Terms:
-        part, own = occurrences[items], occurrences.with_values(shares)[items]
-        firsts, ends = (histories.offsets[shift:].index_select(0, part.columns) for shift in (0, 1))
-        wanted = part.values - window.before
-        starts, stops = wanted.maximum(firsts), (part.values + window.after + 1).minimum(ends)
-        return Terms(own, starts, stops - starts, starts - wanted, histories.columns, profile, n_items)
+        """Describe the window around each occurrence of these items, clipped to its history."""
+        positions = occurrences[items]
+        weighted = occurrences.with_values(occurrence_weights)[items]
+        history_starts = histories.offsets.index_select(0, positions.columns)
+        history_stops = histories.offsets[1:].index_select(0, positions.columns)
+        unclipped_starts = positions.values - window.before
+        starts = unclipped_starts.maximum(history_starts)
+        stops = (positions.values + window.after + 1).minimum(history_stops)
+        n_clipped = starts - unclipped_starts
+        return Terms(weighted, starts, stops - starts, n_clipped, histories.columns, step_weights, n_items)
 
     # No window is longer than its history.
-    spans = histories.degrees().clamp(max=len(steps)).float().index_select(0, occurrences.columns)
-    sizes = occurrences.row_sums(spans).long()
-    parts = []
+    window_lengths = histories.degrees().clamp(max=len(steps)).float().index_select(0, occurrences.columns)
+    n_terms = occurrences.row_sums(window_lengths).long()
+    # A tile holds items that keep equally many entries, and have about equally many terms.
+    item_tiles = []
     for width in widths.unique().tolist():
         items = (widths == width).nonzero()[:, 0]
-        own_sizes, order = sizes[items].sort(descending=True, stable=True)
-        costs = own_sizes.clamp(min=1, max=n_items // _SORT_COST + 1)  # a dense row's is that of its cells
-        parts += [
-            (items[order[tile]], cost, width) for tile, cost in _tiles_of_descending(costs.tolist(), device)
-        ]
+        descending, order = n_terms[items].sort(descending=True, stable=True)
+        # A row with more terms than this is summed densely, at a cost that no longer grows.
+        costs = descending.clamp(min=1, max=n_items // _SORT_COST + 1)
+        for tile, max_cost in _tiles_by_descending_cost(costs.tolist(), device):
+            item_tiles.append((items[order[tile]], max_cost, width))
 
-    def strongest(part: tuple[Tensor, int, int]) -> tuple[Tensor, Tensor, Tensor]:
-        """The number of links of each of some sources, and their targets and weights."""
-        sources, most_terms, width = part
-        if n_items <= _SORT_COST * most_terms:
-            sums, columns = terms_of(sources).sums(), torch.arange(n_items, device=device)
+    def strongest(item_tile: tuple[Tensor, int, int]) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the number of entries that each row of a tile keeps, and their columns and values."""
+        rows, max_cost, width = item_tile
+        if n_items <= _SORT_COST * max_cost:
+            sums = terms_of(rows).sums()
+            columns = torch.arange(n_items, device=device)
         else:
-            sums, columns = _packed_sums(terms_of(sources))
-        weights, targets = sums.mul_(scale[columns]), columns.expand_as(sums)
+            sums, columns = _packed_sums(terms_of(rows))
+        weights = sums.mul_(column_scales[columns])
+        targets = columns.expand_as(sums)
         if sums.shape[1] > width:
-            weights, slots = largest(weights, width, in_order=False)
-            targets = targets.gather(1, slots)
+            weights, positions = largest(weights, width, in_order=False)
+            targets = targets.gather(1, positions)
         is_link = weights > 0
         return is_link.sum(1), targets[is_link].int(), weights[is_link]
 
-    found = map_across_processes(strongest, parts, device)
+    found = map_across_processes(strongest, item_tiles, device)
     degrees = torch.zeros_like(widths)
-    for (sources, _, _), (own_degrees, _, _) in zip(parts, found, strict=True):
-        degrees[sources] = own_degrees
+    for (rows, _, _), (tile_degrees, _, _) in zip(item_tiles, found, strict=True):
+        degrees[rows] = tile_degrees
     offsets = offsets_of(degrees)
-    links = SparseRows(
-        offsets, offsets.new_empty(int(offsets[-1])), scale.new_empty(int(offsets[-1])), n_items
-    )
-    for sources, _, _ in reversed(parts):  # each part is freed as it moves to its rows
+    n_links = int(offsets[-1])
+    links = SparseRows(offsets, offsets.new_empty(n_links), column_scales.new_empty(n_links), n_items)
+    for rows, _, _ in reversed(item_tiles):  # each tile's result is freed once it is copied
         _, targets, weights = found.pop()
-        links.fill_rows(sources, targets, weights)
+        links.fill_rows(rows, targets, weights)
     return links
 
 
-def _tiles_of_descending(sizes: list[int], device: torch.device) -> Iterator[tuple[slice, int]]:
-    """Tiles of rows, which grow as the rows' numbers of terms fall; and each tile's largest number."""
+def _tiles_by_descending_cost(costs: list[int], device: torch.device) -> Iterator[tuple[slice, int]]:
+    """Yield tiles of rows, each with its first row's cost in terms. The tiles grow as the costs fall."""
     start = 0
-    while start < len(sizes):
-        stop = start + max(1, budget(device) // (512 * sizes[start]))
-        yield slice(start, stop), sizes[start]
+    while start < len(costs):
+        stop = start + max(1, budget(device) // (_BYTES_PER_TERM * costs[start]))
+        yield slice(start, stop), costs[start]
         start = stop
 
 
 def _packed_sums(terms: Terms) -> tuple[Tensor, Tensor]:
-    """The sum in each cell that has a term, and its column, in rows that are padded with 0."""
-    (cells, factors, values), n_rows, n_columns = terms.listed(), terms.left.n_rows, terms.n_columns
+    """Sum the terms by sorting them. Returns each row's sums and their columns, both padded with 0."""
+    cells, factors, values = terms.listed()
+    n_rows, n_columns = terms.left.n_rows, terms.n_columns
     cells, cell_of_term = cells.unique(return_inverse=True)
     rows = cells // n_columns
     counts = torch.bincount(rows, minlength=n_rows)
     width = int(counts.max())
-    slots = rows * width + torch.arange(len(cells), device=cells.device) - offsets_of(counts)[rows]
-    sums = values.new_zeros(n_rows * width).index_add_(0, slots[cell_of_term], factors * values)
-    columns = cells.new_zeros(n_rows * width).scatter_(0, slots, cells % n_columns)
+    positions = rows * width + torch.arange(len(cells), device=cells.device) - offsets_of(counts)[rows]
+    sums = values.new_zeros(n_rows * width).index_add_(0, positions[cell_of_term], factors * values)
+    columns = cells.new_zeros(n_rows * width).scatter_(0, positions, cells % n_columns)
     return sums.view(n_rows, width), columns.view(n_rows, width)

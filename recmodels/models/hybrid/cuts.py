@@ -1,4 +1,10 @@
-"""Which training events are held out to learn the ranker from: those that stand for the future."""
+"""Chooses the training events that are held out for the ranker to learn from.
+
+A cut divides the training events into those that the features are fitted to and those that they must then
+predict. It imitates the split that the model is meant for: "temporal" holds out the latest events of the log,
+"user_temporal" each user's latest, "last" each user's last baskets, and "random" any. A basket is a user's
+events of one moment. Only events of the target kinds are ever predicted.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,149 +20,185 @@ from recmodels.models.hybrid.timeline import Timeline
 from recmodels.ops import random
 from recmodels.ops.sparse import SparseRows
 
-_LAST_BASKETS = 4  # of a user, that are each predicted from all before it
-_SESSION_EVENTS = 10  # in a mean history; a fifth of fewer is in effect the next one
+# This many of a user's last baskets are each predicted from all that came before. The number was chosen
+# empirically: more give more lists for each user, but take more events from the features.
+_N_LAST_BASKETS = 4
+# If the mean history is shorter than this, its latest fifth is in effect its next basket.
+_MIN_LONG_HISTORY = 10
+_NDCG_CUTOFF = 10
+_NO_CUT = -1
 
 
 @dataclass(frozen=True)
 class Holdout:
-    """Masks of a timeline's events."""
+    """One cut of a timeline, as two (n_events,) masks. An event may be in neither."""
 
-    kept: Tensor  # for the signals
-    held: Tensor  # to predict
-    by_prefix: bool = False  # each held basket follows from all before it, and not only from what is kept
+    kept: Tensor  # the events that the features are fitted to
+    held: Tensor  # the events to predict
+    # Whether each held basket is predicted from all the user's earlier events, and not only the kept ones.
+    by_prefix: bool = False
 
 
-def learned_cut(timeline: Timeline, cut: Cut) -> Cut:
-    """The cut that the ranker is learned for, when lists will be used as `cut` says."""
+def ranker_cut(timeline: Timeline, cut: Cut) -> Cut:
+    """Return the kind of cut to learn the ranker on, for a model that will be tested by this `cut`."""
     if not timeline.sizes.has_times:
         return "random"
-    is_short = len(timeline) < _SESSION_EVENTS * timeline.shape[0]
-    return "last" if cut == "user_temporal" and is_short else cut
+    has_short_histories = len(timeline) < _MIN_LONG_HISTORY * timeline.shape[0]
+    return "last" if cut == "user_temporal" and has_short_histories else cut
 
 
 def user_cuts(timeline: Timeline, cut: Cut, fraction: float, n_lists: int) -> list[Holdout]:
-    """The latest events of all; or for a sample of users, their latest events or a `fraction` at random.
+    """Return up to two cuts, each of which holds out at most about `fraction` of the events.
 
-    A cut by time is made twice, since one moment's fashion is thin evidence.
+    A cut by time is made twice, the later one first, since one period's fashion is thin evidence. The other
+    kinds take events only from a sample of users that is large enough for `n_lists` lists.
     """
-    users, moments, is_target = timeline.users, timeline.moments, timeline.is_target()
+    users = timeline.users
+    moments = timeline.moments
+    is_target = timeline.is_target()
     if cut == "last":
         return _last_baskets(timeline, fraction, n_lists)
     if cut == "random":
         return [_at_random(timeline, fraction, n_lists)]
+    # Each of these masks is over the target events alone.
     if cut == "temporal":
-        late = [latest_of_all(moments[is_target], part) for part in (fraction / 2, fraction)]
+        late_masks = [latest_of_all(moments[is_target], late) for late in (fraction / 2, fraction)]
     else:
         held = latest_of_each_user(users[is_target], moments[is_target], fraction)
-        eligible = torch.bincount(users[is_target][held], minlength=timeline.shape[0]) > 0
-        late = [held & _sampled(eligible, n_lists)[users[is_target]]]
+        is_eligible = torch.bincount(users[is_target][held], minlength=timeline.shape[0]) > 0
+        late_masks = [held & _sample_mask(is_eligible, n_lists)[users[is_target]]]
     cuts = []
-    for is_late in late:
+    for is_late in late_masks:
         held = torch.zeros_like(is_target).masked_scatter_(is_target, is_late)
-        owners = torch.zeros_like(users) if cut == "temporal" else users
-        cuts.append(Holdout(moments < _first_held(timeline, held, owners), held))
+        # No event of any kind is kept from the first held one on: in the whole log, or in its user's history.
+        groups = torch.zeros_like(users) if cut == "temporal" else users
+        cuts.append(Holdout(moments < _first_held_moments(timeline, held, groups), held))
     return cuts
 
 
 def _last_baskets(timeline: Timeline, fraction: float, n_lists: int) -> list[Holdout]:
-    """Two cuts of different users, each of half the `fraction`, so that the signals lose little in either.
+    """Cut off the last baskets of two disjoint samples of users.
 
-    A session that has no more baskets is held out whole, and so stands for a stranger's.
+    Each cut takes half the `fraction`, so that the features lose little in either. A session that has no more
+    baskets than those is held out whole, and so stands for a new visitor's.
     """
     positions = timeline.positions_by_user()
-    owners, order = positions.entry_rows(), positions.values.long()
-    is_start = run_starts(owners, timeline.moments[order])
+    users = positions.entry_rows()
+    order = positions.values.long()
+    starts_basket = run_starts(users, timeline.moments[order])
     is_target = timeline.is_target()[order]
-    baskets = is_start.cumsum(0) - 1
+    baskets = starts_basket.cumsum(0) - 1
+    # Only baskets that have a target event are counted. `n_left` counts from an event's basket on.
     has_target = torch.bincount(baskets[is_target], minlength=int(baskets[-1]) + 1) > 0
-    n_baskets = torch.bincount(owners[is_start][has_target], minlength=timeline.shape[0])
-    n_later = n_baskets.cumsum(0)[owners] - has_target.cumsum(0)[baskets] + has_target[baskets]
-    is_late = torch.empty_like(is_start).scatter_(0, order, n_later <= _LAST_BASKETS)
+    n_baskets = torch.bincount(users[starts_basket][has_target], minlength=timeline.shape[0])
+    n_left = n_baskets.cumsum(0)[users] - has_target.cumsum(0)[baskets] + has_target[baskets]
+    is_late = torch.empty_like(starts_basket).scatter_(0, order, n_left <= _N_LAST_BASKETS)
 
-    # Users join in a random order, until there are enough lists or the cuts are full.
-    eligible = sample((n_baskets > 0) & (torch.bincount(owners[is_start], minlength=len(n_baskets)) > 1))
-    n_held = torch.bincount(timeline.users[is_late], minlength=len(n_baskets))[eligible].cumsum(0)
-    n_cases = n_baskets[eligible].clamp(max=_LAST_BASKETS).cumsum(0)
-    numbers = torch.full_like(n_baskets, -1)
-    numbers[eligible] = (n_held / (fraction / 2 * len(timeline))).long().masked_fill(n_cases > n_lists, -1)
-    masks = (is_late & (numbers == number)[timeline.users] for number in range(2))
+    # Users join in a random order, until there are enough lists or both cuts are full.
+    has_several_baskets = torch.bincount(users[starts_basket], minlength=len(n_baskets)) > 1
+    joining = _sample((n_baskets > 0) & has_several_baskets)
+    n_held_so_far = torch.bincount(timeline.users[is_late], minlength=len(n_baskets))[joining].cumsum(0)
+    n_lists_so_far = n_baskets[joining].clamp(max=_N_LAST_BASKETS).cumsum(0)
+    events_per_cut = fraction / 2 * len(timeline)
+    cut_of_user = torch.full_like(n_baskets, _NO_CUT)
+    cut_indices = (n_held_so_far / events_per_cut).long()
+    cut_of_user[joining] = cut_indices.masked_fill(n_lists_so_far > n_lists, _NO_CUT)
+    masks = (is_late & (cut_of_user == index)[timeline.users] for index in range(2))
     return [Holdout(~mask, mask & timeline.is_target(), by_prefix=True) for mask in masks if mask.any()]
 
 
 def _at_random(timeline: Timeline, fraction: float, n_users: int) -> Holdout:
-    """A pair's target events go together, unless repeats are learned. So do other kinds that came later."""
-    pairs, is_target = timeline.pair_numbers(), timeline.is_target()
+    """Hold out a random `fraction` of the target events of up to `n_users` users.
+
+    The target events of one user and item are held together, unless the model learns repeats.
+    """
+    pairs = timeline.pair_indices()
+    is_target = timeline.is_target()
     draws = random.uniform_like(timeline.values)
     held = is_target & ((draws if timeline.sizes.repeats else draws[pairs]) < fraction)
     is_eligible = torch.bincount(timeline.users, minlength=timeline.shape[0]) > 1
     is_eligible &= torch.bincount(timeline.users[held], minlength=timeline.shape[0]) > 0
-    held &= _sampled(is_eligible, n_users)[timeline.users]
+    held &= _sample_mask(is_eligible, n_users)[timeline.users]
     kept = ~held
     if timeline.sizes.has_times and timeline.kinds is not None:
-        kept &= is_target | (timeline.moments < _first_held(timeline, held, pairs))
+        # A later event of another kind on the same item would give the held event away.
+        kept &= is_target | (timeline.moments < _first_held_moments(timeline, held, pairs))
     return Holdout(kept, held)
 
 
-def _first_held(timeline: Timeline, held: Tensor, owners: Tensor) -> Tensor:
-    """For each event, the moment of the first held event that has the same owner."""
-    never = timeline.moments.new_full((int(owners.max()) + 1,), -UNDATED)
-    return never.scatter_reduce_(0, owners[held].long(), timeline.moments[held], "amin")[owners]
+def _first_held_moments(timeline: Timeline, held: Tensor, groups: Tensor) -> Tensor:
+    """Return, for each event, the moment of the first held event in its group, or a moment after all."""
+    firsts = timeline.moments.new_full((int(groups.max()) + 1,), -UNDATED)
+    return firsts.scatter_reduce_(0, groups[held].long(), timeline.moments[held], "amin")[groups]
 
 
 def newcomer_cuts(timeline: Timeline, fraction: float) -> Iterator[Holdout]:
-    """Three cuts by time, or of whole users if there are no times. It predicts users who keep no event."""
+    """Yield three cuts, whose held events are those of the users who keep none.
+
+    The cuts are by time, or without times they take whole users at random.
+    """
     n_users = timeline.shape[0]
-    for part in fraction / 2, fraction, fraction * 1.5:
+    for held_fraction in fraction / 2, fraction, fraction * 1.5:
         if timeline.sizes.has_times:
-            kept = ~latest_of_all(timeline.moments, part)
+            kept = ~latest_of_all(timeline.moments, held_fraction)
         else:
-            kept = (random.uniform_like(timeline.values.new_empty(n_users)) >= part)[timeline.users]
-        yield Holdout(kept, (torch.bincount(timeline.users[kept], minlength=n_users) == 0)[timeline.users])
+            draws = random.uniform_like(timeline.values.new_empty(n_users))
+            kept = (draws >= held_fraction)[timeline.users]
+        is_newcomer = torch.bincount(timeline.users[kept], minlength=n_users) == 0
+        yield Holdout(kept, is_newcomer[timeline.users])
 
 
 def held_out_queries(
-    timeline: Timeline, holdout: Holdout, is_shown: Tensor, count: int
+    timeline: Timeline, holdout: Holdout, is_shown: Tensor, max_queries: int
 ) -> tuple[Tensor, Histories, SparseRows]:
-    """Up to `count` queries, in random order: each one's user, its history of events, and its targets."""
+    """Turn a cut into queries: one for each user with held events, or by prefix one for each held basket.
+
+    Histories hold only the events that the (n_events,) mask `is_shown` allows. Queries with an empty history
+    are left out, and the others come in a random order.
+
+    Returns:
+        The (n_queries,) users, their histories of events, and the (n_queries, n_items) gains of the targets.
+    """
+    n_events = len(timeline)
+    n_items = timeline.shape[1]
     shown = timeline[is_shown if holdout.by_prefix else is_shown & holdout.kept]
     positions = shown.positions_by_user()
     held = timeline[holdout.held]
     if holdout.by_prefix:
-        # A query for each held basket, whose history ends before it. Ranks stand for the moments in one key.
-        ranks = torch.searchsorted(timeline.moments, held.moments)
-        keys, case_of_target = (held.users.long() * len(timeline) + ranks).unique(return_inverse=True)
-        users = keys // len(timeline)
+        # A basket's key is its user and its moment. The moment's rank stands for it, so that both fit int64.
+        held_ranks = torch.searchsorted(timeline.moments, held.moments)
+        keys, query_of_event = (held.users.long() * n_events + held_ranks).unique(return_inverse=True)
+        users = keys // n_events
+        # Each history ends just before its basket.
         shown_ranks = torch.searchsorted(timeline.moments, shown.moments)[positions.values]
-        stops = torch.searchsorted(positions.entry_rows() * len(timeline) + shown_ranks, keys)
+        stops = torch.searchsorted(positions.entry_rows() * n_events + shown_ranks, keys)
         lengths = stops - positions.offsets[users]
     else:
-        users, case_of_target = held.users.long().unique(return_inverse=True)
+        users, query_of_event = held.users.long().unique(return_inverse=True)
         lengths = positions.degrees()[users]
-    cells = (case_of_target * timeline.shape[1] + held.items).unique()
-    cases, items = cells // timeline.shape[1], cells % timeline.shape[1]
-    targets = SparseRows.from_pairs(cases, items, gains(cases), (len(users), timeline.shape[1]))
-    chosen = sample(lengths > 0, count)
+    cells = (query_of_event * n_items + held.items).unique()
+    queries, items = cells // n_items, cells % n_items
+    targets = SparseRows.from_pairs(queries, items, target_gains(queries), (len(users), n_items))
+    chosen = _sample(lengths > 0, max_queries)
     rows = positions[users[chosen]]
-    places = torch.arange(rows.n_entries, device=rows.device) - rows.at_entries(rows.offsets[:-1])
-    return (
-        users[chosen],
-        shown.histories(rows.where(places < rows.at_entries(lengths[chosen]))),
-        targets[chosen],
-    )
+    steps = torch.arange(rows.n_entries, device=rows.device) - rows.at_entries(rows.offsets[:-1])
+    histories = shown.histories(rows.where(steps < rows.at_entries(lengths[chosen])))
+    return users[chosen], histories, targets[chosen]
 
 
-def gains(lists: Tensor) -> Tensor:
-    """What each target adds to the nDCG@10 of its list when it heads it."""
-    ideal = (1 / torch.arange(2, 12, device=lists.device).log2()).cumsum(0)
-    return 1 / ideal[torch.bincount(lists)[lists].clamp(max=len(ideal)) - 1]
+def target_gains(list_of_target: Tensor) -> Tensor:
+    """Return each target's weight in the loss: what it adds to its list's nDCG@10 if it is ranked first."""
+    ranks = torch.arange(1, _NDCG_CUTOFF + 1, device=list_of_target.device)
+    ideal_dcgs = (1 / (ranks + 1).log2()).cumsum(0)
+    n_targets = torch.bincount(list_of_target)[list_of_target]
+    return 1 / ideal_dcgs[n_targets.clamp(max=_NDCG_CUTOFF) - 1]
 
 
-def sample(eligible: Tensor, count: int | None = None) -> Tensor:
-    """Up to `count` of the places where the mask is true, in random order."""
-    places = eligible.nonzero()[:, 0]
-    return places[random.permutation(len(places), places.device)[:count]]
+def _sample(is_eligible: Tensor, count: int | None = None) -> Tensor:
+    """Return up to `count` of the indices at which the mask is true, in a random order."""
+    indices = is_eligible.nonzero()[:, 0]
+    return indices[random.permutation(len(indices), indices.device)[:count]]
 
 
-def _sampled(eligible: Tensor, count: int) -> Tensor:
-    return torch.zeros_like(eligible).index_fill_(0, sample(eligible, count), True)
+def _sample_mask(is_eligible: Tensor, count: int) -> Tensor:
+    return torch.zeros_like(is_eligible).index_fill_(0, _sample(is_eligible, count), True)

@@ -1,4 +1,4 @@
-"""What was popular at a query's own moment, for a history that ends before the log does."""
+"""Features for how popular an item was when a history ended, which may be long before the log ends."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,42 +9,49 @@ from torch import Tensor, nn
 from recmodels.models.hybrid.timeline import Timeline
 from recmodels.ops.state import VaryingDims, store, zeros
 
-_ERAS = 64
-_DECAYS = {"trend_then": 0.5, "slow_trend_then": 0.85}  # for each era back
-_MOST_CELLS = 2**21  # eras times items
+# These were chosen empirically. A count decays by its factor with each of the 64 eras. A large catalogue gets
+# fewer and longer eras, which bounds the size of the table of eras x items.
+_MAX_ERAS = 64
+_DECAYS = {"trend_then": 0.5, "slow_trend_then": 0.85}
+_MAX_CELLS = 2**21
 
 
 class Eras(nn.Module):
-    """The log is cut into eras of equally many pairs. A signal is log(1 + an item's decayed count so far)."""
+    """Divides the log into eras, each with equally many user-item pairs.
+
+    A feature is log(1 + the item's decayed number of users), up to the end of the query's era.
+    """
 
     varying_dims: ClassVar[VaryingDims] = {"ends": (0,), "trends": (0,)}
 
     def __init__(self, n_items: int) -> None:
         super().__init__()
         self.names = list(_DECAYS)
-        self.ends = zeros(0, dtype=torch.int64)  # the time of each era's last pair, but for the last era
-        self.trends = zeros(1, len(_DECAYS), n_items)
+        self.ends = zeros(0, dtype=torch.int64)  # (n_eras - 1,): the times that divide the eras
+        self.trends = zeros(1, len(_DECAYS), n_items)  # (n_eras, n_features, n_items)
 
     def fit(self, pairs: Timeline) -> None:
         n_items = pairs.shape[1]
-        n_eras = max(1, min(_ERAS, _MOST_CELLS // n_items))
-        places = torch.arange(1, n_eras, device=pairs.device) * len(pairs) // n_eras
-        store(self.ends, pairs.moments[places])
+        n_eras = max(1, min(_MAX_ERAS, _MAX_CELLS // n_items))
+        boundaries = torch.arange(1, n_eras, device=pairs.device) * len(pairs) // n_eras
+        store(self.ends, pairs.moments[boundaries])
         cells = torch.searchsorted(self.ends, pairs.moments) * n_items + pairs.items
         counts = torch.bincount(cells, minlength=n_eras * n_items).view(n_eras, n_items).float()
         eras = torch.arange(n_eras, device=pairs.device)
-        ages = (eras[:, None] - eras) * (_ERAS / n_eras)
+        ages = (eras[:, None] - eras) * (_MAX_ERAS / n_eras)
+        # (n_eras, n_features, n_eras): how much each era counts, as seen from each era.
         weights = torch.stack([(decay ** ages.abs()) * (ages >= 0) for decay in _DECAYS.values()], dim=1)
         store(self.trends, (weights @ counts).log1p_())
 
     def features(self, now: Tensor) -> "_EraFeatures":
+        """Return the features of queries that are made at the (n_queries,) times `now`."""
         return _EraFeatures(self.trends, torch.searchsorted(self.ends, now.contiguous()))
 
 
 @dataclass(frozen=True)
 class _EraFeatures:
     trends: Tensor  # (n_eras, n_features, n_items)
-    eras: Tensor  # of each query
+    eras: Tensor  # (n_queries,)
 
     @property
     def n_features(self) -> int:

@@ -1,15 +1,13 @@
-"""Where the learning of the weights starts, and what stands when events are too few."""
-
-from typing import get_args
+"""The ranker's default weights. Learning shrinks towards them, and they stand if events are too few."""
 
 import torch
 
 from recmodels.data.indexed import Cut
 from recmodels.ranking.ranker import Ranker
 
-# For random, temporal and per-user cuts. They are round numbers near the weights learned on real data.
-# Any other signal starts at 0.
-_FIXED = {
+# Each feature has a weight for a random split, for a split by time, and for a split of each user's latest
+# events. They are round numbers near the weights learned on real data. Any other feature starts at 0.
+_USER_WEIGHTS = {
     "faint_neighbours": (0.6, 0.1, 0.0),
     "neighbours": (0.5, 0.3, 0.0),
     "ease": (0.8, 0.5, 1.2),
@@ -29,15 +27,23 @@ _FIXED = {
     **{f"{name}_match": (0.5, 0.5, 0.5) for name in ("text", "attributes", "vectors")},
     **{f"{name}_match_if_new": (2.0, 2.0, 2.0) for name in ("text", "attributes", "vectors")},
 }
-_FIXED_FOR_NEWCOMERS = {"popularity": 0.1, "quality": 1.2, "slow_trend": 0.6, "fast_trend": 0.3}
-_FOR_ANOTHER_MODEL = 0.5
+_COLUMN_OF_CUT = {"random": 0, "temporal": 1, "last": 2, "user_temporal": 2}
+_OTHER_MODEL_WEIGHT = 0.5
+# These are for users with no history. Without times there are no trends, and popularity takes their weight.
+_NEWCOMER_WEIGHTS = {"popularity": 0.1, "quality": 1.2, "slow_trend": 0.6, "fast_trend": 0.3}
+_NEWCOMER_WEIGHTS_WITHOUT_TIMES = _NEWCOMER_WEIGHTS | {"popularity": 1.0}
 
 
 def fix_weights(ranker: Ranker, cut: Cut) -> None:
-    """Without times, popularity has the newcomers' share of the trends."""
-    column = min(get_args(Cut).index(cut), 2)
-    fixed = {name: weights[column] for name, weights in _FIXED.items()}
-    levels = [fixed.get(name, _FOR_ANOTHER_MODEL * name.startswith("source_")) for name in ranker.names]
-    ranker.of_users.zero_()[0].copy_(torch.tensor(levels))
-    fixed = _FIXED_FOR_NEWCOMERS | ({} if "slow_trend" in ranker.names else {"popularity": 1.0})
-    ranker.of_newcomers.copy_(torch.tensor([fixed.get(name, 0.0) for name in ranker.newcomer_names]))
+    """Set the ranker's linear weights to the defaults for this kind of split, whatever a history's length."""
+    intercepts = [_user_weight(name, cut) for name in ranker.names]
+    ranker.of_users.zero_()
+    ranker.of_users[0].copy_(torch.tensor(intercepts))
+    weights = _NEWCOMER_WEIGHTS if "slow_trend" in ranker.names else _NEWCOMER_WEIGHTS_WITHOUT_TIMES
+    ranker.of_newcomers.copy_(torch.tensor([weights.get(name, 0.0) for name in ranker.newcomer_names]))
+
+
+def _user_weight(name: str, cut: Cut) -> float:
+    if name in _USER_WEIGHTS:
+        return _USER_WEIGHTS[name][_COLUMN_OF_CUT[cut]]
+    return _OTHER_MODEL_WEIGHT if name.startswith("source_") else 0.0

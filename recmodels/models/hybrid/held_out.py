@@ -1,4 +1,8 @@
-"""What the ranker learns from: held-out events, and features that never saw them."""
+"""Builds the ranker's training data: held-out events, with features that were fitted without them.
+
+A feature looks far better on the events that it was fitted to than it will on new ones. So for each cut of
+the training events, all features are fitted again to the part that the cut keeps, as in stacking.
+"""
 
 import math
 from collections.abc import Generator, Sequence
@@ -12,7 +16,7 @@ from recmodels.data.histories import Histories
 from recmodels.data.indexed import Cut, TrainingData
 from recmodels.models.base import Stage
 from recmodels.models.hybrid.activity import merged_pairs
-from recmodels.models.hybrid.cuts import Holdout, gains, held_out_queries, newcomer_cuts, user_cuts
+from recmodels.models.hybrid.cuts import Holdout, held_out_queries, newcomer_cuts, target_gains, user_cuts
 from recmodels.models.hybrid.item_signals import item_signals
 from recmodels.models.hybrid.settings import HybridSettings
 from recmodels.models.hybrid.signals import Signals
@@ -27,72 +31,88 @@ from recmodels.ranking.chain import CANDIDATES
 from recmodels.ranking.query import Query
 from recmodels.ranking.softmax import ListRegression
 
-_MIN_TARGETS = 50  # in a cut; fewer would barely move the fixed weights
-_MIN_USERS = 20  # likewise; weights that are fitted to a few users' many rows suit only those users
-_WITHHELD_ITEMS = 0.06  # the fraction that lose all their events, to show the ranker what new items are worth
-_VALIDATED_USERS = 0.1  # the fraction whose lists decide how far the network is trusted
-_PREFIXES_PER_USER = 8  # a list of one next basket tells less than one of all that a user went on to take
-_CANDIDATE_BUDGET = 800_000  # over all lists
-_LEAST_CANDIDATES = 48
-_ITEM_BUDGET = 4 * 10**9  # lists times items
+# All of these were chosen empirically.
+# A cut is used only if it has this many targets and users. Fewer targets would barely move the fixed weights,
+# and weights that are fitted to a few users' many events suit only those users.
+_MIN_TARGETS = 50
+_MIN_USERS = 20
+# If items have content, this fraction of them lose all their events, to show the ranker cold-start items.
+_WITHHELD_ITEM_FRACTION = 0.06
+# The lists of this fraction of the users validate the ranker's network.
+_VALIDATION_USER_FRACTION = 0.1
+# A list for one next basket tells less than a list for all of a user's later events, so more are needed.
+_NEXT_BASKET_LISTS_MULTIPLIER = 8
+# These bound the memory of the lists, and the time that it takes to score every item for each list.
+_MAX_TOTAL_CANDIDATES = 800_000
+_MIN_CANDIDATES_PER_LIST = 48
+_MAX_TOTAL_SCORES = 4 * 10**9
 
 
-class UserLists(NamedTuple):
-    lists: TrainingLists
-    recall: float  # the fraction of all the targets' gain that they hold
-    start: TasteStart  # from the signals of a cut, for those of all the rows
+class HeldOutLists(NamedTuple):
+    lists: TrainingLists  # there is at least one
+    recall: float  # the fraction of the targets, weighted by their gains, that are among the candidates
+    taste_start: TasteStart  # a cut's singular vectors, from which those of all events can start
 
 
-def user_lists(
+def held_out_lists(
     data: TrainingData,
     timeline: Timeline,
     cut: Cut,
     sources: Sequence[TrainedSource],
     prior: Tensor,
     settings: HybridSettings,
-) -> Generator[Stage, None, UserLists | None]:
-    """The lists that the users' weights and the network learn from. None if events are too few.
+) -> Generator[Stage, None, HeldOutLists | None]:
+    """Return the lists that the ranker learns from for users with a history, or None if events are too few.
 
-    On the way, it yields the stages that train the `sources` without the events of each cut. One that
-    `reads_sequences` is trained once, without those of all the cuts.
+    On the way, it yields the stages that train the `sources` without the events of each cut. A sequence model
+    is trained only once, without the events of any cut. `prior` is the (1, n_features) fixed weights.
     """
-    n_lists = settings.held_out_users * (_PREFIXES_PER_USER if cut == "last" else 1)
-    n_lists = min(n_lists, _ITEM_BUDGET // timeline.shape[1])
+    n_users, n_items = timeline.shape
+    n_lists = settings.held_out_users * (_NEXT_BASKET_LISTS_MULTIPLIER if cut == "last" else 1)
+    n_lists = min(n_lists, _MAX_TOTAL_SCORES // n_items)
     holdouts = user_cuts(timeline, cut, settings.held_out, n_lists)
-    plans = [
-        _Plan.of(timeline, holdout, math.ceil(n_lists / len(holdouts)), settings) for holdout in holdouts
+    folds = [
+        _RankerFold.of(timeline, holdout, math.ceil(n_lists / len(holdouts)), settings)
+        for holdout in holdouts
     ]
-    plans = [plan for plan in plans if _is_enough(plan.users, plan.targets.n_entries)]
-    if not plans:
+    folds = [fold for fold in folds if _is_enough(fold.users, fold.targets.n_entries)]
+    if not folds:
         return None
-    n_queries = sum(len(plan.users) for plan in plans)
-    width = min(CANDIDATES, max(_LEAST_CANDIDATES, _CANDIDATE_BUDGET // n_queries))
-    is_validated_user = random.uniform_like(prior.new_empty(timeline.shape[0])) < _VALIDATED_USERS
-    always_kept = torch.stack([plan.holdout.kept for plan in plans]).all(0)
-    for source in (source for source in sources if source.reads_sequences):
-        yield from source.stages(without_events(data, timeline, always_kept), "once")
+    n_queries = sum(len(fold.users) for fold in folds)
+    width = min(CANDIDATES, max(_MIN_CANDIDATES_PER_LIST, _MAX_TOTAL_CANDIDATES // n_queries))
+    is_validation_user = random.uniform_like(prior.new_empty(n_users)) < _VALIDATION_USER_FRACTION
+    always_kept = torch.stack([fold.holdout.kept for fold in folds]).all(0)
+    for source in sources:
+        if source.reads_sequences:
+            yield from source.stages(without_events(data, timeline, always_kept), "once")
+
+    # Under cuts by time, the later cut keeps every event that the earlier one keeps. The earlier one thus
+    # goes first, and its singular vectors can start the later one's without leaking a held-out event. That
+    # does not hold if items have content, since each cut then withholds different items.
+    may_start_warm = cut == "temporal" and not timeline.sizes.content
     parts: list[TrainingLists] = []
     start = None
-    # Cuts by time are nested, so the earlier one comes first and gives the later its start.
-    for number, plan in reversed(list(enumerate(plans, 1))):
-        for source in (source for source in sources if not source.reads_sequences):
-            yield from source.stages(without_events(data, timeline, plan.holdout.kept), f"cut{number}")
-        is_validated = is_validated_user[plan.users]
+    for number, fold in reversed(list(enumerate(folds, 1))):
+        for source in sources:
+            if not source.reads_sequences:
+                yield from source.stages(without_events(data, timeline, fold.holdout.kept), f"cut{number}")
+        is_validated = is_validation_user[fold.users]
         if cut == "temporal":
-            # A network can learn one period's fashion by heart, so only a later period tells its worth.
+            # A network can memorize one period's fashion, so only the later cut can validate it.
             is_validated.fill_(number == 1)
-        may_start_warm = cut == "temporal" and not timeline.sizes.content  # each cut withholds other items
         signals = Signals(timeline.sizes).to(timeline.device)
-        shown = timeline[plan.holdout.kept & plan.is_shown]
+        shown = timeline[fold.holdout.kept & fold.is_shown]
         signals.fit(shown, data.content, settings, start if may_start_warm else None)
         del shown
-        cases = plan.cases(is_validated, signals, sources, cut)
+        cases = fold.cases(is_validated, signals, sources, cut)
         parts.insert(0, cases.lists(prior, settings.shrinkage, width))
         start = TasteStart(signals.taste)
         del signals, cases
     lists = TrainingLists.joined(parts)
-    whole_gain = sum(float(plan.targets.values.sum()) for plan in plans)
-    return UserLists(lists, float(lists.targets.sum()) / whole_gain, start) if lists and start else None
+    if not lists or not start:
+        return None
+    total_gain = sum(float(fold.targets.values.sum()) for fold in folds)
+    return HeldOutLists(lists, float(lists.targets.sum()) / total_gain, start)
 
 
 def _is_enough(users: Tensor, n_targets: int) -> bool:
@@ -100,62 +120,79 @@ def _is_enough(users: Tensor, n_targets: int) -> bool:
 
 
 @dataclass(frozen=True)
-class _Plan:
-    """The queries of one cut, in random order."""
+class _RankerFold:
+    """One cut, with its queries in a random order."""
 
     holdout: Holdout
-    is_shown: Tensor  # of each event: false for those of withheld items
-    users: Tensor
-    events: Histories
-    targets: SparseRows
+    is_shown: Tensor  # (n_events,): false for the events of items that are made to look new
+    users: Tensor  # (n_queries,)
+    events: Histories  # each query's history
+    targets: SparseRows  # (n_queries, n_items): the gain of each item to predict
 
     @classmethod
-    def of(cls, timeline: Timeline, holdout: Holdout, count: int, settings: HybridSettings) -> "_Plan":
-        # A rating model has seen the held-out rows, so it takes no part here: liking is left to it whole.
-        wanted = holdout.held if settings.liking else holdout.held & timeline.is_relevant()
-        fraction = _WITHHELD_ITEMS if timeline.sizes.content else 0
-        is_shown = (random.uniform_like(timeline.values.new_empty(timeline.shape[1])) >= fraction)[
-            timeline.items
-        ]
-        return cls(
-            holdout, is_shown, *held_out_queries(timeline, replace(holdout, held=wanted), is_shown, count)
-        )
+    def of(
+        cls, timeline: Timeline, holdout: Holdout, max_queries: int, settings: HybridSettings
+    ) -> "_RankerFold":
+        # Alone, the hybrid predicts the well-rated interactions. Beside a rating model it predicts them all,
+        # and leaves liking to that model, which cannot be a feature because it has seen the held-out rows.
+        to_predict = holdout.held if settings.liking else holdout.held & timeline.is_relevant()
+        withheld_fraction = _WITHHELD_ITEM_FRACTION if timeline.sizes.content else 0
+        draws = random.uniform_like(timeline.values.new_empty(timeline.shape[1]))
+        is_shown = (draws >= withheld_fraction)[timeline.items]
+        queries = held_out_queries(timeline, replace(holdout, held=to_predict), is_shown, max_queries)
+        return cls(holdout, is_shown, *queries)
 
     def cases(
         self, is_validated: Tensor, signals: Signals, sources: Sequence[TrainedSource], cut: Cut
     ) -> Cases:
-        sizes, users = signals.sizes, self.users
+        """Join the queries to the `signals` and `sources` that were fitted to this cut's kept events."""
+        sizes = signals.sizes
         pairs = merged_pairs(self.events, sizes)[0]
-        is_described = torch.zeros_like(signals.is_new)
-        for likeness in signals.content.values():
-            is_described |= likeness.matrix.degrees() > 0
+        is_known = torch.ones_like(self.users, dtype=torch.bool)
+        has_content = torch.zeros_like(signals.is_new)
+        for similarity in signals.content.values():
+            has_content |= similarity.matrix.degrees() > 0
         return Cases(
-            query=Query(
-                users, torch.ones_like(users, dtype=torch.bool), replace(pairs, with_repeats=self.events)
-            ),
+            query=Query(self.users, is_known, replace(pairs, with_repeats=self.events)),
             lengths=pairs.degrees(),
             targets=self.targets,
             is_validated=is_validated,
             banned=None if sizes.repeats else self.events.of_targets(sizes.kinds),
-            features_of=lambda part: all_features(signals, sources, part, cut, self.holdout.by_prefix)[0],
-            new_items=(signals.is_new & is_described).nonzero()[:, 0],
-            unknown_items=(signals.is_new & ~is_described).nonzero()[:, 0],
+            features_of=lambda query: all_features(signals, sources, query, cut, self.holdout.by_prefix)[0],
+            new_items=(signals.is_new & has_content).nonzero()[:, 0],
+            unknown_items=(signals.is_new & ~has_content).nonzero()[:, 0],
         )
 
 
 def newcomer_regression(timeline: Timeline, prior: Tensor, settings: HybridSettings) -> ListRegression | None:
-    """For `Ranker.of_newcomers`; None if events are too few."""
-    parts, is_relevant = [], timeline.is_relevant()
+    """Return the problem of fitting the weights for users with no history, or None if events are too few.
+
+    Such users all get the same list, so each cut gives one list, in which all their targets add up. `prior`
+    is the (1, n_item_signals) fixed weights.
+    """
+    parts = []
+    is_relevant = timeline.is_relevant()
     for holdout in newcomer_cuts(timeline, settings.held_out):
-        kept, held = timeline[holdout.kept], timeline[holdout.held & is_relevant].pairs()
+        kept = timeline[holdout.kept]
+        held = timeline[holdout.held & is_relevant].pairs()
         if not _is_enough(held.users, min(len(kept), len(held))):
             continue
         signals = item_signals(kept, kept.pairs())
         is_unknown = torch.bincount(kept.items, minlength=kept.shape[1]) == 0
-        best, items = largest((prior @ signals).masked_fill_(is_unknown, -torch.inf), CANDIDATES)
-        # All newcomers get one list, so their targets add up.
-        of_items = torch.zeros_like(signals[0]).index_add_(0, held.items, gains(held.users))
-        targets, lengths = of_items[items] * best.isfinite(), items.new_zeros(1)
-        parts.append(TrainingLists(signals.T[items], targets, offsets_for(best), lengths, lengths.bool()))
-    # The cuts count many rows more than once, and so the penalty too.
-    return TrainingLists.joined(parts).regression(prior, settings.shrinkage * len(parts)) if parts else None
+        scores = (prior @ signals).masked_fill_(is_unknown, -torch.inf)
+        best, items = largest(scores, CANDIDATES)
+        item_gains = torch.zeros_like(signals[0]).index_add_(0, held.items, target_gains(held.users))
+        lengths = items.new_zeros(1)
+        parts.append(
+            TrainingLists(
+                features=signals.T[items],
+                targets=item_gains[items] * best.isfinite(),
+                offsets=offsets_for(best),
+                lengths=lengths,
+                is_validated=torch.zeros_like(lengths, dtype=torch.bool),
+            )
+        )
+    if not parts:
+        return None
+    # The cuts overlap and so count many events more than once. The penalty grows to match.
+    return TrainingLists.joined(parts).regression(prior, settings.shrinkage * len(parts))

@@ -1,4 +1,13 @@
-"""Signals from items x items matrices that keep only each item's strongest links."""
+"""Item-item features: a history times a sparse items x items matrix.
+
+A link is one entry W_ij, which says how strongly the source item i speaks for the target item j. Each source
+keeps only its strongest links. There are four matrices:
+
+    neighbours  item-item similarity, from co-occurrence that is normalized by users' and items' degrees
+    ease        EASE, the ridge regression of each item on the others
+    next        how often j came soon after i
+    session     how often j came soon before or after i
+"""
 
 import math
 from collections.abc import Iterable
@@ -13,23 +22,40 @@ from recmodels.ops.links import LOG_SCALE, LinkLayout
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.state import SparseBuffer
 
+# All of these were chosen empirically.
+# A normalized score v becomes the feature sign(v) log(1 + gain |v|). The small gain is nearly linear, and
+# tells strong scores apart. The large one tells a weak score from none.
 GAIN = 0.3
-FAINT_GAIN = 4.5  # tells a weak link from none
-POPULARITY_POWER = 0.3  # keeps popular items from saying or being told too much
-SEQUENCES = {"next": Window(0, 7, 0.7), "session": Window(7, 7, 0.7)}
-_LEAST_REACH = 32
-_PAIR_BUDGET = 2 * 10**8
-_RARE_FRACTION = 0.1  # of the links of a frequent item, that a rare one keeps
+FAINT_GAIN = 4.5
+# A similarity is multiplied by (d_j / d_i)^power. This discounts popular sources, and gives popular targets
+# back some of what normalizing by their degrees took.
+POPULARITY_POWER = 0.3
+_SEQUENCE_WINDOWS = {"next": Window(0, 7, 0.7), "session": Window(7, 7, 0.7)}
+_SEQUENCE_DAMPING = 5  # a pseudo-count that shrinks the links of items with few events
+# The radius of the neighbours' window grows with the catalogue, as far as the number of events allows.
+_MIN_RADIUS = 32
+_ITEMS_PER_RADIUS_STEP = 100
+_MAX_RADIUS_TIMES_EVENTS = 2 * 10**8
+# These trade accuracy against memory. Each is a fraction of the setting `links_per_item`.
+_EASE_LINK_FRACTION = 0.6
+_SEQUENCE_LINK_FRACTION = 0.2
+_RARE_ITEM_LINK_FRACTION = 0.1
 
 
 class Links(SparseBuffer):
-    """A matrix W, and its signals: x W for some weightings x of a history, normalized and squashed.
+    """A matrix W, and the features x W for some weightings x of a history.
 
-    For each weighting, a `scale` is the log of what normalized x W. It tells how weak the evidence is.
+    Each x W is divided by its root mean square over the items, and passed through a signed logarithm. Each
+    weighting also has a "scale" feature, the log of that normalizing factor, which is high if the evidence
+    is weak.
+
+    Args:
+        name: The matrix's name.
+        n_items: The size of the catalogue.
+        signals: For each feature's name, the name of its weighting and the gain inside its logarithm.
     """
 
     def __init__(self, name: str, n_items: int, signals: dict[str, tuple[str, float]]) -> None:
-        """`signals` has each one's weighting and gain, by name."""
         super().__init__(n_items, n_items)
         scales = {f"{name} scale {weighting}": (weighting, LOG_SCALE) for weighting, _ in signals.values()}
         self.features = signals | scales
@@ -37,93 +63,107 @@ class Links(SparseBuffer):
         self.names = list(self.features)
 
     def replace_targets(self, items: Tensor, weights: Tensor) -> None:
-        """`weights`, items x `items`, take the places of the links to `items`, and then of weaker ones.
+        """Replace the links to `items` by the (n_items, len(items)) `weights`, in place.
 
-        Every row that has links must have equally many, as those of EASE do.
+        A row keeps its width, so the new links compete with its weakest ones. Every row that has links must
+        have equally many, as those of EASE do.
         """
         sources = self.matrix.degrees().nonzero()[:, 0]
         if not len(sources):
             return
-        targets, values = self.columns.view(len(sources), -1), self.values.view(len(sources), -1)
+        targets = self.columns.view(len(sources), -1)
+        values = self.values.view(len(sources), -1)
         is_replaced = torch.zeros_like(self.offsets, dtype=torch.bool).index_fill_(0, items, True)
         values.masked_fill_(is_replaced[targets], 0)
-        rows = weights[sources].any(1).nonzero()
-        count = min(len(items), targets.shape[1])
-        slots = values[rows[:, 0]].abs().topk(count, dim=1, largest=False, sorted=False).indices
-        rival_targets = torch.cat([targets[rows, slots], items.int().expand(len(rows), -1)], dim=1)
-        rival_values = torch.cat([values[rows, slots], weights[sources[rows[:, 0]]]], dim=1)
-        kept = rival_values.abs().topk(count, dim=1, sorted=False).indices
-        targets[rows, slots] = rival_targets.gather(1, kept)
-        values[rows, slots] = rival_values.gather(1, kept)
+        rows = weights[sources].any(1).nonzero()  # (n_changed_rows, 1)
+        n_slots = min(len(items), targets.shape[1])
+        weakest = values[rows[:, 0]].abs().topk(n_slots, dim=1, largest=False, sorted=False).indices
+        candidate_targets = torch.cat([targets[rows, weakest], items.int().expand(len(rows), -1)], dim=1)
+        candidate_values = torch.cat([values[rows, weakest], weights[sources[rows[:, 0]]]], dim=1)
+        kept = candidate_values.abs().topk(n_slots, dim=1, sorted=False).indices
+        targets[rows, weakest] = candidate_targets.gather(1, kept)
+        values[rows, weakest] = candidate_values.gather(1, kept)
 
 
 def link_layout(all_links: Iterable[Links], weighting_names: list[str]) -> LinkLayout:
-    """The features of each of `all_links`, one after another."""
+    """List the distinct products of a weighting and a matrix, and the features that are made from each."""
     products: dict[tuple[int, int], int] = {}
     features = []
-    for matrix, links in enumerate(all_links):
+    for matrix_index, links in enumerate(all_links):
         for weighting, gain in links.features.values():
-            product = products.setdefault((matrix, weighting_names.index(weighting)), len(products))
-            features.append((product, gain))
+            product = matrix_index, weighting_names.index(weighting)
+            if product not in products:
+                products[product] = len(products)
+            features.append((products[product], gain))
     return LinkLayout(tuple(products), tuple(features))
 
 
 def count_neighbours(links: Links, clicks: SparseRows, is_frequent: Tensor, width: int) -> None:
-    """A^-1 R^T R A, for R = D_u^-1/2 X D_i^-1/2 and A = D_i^0.3. Each row of `clicks` runs from old to new.
+    """Store the item-item similarities A^-1 R^T R A, where R = D_u^-1/2 X D_i^-1/2 and A = D_i^0.3.
 
-    In a long history, each item meets only those in a window around it.
+    X is the users x items `clicks`, whose rows run from old to new. D_u and D_i hold the users' and the
+    items' degrees. In a long history, an item is paired only with those in a window around it.
     """
     occurrences = clicks.numbered().transposed()
-    d_u, d_i = clicks.degrees(), occurrences.degrees().clamp(min=1).float()
-    # Only a large catalogue needs many pairs from a history, and only few rows can afford them.
-    reach = max(_LEAST_REACH, min(clicks.n_columns // 100, _PAIR_BUDGET // max(1, clicks.n_entries)))
-    factors = occurrences.at_entries(d_i ** (-0.5 - POPULARITY_POWER))
-    factors /= d_u.clamp(max=2 * reach + 1).index_select(0, occurrences.columns)
-    scale = d_i ** (POPULARITY_POWER - 0.5)
+    user_degrees = clicks.degrees()
+    item_degrees = occurrences.degrees().clamp(min=1).float()
+    wanted_radius = clicks.n_columns // _ITEMS_PER_RADIUS_STEP
+    affordable_radius = _MAX_RADIUS_TIMES_EVENTS // max(1, clicks.n_entries)
+    radius = max(_MIN_RADIUS, min(wanted_radius, affordable_radius))
+    weights = occurrences.at_entries(item_degrees ** (-0.5 - POPULARITY_POWER))
+    weights /= user_degrees.clamp(max=2 * radius + 1).index_select(0, occurrences.columns)
+    column_scales = item_degrees ** (POPULARITY_POWER - 0.5)
     widths = _widths(is_frequent, width)
-    links.store(cooccurrences(clicks, occurrences, factors, Window(reach, reach), scale, widths))
+    links.store(cooccurrences(clicks, occurrences, weights, Window(radius, radius), column_scales, widths))
 
 
 def count_sequences(links: dict[str, Links], events: SparseRows, is_frequent: Tensor, width: int) -> None:
-    """For each of `SEQUENCES`: decay^s for each time that j comes s steps from i, divided by d_i + 5."""
+    """Store the links "next" and "session", from users x items `events` whose rows run from old to new.
+
+    W_ij adds 0.7^|s| for each time that j comes s steps from i, and is divided by 5 + the events of i.
+    """
     occurrences = events.numbered().transposed()
-    d_i = occurrences.degrees().float()
-    factors = occurrences.at_entries(1 / (d_i.clamp(min=1) + 5))
-    widths = _widths(is_frequent, width).clamp(max=math.ceil(0.2 * width))
-    for name, window in SEQUENCES.items():
-        links[name].store(cooccurrences(events, occurrences, factors, window, torch.ones_like(d_i), widths))
+    item_degrees = occurrences.degrees().float()
+    weights = occurrences.at_entries(1 / (item_degrees.clamp(min=1) + _SEQUENCE_DAMPING))
+    column_scales = torch.ones_like(item_degrees)
+    widths = _widths(is_frequent, width).clamp(max=math.ceil(_SEQUENCE_LINK_FRACTION * width))
+    for name, window in _SEQUENCE_WINDOWS.items():
+        links[name].store(cooccurrences(events, occurrences, weights, window, column_scales, widths))
 
 
 def _widths(is_frequent: Tensor, width: int) -> Tensor:
-    return torch.where(is_frequent, width, math.ceil(_RARE_FRACTION * width))
+    """Return the number of links that each item may keep."""
+    return torch.where(is_frequent, width, math.ceil(_RARE_ITEM_LINK_FRACTION * width))
 
 
 def solve_ease(links: Links, by_item: SparseRows, is_frequent: Tensor, settings: HybridSettings) -> None:
-    """The weights of EASE among the frequent items."""
+    """Store the strongest weights of EASE among the frequent items. `by_item` is the items x users clicks."""
     frequent = is_frequent.nonzero()[:, 0]
-    width = math.ceil(0.6 * settings.links_per_item)
+    width = math.ceil(_EASE_LINK_FRACTION * settings.links_per_item)
     penalty = _ease_penalty(torch.bincount(by_item.columns), settings)
     rows = by_item if len(frequent) == by_item.n_rows else by_item[frequent]
     sources, targets, weights = ease_weights(rows, penalty, settings.ease_sources, width)
+    # Those are indices among the frequent items, and the matrix is over all items.
     sources, order = frequent[sources].sort()
     degrees = torch.zeros_like(is_frequent, dtype=torch.int64).index_fill_(0, sources, targets.shape[1])
     columns = frequent[targets[order]].int().flatten()
     links.store(SparseRows(offsets_of(degrees), columns, weights[order].flatten(), by_item.n_rows))
 
 
-def follow_ease(
+def update_ease(
     links: Links, clicks: SparseRows, items: Tensor, is_frequent: Tensor, settings: HybridSettings
 ) -> None:
-    """Solve again for the weights that predict `items`; or for all, where that is quicker."""
-    items, is_source = items[is_frequent[items]], links.matrix.degrees() > 0
+    """Solve again for the weights that predict `items`, or for all the weights if that is quicker."""
+    items = items[is_frequent[items]]
+    is_source = links.matrix.degrees() > 0
     if full_solve_is_quicker(items, int(is_source.sum())):
         solve_ease(links, clicks.transposed(), is_frequent, settings)
     elif len(items):
-        for targets, weights in ease_columns(
-            clicks, is_source, items, _ease_penalty(clicks.degrees(), settings)
-        ):
+        penalty = _ease_penalty(clicks.degrees(), settings)
+        for targets, weights in ease_columns(clicks, is_source, items, penalty):
             links.replace_targets(targets, weights)
 
 
 def _ease_penalty(history_lengths: Tensor, settings: HybridSettings) -> float:
+    """Return the L2 penalty, which is the setting times the mean length of the histories that have items."""
     return settings.ease_penalty * int(history_lengths.sum()) / int(history_lengths.count_nonzero())

@@ -1,4 +1,4 @@
-"""What the hybrid's fit will need, worked out before it starts."""
+"""Estimates the memory of a hybrid's fit, so that one that is too large is refused before it starts."""
 
 import math
 
@@ -7,32 +7,41 @@ import torch
 from recmodels.data.indexed import TrainingData
 from recmodels.models.hybrid.settings import HybridSettings
 from recmodels.models.hybrid.signals import frequent_items
+from recmodels.models.hybrid.taste import ROWS_PER_SINGULAR_VECTOR
 from recmodels.ops.memory import require_memory
 
+# These two are empirical estimates.
 _BYTES_PER_EVENT = 150
 _BYTES_PER_ITEM = 400
-_BYTES_PER_LINK = 32  # in the model, in the signals of a cut, and twice over while they are counted
-_FACTOR_COPIES = 6  # in those two, and in the subspace iteration
+# A link takes 8 bytes. It is held in the model, in the signals of a cut, and twice while it is counted.
+_BYTES_PER_LINK = 32
+# The item factors are held in the model, in the signals of a cut, and in the subspace iteration.
+_ITEM_FACTOR_COPIES = 6
+_BYTES_PER_FLOAT = 4
+# An item's links in the three co-occurrence matrices add up to this multiple of `links_per_item`.
+_FREQUENT_ITEM_LINKS = 1.4
+_RARE_ITEM_LINKS = 0.3
 
 
-def require_room(data: TrainingData, settings: HybridSettings) -> None:
+def require_memory_for_fit(data: TrainingData, settings: HybridSettings) -> None:
+    """Raise a `UserError` with the estimate if the data's device has too little free memory."""
     events = data.all_events
     counts = torch.bincount(events.items, minlength=data.n_items)
     is_frequent = frequent_items(counts)
     # An item links to no more items than its users have.
     lengths = torch.bincount(events.users).float()
-    reachable = torch.zeros_like(counts, dtype=torch.float32).index_add_(
-        0, events.items, lengths[events.users]
-    )
-    widths = torch.where(is_frequent, 1.4, 0.3) * min(settings.links_per_item, data.n_items)
-    n_links = float(reachable.minimum(widths).sum(dtype=torch.float64))
+    n_reachable = torch.zeros_like(counts, dtype=torch.float32)
+    n_reachable.index_add_(0, events.items, lengths[events.users])
+    multiples = torch.where(is_frequent, _FREQUENT_ITEM_LINKS, _RARE_ITEM_LINKS)
+    max_links = multiples * min(settings.links_per_item, data.n_items)
+    n_links = float(n_reachable.minimum(max_links).sum(dtype=torch.float64))
     n_frequent = int(is_frequent.sum())
-    rank = min(settings.rank, math.ceil(min(n_frequent, data.n_users) / 8))
+    rank = min(settings.rank, math.ceil(min(n_frequent, data.n_users) / ROWS_PER_SINGULAR_VECTOR))
     n_bytes = (
         _BYTES_PER_EVENT * len(events)
         + _BYTES_PER_ITEM * data.n_items
         + _BYTES_PER_LINK * n_links
-        + 4 * rank * (_FACTOR_COPIES * n_frequent + data.n_users)
+        + _BYTES_PER_FLOAT * rank * (_ITEM_FACTOR_COPIES * n_frequent + data.n_users)
     )
     require_memory(
         n_bytes,

@@ -8,11 +8,13 @@ from recmodels.settings import Settings, setting
 if TYPE_CHECKING:
     from recmodels.models.registry import Recipe
 
-Source = str | dict[str, Any]  # a preset's name, or settings with a `name`
+Source = str | dict[str, Any]  # a model's name, or its settings with a `name` among them
 
 
 def source_recipe(source: Source) -> "Recipe":
-    from recmodels.models.registry import Recipe, family_class, recipe  # which imports the hybrid
+    """Return the name, the model class and the settings that an entry of `sources` stands for."""
+    # The registry imports this module, so it cannot be imported at the top.
+    from recmodels.models.registry import Recipe, family_class, recipe
 
     settings: dict[str, Any] = {"name": source} if isinstance(source, str) else dict(source)
     name = settings.pop("name", "")
@@ -25,44 +27,52 @@ def source_recipe(source: Source) -> "Recipe":
 
 class HybridSettings(Settings):
     sources: list[Source] = setting(
-        [], "Further models whose scores are signals: presets or registered names, or settings with a `name`."
+        [],
+        "Other models whose scores become features. Each is the name of a preset or a registered model, "
+        "or settings with a `name`.",
     )
     rank: int = setting(
         256,
-        "Most singular vectors in the taste signal; broad taste takes a quarter.",
+        "The maximum number of singular vectors in the feature `taste`. `broad_taste` uses a quarter.",
         ge=1,
         search=[64, 128, 256, 512],
     )
     links_per_item: int = setting(
         500,
-        "Neighbours kept per item; EASE keeps 60 % as many links, and sequences 20 %.",
+        "The number of neighbours that an item keeps. EASE keeps 60 % as many links, and `next` and "
+        "`session` keep 20 %.",
         ge=1,
         search=[200, 500, 1000],
     )
     ease_penalty: float = setting(
-        3.5, "L2 penalty of EASE, per item of the mean history.", gt=0, search=(0.5, 30.0)
+        3.5, "EASE's L2 penalty, as a multiple of the mean length of a history.", gt=0, search=(0.5, 30.0)
     )
     ease_sources: int = setting(
         3000, "Only this many of the most popular items predict others in EASE.", ge=1
     )
     held_out: float = setting(
-        0.2, "Share of rows held out to learn the ranker; 0 keeps fixed weights.", ge=0, le=0.5
+        0.2, "The fraction of rows held out to learn the ranker. 0 keeps its fixed weights.", ge=0, le=0.5
     )
     held_out_users: int = setting(
         4000,
-        "Most users whose lists the ranker learns from; for a next item, eight times as many lists.",
+        "The maximum number of users whose lists the ranker learns from. To predict the next basket, it "
+        "learns from up to eight times as many lists.",
         ge=1,
     )
     network_epochs: int = setting(
-        6, "Passes of the ranker's network over its lists; 0 keeps to linear weights.", ge=0
+        6, "The number of epochs for the ranker's network. 0 leaves only the linear weights.", ge=0
     )
-    content: bool = setting(True, "Whether items' titles, text, attributes and vectors are signals.")
+    content: bool = setting(True, "Whether items' titles, text, attributes and vectors give features.")
     shrinkage: float = setting(
-        3.0, "L2 penalty that draws the weights to the fixed ones.", gt=0, search=(0.3, 30.0)
+        3.0,
+        "The L2 penalty that shrinks the ranker's weights towards the fixed ones.",
+        gt=0,
+        search=(0.3, 30.0),
     )
     liking: float = setting(
         0.0,
-        "Weight of a rating model's log P(liked). Above 0, the other signals predict any pick, liked or not.",
+        "The weight of a rating model's log P(liked). Above 0, the ranker learns to predict every "
+        "interaction, liked or not.",
         ge=0,
         search=(0.0, 3.0),
     )
@@ -77,5 +87,5 @@ class HybridSettings(Settings):
 
     @property
     def side_tables(self) -> set[str]:
-        own = {"events", *(("attributes", "text") if self.content else ())}
-        return own.union(*(source_recipe(source).settings.side_tables for source in self.sources))
+        tables = {"events", "attributes", "text"} if self.content else {"events"}
+        return tables.union(*(source_recipe(source).settings.side_tables for source in self.sources))

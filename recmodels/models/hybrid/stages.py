@@ -1,4 +1,4 @@
-"""The stages of the hybrid's training: its signals, its linear weights, and its network."""
+"""The stages of the hybrid's training: fitting the features, the ranker's linear weights and its network."""
 
 import math
 from dataclasses import replace
@@ -17,16 +17,28 @@ from recmodels.ranking.candidates import ABSENT, TrainingLists
 from recmodels.ranking.ranker import Ranker
 from recmodels.ranking.softmax import ListRegression
 
-_TOLERANCE = 1e-3  # of the cross-entropy; Newton's next step would gain far less
-_TRUSTS = 0.0, 0.25, 0.5, 0.75, 1.0
-_STANDARD_ERRORS = 0.5  # by which the network must beat the linear weights
-_MARGIN_BY_TIME = 0.01  # besides, as a fraction of the loss
+# Newton's method stops once a step lowers the cross-entropy by less than this. The next would gain far less.
+_TOLERANCE = 1e-3
+_MAX_NEWTON_STEPS = 12
+
+# The network's constants were all chosen empirically.
 MIN_NETWORK_LISTS = 1000  # fewer teach a network nothing that linear weights cannot learn
-_BATCH_CANDIDATES = 2048
-_STANDARDIZED_LISTS = 2000
+_MAX_STANDARDIZING_LISTS = 2000  # a sample of this many gives the means and scales of the network's inputs
+_CANDIDATES_PER_BATCH = 2048
+_MIN_LISTS_PER_BATCH = 16
+_LEARNING_RATE = 0.01
+_WEIGHT_DECAY = 0.1
+# The trust is the weight of the network's output in a score. Validation chooses one of these.
+_TRUSTS = 0.0, 0.25, 0.5, 0.75, 1.0
+# The network must beat the linear weights by this many standard errors. Under a cut by time, it must also
+# lower their loss by this fraction.
+_STANDARD_ERRORS = 0.5
+_MARGIN_BY_TIME = 0.01
 
 
 class FitSignals(Stage):
+    """Fits the built-in features to all events, in one step."""
+
     def __init__(
         self,
         signals: Signals,
@@ -48,60 +60,71 @@ class FitSignals(Stage):
 
 
 class LearnWeights(Stage):
-    """An epoch is one Newton step for users and one for newcomers. Either may have nothing to learn from."""
+    """Learns the ranker's linear weights. An epoch is one Newton step for users and one for newcomers.
+
+    Newcomers are users with no history. Either problem is None if it has nothing to learn from. `recall` is
+    only logged: it is the fraction of the users' held-out targets, by weight, that are among the candidates.
+    """
 
     def __init__(
         self, ranker: Ranker, users: ListRegression | None, newcomers: ListRegression | None, recall: float
     ) -> None:
-        """`recall` is the fraction of the users' targets that are among their candidates."""
-        super().__init__("weights", epochs=12, validates=True)
+        super().__init__("weights", epochs=_MAX_NEWTON_STEPS, validates=True)
         self.ranker = ranker
         self.users = users
         self.newcomers = newcomers
         self.recall = recall
-        self.gain = 0.0
+        self.gain = 0.0  # the larger of the two falls in loss in the last epoch
 
     def step(self, epoch: int, batch: int) -> Metrics:
-        metrics, self.gain = {}, 0.0
-        for prefix, regression, weights in (
-            ("", self.users, self.ranker.of_users),
-            ("newcomer_", self.newcomers, self.ranker.of_newcomers),
-        ):
-            if regression:
-                better, metrics[f"{prefix}loss"], gain = regression.improved(weights)
-                weights.copy_(better)
-                self.gain = max(self.gain, gain)
-        return metrics | ({"candidate_recall": self.recall} if self.users else {})
+        metrics = {}
+        self.gain = 0.0
+        if self.users:
+            metrics["loss"] = self._improve(self.ranker.of_users, self.users)
+        if self.newcomers:
+            metrics["newcomer_loss"] = self._improve(self.ranker.of_newcomers, self.newcomers)
+        if self.users:
+            metrics["candidate_recall"] = self.recall
+        return metrics
+
+    def _improve(self, weights: Tensor, regression: ListRegression) -> float:
+        """Take a Newton step in place, and return the new loss."""
+        improved, loss, gain = regression.newton_step(weights)
+        weights.copy_(improved)
+        self.gain = max(self.gain, gain)
+        return loss
 
     def converged(self) -> bool:
         return self.gain < _TOLERANCE
 
 
 class LearnNetwork(GradientStage):
-    """The network learns what the linear weights leave. Lists that it has not seen then set its trust."""
+    """Trains the ranker's network to correct the linear scores. Validation lists then set its trust.
+
+    If `is_by_time`, all the lists come from a few periods. A network could memorize which items were in
+    fashion then, so it does not see the features that depend on the item alone, and it must win by a wider
+    margin.
+    """
 
     patience = None
     remedy = "Set model.network_epochs=0."
 
     def __init__(self, ranker: Ranker, lists: TrainingLists, epochs: int, is_by_time: bool = False) -> None:
-        """Lists that are cut by time share a few periods, whose fashions will not last.
-
-        The network then does not see the items' own features, by which it could learn those by heart, and
-        it must win by a wider margin.
-        """
-        hidden = ranker.newcomer_names if is_by_time else []
         ranker.trust.zero_()
-        some = lists[
-            torch.arange(0, len(lists), len(lists) // _STANDARDIZED_LISTS + 1, device=ranker.trust.device)
-        ]
-        ranker.network.standardize_like(some.features[some.offsets > ABSENT])
-        ranker.network.scales.mul_(ranker.trust.new_tensor([name not in hidden for name in ranker.names]))
+        stride = len(lists) // _MAX_STANDARDIZING_LISTS + 1
+        sample = lists[torch.arange(0, len(lists), stride, device=ranker.trust.device)]
+        ranker.network.standardize_like(sample.features[sample.offsets > ABSENT])
+        hidden_names = ranker.newcomer_names if is_by_time else []
+        is_visible = ranker.trust.new_tensor([name not in hidden_names for name in ranker.names])
+        ranker.network.scales.mul_(is_visible)
+        # With no trust, the ranker gives its linear scores. They are fixed here, so they join the offsets.
         lists = replace(lists, offsets=lists.offsets + ranker(lists.features, lists.lengths))
-        batch_size = max(16, _BATCH_CANDIDATES // lists.targets.shape[1])
+        batch_size = max(_MIN_LISTS_PER_BATCH, _CANDIDATES_PER_BATCH // lists.targets.shape[1])
         settings = GradientSettings(
-            epochs=epochs, batch_size=batch_size, learning_rate=0.01, weight_decay=0.1
+            epochs=epochs, batch_size=batch_size, learning_rate=_LEARNING_RATE, weight_decay=_WEIGHT_DECAY
         )
-        super().__init__(ranker.network, self._loss, (~lists.is_validated).nonzero()[:, 0], settings)
+        training_indices = (~lists.is_validated).nonzero()[:, 0]
+        super().__init__(ranker.network, self._loss, training_indices, settings)
         self.name = "network"
         self.margin = _MARGIN_BY_TIME if is_by_time else 0.0
         self.ranker = ranker
@@ -122,11 +145,11 @@ class LearnNetwork(GradientStage):
         )
 
     def decay(self, progress: float) -> float:
-        """Up over the first tenth, and then down to 0."""
+        """Scale the learning rate: up from 0.1 to 1 over the first tenth of training, and then down to 0."""
         return min(0.1 + 9 * progress, (1 - progress) / 0.9)
 
     def summary(self) -> Metrics:
-        losses = self._validation_losses().sum(1) / self.validation.targets.sum()
+        losses = self._choose_trust().sum(1) / self.validation.targets.sum()
         return {
             "validation_loss": losses[-1],
             "validation_loss_without": losses[0],
@@ -134,19 +157,26 @@ class LearnNetwork(GradientStage):
         }
 
     def publish(self) -> None:
-        self._validation_losses()
+        self._choose_trust()
 
     @torch.no_grad()
-    def _validation_losses(self) -> Tensor:
-        """Of each list under each of `_TRUSTS`. It sets the trust that gains most, less its uncertainty."""
+    def _choose_trust(self) -> Tensor:
+        """Set the trust whose gain on the validation lists has the highest lower bound.
+
+        Returns the (len(_TRUSTS), n_lists) losses that it was chosen by.
+        """
         corrections = self.network(self.validation.features)
         losses = torch.stack([_cross_entropies(self.validation, trust * corrections) for trust in _TRUSTS])
         gains = losses[0] - losses
-        bounds = gains.mean(1) - _STANDARD_ERRORS * gains.std(1) / math.sqrt(max(1, gains.shape[1]))
-        bounds[1:] -= self.margin * losses[0].mean()
-        self.ranker.trust.copy_(bounds.nan_to_num(0).argmax() / (len(_TRUSTS) - 1))
+        n_lists = max(1, gains.shape[1])
+        lower_bounds = gains.mean(1) - _STANDARD_ERRORS * gains.std(1) / math.sqrt(n_lists)
+        lower_bounds[1:] -= self.margin * losses[0].mean()
+        best = lower_bounds.nan_to_num(0).argmax()
+        self.ranker.trust.copy_(best / (len(_TRUSTS) - 1))  # the trusts are evenly spaced
         return losses
 
 
 def _cross_entropies(lists: TrainingLists, corrections: Tensor) -> Tensor:
-    return -torch.linalg.vecdot(lists.targets, (lists.offsets + corrections.float()).log_softmax(1))
+    """Return each list's loss when the (n_lists, n_candidates) `corrections` are added to its logits."""
+    log_probabilities = (lists.offsets + corrections.float()).log_softmax(1)
+    return -torch.linalg.vecdot(lists.targets, log_probabilities)

@@ -1,4 +1,11 @@
-"""How much each item of a history counts: all alike, by how well it was liked, or by how lately it came."""
+"""Weights the items of a history in several ways, each of which gives the hybrid different features.
+
+whole   1 for every item
+liked   the rank of the item's rating or count among those of training, from -1 to 1
+recent  0.8^k for an item that has k later ones, up to 30 items back
+latest  0.4^k, up to 8 items back
+last    1 for the items of the last moment, and 0 for the others
+"""
 
 from functools import cache
 from typing import NamedTuple
@@ -12,22 +19,25 @@ from recmodels.data.indexed import SECOND
 from recmodels.models.hybrid.timeline import preferences
 from recmodels.ops import compiled
 
-# The weightings by recency: the factor for each step back in a history, and the number of steps that count.
+# Each weighting by recency has a factor for each step back, and a number of steps that count. They were
+# chosen empirically, to give the ranker a range of time scales.
 _DECAYS = {"recent": (0.8, 30), "latest": (0.4, 8), "last": (0.0, 1)}
 _MAX_STEPS = max(n_steps for _, n_steps in _DECAYS.values())
 WEIGHTINGS = "whole", "liked", *_DECAYS
 SUMMARIES = "length", "last_visit", "pace"
 _LATEST = WEIGHTINGS.index("latest")
 _HOUR = 3600 * SECOND
-_KERNEL_SAVING = 25_000  # the multiplications that would take as long as the PyTorch form's many small steps
+# These estimate, in multiplications, what the compiled kernel saves over PyTorch's many small operations.
+_KERNEL_SAVING_PER_CALL = 25_000
+_KERNEL_SAVING_PER_ENTRY = 20
 
 
-class Weighted(NamedTuple):
-    """The summaries of a history are:
+class WeightedHistories(NamedTuple):
+    """The weights of a batch of histories, and these summaries of each history:
 
     length       log(1 + its number of items)
     last_visit   log(1 + its number of items within an hour of its last)
-    pace         the sum of log(1 + the hours before its last item), under the weighting `latest`
+    pace         the sum over its items of log(1 + hours before the last), under the weighting `latest`
     """
 
     weightings: Tensor  # (len(WEIGHTINGS), n_entries)
@@ -35,11 +45,12 @@ class Weighted(NamedTuple):
     last_times: Tensor  # (n_rows,), with `UNDATED` for an empty history
 
 
-def weighted(pairs: Histories, quantiles: Tensor) -> Weighted:
-    """For histories that have each item once. `quantiles` are those of the training values."""
+def weighted(pairs: Histories, quantiles: Tensor) -> WeightedHistories:
+    """Weight histories that have each item once. `quantiles` are those of the training ratings or counts."""
     decays = _decay_table(pairs.device)
-    if compiled.pays(_KERNEL_SAVING + 20 * pairs.n_entries, pairs.values, per_request=True):
-        result = Weighted(
+    saving = _KERNEL_SAVING_PER_CALL + _KERNEL_SAVING_PER_ENTRY * pairs.n_entries
+    if compiled.pays(saving, pairs.values, per_request=True):
+        result = WeightedHistories(
             torch.empty(len(WEIGHTINGS), pairs.n_entries),
             torch.empty(len(SUMMARIES), pairs.n_rows),
             torch.full((pairs.n_rows,), UNDATED),
@@ -59,12 +70,12 @@ def weighted(pairs: Histories, quantiles: Tensor) -> Weighted:
         pairs.row_sums((hours_before < 1).float()).log1p(),
         pairs.row_sums(hours_before.log1p() * weightings[_LATEST]),
     ]
-    return Weighted(weightings, torch.stack(summaries), last_times)
+    return WeightedHistories(weightings, torch.stack(summaries), last_times)
 
 
 @cache
 def _decay_table(device: torch.device) -> Tensor:
-    """For each of `_DECAYS`, the weight at each number of steps back. The last column is all 0."""
+    """Return each recency weighting's weight at each number of steps back. The last column is all 0."""
     steps = range(_MAX_STEPS + 1)
     weights = [[decay**step * (step < n_steps) for step in steps] for decay, n_steps in _DECAYS.values()]
     return torch.tensor(weights, device=device)

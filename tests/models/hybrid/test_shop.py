@@ -240,7 +240,7 @@ def test_lists_pairs_groups_and_tiles_agree_under_the_network():
 
 
 def test_rare_items_of_a_large_catalogue_have_few_links_and_no_factors_but_are_served(monkeypatch):
-    monkeypatch.setattr(signals, "_FREQUENT_ITEMS", 10)
+    monkeypatch.setattr(signals, "_N_ALWAYS_FREQUENT", 10)
     rows = titled()[0]
     rare = pd.DataFrame({"user": range(400), "item": 1200 + np.arange(400)})
     model = recmodels.fit("hybrid", pd.concat([rows, rare]), links_per_item=20, held_out=0, device="cpu")

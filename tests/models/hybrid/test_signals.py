@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from recmodels.data.events import canonical, latest_per_pair
 from recmodels.data.histories import Histories
 from recmodels.data.indexed import DAY, Content, Kinds, Rows, TrainingData
-from recmodels.models.hybrid.content import Likeness
+from recmodels.models.hybrid.content import ContentSimilarity
 from recmodels.models.hybrid.cooccurrence import Window, cooccurrences
 from recmodels.models.hybrid.eras import Eras
 from recmodels.models.hybrid.item_signals import item_signal_names, item_signals
@@ -63,9 +63,9 @@ def test_cooccurrences_are_the_strongest_sums_over_windows(lists, window, width,
     items, scale = torch.tensor([item for items in lists for item in items]), torch.linspace(1, 2, n_items)
     histories = SparseRows(offsets_of(torch.tensor([*map(len, lists)])), items.int(), items + 1.0, n_items)
     with tile_budget(budget):
-        occurrences, shares = histories.numbered().transposed(), histories.transposed().values
+        occurrences, weights = histories.numbered().transposed(), histories.transposed().values
         widths = width + torch.arange(n_items) % 2
-        links = cooccurrences(histories, occurrences, shares, window, scale, widths)
+        links = cooccurrences(histories, occurrences, weights, window, scale, widths)
     expected = (torch.arange(1, n_items + 1)[:, None] * in_window(lists, n_items, window) * scale)[:12, :12]
     found = links[:12].dense()[:, :12].double()
     assert links.n_entries == found.count_nonzero()
@@ -222,11 +222,11 @@ def test_the_signals_of_a_users_own_items_are_their_equations():
 
 def test_the_signals_of_content_are_their_equations_and_their_estimate_is_exact_for_one_item():
     rows = torch.nn.functional.normalize(torch.rand(60, 25) * (torch.rand(60, 25) < 0.2), dim=1)
-    likeness, is_new = Likeness("text", 60, ["whole"]), torch.arange(60) % 5 == 0
-    likeness.keep(SparseRows.from_pairs(*rows.nonzero().T, rows[rows != 0], rows.shape))
+    similarity, is_new = ContentSimilarity("text", 60, ["whole"]), torch.arange(60) % 5 == 0
+    similarity.store(SparseRows.from_pairs(*rows.nonzero().T, rows[rows != 0], rows.shape))
     has_item = torch.arange(60) < torch.tensor([0, 1, 7, 50])[:, None]
     matrix = SparseRows.from_pairs(*has_item.nonzero().T, None, has_item.shape)
-    features = likeness.features(Histories.timed(matrix, matrix.columns.long()), [matrix.values], is_new)
+    features = similarity.features(Histories.timed(matrix, matrix.columns.long()), [matrix.values], is_new)
 
     cosines, sums = (rows @ rows.T).double(), (has_item.float() @ rows).double()
     is_latest = has_item & (torch.arange(60) >= has_item.sum(1, keepdim=True) - 32)

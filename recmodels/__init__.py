@@ -1,8 +1,15 @@
 """Fast, accurate recommender models in PyTorch.
 
->>> data = recmodels.read("ratings.csv")
->>> model = recmodels.fit("svdpp", data)
->>> model.recommend(["ann"], k=10)
+`read` checks a table of ratings or clicks, `fit` trains a model on it, and the `Recommender` that it returns
+makes lists and predictions in the table's own ids.
+
+Example:
+    >>> import pandas as pd
+    >>> import recmodels
+    >>> rows = pd.DataFrame({"user": ["ann", "bob", "bob"], "item": ["tea", "tea", "mug"]})
+    >>> model = recmodels.fit("ease", recmodels.read(rows))
+    >>> model.recommend(["ann"], k=10)["item"].tolist()
+    ['mug']
 """
 
 from importlib import import_module
@@ -24,8 +31,9 @@ if TYPE_CHECKING:
     from recmodels.serving.recommender import load as load
     from recmodels.training.fitting import fit as fit
 
-# Imported on first use, so that `--help` loads no torch and `recommend` no Lightning.
-_HOMES = {
+# Each public name is imported from its module on first use. That way `recmodels --help` does not wait for
+# PyTorch to load, and `recmodels recommend` does not wait for Lightning.
+_MODULE_OF_NAME = {
     "AutogradModel": "models.autograd",
     "Model": "models.base",
     "Recommender": "serving.recommender",
@@ -40,10 +48,11 @@ _HOMES = {
     "split": "data.splitting",
 }
 __all__ = ["UserError"]
-__all__ += list(_HOMES)
+__all__ += list(_MODULE_OF_NAME)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF_NAME:
         raise AttributeError(f"module 'recmodels' has no attribute {name!r}")
-    return getattr(import_module(f"recmodels.{_HOMES[name]}"), name)
+    module = import_module(f"recmodels.{_MODULE_OF_NAME[name]}")
+    return getattr(module, name)

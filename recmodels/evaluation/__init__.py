@@ -1,1 +1,1 @@
-"""Error, ranking and group metrics."""
+"""Measures models by their errors, their lists and their groups, and compares runs."""

@@ -1,4 +1,4 @@
-"""The baseline of a shop's "buy it again": each user's own items, by how often and how lately."""
+"""The "buy it again" baseline, which ranks a user's own items by how often and how recently they had them."""
 
 from dataclasses import dataclass, replace
 
@@ -11,31 +11,43 @@ from recmodels.data.histories import Histories
 from recmodels.ranking.chain import Chain
 from recmodels.ranking.sources import ModelSource
 
-_HALF_LIFE = 1 / 3  # of the time that the log spans
-_TIE_BREAK = 1e-3
+_HALF_LIFE = 1 / 3  # This is a fraction of the time that the log spans, so it suits logs of any length.
+_POPULARITY_WEIGHT = 1e-3  # This is far below the weight of the oldest event, which is 1/8.
 
 
 @dataclass(frozen=True)
 class OwnHistory:
-    """s_ui = u's events of any kind with item i, decayed by their age. Popularity breaks ties."""
+    """Scores an item by the user's number of events with it, of any kind, each decayed by its age.
+
+    Popularity breaks ties, and so orders the items that the user has never had.
+
+    Attributes:
+        counts: (n_users, n_items) the decayed numbers of events.
+        popularity: (n_items,) each item's popularity, from 0 to 1.
+    """
 
     counts: Histories
-    popularity: Tensor  # from 0 to 1
+    popularity: Tensor
 
     @classmethod
-    def of(cls, catalogue: Catalogue, popularity: Tensor) -> "OwnHistory":
+    def from_catalogue(cls, catalogue: Catalogue, popularity: Tensor) -> "OwnHistory":
         log = catalogue.log.learned()
+        times = log.events.times
         weights = torch.ones(len(log))
-        if (times := log.events.times) is not None and has_usable_times(log.events):
+        if times is not None and has_usable_times(log.events):
             ages = (times.max() - times).double()
             span = ages[times != UNDATED].max().clamp(min=1)
-            weights = (0.5 ** (ages / span).clamp(max=1).div(_HALF_LIFE)).float()
+            # An event with no time counts as being as old as the oldest.
+            n_half_lives = (ages / span).clamp(max=1).div(_HALF_LIFE)
+            weights = (0.5**n_half_lives).float()
         counts = Histories.of(replace(log.events, ratings=weights, kinds=None), log.shape, adds_repeats=True)
         return cls(counts.to(popularity.device), popularity)
 
     def score_users(self, users: Tensor) -> Tensor:
-        return self.counts[users].dense().add_(self.popularity, alpha=_TIE_BREAK)
+        """Return the (n, n_items) scores of `users` (n,)."""
+        return self.counts[users].dense().add_(self.popularity, alpha=_POPULARITY_WEIGHT)
 
     def chain(self) -> Chain:
+        """Return a ranking chain that lists by these scores, and by popularity for unknown users."""
         source = ModelSource(self, lambda: self.popularity, lambda histories: histories)
         return Chain.of(source, None, len(self.popularity))

@@ -1,6 +1,7 @@
-"""Top-N metrics with binary relevance. Each takes all users at once and returns a value per user.
+"""Top-k metrics with binary relevance.
 
-`hits` is (users, k): whether each listed item is relevant. `n_relevant` counts a user's relevant items.
+Each takes `hits` (n_users, k), which says whether each listed item is relevant, and `n_relevant` (n_users,),
+which counts each user's relevant items and is at least 1. Each returns float64 values of shape (n_users,).
 """
 
 import torch
@@ -8,13 +9,16 @@ from torch import Tensor
 
 
 def discounts(k: int, device: torch.device) -> Tensor:
+    """Return the (k,) weights 1 / log2(rank + 1) of the ranks from 1 to k."""
     return 1 / torch.arange(2, k + 2, device=device, dtype=torch.float64).log2()
 
 
 def ndcg(hits: Tensor, n_relevant: Tensor) -> Tensor:
+    """Return the discounted sum of the hits, divided by that of an ideal list."""
     k = hits.shape[1]
     weights = discounts(k, hits.device)
-    return (hits * weights).sum(1) / weights.cumsum(0)[n_relevant.clamp(max=k) - 1]
+    ideal = weights.cumsum(0)[n_relevant.clamp(max=k) - 1]
+    return (hits * weights).sum(1) / ideal
 
 
 def recall(hits: Tensor, n_relevant: Tensor) -> Tensor:
@@ -26,6 +30,7 @@ def precision(hits: Tensor, n_relevant: Tensor) -> Tensor:
 
 
 def average_precision(hits: Tensor, n_relevant: Tensor) -> Tensor:
+    """Return the sum of the precisions at each hit, divided by the highest possible number of hits."""
     k = hits.shape[1]
     precisions = hits.cumsum(1).double() / torch.arange(1, k + 1, device=hits.device)
     return (precisions * hits).sum(1) / n_relevant.clamp(max=k)
@@ -36,7 +41,9 @@ def hit_rate(hits: Tensor, n_relevant: Tensor) -> Tensor:
 
 
 def reciprocal_rank(hits: Tensor, n_relevant: Tensor) -> Tensor:
-    return (hits / torch.arange(1, hits.shape[1] + 1, device=hits.device, dtype=torch.float64)).amax(1)
+    """Return 1 over the rank of the first hit, or 0 if there is none."""
+    ranks = torch.arange(1, hits.shape[1] + 1, device=hits.device, dtype=torch.float64)
+    return (hits / ranks).amax(1)
 
 
 RANKING_METRICS = {

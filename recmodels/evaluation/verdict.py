@@ -1,4 +1,4 @@
-"""Whether a model is any better than the baselines that were tested beside it."""
+"""Tells the user when a model is worse than a baseline that was tested beside it."""
 
 from collections.abc import Iterator, Mapping
 
@@ -7,16 +7,23 @@ _LIST_BASELINES = {
     "trending": "the trending items",
     "history": "each user's own history",
 }
+_DECIMALS = 4  # A loss is reported only if it shows in the printed figures.
 
 
 def losses_to_baselines(name: str, metrics: Mapping[str, float], k: int) -> Iterator[str]:
-    """A sentence if the model called `name` loses on its lists of length `k`, and one if on its errors."""
-    verdict = f"{name} loses to a baseline: its"
+    """Yield a sentence if a baseline beats the model `name` on nDCG@k, and another if one does on RMSE."""
+    opening = f"{name} loses to a baseline: its"
     metric = f"ndcg@{k}"
-    scores = {words: metrics.get(f"test/{key}/{metric}", 0.0) for key, words in _LIST_BASELINES.items()}
-    best = max(scores, key=scores.__getitem__)
-    if (own := metrics.get(f"test/{metric}")) is not None and round(own, 4) < round(scores[best], 4):
-        yield f"{verdict} {metric} is {own:.4f}, and listing {best} gives {scores[best]:.4f}."
-    own, bias = metrics.get("test/rmse"), metrics.get("test/bias/rmse")
-    if own is not None and bias is not None and round(own, 4) > round(bias, 4):
-        yield f"{verdict} rmse is {own:.4f}, and biases alone give {bias:.4f}."
+    ndcg = metrics.get(f"test/{metric}")
+    ndcg_by_baseline = {
+        description: metrics.get(f"test/{baseline}/{metric}", 0.0)
+        for baseline, description in _LIST_BASELINES.items()
+    }
+    best, best_ndcg = max(ndcg_by_baseline.items(), key=lambda entry: entry[1])
+    if ndcg is not None and round(ndcg, _DECIMALS) < round(best_ndcg, _DECIMALS):
+        yield f"{opening} {metric} is {ndcg:.4f}, and listing {best} gives {best_ndcg:.4f}."
+
+    rmse = metrics.get("test/rmse")
+    bias_rmse = metrics.get("test/bias/rmse")
+    if rmse is not None and bias_rmse is not None and round(rmse, _DECIMALS) > round(bias_rmse, _DECIMALS):
+        yield f"{opening} rmse is {rmse:.4f}, and biases alone give {bias_rmse:.4f}."

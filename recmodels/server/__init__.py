@@ -1,1 +1,1 @@
-"""A saved model behind HTTP. It needs the extra `serve`."""
+"""Serves a saved model over HTTP. This package needs the extra `serve`."""

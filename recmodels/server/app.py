@@ -1,4 +1,4 @@
-"""The routes. Each is a thin wrapper of a method of `Recommender`."""
+"""Defines the HTTP routes. Each POST route is a thin wrapper around a method of `Recommender`."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -12,9 +12,8 @@ from pydantic_core import to_json
 
 from recmodels.errors import UserError
 from recmodels.server.batching import Batcher
-from recmodels.server.guard import Guard, problem
-from recmodels.server.metrics import Metrics
-from recmodels.server.models import Watcher
+from recmodels.server.guard import Guard, error_response
+from recmodels.server.metrics import ServerMetrics
 from recmodels.server.schema import (
     Answer,
     AudienceRequest,
@@ -24,22 +23,28 @@ from recmodels.server.schema import (
     RecommendRequest,
     SimilarRequest,
 )
+from recmodels.server.watcher import ModelWatcher
 
 VERSION_HEADER = "X-Model-Version"
 _ROUTES = "/recommend", "/predict", "/similar", "/audience", "/health", "/metrics"
-_ANSWERS: dict[str, Any] = {
+_ERROR_STATUSES = {400: "Unreadable", 401: "No key", 413: "Too large", 422: "Bad input"}
+# These arguments of a route describe its responses in /openapi.json.
+_DOCUMENTED_RESPONSES: dict[str, Any] = {
     "response_model": Answer,
     "responses": {
-        status: {"model": Problem, "description": meaning}
-        for status, meaning in {400: "Unreadable", 401: "No key", 413: "Too large", 422: "Bad input"}.items()
+        status: {"model": Problem, "description": meaning} for status, meaning in _ERROR_STATUSES.items()
     },
 }
+_MAX_REPORTED_ERRORS = 20  # This keeps the response short when every row of a long request is invalid.
 
 
 def create_app(folder: Path, device: str = "cpu", key: str | None = None) -> FastAPI:
-    """Loads the model of a run or a saved model's `folder`, and follows that folder while it runs."""
-    metrics = Metrics()
-    watcher = Watcher(folder, device, metrics)
+    """Return an app that serves the run or saved model in `folder`, and reloads it when it changes.
+
+    If an API `key` is given, requests must carry it.
+    """
+    metrics = ServerMetrics()
+    watcher = ModelWatcher(folder, device, metrics)
     batcher = Batcher(watcher, metrics)
 
     @asynccontextmanager
@@ -51,59 +56,67 @@ def create_app(folder: Path, device: str = "cpu", key: str | None = None) -> Fas
 
     app = FastAPI(title="recmodels", lifespan=lifespan, redoc_url=None)
     app.add_middleware(Guard, key=key, metrics=metrics, routes=_ROUTES)
-    app.add_exception_handler(UserError, _refused)
-    app.add_exception_handler(RequestValidationError, _invalid)  # type: ignore[arg-type]
+    app.add_exception_handler(UserError, _on_user_error)
+    app.add_exception_handler(RequestValidationError, _on_invalid_body)  # type: ignore[arg-type]
 
-    async def answered(request: Body) -> Response:
+    async def respond(request: Body) -> Response:
         rows, version = await batcher.answer(request)
+        # NaN becomes null. So does pandas' NA, which is the only value that needs the fallback.
         body = to_json({"rows": rows}, inf_nan_mode="null", fallback=lambda missing: None)
         return Response(body, headers={VERSION_HEADER: version}, media_type="application/json")
 
-    @app.post("/recommend", **_ANSWERS)
+    @app.post("/recommend", **_DOCUMENTED_RESPONSES)
     async def recommend(request: RecommendRequest) -> Response:
-        """The best items for users, for a history, or for a group."""
-        return await answered(request)
+        """List the best items for users, for a history, or for a group."""
+        return await respond(request)
 
-    @app.post("/predict", **_ANSWERS)
+    @app.post("/predict", **_DOCUMENTED_RESPONSES)
     async def predict(request: PredictRequest) -> Response:
-        """A score for each pair."""
-        return await answered(request)
+        """Score each pair of a user and an item."""
+        return await respond(request)
 
-    @app.post("/similar", **_ANSWERS)
+    @app.post("/similar", **_DOCUMENTED_RESPONSES)
     async def similar(request: SimilarRequest) -> Response:
-        """The items most like some, or most often in a basket with them."""
-        return await answered(request)
+        """List the items that are most like the given ones, or most often in a basket with them."""
+        return await respond(request)
 
-    @app.post("/audience", **_ANSWERS)
+    @app.post("/audience", **_DOCUMENTED_RESPONSES)
     async def audience(request: AudienceRequest) -> Response:
-        """The users who are most likely to take each item."""
-        return await answered(request)
+        """List the users who are most likely to interact with each item."""
+        return await respond(request)
 
     @app.get("/health")
     async def health() -> dict[str, str | None]:
-        """`reload_error` says why the folder's latest model is not the one that is served."""
-        version, fault = watcher.current, watcher.fault
-        fault = fault and fault.replace(str(folder), "RUN")  # this route needs no key
-        return {"status": "ok", "model": version.model.name, "version": version.name, "reload_error": fault}
+        """Name the model that is being served. `reload_error` says why a newer one could not be loaded."""
+        version = watcher.current
+        error = watcher.reload_error
+        if error is not None:
+            error = error.replace(str(folder), "RUN")  # This route needs no key, so it hides the path.
+        return {"status": "ok", "model": version.model.name, "version": version.name, "reload_error": error}
 
     @app.get("/metrics", response_class=Response)
     async def prometheus() -> Response:
-        """For Prometheus."""
+        """Return the server's metrics in the text format of Prometheus."""
         return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     return app
 
 
-async def _refused(request: Request, error: Exception) -> Response:
-    return problem(422, str(error))
+async def _on_user_error(request: Request, error: Exception) -> Response:
+    return error_response(422, str(error))
 
 
-async def _invalid(request: Request, error: RequestValidationError) -> Response:
-    """Each field with what is wrong with it. A value that fits no type of a union has a line for each."""
-    causes: dict[str, dict[str, None]] = {}
-    for one in error.errors()[:20]:
-        field = next((str(part) for part in one["loc"][1:2] if isinstance(part, str)), "The body")
-        inner = [part for part in one["loc"][2:] if one["type"] in ("missing", "extra_forbidden")][-1:]
-        message = " ".join([*map(str, inner), one["msg"].removeprefix("Value error, ")])
-        causes.setdefault(field, {})[message] = None
-    return problem(422, " ".join(f"{field}: {'; '.join(messages)}." for field, messages in causes.items()))
+async def _on_invalid_body(request: Request, error: RequestValidationError) -> Response:
+    """Say what is wrong with each field. A value that fits no type of a union gets a message per type."""
+    messages_by_field: dict[str, list[str]] = {}
+    for detail in error.errors()[:_MAX_REPORTED_ERRORS]:
+        path = detail["loc"][1:]  # A location starts with "body", and then leads down to the value.
+        field = path[0] if path and isinstance(path[0], str) else "The body"
+        message = detail["msg"].removeprefix("Value error, ")
+        if len(path) > 1 and detail["type"] in ("missing", "extra_forbidden"):
+            message = f"{path[-1]} {message}"  # This names the nested key that is missing or unknown.
+        messages = messages_by_field.setdefault(field, [])
+        if message not in messages:
+            messages.append(message)
+    sentences = [f"{field}: {'; '.join(messages)}." for field, messages in messages_by_field.items()]
+    return error_response(422, " ".join(sentences))

@@ -1,4 +1,4 @@
-"""What every request passes first: the key and the size of its body. It is counted and timed here too."""
+"""The middleware that checks every request's API key and size, and records its status and duration."""
 
 import hmac
 import json
@@ -10,23 +10,30 @@ from collections.abc import Collection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from recmodels.server.metrics import Metrics
-from recmodels.server.schema import MOST_BODY_BYTES
+from recmodels.server.metrics import ServerMetrics
+from recmodels.server.schema import MAX_BODY_BYTES
 
 log = logging.getLogger(__name__)
 
-_OPEN_ROUTES = "/health", "/docs", "/openapi.json"
+_ROUTES_WITHOUT_KEY = "/health", "/docs", "/openapi.json"
 
 
-def problem(status: int, detail: str) -> Response:
+def error_response(status: int, detail: str) -> Response:
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
     return Response(json.dumps({"detail": detail}), status, headers, "application/json")
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, key: str | None, metrics: Metrics, routes: Collection[str]) -> None:
+    """ASGI middleware that passes a request on to `app` only if it has the `key` and is not too large.
+
+    In the metrics, any path that is not among `routes` is labelled `other`.
+    """
+
+    def __init__(
+        self, app: ASGIApp, key: str | None, metrics: ServerMetrics, routes: Collection[str]
+    ) -> None:
         self.app = app
-        self.key = key and key.encode()
+        self.key = key.encode() if key else None
         self.metrics = metrics
         self.routes = routes
 
@@ -34,52 +41,62 @@ class Guard:
         if scope["type"] != "http":
             await self.app(scope, receive, send)
             return
-        started, status = time.perf_counter(), 0
+        start_time = time.perf_counter()
         route = scope["path"] if scope["path"] in self.routes else "other"
+        status = 0  # This stays 0 until a response has started.
 
-        async def noting_status(message: Message) -> None:
+        async def send_and_record_status(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
         try:
-            await self._pass_on(scope, receive, noting_status)
+            await self._check_and_forward(scope, receive, send_and_record_status)
         except Exception as error:
-            # Its message may quote the request.
+            # The error's message may quote the request, so only its type and traceback are logged.
             frames = "".join(traceback.format_tb(error.__traceback__))
             log.error("%s failed with %s:\n%s", route, type(error).__name__, frames)
             if not status:
-                await problem(500, "The server failed. Its log says where.")(scope, receive, noting_status)
+                response = error_response(500, "The server failed. Its log says where.")
+                await response(scope, receive, send_and_record_status)
         if status:
             self.metrics.requests.labels(route, status).inc()
-            self.metrics.seconds.labels(route).observe(time.perf_counter() - started)
+            self.metrics.seconds.labels(route).observe(time.perf_counter() - start_time)
 
-    async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _check_and_forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
-        if scope["path"] not in _OPEN_ROUTES and not self._has_key(headers):
-            await problem(401, "Send the API key, as Authorization: Bearer KEY.")(scope, receive, send)
+        if scope["path"] not in _ROUTES_WITHOUT_KEY and not self._is_authorized(headers):
+            response = error_response(401, "Send the API key, as Authorization: Bearer KEY.")
+            await response(scope, receive, send)
             return
-        body, is_complete = bytearray(), False
-        is_too_long = int(headers.get(b"content-length", 0)) > MOST_BODY_BYTES
+
+        # A chunked request declares no length, so the body is also measured as it arrives.
+        is_too_long = int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES
+        is_complete = False
+        body = bytearray()
         while not (is_complete or is_too_long):
             message = await receive()
             if message["type"] == "http.disconnect":
                 return
             body += message.get("body", b"")
-            is_complete, is_too_long = not message.get("more_body"), len(body) > MOST_BODY_BYTES
+            is_complete = not message.get("more_body")
+            is_too_long = len(body) > MAX_BODY_BYTES
         if is_too_long:
-            await problem(413, f"A body may have at most {MOST_BODY_BYTES:,} bytes.")(scope, receive, send)
+            response = error_response(413, f"A body may have at most {MAX_BODY_BYTES:,} bytes.")
+            await response(scope, receive, send)
             return
+
+        # The body has been consumed here, so the app gets it as its first message.
         unread = [{"type": "http.request", "body": bytes(body)}]
 
-        async def replay() -> Message:
+        async def replay_body() -> Message:
             return unread.pop() if unread else await receive()
 
-        await self.app(scope, replay, send)
+        await self.app(scope, replay_body, send)
 
-    def _has_key(self, headers: dict[bytes, bytes]) -> bool:
-        if not self.key:
+    def _is_authorized(self, headers: dict[bytes, bytes]) -> bool:
+        if self.key is None:
             return True
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        given = token.strip() if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
-        return hmac.compare_digest(given, self.key)
+        given_key = token.strip() if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
+        return hmac.compare_digest(given_key, self.key)

@@ -1,1 +1,1 @@
-"""A trained model in use: ids, fallbacks, top-N lists, the saved format and export."""
+"""Puts a trained model to use: it makes lists and predictions, and updates, saves and exports the model."""

@@ -25,6 +25,9 @@ from recmodels.errors import UserError, require, unknown_name
 
 _CONDITION = re.compile(r"\s*(.+?)\s*(!=|<=|>=|==?|<|>)\s*(.+?)\s*", re.DOTALL)
 _INEQUALITIES = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+# An error about an unknown attribute or value offers at most this many to choose from.
+_MAX_OFFERED_ATTRIBUTES = 50
+_MAX_OFFERED_VALUES = 30
 
 
 def item_table(catalogue: Catalogue) -> pd.DataFrame:
@@ -43,7 +46,7 @@ def resolve_attribute(name: str, table: pd.DataFrame) -> str:
     """Return the column that the user means by `name`, or raise an error that lists the columns."""
     column = find_column(name, table.columns)
     if column is None:
-        raise unknown_name("attribute", name, table.columns[:50])
+        raise unknown_name("attribute", name, table.columns[:_MAX_OFFERED_ATTRIBUTES])
     return column
 
 
@@ -160,5 +163,6 @@ def _match_texts(
         is_whole = folded in categories or attribute.format not in (",", ";")
         parts = [part.strip() for part in ([folded] if is_whole else folded.split(attribute.format))]
         if not all(part in categories for part in parts):
-            raise unknown_name(f"value of {column.name}", value, entries.value_counts().index[:30])
+            commonest = entries.value_counts().index[:_MAX_OFFERED_VALUES]
+            raise unknown_name(f"value of {column.name}", value, commonest)
         yield np.logical_and.reduce([items_with(categories == part) for part in parts])

@@ -44,7 +44,8 @@ def describe(memberships: Table, catalogue: Catalogue, is_dated: bool, count: in
         "size": members.degrees().numpy(),
         "items": _top_lifts(group_likes, all_likes, item_labels, count),
     }
-    if item_values := _repeated_values(item_table(catalogue)):
+    item_values = _repeated_values(item_table(catalogue))
+    if item_values:
         labels, items_by_value = item_values
         group_counts = (items_by_value @ group_likes.T).T
         all_counts = (items_by_value @ all_likes[:, None])[:, 0]

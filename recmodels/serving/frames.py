@@ -1,4 +1,4 @@
-"""From tensors of indices to DataFrames of the user's own ids."""
+"""Turns tensors of indices and scores into DataFrames in the caller's own ids."""
 
 from collections.abc import Iterable
 from functools import cache, lru_cache
@@ -6,101 +6,167 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
+from torch import Tensor
 
 from recmodels.data.catalogue import Catalogue
 from recmodels.data.ids import INTEGER, Ids, clean_id, cleaned
 from recmodels.models.base import Table
+from recmodels.ops.devices import fetched
 from recmodels.ops.host_copies import host_copy
+from recmodels.ops.top_k import NONE
+from recmodels.serving.requests import ListOptions
 
-_FEW_ROWS = 100
-_SOURCES = pd.Series(["fallback", "model", "attributes"]).array
-_MODEL, _ATTRIBUTES = 1, 2  # their codes, which index `_SOURCES`
+# These are the values of the column `source`. A source code is an index into them.
+_SOURCE_NAMES = pd.Series(["fallback", "model", "attributes"]).array
+_MODEL_CODE = 1
+_ATTRIBUTES_CODE = 2
+_MAX_CACHED_ROWS = 100  # Short `source` columns are cached, because most requests have the same few.
 
 
-def frame_of(columns: dict[str, Any], index: pd.Index | None = None) -> pd.DataFrame:
-    """`pd.DataFrame(columns)`, which would spend half its time on the same few names at every request."""
+def frame_from_columns(columns: dict[str, Any], index: pd.Index | None = None) -> pd.DataFrame:
+    """Return `pd.DataFrame(columns, index)`, faster.
+
+    For a short list, pandas would spend half its time on the index of column names, so that is cached.
+    """
     frame = pd.DataFrame(dict(enumerate(columns.values())), index, copy=False)
-    frame.columns = _names(tuple(columns)).view()
+    frame.columns = _column_index(tuple(columns)).view()
     return frame
 
 
 @cache
-def _names(names: tuple[str, ...]) -> pd.Index:
+def _column_index(names: tuple[str, ...]) -> pd.Index:
     return pd.Index(names)
 
 
+def list_frame(
+    items: Tensor,
+    scores: Tensor,
+    catalogue: Catalogue,
+    labels: dict[str, np.ndarray] | None = None,
+    sources: np.ndarray | None = None,
+) -> pd.DataFrame:
+    """Return a row for each listed item, with its id, score and rank, and its title if there are titles.
+
+    Args:
+        items: (n_lists, k) the items' indices, padded with `NONE`.
+        scores: (n_lists, k) their scores.
+        catalogue: The model's ids and titles.
+        labels: The columns that come first, such as `user`. Each is (n_lists,).
+        sources: (n_lists,) the `source_codes` of the lists' users, if there is to be a column `source`.
+    """
+    items, scores = fetched(items, scores)
+    padded_items = items.numpy()
+    rows, positions = (padded_items != NONE).nonzero()
+    listed_items = padded_items[rows, positions]
+    columns: dict[str, Any] = {name: values[rows] for name, values in labels.items()} if labels else {}
+    columns["item"] = catalogue.items.take(listed_items)
+    columns["score"] = scores.numpy()[rows, positions]
+    columns["rank"] = positions + 1
+    if sources is not None:
+        codes = sources[rows]
+        # A new item is scored from its attributes even for a trained user, as it is in `predict`.
+        is_from_attributes = catalogue.is_new_item[listed_items] & (codes == _MODEL_CODE)
+        columns["source"] = source_column(np.where(is_from_attributes, _ATTRIBUTES_CODE, codes))
+    if catalogue.titles is not None:
+        columns["title"] = catalogue.title_column.take(listed_items)
+    return frame_from_columns(columns)
+
+
+def audience_frame(items: Tensor, users: Tensor, scores: Tensor, catalogue: Catalogue) -> pd.DataFrame:
+    """Return a row for each of the `users` (n, k) of each of the `items` (n,), skipping any `NONE`."""
+    users = users.cpu()
+    rows, positions = (users != NONE).nonzero().T
+    columns = {
+        "item": catalogue.items.take(items[rows]),
+        "user": catalogue.users.take(users[rows, positions]),
+        "score": scores.cpu()[rows, positions].numpy(),
+        "rank": positions.numpy() + 1,
+    }
+    return frame_from_columns(columns)
+
+
 def table_frame(table: Table, catalogue: Catalogue) -> pd.DataFrame:
-    """Turn index columns into ids, and spread each matrix over numbered columns."""
+    """Convert one of a model's tables. Indices become ids, and a matrix `f` the columns `f0`, `f1`, ..."""
     columns: dict[str, Any] = {}
     for name, values in table.items():
-        ids, values = vocabulary_of(name, catalogue), values.detach()
-        if ids is not None:
-            columns[name] = ids.take(values)
+        vocabulary = vocabulary_of(name, catalogue)
+        values = values.detach()
+        if vocabulary is not None:
+            columns[name] = vocabulary.take(values)
         elif values.ndim == 1:
             columns[name] = values.cpu().numpy()
         else:
-            columns |= {f"{name}{place}": column for place, column in enumerate(values.cpu().numpy().T)}
+            columns |= {f"{name}{index}": column for index, column in enumerate(values.cpu().numpy().T)}
     return pd.DataFrame(columns)
 
 
 def vocabulary_of(column: str, catalogue: Catalogue) -> Ids | None:
+    """Return the ids that a column of a model's table indexes, or None if it holds plain numbers.
+
+    The last word of the column's name decides: it is `user`, `item` or `feature` for a column of indices.
+    """
     if column.endswith("_feature"):
         return Ids(catalogue.features[column.removesuffix("_feature")])
-    return {"user": catalogue.users, "item": catalogue.items}.get(column.rpartition("_")[2])
+    last_word = column.rpartition("_")[2]
+    return {"user": catalogue.users, "item": catalogue.items}.get(last_word)
 
 
-def echoed(values: Iterable[Any], like: Ids) -> np.ndarray:
-    """Ids that the caller gave, cleaned: integers where they and the vocabulary `like` all are, else text."""
-    codes, texts = cleaned(values)
-    are_integers = like.are_integers and all(map(INTEGER.fullmatch, texts))
+def id_column(ids: Iterable[Any], vocabulary: Ids) -> np.ndarray:
+    """Clean the caller's `ids` for output: as integers if they and the `vocabulary` all are, else text."""
+    codes, texts = cleaned(ids)
+    are_integers = vocabulary.are_integers and all(map(INTEGER.fullmatch, texts))
     return np.array(texts, dtype=object).astype(np.int64 if are_integers else object)[codes]
 
 
-def with_unknown_items(
-    lists: pd.DataFrame,
-    rows: np.ndarray,
-    unknown: pd.DataFrame,
-    users: np.ndarray | None,
-    catalogue: Catalogue,
+def with_unknown_candidates(
+    frame: pd.DataFrame, items: Tensor, options: ListOptions, users: np.ndarray | None, catalogue: Catalogue
 ) -> pd.DataFrame:
-    """Each list, followed by its `unknown` items, at the score of its last known one.
+    """For `keep_all`, add the unknown candidates to the end of each list, at that list's lowest score.
 
-    `rows` has the number of each row's list, and `users` each list's user, or is None for a group's one list.
+    Args:
+        frame: The lists, from `list_frame`.
+        items: (n_lists, k) the indices from which `frame` was made.
+        options: The request's options, which hold the candidates.
+        users: (n_lists,) the id of each list's user, or None for the single list of a group.
+        catalogue: The model's ids.
     """
-    owners = pd.DataFrame({"list": [0]} if users is None else {"list": range(len(users)), "user": users})
+    list_of_row = (items != NONE).nonzero()[:, 0].cpu().numpy()
+    unknown = options.unknown_candidates(catalogue.items)
+    lists = pd.DataFrame({"list": [0]} if users is None else {"list": range(len(users)), "user": users})
     if "user" in unknown and users is not None:
-        added = owners.assign(name=[*map(clean_id, users)]).merge(unknown.rename(columns={"user": "name"}))
+        lists = lists.assign(user_text=[clean_id(user) for user in users])
+        added = lists.merge(unknown.rename(columns={"user": "user_text"}))
     else:
-        added = owners.merge(unknown[["item"]].drop_duplicates(), how="cross")
+        added = lists.merge(unknown[["item"]].drop_duplicates(), how="cross")
     if not len(added):
-        return lists
-    added["item"] = echoed(added["item"], catalogue.items)
-    added["score"] = (
-        added["list"].map(lists["score"].groupby(rows).min()).fillna(0).astype(lists["score"].dtype)
-    )
+        return frame
+
+    lowest_scores = frame["score"].groupby(list_of_row).min()
+    added["item"] = id_column(added["item"], catalogue.items)
+    added["score"] = added["list"].map(lowest_scores).fillna(0).astype(frame["score"].dtype)
     added = added.assign(source="fallback", title="")
-    whole = pd.concat([lists.assign(list=rows), added], ignore_index=True).sort_values("list", kind="stable")
-    whole["rank"] = whole.groupby("list").cumcount() + 1
-    return whole[lists.columns].reset_index(drop=True)
+    combined = pd.concat([frame.assign(list=list_of_row), added], ignore_index=True)
+    combined = combined.sort_values("list", kind="stable")
+    combined["rank"] = combined.groupby("list").cumcount() + 1
+    return combined[frame.columns].reset_index(drop=True)
 
 
-def sources(modelled: torch.Tensor, is_new: np.ndarray | bool = False) -> np.ndarray:
-    """What a score rests on, for `source_column`. One who `is_new` has no row, only attributes."""
-    is_modelled = host_copy(modelled).numpy()
-    return is_modelled + (is_modelled & is_new).astype(np.int64)
+def source_codes(is_modelled: Tensor, is_new: np.ndarray | bool = False) -> np.ndarray:
+    """Return (n,) codes for what each score is based on: 0 is the fallback, 1 the model and 2 attributes.
 
-
-def with_new_items(codes: np.ndarray, is_new: np.ndarray) -> np.ndarray:
-    """The `sources` of lists' rows, where an item that `is_new` rests on its attributes, as in `predict`."""
-    return np.where(is_new & (codes == _MODEL), _ATTRIBUTES, codes)
+    `is_modelled` says whether the model gave the score, and `is_new` whether it had only attributes for that.
+    """
+    from_model = host_copy(is_modelled).numpy()
+    return from_model + (from_model & is_new).astype(np.int64)
 
 
 def source_column(codes: np.ndarray) -> Any:
-    """`sources` in words. Most requests have the same few."""
-    return _few_sources(tuple(codes.tolist())).copy() if len(codes) <= _FEW_ROWS else _SOURCES.take(codes)
+    """Return the names of these `source_codes`, as a pandas array."""
+    if len(codes) > _MAX_CACHED_ROWS:
+        return _SOURCE_NAMES.take(codes)
+    return _cached_source_column(tuple(codes.tolist())).copy()
 
 
 @lru_cache
-def _few_sources(codes: tuple[int, ...]) -> Any:
-    return _SOURCES.take(np.array(codes, dtype=np.int64))
+def _cached_source_column(codes: tuple[int, ...]) -> Any:
+    return _SOURCE_NAMES.take(np.array(codes, dtype=np.int64))

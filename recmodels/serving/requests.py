@@ -1,4 +1,4 @@
-"""What a caller passes to say for whom a list is, and which items it may hold."""
+"""Checks the arguments of a request for lists, and turns them into the rules that the ranking applies."""
 
 import logging
 import os
@@ -28,36 +28,40 @@ _FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet", ".xlsx", ".gz", 
 
 
 def as_ids(name: str, given: Any) -> list[Any]:
-    """One id, or a flat collection of them."""
+    """Return one id, or a flat collection of ids, as a list. Errors call the argument `name`."""
     require(
         not (is_source(given) or isinstance(given, Mapping)),
         f"{name} takes an id or a list of ids, not a {type(given).__name__}. Of a table, pass one column.",
     )
-    given = given.tolist() if hasattr(given, "tolist") else given
-    ids = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
-    for kind in set(map(type, ids)):
-        if kind in (bool, np.bool_) or not issubclass(kind, str | Number | UUID):
-            raise UserError(f"{name} takes ids, which are text or numbers, but it holds a {kind.__name__}.")
+    if hasattr(given, "tolist"):
+        given = given.tolist()
+    is_collection = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+    ids = list(given) if is_collection else [given]
+    for id_type in set(map(type, ids)):
+        if id_type in (bool, np.bool_) or not issubclass(id_type, str | Number | UUID):
+            raise UserError(
+                f"{name} takes ids, which are text or numbers, but it holds a {id_type.__name__}."
+            )
     return ids
 
 
 @dataclass(frozen=True)
-class _Table:
-    """Of `[user,] item`, which has been read already."""
+class _ReadCandidates:
+    """Marks a table of `[user,] item` that has been read already, so that it is not read again."""
 
     frame: pd.DataFrame
 
 
 @dataclass(frozen=True)
-class Limits:
-    """Which items a list may hold. `Recommender` says what each means."""
+class ListOptions:
+    """The options that decide which items a list may hold. `Recommender.recommend` describes each of them."""
 
     candidates: Any = None
     exclude: Any = None
     where: Any = None
     include_seen: bool | None = None
-    new_items: bool = False
     only_seen: bool = False
+    new_items: bool = False
     include_new: bool = False
     keep_all: bool = False
     max_per: Any = None
@@ -66,85 +70,91 @@ class Limits:
     def __post_init__(self) -> None:
         if self.keep_all:
             require(self.candidates is not None, "keep_all orders the candidates, so it needs some.")
-            drops = self.exclude is not None or self.where is not None or self.include_seen is False
+            drops_items = (
+                self.exclude is not None
+                or self.where is not None
+                or self.include_seen is False
+                or self.only_seen
+                or self.new_items
+                or self.max_per
+            )
             require(
-                not (drops or self.only_seen or self.new_items or self.max_per),
+                not drops_items,
                 "keep_all returns every candidate, so it takes nothing that leaves items out.",
             )
 
     @property
-    def varies(self) -> bool:
+    def diversifies(self) -> bool:
+        """Whether a list is anything other than the top k of the allowed items."""
         return bool(self.max_per or self.diversity)
 
-    def length(self, k: int, rules: Rules) -> int:
-        """Of the lists, under the `rules` that these limits gave."""
-        return max([1, *rules.filters[0].items.degrees().tolist()]) if self.keep_all else k
+    def list_length(self, k: int, rules: Rules) -> int:
+        """Return `k`, or under `keep_all` the highest number of known candidates that any list has."""
+        if not self.keep_all:
+            return k
+        candidates = rules.filters[0].items
+        return max([1, *candidates.degrees().tolist()])
 
-    def with_tables(self, items: Ids) -> "Limits":
-        """With any candidates that are all to be kept as a table, so that their file is read once."""
-        return (
-            replace(self, candidates=_Table(_table("candidates", self.candidates, items)))
-            if self.keep_all
-            else self
-        )
+    def with_candidates_read(self, items: Ids) -> "ListOptions":
+        """Read the candidates now if `keep_all` is set, because they are then needed twice."""
+        if not self.keep_all:
+            return self
+        table = _item_table("candidates", self.candidates, items)
+        return replace(self, candidates=_ReadCandidates(table))
 
     def unknown_candidates(self, items: Ids) -> pd.DataFrame:
-        """After `with_tables`: the distinct rows of those that are to be kept, and that `items` lacks."""
+        """Return the distinct candidates that `items` lacks. Call `with_candidates_read` first."""
         table = self.candidates.frame
-        return (
-            table[(items.find(table["item"]) == UNKNOWN).numpy()]
-            .astype(object)
-            .map(clean_id)
-            .drop_duplicates()
-        )
+        is_unknown = (items.find(table["item"]) == UNKNOWN).numpy()
+        return table[is_unknown].astype(object).map(clean_id).drop_duplicates()
 
-    def lists_seen(self, catalogue: Catalogue) -> bool:
+    def allows_seen(self, catalogue: Catalogue) -> bool:
+        """Return whether a list may hold items that its user already has."""
         require(
             not (self.only_seen and self.include_seen is False),
             "A list cannot both keep to seen items and leave them out.",
         )
-        return (
-            self.only_seen
-            or self.keep_all
-            or (catalogue.repeats if self.include_seen is None else self.include_seen)
-        )
+        if self.only_seen or self.keep_all:
+            return True
+        return catalogue.repeats if self.include_seen is None else self.include_seen
 
-    def rules(self, users: Sequence[Any], catalogue: Catalogue) -> Rules:
-        is_free = self.lists_seen(catalogue) and not self.only_seen
-        seen = () if is_free else (catalogue.seen, catalogue.held_out)
-        return Rules(seen, self.filters(users, catalogue), keeps_seen=self.only_seen)
+    def rules(self, user_ids: Sequence[Any], catalogue: Catalogue) -> Rules:
+        """Return the rules for a query that has a row for each of `user_ids`."""
+        ignores_seen = self.allows_seen(catalogue) and not self.only_seen
+        seen = () if ignores_seen else (catalogue.seen, catalogue.held_out)
+        return Rules(seen, self.filters(user_ids, catalogue), keeps_seen=self.only_seen)
 
-    def filters(self, users: Sequence[Any], catalogue: Catalogue) -> list[ItemFilter]:
+    def filters(self, user_ids: Sequence[Any], catalogue: Catalogue) -> list[ItemFilter]:
+        """Return the filters for all options but those on seen items. That of any candidates comes first."""
         device = catalogue.seen.device
-        filters = item_filters(
-            users, catalogue.items, device, candidates=self.candidates, exclude=self.exclude
-        )
+        filters = []
+        if self.candidates is not None:
+            filters.append(_id_filter("candidates", self.candidates, user_ids, catalogue.items, device))
+        if self.exclude is not None:
+            filters.append(_id_filter("exclude", self.exclude, user_ids, catalogue.items, device))
         if self.new_items or (self.candidates is None and not self.include_new):
-            filters += by_novelty(catalogue, self.new_items)
+            filters += new_item_filters(catalogue, only_new=self.new_items)
         if self.where is not None:
-            filters.append(
-                _shared(
-                    torch.tensor(items_matching(catalogue, self.where), device=device).nonzero()[:, 0],
-                    catalogue,
-                    True,
-                )
-            )
+            is_match = torch.tensor(items_matching(catalogue, self.where), device=device)
+            filters.append(_filter_for_everyone(is_match.nonzero()[:, 0], catalogue, keeps=True))
         return filters
 
 
 def member_weights(members: list[Any], weights: Any, strategy: str) -> Tensor:
-    """From a number for each member, or a dict by member in which those left out count 1."""
+    """Return (n_members,) weights with a mean of 1.
+
+    `weights` has a number for each member, or is a dict in which members who are left out count 1.
+    """
     require(
         strategy != "least_misery", "least_misery goes by the least happy member, so it takes no weights."
     )
     if isinstance(weights, Mapping):
-        by_name = {clean_id(name): weight for name, weight in weights.items()}
-        strangers = by_name.keys() - map(clean_id, members)
-        require(not strangers, f"weights names {', '.join(sorted(strangers))}, which is no member.")
-        weights = [by_name.get(clean_id(member), 1) for member in members]
-    numbers = pd.to_numeric(pd.Series(as_ids("weights", weights), dtype=object), errors="coerce").to_numpy(
-        float
-    )
+        weight_by_id = {clean_id(member): weight for member, weight in weights.items()}
+        non_members = weight_by_id.keys() - map(clean_id, members)
+        require(not non_members, f"weights names {', '.join(sorted(non_members))}, which is no member.")
+        weights = [weight_by_id.get(clean_id(member), 1) for member in members]
+    cells = pd.Series(as_ids("weights", weights), dtype=object)
+    numbers = pd.to_numeric(cells, errors="coerce").to_numpy(float)
     require(
         len(numbers) == len(members) and np.isfinite(numbers).all() and (numbers > 0).all(),
         f"weights takes a number above 0 for each of the {len(members)} distinct members.",
@@ -152,65 +162,77 @@ def member_weights(members: list[Any], weights: Any, strategy: str) -> Tensor:
     return torch.tensor(numbers / numbers.mean(), dtype=torch.float32)
 
 
-def item_filters(users: Sequence[Any], items: Ids, device: torch.device, **given: Any) -> list[ItemFilter]:
-    """From `candidates=` and `exclude=`: ids, a table or its path, or a mapping from users to ids."""
-    filters = []
-    for name, table in (
-        (name, _table(name, value, items)) for name, value in given.items() if value is not None
-    ):
-        columns = items.find(table["item"])
-        if len(columns) and (columns == UNKNOWN).all():
-            log.warning("None of the %d items in %s was in training.", len(columns), name)
-        rows, places = torch.zeros_like(columns), torch.zeros(1, dtype=torch.int64)
-        if "user" in table:
-            asked = Ids(dict.fromkeys(map(clean_id, users)))
-            rows, places = asked.find(table["user"]), asked.find(users)
-        known = (rows != UNKNOWN) & (columns != UNKNOWN)
-        keys = (rows[known] * len(items) + columns[known]).unique()
-        matrix = SparseRows.from_pairs(
-            keys // len(items), keys % len(items), None, (len(places), len(items))
-        )[places]
-        if name == "candidates" and "user" in table and not matrix.degrees().all():
-            log.warning(
-                "No candidates for %d of %d users: their lists are empty.",
-                (matrix.degrees() == 0).sum(),
-                len(users),
-            )
-        filters.append(ItemFilter(matrix.to(device), "user" not in table, keeps=name == "candidates"))
-    return filters
+def _id_filter(
+    name: str, given: Any, user_ids: Sequence[Any], items: Ids, device: torch.device
+) -> ItemFilter:
+    """Build the filter for the argument `name`, which is `candidates` or `exclude`.
+
+    The filter has a row for each of `user_ids` if `given` names users, and otherwise one row for everyone.
+    """
+    table = _item_table(name, given, items)
+    columns = items.find(table["item"])
+    if len(columns) and (columns == UNKNOWN).all():
+        log.warning("None of the %d items in %s was in training.", len(columns), name)
+    is_per_user = "user" in table
+    if is_per_user:
+        distinct_users = Ids(dict.fromkeys(map(clean_id, user_ids)))
+        rows = distinct_users.find(table["user"])
+        row_of_list = distinct_users.find(user_ids)
+    else:
+        rows = torch.zeros_like(columns)
+        row_of_list = torch.zeros(1, dtype=torch.int64)
+
+    n_items = len(items)
+    is_known = (rows != UNKNOWN) & (columns != UNKNOWN)
+    cells = (rows[is_known] * n_items + columns[is_known]).unique()
+    matrix = SparseRows.from_pairs(cells // n_items, cells % n_items, None, (len(row_of_list), n_items))
+    matrix = matrix[row_of_list]
+    keeps = name == "candidates"
+    if keeps and is_per_user and not matrix.degrees().all():
+        n_empty = (matrix.degrees() == 0).sum()
+        log.warning("No candidates for %d of %d users: their lists are empty.", n_empty, len(user_ids))
+    return ItemFilter(matrix.to(device), not is_per_user, keeps=keeps)
 
 
-def by_novelty(catalogue: Catalogue, only_new: bool = False) -> list[ItemFilter]:
-    """Items that have no row are listed only on request."""
-    new = catalogue.new_items
+def new_item_filters(catalogue: Catalogue, only_new: bool = False) -> list[ItemFilter]:
+    """Return a filter that drops the items with no interactions, or that keeps only those.
+
+    The list is empty if the catalogue has no such items.
+    """
+    new_items = catalogue.new_items
     require(
-        len(new) or not only_new,
+        len(new_items) or not only_new,
         f"The model knows no item without rows. Train {MODELS_FOR_NEW_ITEMS} with attributes in "
         "data.items_path, or add such items with update.",
     )
-    return [_shared(new, catalogue, only_new)] if len(new) else []
+    return [_filter_for_everyone(new_items, catalogue, keeps=only_new)] if len(new_items) else []
 
 
-def _shared(items: Tensor, catalogue: Catalogue, keeps: bool) -> ItemFilter:
-    row = SparseRows(
-        items.new_tensor([0, len(items)]).int(), items.int(), torch.ones_like(items), len(catalogue.items)
-    )
-    return ItemFilter(row, True, keeps)
+def _filter_for_everyone(items: Tensor, catalogue: Catalogue, keeps: bool) -> ItemFilter:
+    offsets = items.new_tensor([0, len(items)]).int()
+    single_row = SparseRows(offsets, items.int(), torch.ones_like(items), len(catalogue.items))
+    return ItemFilter(single_row, is_shared=True, keeps=keeps)
 
 
-def _table(name: str, given: Any, items: Ids) -> pd.DataFrame:
+def _item_table(name: str, given: Any, items: Ids) -> pd.DataFrame:
+    """Return a table of `[user,] item` from ids, a table, its path, or a mapping from users to ids."""
     if isinstance(given, Mapping):
-        lists = {user: as_ids(f"{name}[{user!r}]", given[user]) for user in as_ids(name, list(given))}
-        pairs = [(user, item) for user, listed in lists.items() for item in listed]
+        users = as_ids(name, list(given))
+        pairs = [(user, item) for user in users for item in as_ids(f"{name}[{user!r}]", given[user])]
         return pd.DataFrame(pairs, columns=["user", "item"], dtype=object)
-    if isinstance(given, _Table):
+    if isinstance(given, _ReadCandidates):
         return given.frame
-    if is_source(given) or (isinstance(given, str) and _names_a_file(given, items)):
+    if is_source(given) or (isinstance(given, str) and _is_file_name(given, items)):
         return read_item_filter(given, items)
     return pd.DataFrame({"item": as_ids(name, given)}, dtype=object)
 
 
-def _names_a_file(text: str, items: Ids) -> bool:
-    """An item's id wins. A file that is missing must not pass for an unknown item."""
-    exists = os.path.exists(text)  # noqa: PTH110 (Path.exists raises on long text)
-    return bool(items.find([text]) == UNKNOWN) and (exists or text.lower().endswith(_FILE_SUFFIXES))
+def _is_file_name(text: str, items: Ids) -> bool:
+    """Return whether `text` is a path. It is not if an item has that id.
+
+    A suffix such as `.csv` is enough, so that a missing file is an error and not an unknown item.
+    """
+    if items.find([text]) != UNKNOWN:
+        return False
+    exists = os.path.exists(text)  # noqa: PTH110 (Path.exists raises an error on long text.)
+    return exists or text.lower().endswith(_FILE_SUFFIXES)

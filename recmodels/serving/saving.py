@@ -1,4 +1,8 @@
-"""The saved model: a manifest, tensors and id tables. Nothing in it is code, or names any."""
+"""Writes and reads a saved model, which is a folder of a manifest, tensors and ids.
+
+The folder holds no pickle and names no import path, so loading it runs no code from it. docs/saved-models.md
+describes the format.
+"""
 
 import hashlib
 import io
@@ -29,17 +33,29 @@ from recmodels.models.migrations import FORMAT_VERSION, State, migrate
 from recmodels.models.registry import family_class, family_name
 from recmodels.serving.scorer import Scorer
 
-_READ_ATTEMPTS = 8
-_ATTRIBUTES = "user_attributes", "item_attributes", "item_tags"
-FILES = MANIFEST, TENSORS, IDS = "manifest.json", "tensors.safetensors", "ids.json"
+MANIFEST = "manifest.json"
+TENSORS = "tensors.safetensors"
+IDS = "ids.json"
+FILES = MANIFEST, TENSORS, IDS
+
+# These DataFrames of the catalogue are saved among the tensors, each as the bytes of a Parquet file.
+_ATTRIBUTE_TABLES = "user_attributes", "item_attributes", "item_tags"
+# A damaged file can surface as any of these.
+_DAMAGE_ERRORS = OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError, SafetensorError
+# More retries outlast more concurrent saves, but delay the error for a model that is really damaged.
+_N_READ_RETRIES = 8
+_RETRY_SECONDS = 0.01
 
 
 def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path, replaces: bool = True) -> None:
-    """Unless it `replaces` a saved model, it raises `FileExistsError` if the folder has anything in it."""
-    # Replacing the folder must never take anything else with it.
-    is_ours = folder.is_dir() and {path.name for path in folder.iterdir()} <= {*FILES, STAGING}
+    """Write a model to `folder`, with all its files appearing at once.
+
+    A saved model that is there already is replaced. If `replaces` is false, that raises `FileExistsError`.
+    """
+    # Replacing the folder must never delete any other file.
+    holds_only_a_model = folder.is_dir() and {path.name for path in folder.iterdir()} <= {*FILES, STAGING}
     require(
-        is_ours or not folder.exists(),
+        holds_only_a_model or not folder.exists(),
         f"{folder} holds something other than a saved model. Choose another folder.",
     )
     ids = {
@@ -59,80 +75,78 @@ def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path, replaces
             for role, part in scorer.parts().items()
         },
     }
-    attributes = {  # each is a Parquet file
-        key: torch.frombuffer(bytearray(table.to_parquet()), dtype=torch.uint8)
-        for key in _ATTRIBUTES
-        if (table := getattr(catalogue, key)) is not None
-    }
-    tensors = _without_views(scorer, catalogue) | _log_state(catalogue.log) | attributes
+    attributes = _attribute_tensors(catalogue)
+    tensors = _state_without_histories(scorer, catalogue) | _log_tensors(catalogue.log) | attributes
     if catalogue.inherited_pairs is not None:
         tensors["inherited_pairs"] = catalogue.inherited_pairs
+
     with replacing_files(folder, only_if_empty=not replaces) as draft:
         (draft / IDS).write_bytes(json.dumps(ids).encode())
         write_tensors(tensors, draft / TENSORS)
-        digests = {MANIFEST: _manifest_digest(manifest)}
+        checksums = {MANIFEST: _manifest_checksum(manifest)}
         for file_name in TENSORS, IDS:
             with (draft / file_name).open("rb") as file:
-                digests[file_name] = hashlib.file_digest(file, "sha256").hexdigest()
-        (draft / MANIFEST).write_bytes(json.dumps(manifest | {"sha256": digests}, indent=2).encode() + b"\n")
+                checksums[file_name] = hashlib.file_digest(file, "sha256").hexdigest()
+        manifest_text = json.dumps(manifest | {"sha256": checksums}, indent=2) + "\n"
+        (draft / MANIFEST).write_bytes(manifest_text.encode())
 
 
 def load(folder: Path) -> tuple[str, Scorer, Catalogue]:
+    """Return the name, scorer and catalogue of a saved model or a run's model, on the CPU."""
     try:
-        manifest, contents = _read_whole(folder)
-        ids, state = json.loads(contents[IDS]), safetensors.torch.load(contents[TENSORS])
-        migrate(manifest, state)
-        parts = {
-            role: _build(role, Sizes.saved(**manifest["sizes"]), **part)
-            for role, part in manifest["parts"].items()
-        }
-        scorer = Scorer(Scale(**manifest["scale"]), **parts).eval()
-        users, items = Ids(ids["users"]), Ids(ids["items"])
-        log = _take_log(state, (len(users), len(items)), scorer.model.sizes, **manifest["log"])
-        tables = {
-            key: pd.read_parquet(io.BytesIO(state.pop(key).numpy().tobytes()))
-            for key in _ATTRIBUTES
-            if key in state
-        }
-        catalogue = Catalogue(
-            users,
-            items,
-            scorer.scale,
-            log,
-            titles=ids["titles"],
-            features=ids.get("features", {}),
-            inherited_pairs=state.pop("inherited_pairs", None),
-            repeats=scorer.model.sizes.repeats,
-            **tables,
-        )
-        scorer.load_state_dict(_log_views(scorer, catalogue) | state)
-        return manifest["name"], scorer, catalogue
+        manifest, contents = _read_with_retries(folder)
+        return _restore(manifest, contents)
     except UserError:
         raise
-    except (
-        OSError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        RuntimeError,
-        SafetensorError,
-    ) as error:
+    except _DAMAGE_ERRORS as error:
         raise UserError(f"The model in {folder} is damaged: {error}") from error
 
 
-def _read_whole(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The manifest and the other files. A save may come between two reads, so a mismatch is retried."""
-    for _ in range(_READ_ATTEMPTS):
+def _restore(manifest: dict[str, Any], contents: dict[str, bytes]) -> tuple[str, Scorer, Catalogue]:
+    ids = json.loads(contents[IDS])
+    state = safetensors.torch.load(contents[TENSORS])
+    migrate(manifest, state)
+    parts = {
+        role: _blank_model(role, Sizes.saved(**manifest["sizes"]), **description)
+        for role, description in manifest["parts"].items()
+    }
+    scorer = Scorer(Scale(**manifest["scale"]), **parts).eval()
+
+    # The catalogue's tensors are popped from `state`, which leaves only the scorer's.
+    users = Ids(ids["users"])
+    items = Ids(ids["items"])
+    log = _pop_log(state, (len(users), len(items)), scorer.model.sizes, **manifest["log"])
+    attributes = _pop_attribute_tables(state)
+    catalogue = Catalogue(
+        users,
+        items,
+        scorer.scale,
+        log,
+        titles=ids["titles"],
+        features=ids.get("features", {}),
+        inherited_pairs=state.pop("inherited_pairs", None),
+        repeats=scorer.model.sizes.repeats,
+        **attributes,
+    )
+    scorer.load_state_dict(_history_tensors(scorer, catalogue) | state)
+    return manifest["name"], scorer, catalogue
+
+
+def _read_with_retries(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Retry `_read_verified` if it fails, because a save may replace the model between two of its files."""
+    for _ in range(_N_READ_RETRIES):
         with suppress(OSError, UserError):
-            return _read(find_model(folder))
-        time.sleep(0.01)
-    return _read(find_model(folder))
+            return _read_verified(find_model(folder))
+        time.sleep(_RETRY_SECONDS)
+    return _read_verified(find_model(folder))
 
 
-def _read(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
-    with ExitStack() as stack:  # all are opened first, since an open file keeps its content
-        manifest = json.load(stack.enter_context((folder / MANIFEST).open("rb")))
+def _read_verified(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Return the manifest and the other files' bytes by name, once the version and checksums are checked."""
+    with ExitStack() as stack:
+        manifest_file = stack.enter_context((folder / MANIFEST).open("rb"))
+        manifest = json.load(manifest_file)
+        # Both files are opened before either is read, because an open file keeps its content through a save.
         files = {name: stack.enter_context((folder / name).open("rb")) for name in (TENSORS, IDS)}
         contents = {name: file.read() for name, file in files.items()}
     require(
@@ -140,52 +154,81 @@ def _read(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
         f"The model in {folder} has format version {manifest['format_version']}, "
         f"and this recmodels reads up to {FORMAT_VERSION}. Upgrade recmodels.",
     )
-    recorded = manifest.pop("sha256")
-    digests = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
-    for name, digest in ({MANIFEST: _manifest_digest(manifest)} | digests).items():
-        require(digest == recorded[name], f"{folder / name} is truncated or was altered since it was saved.")
+    expected = manifest.pop("sha256")
+    checksums = {MANIFEST: _manifest_checksum(manifest)}
+    checksums |= {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+    for name, checksum in checksums.items():
+        require(
+            checksum == expected[name], f"{folder / name} is truncated or was altered since it was saved."
+        )
     return manifest, contents
 
 
+def _manifest_checksum(manifest: dict[str, Any]) -> str:
+    """Hash the manifest's content and not its bytes, so that new line ends or indentation do no harm."""
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
 def find_model(folder: Path) -> Path:
+    """Return the folder that holds the saved model: `folder` itself, or its subfolder `model` in a run."""
     for candidate in folder, folder / "model":
         if (candidate / MANIFEST).is_file():
             return candidate
-    hint = (
-        " The run is unfinished: train it again with resume=true."
-        if (folder / "checkpoints").is_dir()
-        else ""
-    )
-    raise UserError(f"There is no saved model in {folder}.{hint}")
+    message = f"There is no saved model in {folder}."
+    if (folder / "checkpoints").is_dir():
+        message += " The run is unfinished: train it again with resume=true."
+    raise UserError(message)
 
 
 def write_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
-    """As a safetensors file. That format refuses views and shared memory, so such tensors are copied."""
-    on_host = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
-    owners = Counter(tensor.untyped_storage().data_ptr() for tensor in on_host.values())
+    """Write a safetensors file. That format refuses views and shared memory, so such tensors are copied."""
+    on_cpu = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
+    n_tensors_by_storage = Counter(tensor.untyped_storage().data_ptr() for tensor in on_cpu.values())
 
-    def own(tensor: Tensor) -> Tensor:
+    def with_own_storage(tensor: Tensor) -> Tensor:
         storage = tensor.untyped_storage()
-        return (
-            tensor.clone() if owners[storage.data_ptr()] > 1 or storage.nbytes() != tensor.nbytes else tensor
-        )
+        is_shared = n_tensors_by_storage[storage.data_ptr()] > 1
+        is_view = storage.nbytes() != tensor.nbytes
+        return tensor.clone() if is_shared or is_view else tensor
 
-    copies = {key: own(tensor) for key, tensor in on_host.items()}
+    separate = {key: with_own_storage(tensor) for key, tensor in on_cpu.items()}
+    # safetensors makes the file private, so the permissions that the umask gives are noted and put back.
     path.touch()
-    mode = path.stat().st_mode  # as the umask has it; the library would make the file private
+    mode = path.stat().st_mode
     try:
-        safetensors.torch.save_file(copies, path, metadata)
+        safetensors.torch.save_file(separate, path, metadata)
     except SafetensorError as error:
         raise OSError(f"Cannot write {path.name}: {error}") from error
     path.chmod(mode)
 
 
-def _build(role: str, sizes: Sizes, family: str, settings: dict[str, Any]) -> Model:
-    kind = family_class(family)
-    return kind.blank(kind.Settings(**settings), exposure_sizes(kind, sizes) if role == "exposure" else sizes)
+def _blank_model(role: str, sizes: Sizes, family: str, settings: dict[str, Any]) -> Model:
+    model_class = family_class(family)
+    model_settings = model_class.Settings(**settings)
+    if role == "exposure":
+        sizes = exposure_sizes(model_class, sizes)
+    return model_class.blank(model_settings, sizes)
 
 
-def _log_state(log: EventLog) -> State:
+def _attribute_tensors(catalogue: Catalogue) -> State:
+    tensors = {}
+    for key in _ATTRIBUTE_TABLES:
+        table = getattr(catalogue, key)
+        if table is not None:
+            tensors[key] = torch.frombuffer(bytearray(table.to_parquet()), dtype=torch.uint8)
+    return tensors
+
+
+def _pop_attribute_tables(state: State) -> dict[str, Any]:
+    tables = {}
+    for key in _ATTRIBUTE_TABLES:
+        if key in state:
+            parquet = state.pop(key).numpy().tobytes()
+            tables[key] = pd.read_parquet(io.BytesIO(parquet))
+    return tables
+
+
+def _log_tensors(log: EventLog) -> State:
     events = log.events
     columns = {
         "offsets": log.matrix.offsets,
@@ -199,33 +242,36 @@ def _log_state(log: EventLog) -> State:
     return {f"log.{name}": column for name, column in columns.items() if column is not None}
 
 
-def _take_log(state: State, shape: tuple[int, int], sizes: Sizes, **rules: Any) -> EventLog:
-    """Removes its tensors from `state`."""
-    users = torch.repeat_interleave(state.pop("log.offsets").diff())
-    optional = (state.pop(f"log.{name}", None) for name in ("times", "steps", "kinds"))
-    events = Rows(users, state.pop("log.items"), state.pop("log.values"), *optional)
-    return EventLog(events, state.pop("log.status"), shape, sizes.has_ratings, kinds=sizes.kinds, **rules)
+def _pop_log(state: State, shape: tuple[int, int], sizes: Sizes, **log_settings: Any) -> EventLog:
+    """Remove the tensors that `_log_tensors` made from `state`, and rebuild the event log from them."""
+    events = Rows(
+        users=torch.repeat_interleave(state.pop("log.offsets").diff()),
+        items=state.pop("log.items"),
+        ratings=state.pop("log.values"),
+        times=state.pop("log.times", None),
+        steps=state.pop("log.steps", None),
+        kinds=state.pop("log.kinds", None),
+    )
+    status = state.pop("log.status")
+    return EventLog(events, status, shape, sizes.has_ratings, kinds=sizes.kinds, **log_settings)
 
 
-def _log_views(scorer: Scorer, catalogue: Catalogue) -> State:
-    """The state of each of the scorer's history buffers, as it follows from the log."""
-    views: State = {}
-    for name, _, view in scorer.history_views(catalogue):
-        views |= {f"{name}.{key}": getattr(view, key) for key in ("offsets", "columns", "values", "times")}
-        views[f"{name}.kinds"] = view.columns[:0].to(torch.int8) if view.kinds is None else view.kinds
-    return views
+def _history_tensors(scorer: Scorer, catalogue: Catalogue) -> State:
+    """Rebuild the `state_dict` entries of the scorer's history buffers from the event log."""
+    tensors: State = {}
+    for prefix, _, histories in scorer.history_views(catalogue):
+        for key in "offsets", "columns", "values", "times":
+            tensors[f"{prefix}.{key}"] = getattr(histories, key)
+        no_kinds = histories.columns.new_empty(0, dtype=torch.int8)
+        tensors[f"{prefix}.kinds"] = no_kinds if histories.kinds is None else histories.kinds
+    return tensors
 
 
-def _without_views(scorer: Scorer, catalogue: Catalogue) -> State:
-    """The scorer's state, less the tensors that loading can rebuild from the log."""
-    views = _log_views(scorer, catalogue)
+def _state_without_histories(scorer: Scorer, catalogue: Catalogue) -> State:
+    """Return the scorer's `state_dict`, without the tensors that loading can rebuild from the event log."""
+    rebuilt = _history_tensors(scorer, catalogue)
     return {
         key: tensor
         for key, tensor in scorer.state_dict().items()
-        if key not in views or not torch.equal(tensor, views[key])
+        if key not in rebuilt or not torch.equal(tensor, rebuilt[key])
     }
-
-
-def _manifest_digest(manifest: dict[str, Any]) -> str:
-    """By content, so that a change of line ends or indentation does no harm."""
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""Scores for anyone and anything: the model where it was trained, and fallbacks elsewhere."""
+"""Scores any user and item: with the trained model if it knows them, and with a baseline if it does not."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,25 +23,34 @@ from recmodels.ranking.sources import ModelSource, ScoresNewcomers
 RankBy = Literal["relevance", "rating"]
 
 
-class Popularity(Protocol):
-    share: Tensor  # of the users who have each item
-    activity: Tensor  # each user's number of items
+class PopularityBaseline(Protocol):
+    share: Tensor  # (n_items,) the fraction of the users who have each item
+    activity: Tensor  # (n_users,) each user's number of items
 
 
-class Biases(Protocol):
-    user_bias: Tensor
-    item_bias: Tensor
+class BiasBaseline(Protocol):
+    user_bias: Tensor  # (n_users,)
+    item_bias: Tensor  # (n_items,)
 
 
 class Scorer(nn.Module):
-    """A model, with the small models that are trained beside it.
+    """A trained model, together with the other models that are trained beside it.
 
-    Indices may be `UNKNOWN`, or those of users who have no training row.
+    Its methods work in indices and in standardized ratings. An index may be `UNKNOWN`, or that of a user who
+    has no training row.
+
+    Attributes:
+        scale: The scale of the training ratings.
+        model: The model that the user asked for.
+        exposure: The click model that orders a rating model's lists, if there is one.
+        popular: The baseline of items' popularity.
+        trending: The baseline of items' recent popularity, if the rows have times.
+        bias: The baseline of user and item biases, if the model predicts ratings.
     """
 
-    popular: Popularity
-    trending: Popularity | None  # if the rows have times
-    bias: Biases | None  # if the model predicts ratings
+    popular: PopularityBaseline
+    trending: PopularityBaseline | None
+    bias: BiasBaseline | None
 
     def __init__(
         self,
@@ -61,6 +70,7 @@ class Scorer(nn.Module):
         self.bias = bias
 
     def parts(self) -> dict[str, Model]:
+        """Return the models by role, which is the name of the attribute that holds each."""
         return {role: part for role, part in self.named_children() if isinstance(part, Model)}
 
     @property
@@ -72,6 +82,7 @@ class Scorer(nn.Module):
         return len(self.popular.share)
 
     def chain(self, rank_by: RankBy = "relevance") -> Chain:
+        """Return the ranking chain that orders items. Ranking by `rating` leaves the exposure model out."""
         require(
             rank_by != "rating" or self.model.scores_ratings,
             "This model predicts no ratings, so it cannot rank by rating.",
@@ -80,103 +91,130 @@ class Scorer(nn.Module):
         return Chain.of(self._source(self.model), exposure, self.n_items)
 
     def _source(self, model: Model) -> ModelSource:
-        newcomers = partial(self._newcomers_scores, model)
-        return ModelSource(model, newcomers, partial(self.as_input, model), model.scores_ratings)
+        fallback_scores = partial(self._fallback_item_scores, model)
+        return ModelSource(model, fallback_scores, partial(self.as_input, model), model.scores_ratings)
 
     def query(self, users: Tensor, histories: Histories | None = None) -> Query:
-        """For users as they were trained, or as their `histories` show them."""
+        """Return a query that scores `users` (n,) from `histories`, or without those as they were trained."""
         if histories is None:
             is_trained = self.is_trained(host_copy(users))
             return Query(users, upload(is_trained, users.device))
-        informative = histories if self.model.scores_ratings else self.clicks(histories)
+        usable = histories if self.model.scores_ratings else self.clicks(histories)
         if self.model.takes_every_kind:
-            informative = informative.events
-        return Query(users, informative.degrees() > 0, histories.in_order())
+            usable = usable.events
+        return Query(users, usable.degrees() > 0, histories.in_order())
 
     def is_trained(self, users: Tensor) -> Tensor:
-        """On the device of `users`. A click model knows nothing of a user whose rows were all rejections."""
+        """Return whether the model has learned anything about each of `users` (n,), on their device."""
         activity = self.popular.activity
         is_known = (users != UNKNOWN) & (users < activity.shape[0])
+        # Multiplying by `is_known` turns the other indices into 0, which is safe to look up.
         if self.model.takes_every_kind:
             return is_known & self.model.has_events(users * is_known)  # type: ignore[operator]
-        return is_known if self.model.scores_ratings else is_known & (lookup(activity, users * is_known) > 0)
+        if self.model.scores_ratings:
+            return is_known
+        # A click model knows nothing about a user whose rows all have a value of 0 or less.
+        return is_known & (lookup(activity, users * is_known) > 0)
 
     def is_modelled(self, users: Tensor, items: Tensor) -> Tensor:
+        """Return whether the model itself, and not the fallback, scores each of these (n,) pairs."""
         return self.is_trained(users) & (items != UNKNOWN)
 
     def score_pairs(
-        self, users: Tensor, items: Tensor, times: Tensor | None = None, known: Tensor | None = None
+        self, users: Tensor, items: Tensor, times: Tensor | None = None, is_modelled: Tensor | None = None
     ) -> Tensor:
-        """`known` is `is_modelled`, if the caller has it."""
-        known = self.is_modelled(users, items) if known is None else known
-        if len(known) and known.all():
+        """Return (n,) scores for (n,) pairs. A caller that has `is_modelled` may pass it to save time."""
+        if is_modelled is None:
+            is_modelled = self.is_modelled(users, items)
+        if len(is_modelled) and is_modelled.all():
             return self.model.score_pairs(users, items, times)
         scores = self.fallback_pairs(users, items)
-        if known.any():
-            scores[known] = self.model.score_pairs(
-                users[known], items[known], None if times is None else times[known]
+        if is_modelled.any():
+            modelled_times = None if times is None else times[is_modelled]
+            scores[is_modelled] = self.model.score_pairs(
+                users[is_modelled], items[is_modelled], modelled_times
             )
         return scores
 
     def fallback_pairs(self, users: Tensor, items: Tensor) -> Tensor:
-        """The mean plus whichever biases are known; or, for a model of intensities, a newcomer's score."""
-        item_part = self._newcomers_scores(self.model)
-        least = item_part.min().clamp(max=0) if self.bias is None else 0.0
-        item_part = item_part[items].where(items != UNKNOWN, least)
+        """Return (n,) scores that need neither the user nor the item to be known.
+
+        For a rating model, a score is the mean plus whichever biases are known. For a click model, it is the
+        item's score for a new user, and an unknown item scores no higher than any known one.
+        """
+        item_scores = self._fallback_item_scores(self.model)
         if self.bias is None:
-            return item_part
-        trained = self.is_trained(users)
-        return item_part + self.bias.user_bias[users * trained] * trained
+            lowest_score = item_scores.min().clamp(max=0)
+            return item_scores[items].where(items != UNKNOWN, lowest_score)
+        item_biases = item_scores[items].where(items != UNKNOWN, 0.0)
+        is_trained = self.is_trained(users)
+        return item_biases + self.bias.user_bias[users * is_trained] * is_trained
 
     def deviation(
-        self, users: Tensor, items: Tensor, times: Tensor | None = None, known: Tensor | None = None
+        self, users: Tensor, items: Tensor, times: Tensor | None = None, is_modelled: Tensor | None = None
     ) -> Tensor | None:
-        """In standardized ratings, where 1 is the spread of all ratings: what a fallback is left with."""
+        """Return the (n,) standard deviations of `score_pairs`, or None if the model estimates none.
+
+        A fallback gets 1, which is the standard deviation of all the standardized ratings.
+        """
         if not isinstance(self.model, HasDeviations):
             return None
-        known = self.is_modelled(users, items) if known is None else known
-        dated = [times] if times is not None and self.model.takes_times else []
-        return self.model.deviation(users * known, items * known, *dated).where(known, 1)
+        if is_modelled is None:
+            is_modelled = self.is_modelled(users, items)
+        time_arguments = [times] if times is not None and self.model.takes_times else []
+        deviations = self.model.deviation(users * is_modelled, items * is_modelled, *time_arguments)
+        return deviations.where(is_modelled, 1)
 
     def as_input(self, model: Model, histories: Histories) -> Histories:
-        """For a rating model a bare click is the item's usual rating, so that only the choice tells."""
+        """Convert histories, with their values as the user gave them, to what `model` takes.
+
+        A click model gets the clicks, and a rating model standardized ratings. A click with no rating gets
+        the item's usual rating, so that the model learns only that the item was chosen.
+        """
         if histories.with_repeats is not None and not model.takes_every_kind:
             histories = replace(histories, with_repeats=histories.events.of_targets(model.sizes.kinds))
-        if (bias := self.bias) is None or not model.scores_ratings:
+        bias = self.bias
+        if bias is None or not model.scores_ratings:
             return self.clicks(histories)
 
-        def standardized(own: Histories) -> Tensor:
-            ratings = self.scale.standardize(own.values)
-            return ratings.where(~ratings.isnan(), bias.item_bias[own.columns])
+        def standardized(entries: Histories) -> Tensor:
+            ratings = self.scale.standardize(entries.values)
+            return ratings.where(~ratings.isnan(), bias.item_bias[entries.columns])
 
         return histories.mapped(standardized)
 
     def clicks(self, histories: Histories) -> Histories:
-        """As `TrainingData.clicks`. On a scale with nothing above 0, every rating shows exposure."""
+        """Drop the entries with a value of 0 or less, which are not clicks, as `TrainingData.clicks` does.
+
+        If the whole rating scale is 0 or less, every rating counts as a click.
+        """
         if self.scale.high <= 0 or not (histories.events.values <= 0).any():
             return histories
-        clicked = histories.where(~(histories.values <= 0))
-        return (
-            clicked
-            if clicked.with_repeats is None
-            else replace(clicked, with_repeats=self.clicks(clicked.events))
-        )
+        clicked = histories.where(~(histories.values <= 0))  # Unlike `> 0`, this keeps NaN, a bare click.
+        if clicked.with_repeats is None:
+            return clicked
+        return replace(clicked, with_repeats=self.clicks(clicked.events))
 
     def history_views(self, catalogue: Catalogue) -> Iterator[tuple[str, HistoryBuffer, Histories]]:
-        """Each click model's buffer of histories: its name in the state, and what the log says it holds."""
-        for name, buffer in self.named_modules():
-            if isinstance(buffer, HistoryBuffer) and not buffer.is_frozen:
-                histories = catalogue.histories
-                if buffer.holds_events:
-                    log = catalogue.log.learned()
-                    histories = Histories.of_events(log.events, log.shape, log.kinds, log.adds_repeats).to(
-                        self.device
-                    )
-                yield name, buffer, self.clicks(histories[: self.model.sizes.users])
+        """Yield each buffer of histories that can be rebuilt from the catalogue's event log.
 
-    def _newcomers_scores(self, model: Model) -> Tensor:
+        Each comes as its prefix in the `state_dict`, the buffer, and the histories that it should hold.
+        """
+        for name, buffer in self.named_modules():
+            if not isinstance(buffer, HistoryBuffer) or buffer.is_frozen:
+                continue
+            histories = catalogue.histories
+            if buffer.holds_events:
+                log = catalogue.log.learned()
+                histories = Histories.of_events(log.events, log.shape, log.kinds, log.adds_repeats)
+                histories = histories.to(self.device)
+            yield name, buffer, self.clicks(histories[: self.model.sizes.users])
+
+    def _fallback_item_scores(self, model: Model) -> Tensor:
+        """Return the (n_items,) scores that stand in for those of `model` when a user is unknown."""
         if self.bias is not None and model.scores_ratings:
             return self.bias.item_bias
         if isinstance(model, ScoresNewcomers):
             return model.score_newcomers()
-        return (self.trending or self.popular).share
+        baseline = self.popular if self.trending is None else self.trending
+        return baseline.share

@@ -1,4 +1,4 @@
-"""How alike items are. Every score is a cosine, so it is at most 1, and the same both ways round."""
+"""Measures how alike items are. Every measure is a cosine, so it is symmetric and at most 1."""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -16,82 +16,101 @@ from recmodels.ops.sparse import SparseRows
 from recmodels.ops.terms import dense_product
 
 SimilarBy = Literal["model", "baskets"]
-_SKETCH_WIDTH = 256
+
+_PROJECTION_WIDTH = 256  # A wider random projection gives more exact cosines, and takes more memory.
+_MIN_NORM = 1e-12  # This avoids dividing by zero. It is the default of PyTorch's `normalize`.
 
 
 class Similarity(Protocol):
     def __call__(self, items: Tensor) -> Tensor:
-        """A fresh (len(items), n_items) tensor."""
+        """Return a new (n, n_items) tensor with the similarity of each of `items` (n,) to every item."""
 
 
 @dataclass(frozen=True)
-class Cosines:
-    """Of the items' rows in several tables side by side, where each table's rows count as of length 1."""
+class CosineSimilarity:
+    """The cosine between items that have a row in each of several matrices.
+
+    An item's vector is its rows joined end to end. Each row is first scaled to length 1, so that all the
+    matrices count equally.
+
+    Attributes:
+        dense: The dense matrices, each (n_items, width), with rows of length 1.
+        sparse: The sparse matrices with rows of length 1, each paired with its transpose.
+        inverse_norms: (n_items,) 1 over the length of each joined vector. That length is the square root of
+            the number of matrices in which the item's row is not empty.
+    """
 
     dense: list[Tensor]
-    sparse: list[tuple[SparseRows, SparseRows]]  # each with its transpose
-    scales: Tensor  # 1 over the root of the number of tables in which each item has anything
+    sparse: list[tuple[SparseRows, SparseRows]]
+    inverse_norms: Tensor
 
     @classmethod
-    def of(cls, tables: list[Tensor | SparseRows]) -> "Cosines":
-        dense = [normalize(table.detach(), dim=1) for table in tables if isinstance(table, Tensor)]
-        sparse = [_unit_rows(table) for table in tables if isinstance(table, SparseRows)]
-        counts = torch.stack([*(table.any(1) for table in dense), *(table.degrees() > 0 for table in sparse)])
-        return cls(
-            dense, [(table, table.transposed()) for table in sparse], counts.sum(0).clamp(min=1).rsqrt()
-        )
+    def from_matrices(cls, matrices: list[Tensor | SparseRows]) -> "CosineSimilarity":
+        dense = [normalize(matrix.detach(), dim=1) for matrix in matrices if isinstance(matrix, Tensor)]
+        sparse = [_normalize_rows(matrix) for matrix in matrices if isinstance(matrix, SparseRows)]
+        has_row = [matrix.any(1) for matrix in dense] + [matrix.degrees() > 0 for matrix in sparse]
+        inverse_norms = torch.stack(has_row).sum(0).clamp(min=1).rsqrt()
+        return cls(dense, [(matrix, matrix.transposed()) for matrix in sparse], inverse_norms)
 
     def __call__(self, items: Tensor) -> Tensor:
-        total = self.scales.new_zeros(len(items), len(self.scales))
-        for vectors in self.dense:
-            total.addmm_(vectors[items], vectors.T)
+        products = self.inverse_norms.new_zeros(len(items), len(self.inverse_norms))
+        for matrix in self.dense:
+            products.addmm_(matrix[items], matrix.T)
         for rows, transposed in self.sparse:
-            total += dense_product(rows[items], transposed)
-        return total.mul_(self.scales).mul_(self.scales[items, None]).clamp_(-1, 1)
+            products += dense_product(rows[items], transposed)
+        return products.mul_(self.inverse_norms).mul_(self.inverse_norms[items, None]).clamp_(-1, 1)
 
 
-def _unit_rows(matrix: SparseRows) -> SparseRows:
-    lengths = matrix.row_sums(matrix.values.square()).sqrt().clamp(min=1e-12)
-    return matrix.with_values(matrix.values / matrix.at_entries(lengths))
+def _normalize_rows(matrix: SparseRows) -> SparseRows:
+    norms = matrix.row_sums(matrix.values.square()).sqrt().clamp(min=_MIN_NORM)
+    return matrix.with_values(matrix.values / matrix.at_entries(norms))
 
 
 def model_similarity(model: object) -> Similarity | None:
+    """Return the similarity of items as `model` represents them, or None if it has no way to compare them."""
     if isinstance(model, ComparesItems):
         return lambda items: torch.stack([model.item_affinities(item) for item in items.tolist()])
     if isinstance(model, HasItemRows):
-        return Cosines.of(model.item_rows())
+        return CosineSimilarity.from_matrices(model.item_rows())
     vectors = item_vectors(model)
-    return None if vectors is None else Cosines.of([vectors])
+    return None if vectors is None else CosineSimilarity.from_matrices([vectors])
 
 
 def basket_similarity(catalogue: Catalogue) -> Similarity:
-    """n_ij / sqrt(n_i n_j), over baskets of target events; -inf for two items that never share one.
+    """Return the similarity n_ij / sqrt(n_i n_j), where n counts the baskets that hold the items.
 
-    A basket is a user's events of one time. With no times, it is all of them.
+    A basket is one user's target events at one time, or all of them if the data has no times. Two items that
+    are never in the same basket get -inf, so that they are not listed.
     """
     events = catalogue.log.kinds.targets_of(catalogue.log.learned().events)
-    keys = [events.users, *([events.times] if events.times is not None and has_usable_times(events) else [])]
-    order = lexical_order(*keys)
-    baskets = run_starts(*(key[order] for key in keys)).cumsum(0) - 1
+    basket_keys = [events.users]
+    if events.times is not None and has_usable_times(events):
+        basket_keys.append(events.times)
+    order = lexical_order(*basket_keys)
+    baskets = run_starts(*(key[order] for key in basket_keys)).cumsum(0) - 1
     n_baskets = int(baskets[-1]) + 1
     cells = (events.items[order].long() * n_baskets + baskets).unique()
-    by_item = SparseRows.from_pairs(
-        cells // n_baskets, cells % n_baskets, None, (len(catalogue.items), n_baskets)
-    )
-    cosines = Cosines.of([by_item.to(catalogue.device)])
+    shape = len(catalogue.items), n_baskets
+    baskets_by_item = SparseRows.from_pairs(cells // n_baskets, cells % n_baskets, None, shape)
+    cosine = CosineSimilarity.from_matrices([baskets_by_item.to(catalogue.device)])
 
-    def together(items: Tensor) -> Tensor:
-        found = cosines(items)
-        return found.masked_fill_(found == 0, -torch.inf)
+    def similarity(items: Tensor) -> Tensor:
+        scores = cosine(items)
+        return scores.masked_fill_(scores == 0, -torch.inf)
 
-    return together
+    return similarity
 
 
 def unit_vectors(models: list[object], catalogue: Catalogue) -> Tensor:
-    """Those of the first model that has any; or else a random projection of who has each item."""
+    """Return (n_items, width) vectors of length 1, by which `diversity` compares items.
+
+    They are the item vectors of the first model that has any. Failing that, they are a random projection of
+    the items' columns in the users x items matrix.
+    """
     for model in models:
-        if (vectors := item_vectors(model)) is not None:
+        vectors = item_vectors(model)
+        if vectors is not None:
             return normalize(vectors.detach(), dim=1)
     with random.seeded("sketch", device=CPU):
-        directions = random.normal(catalogue.seen.n_rows, _SKETCH_WIDTH)
-    return normalize(catalogue.seen.flags().transposed() @ directions.to(catalogue.device), dim=1)
+        projection = random.normal(catalogue.seen.n_rows, _PROJECTION_WIDTH)
+    return normalize(catalogue.seen.flags().transposed() @ projection.to(catalogue.device), dim=1)

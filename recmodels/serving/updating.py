@@ -1,6 +1,7 @@
-"""New rows, users and items into a trained model, which itself stays as it is."""
+"""Makes a copy of a trained model that has taken in new interactions, users and items."""
 
 import copy
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -31,103 +32,145 @@ from recmodels.serving.scorer import Scorer
 
 
 def updated(scorer: Scorer, old: Catalogue, data: Interactions) -> tuple[Scorer, Catalogue]:
-    """`data` may have no rows, and only attributes."""
-    model, device = scorer.model, scorer.device
-    parts = {role: part for role, part in scorer.parts().items() if isinstance(part, TakesUpdates)}
-    for role in sorted(scorer.parts().keys() - parts.keys(), reverse=True):
-        raise UserError(
-            f"This {role if role == 'model' else f'{role} model'} cannot take in new rows; "
-            f"{MODELS_WITH_UPDATES} can. Train it again on all the rows, starting from this one with init=."
-        )
-    data = _taken_rows(model, old, data)
-    _require_ratings(model, data.kinds.targets_of(data.rows), old)
-    user_counts, item_counts = (counts.cpu() for counts in _counts(model, old))
-    # Attributes place a user only by their taste in ratings, and an item only among other items' vectors.
-    places_users = model.scores_ratings and item_vectors(model) is not None
-    places_items = places_users or "text" in model.settings.side_tables or item_vectors(model) is not None
-    modelled = Ids(old.users.texts[: model.sizes.users])
-    modelled, user_table, user_features = extend_ids_and_attributes(
-        modelled, data.users, user_counts, old.user_attributes, data.user_attributes, "user", places_users
-    )
-    items, item_table, item_features = extend_ids_and_attributes(
-        old.items, data.items, item_counts, old.item_attributes, data.item_attributes, "item", places_items
-    )
-    content = {
-        name for part in parts.values() if "text" in part.settings.side_tables for name in part.sizes.content
-    }
-    if "text" in content:
-        items = with_items_that_have_text(items, data, item_table)
-        item_features = item_features and item_features.with_blank_rows(len(items))
-    users = Ids(modelled.texts.append(old.users.texts).unique())  # those with no factors stay last
+    """Return the scorer and the catalogue after taking in `data`, which may have attributes and no rows.
 
+    `scorer` and its catalogue `old` do not change.
+    """
+    model = scorer.model
+    device = scorer.device
+    parts = _updatable_parts(scorer)
+    data = _usable_rows(model, old, data)
+    _require_ratings(model, data.kinds.targets_of(data.rows), old)
+    user_counts, item_counts = _learned_row_counts(model, old)
+
+    # Add the new ids and attributes. To score an item with no rows, a model needs item vectors or must read
+    # text. To score a user with no rows, it needs item vectors and must predict ratings.
+    can_cold_start_users = model.scores_ratings and item_vectors(model) is not None
+    can_cold_start_items = (
+        can_cold_start_users or "text" in model.settings.side_tables or item_vectors(model) is not None
+    )
+    modelled_users, user_attributes, user_features = extend_ids_and_attributes(
+        Ids(old.users.texts[: model.sizes.users]),
+        data.users,
+        user_counts,
+        old.user_attributes,
+        data.user_attributes,
+        side="user",
+        can_cold_start=can_cold_start_users,
+    )
+    items, item_attributes, item_features = extend_ids_and_attributes(
+        old.items,
+        data.items,
+        item_counts,
+        old.item_attributes,
+        data.item_attributes,
+        side="item",
+        can_cold_start=can_cold_start_items,
+    )
+    content_types = _content_types(parts.values())
+    if "text" in content_types:
+        items = with_items_that_have_text(items, data, item_attributes)
+        if item_features is not None:
+            item_features = item_features.with_blank_rows(len(items))
+    users = Ids(modelled_users.texts.append(old.users.texts).unique())  # Users with no factors stay last.
+
+    # Join the new rows to the event log, whose users must first be numbered anew.
     new_indices, old_indices = users.find(old.users).sort()
-    before = old.log.of_users(old_indices, new_indices, (len(users), len(items)))
-    before = replace(before, kinds=data.kinds)
-    log, added = before.union(indexed_as(data, users, items))
+    old_log = old.log.of_users(old_indices, new_indices, (len(users), len(items)))
+    old_log = replace(old_log, kinds=data.kinds)
+    log, added = old_log.union(indexed_as(data, users, items))
     catalogue = replace(
         old,
         users=users,
         items=items,
         log=log,
         titles=updated_titles(old, data, items),
-        user_attributes=user_table,
-        item_attributes=item_table,
+        user_attributes=user_attributes,
+        item_attributes=item_attributes,
     )
-    sizes = model.sizes.grown(len(modelled), len(items)).with_kinds(data.kinds)
-    has_new_text = "text" in content and texts_differ(old, catalogue)
-    is_described = item_features is not None or has_new_text
-    if not len(added) and sizes == model.sizes and user_features is None and not is_described:
+    sizes = model.sizes.grown(len(modelled_users), len(items)).with_kinds(data.kinds)
+    has_new_text = "text" in content_types and texts_differ(old, catalogue)
+    has_new_content = item_features is not None or has_new_text
+    if not len(added) and sizes == model.sizes and user_features is None and not has_new_content:
         return copy.deepcopy(scorer), catalogue
 
+    # Describe what has changed, and let each model take it in.
     keeps_events = sizes.repeats or bool(sizes.kinds) or any(_holds_events(part) for part in parts.values())
-    histories, earlier = (
-        own.learned().histories(keeps_events)[: sizes.users].to(device) for own in (log, before)
-    )
+    histories = log.learned().histories(keeps_events)[: sizes.users].to(device)
+    old_histories = old_log.learned().histories(keeps_events)[: sizes.users].to(device)
     change = Change(
         sizes=sizes,
         histories=histories,
-        earlier=earlier,
-        rows=_changed_rows(data.kinds.targets_of(added).to(device), histories, earlier),
+        earlier=old_histories,
+        rows=_changed_rows(data.kinds.targets_of(added).to(device), histories, old_histories),
         users=added.users.long().unique().to(device),
         user_counts=pad(user_counts, (0, sizes.users - len(user_counts))).to(device),
         item_counts=pad(item_counts, (0, sizes.items - len(item_counts))).to(device),
-        user_attributes=user_features and user_features.to(device),
-        item_attributes=item_features and item_features.to(device),
+        user_attributes=None if user_features is None else user_features.to(device),
+        item_attributes=None if item_features is None else item_features.to(device),
     )
-    if content and (is_described or sizes.items > model.sizes.items):
+    if content_types and (has_new_content or sizes.items > model.sizes.items):
         change = replace(change, content=item_content(catalogue, sizes.as_trained().items).to(device))
     with random.seeded("update", device=device):
-        newer: dict[str, Any] = {
-            role: part.updated(_as_taken_by(part, change, scorer)) for role, part in parts.items()
-        }
-    return Scorer(scorer.scale, **newer).eval(), catalogue
+        new_parts = {role: part.updated(_change_for(part, change, scorer)) for role, part in parts.items()}
+    return Scorer(scorer.scale, **new_parts).eval(), catalogue
+
+
+def _updatable_parts(scorer: Scorer) -> dict[str, Any]:
+    """Return the scorer's models by role, or raise an error if one of them cannot be updated."""
+    parts = scorer.parts()
+    refusing_roles = [role for role, part in parts.items() if not isinstance(part, TakesUpdates)]
+    if refusing_roles:
+        subject = "model" if "model" in refusing_roles else f"{refusing_roles[0]} model"
+        raise UserError(
+            f"This {subject} cannot take in new rows; {MODELS_WITH_UPDATES} can. "
+            "Train it again on all the rows, starting from this one with init=."
+        )
+    return parts
+
+
+def _content_types(models: Iterable[Model]) -> set[str]:
+    """Return the types of item content, such as `text`, that any of the models uses."""
+    return {name for model in models if "text" in model.settings.side_tables for name in model.sizes.content}
 
 
 def _holds_events(model: Model) -> bool:
-    return any(isinstance(part, HistoryBuffer) and part.holds_events for part in model.children())
+    return any(isinstance(child, HistoryBuffer) and child.holds_events for child in model.children())
 
 
-def _counts(model: Model, catalogue: Catalogue) -> tuple[Tensor, Tensor]:
-    """Of each modelled user and each item, the rows that the model has learned from."""
-    of_users, of_items = catalogue.seen.degrees(), catalogue.item_counts
+def _learned_row_counts(model: Model, catalogue: Catalogue) -> tuple[Tensor, Tensor]:
+    """Return how many rows the model has learned from for each of its users and items, on the CPU."""
+    user_counts = catalogue.seen.degrees()
+    item_counts = catalogue.item_counts
     if model.takes_every_kind and catalogue.log.kinds.others:
-        of_users, of_items = catalogue.event_counts
-    return of_users[: model.sizes.users], of_items
+        user_counts, item_counts = catalogue.event_counts
+    return user_counts[: model.sizes.users].cpu(), item_counts.cpu()
 
 
-def _taken_rows(model: Model, catalogue: Catalogue, data: Interactions) -> Interactions:
-    """In the model's kinds. Unless it takes every kind, only a target event brings a new user or item."""
-    known = catalogue.log.kinds
-    data = renumber_kinds(known, with_browsed_rows(renumber_kinds(known, data)) if known else data)
-    if model.takes_every_kind or not (data.kinds.others or not known):
+def _usable_rows(model: Model, catalogue: Catalogue, data: Interactions) -> Interactions:
+    """Number the kinds of event as the model does, and drop the rows that it could not use.
+
+    Unless the model learns from every kind of event, only a target event can bring a new user or item. The
+    other events are kept only if their user and item are known, or have such an event.
+    """
+    trained_kinds = catalogue.log.kinds
+    if trained_kinds:
+        data = with_browsed_rows(renumber_kinds(trained_kinds, data))
+    data = renumber_kinds(trained_kinds, data)
+    has_only_targets = bool(trained_kinds) and not data.kinds.others
+    if model.takes_every_kind or has_only_targets:
         return data
-    rows, targets = data.rows, data.kinds.targets_of(data.rows)
-    modelled = catalogue.users.find(data.users)
-    has_user = ((modelled != UNKNOWN) & (modelled < model.sizes.users)).index_fill_(0, targets.users, True)
-    has_item = (catalogue.items.find(data.items) != UNKNOWN).index_fill_(0, targets.items, True)
-    rows = rows[has_user[rows.users] & has_item[rows.items]]
-    rows = replace(rows, users=has_user.cumsum(0)[rows.users] - 1, items=has_item.cumsum(0)[rows.items] - 1)
-    return replace(data, users=data.users[has_user], items=data.items[has_item], rows=rows)
+
+    targets = data.kinds.targets_of(data.rows)
+    user_indices = catalogue.users.find(data.users)
+    keeps_user = (user_indices != UNKNOWN) & (user_indices < model.sizes.users)
+    keeps_user.index_fill_(0, targets.users, True)
+    keeps_item = catalogue.items.find(data.items) != UNKNOWN
+    keeps_item.index_fill_(0, targets.items, True)
+    rows = data.rows[keeps_user[data.rows.users] & keeps_item[data.rows.items]]
+    rows = replace(rows, users=keeps_user.cumsum(0)[rows.users] - 1)
+    rows = replace(rows, items=keeps_item.cumsum(0)[rows.items] - 1)
+    return replace(data, users=data.users[keeps_user], items=data.items[keeps_item], rows=rows)
 
 
 def _require_ratings(model: Model, rows: Rows, catalogue: Catalogue) -> None:
@@ -139,26 +182,31 @@ def _require_ratings(model: Model, rows: Rows, catalogue: Catalogue) -> None:
         require_on_scale(rows, catalogue.scale)
 
 
-def _changed_rows(added: Rows, histories: Histories, earlier: Histories) -> Rows:
-    """A row for each pair whose value the `added` events change. A rating that is overtaken changes none."""
+def _changed_rows(added: Rows, histories: Histories, old_histories: Histories) -> Rows:
+    """Return a row, with the new value, for each pair whose value the `added` events change.
+
+    A rating changes nothing if the pair already has a later one.
+    """
     rows = latest_per_pair(added)
     rows = replace(rows, users=rows.users.long(), items=rows.items.long(), steps=None)
-    now = histories.values_at(rows.users, rows.items)
-    then = earlier.values_at(rows.users, rows.items)
-    return replace(rows, ratings=now, kinds=None)[now != then]
+    new_values = histories.values_at(rows.users, rows.items)
+    old_values = old_histories.values_at(rows.users, rows.items)
+    return replace(rows, ratings=new_values, kinds=None)[new_values != old_values]
 
 
-def _as_taken_by(part: Model, change: Change, scorer: Scorer) -> Change:
-    sizes = change.sizes
-    change = replace(change, sizes=part.sizes.grown(sizes.users, sizes.items).with_kinds(sizes.kinds))
+def _change_for(part: Model, change: Change, scorer: Scorer) -> Change:
+    """Adapt `change` to one model. A click model gets clicks, and a rating model standardized ratings."""
+    sizes = part.sizes.grown(change.sizes.users, change.sizes.items).with_kinds(change.sizes.kinds)
     if not part.scores_ratings:
-        return replace(
-            change, histories=scorer.clicks(change.histories), earlier=scorer.clicks(change.earlier)
-        )
-    histories, earlier = (
-        own.mapped(lambda entries: scorer.scale.standardize(entries.values))
-        for own in (change.histories, change.earlier)
-    )
+        histories = scorer.clicks(change.histories)
+        earlier = scorer.clicks(change.earlier)
+        return replace(change, sizes=sizes, histories=histories, earlier=earlier)
+
+    def standardized(entries: Histories) -> Tensor:
+        return scorer.scale.standardize(entries.values)
+
+    histories = change.histories.mapped(standardized)
+    earlier = change.earlier.mapped(standardized)
     assert change.rows.ratings is not None
     rows = replace(change.rows, ratings=scorer.scale.standardize(change.rows.ratings))
-    return replace(change, histories=histories, earlier=earlier, rows=rows)
+    return replace(change, sizes=sizes, histories=histories, earlier=earlier, rows=rows)

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
 
 import recmodels
-from recmodels.server import calls, models
+from recmodels.server import calls, watcher
 from recmodels.server.app import VERSION_HEADER, create_app
 from recmodels.server.batching import Batcher
 
@@ -209,7 +209,7 @@ def test_a_failure_is_logged_without_the_request(client, monkeypatch, caplog):
 
 
 def test_a_replaced_model_is_served_and_a_damaged_one_is_reported(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(models, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(watcher, "POLL_SECONDS", 0.01)
     shutil.copytree(folder, live := tmp_path / "live")
 
     def health_once(holds):

@@ -15,7 +15,7 @@ onnxruntime = pytest.importorskip("onnxruntime")
 @pytest.fixture
 def model(monkeypatch):
     """Its weights count as too large."""
-    monkeypatch.setattr(onnx_graph, "_MOST_INLINE_BYTES", 1000)
+    monkeypatch.setattr(onnx_graph, "_MAX_INLINE_BYTES", 1000)
     data = recmodels.generate(users=90, items=60, ratings=1800)
     return recmodels.fit("ials", data, rank=32, trainer={"max_epochs": 1})
 

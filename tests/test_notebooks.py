@@ -12,7 +12,7 @@ def outputs(notebook):
 
 
 def test_there_are_notebooks_and_they_are_saved_without_outputs():
-    assert len(NOTEBOOKS) >= 3
+    assert len(NOTEBOOKS) >= 4
     assert not any(outputs(nbformat.read(path, as_version=4)) for path in NOTEBOOKS)
 
 

@@ -8,7 +8,7 @@ LOWEST ?= .venv/lowest
 BIN := .venv/bin
 PARALLEL := -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test exhaustive lint kernels lowest gpu-check benchmark
+.PHONY: demo test exhaustive lint docs kernels lowest gpu-check benchmark
 
 demo: .venv/.installed
 	$(BIN)/python train.py
@@ -24,6 +24,9 @@ lint: .venv/.installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.installed-docs
+	$(BIN)/mkdocs build --strict
 
 kernels: .venv/.installed-test
 	$(BIN)/pytest -q -n auto --maxprocesses 5 -m compiles

@@ -1,112 +1,62 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""What the manual links to and names exists. test_examples.py runs its examples."""
 
 import re
-import shlex
-import sys
-from pathlib import Path
-from types import SimpleNamespace
 
-import numpy as np
-import pandas as pd
 import pytest
-import torch
 
 import recmodels
+from benchmarks.__main__ import SUITES
 from docs import make_settings
+from recmodels.models.registry import CONF, preset_names
+from tests.manual import PAGES, ROOT, blocks, text_of
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(
-        rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
-    )
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def example(name):
-    """The file in docs/extending.md that registers this model."""
-    (source,) = [
-        block for block in blocks(ROOT / "docs/extending.md", "python") if f'register("{name}"' in block
-    ]
+    """Return the source of the file in docs/extending.md that registers this model."""
+    sources = blocks(ROOT / "docs/extending.md", "python")
+    (source,) = [source for source in sources if f'register("{name}"' in source]
     return source
 
 
-@pytest.fixture
-def files(command, monkeypatch):
-    ratings = recmodels.generate(users=60, items=40, ratings=900).to_frame()
-    for name, rows in {
-        "ratings": ratings.drop(ratings.index[::9]),
-        "pairs": ratings,
-        "all_rows": ratings,
-        "new_rows": ratings[::9],
-        "test": ratings[::9],
-    }.items():
-        rows.to_csv(f"{name}.csv", index=False)
-    ratings[["item", "rating"]][:5].to_csv("history.csv", index=False)
-    pd.DataFrame(
-        {"item": range(1, 46), "genres": ["Comedy", "Drama", "War"] * 15, "year": range(1975, 2020)}
-    ).to_csv("items.csv", index=False)
-    ratings.drop(columns="rating").assign(event=np.resize(["view", "buy", "cart"], len(ratings))).to_csv(
-        "shop.csv", index=False
-    )
-    Path("visit.csv").write_text("item,event\n3,view\n5,cart\n")
-    pd.DataFrame({"item": range(1, 46), "title": ["Red mug", "Blue mug", "Tea"] * 15}).to_csv(
-        "products.csv", index=False
-    )
-    encoder = SimpleNamespace(encode=lambda texts: np.random.default_rng(0).normal(size=(len(texts), 8)))
-    monkeypatch.setitem(
-        sys.modules, "sentence_transformers", SimpleNamespace(SentenceTransformer=lambda name: encoder)
-    )
-    Path("sold_out.txt").write_text("3\n4\n")
-
-
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
-)
-def test_python_examples_run(page, files):
-    with torch.enable_grad():
-        exec("\n".join(blocks(page, "python")), {"__name__": __name__})
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        *(
-            f"docs/{name}.md"
-            for name in ("commands", "production", "extending", "events", "hybrid", "shop", "sasrec")
-        ),
-    ],
-)
-def test_command_examples_run(page, files, command):
-    lines = [
-        line
-        for block in blocks(ROOT / page, "sh")
-        for line in block.splitlines()
-        if line.startswith("recmodels ")
-    ]
-    assert lines
-    for line in lines:
-        command(
-            *shlex.split(line, comments=True)[1:],
-            *["trainer.max_epochs=3"] * line.startswith("recmodels train"),
-        )
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@each_page
 def test_links_lead_to_files(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text_of(page)):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [
-                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
-            ], anchor
+            headings = re.findall(r"^#+ (.*)", text_of(path), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in anchors
+
+
+@each_page
+def test_the_benchmark_suites_and_make_targets_exist(page):
+    suites = re.findall(r"python\s+-m\s+benchmarks\s+([a-z][\w-]*)", text_of(page))
+    assert set(suites) <= set(SUITES)
+    targets = re.findall(r"`make\s+([\w-]+)", text_of(page))
+    targets += re.findall(r"^make ([\w-]+)", "".join(blocks(page, "sh")), re.MULTILINE)
+    assert set(targets) <= set(re.findall(r"^([\w-]+):", text_of(ROOT / "Makefile"), re.MULTILINE))
 
 
 def test_the_settings_page_is_current():
-    assert make_settings.PAGE.read_text(encoding="utf-8") == make_settings.page(), (
-        "run python -m docs.make_settings"
+    assert text_of(make_settings.PAGE) == make_settings.page(), "run python -m docs.make_settings"
+
+
+def test_the_api_reference_has_everything_that_the_package_exports():
+    documented = re.findall(r"^::: recmodels\.(\w+)$", text_of(ROOT / "docs/reference.md"), re.MULTILINE)
+    assert sorted(documented) == sorted(recmodels.__all__)
+
+
+def test_the_modules_presets_and_studies_of_the_papers_exist():
+    page = text_of(ROOT / "docs/papers.md")
+    rows = re.findall(r"^\|.*\|(.*)\|(.*)\|(.*)\|$", page, re.MULTILINE)
+    modules, presets, studies = (
+        set(re.findall(r"`(.*?)`", " ".join(column))) for column in zip(*rows, strict=True)
     )
+    assert len(rows) == page.count("\n|")
+    assert modules and [module for module in modules if not (ROOT / "recmodels" / module).exists()] == []
+    assert presets <= set(preset_names())
+    assert {name for name in preset_names() if name.endswith("_paper")} <= presets
+    assert studies == {path.stem for path in (CONF / "experiment").glob("*.yaml")}

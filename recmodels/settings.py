@@ -67,7 +67,7 @@ class Settings(BaseModel):
             raise UserError(describe_problems(name, problems_of_name)) from None
 
     @classmethod
-    def searched(cls) -> dict[str, tuple[Any, dict[str, Any]]]:
+    def search_space(cls) -> dict[str, tuple[Any, dict[str, Any]]]:
         """Map the name of each setting that is tuned to the `search` and `when` that it was declared with."""
         space = {}
         for name, field in cls.model_fields.items():

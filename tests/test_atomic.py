@@ -101,7 +101,9 @@ def test_overwriting_a_run(command, tmp_path):
 def test_a_load_during_saves_always_finds_a_model(tmp_path):
     models = [recmodels.fit(name, FRAME) for name in ("popular", "bias")]
     models[0].save(tmp_path)
-    saver = threading.Thread(target=lambda: [models[turn % 2].save(tmp_path) for turn in range(40)])
+    saver = threading.Thread(
+        target=lambda: [models[next_direction % 2].save(tmp_path) for next_direction in range(40)]
+    )
     saver.start()
     names = {recmodels.load(tmp_path).name}
     while saver.is_alive():

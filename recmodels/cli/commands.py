@@ -21,7 +21,7 @@ from recmodels.evaluation.comparison import compare_runs, plot_comparison
 from recmodels.evaluation.report import evaluate
 from recmodels.ops.compiled import one_request
 from recmodels.ops.cooperation import cooperating
-from recmodels.ops.devices import choose_device, named_device, shrinking_tiles
+from recmodels.ops.devices import choose_device, named_device, retry_with_smaller_tiles
 from recmodels.serving.recommender import Recommender, load
 from recmodels.serving.saving import save
 
@@ -48,7 +48,7 @@ def execute(options: Namespace) -> None:
     elif options.command == "update":
         _update(model, options)
     else:
-        emit(shrinking_tiles(lambda: _TABLES[options.command](model, options)), options.output)
+        emit(retry_with_smaller_tiles(lambda: _TABLES[options.command](model, options)), options.output)
 
 
 def _execute_together(options: Namespace) -> None:
@@ -60,7 +60,7 @@ def _execute_together(options: Namespace) -> None:
     dist.init_process_group("gloo")
     try:
         with cooperating():
-            table = shrinking_tiles(lambda: _TABLES[options.command](model, options))
+            table = retry_with_smaller_tiles(lambda: _TABLES[options.command](model, options))
         if dist.get_rank() == 0:
             emit(table, options.output)
     finally:

@@ -164,7 +164,7 @@ def unseen_part(
         f"Test on rows that the model has not learned from. {remedy}",
     )
     unseen = replace(test, rows=test.rows[~is_learned])
-    return latest_only(unseen), int(is_learned.sum())
+    return latest_rows(unseen), int(is_learned.sum())
 
 
 def _both_have_times(data: Interactions, catalogue: Catalogue) -> bool:
@@ -208,6 +208,6 @@ def indexed_as(data: Interactions, users: Ids, items: Ids) -> Rows:
     return data.rows.renumbered(users.find(data.users), items.find(data.items))
 
 
-def latest_only(data: Interactions) -> Interactions:
+def latest_rows(data: Interactions) -> Interactions:
     """Keep only the latest row of each pair, and sort the rows by user and item."""
     return replace(data, rows=latest_per_pair(canonical(data.rows, len(data.items))))

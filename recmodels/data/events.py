@@ -66,7 +66,7 @@ def canonical(events: Rows, n_items: int) -> Rows:
     return events[canonical_order(events, n_items)]
 
 
-def pair_numbers(events: Rows) -> Tensor:
+def pair_indices_of(events: Rows) -> Tensor:
     """Return the (n,) index of each event's pair among the distinct pairs, for events in canonical order."""
     return run_starts(events.users, events.items).cumsum(0).sub_(1)
 

@@ -203,13 +203,13 @@ class Histories(SparseRows):
         """
         return latest_items(self.columns, self.offsets[:-1], self.offsets[1:], length, padding)
 
-    def places_back(self) -> Tensor:
+    def recency_ranks(self) -> Tensor:
         """Return each entry's (n_entries,) rank in its row by recency, from 0. Ties get distinct ranks."""
         order = lexical_order(self.entry_rows(), self.times)
         from_end = self.at_entries(self.offsets[1:]) - torch.arange(1, self.n_entries + 1, device=self.device)
         return torch.empty_like(order).scatter_(0, order, from_end)
 
-    def steps_back(self) -> Tensor:
+    def n_later_entries(self) -> Tensor:
         """Return the (n_entries,) number of entries in each entry's row that are strictly later than it."""
         if self.n_rows == 1:  # This is a shortcut for most requests.
             return self.n_entries - torch.searchsorted(self.times.sort().values, self.times, right=True)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recmodels.data.events import UNDATED, moments, pair_numbers, run_starts, sorted_with_order
+from recmodels.data.events import UNDATED, moments, pair_indices_of, run_starts, sorted_with_order
 from recmodels.data.holdout import count_in_fraction, latest_of_all, latest_of_each_user
 from recmodels.data.ids import UNKNOWN
 from recmodels.data.indexed import Cut, Rows
@@ -172,7 +172,7 @@ def validation_mask(rows: Rows, cut: Cut, fraction: float, seed: int, repeats: b
     if cut in ("random", "temporal"):
         fraction = min(fraction, _MAX_VALIDATION_ROWS / len(rows))
     if cut == "random":
-        groups = torch.arange(len(rows)) if repeats else pair_numbers(rows)
+        groups = torch.arange(len(rows)) if repeats else pair_indices_of(rows)
         is_held = next(_random_masks(groups, Split(kind=cut, test=fraction), seed))
     else:
         is_held = _latest_mask(rows, cut, fraction)

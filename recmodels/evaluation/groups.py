@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from recmodels.data.catalogue import indexed_as, latest_only
+from recmodels.data.catalogue import indexed_as, latest_rows
 from recmodels.data.indexed import Rows
 from recmodels.data.interactions import Interactions
 from recmodels.errors import require
@@ -286,7 +286,7 @@ def _known_rows(recommender: Recommender, test: Interactions) -> Rows:
     """Return the latest test row of each pair whose user and item the model knows, by the model's indices."""
     scorer = recommender.scorer
     catalogue = recommender.catalogue
-    rows = indexed_as(latest_only(test), catalogue.users, catalogue.items).to(scorer.device)
+    rows = indexed_as(latest_rows(test), catalogue.users, catalogue.items).to(scorer.device)
     return rows[scorer.is_modelled(rows.users, rows.items)]
 
 

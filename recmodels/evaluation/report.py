@@ -112,7 +112,7 @@ def report(
     recommender: Recommender,
     data: Interactions,
     options: Evaluation,
-    yardsticks: bool = True,
+    baselines: bool = True,
     overlap_rows: int = 0,
 ) -> Report:
     """Evaluate a model on test rows that have been prepared already.
@@ -159,9 +159,9 @@ def report(
         list_metrics, list_metrics_per_user = test.measure(scorer.chain(), rules)
         metrics |= list_metrics
         per_user |= list_metrics_per_user
-        if yardsticks:
+        if baselines:
             metrics |= _baseline_metrics(test, rules, list_metrics)
-    if catalogue.repeats and yardsticks:
+    if catalogue.repeats and baselines:
         is_repeat = catalogue.seen.has(rows.users, rows.items)
         metrics["repeat_share"] = is_repeat.double().mean()
         for prefix, keeps_seen in ("repeats/", True), ("new/", False):

@@ -291,7 +291,7 @@ class Model(Resizable, ABC):
             >>> Bias.blank(Bias.Settings(), Sizes(users=3, items=4, rows=6)).item_bias.shape
             torch.Size([4])
         """
-        with random.seeded(*seed_key, device=CPU, borrow=cls.uses_global_generator):
+        with random.seeded(*seed_key, device=CPU, use_global_generators=cls.uses_global_generator):
             return cls(settings, sizes)
 
     @abstractmethod

@@ -85,7 +85,7 @@ class Bias(Model):
 
 def _damped_means(ratings: SparseRows, column_bias: Tensor, damping: float) -> Tensor:
     """Return the (n_rows,) biases that best fit the ratings, given the (n_columns,) biases of the columns."""
-    sums = ratings.row_sums() - ratings.row_sums_of(column_bias)
+    sums = ratings.row_sums() - ratings.row_sums_of_columns(column_bias)
     counts = (ratings.degrees() + damping).clamp(min=1)
     return sums / counts
 

@@ -19,8 +19,8 @@ from recmodels.ops.cooperation import map_across_processes
 from recmodels.ops.least_squares import conjugate_gradients
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows
+from recmodels.ops.sparse_products import dense_product, gram
 from recmodels.ops.state import SparseBuffer
-from recmodels.ops.terms import dense_product, gram
 from recmodels.ops.tiles import tiles
 from recmodels.ops.top_k import largest
 from recmodels.settings import Settings, setting

@@ -13,7 +13,7 @@ from recmodels.models.change import Change, grown
 from recmodels.models.cold_start import vectors_from_attributes
 from recmodels.models.confidence import strengths
 from recmodels.models.earlier import Earlier
-from recmodels.ops.least_squares import JITTER, improve_weighted, ridge, roots
+from recmodels.ops.least_squares import JITTER, cholesky_and_inverse, implicit_als_steps, ridge
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.settings import Settings, setting
@@ -172,7 +172,7 @@ def best_factors(extra: SparseRows, others: Tensor, penalty: float) -> Tensor:
     # Each entry gets its own row of features, so that its weight can be multiplied into them.
     scales = extra.values.clamp(min=_MIN_WEIGHT).sqrt()
     targets = SparseRows(extra.offsets, extra.numbered().values, (1 + extra.values) / scales, extra.n_entries)
-    _, inverse_root = roots(_penalized_gram(others, penalty))
+    _, inverse_root = cholesky_and_inverse(_penalized_gram(others, penalty))
     if extra.n_entries > len(others):  # It is then cheaper to change the basis before gathering.
         features = (others @ inverse_root.T)[extra.columns]
     else:
@@ -187,8 +187,8 @@ def better_factors(start: Tensor, extra: SparseRows, others: Tensor, penalty: fl
     Their cost for each interaction is linear in the rank, where that of the exact solution is quadratic.
     """
     # In the basis where Q^T Q + penalty I is the identity, a few steps are enough.
-    root, inverse_root = roots(_penalized_gram(others, penalty))
-    return improve_weighted(extra, others @ inverse_root.T, start @ root, steps) @ inverse_root
+    root, inverse_root = cholesky_and_inverse(_penalized_gram(others, penalty))
+    return implicit_als_steps(extra, others @ inverse_root.T, start @ root, steps) @ inverse_root
 
 
 def _penalized_gram(factors: Tensor, penalty: float) -> Tensor:

@@ -70,12 +70,12 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _AMPERE
 
 
-def made_current(device: torch.device) -> AbstractContextManager[object]:
+def as_current_device(device: torch.device) -> AbstractContextManager[object]:
     """Make `device` the current GPU inside the block. For the CPU, this does nothing."""
     return torch.cuda.device(device.index if device.type == "cuda" else -1)
 
 
-def fetched(*tensors: Tensor) -> list[Tensor]:
+def fetch_to_cpu(*tensors: Tensor) -> list[Tensor]:
     """Bring tensors from one device to the CPU in a single copy, so that the host waits only once.
 
     They travel as float64, which holds any integer up to 2^53, and arrive with their own types.
@@ -90,11 +90,11 @@ def fetched(*tensors: Tensor) -> list[Tensor]:
 def on_host(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return the same mapping with its tensors on the CPU."""
     on_gpu = {name: value for name, value in values.items() if isinstance(value, Tensor) and value.is_cuda}
-    on_cpu = dict(zip(on_gpu, fetched(*on_gpu.values()), strict=True))
+    on_cpu = dict(zip(on_gpu, fetch_to_cpu(*on_gpu.values()), strict=True))
     return {**values, **on_cpu}
 
 
-def shrinking_tiles(job: Callable[[], Result]) -> Result:
+def retry_with_smaller_tiles(job: Callable[[], Result]) -> Result:
     """Return `job()`. If the GPU runs out of memory, try up to twice more, with smaller tiles each time.
 
     A shortage that remains, or one of the machine's own memory, raises a `UserError`.

@@ -33,7 +33,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return _remember(tensor.to(device, non_blocking=True), tensor)
 
 
-def sliced(tensor: Tensor, rows: slice) -> Tensor:
+def slice_with_host_copy(tensor: Tensor, rows: slice) -> Tensor:
     """Return `tensor[rows]`, with a host copy of its own if `tensor` has one."""
     if tensor.is_cpu or not is_on_host(tensor):
         return tensor[rows]

@@ -52,13 +52,13 @@ def posteriors(
         inverse_root = prior_precision.rsqrt()
     else:
         times = operator.matmul
-        root, inverse_root = roots(prior_precision)
+        root, inverse_root = cholesky_and_inverse(prior_precision)
     # The problem is whitened: it is solved in the basis in which the prior's precision is I.
     features = times(features, inverse_root.t())
     prior_means = times(prior_means, root)
     suits_triton = features.shape[1] <= MAX_GRAM_WIDTH and not needs_gradient(prior_means)
     solve = _plain_posteriors
-    if compiled.pays(_n_multiplications(targets, features), features, prior_means, targets.values):
+    if compiled.is_worthwhile(_n_multiplications(targets, features), features, prior_means, targets.values):
         solve = _compiled_posteriors
     elif suits_triton and _POSTERIORS.runs_on(features):
         solve = _POSTERIORS
@@ -79,7 +79,7 @@ def ridge(
     return posteriors(targets, features, confidence, penalty, prior_means, noise=zeros).means
 
 
-def roots(precision: Tensor) -> tuple[Tensor, Tensor]:
+def cholesky_and_inverse(precision: Tensor) -> tuple[Tensor, Tensor]:
     """Return the Cholesky factor L of `precision` = L L^T, and L^-1. Both are computed in float64."""
     lower = torch.linalg.cholesky_ex(precision.double()).L
     identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
@@ -121,7 +121,7 @@ def _compiled_posteriors(
     deviations = compiled.padded(noise, copy=True)
     log_det_ratios = torch.empty_like(confidence)
     inputs = *targets.parts(), compiled.padded(features), confidence, jitter
-    compiled.over_rows("rows.posteriors", targets.offsets, *inputs, means, deviations, log_det_ratios)
+    compiled.over_rows("regressions.posteriors", targets.offsets, *inputs, means, deviations, log_det_ratios)
     return means[:, :width], deviations[:, :width], log_det_ratios
 
 
@@ -139,17 +139,22 @@ def solve_and_draw(precision: Tensor, rhs: Tensor, noise: Tensor, jitter: float 
     return Posteriors(solved[..., 0], solved[..., 1], log_determinants)
 
 
-def improve_weighted(weights: SparseRows, features: Tensor, start: Tensor, steps: int) -> Tensor:
+def implicit_als_steps(weights: SparseRows, features: Tensor, start: Tensor, steps: int) -> Tensor:
     """Take `steps` of conjugate gradients on each row's system (I + sum w x x^T) p = sum (1 + w) x.
 
     This is a half-step of implicit-feedback ALS, in a whitened basis. The sums run over the row's entries w,
     and x is the entry's row of the (n_columns, width) `features`. `start` and the result are (n_rows, width).
     """
-    if compiled.pays(_n_multiplications(weights, features), features):
+    if compiled.is_worthwhile(_n_multiplications(weights, features), features):
         table = compiled.padded(features)
         solutions = compiled.padded(start, copy=True)
         compiled.over_rows(
-            "rows.weighted_conjugate_gradients", weights.offsets, *weights.parts(), table, solutions, steps
+            "regressions.weighted_conjugate_gradients",
+            weights.offsets,
+            *weights.parts(),
+            table,
+            solutions,
+            steps,
         )
         return solutions[:, : start.shape[1]]
 
@@ -162,7 +167,7 @@ def improve_weighted(weights: SparseRows, features: Tensor, start: Tensor, steps
 
 
 def _n_multiplications(rows: SparseRows, features: Tensor) -> int:
-    """Estimate the work of all rows' problems, for `compiled.pays`."""
+    """Estimate the work of all rows' problems, for `compiled.is_worthwhile`."""
     width = features.shape[1]
     return (rows.n_entries + rows.n_rows * width) * width
 
@@ -186,7 +191,7 @@ class ConjugateSearch:
         """Return how far x should move along the `direction` d, given the `curvature` d . A d."""
         return (self.squared_norm / curvature.clamp(min=_MIN_DIVISOR)).unsqueeze(self.dim)
 
-    def turn(self, length: Tensor, matrix_times_direction: Tensor) -> None:
+    def next_direction(self, length: Tensor, matrix_times_direction: Tensor) -> None:
         """Find the next `direction`, after x has moved by `length` along the present one."""
         previous_squared_norm = self.squared_norm.clamp(min=_MIN_DIVISOR)
         preconditioned = self._set_residual(self.residual.addcmul(length, matrix_times_direction, value=-1))
@@ -215,7 +220,7 @@ def conjugate_gradients(
         length = search.length(torch.linalg.vecdot(search.direction, matrix_times_direction))
         solution.addcmul_(length, search.direction)
         if n_remaining:
-            search.turn(length, matrix_times_direction)
+            search.next_direction(length, matrix_times_direction)
     return solution
 
 

@@ -41,7 +41,7 @@ def pair_sums(
     # An entry of `pairs` is a pair: its column is the pair's list, and its value is the pair's index.
     pairs = SparseRows(offsets_of(counts), list_rows[order].int(), order, lists.n_rows)
     work = pairs.n_entries * lists.n_entries / lists.n_rows
-    if compiled.pays(work, lists.values, ratings.values, per_request=True):
+    if compiled.is_worthwhile(work, lists.values, ratings.values, per_request=True):
         matrices = *pairs.parts(), *lists.parts(), *ratings.parts()
         compiled.over_rows(
             "scatter.pair_sums", pairs.offsets, *matrices, distinct_rows, ratings.n_columns, limit, sums

@@ -15,7 +15,7 @@ _global_generators_lock = threading.RLock()
 
 
 @contextmanager
-def seeded(*seed_key: object, device: torch.device, borrow: bool = False) -> Iterator[None]:
+def seeded(*seed_key: object, device: torch.device, use_global_generators: bool = False) -> Iterator[None]:
     """Seed this module's draws inside the block.
 
     Args:
@@ -27,7 +27,9 @@ def seeded(*seed_key: object, device: torch.device, borrow: bool = False) -> Ite
     """
     seed = zlib.crc32(repr(seed_key).encode())
     gpus = [device.index] if device.type == "cuda" else []
-    if borrow or (gpus and not torch.backends.cuda.is_built()):  # Only a CUDA build can make GPU generators.
+    if use_global_generators or (
+        gpus and not torch.backends.cuda.is_built()
+    ):  # Only a CUDA build can make GPU generators.
         with _global_generators_lock, torch.random.fork_rng(gpus):
             torch.default_generator.manual_seed(seed)
             for gpu in gpus:

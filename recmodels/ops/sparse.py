@@ -140,7 +140,7 @@ class SparseRows:
         """Return a matrix with the same sparsity pattern and these (n_entries,) values."""
         return SparseRows(self.offsets, self.columns, values, self.n_columns, self.plans)
 
-    def with_blank_rows(self, n_rows: int) -> SparseRows:
+    def with_empty_rows(self, n_rows: int) -> SparseRows:
         """Return the matrix with empty rows appended, so that it has `n_rows` in all."""
         offsets = pad(self.offsets, (0, n_rows - self.n_rows), value=self.n_entries)
         return SparseRows(offsets, self.columns, self.values, self.n_columns)
@@ -156,7 +156,7 @@ class SparseRows:
     def transposed(self) -> SparseRows:
         """Return the transpose as a new matrix, whose columns ascend within each row."""
         offsets = offsets_of(torch.bincount(self.columns, minlength=self.n_columns))
-        if self.values.is_cpu and not needs_gradient(self.values) and compiled.pays(self.n_entries):
+        if self.values.is_cpu and not needs_gradient(self.values) and compiled.is_worthwhile(self.n_entries):
             rows = self.columns.new_empty(self.n_entries)
             values = self.values.new_empty(self.n_entries)
             compiled.over_rows("gather.transpose", 1, *self.parts(), offsets.clone(), rows, values)
@@ -277,7 +277,7 @@ class SparseRows:
         entries = self.values if entries is None else entries
         return torch.segment_reduce(entries, "sum", offsets=self.offsets, unsafe=True)
 
-    def row_sums_of(self, by_column: Tensor) -> Tensor:
+    def row_sums_of_columns(self, by_column: Tensor) -> Tensor:
         """For each row, sum the (n_columns,) `by_column` over the columns in which the row has an entry."""
         if by_column.is_cpu:  # This takes one pass over the entries instead of two.
             return bag_sums(self.columns, self.offsets, by_column[:, None])[:, 0]
@@ -304,7 +304,7 @@ class SparseRows:
         is_empty = not self.n_entries or not left.shape[1]
         if is_empty or _PAIR_DOTS.runs_on(left):
             return pair_dots(left, self.entry_rows(), right, self.columns)
-        if compiled.pays(self.n_entries, left, right):
+        if compiled.is_worthwhile(self.n_entries, left, right):
             dots = left.new_empty(self.n_entries)
             left = compiled.padded(left)
             right = compiled.padded(right)

@@ -12,7 +12,7 @@ from recmodels.ops import compiled
 from recmodels.ops.kernels import Kernel
 
 MIN_RMS = 1e-7  # A row with a lower RMS holds only rounding error, which must not be scaled up.
-_WORK_PER_LOGARITHM = 4  # This estimate, in multiplications, is for `compiled.pays`.
+_WORK_PER_LOGARITHM = 4  # This estimate, in multiplications, is for `compiled.is_worthwhile`.
 
 
 def squashed(values: Tensor, gain: Tensor | float) -> Tensor:
@@ -45,7 +45,7 @@ def add_squashed(total: Tensor, values: Tensor, channels: Tensor, gains: Tensor,
     """
     arguments = total, values, channels, gains, weights
     work = _WORK_PER_LOGARITHM * total.numel() * channels.shape[0]
-    if compiled.pays(work, total, values, weights, per_request=True):
+    if compiled.is_worthwhile(work, total, values, weights, per_request=True):
         compiled.over_rows("links.add_squashed", total.shape[0], *arguments)
     elif _ADD_SQUASHED.runs_on(weights[:, :1]):  # One variant serves every width, so any column will do.
         _ADD_SQUASHED(*arguments)

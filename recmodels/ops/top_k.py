@@ -19,7 +19,7 @@ _MIN_GROUP_SIZE = 5
 _MIN_COLUMNS = 2000
 _MIN_CELLS = 40_000
 _MAX_KERNEL_K = 200  # The kernel of `top_products` sorts by insertion, which is slow for longer lists.
-# These estimate the work for `compiled.pays`, and the working memory for `tiles`.
+# These estimate the work for `compiled.is_worthwhile`, and the working memory for `tiles`.
 _WORK_PER_SCORE = 4
 _PRODUCTS_PER_UNIT_OF_WORK = 8
 _BYTES_PER_SCORE = 16
@@ -50,7 +50,7 @@ def largest(scores: Tensor, k: int, in_order: bool = True) -> tuple[Tensor, Tens
     n_rows, n_columns = scores.shape
     device = scores.device
     suits_kernel = not in_order and 0 < k < n_columns
-    if suits_kernel and compiled.pays(_WORK_PER_SCORE * scores.numel(), scores, per_request=True):
+    if suits_kernel and compiled.is_worthwhile(_WORK_PER_SCORE * scores.numel(), scores, per_request=True):
         best = torch.empty(n_rows, k)
         columns = torch.empty(n_rows, k, dtype=torch.int64)
         compiled.over_rows(
@@ -99,7 +99,9 @@ def top_products(
     n_rows, width = left.shape
     n_columns = len(right)
     k = min(k, n_columns)
-    if k <= _MAX_KERNEL_K and compiled.pays(n_rows * n_columns // _PRODUCTS_PER_UNIT_OF_WORK, left, right):
+    if k <= _MAX_KERNEL_K and compiled.is_worthwhile(
+        n_rows * n_columns // _PRODUCTS_PER_UNIT_OF_WORK, left, right
+    ):
         # The kernel scores a panel of `LANES` columns at a time.
         n_padding = -n_columns % compiled.LANES
         panels = pad(right, (0, 0, 0, n_padding)).view(-1, compiled.LANES, width).mT

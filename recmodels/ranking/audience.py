@@ -8,7 +8,7 @@ from torch import Tensor
 from recmodels.ops.threads import map_tiles
 from recmodels.ops.tiles import tiles
 from recmodels.ops.top_k import NONE, largest, top_k
-from recmodels.ranking.chain import CANDIDATES, Lists
+from recmodels.ranking.chain import N_CANDIDATES, Lists
 from recmodels.ranking.features import log_intensity, log_liked, unchanged
 from recmodels.ranking.query import Query
 from recmodels.ranking.rules import Rules
@@ -47,7 +47,7 @@ def audiences(
         log_normalizers = estimates.logsumexp(1)
         if source.reranks:
             # The exact scores of the best candidates show how far the estimates are off.
-            estimated, candidates = largest(estimates, CANDIDATES, in_order=False)
+            estimated, candidates = largest(estimates, N_CANDIDATES, in_order=False)
             exact = scores.at(candidates).masked_fill_(estimated.isneginf(), -torch.inf)
             log_normalizers += exact.logsumexp(1) - estimated.logsumexp(1)
         logits = as_logits(scores.at(items.expand(len(users), -1)))
@@ -57,7 +57,7 @@ def audiences(
         return best, (rows + tile.start).masked_fill_(rows == NONE, NONE)
 
     device = items.device
-    bytes_per_user = _BYTES_PER_ITEM * n_items + _BYTES_PER_SCORE * (len(items) + CANDIDATES)
+    bytes_per_user = _BYTES_PER_ITEM * n_items + _BYTES_PER_SCORE * (len(items) + N_CANDIDATES)
     user_tiles = list(tiles(len(query), bytes_per_user, device))
     best_logits = torch.zeros(len(items), 0, device=device)
     best_rows = items.new_zeros(len(items), 0)

@@ -20,7 +20,7 @@ from recmodels.ops.cooperation import map_across_processes
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.tiles import tiles
 from recmodels.ops.top_k import ban, largest
-from recmodels.ranking.chain import CANDIDATES
+from recmodels.ranking.chain import N_CANDIDATES
 from recmodels.ranking.features import CandidateFeatures
 from recmodels.ranking.query import Query
 from recmodels.ranking.ranker import weighted_sum
@@ -86,7 +86,7 @@ class TrainingLists(OnDevice):
 
 
 @dataclass(frozen=True)
-class Cases:
+class HeldOutQueries:
     """Held-out queries with their targets, from which training lists are made."""
 
     query: Query
@@ -107,7 +107,7 @@ class Cases:
         """
         pilot_weights = prior
         pilot_lists = []
-        n_rounds = _PILOT_ROUNDS if self.targets.n_columns > CANDIDATES else 0
+        n_rounds = _PILOT_ROUNDS if self.targets.n_columns > N_CANDIDATES else 0
         for _ in range(n_rounds):
             pilot_lists.append(self._lists(min(len(self.query), _PILOT_LISTS), pilot_weights, width))
             regression = TrainingLists.joined(pilot_lists).regression(prior, penalty)
@@ -119,9 +119,9 @@ class Cases:
         """Return the lists of the first `n_queries` queries, without those that hold no target."""
         n_items = self.targets.n_columns
         device = self.targets.device
-        noise = random.uniform_like(weights.new_empty(n_queries, CANDIDATES))
+        noise = random.uniform_like(weights.new_empty(n_queries, N_CANDIDATES))
         random_items = random.integers(n_items, n_queries * _RANDOM_CANDIDATES, device).view(n_queries, -1)
-        if n_items <= CANDIDATES:  # every item is a candidate already
+        if n_items <= N_CANDIDATES:  # every item is a candidate already
             random_items = random_items[:, :0]
 
         def lists_of(tile: slice) -> TrainingLists:
@@ -151,7 +151,7 @@ class Cases:
 
         Every item that was considered is set to -inf in `scores`, so that it cannot be added again.
         """
-        best, items = largest(scores, CANDIDATES)
+        best, items = largest(scores, N_CANDIDATES)
         scores.scatter_(1, items, -torch.inf)
         offsets = offsets_for(best)
         if items.shape[1] > width:

@@ -26,7 +26,7 @@ from recmodels.ranking.sources import BYTES_PER_ESTIMATE, ModelSource
 
 # A list of k items reranks this many candidates, or 2 k if that is more. The number was chosen empirically,
 # and trades the candidates' recall against time.
-CANDIDATES = 200
+N_CANDIDATES = 200
 # For fewer users than this, it is quicker to compute every score than to search by factors or to shard.
 _MANY_USERS = 64
 # These are estimates of working memory.
@@ -105,7 +105,7 @@ class Chain:
         """An estimate of the working memory that it takes to rank every item for one query."""
         if not self.reranks:
             return _BYTES_PER_DENSE_SCORE * self.n_items
-        return BYTES_PER_ESTIMATE * self.n_items + _BYTES_PER_CANDIDATE * CANDIDATES
+        return BYTES_PER_ESTIMATE * self.n_items + _BYTES_PER_CANDIDATE * N_CANDIDATES
 
     def order(self, query: Query, items: Tensor | None = None) -> Tensor:
         """Return the sum of the terms for every item, or only for the (len(query), any width) `items`."""
@@ -191,7 +191,7 @@ def reranked(estimates: Tensor, scores_at: Callable[[Tensor], Tensor], k: int) -
     `estimates` is (n_rows, n_items), with -inf for a banned item. `scores_at` gives the exact scores of
     (n_rows, n_candidates) items.
     """
-    estimated, candidates = largest(estimates, max(CANDIDATES, 2 * k), in_order=False)
+    estimated, candidates = largest(estimates, max(N_CANDIDATES, 2 * k), in_order=False)
     scores = scores_at(candidates).masked_fill_(estimated.isneginf(), -torch.inf)
     best, positions = scores.topk(min(k, scores.shape[1]), dim=1)
     return best, candidates.gather(1, positions).masked_fill_(best.isneginf(), NONE)

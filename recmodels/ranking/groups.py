@@ -11,7 +11,7 @@ from recmodels.ops.top_k import top_k
 from recmodels.ranking.chain import Chain, Lists, reranked
 from recmodels.ranking.query import Query
 from recmodels.ranking.rules import Rules
-from recmodels.ranking.strategies import FAVOURITES, GroupScores, Strategy, fair_lists
+from recmodels.ranking.strategies import N_FAVOURITES, GroupScores, Strategy, fair_lists
 
 
 def group_lists(
@@ -71,7 +71,7 @@ class _GroupTile:
             part = self.members[rows]
             vetoes.add(groups, rules.apply(torch.zeros(len(part), chain.n_items, device=device), part, rows))
             if self.strategy == "fair":
-                favourites.append(chain.best(part, rules, rows, FAVOURITES)[1])
+                favourites.append(chain.best(part, rules, rows, N_FAVOURITES)[1])
         order = self._aggregated() + vetoes.result()
         if favourites:
             return fair_lists(order, self.groups, torch.cat(favourites), self.weights[self.rows], k)

@@ -8,7 +8,7 @@ from functools import cached_property
 from torch import Tensor
 
 from recmodels.data.histories import Histories
-from recmodels.ops.host_copies import host_copy, sliced, upload
+from recmodels.ops.host_copies import host_copy, slice_with_host_copy, upload
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,9 @@ class Query:
             return self
         histories = None if self.histories is None else self.histories[rows]
         if isinstance(rows, slice):
-            return Query(sliced(self.users, rows), sliced(self.is_known, rows), histories)
+            return Query(
+                slice_with_host_copy(self.users, rows), slice_with_host_copy(self.is_known, rows), histories
+            )
         return Query(self.users[rows], self.is_known[rows], histories)
 
     @cached_property

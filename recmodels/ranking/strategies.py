@@ -11,7 +11,7 @@ Strategy = Literal["average", "least_misery", "fair"]
 
 # These four belong to the fair strategy, and were chosen empirically. They trade the satisfaction of the
 # worst-off member against that of the average member.
-FAVOURITES = 300  # a fair list is drawn from this many of each member's best items
+N_FAVOURITES = 300  # a fair list is drawn from this many of each member's best items
 _HALF_UTILITY_RANK = 22.0  # an item at this rank is worth half as much to a member as their best item
 _BASE_UTILITY = 2.0  # every member starts with this, so that the gain of a first item is finite
 _INEQUALITY_AVERSION = 7.0  # the higher it is, the more the worst-off member counts

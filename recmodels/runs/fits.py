@@ -20,7 +20,7 @@ from recmodels.evaluation.pooling import metric_names, pooled
 from recmodels.evaluation.report import Report, report
 from recmodels.models.exposure import exposure_recipe
 from recmodels.ops.cooperation import cooperating
-from recmodels.ops.devices import shrinking_tiles
+from recmodels.ops.devices import retry_with_smaller_tiles
 from recmodels.ops.memory import release_free_memory
 from recmodels.ops.shards import any_process, process_rank
 from recmodels.runs.folder import CHECKPOINTS, EVENTS
@@ -103,7 +103,7 @@ class Fits:
         if process_rank() and not cooperates:
             return None
         with phase("evaluation"), cooperating(cooperates):
-            found = shrinking_tiles(lambda: report(recommender, test, self.job.evaluation))
+            found = retry_with_smaller_tiles(lambda: report(recommender, test, self.job.evaluation))
         return None if process_rank() else found
 
     def _loop(self, subfolder: str) -> Loop:

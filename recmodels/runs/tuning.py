@@ -124,7 +124,7 @@ def _search_space(
     exposure = exposure_recipe(job.exposure["name"]) if with_exposure else None
     usual = {"model": job.recipe.family.Settings(), **({"exposure": exposure.settings} if exposure else {})}
     for group, settings in usual.items():
-        for name, (values, when) in settings.searched().items():
+        for name, (values, when) in settings.search_space().items():
             if all(_value(job, f"{group}.{key}") == wanted for key, wanted in when.items()):
                 space[f"{group}.{name}"], defaults[f"{group}.{name}"] = (
                     _distribution(values),
@@ -192,7 +192,7 @@ def _try(
             study.tell(trial, state=TrialState.PRUNED)
             return f"{str(error) or 'pruned'} ({_shown(settings)})"
         assert fold.test is not None
-        metrics = report(model, fold.test, job.evaluation, yardsticks=False).prefixed("val")
+        metrics = report(model, fold.test, job.evaluation, baselines=False).prefixed("val")
         if objective not in metrics:
             raise unknown_name("objective", objective, metrics)
         board.show_result(job.identity(), metrics, job.stopping_objective, varied=space)

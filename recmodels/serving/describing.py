@@ -62,7 +62,7 @@ def describe(memberships: Table, catalogue: Catalogue, is_dated: bool, count: in
         fractions = members.degrees() / len(members.columns.unique())
         columns["members"] = _top_lifts(group_counts, all_counts, labels, count, fractions)
     if is_dated:  # Each member's likes are cut into an earlier and a later half.
-        is_late = 2 * liked.steps_back() < liked.degrees()[liked.entry_rows()]
+        is_late = 2 * liked.n_later_entries() < liked.degrees()[liked.entry_rows()]
         for name, is_in_half in ("falling", ~is_late), ("rising", is_late):
             likes_in_half, _ = count_likes(liked.where(is_in_half))
             columns[name] = _top_lifts(likes_in_half, group_likes, item_labels, count)

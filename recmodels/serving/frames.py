@@ -11,7 +11,7 @@ from torch import Tensor
 from recmodels.data.catalogue import Catalogue
 from recmodels.data.ids import INTEGER, Ids, clean_id, cleaned
 from recmodels.models.base import Table
-from recmodels.ops.devices import fetched
+from recmodels.ops.devices import fetch_to_cpu
 from recmodels.ops.host_copies import host_copy
 from recmodels.ops.top_k import NONE
 from recmodels.serving.requests import ListOptions
@@ -54,7 +54,7 @@ def list_frame(
         labels: The columns that come first, such as `user`. Each is (n_lists,).
         sources: (n_lists,) the `source_codes` of the lists' users, if there is to be a column `source`.
     """
-    items, scores = fetched(items, scores)
+    items, scores = fetch_to_cpu(items, scores)
     padded_items = items.numpy()
     rows, positions = (padded_items != NONE).nonzero()
     listed_items = padded_items[rows, positions]

@@ -13,7 +13,7 @@ from recmodels.models.capabilities import ComparesItems, HasItemRows, item_vecto
 from recmodels.ops import random
 from recmodels.ops.memory import CPU
 from recmodels.ops.sparse import SparseRows
-from recmodels.ops.terms import dense_product
+from recmodels.ops.sparse_products import dense_product
 
 SimilarBy = Literal["model", "baskets"]
 

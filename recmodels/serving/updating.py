@@ -71,7 +71,7 @@ def updated(scorer: Scorer, old: Catalogue, data: Interactions) -> tuple[Scorer,
     if "text" in content_types:
         items = with_items_that_have_text(items, data, item_attributes)
         if item_features is not None:
-            item_features = item_features.with_blank_rows(len(items))
+            item_features = item_features.with_empty_rows(len(items))
     users = Ids(modelled_users.texts.append(old.users.texts).unique())  # Users with no factors stay last.
 
     # Join the new rows to the event log, whose users must first be numbered anew.

@@ -17,7 +17,7 @@ from recmodels.errors import UserError, require
 from recmodels.evaluation.report import error_metrics
 from recmodels.models.base import Model
 from recmodels.models.registry import Recipe, recipe
-from recmodels.ops.devices import shrinking_tiles
+from recmodels.ops.devices import retry_with_smaller_tiles
 from recmodels.serving.recommender import Recommender
 from recmodels.serving.scorer import Scorer
 from recmodels.studies.plan import Arm
@@ -51,7 +51,9 @@ class StudyFold:
         """Train a model as a run would, but with no progress bar, no notes and no exposure model."""
         loop = replace(self.loop, progress=False, callbacks=callbacks)
         data = replace(self.data, notes=(), side_notes={})
-        return shrinking_tiles(lambda: fit_fold(model_recipe, data, loop, self.device, exposure="none"))
+        return retry_with_smaller_tiles(
+            lambda: fit_fold(model_recipe, data, loop, self.device, exposure="none")
+        )
 
     def with_exposure(self, recommender: Recommender) -> Recommender:
         """Make a rating model order its lists as with `exposure=ease`, which is quick to score everyone."""

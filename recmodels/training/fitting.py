@@ -26,7 +26,7 @@ from recmodels.models.exposure import exposure_recipe
 from recmodels.models.registry import Recipe, recipe
 from recmodels.ops.cooperation import cooperating, from_first_process, n_cooperating
 from recmodels.ops.determinism import deterministic
-from recmodels.ops.devices import choose_device, shrinking_tiles
+from recmodels.ops.devices import choose_device, retry_with_smaller_tiles
 from recmodels.ops.memory import CPU, free_bytes
 from recmodels.ops.precision import full_precision
 from recmodels.ops.shards import alone, any_process, process_count, process_rank, wait_for_all
@@ -123,7 +123,7 @@ def fit_to_serve(
         with deterministic(recommender.scorer.device) if loop.trainer.deterministic else nullcontext():
             return _with_newcomers(recommender, fold)
 
-    return shrinking_tiles(attempt)
+    return retry_with_smaller_tiles(attempt)
 
 
 def starting_model(plan: Recipe, init: Recommender | Path | str, data: Interactions) -> Recommender:

@@ -44,7 +44,7 @@ class GradientModule(StageModule):
     def seeded(self, *key: object) -> Any:
         """Each process has its own examples, and draws its own order, dropout and negatives for them."""
         run = self.seed, self.key, self.progress.epochs, process_rank()
-        return random.seeded(*run, *key, device=self.device, borrow=True)
+        return random.seeded(*run, *key, device=self.device, use_global_generators=True)
 
     def _mean(self, values: list[Any]) -> Tensor:
         """Over the processes too, so that all stop at one epoch."""

@@ -29,7 +29,7 @@ from recmodels.models.registry import Recipe
 from recmodels.ops import random
 from recmodels.ops.cooperation import from_first_process
 from recmodels.ops.determinism import deterministic
-from recmodels.ops.devices import has_bfloat16, made_current
+from recmodels.ops.devices import as_current_device, has_bfloat16
 from recmodels.ops.precision import full_precision
 from recmodels.process_state import shared_by_threads
 from recmodels.training.callbacks import STOP_SIGNALS, BestEpoch, EpochBar, EpochEnd, Stopping
@@ -84,7 +84,7 @@ class Loop:
         """
         device, steps_on, validated_epochs = data.device, steps_on or data.device, 0
         with (
-            made_current(steps_on),
+            as_current_device(steps_on),
             full_precision(),
             deterministic(steps_on) if self.trainer.deterministic else nullcontext(),
             torch.inference_mode(False),
@@ -102,7 +102,7 @@ class Loop:
             stages = warm or model.stages(data_used)
             for number in itertools.count():
                 with random.seeded(
-                    self.seed, role, number, device=device, borrow=model.uses_global_generator
+                    self.seed, role, number, device=device, use_global_generators=model.uses_global_generator
                 ):
                     if (stage := next(stages, None)) is None:
                         break

@@ -75,7 +75,7 @@ class StageModule(LightningModule):
         place = self.seed, self.key, self.progress.epochs, batch
         with (
             torch.no_grad(),
-            random.seeded(*place, device=self.device, borrow=self.model.uses_global_generator),
+            random.seeded(*place, device=self.device, use_global_generators=self.model.uses_global_generator),
         ):
             for name, value in self.stage.step(self.progress.epochs, batch).items():
                 self._pending[f"{self.stage.name}/{name}"].append(value)

@@ -2,7 +2,7 @@
 
 import torch
 
-from recmodels.ops.links import LOG_SCALE, LinkFeatures, LinkLayout
+from recmodels.ops.link_features import LOG_SCALE, LinkFeatures, LinkLayout
 from tests.support import ragged_matrix
 
 ROUGHLY = {"atol": 1e-2, "rtol": 1e-3, "check_dtype": False}

@@ -14,10 +14,10 @@ from recmodels.data.histories import Histories
 from recmodels.data.indexed import SECOND
 from recmodels.models.hybrid.weightings import weighted
 from recmodels.ops import compiled
-from recmodels.ops.least_squares import improve_weighted, posteriors
-from recmodels.ops.links import LOG_SCALE
+from recmodels.ops.least_squares import implicit_als_steps, posteriors
+from recmodels.ops.link_features import LOG_SCALE
 from recmodels.ops.pair_sums import pair_sums
-from recmodels.ops.terms import Terms, dense_product, gram
+from recmodels.ops.sparse_products import ProductTerms, dense_product, gram
 from recmodels.ops.tiles import tile_budget
 from recmodels.ops.top_k import NONE, largest, top_products
 from tests.ops.link_reference import ROUGHLY, link_features_and_reference
@@ -32,7 +32,7 @@ sizes, seeds, budgets = st.integers(1, 40), st.integers(0, 99), st.sampled_from(
 
 @pytest.fixture(params=["pytorch", "compiled", "threads"], autouse=True)
 def form(request, monkeypatch):
-    monkeypatch.setattr(compiled, "LEAST_WORK", 10**12 if request.param == "pytorch" else 0)
+    monkeypatch.setattr(compiled, "MIN_WORK", 10**12 if request.param == "pytorch" else 0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3 if request.param == "threads" else 1)
     monkeypatch.delenv("RECMODELS_KERNELS", raising=False)
 
@@ -72,7 +72,7 @@ def test_each_rows_mean_covariance_and_determinant(width, is_diagonal):
 def test_weighted_gradients_reach_each_rows_solution(width):
     weights, features = ragged_matrix(30, 50), 0.3 * torch.randn(50, width)
     weights = weights.with_values(weights.values.abs())
-    found = improve_weighted(weights, features, torch.randn(30, width), steps=25)
+    found = implicit_als_steps(weights, features, torch.randn(30, width), steps=25)
     for row, w in enumerate(weights.dense().double()):
         x = features.double()
         expected = torch.linalg.solve(torch.eye(width) + x.T * w @ x, x.T @ (w + (w > 0)))
@@ -102,25 +102,27 @@ def test_products_of_two_sparse_matrices(n_rows, n_inner, n_columns, seed, budge
     cells = left.dense().double()
     with tile_budget(budget):
         torch.testing.assert_close(dense_product(left, right), cells @ right.dense().double(), **CLOSE)
-        torch.testing.assert_close(Terms.of(left, right).sums(), cells @ right.dense().double(), **CLOSE)
+        torch.testing.assert_close(
+            ProductTerms.of(left, right).sums(), cells @ right.dense().double(), **CLOSE
+        )
         torch.testing.assert_close(gram(left), cells @ cells.T, **CLOSE)
 
 
 @in_each_form
 @given(sizes, st.integers(1, 12), st.booleans(), seeds, budgets)
-def test_tallies_take_each_cells_first_terms(n_inner, limit, by_factor, seed, budget):
+def test_tallies_take_each_cells_first_terms(n_inner, limit, weigh_by_left, seed, budget):
     left, right = ragged_matrix(5, n_inner, seed), ragged_matrix(n_inner, 7, seed + 1)
     factors, values = left.dense().double()[..., None], right.dense().double()
     is_term = factors * values != 0
     is_counted = is_term & (is_term.cumsum(1) <= limit)
     expected = (
         factors * values * is_counted,
-        (factors if by_factor else values) * is_counted,
+        (factors if weigh_by_left else values) * is_counted,
         is_term.double(),
     )
     with tile_budget(budget):
         torch.testing.assert_close(
-            Terms.of(left, right).tallies(limit, by_factor), torch.stack(expected).sum(2), **CLOSE
+            ProductTerms.of(left, right).tallies(limit, weigh_by_left), torch.stack(expected).sum(2), **CLOSE
         )
 
 

@@ -29,7 +29,7 @@ def scores():
 @pytest.fixture
 def new_process(monkeypatch):
     """As in a new process, in which any work is worth a kernel."""
-    monkeypatch.setattr(compiled, "LEAST_WORK", 0)
+    monkeypatch.setattr(compiled, "MIN_WORK", 0)
     for name in [name for name in sys.modules if name.startswith(("numba", f"{compiled.__name__}."))]:
         monkeypatch.delitem(sys.modules, name)
     compiled._kernel.cache_clear()

@@ -14,7 +14,7 @@ from scipy.stats import norm
 import recmodels
 from recmodels.data.indexed import UNKNOWN
 from recmodels.models.registry import FAMILIES
-from recmodels.ranking.chain import CANDIDATES, Chain
+from recmodels.ranking.chain import N_CANDIDATES, Chain
 from recmodels.ranking.groups import group_lists
 from recmodels.ranking.query import Query
 from recmodels.ranking.rules import Rules, seen_mask
@@ -120,7 +120,7 @@ def test_a_reranker_scores_only_candidates_that_the_rules_allow_for_users_and_gr
     chain, query = Chain.of(source(model), None, 3000), query_of(0, 1, 2)
     allowed = model.scores[:3].masked_fill(seen.dense().bool(), -torch.inf).topk(10)
     lists = chain.lists(query, Rules([seen]), 10)
-    assert torch.equal(lists.scores, allowed.values) and model.asked == 3 * CANDIDATES
+    assert torch.equal(lists.scores, allowed.values) and model.asked == 3 * N_CANDIDATES
     assert torch.equal(lists.items, allowed.indices.masked_fill(allowed.values.isneginf(), -1))
     together = group_lists(chain, query, torch.zeros(3, dtype=torch.int64), Rules(), 10, "average")
     assert torch.equal(together.items[0], model.scores[:3].mean(0).topk(10).indices)

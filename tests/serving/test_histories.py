@@ -32,7 +32,7 @@ def test_steps_back_count_the_later_entries_of_a_row(entries):
     events = Rows(users, torch.arange(len(users)), times=(places - 2) * 10**17)
     histories = Histories.of(canonical(events, 12), (4, 12), adds_repeats=True)
     expected = [sum(u == user and p > place for u, p in entries) for user, place in entries]
-    assert histories.steps_back().tolist() == [expected[item] for item in histories.columns]
+    assert histories.n_later_entries().tolist() == [expected[item] for item in histories.columns]
 
 
 @pytest.mark.parametrize(("name", "clicks"), [("hybrid", False), ("hybrid", True), ("ease", True)])

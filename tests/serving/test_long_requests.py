@@ -21,7 +21,7 @@ def fitted(name):
 
 @pytest.fixture(params=["pytorch", "compiled"], autouse=True)
 def form(request, monkeypatch):
-    monkeypatch.setattr(compiled, "LEAST_WORK", 0 if request.param == "compiled" else 10**12)
+    monkeypatch.setattr(compiled, "MIN_WORK", 0 if request.param == "compiled" else 10**12)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import recmodels
-from recmodels.ops import kernels, links
+from recmodels.ops import kernels, link_features
 
 ROWS = recmodels.generate(users=300, items=260, ratings=6000).to_frame().drop(columns="rating")
 LOG = pd.concat([ROWS, ROWS[::3].assign(time=lambda rows: rows.time + pd.Timedelta(days=1))])
@@ -55,14 +55,14 @@ def test_a_batch_of_default_lists_waits_for_the_card_once(users, host_waits, mon
     expected = model.recommend(users)
     model.to("cuda")
     if not kernels.are_enabled():
-        stored, plain = [], links._products
+        stored, plain = [], link_features._products
 
         def products(*arguments):
             if not stored:
                 stored.append(plain(*arguments))
             return stored[0]
 
-        monkeypatch.setattr(links, "_products", products)
+        monkeypatch.setattr(link_features, "_products", products)
     model.recommend(users)
     before = host_waits()
     found = model.recommend(users)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from recmodels.data.histories import Histories
 from recmodels.ops.host_copies import host_copy
 from recmodels.ops.sparse import SparseRows
+from recmodels.ops.sparse_products import dense_product
 from recmodels.ops.state import SparseBuffer, zeros
-from recmodels.ops.terms import dense_product
 
 # Each candidate is compared one by one with this many of a history's latest items. The number was chosen
 # empirically, and bounds the time that a long history takes.
@@ -112,7 +112,7 @@ class _ContentFeatures:
         n_queries, n_weightings = self.norms.shape
         is_used = self.profiles[:, 0] != 0
         table_rows = is_used.flatten().cumsum(0, dtype=torch.int32).view_as(is_used).mul_(is_used)
-        recency_ranks = pairs.places_back()
+        recency_ranks = pairs.recency_ranks()
         is_latest = recency_ranks < _MAX_MATCHED_ITEMS
         queries = pairs.entry_rows()[is_latest]
         recency_ranks = recency_ranks[is_latest]

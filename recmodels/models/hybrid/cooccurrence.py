@@ -12,7 +12,7 @@ from torch import Tensor
 
 from recmodels.ops.cooperation import map_across_processes
 from recmodels.ops.sparse import SparseRows, offsets_of
-from recmodels.ops.terms import Terms
+from recmodels.ops.sparse_products import ProductTerms
 from recmodels.ops.tiles import budget
 from recmodels.ops.top_k import largest
 
@@ -55,7 +55,7 @@ def cooccurrences(
     steps = torch.arange(-window.before, window.after + 1, device=device)
     step_weights = float(window.decay) ** steps.abs() * (steps != 0)
 
-    def terms_of(items: Tensor) -> Terms:
+    def terms_of(items: Tensor) -> ProductTerms:
         """Describe the window around each occurrence of these items, clipped to its history."""
         positions = occurrences[items]
         weighted = occurrences.with_values(occurrence_weights)[items]
@@ -65,7 +65,9 @@ def cooccurrences(
         starts = unclipped_starts.maximum(history_starts)
         stops = (positions.values + window.after + 1).minimum(history_stops)
         n_clipped = starts - unclipped_starts
-        return Terms(weighted, starts, stops - starts, n_clipped, histories.columns, step_weights, n_items)
+        return ProductTerms(
+            weighted, starts, stops - starts, n_clipped, histories.columns, step_weights, n_items
+        )
 
     # No window is longer than its history.
     window_lengths = histories.degrees().clamp(max=len(steps)).float().index_select(0, occurrences.columns)
@@ -118,7 +120,7 @@ def _tiles_by_descending_cost(costs: list[int], device: torch.device) -> Iterato
         start = stop
 
 
-def _packed_sums(terms: Terms) -> tuple[Tensor, Tensor]:
+def _packed_sums(terms: ProductTerms) -> tuple[Tensor, Tensor]:
     """Sum the terms by sorting them. Returns each row's sums and their columns, both padded with 0."""
     cells, factors, values = terms.listed()
     n_rows, n_columns = terms.left.n_rows, terms.n_columns

@@ -26,8 +26,8 @@ from recmodels.models.hybrid.timeline import Timeline
 from recmodels.ops import random
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.top_k import largest
-from recmodels.ranking.candidates import Cases, TrainingLists, offsets_for
-from recmodels.ranking.chain import CANDIDATES
+from recmodels.ranking.candidates import HeldOutQueries, TrainingLists, offsets_for
+from recmodels.ranking.chain import N_CANDIDATES
 from recmodels.ranking.query import Query
 from recmodels.ranking.softmax import ListRegression
 
@@ -79,7 +79,7 @@ def held_out_lists(
     if not folds:
         return None
     n_queries = sum(len(fold.users) for fold in folds)
-    width = min(CANDIDATES, max(_MIN_CANDIDATES_PER_LIST, _MAX_TOTAL_CANDIDATES // n_queries))
+    width = min(N_CANDIDATES, max(_MIN_CANDIDATES_PER_LIST, _MAX_TOTAL_CANDIDATES // n_queries))
     is_validation_user = random.uniform_like(prior.new_empty(n_users)) < _VALIDATION_USER_FRACTION
     always_kept = torch.stack([fold.holdout.kept for fold in folds]).all(0)
     for source in sources:
@@ -104,10 +104,10 @@ def held_out_lists(
         shown = timeline[fold.holdout.kept & fold.is_shown]
         signals.fit(shown, data.content, settings, start if may_start_warm else None)
         del shown
-        cases = fold.cases(is_validated, signals, sources, cut)
-        parts.insert(0, cases.lists(prior, settings.shrinkage, width))
+        queries = fold.queries(is_validated, signals, sources, cut)
+        parts.insert(0, queries.lists(prior, settings.shrinkage, width))
         start = TasteStart(signals.taste)
-        del signals, cases
+        del signals, queries
     lists = TrainingLists.joined(parts)
     if not lists or not start:
         return None
@@ -142,9 +142,9 @@ class _RankerFold:
         queries = held_out_queries(timeline, replace(holdout, held=to_predict), is_shown, max_queries)
         return cls(holdout, is_shown, *queries)
 
-    def cases(
+    def queries(
         self, is_validated: Tensor, signals: Signals, sources: Sequence[TrainedSource], cut: Cut
-    ) -> Cases:
+    ) -> HeldOutQueries:
         """Join the queries to the `signals` and `sources` that were fitted to this cut's kept events."""
         sizes = signals.sizes
         pairs = merged_pairs(self.events, sizes)[0]
@@ -152,7 +152,7 @@ class _RankerFold:
         has_content = torch.zeros_like(signals.is_new)
         for similarity in signals.content.values():
             has_content |= similarity.matrix.degrees() > 0
-        return Cases(
+        return HeldOutQueries(
             query=Query(self.users, is_known, replace(pairs, with_repeats=self.events)),
             lengths=pairs.degrees(),
             targets=self.targets,
@@ -180,7 +180,7 @@ def newcomer_regression(timeline: Timeline, prior: Tensor, settings: HybridSetti
         signals = item_signals(kept, kept.pairs())
         is_unknown = torch.bincount(kept.items, minlength=kept.shape[1]) == 0
         scores = (prior @ signals).masked_fill_(is_unknown, -torch.inf)
-        best, items = largest(scores, CANDIDATES)
+        best, items = largest(scores, N_CANDIDATES)
         item_gains = torch.zeros_like(signals[0]).index_add_(0, held.items, target_gains(held.users))
         lengths = items.new_zeros(1)
         parts.append(

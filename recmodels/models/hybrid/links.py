@@ -18,7 +18,7 @@ from torch import Tensor
 from recmodels.models.ease import ease_columns, ease_weights, full_solve_is_quicker
 from recmodels.models.hybrid.cooccurrence import Window, cooccurrences
 from recmodels.models.hybrid.settings import HybridSettings
-from recmodels.ops.links import LOG_SCALE, LinkLayout
+from recmodels.ops.link_features import LOG_SCALE, LinkLayout
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.state import SparseBuffer
 

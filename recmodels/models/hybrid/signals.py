@@ -31,7 +31,7 @@ from recmodels.models.hybrid.taste import Taste, TasteStart
 from recmodels.models.hybrid.timeline import Timeline
 from recmodels.models.hybrid.weightings import SUMMARIES, WEIGHTINGS
 from recmodels.ops.host_copies import host_copy
-from recmodels.ops.links import LinkFeatures
+from recmodels.ops.link_features import LinkFeatures
 from recmodels.ops.memory import release_free_memory
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import VaryingDims, buffer, store, zeros

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from recmodels.data.indexed import UNKNOWN
 from recmodels.models.cold_start import vectors_from_attributes
 from recmodels.models.hybrid.links import GAIN, POPULARITY_POWER
-from recmodels.ops.products import all_dots
+from recmodels.ops.dense_products import all_dots
 from recmodels.ops.rotation import nearest_rotation
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.squashing import MIN_RMS, add_squashed, squashed

@@ -49,7 +49,7 @@ def weighted(pairs: Histories, quantiles: Tensor) -> WeightedHistories:
     """Weight histories that have each item once. `quantiles` are those of the training ratings or counts."""
     decays = _decay_table(pairs.device)
     saving = _KERNEL_SAVING_PER_CALL + _KERNEL_SAVING_PER_ENTRY * pairs.n_entries
-    if compiled.pays(saving, pairs.values, per_request=True):
+    if compiled.is_worthwhile(saving, pairs.values, per_request=True):
         result = WeightedHistories(
             torch.empty(len(WEIGHTINGS), pairs.n_entries),
             torch.empty(len(SUMMARIES), pairs.n_rows),
@@ -59,7 +59,7 @@ def weighted(pairs: Histories, quantiles: Tensor) -> WeightedHistories:
         compiled.over_rows("histories.weightings", pairs.offsets, *inputs, *result)
         return result
 
-    by_recency = decays.index_select(1, pairs.steps_back().clamp_(max=_MAX_STEPS))
+    by_recency = decays.index_select(1, pairs.n_later_entries().clamp_(max=_MAX_STEPS))
     liked = preferences(pairs.values, quantiles)[None]
     weightings = torch.cat([torch.ones_like(liked), liked, by_recency])
     rows = pairs.entry_rows()

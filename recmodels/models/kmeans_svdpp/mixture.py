@@ -25,7 +25,7 @@ from recmodels.models.kmeans_svdpp.kmeans import nearest_labels
 from recmodels.models.svdpp.factors import as_features, residual_targets, scores_at, squared_errors
 from recmodels.models.svdpp.gibbs import both_sides, draw_precision, draw_regressions
 from recmodels.ops import random
-from recmodels.ops.least_squares import posteriors, roots, solve_and_draw
+from recmodels.ops.least_squares import cholesky_and_inverse, posteriors, solve_and_draw
 from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.ops.state import buffer
 from recmodels.ops.tiles import tiles
@@ -161,7 +161,7 @@ class MixtureSampler(nn.Module):
 
         # Each cluster has its own copy of the items, so each can be whitened: moved to the basis in which its
         # prior's precision is the identity. One batch of regressions then serves all the clusters.
-        root, inverse_root = roots(self.precisions)
+        root, inverse_root = cholesky_and_inverse(self.precisions)
         features = (features.view_as(self.cluster_items) @ inverse_root.mT).flatten(0, 1)
         unit_precision = torch.ones_like(prior_means[0])
         expected, drawn = draw_regressions(

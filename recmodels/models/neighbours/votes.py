@@ -11,8 +11,8 @@ from torch import Tensor
 from recmodels.models.base import Table
 from recmodels.ops.pair_sums import pair_sums
 from recmodels.ops.sparse import SparseRows
+from recmodels.ops.sparse_products import ProductTerms
 from recmodels.ops.state import SparseBuffer
-from recmodels.ops.terms import Terms
 
 _MIN_WEIGHT = 1e-12  # This avoids 0 / 0 where there is no vote and no damping.
 
@@ -42,7 +42,9 @@ def votes_on_pairs(
 def item_votes(lists: SparseBuffer, by_user: SparseRows, limit: int) -> Votes:
     """Return (n_users, n_items) votes, from all items' neighbour lists and a tile of users' ratings."""
     # One sparse product sends each rating to the items that have the rated item as a neighbour.
-    total, weight, n_voters = Terms.of(by_user, lists.transposed).tallies(by_user.n_columns, by_factor=False)
+    total, weight, n_voters = ProductTerms.of(by_user, lists.transposed).tallies(
+        by_user.n_columns, weigh_by_left=False
+    )
     # That counts every voter, so the few cells that have too many are summed again.
     users, items = (n_voters > limit).nonzero().unbind(1)
     limited = votes_on_pairs(lists.matrix, items, by_user, users, limit)
@@ -53,7 +55,7 @@ def item_votes(lists: SparseBuffer, by_user: SparseRows, limit: int) -> Votes:
 
 def user_votes(lists: SparseRows, by_user: SparseRows, limit: int) -> Votes:
     """Return (n_users, n_items) votes, from a tile of users' neighbour lists and all users' ratings."""
-    total, weight, _ = Terms.of(lists, by_user).tallies(limit, by_factor=True)
+    total, weight, _ = ProductTerms.of(lists, by_user).tallies(limit, weigh_by_left=True)
     return Votes(total, weight)
 
 

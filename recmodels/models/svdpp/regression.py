@@ -100,7 +100,7 @@ class Regression(HoldsData):
             self.coefficients.addcmul_(length, direction)
             change.addcmul_(length, image)
             if n_steps_left:
-                search.turn(length, self._transposed_product(image).add_(penalized))
+                search.next_direction(length, self._transposed_product(image).add_(penalized))
         return join_shards(change, self.shard, self.n_rows)
 
     def _transposed_product(self, rows: Tensor) -> Tensor:

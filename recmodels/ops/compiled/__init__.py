@@ -1,6 +1,6 @@
 """Numba kernels for a CPU, which are compiled on first use and cached on disk.
 
-Each replaces a PyTorch form, which is also the reference that it must match. A caller asks `pays` whether to
+Each replaces a PyTorch form, which is also the reference that it must match. A caller asks `is_worthwhile` whether to
 use a kernel, and runs it with `over_rows`. A kernel's first two arguments are the range of rows to work on.
 """
 
@@ -28,7 +28,7 @@ Argument = Tensor | np.ndarray | float | tuple[Any, ...]
 
 LANES = 16  # A vector operation takes this many floats, and dense rows are padded to a multiple of it.
 # The rest are empirical.
-LEAST_WORK = 10**6  # Fewer multiplications than this do not repay the time to load Numba.
+MIN_WORK = 10**6  # Fewer multiplications than this do not repay the time to load Numba.
 _EXPECTED_REQUESTS = 40  # A process that serves is assumed to repeat a request's work this often.
 _PARTS_PER_THREAD = 4  # With several parts each, one slow part does not keep the other threads waiting.
 _FIXED_COST_PER_ROW = 16  # Even an empty row costs about as much as this many entries.
@@ -38,7 +38,7 @@ _expected_requests = ContextVar("expected_requests", default=_EXPECTED_REQUESTS)
 
 @contextmanager
 def one_request() -> Iterator[None]:
-    """Tell `pays` that this process answers one request and ends, as a command does."""
+    """Tell `is_worthwhile` that this process answers one request and ends, as a command does."""
     token = _expected_requests.set(1)
     try:
         yield
@@ -46,7 +46,7 @@ def one_request() -> Iterator[None]:
         _expected_requests.reset(token)
 
 
-def pays(work: float, *inputs: Tensor, per_request: bool = False) -> bool:
+def is_worthwhile(work: float, *inputs: Tensor, per_request: bool = False) -> bool:
     """Return whether a kernel can do some work, and whether that work is worth loading Numba for.
 
     Args:
@@ -56,7 +56,7 @@ def pays(work: float, *inputs: Tensor, per_request: bool = False) -> bool:
     """
     n_repeats = _expected_requests.get() if per_request else 1
     return (
-        work * n_repeats >= LEAST_WORK
+        work * n_repeats >= MIN_WORK
         and all(part.is_cpu and part.dtype == torch.float32 and not needs_gradient(part) for part in inputs)
         and not torch.compiler.is_compiling()
         and are_enabled()
@@ -67,7 +67,7 @@ def pays(work: float, *inputs: Tensor, per_request: bool = False) -> bool:
 @cache
 def _has_numba() -> bool:
     try:
-        import_module(f"{__name__}.lanes")
+        import_module(f"{__name__}.simd")
     except Exception as failure:  # A NumPy that is too new raises ImportError, and a broken LLVM OSError.
         log.warning(
             "Numba cannot be loaded (%s). PyTorch's own, slower, operations run instead on the CPU.",

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from recmodels.ops.compiled.lanes import PREFETCH_DISTANCE, Array, dot, kernel, prefetch
+from recmodels.ops.compiled.simd import PREFETCH_DISTANCE, Array, dot, kernel, prefetch
 
 
 @kernel

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from recmodels.ops.compiled.lanes import Array, kernel
+from recmodels.ops.compiled.simd import Array, kernel
 
 
 @kernel
@@ -62,11 +62,11 @@ def weightings(
             weights[0, entry] = 1
             weights[1, entry] = 0 if np.isnan(value) else twice_rank / len(quantiles) - 1
 
-            steps_back = max_steps if times[entry] < latest[max_steps - 1] else 0
-            while steps_back < max_steps and latest[steps_back] > times[entry]:
-                steps_back += 1
+            n_later_entries = max_steps if times[entry] < latest[max_steps - 1] else 0
+            while n_later_entries < max_steps and latest[n_later_entries] > times[entry]:
+                n_later_entries += 1
             for decay in range(len(decays)):
-                weights[2 + decay, entry] = decays[decay, steps_back]
+                weights[2 + decay, entry] = decays[decay, n_later_entries]
             n_in_last_hour += latest[0] - times[entry] < hour
             if weights[pace_weighting, entry]:
                 pace += weights[pace_weighting, entry] * np.log1p((latest[0] - times[entry]) / hour)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from recmodels.ops.compiled import LANES
-from recmodels.ops.compiled.lanes import Array, inlined, kernel, prefetch_line
+from recmodels.ops.compiled.simd import Array, inlined, kernel, prefetch_line
 
 _ONE = np.float32(1)
 _LOG_2 = np.float32(np.log(2))

@@ -6,7 +6,7 @@ A term is the product of an entry of the left matrix with one of the right.
 import numpy as np
 
 from recmodels.ops.compiled import LANES
-from recmodels.ops.compiled.lanes import Array, kernel, prefetch_line
+from recmodels.ops.compiled.simd import Array, kernel, prefetch_line
 
 
 @kernel

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from recmodels.ops.compiled import LANES
-from recmodels.ops.compiled.lanes import (
+from recmodels.ops.compiled.simd import (
     TILE,
     Array,
     any_greater,

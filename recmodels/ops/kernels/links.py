@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from recmodels.ops.kernels import LAUNCH_OPTIONS
-from recmodels.ops.links import LinkLayout, layout_tensors
+from recmodels.ops.link_features import LinkLayout, layout_tensors
 from recmodels.ops.sparse import SparseRows
 
 # These sizes are empirical. Larger ones need fewer steps or programs, and leave more lanes idle.

@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from recmodels.ops import distances, least_squares, links  # noqa: F401 (they declare the kernels)
+from recmodels.ops import distances, least_squares, link_features  # noqa: F401 (they declare the kernels)
 from recmodels.ops.kernels import KERNELS
 
 WIDTHS = {

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from packaging.version import Version
 
-from recmodels.ops import distances, least_squares, links  # noqa: F401 (they declare the kernels)
+from recmodels.ops import distances, least_squares, link_features  # noqa: F401 (they declare the kernels)
 from recmodels.ops.kernels import KERNELS
 
 SHARED_KB = {75: 64, 86: 99, 89: 99, 90: 227, 120: 99}

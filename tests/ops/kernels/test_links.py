@@ -5,13 +5,13 @@ import torch
 
 from recmodels.ops import compiled
 from recmodels.ops.kernels import KERNELS
-from recmodels.ops.links import LOG_SCALE, LinkFeatures
+from recmodels.ops.link_features import LOG_SCALE, LinkFeatures
 from tests.ops.link_reference import LAYOUT, ROUGHLY, link_features_and_reference
 
 
 @pytest.mark.parametrize(("n_items", "n_added"), [(3, 0), (30, 2), (1100, 1)])
 def test_link_features_match_a_dense_reference(with_kernels, monkeypatch, n_items, n_added):
-    monkeypatch.setattr(compiled, "LEAST_WORK", torch.inf)
+    monkeypatch.setattr(compiled, "MIN_WORK", torch.inf)
     given, expected = link_features_and_reference(n_items, 1.0, n_added, seed=0)
     items, weights, total = torch.randint(n_items, (6, 5)), torch.randn(6, 6), torch.randn(6, n_items)
 

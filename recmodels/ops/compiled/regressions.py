@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from recmodels.ops.compiled import LANES
-from recmodels.ops.compiled.lanes import (
+from recmodels.ops.compiled.simd import (
     PREFETCH_DISTANCE,
     TILE,
     Array,

@@ -14,8 +14,8 @@ from torch import Tensor
 from recmodels.ops import compiled
 from recmodels.ops.kernels import Kernel
 from recmodels.ops.sparse import SparseRows, ragged_example
+from recmodels.ops.sparse_products import dense_product
 from recmodels.ops.squashing import MIN_RMS, add_squashed, inverse_rms, squashed
-from recmodels.ops.terms import dense_product
 from recmodels.ops.tiles import budget
 
 # As a feature's gain, this marks the feature as log(1 / RMS) of its product, which is equal for all items.
@@ -114,7 +114,7 @@ class LinkFeatures:
         n_links = sum(matrix.n_entries for matrix in self.matrices)
         n_expected_terms = histories.n_entries * n_links / n_items
         work = n_expected_terms + n_products * n_rows * n_items
-        if not compiled.pays(work, self.weightings, per_request=True):
+        if not compiled.is_worthwhile(work, self.weightings, per_request=True):
             return None
         # `add_weighted` caches its costliest products in these three, so that `at` only has to read them.
         bytes_per_product = max(1, _BYTES_PER_CACHED_SCORE * n_rows * n_items)

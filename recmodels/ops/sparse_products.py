@@ -26,7 +26,7 @@ _BYTES_PER_CELL = 16
 
 
 @dataclass(frozen=True)
-class Terms:
+class ProductTerms:
     """The terms of a sparse product, described without being listed.
 
     Each entry e of `left` multiplies a run of the right operand's entries. For each n < lengths[e], it adds
@@ -46,7 +46,7 @@ class Terms:
     n_columns: int
 
     @classmethod
-    def of(cls, left: SparseRows, right: SparseRows) -> Terms:
+    def of(cls, left: SparseRows, right: SparseRows) -> ProductTerms:
         """Return the terms of `left @ right`."""
         starts = right.offsets.index_select(0, left.columns)
         lengths = right.offsets[1:].index_select(0, left.columns) - starts
@@ -83,19 +83,19 @@ class Terms:
             flat_sums.scatter_add_(0, cells, left_values * right_values)
         return sums
 
-    def tallies(self, limit: int, by_factor: bool) -> Tensor:
+    def tallies(self, limit: int, weigh_by_left: bool) -> Tensor:
         """Compute what a weighted mean of each cell's first few terms needs.
 
         Args:
             limit: The maximum number of terms that count in a cell, in the order of `left`'s entries.
-            by_factor: Whether a term's weight is its left value, and not its right.
+            weigh_by_left: Whether a term's weight is its left value, and not its right.
 
         Returns:
             A (3, n_rows, n_columns) tensor. It holds the sum of the terms that count, the sum of their
             weights, and the number of all terms.
         """
         tallies = self.values.new_empty(3, self.left.n_rows, self.n_columns)
-        if self._try_kernel("term_tallies", limit, by_factor, tallies):
+        if self._try_kernel("term_tallies", limit, weigh_by_left, tallies):
             return tallies
         sums, weight_sums, counts = tallies.zero_().flatten(1)
         for cells, left_values, right_values in self._listed_in_tiles():
@@ -112,7 +112,7 @@ class Terms:
                 is_counted.dtype
             )
             sums.index_add_(0, cells, left_values * right_values * is_counted)
-            weight_sums.index_add_(0, cells, (left_values if by_factor else right_values) * is_counted)
+            weight_sums.index_add_(0, cells, (left_values if weigh_by_left else right_values) * is_counted)
         return tallies
 
     def _listed_in_tiles(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -122,7 +122,7 @@ class Terms:
         """Run a Numba kernel of `compiled.scatter` if that pays, and return whether it ran."""
         left = self.left
         work = _WORK_PER_TERM * int(self.lengths.sum()) if left.values.is_cpu else 0
-        if not compiled.pays(work, left.values, self.values, per_request=True):
+        if not compiled.is_worthwhile(work, left.values, self.values, per_request=True):
             return False
         n_terms_before_row = pad(self.lengths.cumsum(0), (1, 0))[left.offsets]
         runs = self.starts, self.lengths, self.value_starts, self.columns, self.values
@@ -139,15 +139,15 @@ def dense_product(left: SparseRows, right: SparseRows) -> Tensor:
     is_well_filled = n_cells < _DENSE_CELLS_PER_TERM * right.n_entries
     if is_reused and is_well_filled and torch.float32.itemsize * n_cells < budget(left.device):
         return left @ right.dense()
-    return Terms.of(left, right).sums()
+    return ProductTerms.of(left, right).sums()
 
 
 def gram(rows: SparseRows) -> Tensor:
     """Return `rows @ rows.T` as a dense (n_rows, n_rows) matrix."""
     n_terms = float(torch.bincount(rows.columns).double().square().sum())
     is_sparse_enough = _DENSE_CELLS_PER_TERM * n_terms < rows.n_entries * rows.n_rows
-    if compiled.pays(n_terms, rows.values) and is_sparse_enough:
-        return Terms.of(rows, rows.transposed()).sums()
+    if compiled.is_worthwhile(n_terms, rows.values) and is_sparse_enough:
+        return ProductTerms.of(rows, rows.transposed()).sums()
     products = rows.values.new_empty(rows.n_rows, rows.n_rows)
     for tile in tiles(rows.n_rows, _BYTES_PER_CELL * rows.n_columns, rows.device):
         products[:, tile] = rows @ rows[tile].dense().T

@@ -1,4 +1,4 @@
-"""`python train.py ...` is `recmodels train ...` for a checkout."""
+"""In a checkout, `python train.py ...` runs `recmodels train ...`."""
 
 import sys
 

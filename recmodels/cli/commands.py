@@ -1,4 +1,4 @@
-"""The commands that use trained models. None of them loads Lightning or Hydra."""
+"""Carries out the commands that use a trained model. None of them imports Lightning or Hydra."""
 
 import csv
 import logging
@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 import torch.distributed as dist
 
-from recmodels.cli.output import emit
+from recmodels.cli.output import write_result
 from recmodels.data.interactions import Interactions
 from recmodels.data.io.advice import advice_for
 from recmodels.data.io.reading import read, read_history
@@ -21,25 +21,25 @@ from recmodels.evaluation.comparison import compare_runs, plot_comparison
 from recmodels.evaluation.report import evaluate
 from recmodels.ops.compiled import one_request
 from recmodels.ops.cooperation import cooperating
-from recmodels.ops.devices import choose_device, named_device, retry_with_smaller_tiles
+from recmodels.ops.devices import choose_device, named_device, shrinking_tiles
 from recmodels.serving.recommender import Recommender, load
 from recmodels.serving.saving import save
 
 log = logging.getLogger(__name__)
 
+_READER_FLAGS = ("layout", "ordered", "time_format", "scale", "missing", "drop_invalid")
 
-@advice_for("command")
+
+@advice_for("command")  # The reader's errors then advise flags, and not the keys of `train`.
 @one_request()
 def execute(options: Namespace) -> None:
+    """Run the command that the parsed arguments name."""
     if options.command == "compare":
-        emit(_compare(options), options.output)
+        write_result(_compare(options), options.output)
         return
-    if (
-        dist.is_available()
-        and dist.is_torchelastic_launched()
-        and options.command in ("recommend", "evaluate")
-    ):
-        _execute_together(options)
+    is_under_torchrun = dist.is_available() and dist.is_torchelastic_launched()
+    if is_under_torchrun and options.command in ("recommend", "evaluate"):
+        _execute_distributed(options)
         return
     model = load(options.run, choose_device(options.device))
     if options.command == "export":
@@ -48,11 +48,11 @@ def execute(options: Namespace) -> None:
     elif options.command == "update":
         _update(model, options)
     else:
-        emit(retry_with_smaller_tiles(lambda: _TABLES[options.command](model, options)), options.output)
+        write_result(_result_table(model, options), options.output)
 
 
-def _execute_together(options: Namespace) -> None:
-    """Under torchrun, each process lists a shard of the users on its own device, and the first writes."""
+def _execute_distributed(options: Namespace) -> None:
+    """Have each of torchrun's processes list a shard of the users on its own device. The first one writes."""
     device = named_device(options.device)
     if device.type == "cuda":
         device = choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
@@ -60,19 +60,32 @@ def _execute_together(options: Namespace) -> None:
     dist.init_process_group("gloo")
     try:
         with cooperating():
-            table = retry_with_smaller_tiles(lambda: _TABLES[options.command](model, options))
+            table = _result_table(model, options)
         if dist.get_rank() == 0:
-            emit(table, options.output)
+            write_result(table, options.output)
     finally:
         dist.destroy_process_group()
 
 
+def _result_table(model: Recommender, options: Namespace) -> pd.DataFrame:
+    commands: dict[str, Callable[[Recommender, Namespace], pd.DataFrame]] = {
+        "recommend": _recommend,
+        "predict": _predict,
+        "similar": _similar,
+        "audience": _audience,
+        "groups": _groups,
+        "evaluate": _evaluate,
+    }
+    command = commands[options.command]
+    return shrinking_tiles(lambda: command(model, options))
+
+
 def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:
-    shared: dict[str, Any] = {
+    list_options: dict[str, Any] = {
         "k": options.k,
         "rank_by": options.rank_by,
-        "candidates": options.candidates and Path(options.candidates),
-        "exclude": options.exclude and Path(options.exclude),
+        "candidates": Path(options.candidates) if options.candidates else options.candidates,
+        "exclude": Path(options.exclude) if options.exclude else options.exclude,
         "include_seen": options.include_seen,
         "only_seen": options.only_seen,
         "new_items": options.new_items,
@@ -84,76 +97,88 @@ def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:
     }
     if options.group is not None or options.all_groups:
         require(not options.explain, "--explain works for single users, not for groups.")
-        members = None
-        if options.group is not None:
-            members = [
-                unescape_formula(name.strip())
-                for name in next(csv.reader([options.group]), [])
-                if name.strip()
-            ]
         return model.recommend_group(
-            members,
+            None if options.group is None else _parse_members(options.group),
             strategy=options.strategy,
-            weights=options.weights and _numbers(options.weights),
+            weights=_parse_weights(options.weights) if options.weights else options.weights,
             member_scores=options.member_scores,
-            **shared,
+            **list_options,
         )
     require(not (options.weights or options.member_scores), "--weights and --member-scores are for --group.")
     if options.history:
-        history = read_history(options.history, model.catalogue.items, **_reader_options(options, model))
-        _report_dropped(history)
-        return model.recommend_from_history(history, explain=options.explain, **shared)
-    users = None if options.all else [unescape_formula(name) for name in options.user]
-    return model.recommend(users, explain=options.explain, **shared)
+        reader_options = _reader_options(options, joined_to=model)
+        history = read_history(options.history, model.catalogue.items, **reader_options)
+        _log_dropped_rows(history)
+        return model.recommend_from_history(history, explain=options.explain, **list_options)
+    users = None if options.all else _unescape_ids(options.user)
+    return model.recommend(users, explain=options.explain, **list_options)
+
+
+def _predict(model: Recommender, options: Namespace) -> pd.DataFrame:
+    return model.predict(options.pairs, **_reader_options(options))
 
 
 def _similar(model: Recommender, options: Namespace) -> pd.DataFrame:
-    items = None if options.all else [*map(unescape_formula, options.item)]
-    names = "by", "where", "new_items", "include_new", "max_per", "diversity"
-    chosen = {name: getattr(options, name) for name in names}
-    return model.similar(items[0] if items and len(items) == 1 else items, options.k, **chosen)
+    items = None if options.all else _unescape_ids(options.item)
+    return model.similar(
+        items[0] if items and len(items) == 1 else items,  # A bare id gets no column `from_item`.
+        options.k,
+        by=options.by,
+        where=options.where,
+        new_items=options.new_items,
+        include_new=options.include_new,
+        max_per=options.max_per,
+        diversity=options.diversity,
+    )
 
 
-def _numbers(text: str) -> list[float]:
-    try:
-        return [float(part) for part in text.split(",")]
-    except ValueError:
-        raise UserError(f"--weights takes numbers, as in 2,1,1, not {text!r}.") from None
+def _audience(model: Recommender, options: Namespace) -> pd.DataFrame:
+    return model.audience(_unescape_ids(options.item), options.k, include_seen=options.include_seen)
 
 
 def _groups(model: Recommender, options: Namespace) -> pd.DataFrame:
     if options.describe:
         return model.describe_groups()
-    return model.groups(options.history, **_reader_options(options)) if options.history else model.groups()
-
-
-def _update(model: Recommender, options: Namespace) -> None:
-    output = Path(options.output)
-    is_taken = f"{output} is not empty. An update leaves earlier models as they are, so choose a new folder."
-    require(not output.exists() or (output.is_dir() and not any(output.iterdir())), is_taken)
-    rows = options.rows and read(options.rows, **_reader_options(options, model))
-    for note in rows.notes if rows else ():
-        log.info(note)
-    types = {"item_types": options.item_types, "user_types": options.user_types}
-    newer = model.update(rows, items=options.items, users=options.users, **types)
-    try:
-        save(newer.name, newer.scorer, newer.catalogue, output, replaces=False)
-    except FileExistsError:  # another update got there first
-        raise UserError(is_taken) from None
-    added = (
-        len(getattr(newer.catalogue, side)) - len(getattr(model.catalogue, side))
-        for side in ("users", "items")
-    )
-    log.info("Saved to %s, with %d new users and %d new items.", output, *added)
+    if options.history:
+        return model.groups(options.history, **_reader_options(options))
+    return model.groups()
 
 
 def _evaluate(model: Recommender, options: Namespace) -> pd.DataFrame:
     test = read(options.file, target=model.catalogue.log.kinds, **_reader_options(options))
-    _report_dropped(test)
-    metrics = evaluate(
+    _log_dropped_rows(test)
+    result = evaluate(
         model, test, per_user=options.per_user, k=options.k or 10, relevant_from=options.relevant_from
     )
-    return metrics if options.per_user else pd.DataFrame(metrics.items(), columns=["metric", "value"])
+    if options.per_user:
+        return result
+    return pd.DataFrame(result.items(), columns=["metric", "value"])
+
+
+def _update(model: Recommender, options: Namespace) -> None:
+    output = Path(options.output)
+    not_empty = f"{output} is not empty. An update leaves earlier models as they are, so choose a new folder."
+    if output.exists():
+        require(output.is_dir() and not any(output.iterdir()), not_empty)
+    rows = options.rows
+    if rows:
+        rows = read(rows, **_reader_options(options, joined_to=model))
+        for note in rows.notes:
+            log.info(note)
+    updated = model.update(
+        rows,
+        items=options.items,
+        users=options.users,
+        item_types=options.item_types,
+        user_types=options.user_types,
+    )
+    try:
+        save(updated.name, updated.scorer, updated.catalogue, output, replaces=False)
+    except FileExistsError:  # Another update got there first.
+        raise UserError(not_empty) from None
+    n_new_users = len(updated.catalogue.users) - len(model.catalogue.users)
+    n_new_items = len(updated.catalogue.items) - len(model.catalogue.items)
+    log.info("Saved to %s, with %d new users and %d new items.", output, n_new_users, n_new_items)
 
 
 def _compare(options: Namespace) -> pd.DataFrame:
@@ -164,33 +189,56 @@ def _compare(options: Namespace) -> pd.DataFrame:
     return table
 
 
-def _report_dropped(data: Interactions) -> None:
-    for note in data.notes:
-        if note.lstrip().startswith("Dropped"):
-            log.info("%s", note.strip())
+def _unescape_ids(ids: list[str]) -> list[str]:
+    """Accept ids as our CSV output has them, where one that looks like a formula starts with a quote."""
+    return [unescape_formula(text) for text in ids]
+
+
+def _parse_members(text: str) -> list[str]:
+    """Read `--group` as a line of CSV, so that an id in quotes may hold a comma."""
+    cells = next(csv.reader([text]), [])
+    return _unescape_ids([cell.strip() for cell in cells if cell.strip()])
+
+
+def _parse_weights(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise UserError(f"--weights takes numbers, as in 2,1,1, not {text!r}.") from None
+
+
+def _parse_columns(text: str | None) -> dict[str, int | str | None]:
+    """Return the header or the position that `--columns` gives for each role. None means no such column."""
+    columns: dict[str, int | str | None] = {}
+    if not text:
+        return columns
+    for assignment in text.split(","):
+        role, equals, header = map(str.strip, assignment.partition("="))
+        require(equals, f"--columns takes ROLE=HEADER, as in user=Customer,item=SKU, not {assignment!r}.")
+        if header.isdecimal():
+            columns[role] = int(header)
+        else:
+            columns[role] = None if header == "null" else header
+    return columns
 
 
 def _reader_options(options: Namespace, joined_to: Recommender | None = None) -> dict[str, Any]:
-    """Rows that are `joined_to` a model's log have its target kinds, and are in order if its own were."""
-    columns: dict[str, int | str | None] = {}
-    for choice in options.columns.split(",") if options.columns else ():
-        role, equals, header = (part.strip() for part in choice.partition("="))
-        require(equals, f"--columns takes ROLE=HEADER, as in user=Customer,item=SKU, not {choice!r}.")
-        columns[role] = int(header) if header.isdecimal() else None if header == "null" else header
-    names = "layout", "ordered", "time_format", "scale", "missing", "drop_invalid"
-    given = {name: vars(options)[name] for name in names if vars(options).get(name)}
-    known = joined_to.catalogue.log if joined_to else None
-    inherited = {} if known is None else {"ordered": known.is_ordered, "target": known.kinds}
-    return {"columns": columns} | inherited | given
+    """Return the arguments of `read` that the flags give.
+
+    Rows that will be `joined_to` a model's event log have its target kinds, and are ordered if its rows were.
+    """
+    reader_options: dict[str, Any] = {"columns": _parse_columns(options.columns)}
+    if joined_to:
+        event_log = joined_to.catalogue.log
+        reader_options |= {"ordered": event_log.is_ordered, "target": event_log.kinds}
+    for name in _READER_FLAGS:
+        value = getattr(options, name, None)  # `predict` has only some of these flags.
+        if value:
+            reader_options[name] = value
+    return reader_options
 
 
-_TABLES: dict[str, Callable[[Recommender, Namespace], pd.DataFrame]] = {
-    "recommend": _recommend,
-    "predict": lambda model, options: model.predict(options.pairs, **_reader_options(options)),
-    "similar": _similar,
-    "audience": lambda model, options: model.audience(
-        [*map(unescape_formula, options.item)], options.k, include_seen=options.include_seen
-    ),
-    "groups": _groups,
-    "evaluate": _evaluate,
-}
+def _log_dropped_rows(data: Interactions) -> None:
+    for note in data.notes:
+        if note.lstrip().startswith("Dropped"):
+            log.info("%s", note.strip())

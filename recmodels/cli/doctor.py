@@ -1,4 +1,7 @@
-"""`recmodels doctor`: this machine's devices, checked and timed."""
+"""Carries out `recmodels doctor`, which checks and times this machine's devices, kernels and models.
+
+Each check appends what it finds wrong to a list of `faults`, so that one fault does not hide the others.
+"""
 
 import logging
 import os
@@ -30,65 +33,109 @@ from recmodels.training.fitting import fit_fold
 from recmodels.training.loop import Loop
 from recmodels.training.settings import TrainerSettings
 
+# Every family has at least one preset here.
 PRESETS = (
-    *("svdpp", "kmeans_svdpp", "r_crbm", "crbm", "dpf", "tucker", "dgd", "wpa_fcm"),
-    *("bias", "popular", "hybrid", "sasrec", "ease", "ials"),
+    "svdpp",
+    "kmeans_svdpp",
+    "r_crbm",
+    "crbm",
+    "dpf",
+    "tucker",
+    "dgd",
+    "wpa_fcm",
+    "bias",
+    "popular",
+    "hybrid",
+    "sasrec",
+    "ease",
+    "ials",
 )
-# Devices draw different random numbers, so their models agree only in quality.
-_TOLERANCE = {"rmse": 0.02, "ndcg@10": 0.03}
-_KERNEL_WIDTH, _KERNEL_ROWS, _LONG_ENOUGH = 32, (64, 512, 4096, 32_768), 0.02
+
+# Devices draw different random numbers, so their models agree only in quality. These margins are empirical.
+_MAX_GAP_BETWEEN_DEVICES = {"rmse": 0.02, "ndcg@10": 0.03}
+_MAX_LOSS_TO_BASELINE = 1e-3  # This lets a baseline tie with itself.
+
+# A kernel is timed on ever more rows of this width, until a call takes long enough to measure.
+_KERNEL_WIDTH = 32
+_KERNEL_ROWS = (64, 512, 4096, 32_768)
+_MIN_TIMED_SECONDS = 0.02
+_N_TIMINGS = 3
+_N_COMPARED_ROWS = 6  # The kernel's error is measured on an example of this size.
 
 
 @full_precision()
 def execute(options: Namespace) -> None:
-    """Print each finding as it is made. Faults are raised together at the end."""
-    logging.getLogger("recmodels").setLevel(logging.WARNING)  # the fits' notes would bury the tables
+    """Print each table as soon as it is ready, and raise all the faults together at the end."""
+    logging.getLogger("recmodels").setLevel(logging.WARNING)  # The fits' notes would bury the tables.
     faults: list[str] = []
     print_table(_versions(), "Versions")
     gpus = _working_gpus(faults)
-    print_table(pd.DataFrame(map(_described, [CPU, *gpus])), "Devices")
-    # Cards of one kind run the same code.
-    gpus = list({torch.cuda.get_device_name(gpu): gpu for gpu in reversed(gpus)}.values())
+    print_table(pd.DataFrame([_device_row(device) for device in (CPU, *gpus)]), "Devices")
+
+    # GPUs of one model run the same code, so only the first of each model is checked.
+    gpu_by_name = {torch.cuda.get_device_name(gpu): gpu for gpu in reversed(gpus)}
+    gpus = list(gpu_by_name.values())
     for device in gpus or [CPU]:
         rows = [_kernel_row(kernel, device, faults) for kernel in kernels.KERNELS.values()]
         print_table(pd.DataFrame(rows), f"Kernels on {device}")
+
     fold = next(folds(generate(), Split(kind="random")))
     rows = [_model_row(name, fold, [CPU, *gpus], faults) for name in PRESETS]
     print_table(pd.DataFrame(rows), "Models on generated data")
-    require(not faults, "\n".join(["The doctor found faults.", *dict.fromkeys(faults)]))
+
+    distinct_faults = dict.fromkeys(faults)
+    require(not faults, "\n".join(["The doctor found faults.", *distinct_faults]))
     print("No fault found." if gpus else "No fault found. There is no GPU to use, so models run on the CPU.")
 
 
 def _versions() -> pd.DataFrame:
-    versions = {"python": platform.python_version()}
-    for package in "recmodels", "torch", "triton", "lightning", "hydra-core":
-        versions[package] = next((found.version for found in metadata.distributions(name=package)), "none")
-    versions["torch"] = torch.__version__  # with the build, such as +cu130, which PyPI's metadata leaves out
-    versions["CUDA in torch"] = torch.version.cuda or "none"
+    versions = {
+        "python": platform.python_version(),
+        "recmodels": _installed_version("recmodels"),
+        "torch": torch.__version__,  # Unlike the package's metadata, this names the build, such as +cu130.
+        "triton": _installed_version("triton"),
+        "lightning": _installed_version("lightning"),
+        "hydra-core": _installed_version("hydra-core"),
+        "CUDA in torch": torch.version.cuda or "none",
+    }
     return pd.DataFrame([versions])
+
+
+def _installed_version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "none"
 
 
 def _working_gpus(faults: list[str]) -> list[torch.device]:
     if not torch.cuda.is_available():
-        if (cards := _cards_of_driver()) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
-            faults.append(f"The NVIDIA driver reports {cards}, but PyTorch uses no GPU. {_why_unused()}")
+        reported = _gpus_reported_by_driver()
+        are_hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        if reported and not are_hidden_on_purpose:
+            faults.append(f"The NVIDIA driver reports {reported}, but PyTorch uses no GPU. {_why_no_gpu()}")
         return []
-    verdicts = {
-        gpu: device_fault(gpu) for gpu in (torch.device("cuda", n) for n in range(torch.cuda.device_count()))
-    }
-    faults += filter(None, verdicts.values())
-    return [gpu for gpu, fault in verdicts.items() if not fault]
+    working = []
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.device("cuda", index)
+        fault = device_fault(gpu)
+        if fault:
+            faults.append(fault)
+        else:
+            working.append(gpu)
+    return working
 
 
-def _cards_of_driver() -> str:
-    """The cards and the driver's version, or the driver's own complaint. Empty if there is no driver."""
+def _gpus_reported_by_driver() -> str:
+    """Return the GPUs and the driver's version, or the driver's own error. With no driver it is empty."""
     if not shutil.which("nvidia-smi"):
         return ""
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    return "; ".join(subprocess.run(query, capture_output=True, text=True).stdout.strip().splitlines())
+    output = subprocess.run(query, capture_output=True, text=True).stdout
+    return "; ".join(output.strip().splitlines())
 
 
-def _why_unused() -> str:
+def _why_no_gpu() -> str:
     if torch.version.cuda is None:
         return f"torch {torch.__version__} is a CPU-only build: install a CUDA build."
     try:
@@ -101,63 +148,88 @@ def _why_unused() -> str:
     return "Check CUDA_VISIBLE_DEVICES."
 
 
-def _described(device: torch.device) -> dict[str, Any]:
-    kind = f"{torch.get_num_threads()} threads"
-    if device != CPU:
+def _device_row(device: torch.device) -> dict[str, Any]:
+    if device == CPU:
+        kind = f"{torch.get_num_threads()} threads"
+    else:
         major, minor = torch.cuda.get_device_capability(device)
         kind = f"{torch.cuda.get_device_name(device)}, sm_{major}{minor}"
     return {"device": str(device), "kind": kind, "free GB": round(free_bytes(device) / 2**30)}
 
 
 def _kernel_row(kernel: kernels.Kernel, device: torch.device, faults: list[str]) -> dict[str, Any]:
-    """Both forms are timed on the first example that takes long enough to time."""
-    forms: dict[str, Callable[..., Any]] = {"PyTorch ms": kernel.plain}
-    row: dict[str, Any] = {"kernel": kernel.job, "status": "needs a GPU" if device == CPU else "turned off"}
-    if device != CPU and kernels.are_enabled():
-        if fault := kernel.fault(device, _KERNEL_WIDTH) or kernel.fault(device, _KERNEL_WIDTH + 1):
+    """Compare a kernel with its plain PyTorch form, and time both. Without a GPU, only time the plain one."""
+    row: dict[str, Any] = {"kernel": kernel.job}
+    functions: dict[str, Callable[..., Any]] = {"PyTorch ms": kernel.plain}
+    if device == CPU:
+        row["status"] = "needs a GPU"
+    elif not kernels.are_enabled():
+        row["status"] = "turned off"
+    else:
+        # The width decides which variant of the kernel is compiled, so two widths are tried.
+        fault = kernel.fault(device, _KERNEL_WIDTH) or kernel.fault(device, _KERNEL_WIDTH + 1)
+        if fault:
             row["status"] = "FAULT"
             faults.append(f"{fault}. Training still works, on PyTorch's slower operations.")
             if torch.__version__ < "2.7.1":
                 faults.append("Some kernels need Triton 3.3.1, which comes with PyTorch 2.7.1.")
         else:
-            row |= {"status": "agrees", "error": f"{kernel.disagreement(device, 6, _KERNEL_WIDTH):.0e}"}
-            forms["kernel ms"] = kernel
+            row["status"] = "agrees"
+            row["error"] = f"{kernel.disagreement(device, _N_COMPARED_ROWS, _KERNEL_WIDTH):.0e}"
+            functions["kernel ms"] = kernel
+
     for n_rows in _KERNEL_ROWS:
         arguments = kernel.arguments(device, n_rows, _KERNEL_WIDTH)
-        calls = {name: partial(form, *arguments) for name, form in forms.items()}
-        seconds = {name: min(_timed(call, device)[1] for _ in range(3)) for name, call in calls.items()}
-        if max(seconds.values()) > _LONG_ENOUGH:
+        seconds = {
+            column: _best_seconds(partial(function, *arguments), device)
+            for column, function in functions.items()
+        }
+        if max(seconds.values()) > _MIN_TIMED_SECONDS:
             break
-    return row | {"rows": n_rows} | {name: 1000 * value for name, value in seconds.items()}
+    row["rows"] = n_rows
+    return row | {column: 1000 * value for column, value in seconds.items()}
 
 
 def _model_row(name: str, fold: Fold, devices: list[torch.device], faults: list[str]) -> dict[str, Any]:
+    """Train a preset on each device, the CPU first, and check it against a baseline and against the CPU."""
     assert fold.test is not None
     row: dict[str, Any] = {"model": name}
     for device in devices:
         try:
-            for epochs in [None] if device == CPU else [1, None]:  # the first fit compiles the kernels
-                loop = Loop(trainer=TrainerSettings(max_epochs=epochs))
-                model, seconds = _timed(partial(fit_fold, recipe(name), fold, loop, device), device)
+            if device != CPU:  # A short fit compiles the kernels, so that the timed one does not.
+                fit_fold(recipe(name), fold, Loop(trainer=TrainerSettings(max_epochs=1)), device)
+                torch.cuda.synchronize(device)
+            model, seconds = _timed(partial(fit_fold, recipe(name), fold, Loop(), device), device)
             metrics = evaluate(model, fold.test)
-        except Exception as error:  # whatever it is, the other models should still be tried
+        except Exception as error:  # Whatever it is, the other models should still be tried.
             faults.append(f"{name} fails on {device}: {first_line(error)}")
             continue
-        metric, yardstick = ("rmse", "bias") if "test/rmse" in metrics else ("ndcg@10", "popular")
-        value, least = metrics[f"test/{metric}"], metrics[f"test/{yardstick}/{metric}"]
+
+        predicts_ratings = "test/rmse" in metrics
+        metric = "rmse" if predicts_ratings else "ndcg@10"
+        baseline = "bias" if predicts_ratings else "popular"
+        value = metrics[f"test/{metric}"]
+        baseline_value = metrics[f"test/{baseline}/{metric}"]
         row |= {"metric": metric, str(device): value, f"{device} s": seconds}
-        if not (least - value if metric == "rmse" else value - least) > -1e-3:
-            faults.append(
-                f"{name} has {metric} {value:.4f} on {device}, worse than {yardstick}'s {least:.4f}."
-            )
-        elif abs(value - row.get("cpu", value)) > _TOLERANCE[metric]:
-            faults.append(f"{name} has {metric} {value:.4f} on {device}, but {row['cpu']:.4f} on the CPU.")
+
+        loss_to_baseline = value - baseline_value if predicts_ratings else baseline_value - value
+        is_good_enough = loss_to_baseline < _MAX_LOSS_TO_BASELINE  # This is false for NaN too.
+        result = f"{name} has {metric} {value:.4f} on {device}"
+        if not is_good_enough:
+            faults.append(f"{result}, worse than {baseline}'s {baseline_value:.4f}.")
+        elif abs(value - row.get("cpu", value)) > _MAX_GAP_BETWEEN_DEVICES[metric]:
+            faults.append(f"{result}, but {row['cpu']:.4f} on the CPU.")
     return row
 
 
-def _timed(job: Callable[[], Any], device: torch.device) -> tuple[Any, float]:
+def _best_seconds(function: Callable[[], Any], device: torch.device) -> float:
+    return min(_timed(function, device)[1] for _ in range(_N_TIMINGS))
+
+
+def _timed(function: Callable[[], Any], device: torch.device) -> tuple[Any, float]:
+    """Return the function's result, and the seconds until `device` had finished its work."""
     start = time.perf_counter()
-    result = job()
+    result = function()
     if device != CPU:
         torch.cuda.synchronize(device)
     return result, time.perf_counter() - start

@@ -1,4 +1,4 @@
-"""The command line and the settings' defaults, made ready for Hydra."""
+"""Translates the command line into what Hydra's grammar accepts, and tells Hydra the settings' defaults."""
 
 import argparse
 import re
@@ -15,104 +15,132 @@ from recmodels.models.exposure import exposure_config, exposure_names, exposure_
 from recmodels.models.registry import CONF, FAMILIES, REGISTERED
 from recmodels.serving.recommender import load
 
-_GROUPS = ("model", "data", "split", "experiment")
+_PRESET_GROUPS = ("model", "data", "split", "experiment")  # Each has a folder of YAML files.
+
 _OVERRIDE = re.compile(r"\+{0,2}(?P<key>[\w./]+)=(?P<value>.*)", re.DOTALL)
+_PLAIN_NAME = re.compile(r"[\w.-]*")  # Anything else, such as glob(*), is left for Hydra to interpret.
+_QUOTED = re.compile(r"'.*'|\".*\"")
+
+# The values of these keys may hold any character.
 _PATH_KEY = re.compile(r"data\.\w*path|output_dir|init")
 _TEXT_KEY = re.compile(r"data\.time_format|data\.\w*(columns|types)\.\w+")
-# A run has a folder and messages of its own. These also hold when a run's config.yaml is the config.
-_NO_OUTPUT = (
-    *("hydra.run.dir=.", "hydra.sweep.dir=runs", "hydra.sweep.subdir=.", "hydra.output_subdir=null"),
-    *("hydra/job_logging=none", "hydra/hydra_logging=none"),
-)
+
+# A run has its own folder and messages, so Hydra is told to make neither. These are overrides, and not part
+# of conf/config.yaml, so that they also apply when the config is a run's saved config.yaml.
+_NO_HYDRA_OUTPUT = {
+    "hydra.run.dir": ".",
+    "hydra.sweep.dir": "runs",
+    "hydra.sweep.subdir": ".",
+    "hydra.output_subdir": "null",
+    "hydra/job_logging": "none",
+    "hydra/hydra_logging": "none",
+}
 
 
-def for_hydra(arguments: list[str]) -> list[str]:
-    """Hydra's parser wants its flags apart from the overrides, and its folders absolute."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--config-path", "-cp", type=Path, default=CONF)
-    parser.add_argument("--config-dir", "-cd", type=Path)
-    folders, flags = parser.parse_known_args([word for word in arguments if not _OVERRIDE.fullmatch(word)])
-    flags[:0] = [
-        f"--{name.replace('_', '-')}={path.resolve()}" for name, path in vars(folders).items() if path
-    ]
-    groups = {
-        group: {
-            path.stem: path
-            for folder in vars(folders).values()
-            if folder
-            for path in folder.glob(f"{group}/*.yaml")
-        }
-        for group in _GROUPS
-    }
-    _store_defaults(groups["model"])
+def hydra_arguments(arguments: list[str]) -> list[str]:
+    """Return the arguments as Hydra needs them: flags first, folders absolute, and paths quoted."""
+    flags, config_folders = _parse_flags([word for word in arguments if not _OVERRIDE.fullmatch(word)])
+    is_sweep = "-m" in flags or "--multirun" in flags
+    # A run's saved config stands alone, so with that as the config there are no presets.
+    presets = {group: _find_presets(config_folders, group) for group in _PRESET_GROUPS}
+    _store_defaults(presets["model"])
 
-    given = {match["key"]: match["value"] for match in filter(None, map(_OVERRIDE.fullmatch, arguments))}
-    if given.get("init", "null") != "null" and groups["model"] and "model" not in given:
-        given = {
-            "model": saved_name(
-                Path(given["init"].strip("'\"")).expanduser(), [*groups["model"], *REGISTERED]
-            )
-        } | given
-    overrides = [word for word in _NO_OUTPUT if word.partition("=")[0] not in given]
+    given = {match["key"]: match["value"] for match in map(_OVERRIDE.fullmatch, arguments) if match}
+    has_init = given.get("init", "null") != "null"
+    if has_init and presets["model"] and "model" not in given:
+        given = {"model": _preset_of_init(given["init"], [*presets["model"], *REGISTERED])} | given
+
+    overrides = [f"{key}={value}" for key, value in _NO_HYDRA_OUTPUT.items() if key not in given]
     for key, value in given.items():
-        if key.startswith("hydra"):
+        if key.startswith("hydra"):  # Hydra's own settings pass as they were typed, with any + signs.
             overrides += [word for word in arguments if word.lstrip("+").startswith(f"{key}=")]
-        elif key == "exposure" and groups["model"]:
-            overrides.append(_exposure_choice(value))
-        elif key in _GROUPS:
-            require(
-                groups[key], f"This config has no {key} presets. Change single keys, as in {key}.KEY=VALUE."
-            )
-            overrides.append(_choice(key, value, [*groups[key], *(REGISTERED if key == "model" else ())]))
+        elif key == "exposure" and presets["model"]:
+            _check_exposure_names(value)
+            overrides.append(f"{key}={value}")
+        elif key in _PRESET_GROUPS:
+            _check_preset_names(key, value, list(presets[key]))
+            overrides.append(f"{key}={value}")
         else:
-            overrides.append(_override(key, value, is_sweep=bool({"-m", "--multirun"} & set(flags))))
+            # With ++ Hydra accepts any key. The Settings classes refuse an unknown one, and name the nearest.
+            overrides.append(f"++{key}={_quote_if_text(key, value, is_sweep)}")
     return flags + overrides
 
 
-def saved_name(folder: Path, presets: list[str]) -> str:
-    """A warm start is of the same model, unless another is named."""
+def _parse_flags(words: list[str]) -> tuple[list[str], list[Path]]:
+    """Return Hydra's flags with absolute folders, and the folders in which it will look for configs."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-path", "-cp", type=Path, default=CONF)
+    parser.add_argument("--config-dir", "-cd", type=Path)
+    options, other_flags = parser.parse_known_args(words)
+    folders = [options.config_path]
+    flags = [f"--config-path={options.config_path.resolve()}"]
+    if options.config_dir:
+        folders.append(options.config_dir)
+        flags.append(f"--config-dir={options.config_dir.resolve()}")
+    return flags + other_flags, folders
+
+
+def _find_presets(config_folders: list[Path], group: str) -> dict[str, Path]:
+    return {path.stem: path for folder in config_folders for path in folder.glob(f"{group}/*.yaml")}
+
+
+def _preset_of_init(init: str, known_names: list[str]) -> str:
+    """Return the name of the model that a warm start begins from, which is the default of `model=`."""
+    folder = Path(init.strip("'\"")).expanduser()
     name = load(folder).name
-    require(name in presets, f"init is a model of your own, {name}. Name its preset with model=.")
+    require(name in known_names, f"init is a model of your own, {name}. Name its preset with model=.")
     return name
 
 
-def _store_defaults(presets: dict[str, Path]) -> None:
-    """Defaults live in the Settings classes. conf/config.yaml composes them under each preset."""
-    store, families = ConfigStore.instance(), FAMILIES | REGISTERED
-    split = Split().model_dump(exclude={"kind"})
-    store.store("run", {"split": split, "evaluation": Evaluation().model_dump()}, "defaults", "_global_")
+def _store_defaults(model_presets: dict[str, Path]) -> None:
+    """Put the defaults of the Settings classes into Hydra's store, where conf/config.yaml finds them."""
+    store = ConfigStore.instance()
+    run_defaults = {"split": Split().model_dump(exclude={"kind"}), "evaluation": Evaluation().model_dump()}
+    store.store("run", run_defaults, group="defaults", package="_global_")
     for name in exposure_names():
-        store.store(name, exposure_config(exposure_recipe(name)), "exposure")
-    for name in REGISTERED:
-        store.store(name, {"name": name, "family": name}, "model")
-    chosen = {name: (yaml.safe_load(path.read_bytes()) or {}).get("family") for name, path in presets.items()}
-    for name, family in (chosen | {name: name for name in REGISTERED}).items():
+        store.store(name, exposure_config(exposure_recipe(name)), group="exposure")
+
+    family_of_preset = {}
+    for name, path in model_presets.items():
+        preset = yaml.safe_load(path.read_bytes()) or {}
+        family_of_preset[name] = preset.get("family")
+    for name in REGISTERED:  # A registered model is its own family, and has no file.
+        store.store(name, {"name": name, "family": name}, group="model")
+        family_of_preset[name] = name
+
+    families = FAMILIES | REGISTERED
+    for name, family in family_of_preset.items():
         if family in families:
             defaults = {key: field.default for key, field in families[family].Settings.model_fields.items()}
-            store.store(name, {"name": name, "family": family} | defaults, "defaults/model")
+            store.store(name, {"name": name, "family": family} | defaults, group="defaults/model")
 
 
-def _exposure_choice(value: str) -> str:
+def _check_exposure_names(value: str) -> None:
     for name in value.split(","):
-        if re.fullmatch(r"[\w.-]*", name):
-            exposure_recipe(name)  # for its error, which says what to use instead
-    return f"exposure={value}"
+        if _PLAIN_NAME.fullmatch(name):
+            exposure_recipe(name)  # Unlike Hydra's error, this one says what to use instead.
 
 
-def _choice(group: str, value: str, known: list[str]) -> str:
+def _check_preset_names(group: str, value: str, known_names: list[str]) -> None:
+    require(known_names, f"This config has no {group} presets. Change single keys, as in {group}.KEY=VALUE.")
+    if group == "model":
+        known_names = [*known_names, *REGISTERED]
     for name in value.split(","):
-        if name not in known and re.fullmatch(r"[\w.-]*", name) and (group, name) != ("experiment", "null"):
-            raise unknown_name(group, name, known)
-    return f"{group}={value}"
+        is_no_experiment = group == "experiment" and name == "null"
+        if name not in known_names and _PLAIN_NAME.fullmatch(name) and not is_no_experiment:
+            raise unknown_name(group, name, known_names)
 
 
-def _override(key: str, value: str, is_sweep: bool) -> str:
+def _quote_if_text(key: str, value: str, is_sweep: bool) -> str:
+    """Quote a path or other free text, unless the user has.
+
+    Hydra's grammar rejects most characters of a real path, splits at commas, and reads 1.10 as a number.
+    """
+    # A column may also be given by its position, which must stay a number.
     is_text = _PATH_KEY.fullmatch(key) or (_TEXT_KEY.fullmatch(key) and not value.isdecimal())
-    if is_text and value != "null" and not re.fullmatch(r"'.*'|\".*\"", value):
-        # The grammar rejects most characters of a real path, splits at commas and reads 1.10 as a number.
-        choices = value.split(",") if is_sweep and not Path(value).exists() else [value]
-        if key != "output_dir":  # which may be built from other keys, as in runs/${seed}
-            choices = [choice.replace("${", r"\${") for choice in choices]
-        value = ",".join(QuotedString(choice, Quote.single).with_quotes() for choice in choices)
-    # Any key may be added, so that the Settings classes refuse an unknown one, and name the nearest.
-    return f"++{key}={value}"
+    if not is_text or value == "null" or _QUOTED.fullmatch(value):
+        return value
+    choices = value.split(",") if is_sweep and not Path(value).exists() else [value]
+    if key != "output_dir":  # Only this one may be built from other keys, as in runs/${seed}.
+        choices = [choice.replace("${", r"\${") for choice in choices]
+    return ",".join(QuotedString(choice, Quote.single).with_quotes() for choice in choices)

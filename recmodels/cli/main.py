@@ -1,4 +1,4 @@
-"""The command line. Heavy imports wait until a command runs, so that `--help` is instant."""
+"""The entry point of the command. Heavy imports wait until a command runs, so that `--help` is instant."""
 
 import atexit
 import gc
@@ -15,58 +15,80 @@ from typing import Any, TextIO
 from recmodels.cli.arguments import TRAIN_HELP, TUNE_HELP, parser
 from recmodels.errors import UserError
 
+_INTERRUPTED_STATUS = 128 + signal.SIGINT  # This is how a shell reports Ctrl-C.
+
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """The `recmodels` command. Called from your own file, it also knows the models that you registered."""
+    """Run the `recmodels` command. Called from your own file, it also knows the models that you registered.
+
+    As a program's entry point, it takes over the package's logging and the handling of SIGTERM.
+
+    Args:
+        argv: The arguments that follow the program's name. The default is those of this process.
+
+    Raises:
+        SystemExit: With a message if the input or a setting is wrong, or with status 130 after Ctrl-C.
+
+    Example:
+        >>> import recmodels
+        >>> recmodels.main(["train", "--help"])  # doctest: +ELLIPSIS
+        usage: recmodels train ...
+    """
     arguments = list(sys.argv[1:] if argv is None else argv)
-    messages = logging.getLogger("recmodels")
-    messages.handlers, messages.propagate = [logging.StreamHandler(_Unread(sys.stderr))], False
-    messages.setLevel(logging.INFO)
-    if "torch" not in sys.modules:  # huge pages: large tensors otherwise take longer to map than to fill
+    logger = logging.getLogger("recmodels")
+    logger.handlers = [logging.StreamHandler(_BrokenPipeGuard(sys.stderr))]
+    logger.propagate = False
+    logger.setLevel(logging.INFO)
+    if "torch" not in sys.modules:
+        # This asks PyTorch for huge pages. Without them, a large tensor takes longer to map than to fill.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM now acts as Ctrl-C does.
     try:
         _dispatch(arguments)
         sys.stdout.flush()
-    except BrokenPipeError:  # a reader such as `head` has had enough
-        _discard(sys.stdout)
+    except BrokenPipeError:  # A reader such as `head` has closed the pipe, which is no error.
+        _redirect_to_null(sys.stdout)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except MemoryError:
         sys.exit("error: The machine ran out of memory, or a limit such as ulimit -v was reached.")
     except KeyboardInterrupt as interruption:
         print(f"\n{interruption}", file=sys.stderr)
-        sys.exit(130)
+        sys.exit(_INTERRUPTED_STATUS)
 
 
 def _dispatch(arguments: list[str]) -> None:
-    if arguments[:1] not in (["train"], ["tune"]):
+    command = arguments[0] if arguments else None
+    if command not in ("train", "tune"):  # Hydra parses the arguments of those two.
         options = parser().parse_args(arguments)
-        module = options.command if options.command in ("doctor", "serve") else "commands"
-        _command_module(module).execute(options)
-    elif {"-h", "--help"} & set(arguments):
-        print(TRAIN_HELP if arguments[0] == "train" else TUNE_HELP)
+        module_name = options.command if options.command in ("doctor", "serve") else "commands"
+        _import_command(module_name).execute(options)
+    elif "-h" in arguments or "--help" in arguments:
+        print(TRAIN_HELP if command == "train" else TUNE_HELP)
     else:
-        train = _command_module("train")
-        with redirect_stdout(_Unread(sys.stdout)), redirect_stderr(_Unread(sys.stderr)):
-            train.compose_and_train(arguments[1:], tunes=arguments[0] == "tune")
+        train = _import_command("train")
+        with redirect_stdout(_BrokenPipeGuard(sys.stdout)), redirect_stderr(_BrokenPipeGuard(sys.stderr)):
+            train.compose_and_train(arguments[1:], tunes=command == "tune")
 
 
-def _command_module(name: str) -> ModuleType:
-    """Imports make a million lasting objects. Searching them for garbage would add a third to their time."""
-    if "torch" in sys.modules:  # the caller's own program, whose collector is not ours to change
-        return import_module(f"recmodels.cli.{name}")
+def _import_command(module_name: str) -> ModuleType:
+    """Import a command's module with the garbage collector off.
+
+    The imports make a million lasting objects, and searching those for garbage would add a third to the time.
+    """
+    if "torch" in sys.modules:  # This is the caller's own program, whose collector is not ours to change.
+        return import_module(f"recmodels.cli.{module_name}")
     gc.disable()
     try:
-        return import_module(f"recmodels.cli.{name}")
+        return import_module(f"recmodels.cli.{module_name}")
     finally:
         gc.freeze()
         gc.enable()
-        atexit.register(gc.unfreeze)  # or Triton would report its objects as leaked
+        atexit.register(gc.unfreeze)  # Otherwise Triton would report its objects as leaked.
 
 
-class _Unread:
-    """A stream whose reader, such as `head`, may leave without ending the training."""
+class _BrokenPipeGuard:
+    """Wraps a stream so that training goes on if its reader, such as `head`, closes the pipe."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -79,9 +101,11 @@ class _Unread:
             self._stream.write(text)
             self._stream.flush()
         except BrokenPipeError:
-            _discard(self._stream)
+            _redirect_to_null(self._stream)
         return len(text)
 
 
-def _discard(stream: TextIO) -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+def _redirect_to_null(stream: TextIO) -> None:
+    """Discard all later output, including what Python flushes at exit."""
+    null = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, stream.fileno())

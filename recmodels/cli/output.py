@@ -1,18 +1,20 @@
-"""Results on standard output: a table on a terminal, CSV in a pipe."""
+"""Writes a command's result: as a table on a terminal, as CSV in a pipe, or to a file."""
 
 import io
 import sys
-from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from recmodels.data.io.writing import printable, write_csv, write_table
 
-_TERMINAL_ROWS = 2000
+_MAX_PRINTED_ROWS = 2000
+_PIPE_WIDTH = 160  # In a pipe, rich would wrap a table at 80 columns.
 
 
-def emit(frame: pd.DataFrame, output: str | None = None) -> None:
+def write_result(frame: pd.DataFrame, output: str | None = None) -> None:
+    """Write `frame` to the file `output`, or else to standard output."""
     if output:
         write_table(frame, Path(output))
     elif sys.stdout.isatty():
@@ -24,55 +26,26 @@ def emit(frame: pd.DataFrame, output: str | None = None) -> None:
 
 
 def print_table(frame: pd.DataFrame, title: str = "") -> None:
+    """Print `frame` for a person to read. Markup and control characters in its cells are shown as text."""
+    # These imports wait until here, since a command that writes CSV does not need them.
     from rich import box
     from rich.console import Console
     from rich.table import Table
 
-    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 160)
     table = Table(title=title or None, title_justify="left", box=box.SIMPLE_HEAD)
     for name, column in frame.items():
-        table.add_column(
-            printable(name), justify="right" if column.dtype.kind in "iuf" else "left", overflow="fold"
-        )
-    for row in frame.head(_TERMINAL_ROWS).itertuples(index=False):
-        table.add_row(
-            *(
-                "" if pd.isna(cell) else f"{cell:.4f}" if pd.api.types.is_float(cell) else printable(cell)
-                for cell in row
-            )
-        )
-    console.print(table)
-    if len(frame) > _TERMINAL_ROWS:
-        print(f"{len(frame) - _TERMINAL_ROWS:,} more rows: use --output or a pipe for all.", file=sys.stderr)
+        is_numeric = column.dtype.kind in "iuf"
+        table.add_column(printable(name), justify="right" if is_numeric else "left", overflow="fold")
+    for row in frame.head(_MAX_PRINTED_ROWS).itertuples(index=False):
+        table.add_row(*map(_format_cell, row))
+    width = None if sys.stdout.isatty() else _PIPE_WIDTH
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+    n_hidden_rows = len(frame) - _MAX_PRINTED_ROWS
+    if n_hidden_rows > 0:
+        print(f"{n_hidden_rows:,} more rows: use --output or a pipe for all.", file=sys.stderr)
 
 
-def beside_yardsticks(name: str, metrics: Mapping[str, float]) -> pd.DataFrame:
-    """A row per metric, with a column for the model, for parts of its result, and for each yardstick."""
-    headings = {
-        "test": name,
-        "val": "on validation rows",
-        "test/known_users": "known users",
-        "test/new_users": "new users",
-        "test/repeats": "repeats",
-        "test/new": "new items",
-        "test/by_rating": "by rating",
-        "test/bias": "bias yardstick",
-        "test/popular": "popularity yardstick",
-        "test/trending": "trending yardstick",
-        "test/history": "own history",
-        "": name,
-    }
-    if not metrics.get("test/new_users/users"):
-        del headings["test/known_users"], headings["test/new_users"]
-    columns: dict[str, dict[str, str]] = {heading: {} for heading in headings.values()}
-    for key, value in metrics.items():
-        whose, _, metric = key.rpartition("/")
-        if whose in headings and not key.endswith("_std"):
-            digits = 0 if key.endswith(("rows", "users")) else 4
-            spread = f" +- {metrics[f'{key}_std']:.{digits}f}" if f"{key}_std" in metrics else ""
-            columns[headings[whose]][metric] = f"{value:.{digits}f}{spread}"
-    return (
-        pd.DataFrame({heading: cells for heading, cells in columns.items() if cells})
-        .rename_axis("metric")
-        .reset_index()
-    )
+def _format_cell(cell: Any) -> str:
+    if pd.isna(cell):
+        return ""
+    return f"{cell:.4f}" if pd.api.types.is_float(cell) else printable(cell)

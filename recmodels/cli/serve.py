@@ -1,4 +1,4 @@
-"""`recmodels serve`."""
+"""Carries out `recmodels serve`, after checking that the server's optional packages are installed."""
 
 from argparse import Namespace
 from importlib.util import find_spec
@@ -9,7 +9,7 @@ from recmodels.errors import require
 
 def execute(options: Namespace) -> None:
     require(
-        all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))),
+        all(find_spec(package) for package in ("fastapi", "uvicorn", "prometheus_client")),
         "serve needs the extra of that name: in a clone, pip install '.[serve]'.",
     )
     from recmodels.server.process import serve

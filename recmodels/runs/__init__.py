@@ -1,1 +1,1 @@
-"""A job of the command: its config, its processes and its folder."""
+"""Carries out `recmodels train` and `recmodels tune`: a job's config, fits, processes and folder."""

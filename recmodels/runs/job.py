@@ -1,4 +1,4 @@
-"""A composed config, checked, and the data that it names."""
+"""Checks the config of one training job, and reads the data that it names."""
 
 import inspect
 from collections.abc import Mapping
@@ -21,42 +21,40 @@ from recmodels.errors import require, unknown_name
 from recmodels.evaluation.report import Evaluation
 from recmodels.models.exposure import exposure_config, exposure_recipe
 from recmodels.models.registry import CONF, Recipe, family_class, family_name
-from recmodels.runs.processes import RunTrainer
+from recmodels.runs.processes import RunTrainerSettings
 from recmodels.settings import Settings, setting
 from recmodels.timing import phase
 
-Tables = tuple[Interactions, Interactions | None]
-_READER_OPTIONS = (
-    "columns",
-    "layout",
-    "ordered",
-    "target",
-    "time_format",
-    "scale",
-    "missing",
-    "drop_invalid",
-)
-_CHOICES = ("item_attributes", "user_attributes", "item_types", "user_types")
+DataAndTest = tuple[Interactions, Interactions | None]  # the second is the table of `data.test_path`
+
+# These keys of `data` apply to the main table and the test table alike.
+_READER_KEYS = ("columns", "layout", "ordered", "target", "time_format", "scale", "missing", "drop_invalid")
+_ATTRIBUTE_KEYS = ("item_attributes", "user_attributes", "item_types", "user_types")
 _DATA_KEYS = (
     "source",
     "generate",
     "path",
     "test_path",
     "min_tags",
-    *_READER_OPTIONS,
-    *_CHOICES,
-    *(f"{name}_{key}" for name in SIDE_TABLES for key in ("path", "columns")),
+    *_READER_KEYS,
+    *_ATTRIBUTE_KEYS,
+    *(f"{table}_path" for table in SIDE_TABLES),
+    *(f"{table}_columns" for table in SIDE_TABLES),
 )
 
 
 class RunOptions(Settings):
-    """The top-level keys, whose defaults and meanings are in conf/config.yaml."""
+    """The config's top-level keys, whose defaults and meanings are in conf/config.yaml.
+
+    A key has a default here too if the saved config of an older run may lack it.
+    """
 
     seed: int = setting(ge=0)
     init: str | None
     repeats: bool = False
     objective: str | None
     refit: bool
+    all_metrics: bool = False
     output_dir: str | None
     resume: bool
     overwrite: bool
@@ -70,51 +68,70 @@ class RunOptions(Settings):
 
 @dataclass(frozen=True)
 class Job:
+    """All the settings of one run, checked. Each attribute holds a section of the config.
+
+    Attributes:
+        recipe: The section `model`.
+        exposure: The name and settings of the click model that orders a rating model's lists.
+        data: The section `data`, with every key present.
+        split: The section `split`.
+        evaluation: The section `evaluation`.
+        trainer: The section `trainer`, with its callbacks and loggers built.
+        options: The top-level keys.
+        trainer_config: The section `trainer` as it was given, with `_target_`s in place of objects.
+    """
+
     recipe: Recipe
     exposure: dict[str, Any]
     data: dict[str, Any]
     split: Split
     evaluation: Evaluation
-    trainer: RunTrainer
+    trainer: RunTrainerSettings
     options: RunOptions
-    trainer_config: dict[str, Any]  # as it was given, with `_target_`s in place of objects
+    trainer_config: dict[str, Any]
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], trainer: Mapping[str, Any]) -> "Job":
-        """From the plain form of what Hydra composes, and its `trainer` with the objects built."""
-        rest = dict(config)
-        model, data, split, evaluation, trainer_config = (
-            dict(rest.pop(key)) for key in ("model", "data", "split", "evaluation", "trainer")
-        )
+    def from_config(cls, config: Mapping[str, Any], trainer: Mapping[str, Any]) -> "Job":
+        """Check a config of plain values. `trainer` is its section of that name, with the objects built."""
+        top_level = dict(config)
+        model = dict(top_level.pop("model"))
+        data = dict(top_level.pop("data"))
+        exposure = top_level.pop("exposure")
+        split = top_level.pop("split")
+        evaluation = top_level.pop("evaluation")
+        trainer_config = dict(top_level.pop("trainer"))
+
         require({"name", "family"} <= model.keys(), "A model's preset needs a name and a family.")
-        name, family = model.pop("name"), family_class(model.pop("family"))
-        for key in data.keys() - _DATA_KEYS:
-            raise unknown_name("data setting", key, _DATA_KEYS)
-        # A run's config.yaml stands alone, and has only the keys that there were when it was written.
-        data = yaml.safe_load((CONF / "config.yaml").read_bytes())["data"] | data
+        name = model.pop("name")
+        family = family_class(model.pop("family"))
+        unknown_keys = data.keys() - _DATA_KEYS
+        if unknown_keys:
+            raise unknown_name("data setting", min(unknown_keys), _DATA_KEYS)
+        # The saved config of an older run has only the keys that existed when it was written.
+        data_defaults = yaml.safe_load((CONF / "config.yaml").read_bytes())["data"]
         job = cls(
             Recipe(name, family, family.Settings(**model)),
-            exposure_config(exposure_recipe(rest.pop("exposure"))),
-            data,
+            exposure_config(exposure_recipe(exposure)),
+            data_defaults | data,
             Split(**split),
             Evaluation(**evaluation),
-            RunTrainer(**trainer),
-            RunOptions(**rest),
+            RunTrainerSettings(**trainer),
+            RunOptions(**top_level),
             trainer_config,
         )
         require(
-            not data["test_path"] or job.split.kind in ("auto", "random", "none"),
+            not job.data["test_path"] or job.split.kind in ("auto", "random", "none"),
             f"data.test_path gives the test rows, so split={job.split.kind} cannot. Drop one of them.",
         )
         require(
             not (job.options.objective or "").startswith("test/"),
             "Settings are chosen on validation rows. Use objective=val/...",
         )
-        job.trainer.check_use(job.recipe, exposure_recipe(job.exposure))
+        job.trainer.check_gradient_options(job.recipe, exposure_recipe(job.exposure))
         return job
 
     def resolved(self) -> dict[str, Any]:
-        """Every setting, defaults included, as a config that gives this job again."""
+        """Return every setting, defaults included, as a config that repeats this job."""
         recipe = self.recipe
         return {
             "model": {
@@ -128,68 +145,92 @@ class Job:
             "evaluation": self.evaluation.model_dump(),
             "trainer": self.trainer_config,
             **self.options.model_dump(),
-        } | {"resume": False, "overwrite": False}
-
-    def objective(self, metrics: Mapping[str, float]) -> str:
-        """The name of the validation metric that settings are chosen by."""
-        usual = "val/rmse" if "val/rmse" in metrics else f"val/ndcg@{self.evaluation.lengths[0]}"
-        return f"val/{self.options.objective.removeprefix('val/')}" if self.options.objective else usual
-
-    @property
-    def stopping_objective(self) -> str:
-        """For `Loop`. A model that cannot measure it each epoch goes by its own default."""
-        return self.objective({})
+            # Repeating a job must not touch its first run.
+            "resume": False,
+            "overwrite": False,
+        }
 
     def to_yaml(self) -> str:
         text = yaml.safe_dump(self.resolved(), sort_keys=False, allow_unicode=True)
-        return text.replace("${", r"\${")  # which Hydra would interpolate
+        return text.replace("${", r"\${")  # Hydra would take that for an interpolation.
 
     def identity(self) -> dict[str, Any]:
-        """The settings that shape the trained model, less those whose effect shows in the data's digest."""
+        """Return the settings that decide the trained model, by dotted keys such as `model.rank`.
+
+        Most keys of `data` are left out, since a digest of the data that was read shows their effect.
+        """
         config = self.resolved()
-        nested = {
-            f"{group}.{key}": value
-            for group in ("model", "exposure", "split")
-            for key, value in config[group].items()
-        }
-        declared = {
-            f"data.{key}": self.data[key] for key in ("ordered", "target", "item_types", "user_types")
-        }
-        return nested | declared | {key: config[key] for key in ("seed", "init", "repeats")}
+        identity: dict[str, Any] = {}
+        for section in "model", "exposure", "split":
+            identity |= {f"{section}.{key}": value for key, value in config[section].items()}
+        for key in "ordered", "target", "item_types", "user_types":
+            identity[f"data.{key}"] = self.data[key]
+        for key in "seed", "init", "repeats":
+            identity[key] = config[key]
+        return identity
+
+    @property
+    def headline_k(self) -> int:
+        """The length of the lists whose metrics lead the results. It is the first of `evaluation.k`."""
+        return self.evaluation.lengths[0]
+
+    def objective(self, predicts_ratings: bool) -> str:
+        """Return the name of the validation metric by which settings are chosen."""
+        if self.options.objective:
+            return f"val/{self.options.objective.removeprefix('val/')}"
+        return "val/rmse" if predicts_ratings else f"val/ndcg@{self.headline_k}"
+
+    @property
+    def stopping_objective(self) -> str:
+        """The metric that early stopping follows. A rating model cannot measure nDCG, so it follows RMSE."""
+        return self.objective(predicts_ratings=False)
 
     @phase("reading")
     @advice_for("train")
-    def read_data(self, with_tags: bool = False) -> Tables:
-        """The data and any separate test table. A preset's large tag files are read only if of use."""
-        with_tags = (
-            with_tags or "tags" in self.recipe.needs or getattr(self.recipe.settings, "features", False)
-        )
-        config, source = self.data, self.data["source"]
-        options = {name: config[name] for name in _READER_OPTIONS}
-        sides = {name: config[f"{name}_path"] for name in SIDE_TABLES if config[f"{name}_path"]}
-        sides |= {f"{name}_columns": config[f"{name}_columns"] for name in SIDE_TABLES}
-        sides |= {name: config[name] for name in _CHOICES}
+    def read_data(self, with_tags: bool = False) -> DataAndTest:
+        """Read the data and any separate test table.
+
+        A MovieLens preset's tag files are large, so they are read only if `with_tags` or the job uses them.
+        """
+        config = self.data
+        source = config["source"]
+        reader_options = {key: config[key] for key in _READER_KEYS}
+        side_options = {table: config[f"{table}_path"] for table in SIDE_TABLES if config[f"{table}_path"]}
+        side_options |= {f"{table}_columns": config[f"{table}_columns"] for table in SIDE_TABLES}
+        side_options |= {key: config[key] for key in _ATTRIBUTE_KEYS}
+
         if config["path"] is not None:
             require(source == "demo", f"data={source} and data.path both name the data. Drop one of them.")
-            data = read(config["path"], **sides, **options)
+            data = read(config["path"], **side_options, **reader_options)
         elif source == "demo":
-            for key in config:
-                require(not (key.endswith("_path") and config[key]), f"data.{key} needs data.path too.")
-            require(config["target"] is None, "data.target needs data.path too.")
-            known = inspect.signature(generate).parameters
-            for key in config["generate"].keys() - known:
-                raise unknown_name("data.generate setting", key, known)
-            data = generate(**config["generate"])
+            data = _generate_demo_data(config)
         else:
-            data = read_movielens(
-                source, side_tables=with_tags or bool(config["min_tags"]), **sides, **options
-            )
+            model_uses_tags = "tags" in self.recipe.needs or getattr(self.recipe.settings, "features", False)
+            reads_tags = with_tags or model_uses_tags or bool(config["min_tags"])
+            data = read_movielens(source, side_tables=reads_tags, **side_options, **reader_options)
         if config["min_tags"]:
             data = with_min_tags(data, config["min_tags"])
-        options["target"] = data.kinds
-        return data, read(config["test_path"], **options) if config["test_path"] else None
 
-    def partitions(self, tables: Tables, ancestor: Catalogue | None = None) -> list[Partition]:
-        (data, test), options = tables, self.options
+        if not config["test_path"]:
+            return data, None
+        reader_options["target"] = data.kinds  # Both tables must number the kinds of event alike.
+        return data, read(config["test_path"], **reader_options)
+
+    def partitions(self, tables: DataAndTest, ancestor: Catalogue | None = None) -> list[Partition]:
+        """Split the data. `ancestor` is the catalogue of a warm start's model, whose rows are not tested."""
+        data, test = tables
+        options = self.options
         every_kind = self.recipe.family.takes_every_kind
         return partitions(data, self.split, options.seed, test, ancestor, options.repeats, every_kind)
+
+
+def _generate_demo_data(config: Mapping[str, Any]) -> Interactions:
+    for key, value in config.items():
+        if key.endswith("_path"):
+            require(not value, f"data.{key} needs data.path too.")
+    require(config["target"] is None, "data.target needs data.path too.")
+    known_keys = inspect.signature(generate).parameters
+    unknown_keys = config["generate"].keys() - known_keys
+    if unknown_keys:
+        raise unknown_name("data.generate setting", min(unknown_keys), known_keys)
+    return generate(**config["generate"])

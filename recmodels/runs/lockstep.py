@@ -1,6 +1,8 @@
-"""The processes of a DDP run draw the same noise, and end together.
+"""Makes sure that the processes of a DDP run draw the same random numbers, and that they end together.
 
-NCCL does not notice that a peer has gone. A process in an all-reduce would hold its card until the timeout.
+NCCL does not notice that a peer has gone, so a process in an all-reduce would hold its GPU until the timeout.
+The first process therefore announces its failure in the TCP store through which the processes met, and the
+others watch that store.
 """
 
 import logging
@@ -21,41 +23,51 @@ from recmodels.ops.shards import process_count, process_rank, wait_for_all
 
 log = logging.getLogger(__name__)
 
-LONGEST_WAIT = timedelta(days=1)  # the others wait while the first process fits the exposure and evaluates
-_FAILED = "recmodels/first-process-failed"  # a key in the store through which the processes met
+# The others may have to wait while the first process alone trains the exposure model and evaluates.
+COLLECTIVE_TIMEOUT = timedelta(days=1)
+
+_FAILED_KEY = "recmodels/first-process-failed"
 _POLL_SECONDS = 0.2
-_SAMPLE_SIZE = 2**22  # more numbers than any card draws with one thread each
+
+# Two GPUs' draws part ways only once each thread has had a number. So the sample is larger than any GPU's
+# number of threads, and its last values are compared.
+_N_DRAWS = 2**22
+_N_COMPARED_DRAWS = 16
 
 
 @contextmanager
 def lockstep(device: torch.device) -> Iterator[None]:
-    """A block that all processes enter and leave together. If the first one fails in it, the others end."""
+    """Have all processes enter and leave the block together. If the first one fails in it, the others end."""
     if process_count() == 1:
         yield
         return
-    # A connection of our own, since NCCL uses the process group's.
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=LONGEST_WAIT)
-    if process_rank() == 0:
-        store.delete_key(_FAILED)  # torchrun keeps the store when it restarts a run
+    is_first = process_rank() == 0
+    # This is a connection of our own, since NCCL uses that of the process group.
+    host = os.environ["MASTER_ADDR"]
+    port = int(os.environ["MASTER_PORT"])
+    store = dist.TCPStore(host, port, timeout=COLLECTIVE_TIMEOUT)
+    if is_first:
+        store.delete_key(_FAILED_KEY)  # torchrun keeps the store when it restarts a run.
     wait_for_all(device)
-    with _leading(store) if process_rank() == 0 else _following(store):
-        require_same_draws(device)
+    with _announcing_failure(store) if is_first else _ending_with_the_first(store):
+        _require_same_draws(device)
         yield
         wait_for_all(device)
-    if process_rank() > 0:  # the first serves the store, which the others may still be reading
-        dist.destroy_process_group()  # left to the interpreter's exit, its threads can abort the process
+    # The first process keeps its group, since it serves the store, which the others may still be reading.
+    if not is_first:
+        dist.destroy_process_group()  # Left until the interpreter exits, its threads can abort the process.
 
 
-def require_same_draws(device: torch.device) -> None:
-    """Each process draws the noise for itself, and what a seed gives depends on a card's number of threads.
+def _require_same_draws(device: torch.device) -> None:
+    """Raise an error if one seed gives the processes different numbers, as on different models of GPU.
 
-    Only the first process raises, so that the error is shown once.
+    Only the first process raises it, so that it is shown once.
     """
     with random.seeded(device=device):
-        sample = random.uniform_like(torch.empty(_SAMPLE_SIZE, device=device))
+        sample = random.uniform_like(torch.empty(_N_DRAWS, device=device))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     reports: list[Any] = [None] * process_count()
-    dist.all_gather_object(reports, (name, sample[-16:].tolist()))
+    dist.all_gather_object(reports, (name, sample[-_N_COMPARED_DRAWS:].tolist()))
     if process_rank() > 0:
         return
     first_name, first_draws = reports[0]
@@ -69,30 +81,31 @@ def require_same_draws(device: torch.device) -> None:
 
 
 @contextmanager
-def _leading(store: dist.Store) -> Iterator[None]:
+def _announcing_failure(store: dist.Store) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        store.set(_FAILED, "1")
-        if dist.get_backend() == "nccl":  # its orderly shutdown, at exit, would wait for the others
+        store.set(_FAILED_KEY, "1")
+        if dist.get_backend() == "nccl":  # Its orderly shutdown at exit would wait for the other processes.
             dist.distributed_c10d._abort_process_group()
         raise
 
 
 @contextmanager
-def _following(store: dist.Store) -> Iterator[None]:
-    """A thread watches the first process, since the main thread cannot be interrupted in an all-reduce."""
+def _ending_with_the_first(store: dist.Store) -> Iterator[None]:
+    """Watch the first process from a thread, since the main thread cannot be interrupted in an all-reduce."""
+    # The process of local rank 0 started the others on its machine, and reports errors for them.
     has_local_leader = os.environ.get("LOCAL_RANK", "0") != "0"
-    if has_local_leader:  # Ctrl-C reaches it too, and it needs this process to finish the epoch
+    if has_local_leader:  # Ctrl-C reaches the leader too, which needs this process to finish the epoch.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     is_done = threading.Event()
 
     def watch() -> None:
-        with suppress(RuntimeError):  # the first process serves the store, and may have been killed
-            while not store.check([_FAILED]):
+        with suppress(RuntimeError):  # The first process serves the store, and may have been killed.
+            while not store.check([_FAILED_KEY]):
                 if is_done.wait(_POLL_SECONDS):
                     return
-        if has_local_leader:  # on any other status Lightning would kill it before it has reported its error
+        if has_local_leader:  # On any other status, Lightning would kill the leader before it has reported.
             os._exit(0)
         log.error("error: The first process failed or was stopped. Its output says why.")
         os._exit(1)

@@ -1,1 +1,1 @@
-"""The one Lightning loop, and what it shows and saves."""
+"""Trains a model's stages under Lightning, with validation, checkpoints and TensorBoard."""

@@ -1,4 +1,7 @@
-"""What happens between epochs: stopping, checkpoints and the progress bar."""
+"""The Lightning callbacks that act between epochs: early stopping, checkpoints and the progress bar.
+
+In each of them, `module` is the `StageModule` that is being trained.
+"""
 
 import copy
 import signal
@@ -18,22 +21,29 @@ from recmodels.timing import phase
 from recmodels.training.validation import Validator
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-GRACE_SECONDS = 10.0  # for the epoch to end, after a signal
-# A stage that has run to its end is saved only if running it again would take ten times as long as writing
-# it, at some 300 MB a second; or if writing it takes next to no time.
-_BYTES_PER_SECOND_AT_STAKE = 30 * 2**20
-_SMALL_BYTES = 16 * 2**20
+GRACE_SECONDS = 10.0  # After a signal, the running epoch has this long to finish.
+
+# The metric of a small validation set is noisy, so training stops only once it is worse than its best by this
+# fraction. The value is empirical: a lower one gives up later epochs that might still have improved.
+_MIN_RELATIVE_WORSENING = 0.005
+
+# A stage that ran to its end is saved only if training it again would take ten times as long as writing it,
+# at about 300 MB a second, or if it is so small that writing it takes next to no time.
+_MAX_BYTES_PER_TRAINING_SECOND = 30 * 2**20
+_ALWAYS_SAVED_BYTES = 16 * 2**20
+
+_MAX_BAR_METRICS = 3
 
 
-class EpochEnd(Callback):
-    """First among the callbacks, so that the others see the epoch's metrics."""
+class CloseEpoch(Callback):
+    """Has the module collect the epoch's metrics. It must come first, so that other callbacks see them."""
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         module.close_epoch()
 
 
 class BestEpoch(Callback):
-    """Early stopping that, unlike Lightning's, goes back to the best weights."""
+    """Stops a stage early and, unlike Lightning's `EarlyStopping`, restores the weights of its best epoch."""
 
     def __init__(self, patience: int, validator: Validator) -> None:
         self.patience = patience
@@ -41,17 +51,21 @@ class BestEpoch(Callback):
         self.best: dict[str, Any] = {"error": float("inf")}
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        if (value := module.metrics.get(self.validator.objective)) is None:
+        value = module.metrics.get(self.validator.objective)
+        if value is None:  # This epoch was not validated.
             return
         error = -value if self.validator.higher_is_better else value
         epoch = module.progress.epochs
-        best = self.best["error"]
-        if error < best:
+        best_error = self.best["error"]
+        if error < best_error:
             self.best = {"error": error, "epoch": epoch, "weights": copy.deepcopy(module.state_dict())}
-        # A small validation set wavers; only a clear loss is worth giving up the later epochs for.
-        elif epoch - self.best["epoch"] >= self.patience and error > best + 0.005 * abs(best):
+            return
+        is_out_of_patience = epoch - self.best["epoch"] >= self.patience
+        is_clearly_worse = error > best_error + _MIN_RELATIVE_WORSENING * abs(best_error)
+        if is_out_of_patience and is_clearly_worse:
             module.load_state_dict(self.best["weights"])
-            module.progress.kept_epoch, trainer.should_stop = self.best["epoch"], True
+            module.progress.kept_epoch = self.best["epoch"]
+            trainer.should_stop = True
 
     def state_dict(self) -> dict[str, Any]:
         return self.best
@@ -60,74 +74,90 @@ class BestEpoch(Callback):
         self.best = state_dict
 
 
-class Stopping(Checkpoint):
-    """Decides, for all processes at once, whether an epoch was the last, and saves the stage to resume from.
+class StopAndCheckpoint(Checkpoint):
+    """Decides for all processes at once whether an epoch was the last, and saves checkpoints to resume from.
 
     It saves by elapsed time, since an epoch may take a millisecond or a minute. Ctrl-C or SIGTERM lets the
-    epoch finish, so that a whole state is saved; a second signal, or a long epoch, ends it at once.
+    epoch finish, so that a consistent state is saved. A second signal, or a long epoch, stops it at once.
+
+    Args:
+        path: The stage's checkpoint file, or None to save nothing and leave the signals alone.
+        interval_seconds: The minimum time between two checkpoints.
+        max_seconds: The time after which the stage stops, or None for no limit.
     """
 
-    def __init__(self, path: Path | None, every_seconds: float, time_limit: float | None) -> None:
-        self.path, self.every_seconds, self.time_limit = path, every_seconds, time_limit
-        self._alarm: threading.Timer | None = None
+    def __init__(self, path: Path | None, interval_seconds: float, max_seconds: float | None) -> None:
+        self.path = path
+        self.interval_seconds = interval_seconds
+        self.max_seconds = max_seconds
+        self._grace_timer: threading.Timer | None = None  # The first signal starts it.
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self._started = self._saved_at = time.monotonic()
+        self._started_at = time.monotonic()
+        self._saved_at = self._started_at
         if self.path and threading.current_thread() is threading.main_thread():
-            for kind in STOP_SIGNALS:  # only now, to come after Lightning's own handlers
-                signal.signal(kind, self._on_signal)
-
-    def _on_signal(self, kind: int, frame: FrameType | None) -> None:
-        if self._alarm:
-            raise KeyboardInterrupt
-        self._alarm = threading.Timer(GRACE_SECONDS, signal.raise_signal, [kind])
-        self._alarm.daemon = True
-        self._alarm.start()
+            # Lightning has installed its own handlers by now, so these replace them.
+            for stop_signal in STOP_SIGNALS:
+                signal.signal(stop_signal, self._on_signal)
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        progress, now = module.progress, time.monotonic()
-        is_late = self.time_limit is not None and now - self._started >= self.time_limit
-        flags = [trainer.should_stop, module.stage.converged(), is_late, self._alarm is not None]
-        is_stopped, has_converged, is_late, is_interrupted = any_process(flags, module.device)
-        progress.is_finished = is_stopped or has_converged
-        progress.kept_epoch = progress.kept_epoch or (progress.epochs if is_stopped else None)
-        trainer.should_stop = progress.is_finished or is_late
-        if is_interrupted or now - self._saved_at >= self.every_seconds:
+        now = time.monotonic()
+        is_out_of_time = self.max_seconds is not None and now - self._started_at >= self.max_seconds
+        is_interrupted = self._grace_timer is not None
+        flags = [trainer.should_stop, module.stage.converged(), is_out_of_time, is_interrupted]
+        stopped_early, has_converged, is_out_of_time, is_interrupted = any_process(flags, module.device)
+
+        progress = module.progress
+        progress.is_finished = stopped_early or has_converged
+        if stopped_early and not progress.kept_epoch:  # A user's callback stopped it, and restored nothing.
+            progress.kept_epoch = progress.epochs
+        trainer.should_stop = progress.is_finished or is_out_of_time
+
+        if is_interrupted or now - self._saved_at >= self.interval_seconds:
             self._save(trainer)
         if is_interrupted:
-            wait_for_all(module.device)  # or the launcher might end the first process while it saves
+            wait_for_all(module.device)  # Otherwise the launcher might end the first process while it saves.
             raise KeyboardInterrupt
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         if self._is_worth_saving(module):
             self._save(trainer)
-        if self._alarm:  # the signal came after the last epoch's end
-            self._alarm.cancel()
+        if self._grace_timer:  # The signal came after the end of the last epoch.
+            self._grace_timer.cancel()
             raise KeyboardInterrupt
 
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        if self._grace_timer:
+            self._grace_timer.cancel()
+
+    def _on_signal(self, signal_number: int, frame: FrameType | None) -> None:
+        if self._grace_timer:
+            raise KeyboardInterrupt
+        # If the epoch does not end in time, the timer sends the second signal.
+        self._grace_timer = threading.Timer(GRACE_SECONDS, signal.raise_signal, [signal_number])
+        self._grace_timer.daemon = True
+        self._grace_timer.start()
+
     def _is_worth_saving(self, module: Any) -> bool:
-        """Whether to save a stage that has ended. One that was cut short always is, so that it can go on."""
-        is_complete = module.progress.is_finished or module.progress.epochs >= module.stage.epochs
+        """Say whether to save a stage that has ended. One that a limit cut short is always saved."""
+        progress = module.progress
+        is_complete = progress.is_finished or progress.epochs >= module.stage.epochs
         if not self.path or not is_complete or self.path.exists():
             return True
         n_bytes = sum(tensor.nbytes for tensor in module.state_dict().values())
-        return n_bytes < _SMALL_BYTES or n_bytes < _BYTES_PER_SECOND_AT_STAKE * module.progress.seconds
-
-    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
-        if self._alarm:
-            self._alarm.cancel()
+        return n_bytes < max(_ALWAYS_SAVED_BYTES, _MAX_BYTES_PER_TRAINING_SECOND * progress.seconds)
 
     def _save(self, trainer: Trainer) -> None:
-        if self._alarm:
-            self._alarm.cancel()
+        if self._grace_timer:  # It must not interrupt the writing.
+            self._grace_timer.cancel()
         if self.path:
             with phase("checkpoints"):
                 trainer.save_checkpoint(self.path, weights_only=False)
             self._saved_at = time.monotonic()
 
 
-class EpochBar(ProgressBar):
-    """One bar per stage, on standard error. Lightning's own counts steps, of which most epochs have one."""
+class EpochProgressBar(ProgressBar):
+    """Shows a bar of epochs on standard error. Lightning's bar counts steps, and most epochs have one."""
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self._bar = tqdm(
@@ -135,18 +165,20 @@ class EpochBar(ProgressBar):
             initial=module.progress.epochs,
             total=trainer.max_epochs,
             unit="epoch",
-            mininterval=0.1 if sys.stderr.isatty() else 10,
+            mininterval=0.1 if sys.stderr.isatty() else 10,  # A log file keeps every update.
         )
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        stage_prefix = f"{module.stage.name}/"
         names = [
             name
-            for prefix in ("val/rmse", "val/ndcg", f"{module.stage.name}/")
+            for prefix in ("val/rmse", "val/ndcg", stage_prefix)
             for name in module.metrics
             if name.startswith(prefix)
         ]
         shown = {
-            name.removeprefix(f"{module.stage.name}/"): f"{module.metrics[name]:.4g}" for name in names[:3]
+            name.removeprefix(stage_prefix): f"{module.metrics[name]:.4g}"
+            for name in names[:_MAX_BAR_METRICS]
         }
         self._bar.set_postfix(shown, refresh=False)
         self._bar.update()

@@ -1,13 +1,14 @@
-"""A model's charts as matplotlib figures."""
+"""Draws a model's charts as matplotlib figures, for TensorBoard."""
 
 from matplotlib.figure import Figure
 
 from recmodels.models.base import Chart
 
 
-def draw(title: str, chart: Chart) -> Figure:
+def draw_chart(title: str, chart: Chart) -> Figure:
     figure = Figure(figsize=(6, 4), layout="constrained")
-    axes, values = figure.subplots(), chart.values.detach().cpu().numpy()
+    axes = figure.subplots()
+    values = chart.values.detach().cpu().numpy()
     match chart.kind:
         case "bars":
             axes.bar(range(len(values)), values)
@@ -18,8 +19,10 @@ def draw(title: str, chart: Chart) -> Figure:
         case "points":
             axes.plot(*values.T, ".", color="tab:gray")
             if chart.marked is not None:
-                axes.plot(*values[chart.marked.cpu().numpy()].T, "o", color="tab:red")
+                marked_points = values[chart.marked.cpu().numpy()]
+                axes.plot(*marked_points.T, "o", color="tab:red")
         case "image":
-            figure.colorbar(axes.imshow(values, aspect="auto", interpolation="nearest"))
+            image = axes.imshow(values, aspect="auto", interpolation="nearest")
+            figure.colorbar(image)
     axes.set(title=title, xlabel=chart.x_label, ylabel=chart.y_label)
     return figure

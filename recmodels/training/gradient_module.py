@@ -1,7 +1,8 @@
-"""The LightningModule for whatever learns by autograd. Lightning does the backward pass and the step."""
+"""The LightningModule for a stage that learns by autograd. Lightning does the backward pass and the step."""
 
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,41 +19,48 @@ from recmodels.training.validation import Validator
 
 
 class GradientModule(StageModule):
+    """Trains a `GradientStage` on shuffled batches of its examples, with automatic optimization."""
+
     stage: GradientStage
 
     def configure_optimizers(self) -> Any:
         stage = self.stage
         optimizer = stage.optimizer()
-        n_steps = stage.epochs * math.ceil(stage.steps / self.trainer.accumulate_grad_batches)
-        schedule = LambdaLR(optimizer, lambda step: stage.decay(min(1, step / n_steps)))
-        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+        steps_per_epoch = math.ceil(stage.steps / self.trainer.accumulate_grad_batches)
+        n_steps = stage.epochs * steps_per_epoch
+        scheduler = LambdaLR(optimizer, lambda step: stage.decay(min(1, step / n_steps)))
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
-    def train_dataloader(self) -> "_Batches":
-        return _Batches(self)
+    def train_dataloader(self) -> "_ShuffledBatches":
+        return _ShuffledBatches(self)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         with self.seeded(batch_idx):
             metrics = self.stage.step(self.progress.epochs, batch)
         for name, value in metrics.items():
-            self._pending[f"{self.stage.name}/{name}"].append(value.detach().float())
+            self._step_metrics[f"{self.stage.name}/{name}"].append(value.detach().float())
         return metrics["loss"]
 
     def validation_step(self, validator: Validator) -> None:
-        with full_precision():  # as the model will be served
+        with full_precision():  # The model will be served in float32, whatever precision it trains in.
             super().validation_step(validator)
 
-    def seeded(self, *key: object) -> Any:
-        """Each process has its own examples, and draws its own order, dropout and negatives for them."""
-        run = self.seed, self.key, self.progress.epochs, process_rank()
-        return random.seeded(*run, *key, device=self.device, use_global_generators=True)
+    def seeded(self, purpose: int | str) -> AbstractContextManager[None]:
+        """Return a block in which random draws depend only on the epoch, the process and `purpose`.
+
+        Each process has its own shard of the examples, and draws its own order, dropout and negatives.
+        """
+        seed_key = (self.seed, self.key, self.progress.epochs, process_rank(), purpose)
+        return random.seeded(*seed_key, device=self.device, borrow=True)
 
     def _mean(self, values: list[Any]) -> Tensor:
-        """Over the processes too, so that all stop at one epoch."""
-        return sum_over_processes(torch.stack(values).mean()) / process_count()
+        """Average over the processes as well as the steps, so that all of them stop at the same epoch."""
+        own_mean = torch.stack(values).mean()
+        return sum_over_processes(own_mean) / process_count()
 
 
 @dataclass(frozen=True)
-class _Batches:
+class _ShuffledBatches:
     """A data loader that cuts its batches on the device, in a new order each epoch."""
 
     module: GradientModule
@@ -64,5 +72,5 @@ class _Batches:
         examples = self.module.stage.examples
         with self.module.seeded("order"):
             order = random.permutation(len(examples), self.module.device)
-        for chosen in order.tensor_split(len(self)):
-            yield examples[chosen]
+        for indices in order.tensor_split(len(self)):
+            yield examples[indices]

@@ -1,4 +1,4 @@
-"""The one training loop: each stage of a model, in turn, under a Lightning Trainer."""
+"""The training loop of every model: it runs the model's stages in turn, each under a Lightning Trainer."""
 
 import itertools
 import logging
@@ -10,17 +10,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from lightning import Callback, Trainer
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
 
 from recmodels.data.indexed import Rows, TrainingData
-from recmodels.errors import UserError, require
-from recmodels.models.base import Model
+from recmodels.errors import UserError
+from recmodels.models.base import Model, Stage
 from recmodels.models.capabilities import StartsWarm
 from recmodels.models.earlier import Earlier
 from recmodels.models.exposure import exposure_sizes
@@ -29,45 +30,61 @@ from recmodels.models.registry import Recipe
 from recmodels.ops import random
 from recmodels.ops.cooperation import from_first_process
 from recmodels.ops.determinism import deterministic
-from recmodels.ops.devices import as_current_device, has_bfloat16
+from recmodels.ops.devices import has_bfloat16, made_current
 from recmodels.ops.precision import full_precision
 from recmodels.process_state import shared_by_threads
-from recmodels.training.callbacks import STOP_SIGNALS, BestEpoch, EpochBar, EpochEnd, Stopping
-from recmodels.training.checkpoints import CheckedFiles
+from recmodels.training.callbacks import (
+    STOP_SIGNALS,
+    BestEpoch,
+    CloseEpoch,
+    EpochProgressBar,
+    StopAndCheckpoint,
+)
+from recmodels.training.checkpoints import ChecksummedCheckpointIO
 from recmodels.training.gradient_module import GradientModule
 from recmodels.training.settings import GRADIENT_OPTIONS, TrainerSettings
 from recmodels.training.stage_module import Progress, StageModule
-from recmodels.training.strategies import strategy
-from recmodels.training.validation import Validator, validator
+from recmodels.training.strategies import choose_strategy
+from recmodels.training.user_callbacks import UserCallbacks
+from recmodels.training.validation import Validator, make_validator
 
-log = logging.getLogger(__name__)
-
-_PASSED_ON = TrainerSettings.model_fields.keys() - {
-    "max_epochs",
-    "max_time",
-    "deterministic",
-    "callbacks",
-    "logger",
-}
+# The loop applies these trainer settings itself. It passes the others to Lightning as they are.
+_APPLIED_BY_LOOP = {"max_epochs", "max_time", "deterministic", "callbacks", "logger"}
+_PASSED_TO_LIGHTNING = TrainerSettings.model_fields.keys() - _APPLIED_BY_LOOP
 
 
 @dataclass
 class Loop:
-    """How stages are run. With the defaults nothing is shown or written."""
+    """Trains the models of one fit. With the defaults, it shows nothing and writes nothing.
+
+    Attributes:
+        seed: The seed of the initial parameters and of every random draw.
+        trainer: The user's Lightning options. Their callbacks see the main model, and not the exposure model.
+        progress: Whether to show a progress bar for each stage.
+        objective: The `val/` metric that early stopping follows, if it can be measured after each epoch.
+        callbacks: Further callbacks, which see every stage of every model.
+        loggers: Further loggers. Like those of `trainer`, they see every stage.
+        checkpoints: The folder of the stages' checkpoints. A stage that has one there is resumed.
+        checkpoint_seconds: The time between checkpoints, or None to write none.
+        dependent_checkpoints: The checkpoint folders of later fits that started from this one. They are
+            deleted if this fit trains any further.
+        epoch_limits: The maximum number of epochs of single stages, by keys such as `exposure weights`.
+        done: The progress of each stage that has run, by the same keys.
+        resumed_seconds: The time that resumed stages had taken before they were resumed.
+    """
 
     seed: int = 0
-    trainer: TrainerSettings = field(default_factory=TrainerSettings)  # its callbacks see the main model only
+    trainer: TrainerSettings = field(default_factory=TrainerSettings)
     progress: bool = False
-    objective: str = ""  # what early stopping follows, where it can be measured; see `validator`
-    callbacks: Sequence[Callback] = ()  # these see every stage, as do all loggers
+    objective: str = ""
+    callbacks: Sequence[Callback] = ()
     loggers: Sequence[Logger] = ()
-    checkpoints: Path | None = None  # stages found here are resumed
-    checkpoint_seconds: float | None = 60.0  # None writes no checkpoint
-    outdates: Sequence[Path] = ()  # the checkpoints of later fits, which started from this one as it stood
-    epoch_limits: Mapping[str, int] = field(default_factory=dict)  # by stage
-    # What was done so far: by stage, and in the parts of the run before it was resumed.
+    checkpoints: Path | None = None
+    checkpoint_seconds: float | None = 60.0
+    dependent_checkpoints: Sequence[Path] = ()
+    epoch_limits: Mapping[str, int] = field(default_factory=dict)
     done: dict[str, Progress] = field(default_factory=dict, init=False)
-    earlier_seconds: float = field(default=0.0, init=False)
+    resumed_seconds: float = field(default=0.0, init=False)
 
     def train(
         self,
@@ -76,172 +93,191 @@ class Loop:
         validation: Rows | None = None,
         role: str = "",
         earlier: Earlier | None = None,
-        steps_on: torch.device | None = None,
+        step_device: torch.device | None = None,
     ) -> Model:
-        """Build a model and train it, on the device that `data` is on. `role` tells a run's models apart.
+        """Build a model and train it.
 
-        With `steps_on`, each stage is taken there for its epochs, with only what it has kept of the data.
+        Args:
+            recipe: The model's class and settings.
+            data: The training data. The model is built on its device.
+            validation: Rows on which the model is measured after each epoch.
+            role: Empty for the main model, or `exposure` for the click model that orders its lists.
+            earlier: A trained model to start from.
+            step_device: Where the epochs run, if not on the data's device. The model and the stage move there
+                with only the part of the data that the stage holds, and move back afterwards.
+
+        Returns:
+            The trained model, in evaluation mode and on the data's device.
         """
-        device, steps_on, validated_epochs = data.device, steps_on or data.device, 0
+        device = data.device
+        step_device = step_device or device
         with (
-            as_current_device(steps_on),
+            made_current(step_device),
             full_precision(),
-            deterministic(steps_on) if self.trainer.deterministic else nullcontext(),
+            deterministic(step_device) if self.trainer.deterministic else nullcontext(),
             torch.inference_mode(False),
             torch.no_grad(),
             quiet_lightning(),
         ):
             sizes = exposure_sizes(recipe.family, data.sizes) if role else data.sizes
             model = recipe.build(sizes, self.seed, role).to(device)
-            measure = validator(model, validation, data, self.objective)
-            theirs = _Callbacks([] if role else self.trainer.callback_list, measure)
-            data_used = model.training_view(data)
-            warm = (
-                model.warm_stages(data_used, earlier) if earlier and isinstance(model, StartsWarm) else None
-            )
-            stages = warm or model.stages(data_used)
-            for number in itertools.count():
-                with random.seeded(
-                    self.seed, role, number, device=device, use_global_generators=model.uses_global_generator
-                ):
-                    if (stage := next(stages, None)) is None:
-                        break
-                check = measure if stage.validates else None
-                callbacks = [*self.callbacks, *theirs.for_stage(stage.name, check)]
-                loggers = [*self.loggers, *self.trainer.logger_list]
-                key, is_watched = f"{role} {stage.name}".strip(), bool(callbacks or loggers)
-                kind = GradientModule if isinstance(stage, GradientStage) else StageModule
-                with _taken_to(steps_on, device, model, stage, check):
-                    module = kind(
-                        model, stage, steps_on, len(data.rows), key, self.seed, validated_epochs, is_watched
+            validator = make_validator(model, validation, data, self.objective)
+            user_callbacks = UserCallbacks([] if role else self.trainer.callback_list, validator)
+            loggers = [*self.loggers, *self.trainer.logger_list]
+            training_view = model.training_view(data)
+            stages = _stages(model, training_view, earlier)
+            validated_epochs = 0
+            for index in itertools.count():
+                # A model may draw random numbers while it prepares its next stage.
+                with random.seeded(self.seed, role, index, device=device, borrow=model.uses_global_generator):
+                    stage = next(stages, None)
+                if stage is None:
+                    break
+                stage_validator = validator if stage.validates else None
+                is_validated = stage_validator is not None
+                callbacks = [*self.callbacks, *user_callbacks.for_stage(stage.name, is_validated)]
+                module_class = GradientModule if isinstance(stage, GradientStage) else StageModule
+                with _moved_to(step_device, device, model, stage, stage_validator):
+                    module = module_class(
+                        model,
+                        stage,
+                        step_device,
+                        n_rows=len(data.rows),
+                        key=f"{role} {stage.name}".strip(),
+                        seed=self.seed,
+                        validated_epochs=validated_epochs,
+                        has_listeners=bool(callbacks or loggers),
                     )
-                    self._run(module, check, callbacks, loggers, role or "model", number)
-                validated_epochs += module.progress.epochs if check else 0
-                # Lightning's objects refer to each other, and would keep these tensors until a collection.
+                    self._run_stage(module, stage_validator, callbacks, loggers, role or "model", index)
+                if is_validated:
+                    validated_epochs += module.progress.epochs
+                # Lightning's objects refer to each other, so they would keep these tensors alive until the
+                # next garbage collection.
                 del module.stage, module.model, stage
-        theirs.report_unused()
+        user_callbacks.warn_of_unlogged_metrics()
         return model.eval()
 
-    def _run(
+    def _run_stage(
         self,
         module: StageModule,
-        validation: Validator | None,
+        validator: Validator | None,
         callbacks: list[Callback],
         loggers: list[Logger],
         role: str,
-        number: int,
+        index: int,
     ) -> None:
-        stage, options = module.stage, self.trainer
-        path = self.checkpoints and self.checkpoints / f"{role}-{number}.ckpt"
-        resumed = path if path and from_first_process(path.exists()) else None
-        if resumed:
-            checkpoint = CheckedFiles().load_checkpoint(resumed)
-            module.load_state_dict(checkpoint["state_dict"])
-            module.on_load_checkpoint(checkpoint)
-            self.earlier_seconds += module.progress.seconds
+        """Resume the stage if it has a checkpoint, run its remaining epochs, and write it into the model."""
+        path = None if self.checkpoints is None else self.checkpoints / f"{role}-{index}.ckpt"
+        resume_from = None
+        if path and from_first_process(path.exists()):
+            resume_from = path
+            self._restore(module, path)
 
-        limits = stage.epochs, options.max_epochs, self.epoch_limits.get(module.key)
-        epochs = min(limit for limit in limits if limit and limit > 0)
-        if module.progress.epochs < epochs and not module.progress.is_finished:
-            saved = None if self.checkpoint_seconds is None else path
-            if saved and resumed:  # one with no checkpoint is new, or ran to its end and is only replayed
-                self._drop_later_checkpoints(saved.parent, role, number)
-            has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
-            by_autograd = module.automatic_optimization
-            passed_on = _PASSED_ON if by_autograd else _PASSED_ON - {*GRADIENT_OPTIONS}
-            chosen = {name: value for name, value in options if name in passed_on and value is not None}
-            if isinstance(stage, GradientStage) and stage.prefers_bfloat16 and has_bfloat16(module.device):
-                chosen.setdefault("precision", "bf16-mixed")
-            # Lightning turns gradients on, and would leave them so.
-            with _handlers_kept(), torch.set_grad_enabled(by_autograd):
-                Trainer(
-                    accelerator=module.device.type,
-                    devices=[module.device.index] if module.device.type == "cuda" else 1,
-                    strategy=strategy(module.device, by_autograd),
-                    plugins=[LightningEnvironment()],  # a cluster's processes are connected already
-                    max_epochs=epochs,
-                    callbacks=[
-                        EpochEnd(),
-                        *([BestEpoch(stage.patience, validation)] if stage.patience and validation else []),
-                        *([EpochBar()] if self.progress and not has_own_bar else []),
-                        *callbacks,
-                        Stopping(saved, self.checkpoint_seconds or 0, options.seconds),
-                    ],
-                    logger=loggers or False,
-                    enable_progress_bar=self.progress or has_own_bar,
-                    enable_model_summary=False,
-                    inference_mode=False,  # it would poison the tensors that `publish` leaves in a stage
-                    num_sanity_val_steps=0,
-                    **chosen,
-                ).fit(module, val_dataloaders=validation and _OneBatch(validation), ckpt_path=resumed)
-        stage.publish()
+        limits = (module.stage.epochs, self.trainer.max_epochs, self.epoch_limits.get(module.key))
+        max_epochs = min(limit for limit in limits if limit and limit > 0)  # None and -1 mean no limit.
+        if module.progress.epochs < max_epochs and not module.progress.is_finished:
+            save_to = None if self.checkpoint_seconds is None else path
+            # A stage with no checkpoint is new, or is replayed to the same result, so it outdates nothing.
+            if save_to and resume_from:
+                self._delete_later_checkpoints(save_to.parent, role, index)
+            all_callbacks = self._with_built_in_callbacks(callbacks, module.stage, validator, save_to)
+            validation_loader = None if validator is None else _SingleBatch(validator)
+            # Lightning turns gradients on, and would leave them on.
+            with _guarding_the_caller(), torch.set_grad_enabled(module.automatic_optimization):
+                trainer = self._make_trainer(module, max_epochs, all_callbacks, loggers)
+                trainer.fit(module, val_dataloaders=validation_loader, ckpt_path=resume_from)
+
+        module.stage.publish()
         if any(tensor.isnan().any() for tensor in module.model.state_dict().values()):
-            raise module.divergence(module.progress.epochs)
+            raise module.divergence_error(module.progress.epochs)
         self.done[module.key] = module.progress
 
-    def _drop_later_checkpoints(self, folder: Path, role: str, number: int) -> None:
-        """Later stages and fits were built on this stage as it stood, so its going on outdates them."""
-        for later in folder.glob(f"{role}-*.ckpt"):
-            if int(later.stem.split("-")[1]) > number:
-                later.unlink()
-        for outdated in self.outdates:
-            shutil.rmtree(outdated, ignore_errors=True)
+    def _restore(self, module: StageModule, path: Path) -> None:
+        """Load a checkpoint without a Trainer, since a stage that is already complete gets none."""
+        checkpoint = ChecksummedCheckpointIO().load_checkpoint(path)
+        module.load_state_dict(checkpoint["state_dict"])
+        module.on_load_checkpoint(checkpoint)
+        self.resumed_seconds += module.progress.seconds
+
+    def _delete_later_checkpoints(self, folder: Path, role: str, index: int) -> None:
+        """Delete the checkpoints of later stages and fits, which were built on this stage's old state."""
+        for path in folder.glob(f"{role}-*.ckpt"):
+            stage_index = int(path.stem.split("-")[1])
+            if stage_index > index:
+                path.unlink()
+        for dependent in self.dependent_checkpoints:
+            shutil.rmtree(dependent, ignore_errors=True)
+
+    def _with_built_in_callbacks(
+        self, callbacks: list[Callback], stage: Stage, validator: Validator | None, save_to: Path | None
+    ) -> list[Callback]:
+        first: list[Callback] = [CloseEpoch()]
+        if stage.patience and validator:
+            first.append(BestEpoch(stage.patience, validator))
+        if self.progress and not _has_progress_bar(callbacks):
+            first.append(EpochProgressBar())
+        last = StopAndCheckpoint(save_to, self.checkpoint_seconds or 0, self.trainer.max_seconds)
+        return [*first, *callbacks, last]
+
+    def _make_trainer(
+        self, module: StageModule, max_epochs: int, callbacks: list[Callback], loggers: list[Logger]
+    ) -> Trainer:
+        device = module.device
+        stage = module.stage
+        uses_autograd = module.automatic_optimization
+        names = _PASSED_TO_LIGHTNING if uses_autograd else _PASSED_TO_LIGHTNING - GRADIENT_OPTIONS
+        options: dict[str, Any] = {
+            name: value for name, value in self.trainer if name in names and value is not None
+        }
+        if isinstance(stage, GradientStage) and stage.prefers_bfloat16 and has_bfloat16(device):
+            options.setdefault("precision", "bf16-mixed")
+        return Trainer(
+            accelerator=device.type,
+            devices=[device.index] if device.type == "cuda" else 1,
+            strategy=choose_strategy(device, uses_autograd),
+            plugins=[LightningEnvironment()],  # A cluster's processes are connected already.
+            max_epochs=max_epochs,
+            callbacks=callbacks,
+            logger=loggers or False,
+            enable_progress_bar=_has_progress_bar(callbacks),
+            enable_model_summary=False,
+            # Validation writes tensors that the stage uses later, which inference mode would forbid.
+            inference_mode=False,
+            num_sanity_val_steps=0,
+            **options,
+        )
 
 
 def train(recipe: Recipe, data: TrainingData, seed: int = 0) -> Model:
-    """Train quietly, with no validation."""
+    """Train a model quietly, with no validation."""
     return Loop(seed).train(recipe, data)
 
 
-class _Callbacks:
-    """The user's callbacks. One that monitors a metric goes only to the stages that log it."""
+def _stages(model: Model, data: TrainingData, earlier: Earlier | None) -> Iterator[Stage]:
+    """Return the stages of a warm start from `earlier` if the model can make one, and else its usual ones."""
+    if earlier and isinstance(model, StartsWarm):
+        warm_stages = model.warm_stages(data, earlier)
+        if warm_stages is not None:
+            return warm_stages
+    return model.stages(data)
 
-    def __init__(self, callbacks: list[Callback], validation: Validator | None) -> None:
-        self.monitors = [(callback, getattr(callback, "monitor", None)) for callback in callbacks]
-        self.unused = {monitor for _, monitor in self.monitors if monitor}
-        for monitor in self.unused:
-            require(
-                not monitor.startswith("val/") or (validation and monitor in validation.names),
-                f"A callback monitors {monitor}, but "
-                + (
-                    f"this model logs {' and '.join(validation.names)}."
-                    if validation
-                    else "there are no validation rows. Pass validation= to fit, or raise split.validation."
-                ),
-            )
 
-    def for_stage(self, name: str, validation: Validator | None) -> list[Callback]:
-        prefixes = (f"{name}/", "val/") if validation else f"{name}/"
-        self.unused = {monitor for monitor in self.unused if not monitor.startswith(prefixes)}
-        chosen = [
-            callback
-            for callback, monitor in self.monitors
-            if not monitor or monitor.startswith(prefixes) or "/" not in monitor
-        ]
-        for stopper in (callback for callback in chosen if isinstance(callback, EarlyStopping)):
-            # It must not judge this stage by an earlier one's best.
-            stopper.wait_count, stopper.best_score = (
-                0,
-                torch.tensor(torch.inf if stopper.mode == "min" else -torch.inf),
-            )
-        return chosen
-
-    def report_unused(self) -> None:
-        for monitor in (monitor for monitor in self.unused if "/" in monitor):
-            log.warning("A callback monitors %s, which no stage of this model logs.", monitor)
+def _has_progress_bar(callbacks: list[Callback]) -> bool:
+    return any(isinstance(callback, ProgressBar) for callback in callbacks)
 
 
 @contextmanager
-def _taken_to(device: torch.device, home: torch.device, *parts: torch.nn.Module | None) -> Iterator[None]:
-    moving = torch.nn.ModuleList(part for part in parts if part is not None and device != home)
+def _moved_to(device: torch.device, home: torch.device, *modules: torch.nn.Module | None) -> Iterator[None]:
+    """Move `modules` from `home` to `device` for the block, and back after it."""
+    moving = torch.nn.ModuleList(module for module in modules if module is not None and device != home)
     moving.to(device)
     yield
     moving.to(home)
 
 
 @dataclass(frozen=True)
-class _OneBatch:
-    """A data loader of one batch. Lightning would take a list for several loaders."""
+class _SingleBatch:
+    """A data loader whose only batch is the validator. Lightning would take a list for several loaders."""
 
     validator: Validator
 
@@ -253,10 +289,14 @@ class _OneBatch:
 
 
 @contextmanager
-def _handlers_kept() -> Iterator[None]:
-    """Lightning answers a signal by exiting, which would end a notebook's kernel, and then ignores Ctrl-C."""
-    is_main_thread = threading.current_thread() is threading.main_thread()
-    earlier = {kind: signal.getsignal(kind) for kind in STOP_SIGNALS if is_main_thread}
+def _guarding_the_caller() -> Iterator[None]:
+    """Restore the signal handlers after a Trainer, and turn its exits into exceptions that can be caught.
+
+    Lightning answers a signal by exiting, which would end a notebook's kernel, and then ignores Ctrl-C.
+    """
+    handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        handlers = {stop_signal: signal.getsignal(stop_signal) for stop_signal in STOP_SIGNALS}
     try:
         yield
     except SystemExit:
@@ -264,14 +304,14 @@ def _handlers_kept() -> Iterator[None]:
     except MisconfigurationException as error:
         raise UserError(f"Lightning refuses the trainer settings: {error}") from error
     finally:
-        for kind, handler in earlier.items():
-            signal.signal(kind, signal.SIG_DFL if handler is None else handler)
+        for stop_signal, handler in handlers.items():
+            signal.signal(stop_signal, signal.SIG_DFL if handler is None else handler)
 
 
 @shared_by_threads
 def quiet_lightning() -> Iterator[None]:
-    """Lightning greets every Trainer with tips, and warns of choices that are deliberate here."""
-    loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
+    """Silence the tips that Lightning prints for every Trainer, and its warnings about deliberate choices."""
+    loggers = [logging.getLogger("lightning.pytorch"), logging.getLogger("lightning.fabric")]
     levels = [logger.level for logger in loggers]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"lightning\.")

@@ -1,4 +1,4 @@
-"""The LightningModule that runs a solver, and what all stages record."""
+"""The LightningModule that runs one stage of a model's training, and collects each epoch's metrics."""
 
 import math
 import time
@@ -22,16 +22,36 @@ from recmodels.training.validation import Validator
 
 @dataclass
 class Progress:
-    """How far a stage has come. It is part of the stage's checkpoint."""
+    """How far a stage has come. It is part of the stage's checkpoint.
+
+    Attributes:
+        epochs: The number of completed epochs.
+        seconds: The time that those epochs took.
+        is_finished: Whether the stage converged or was stopped early. A limit on epochs or time does not
+            finish a stage, since a resumed run may raise the limit.
+        kept_epoch: The epoch whose weights the model has, if the stage was stopped early.
+    """
 
     epochs: int = 0
     seconds: float = 0.0
-    is_finished: bool = False  # before its last epoch, for a reason other than a limit
-    kept_epoch: int | None = None  # the epoch whose weights stand, if a callback stopped it early
+    is_finished: bool = False
+    kept_epoch: int | None = None
 
 
 class StageModule(LightningModule):
-    """Steps `stage`, a solver of `model`. It logs `STAGE/METRIC`, and any validation metrics."""
+    """Runs a stage that sets its own parameters or gradients, and logs `STAGE/METRIC` and `val/METRIC`.
+
+    Args:
+        model: The model that is being trained.
+        stage: The solver that improves a part of that model.
+        device: Where both of them are.
+        n_rows: The number of training rows, from which the throughput is computed.
+        key: The stage's name within the fit, such as `gibbs` or `exposure weights`.
+        seed: The run's seed.
+        validated_epochs: The validated epochs of earlier stages, whose validation curve this one continues.
+        has_listeners: Whether a logger or a callback reads the metrics. If none does, they are not logged,
+            since logging costs as much as a small epoch.
+    """
 
     def __init__(
         self,
@@ -42,99 +62,105 @@ class StageModule(LightningModule):
         key: str,
         seed: int,
         validated_epochs: int,
-        is_watched: bool,
+        has_listeners: bool,
     ) -> None:
         super().__init__()
-        self.to(device)
-        self.model, self.stage, self.key, self.seed = model, stage, key, seed
+        self.to(device)  # With no submodules yet, this only sets `self.device`.
+        self.model = model
+        self.stage = stage
         self.n_rows = n_rows
-        self.validated_epochs = (
-            validated_epochs  # of earlier stages, whose validation curve this one continues
-        )
-        self.is_watched = is_watched  # by a logger or a callback; logging costs as much as a small epoch
+        self.key = key
+        self.seed = seed
+        self.validated_epochs = validated_epochs
+        self.has_listeners = has_listeners
         self.automatic_optimization = isinstance(stage, GradientStage)
         self.progress = Progress()
-        self.metrics: dict[str, float] = {}  # of the latest epoch
-        self._pending: dict[str, list[Tensor | float]] = defaultdict(list)
+        self.metrics: dict[str, float] = {}  # the latest epoch's means
+        self._step_metrics: dict[str, list[Tensor | float]] = defaultdict(list)  # not yet averaged
 
     def configure_optimizers(self) -> Any:
-        stage, optimizer = self.stage, self.stage.optimizer()
+        stage = self.stage
+        optimizer = stage.optimizer()
         if optimizer is None:
             return None
-        return [optimizer], [
-            LambdaLR(optimizer, lambda step: stage.decay(step / (stage.epochs * stage.steps)))
-        ]
+        scheduler = LambdaLR(optimizer, lambda step: stage.decay(step / (stage.epochs * stage.steps)))
+        return [optimizer], [scheduler]
 
     def train_dataloader(self) -> Iterable[Any]:
-        return range(self.stage.steps)
+        return range(self.stage.steps)  # The stage holds its data, so a batch is only a step's index.
 
     def on_train_epoch_start(self) -> None:
-        self.metrics, self._started = {}, time.perf_counter()
+        self.metrics = {}
+        self._epoch_started_at = time.perf_counter()
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
-        place = self.seed, self.key, self.progress.epochs, batch
+        seed_key = (self.seed, self.key, self.progress.epochs, batch)
         with (
             torch.no_grad(),
-            random.seeded(*place, device=self.device, use_global_generators=self.model.uses_global_generator),
+            random.seeded(*seed_key, device=self.device, borrow=self.model.uses_global_generator),
         ):
             for name, value in self.stage.step(self.progress.epochs, batch).items():
-                self._pending[f"{self.stage.name}/{name}"].append(value)
+                self._step_metrics[f"{self.stage.name}/{name}"].append(value)
         optimizer: Any = self.optimizers()
-        optimizer.step()  # with no optimizer, this only advances Lightning's count of steps
+        optimizer.step()  # If the stage has no optimizer, this only advances Lightning's count of steps.
         optimizer.zero_grad()
-        if schedule := self.lr_schedulers():
-            schedule.step()  # type: ignore[union-attr]
+        scheduler: Any = self.lr_schedulers()
+        if scheduler:
+            scheduler.step()
         return None
 
     def validation_step(self, validator: Validator) -> None:
-        self.stage.publish()
+        self.stage.publish()  # This writes the solver's current state into the model.
         for name, value in zip(validator.names, validator(self.model), strict=True):
-            self._pending[name].append(value)
+            self._step_metrics[name].append(value)
 
     def on_validation_epoch_end(self) -> None:
-        self._fetch()
-        self._log("val/", self.validated_epochs + self.progress.epochs + 1)
+        self._average_step_metrics()
+        self._log_metrics("val/", step=self.validated_epochs + self.progress.epochs + 1)
 
     def close_epoch(self) -> None:
-        """Called before any callback sees the end of the epoch, which is before the module's own hook."""
+        """Count the epoch and log its metrics.
+
+        A callback calls this, since Lightning runs the module's `on_train_epoch_end` after the callbacks'.
+        """
         for name, value in self.stage.summary().items():
-            self._pending[f"{self.stage.name}/{name}"].append(value)
-        self._fetch()
-        seconds = time.perf_counter() - self._started
+            self._step_metrics[f"{self.stage.name}/{name}"].append(value)
+        self._average_step_metrics()
+        seconds = time.perf_counter() - self._epoch_started_at
         self.progress.epochs += 1
         self.progress.seconds += seconds
         self.metrics[f"ratings_per_second/{self.stage.name}"] = self.n_rows / seconds
-        self._log((f"{self.stage.name}/", "ratings_per_second/"), self.progress.epochs)
+        self._log_metrics((f"{self.stage.name}/", "ratings_per_second/"), step=self.progress.epochs)
 
-    def _fetch(self) -> None:
-        """All the epoch's metrics in one copy, which is the only time that the host waits for the device."""
-        means = on_host({name: self._mean(values) for name, values in self._pending.items()})
-        self._pending.clear()
-        self.metrics |= {name: float(value) for name, value in means.items()}
-        if not all(map(math.isfinite, self.metrics.values())):
-            raise self.divergence(self.progress.epochs + 1)
-
-    def _mean(self, values: list[Any]) -> Tensor | float:
-        return sum(values) / len(values)
-
-    def _log(self, prefixes: str | tuple[str, ...], step: int) -> None:
-        values = {name: value for name, value in self.metrics.items() if name.startswith(prefixes)}
-        if self.is_watched:
-            # Lightning would copy a plain number to the device and back.
-            self.log_dict(
-                {name: torch.tensor(float(value)) for name, value in (values | {"step": step}).items()}
-            )
-
-    def divergence(self, epoch: int) -> UserError:
+    def divergence_error(self, epoch: int) -> UserError:
         return UserError(
             f"Training diverged in epoch {epoch} of stage {self.stage.name}. {self.stage.remedy}"
         )
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        return batch  # the data is on the device already
+        return batch  # The data is on the device already.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["progress"] = asdict(self.progress)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.progress = Progress(**checkpoint["progress"])
+
+    def _average_step_metrics(self) -> None:
+        """Add the steps' means to `metrics`. They come in one copy, so the host waits for a GPU only once."""
+        means = on_host({name: self._mean(values) for name, values in self._step_metrics.items()})
+        self._step_metrics.clear()
+        self.metrics |= {name: float(value) for name, value in means.items()}
+        if not all(map(math.isfinite, self.metrics.values())):
+            raise self.divergence_error(self.progress.epochs + 1)
+
+    def _mean(self, values: list[Any]) -> Tensor | float:
+        return sum(values) / len(values)
+
+    def _log_metrics(self, prefixes: str | tuple[str, ...], step: int) -> None:
+        if not self.has_listeners:
+            return
+        values = {name: value for name, value in self.metrics.items() if name.startswith(prefixes)}
+        values["step"] = step  # Lightning gives the loggers this in place of its own count.
+        # Lightning would copy a plain number to the device and back, but leaves a tensor on the host.
+        self.log_dict({name: torch.tensor(float(value)) for name, value in values.items()})

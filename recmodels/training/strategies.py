@@ -1,4 +1,4 @@
-"""Lightning's strategies, for a model that is on its device already, in processes that are connected."""
+"""Lightning strategies for a model that is already on its device, in processes that are already connected."""
 
 from typing import Any
 
@@ -6,43 +6,55 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 
 from recmodels.ops.shards import process_count
-from recmodels.training.checkpoints import CheckedFiles
+from recmodels.training.checkpoints import ChecksummedCheckpointIO
 
 
-def strategy(device: torch.device, by_autograd: bool) -> Strategy:
-    """A solver sums its own statistics over the processes, so only autograd needs DDP."""
-    if not by_autograd or process_count() == 1:
-        return _InPlace(device, checkpoint_io=CheckedFiles())
-    return _Joined(
+def choose_strategy(device: torch.device, uses_autograd: bool) -> Strategy:
+    """Return a stage's strategy. Only autograd needs DDP, since a solver all-reduces its own statistics."""
+    if not uses_autograd or process_count() == 1:
+        return _StayOnDevice(device, checkpoint_io=ChecksummedCheckpointIO())
+    return _ConnectedDDP(
         parallel_devices=[device],
-        checkpoint_io=CheckedFiles(),
-        find_unused_parameters=True,  # a `forward` may skip some
-        broadcast_buffers=False,  # they may hold every user's history
+        checkpoint_io=ChecksummedCheckpointIO(),
+        find_unused_parameters=True,  # A user's `forward` may skip some parameters.
+        broadcast_buffers=False,  # The buffers may hold every user's history.
     )
 
 
-def _nothing(*arguments: Any, **options: Any) -> None:
+def _do_nothing(*arguments: Any, **options: Any) -> None:
     pass
 
 
-def _as_it_is(strategy: Strategy, value: Any, *arguments: Any, **options: Any) -> Any:
+def _return_unchanged(strategy: Strategy, value: Any, *arguments: Any, **options: Any) -> Any:
     return value
 
 
-class _InPlace(SingleDeviceStrategy):
-    """The model must stay on its device for the next stage."""
+class _StayOnDevice(SingleDeviceStrategy):
+    """Leaves the model on its device for the next stage, where Lightning would move it back to the CPU."""
 
-    model_to_device = teardown = _nothing
+    model_to_device = _do_nothing
+    teardown = _do_nothing
 
 
-class _Joined(DDPStrategy):
-    """DDP in the process group of `runs.processes`, with no collective but that of the gradients.
+class _ConnectedDDP(DDPStrategy):
+    """DDP in a process group that exists already. Only the gradients pass between the processes.
 
-    Only the first process has loggers and saves checkpoints, so it would wait for the others for ever.
-    `Stopping` keeps the processes together.
+    Lightning's other collectives are turned off. Only the first process logs and saves checkpoints, so it
+    would wait in them for ever. The callback `StopAndCheckpoint` keeps the processes together instead.
     """
 
-    local_rank = 0  # the index of this process's device in `parallel_devices`
-    _configure_launcher = setup_distributed = set_world_ranks = _nothing
-    model_to_device = teardown = barrier = _nothing
-    broadcast = reduce = _as_it_is  # type: ignore[assignment]
+    local_rank = 0  # Lightning indexes `parallel_devices` by this, and that list has only our own device.
+
+    # The processes have been started and connected.
+    _configure_launcher = _do_nothing
+    setup_distributed = _do_nothing
+    set_world_ranks = _do_nothing
+
+    # The model stays on its device.
+    model_to_device = _do_nothing
+    teardown = _do_nothing
+
+    # No process waits for another.
+    barrier = _do_nothing
+    broadcast = _return_unchanged  # type: ignore[assignment]
+    reduce = _return_unchanged  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""Matching a trained model to the data and the settings of a fit that starts from it."""
+"""Matches a trained model to the data and the settings of a new fit that starts from it."""
 
 from dataclasses import replace
 
@@ -19,80 +19,105 @@ from recmodels.models.registry import FAMILIES, Recipe, family_name
 from recmodels.serving.recommender import Recommender
 from recmodels.timing import phase
 
-_ERROR_COST = 2.0  # the trust that is lost for each unit of mean squared correction, in standardized ratings
+# The earlier model's reliability falls by this much for each unit of mean squared correction to its
+# standardized ratings. The value is empirical: a higher one makes the fit after a correction longer.
+_CORRECTION_PENALTY = 2.0
+
+# Ratings that differ by less than this many standard deviations are the same. Saved models of format 1 hold
+# standardized ratings, which come back with rounding errors.
+_RATING_TOLERANCE = 1e-4
 
 
-def in_step_with(plan: Recipe, model: Model) -> Recipe:
-    """`plan`, with the settings that shape `model`, where it has the defaults. It may not ask for others."""
-    if type(model) is not plan.family:
-        name = family_name(type(model)) if type(model) in FAMILIES.values() else type(model).__name__
+def with_architecture_of(plan: Recipe, model: Model) -> Recipe:
+    """Return `plan` with the architecture settings of `model`, such as its rank.
+
+    It is an error if `plan` is of another family, or has changed such a setting to a different value.
+    """
+    family = type(model)
+    if family is not plan.family:
+        name = family_name(family) if family in FAMILIES.values() else family.__name__
         raise UserError(f"init is a model of {name}, so {plan.name} cannot start from it.")
-    names = getattr(plan.family, "architecture_settings", ())
+    names = getattr(family, "architecture_settings", ())
     architecture = {name: getattr(model.settings, name) for name in names}
     for name, value in architecture.items():
-        wanted = getattr(plan.settings, name)
+        requested = getattr(plan.settings, name)
+        default = family.Settings.model_fields[name].default
         require(
-            wanted in (value, plan.family.Settings.model_fields[name].default),
-            f"init has {name}={value}, so a fit that starts from it cannot have {name}={wanted}.",
+            requested in (value, default),
+            f"init has {name}={value}, so a fit that starts from it cannot have {name}={requested}.",
         )
     return replace(plan, settings=plan.settings.model_copy(update=architecture))
 
 
 @phase("matching warm starts")
 def earlier_models(init: Recommender, fold: Fold) -> dict[str, Earlier]:
-    """By role, the parts of `init` that have factors."""
+    """Return a warm start on `fold` for each part of `init` that offers one, such as `model` and `exposure`.
+
+    Each says which users and items the part knows, and what fraction of their rows it was trained on.
+    """
     parts = {role: part for role, part in init.scorer.parts().items() if isinstance(part, StartsWarm)}
     if not parts:
         return {}
-    old, new, training = init.catalogue, fold.catalogue, fold.training
-    users = old.users.find(new.users)[: training.n_users]
-    users = users.masked_fill(users >= init.model.sizes.users, UNKNOWN)
-    items = old.items.find(new.items)
+    old = init.catalogue
+    new = fold.catalogue
+    rows = fold.training.rows
+
+    # These hold the old index of each new user and item, or `UNKNOWN`.
+    old_users = old.users.find(new.users)[: fold.training.n_users]
+    old_users = old_users.masked_fill(old_users >= init.model.sizes.users, UNKNOWN)
+    old_items = old.items.find(new.items)
     require(
-        (users != UNKNOWN).any() or (items != UNKNOWN).any(),
+        (old_users != UNKNOWN).any() or (old_items != UNKNOWN).any(),
         "init knows none of the users and items of this data.",
     )
-    rows, learned = training.rows, old.seen.to("cpu")
-    then, now = _fitted_values(old, new, rows.renumbered(users, items))
-    # Format 1 kept ratings standardized, so they have come back rounded.
-    was_fitted = torch.isclose(then, now, atol=1e-4 * old.scale.std).float()
-    # A corrected rating has pulled the earlier model the wrong way, which is worse than a missing one.
-    errors = ((then - now) / new.scale.std).nan_to_num_(0) * init.model.scores_ratings
-    trust = max(0.0, 1 - _ERROR_COST * float(errors.square().mean()))
 
-    def shares(owners: Tensor, known: Tensor, counts_before: Tensor) -> Tensor:
-        """Of a row's ratings then and now, those that are in both."""
-        counts = torch.bincount(owners).maximum(counts_before[known] * (known != UNKNOWN))
-        return torch.zeros(len(known)).index_add_(0, owners, was_fitted) * trust / counts
+    old_seen = old.seen.to("cpu")
+    old_values, new_values = _old_and_new_values(old, new, rows.renumbered(old_users, old_items))
+    was_fitted = torch.isclose(old_values, new_values, atol=_RATING_TOLERANCE * old.scale.std).float()
+    # A rating that has since been corrected pulled the old model the wrong way, which is worse than none.
+    corrections = ((old_values - new_values) / new.scale.std).nan_to_num_(0) * init.model.scores_ratings
+    reliability = max(0.0, 1 - _CORRECTION_PENALTY * float(corrections.square().mean()))
 
-    familiar = shares(rows.users, users, learned.degrees()), shares(rows.items, items, old.item_counts.cpu())
-    share = trust * float(was_fitted.sum()) / max(len(rows), learned.n_entries)
+    def fitted_fractions(row_owners: Tensor, old_indices: Tensor, old_counts: Tensor) -> Tensor:
+        """Return each user's or item's unchanged rows, as a fraction of the larger of its two row counts."""
+        counts = torch.bincount(row_owners).maximum(old_counts[old_indices] * (old_indices != UNKNOWN))
+        n_fitted = torch.zeros(len(old_indices)).index_add_(0, row_owners, was_fitted)
+        return n_fitted * reliability / counts
+
+    user_fractions = fitted_fractions(rows.users, old_users, old_seen.degrees())
+    item_fractions = fitted_fractions(rows.items, old_items, old.item_counts.cpu())
+    overall_fraction = reliability * float(was_fitted.sum()) / max(len(rows), old_seen.n_entries)
     is_new = was_fitted == 0
-    return {
-        role: Earlier(
-            part.as_start() if isinstance(part, HasLeanStart) else part, users, items, familiar, share, is_new
+
+    starts = {}
+    for role, part in parts.items():
+        model = part.as_start() if isinstance(part, HasLeanStart) else part
+        starts[role] = Earlier(
+            model, old_users, old_items, (user_fractions, item_fractions), overall_fraction, is_new
         )
-        for role, part in parts.items()
-    }
+    return starts
 
 
-def _fitted_values(old: Catalogue, new: Catalogue, pairs: Rows) -> tuple[Tensor, Tensor]:
-    """For each learned pair of `new`, the value that the model of `old` was trained on, or NaN; and its own.
+def _old_and_new_values(old: Catalogue, new: Catalogue, pairs: Rows) -> tuple[Tensor, Tensor]:
+    """Return the value that the old model was trained on for each pair, or NaN, and the pair's value now.
 
-    `pairs` has those pairs in the numbering of `old`. What it took in through updates does not count, since
-    one step is no fit.
+    `pairs` are the training pairs of `new`, with the indices of `old`, and both results are (n_pairs,). Rows
+    that the old model got through `update` count as not trained on, since an update is only one step.
     """
     was_updated = (old.log.status == Status.TAKEN_IN).any()
     fitted = old.log.having(Status.FITTED).histories() if was_updated else old.seen.to("cpu")
-    values = replace(new.log.learned(), adds_repeats=old.log.adds_repeats).histories().values
-    return fitted.values_at(pairs.users, pairs.items), values
+    # The repeats of a pair must be combined as they were for the old model, or equal rows would differ.
+    new_values = replace(new.log.learned(), adds_repeats=old.log.adds_repeats).histories().values
+    return fitted.values_at(pairs.users, pairs.items), new_values
 
 
-def left_out(earlier: Catalogue, data: Interactions) -> tuple[int, int]:
-    """How many of the users and of the items that an earlier model learned from have no row in `data`."""
-    rows = indexed_as(data, earlier.users, earlier.items)
+def count_left_out(old: Catalogue, data: Interactions) -> tuple[int, int]:
+    """Return how many of the users, and of the items, that an old model learned from are not in `data`."""
+    rows = indexed_as(data, old.users, old.items)
 
-    def count(counts_before: Tensor, present: Tensor) -> int:
-        return int((counts_before.cpu() > 0).index_fill_(0, present[present != UNKNOWN], False).sum())
+    def count(old_counts: Tensor, present: Tensor) -> int:
+        is_left_out = old_counts.cpu() > 0
+        is_left_out.index_fill_(0, present[present != UNKNOWN], False)
+        return int(is_left_out.sum())
 
-    return count(earlier.seen.degrees(), rows.users), count(earlier.item_counts, rows.items)
+    return count(old.seen.degrees(), rows.users), count(old.item_counts, rows.items)

@@ -1,3 +1,5 @@
+"""The commands that use a saved model: their columns, their files and their errors."""
+
 import re
 import shlex
 import sys
@@ -10,6 +12,7 @@ import pytest
 import recmodels
 
 FRAME = recmodels.generate(users=60, items=40, ratings=900).to_frame()
+# These ids look like a formula, like terminal markup and like a number.
 FRAME["item"] = FRAME.item.astype(str).replace({"1": "=SUM(A1)", "2": "[red]\x1b[2Jx", "3": "003"})
 
 
@@ -20,10 +23,14 @@ def model():
 
 @pytest.fixture
 def table(command, model):
+    """Save the model in `run`, and return a function that runs a command on it and reads the output."""
     model.save("run/model")
-    return lambda name, *arguments: pd.read_csv(
-        StringIO(command(name, "run", *arguments).out), dtype={"item": str}
-    )
+
+    def run_and_read(name, *arguments):
+        printed = command(name, "run", *arguments).out
+        return pd.read_csv(StringIO(printed), dtype={"item": str})
+
+    return run_and_read
 
 
 @pytest.mark.parametrize(
@@ -69,9 +76,8 @@ def test_history_candidates_and_exclusions_come_from_files(table, model):
 def test_pairs_may_name_their_columns(table, model):
     Path("pairs.csv").write_text("b,a\n7,1\n")
     predicted = table("predict", "pairs.csv", "--columns", "user=a,item=b")
-    assert predicted.score[0] == pytest.approx(
-        model.predict(pd.DataFrame({"user": [1], "item": [7]})).score[0]
-    )
+    expected = model.predict(pd.DataFrame({"user": [1], "item": [7]}))
+    assert predicted.score[0] == pytest.approx(expected.score[0])
 
 
 @pytest.mark.parametrize(
@@ -89,17 +95,18 @@ def test_a_mistake_is_one_message(command, table, arguments, message):
         command(*arguments.split())
 
 
-def advised(command, *arguments):
-    """The first setting that the error of a command offers, as a shell would split it."""
+def advised_arguments(command, *arguments):
+    """Return the first setting that the error of a command offers, as a shell would split it."""
     with pytest.raises(SystemExit) as error:
         command(*arguments)
-    return shlex.split(re.search(r"[sS]et (.*?)(\.( |$)| or )", str(error.value))[1])
+    advice = re.search(r"[sS]et (.*?)(\.( |$)| or )", str(error.value))
+    return shlex.split(advice[1])
 
 
 def test_advice_on_a_history_names_flags_that_work(command, table):
     Path("history.csv").write_text("Book Id,ISBN,My Rating\n4,901,5\n5,902,0\n")
     arguments = ["recommend", "run", "--history", "history.csv", "-k", 99]
-    flags = advised(command, *arguments)
+    flags = advised_arguments(command, *arguments)
     assert flags == ["--columns", "item=Book Id"]
     printed = command(*arguments, *flags, "--missing", 0)
     assert "Dropped 1 unrated row" in printed.err
@@ -119,5 +126,5 @@ def test_advice_can_be_pasted(command, table, name, header, last_line):
     lines = [f"{user},{item},{2 + (user + item) % 4}" for user in range(1, 9) for item in range(30, 38)]
     Path("a.csv").write_text("\n".join([header, *lines, last_line]))
     arguments = ["model=bias", "data.path=a.csv"] if name == "train" else ["run", "a.csv"]
-    printed = command(name, *arguments, *advised(command, name, *arguments))
+    printed = command(name, *arguments, *advised_arguments(command, name, *arguments))
     assert "rmse" in (printed.out + printed.err).lower()

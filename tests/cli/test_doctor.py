@@ -1,3 +1,5 @@
+"""`recmodels doctor` passes a sound machine, and names each kind of fault."""
+
 import os
 import sys
 
@@ -9,12 +11,13 @@ from recmodels.cli import doctor
 from recmodels.models.ials import ImplicitALS
 from recmodels.models.registry import FAMILIES, read_preset
 from recmodels.ops.kernels import KERNELS, Kernel
+from tests.test_docs import ROOT, blocks
 
 ALL_PRESETS = doctor.PRESETS
 
 
 @pytest.fixture(autouse=True)
-def quick(monkeypatch):
+def few_models_and_small_kernels(monkeypatch):
     monkeypatch.setattr(doctor, "PRESETS", ("bias", "ials"))
     monkeypatch.setattr(doctor, "_KERNEL_ROWS", (6,))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -25,8 +28,9 @@ def test_it_tries_every_family():
 
 
 def test_a_sound_machine_passes(command, monkeypatch):
-    monkeypatch.setattr(doctor, "_cards_of_driver", str)
-    printed = command("doctor")
+    monkeypatch.setattr(doctor, "_gpus_reported_by_driver", lambda: "")
+    (example,) = [block for block in blocks(ROOT / "docs/gpu.md", "sh") if block.startswith("recmodels ")]
+    printed = command(*example.split()[1:])
     assert all(text in printed.out for text in [torch.__version__, *KERNELS, "ials", "No fault found"])
     assert printed.err == ""
 
@@ -41,9 +45,11 @@ def test_a_model_that_is_wrong_is_a_fault(command, monkeypatch):
 def test_a_kernel_that_is_wrong_is_a_fault(command, monkeypatch):
     monkeypatch.setattr(doctor, "PRESETS", ("popular",))
     monkeypatch.setenv("RECMODELS_KERNELS", "1")
-    right = Kernel.disagreement
+    true_error = Kernel.disagreement
     monkeypatch.setattr(
-        Kernel, "disagreement", lambda kernel, *sizes: right(kernel, *sizes) + (kernel.job == "densities")
+        Kernel,
+        "disagreement",
+        lambda kernel, *sizes: true_error(kernel, *sizes) + (kernel.job == "densities"),
     )
     with pytest.raises(SystemExit, match=r"faults.\nThe kernel pairs.densities gives wrong results[^\n]*$"):
         command("doctor")
@@ -61,7 +67,7 @@ def test_a_kernel_that_fails_on_an_old_pytorch_names_the_upgrade(monkeypatch, ve
     assert any("PyTorch 2.7" in fault for fault in faults) == is_advised
 
 
-def old_driver():
+def fail_like_an_old_driver():
     raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040).")
 
 
@@ -74,7 +80,7 @@ def test_it_says_why_a_gpu_that_is_there_is_not_used(command, monkeypatch, tmp_p
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.cuda, "init", old_driver)
+    monkeypatch.setattr(torch.cuda, "init", fail_like_an_old_driver)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     with pytest.raises(SystemExit, match=f"reports Tesla T4, 470.82, but PyTorch uses no GPU.*{reason}"):
         command("doctor")

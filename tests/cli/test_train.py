@@ -1,3 +1,5 @@
+"""`recmodels train`: its config, its fits, its folder, resuming, and its errors."""
+
 import io
 import json
 from io import StringIO
@@ -14,7 +16,7 @@ import recmodels
 from recmodels.data.indexed import Cut
 from recmodels.models.registry import CONF, recipe
 from recmodels.runs import folder as run_folder
-from recmodels.training.checkpoints import CheckedFiles
+from recmodels.training.checkpoints import ChecksummedCheckpointIO
 from tests.support import preset_cases
 
 QUICK = "trainer.max_epochs=3"
@@ -25,8 +27,17 @@ def metrics(folder):
     return json.loads(Path(folder, "metrics.json").read_text())
 
 
+def saved_tensors(folder):
+    return Path(folder, "model/tensors.safetensors").read_bytes()
+
+
+def first_stage_progress(checkpoint_folder):
+    return torch.load(f"{checkpoint_folder}/model-0.ckpt")["progress"]
+
+
 @pytest.fixture
 def ratings(tmp_path):
+    """Write the ratings to a file, and return the argument that names it."""
     FRAME.to_csv(tmp_path / "ratings.csv", index=False)
     return "data.path=ratings.csv"
 
@@ -79,9 +90,8 @@ def test_any_path_reaches_the_reader(command, name):
 
 
 def test_reader_settings_reach_the_reader(command):
-    FRAME.assign(time=FRAME.time.dt.strftime("%d/%m/%Y %H:%M")).set_axis(
-        ["who is", "what", "stars", "on"], axis=1
-    ).to_csv("r.csv", index=False)
+    rows = FRAME.assign(time=FRAME.time.dt.strftime("%d/%m/%Y %H:%M"))
+    rows.to_csv("r.csv", index=False, header=["who is", "what", "stars", "on"])
     columns = ["data.columns.user=who is", "data.columns.item=1", "data.columns.time=on"]
     command(
         "train",
@@ -193,10 +203,9 @@ def test_an_overfitting_stage_stops_early_at_its_best_epoch(command):
         "split.validation=0.1",
         "output_dir=run",
     )
-    tested, refitted = (
-        torch.load(f"run/checkpoints/{part}/model-0.ckpt")["progress"] for part in (".", "refit")
-    )
-    assert refitted["epochs"] == tested["kept_epoch"] < tested["epochs"]
+    validated = first_stage_progress("run/checkpoints")
+    refitted = first_stage_progress("run/checkpoints/refit")
+    assert refitted["epochs"] == validated["kept_epoch"] < validated["epochs"]
     curve = [event.value for event in EventAccumulator("run/tensorboard").Reload().Scalars("val/rmse")]
     assert len(curve) < 40
     assert metrics("run")["val/rmse"] == pytest.approx(min(curve), abs=0.002)
@@ -204,14 +213,12 @@ def test_an_overfitting_stage_stops_early_at_its_best_epoch(command):
 
 
 def test_the_tested_fit_goes_on_from_a_validated_one_that_saw_nearly_all_its_rows(command):
-    for share in 0.005, 0.05:
-        command("train", f"split.validation={share}", "exposure=none", "refit=false", f"output_dir={share}")
-    near, far = (
-        torch.load(f"{share}/checkpoints/tested/model-0.ckpt")["progress"] for share in (0.005, 0.05)
-    )
-    errors = [json.loads(Path(f"{share}/metrics.json").read_text())["test/rmse"] for share in (0.005, 0.05)]
-    assert near["epochs"] < far["epochs"] / 3
-    assert errors[0] == pytest.approx(errors[1], abs=0.003)
+    for name, fraction in ("warm", 0.005), ("cold", 0.05):
+        command("train", f"split.validation={fraction}", "exposure=none", "refit=false", f"output_dir={name}")
+    warm = first_stage_progress("warm/checkpoints/tested")
+    cold = first_stage_progress("cold/checkpoints/tested")
+    assert warm["epochs"] < cold["epochs"] / 3
+    assert metrics("warm")["test/rmse"] == pytest.approx(metrics("cold")["test/rmse"], abs=0.003)
 
 
 def test_a_finished_run_is_replaced_only_when_asked(command, ratings):
@@ -239,7 +246,7 @@ def test_files_that_are_not_a_runs_are_never_replaced(command, ratings):
     assert Path("config.yaml").read_text() == "mine"
 
 
-def test_two_runs_never_share_a_folder(command, ratings):
+def test_two_runs_never_write_in_one_folder(command, ratings):
     assert len({run_folder.new_folder(Path("runs"), "svdpp") for _ in range(3)}) == 3
     with (
         run_folder.claimed(Path("run"), resume=False, overwrite=False),
@@ -256,10 +263,7 @@ def test_a_run_cut_short_goes_on_to_the_same_end(command, ratings, model):
         ["cut", "trainer.max_epochs=6", "resume=true"],
     ):
         command("train", ratings, f"model={model}", f"output_dir={folder}", *arguments)
-    assert (
-        Path("cut/model/tensors.safetensors").read_bytes()
-        == Path("whole/model/tensors.safetensors").read_bytes()
-    )
+    assert saved_tensors("cut") == saved_tensors("whole")
 
 
 def test_resume_refuses_changes_by_name(command, ratings):
@@ -279,7 +283,8 @@ def test_the_saved_model_learns_from_every_row_unless_refit_is_off(command, rati
     for refit in "true", "false":
         settings = ["model=bias", "exposure=none", f"split={split}", f"refit={refit}"]
         command("train", ratings, *settings, f"output_dir={refit}")
-    everything, tested = recmodels.load("true"), recmodels.load("false")
+    everything = recmodels.load("true")
+    tested = recmodels.load("false")
     pd.testing.assert_frame_equal(everything.predict(FRAME), recmodels.fit("bias", FRAME).predict(FRAME))
     assert tested.catalogue.seen.n_entries == pytest.approx(0.8 * len(FRAME), abs=1)
     assert metrics("true")["test/rmse"] == metrics("false")["test/rmse"]
@@ -315,7 +320,8 @@ def test_a_missing_column_names_the_unused_one_that_could_be_it(command):
 
 def test_a_checkpoint_with_one_changed_byte_and_an_empty_record_are_refused(command, ratings):
     command("train", ratings, QUICK, "output_dir=run")
-    content = bytearray((path := Path("run/checkpoints/model-0.ckpt")).read_bytes())
+    path = Path("run/checkpoints/model-0.ckpt")
+    content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
     path.write_bytes(content)
     with pytest.raises(SystemExit, match=r"model-0.ckpt is damaged"):
@@ -338,10 +344,11 @@ def test_a_full_disk_during_a_checkpoint_is_one_message(command, ratings, monkey
 
 def test_fit_seconds_counts_the_parts_before_a_resume(command, ratings):
     command("train", ratings, QUICK, "output_dir=run")
-    checkpoint = CheckedFiles().load_checkpoint(path := "run/checkpoints/model-0.ckpt")
+    path = "run/checkpoints/model-0.ckpt"
+    checkpoint = ChecksummedCheckpointIO().load_checkpoint(path)
     assert 0 < checkpoint["progress"]["seconds"] < metrics("run")["fit_seconds"]
     checkpoint["progress"]["seconds"] = 5000.0
-    CheckedFiles().save_checkpoint(checkpoint, path)
+    ChecksummedCheckpointIO().save_checkpoint(checkpoint, path)
     command("train", ratings, "trainer.max_epochs=4", "output_dir=run", "resume=true")
     assert metrics("run")["fit_seconds"] > 5000
 
@@ -350,7 +357,8 @@ def test_fit_seconds_counts_the_parts_before_a_resume(command, ratings):
 def test_the_composed_config_shows_every_setting(command, name):
     composed = yaml.safe_load(command("train", f"model={name}", "--cfg", "job").out)
     assert composed["model"].items() >= recipe(name).settings.model_dump().items()
-    assert (composed["split"]["test"], composed["evaluation"]["k"]) == (0.2, 10)
+    assert composed["split"]["test"] == 0.2
+    assert composed["evaluation"]["k"] == 10
 
 
 def test_a_preset_in_the_users_folder_trains_and_its_run_replays(command):
@@ -362,10 +370,7 @@ def test_a_preset_in_the_users_folder_trains_and_its_run_replays(command):
     command("train", *chosen, "data.path=my ${x}.csv", "split=last", "seed=4", QUICK, "output_dir=run")
     command("train", "--config-path", "run", "--config-name", "config", "output_dir=again")
     assert recmodels.load("again").model.factors.users.embedding_dim == 3
-    assert (
-        Path("again/model/tensors.safetensors").read_bytes()
-        == Path("run/model/tensors.safetensors").read_bytes()
-    )
+    assert saved_tensors("again") == saved_tensors("run")
     assert {path.name for path in Path().iterdir()} == {"my ${x}.csv", "mine", "run", "again"}
 
 
@@ -424,6 +429,7 @@ def test_a_runs_config_that_lacks_newer_keys_repeats_the_run(command, ratings):
     command("train", ratings, "model=hybrid", "split=random", "trainer.logger=false", "output_dir=run")
     config = yaml.safe_load(Path("run/config.yaml").read_text())
     del config["model"]["sources"], config["data"]["ordered"], config["data"]["item_types"]
+    del config["all_metrics"]
     Path("run/config.yaml").write_text(yaml.safe_dump(config))
     command("train", "--config-path", "run", "--config-name", "config", "output_dir=again")
     assert metrics("again")["test/ndcg@10"] == metrics("run")["test/ndcg@10"]

@@ -1,4 +1,4 @@
-"""The processes of one run: which cards they touch, that they draw alike, and that they end together."""
+"""A run's processes touch only their own GPUs, draw the same random numbers, and end together."""
 
 import os
 import socket
@@ -13,7 +13,7 @@ from lightning.fabric.strategies.launchers import subprocess_script
 
 from recmodels import UserError
 from recmodels.ops import devices
-from recmodels.runs.processes import RunTrainer, plan_devices
+from recmodels.runs.processes import RunTrainerSettings, plan_devices
 
 ROOT = Path(__file__).parents[2]
 SMALL = [
@@ -34,12 +34,12 @@ def trainer(**options):
         "enable_progress_bar": False,
         "enable_checkpointing": False,
     }
-    return RunTrainer(**defaults | options)
+    return RunTrainerSettings(**defaults | options)
 
 
 @pytest.fixture
-def probed(monkeypatch):
-    """A machine with four cards, of which another job holds the first. Gives those that were computed on."""
+def tested_gpus(monkeypatch):
+    """Pretend to have four GPUs, of which the first is busy. Return a list of those that get tested."""
     cards = []
 
     def fault(device):
@@ -63,20 +63,20 @@ def probed(monkeypatch):
         ({"devices": 1, "accelerator": "cuda:3", "num_nodes": 2}, 0, 3),
     ],
 )
-def test_a_process_tests_its_own_card_and_no_other(probed, monkeypatch, options, local_rank, card):
+def test_a_process_tests_its_own_card_and_no_other(tested_gpus, monkeypatch, options, local_rank, card):
     monkeypatch.setenv("LOCAL_RANK", str(local_rank))
     monkeypatch.setattr("lightning.Fabric.launch", lambda fabric: None)
     assert plan_devices(trainer(**options), shards_users=True)() == torch.device("cuda", card)
-    assert probed == [card]
+    assert tested_gpus == [card]
 
 
 @pytest.mark.parametrize("cards", [2, [0], "auto"])
-def test_a_busy_card_among_those_asked_for_is_refused(probed, cards):
+def test_a_busy_card_among_those_asked_for_is_refused(tested_gpus, cards):
     with pytest.raises(UserError, match=r"cuda:0 is busy\. Use another card"):
         plan_devices(trainer(devices=cards), shards_users=True)
 
 
-def test_a_lone_card_that_was_not_named_gives_way_to_the_cpu(probed, monkeypatch):
+def test_a_lone_card_that_was_not_named_gives_way_to_the_cpu(tested_gpus, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     assert plan_devices(trainer(devices="auto"), shards_users=True)().type == "cpu"
 
@@ -89,7 +89,7 @@ def test_processes_that_never_got_connected_are_ended(monkeypatch):
         raise RuntimeError("address already in use")
 
     sleeper = [sys.executable, "-c", "import time; time.sleep(60)"]
-    monkeypatch.setattr(os, "environ", os.environ.copy())  # Lightning writes the ranks there
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # Lightning writes the ranks there.
     monkeypatch.setattr(subprocess_script, "_basic_subprocess_cmd", lambda: sleeper)
     monkeypatch.setattr(subprocess_script, "_set_num_threads_if_needed", lambda num_processes: None)
     monkeypatch.setattr(DDPStrategy, "setup_environment", port_is_taken)
@@ -109,7 +109,7 @@ from recmodels.ops import random
 def reduce_like_nccl(tensor, reduce=dist.all_reduce):
     try:
         reduce(tensor)
-    except RuntimeError:  # gloo notices that a peer has gone, where NCCL goes on waiting
+    except RuntimeError:  # Gloo notices that a peer has gone, whereas NCCL keeps waiting.
         time.sleep(30)
         Path("waited").touch()
         raise
@@ -119,7 +119,8 @@ def step(stage, epoch, batch, step=GibbsSampler.step):
         {first}
     return step(stage, epoch, batch)
 
-dist.all_reduce, GibbsSampler.step = reduce_like_nccl, step
+dist.all_reduce = reduce_like_nccl
+GibbsSampler.step = step
 if os.environ.get("LOCAL_RANK") == "1":
     {second}
 main(["train", *sys.argv[1:]])
@@ -127,8 +128,11 @@ main(["train", *sys.argv[1:]])
 FAILS = "raise UserError('It broke.')"
 
 
-def start(folder, *settings, first="pass", second="pass", **environment):
-    """`first` runs in the first process's second sweep, and `second` as the second process starts."""
+def start_run(folder, *settings, first="pass", second="pass", **environment):
+    """Start a run with two lines of code planted in it.
+
+    The first process executes `first` in its second epoch, and the second executes `second` as it starts.
+    """
     script = folder / f"node{environment.get('NODE_RANK', '')}.py"
     script.write_text(SCRIPT.format(first=first, second=second))
     return subprocess.Popen(
@@ -141,8 +145,8 @@ def start(folder, *settings, first="pass", second="pass", **environment):
     )
 
 
-def ending(process):
-    """The status and the messages. The pipe closes only when every process that shares it has ended."""
+def wait_for_end(process):
+    """Return the exit status and the messages, once every process that writes to the pipe has ended."""
     messages = process.communicate(timeout=300)[1]
     return process.returncode, messages
 
@@ -158,9 +162,9 @@ def ending(process):
     ],
 )
 def test_the_others_end_with_the_first_process(tmp_path, first, status, message):
-    found, messages = ending(start(tmp_path, "trainer.devices=2", first=first))
+    exit_status, messages = wait_for_end(start_run(tmp_path, "trainer.devices=2", first=first))
     assert not (tmp_path / "waited").exists()
-    assert found == status
+    assert exit_status == status
     assert message in messages
     assert "Traceback" not in messages
     assert (tmp_path / "run/checkpoints/model-0.ckpt").exists() == (status == 130)
@@ -172,9 +176,9 @@ def test_another_machine_ends_with_the_first_and_says_so(tmp_path):
         free.bind(("127.0.0.1", 0))
         address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     machines = [
-        start(tmp_path, "trainer.num_nodes=2", first=FAILS, NODE_RANK=rank, **address) for rank in "01"
+        start_run(tmp_path, "trainer.num_nodes=2", first=FAILS, NODE_RANK=rank, **address) for rank in "01"
     ]
-    (first_status, _), (status, messages) = map(ending, machines)
+    (first_status, _), (status, messages) = map(wait_for_end, machines)
     assert not (tmp_path / "waited").exists()
     assert first_status == status == 1
     assert "The first process failed" in messages
@@ -186,7 +190,7 @@ def test_devices_that_draw_different_noise_are_refused(tmp_path):
         "random.uniform_like = lambda like, draw=random.uniform_like: "
         "draw(like).flip(0) if like.numel() > 100_000 else draw(like)"
     )
-    status, messages = ending(start(tmp_path, "trainer.devices=2", second=smaller_card))
+    status, messages = wait_for_end(start_run(tmp_path, "trainer.devices=2", second=smaller_card))
     assert status == 1
     assert messages.count("Process 0 (CPU) and process 1 (CPU) draw different random numbers") == 1
     assert not (tmp_path / "waited").exists()
@@ -202,7 +206,8 @@ import recmodels
 recmodels.main()
 if os.environ.get("LOCAL_RANK", "0") != "0":
     os._exit(9)
-time.sleep(6)  # as while a large model is saved; Lightning looks at the other processes every five seconds
+# This stands for saving a large model. Lightning checks the other processes every five seconds.
+time.sleep(6)
 """
 
 

@@ -1,4 +1,4 @@
-"""What needs real processes: signals, DDP, imports and the built wheel."""
+"""Tests that need real processes: signals, DDP, imports and the built wheel."""
 
 import json
 import os
@@ -17,10 +17,10 @@ import torch
 
 import recmodels
 from recmodels.models.svdpp.sampler import GibbsSampler
-from recmodels.ops.devices import retry_with_smaller_tiles
+from recmodels.ops.devices import shrinking_tiles
 from recmodels.ops.tiles import budget
 from recmodels.training import callbacks
-from tests.test_docs import example
+from tests.test_docs import blocks, example
 
 ROOT = Path(__file__).parents[2]
 TRAIN = [sys.executable, ROOT / "train.py", "trainer.accelerator=cpu"]
@@ -31,6 +31,7 @@ def exhaustive(*cases):
 
 
 def run(*arguments, **options):
+    """Run a program to its end, and require that it succeeds."""
     done = subprocess.run(arguments, capture_output=True, text=True, timeout=300, **options)
     assert done.returncode == 0, done.stderr
     return done
@@ -57,7 +58,8 @@ def test_a_stopped_run_resumes_to_the_same_model(command, kind):
     with pytest.raises(SystemExit, match="unfinished run"):
         command("train", *settings, "output_dir=stopped")
     printed = command("train", *settings, "output_dir=stopped", "resume=true").err
-    assert printed.count(" 0/120") < command("train", *settings, "output_dir=whole").err.count(" 0/120")
+    printed_unbroken = command("train", *settings, "output_dir=whole").err
+    assert printed.count(" 0/120") < printed_unbroken.count(" 0/120")  # Fewer progress bars start at 0.
     assert (
         Path("stopped/model/tensors.safetensors").read_bytes()
         == Path("whole/model/tensors.safetensors").read_bytes()
@@ -88,25 +90,26 @@ COUNTING_TILES = """
 import os, sys
 from pathlib import Path
 from recmodels.cli.main import main
-from recmodels.ranking.candidates import HeldOutQueries
+from recmodels.ranking.candidates import Cases
 from recmodels.ranking.chain import Chain
 
-def noting(owner, name):
+def record_row_counts(owner, name):
     method = getattr(owner, name)
-    def noted(self, rows, *rest):
+    def recording(self, rows, *rest):
         rank = os.environ.get("LOCAL_RANK", "0")
         with Path(f"{owner.__name__}-{rank}").open("a") as file:
             print(len(rows), file=file)
         return method(self, rows, *rest)
-    setattr(owner, name, noted)
+    setattr(owner, name, recording)
 
-noting(HeldOutQueries, "_shortlist")
-noting(Chain, "_lists")
+record_row_counts(Cases, "_shortlist")
+record_row_counts(Chain, "_lists")
 main(sys.argv[1:])
 """
 
 
 def rows_by_process(owner):
+    """Return how many rows each process recorded for the class `owner`, and clear those records."""
     paths = sorted(Path().glob(f"{owner}-*"))
     counts = [sum(map(int, path.read_text().split())) for path in paths]
     for path in paths:
@@ -119,7 +122,7 @@ def test_two_processes_divide_the_rankers_lists_and_those_of_evaluation_and_reco
     Path("counting.py").write_text(COUNTING_TILES)
     settings = ["model.epochs=5", "trainer.accelerator=cpu", "split=random", "tile_mb=4"]
     run(sys.executable, "counting.py", "train", *settings, "trainer.devices=2", "output_dir=two")
-    for owner in "HeldOutQueries", "Chain":
+    for owner in "Cases", "Chain":
         first, second = rows_by_process(owner)
         assert 0.4 < first / (first + second) < 0.6
     command("train", *settings, "output_dir=one")
@@ -135,12 +138,27 @@ def test_two_processes_divide_the_rankers_lists_and_those_of_evaluation_and_reco
     np.testing.assert_allclose(pd.read_csv("lists.csv").score, expected.score, atol=1e-4)
 
 
+@pytest.mark.exhaustive
+def test_the_manuals_torchrun_example_writes_every_users_list(tmp_path):
+    model = recmodels.fit("ials", recmodels.generate(users=60, items=40, ratings=900), device="cpu")
+    model.save(tmp_path / "runs/a/model")
+    (line,) = [block for block in blocks(ROOT / "docs/gpu.md", "sh") if block.startswith("torchrun ")]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *address]
+    run(*torchrun, *line.split()[1:], cwd=tmp_path, env=environment)
+    lists = pd.read_parquet(tmp_path / "lists.parquet")
+    np.testing.assert_allclose(lists.score, model.recommend().score, atol=1e-4)
+
+
+# The second process never reaches its own time limit.
 SLOW_CLOCK = """
 import os, sys
 from recmodels.training.settings import TrainerSettings
 from recmodels.cli.main import main
 if os.environ.get("LOCAL_RANK") == "1":
-    TrainerSettings.seconds = 1e9
+    TrainerSettings.max_seconds = 1e9
 main(["train", *sys.argv[1:]])
 """
 
@@ -166,10 +184,8 @@ def test_one_slurm_task_starts_a_process_for_each_device(tmp_path):
         SLOW_CLOCK + "import torch\nprint('processes:', torch.distributed.get_world_size())"
     )
     settings = ["trainer.accelerator=cpu", "trainer.devices=2", "trainer.max_epochs=1"]
-    assert (
-        "processes: 2"
-        in run(sys.executable, "counted.py", *settings, cwd=tmp_path, env=os.environ | slurm).stdout
-    )
+    printed = run(sys.executable, "counted.py", *settings, cwd=tmp_path, env=os.environ | slurm).stdout
+    assert "processes: 2" in printed
 
 
 @pytest.mark.exhaustive
@@ -212,20 +228,16 @@ def test_the_wheel_trains_and_recommends_from_another_folder(tmp_path):
     )
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     assert not (tmp_path / "site/conf").exists()
-    assert (
-        str(tmp_path)
-        in run(sys.executable, "-c", "import recmodels; print(recmodels.__file__)", **options).stdout
-    )
+    location = run(sys.executable, "-c", "import recmodels; print(recmodels.__file__)", **options).stdout
+    assert str(tmp_path) in location
     run(tmp_path / "site/bin/recmodels", "train", "trainer.max_epochs=2", "output_dir=run", **options)
     listed = run(tmp_path / "site/bin/recmodels", "recommend", "run", "--user", "1", **options).stdout
     assert listed.startswith("user,item,score,rank")
 
     (tmp_path / "mine.py").write_text(example("mine"))
     run(sys.executable, "mine.py", "train", "model=mine", "model.epochs=2", "output_dir=own", **options)
-    assert (
-        len(run(sys.executable, "mine.py", "recommend", "own", "--user", "1", **options).stdout.split("\n"))
-        == 12
-    )
+    listed = run(sys.executable, "mine.py", "recommend", "own", "--user", "1", **options).stdout
+    assert len(listed.splitlines()) == 1 + 10
 
 
 @pytest.mark.exhaustive
@@ -261,14 +273,14 @@ def test_running_out_of_gpu_memory_shrinks_the_tiles_and_then_gives_up():
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 3.00 GiB")
         return budget(torch.device("cuda"))
 
-    assert retry_with_smaller_tiles(lambda: job(2**28)) == 2**27
+    assert shrinking_tiles(lambda: job(2**28)) == 2**27
     with pytest.raises(recmodels.UserError, match=r"Tried to allocate 3.00 GiB. Lower tile_mb"):
-        retry_with_smaller_tiles(lambda: job(0))
+        shrinking_tiles(lambda: job(0))
 
 
 def test_running_out_of_the_machines_memory_is_one_message():
     with pytest.raises(recmodels.UserError, match="ran out of memory"):
-        retry_with_smaller_tiles(lambda: torch.empty(2**55))
+        shrinking_tiles(lambda: torch.empty(2**55))
 
 
 @pytest.mark.exhaustive

@@ -1,4 +1,4 @@
-"""Validation, tuning and comparing, through the command."""
+"""Tests validation, tuning and the comparison of runs, through the command."""
 
 import json
 from io import StringIO
@@ -40,9 +40,8 @@ def test_other_test_rows_change_neither_the_validation_nor_the_tuners_choice(com
     first, second = (pd.Series(metrics(f"{name}/best")) for name in "ab")
     assert first["test/ndcg@10"] != second["test/ndcg@10"]
     pd.testing.assert_series_equal(first.filter(like="val/"), second.filter(like="val/"))
-    assert {key.replace("test/", "val/") for key in first.filter(regex="^test/[^/]*$").index} <= set(
-        first.index
-    )
+    test_keys = first.filter(regex="^test/[^/]*$").index
+    assert {key.replace("test/", "val/") for key in test_keys} <= set(first.index)
     assert Path("a/trials.csv").read_text() == Path("b/trials.csv").read_text()
     assert len(EventAccumulator("a/best/tensorboard").Reload().Scalars("val/ndcg@10")) > 1
 
@@ -58,35 +57,34 @@ def test_tuning_leaves_a_poor_start_and_goes_on_after_a_stop(command, monkeypatc
         "fixed=[model.counts]",
         "output_dir=t",
     )
-    real, calls = tuning.report, []
+    real_report = tuning.report
+    calls = []
 
     def interrupted(*given, **options):
         calls.append(1)
         if len(calls) == 4:
             raise KeyboardInterrupt
-        return real(*given, **options)
+        return real_report(*given, **options)
 
     monkeypatch.setattr(tuning, "report", interrupted)
     with pytest.raises(SystemExit):
         command(*arguments)
-    assert "Trial 4 of 6" in (printed := command(*arguments).err) and "Trial 3 of" not in printed
+    printed = command(*arguments).err
+    assert "Trial 4 of 6" in printed
+    assert "Trial 3 of" not in printed
 
     trials = pd.read_csv("t/trials.csv")
-    assert (
-        trials["model.penalty"][:2].tolist() == [0.001, 400]
-        and len(trials) == 6
-        and "model.counts" not in trials
-    )
+    assert trials["model.penalty"][:2].tolist() == [0.001, 400]  # the given value, and then the default
+    assert len(trials) == 6
+    assert "model.counts" not in trials
     best = trials.loc[trials["val/ndcg@10"].idxmax()]
     assert best["val/ndcg@10"] > 1.2 * trials["val/ndcg@10"][0]
-    assert yaml.safe_load(Path("t/best/config.yaml").read_text())["model"]["penalty"] == pytest.approx(
-        best["model.penalty"]
-    )
+    best_config = yaml.safe_load(Path("t/best/config.yaml").read_text())
+    assert best_config["model"]["penalty"] == pytest.approx(best["model.penalty"])
     assert metrics("t/best")["val/ndcg@10"] == pytest.approx(best["val/ndcg@10"])
-    assert "hparams" in {
-        summary.plugin_data.plugin_name
-        for summary in EventAccumulator("t/search/tensorboard/trial-0").Reload().summary_metadata.values()
-    }
+    events = EventAccumulator("t/search/tensorboard/trial-0").Reload()
+    assert "_hparams_/session_start_info" in events.PluginTagToContent("hparams")
+    assert "val/ndcg@10_final" in events.Tags()["scalars"]
     with pytest.raises(SystemExit, match="seed was 0"):
         command(*arguments, "seed=1")
 
@@ -110,8 +108,9 @@ def test_mistakes_in_tuning_are_named(command, arguments, message):
 def test_train_returns_its_objective(command, monkeypatch):
     from recmodels.cli import train
 
-    real, returned = train.train, []
-    monkeypatch.setattr(train, "train", lambda *given: returned.append(real(*given)))
+    real_train = train.train
+    returned = []
+    monkeypatch.setattr(train, "train", lambda *given: returned.append(real_train(*given)))
     command("train", "-m", "model=bias,ease", "exposure=none", "hydra/sweeper=basic", "output_dir=s")
     assert returned == [metrics("s/0-bias")["val/rmse"], metrics("s/1-ease")["val/ndcg@10"]]
 
@@ -142,29 +141,26 @@ def test_compare_judges_only_runs_with_the_same_test_rows(command):
     printed = command("compare", "runs")
     table = pd.read_csv(StringIO(printed.out)).set_index("run").rename(lambda run: run.removeprefix("runs/"))
     verdicts = table["ndcg@10_verdict"]
-    assert (
-        {verdicts.good, verdicts.twin} == {"best", "not clear"}
-        and verdicts.poor == "worse"
-        and pd.isna(verdicts.other)
-    )
+    assert {verdicts.good, verdicts.twin} == {"best", "not clear"}
+    assert verdicts.poor == "worse"
+    assert pd.isna(verdicts.other)
     assert table["ndcg@10_low"].poor < table["ndcg@10_gap"].poor < table["ndcg@10_high"].poor < 0
-    assert table.test_set.other != table.test_set.good and "different rows" in printed.err
+    assert table.test_set.other != table.test_set.good
+    assert "different rows" in printed.err
     assert not list(Path().glob("*.png"))
 
 
 @pytest.mark.parametrize("metric", ["rmse", "ndcg@10"])
 def test_equal_models_differ_one_time_in_twenty_and_a_planted_difference_is_found(metric):
-    random, users = (
-        np.random.default_rng(0),
-        pd.DataFrame({"user": range(150), "rows": np.arange(150) % 9 + 1}),
-    )
+    random = np.random.default_rng(0)
+    users = pd.DataFrame({"user": range(150), "rows": np.arange(150) % 9 + 1})
 
-    def is_real(gap):
-        shared = random.gamma(2, size=150)
-        low, high = paired_interval(
-            *(users.assign(**{metric: shared + more + random.random(150)}) for more in (gap, 0)), metric
-        )
+    def is_significant(gap):
+        common = random.gamma(2, size=150)
+        first = users.assign(**{metric: common + gap + random.random(150)})
+        second = users.assign(**{metric: common + random.random(150)})
+        low, high = paired_interval(first, second, metric)
         return low > 0 or high < 0
 
-    assert 0.025 < np.mean([is_real(0) for _ in range(400)]) < 0.09
-    assert np.mean([is_real(0.2) for _ in range(20)]) > 0.9
+    assert 0.025 < np.mean([is_significant(0) for _ in range(400)]) < 0.09
+    assert np.mean([is_significant(0.2) for _ in range(20)]) > 0.9

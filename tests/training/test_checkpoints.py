@@ -1,4 +1,4 @@
-"""A stage that has run to its end is saved only if the time at stake is worth the writing."""
+"""A stage that has run to its end is saved only if that is much quicker than training it again."""
 
 from pathlib import Path
 
@@ -10,9 +10,9 @@ SETTINGS = "data.generate.ratings=3000", "model.epochs=6", "trainer.accelerator=
 
 
 @pytest.fixture(autouse=True)
-def writing_is_dear(monkeypatch):
-    monkeypatch.setattr(callbacks, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(callbacks, "_BYTES_PER_SECOND_AT_STAKE", 0)
+def writing_is_slow(monkeypatch):
+    monkeypatch.setattr(callbacks, "_ALWAYS_SAVED_BYTES", 0)
+    monkeypatch.setattr(callbacks, "_MAX_BYTES_PER_TRAINING_SECOND", 0)
 
 
 def checkpoints():
@@ -25,6 +25,6 @@ def test_quick_stages_are_replayed_to_the_same_model(command):
     whole = Path("run/model/tensors.safetensors").read_bytes()
 
     command("train", *SETTINGS, "overwrite=true", "trainer.max_epochs=5", "exposure=auto")
-    assert "model-0.ckpt" in checkpoints()  # which was cut short
+    assert "model-0.ckpt" in checkpoints()  # The limit cut that stage short.
     command("train", *SETTINGS, "resume=true")
     assert Path("run/model/tensors.safetensors").read_bytes() == whole

@@ -1,4 +1,4 @@
-"""Training on a GPU, and what a fit leaves of its caller's settings."""
+"""Training uses the chosen GPU, seldom waits for it, and leaves the caller's settings as they were."""
 
 import os
 from itertools import pairwise
@@ -26,12 +26,15 @@ SHORT = {"max_epochs": 2}
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
-class Marks(Callback):
-    def __init__(self, count):
-        self.count, self.by_stage = count, {}
+class EpochProbe(Callback):
+    """Records what `measure` returns at the start of each epoch."""
+
+    def __init__(self, measure):
+        self.measure = measure
+        self.by_stage = {}
 
     def on_train_epoch_start(self, trainer, module):
-        self.by_stage.setdefault(module.stage.name, []).append(self.count())
+        self.by_stage.setdefault(module.stage.name, []).append(self.measure())
 
 
 @pytest.mark.cuda
@@ -45,13 +48,14 @@ class Marks(Callback):
     ],
 )
 def test_an_epoch_waits_for_the_gpu_at_most_twice(host_waits, tmp_path, name, settings, tile_bytes):
-    fold, marks = partitions(DATA, Split(kind="random"))[0].inner(), Marks(host_waits)
+    fold = partitions(DATA, Split(kind="random"))[0].inner()
+    probe = EpochProbe(host_waits)
     board = Board(tmp_path)
     with tile_budget(tile_bytes):
-        loop = Loop(progress=True, callbacks=[marks, board], loggers=[board.logger])
+        loop = Loop(progress=True, callbacks=[probe, board], loggers=[board.logger])
         loop.train(recipe(name, epochs=6, **settings), fold.training.to("cuda"), fold.validation.to("cuda"))
     # The first epoch also checks the kernels and plans the tiles.
-    waits = [after - before for counts in marks.by_stage.values() for before, after in pairwise(counts[1:])]
+    waits = [after - before for counts in probe.by_stage.values() for before, after in pairwise(counts[1:])]
     assert 1 <= max(waits) <= 2
 
 
@@ -94,11 +98,11 @@ def test_bfloat16_is_used_only_where_the_card_has_it(monkeypatch, capability, fo
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("name", ["tucker", "dgd"])
 def test_deterministic_holds_during_the_fit_only(name, device):
-    marks, environment = Marks(torch.are_deterministic_algorithms_enabled), dict(os.environ)
-    Loop(0, TrainerSettings(**SHORT | {"deterministic": True}), callbacks=[marks]).train(
-        recipe(name), next(folds(DATA)).training.to(device)
-    )
-    assert all(all(flags) for flags in marks.by_stage.values())
+    probe = EpochProbe(torch.are_deterministic_algorithms_enabled)
+    environment = dict(os.environ)
+    loop = Loop(0, TrainerSettings(**SHORT, deterministic=True), callbacks=[probe])
+    loop.train(recipe(name), next(folds(DATA)).training.to(device))
+    assert all(all(flags) for flags in probe.by_stage.values())
     assert not torch.are_deterministic_algorithms_enabled()
     assert os.environ.get("CUBLAS_WORKSPACE_CONFIG") == environment.get("CUBLAS_WORKSPACE_CONFIG")
 
@@ -109,25 +113,26 @@ def test_the_callers_autocast_and_tf32_spoil_nothing_and_stay(name):
         model = recmodels.fit(name, DATA, trainer=SHORT)
         return np.concatenate([model.predict(FRAME).score, model.recommend().score])
 
-    expected, marks = results(), Marks(torch.get_float32_matmul_precision)
+    expected = results()
+    probe = EpochProbe(torch.get_float32_matmul_precision)
     torch.set_float32_matmul_precision("medium")
     try:
         with torch.autocast("cpu"):
             np.testing.assert_allclose(results(), expected, atol=1e-5)
-            Loop(0, TrainerSettings(**SHORT), callbacks=[marks]).train(
-                recipe(name), next(folds(DATA)).training
-            )
+            loop = Loop(0, TrainerSettings(**SHORT), callbacks=[probe])
+            loop.train(recipe(name), next(folds(DATA)).training)
             assert torch.is_autocast_enabled("cpu")
         assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert {flag for flags in marks.by_stage.values() for flag in flags} == {"highest"}
+    assert {flag for flags in probe.by_stage.values() for flag in flags} == {"highest"}
 
 
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="the setting is newer")
 def test_a_back_ends_own_tf32_setting_stays():
     matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "tf32"
     try:
         recmodels.fit("ials", DATA, trainer=SHORT)
         assert matmul.fp32_precision == "tf32"

@@ -1,4 +1,4 @@
-"""`fit` among other people's code: their callbacks, loggers, threads and settings."""
+"""`fit` works beside other people's code: their callbacks, loggers, threads and settings."""
 
 import logging
 import random
@@ -17,7 +17,8 @@ from lightning.pytorch.loggers import CSVLogger
 import recmodels
 
 FRAME = recmodels.generate(users=90, items=60, ratings=1800).to_frame()
-TRAIN, TEST = FRAME[FRAME.index % 5 > 0], FRAME[::5]
+TRAIN = FRAME[FRAME.index % 5 > 0]
+TEST = FRAME[::5]
 NAMES = ["svdpp", "kmeans_svdpp", "crbm", "dgd", "wpa_fcm", "ials"]
 
 
@@ -41,7 +42,8 @@ def process_state():
 
 
 def test_fits_in_threads_agree_and_leave_the_process_as_it_was():
-    expected, before = [scores(name) for name in NAMES], process_state()
+    expected = [scores(name) for name in NAMES]
+    before = process_state()
     with ThreadPoolExecutor(2) as pool:
         for found, alone in zip(pool.map(scores, NAMES), expected, strict=True):
             np.testing.assert_array_equal(found, alone)
@@ -49,7 +51,8 @@ def test_fits_in_threads_agree_and_leave_the_process_as_it_was():
 
 
 def test_another_threads_draws_do_not_change_a_fit():
-    expected, is_done = scores("svdpp"), threading.Event()
+    expected = scores("svdpp")
+    is_done = threading.Event()
 
     def draw():
         while not is_done.wait(0.0002):
@@ -74,7 +77,7 @@ def test_a_float64_default_and_inference_mode_do_no_harm(name):
         torch.set_default_dtype(torch.float32)
 
 
-class Epochs(Callback):
+class MetricsByStage(Callback):
     def __init__(self):
         self.metrics = {}
 
@@ -84,7 +87,8 @@ class Epochs(Callback):
 
 @pytest.mark.parametrize(("name", "stages"), [("svdpp", ["gibbs"]), ("dgd", ["gibbs", "ratings"])])
 def test_stock_early_stopping_ends_each_validated_stage(name, stages):
-    epochs, stopper = Epochs(), EarlyStopping("val/rmse", min_delta=1.0, patience=2)
+    epochs = MetricsByStage()
+    stopper = EarlyStopping("val/rmse", min_delta=1.0, patience=2)
     recmodels.fit(name, TRAIN, validation=TEST, trainer={"callbacks": [epochs, stopper], "max_epochs": 6})
     assert [stage for stage, seen in epochs.metrics.items() if "val/rmse" in seen[0]] == stages
     assert [len(epochs.metrics[stage]) for stage in stages] == [3] * len(stages)
@@ -101,6 +105,7 @@ def test_stock_loggers_and_checkpoints_see_the_true_metrics_and_weights(tmp_path
     assert logged["lr-Adam"].dropna().is_monotonic_decreasing
 
     state = torch.load(best.best_model_path)["state_dict"]
-    model.model.load_state_dict({key[6:]: value for key, value in state.items() if key.startswith("model.")})
+    weights = {key.removeprefix("model."): value for key, value in state.items() if key.startswith("model.")}
+    model.model.load_state_dict(weights)
     known = TEST[model.predict(TEST).source == "model"]
     assert recmodels.evaluate(model, known)["test/rmse"] == pytest.approx(logged["val/rmse"].min(), abs=1e-5)

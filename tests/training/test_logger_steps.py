@@ -5,7 +5,7 @@ from lightning.pytorch.loggers import Logger
 import recmodels
 
 
-class Steps(Logger):
+class StepRecorder(Logger):
     name = "steps"
     version = 0
 
@@ -20,7 +20,7 @@ class Steps(Logger):
 
 
 def test_a_logger_gets_each_epoch_as_an_integer():
-    logger = Steps()
+    logger = StepRecorder()
     data = recmodels.generate(users=30, items=20, ratings=200)
     recmodels.fit("svdpp", data, epochs=3, exposure="none", trainer={"logger": logger})
     assert set(logger.seen) == {1, 2, 3}

@@ -1,4 +1,4 @@
-"""What each of several processes keeps of the ratings, and where. tests/runs has the real processes."""
+"""Each of several processes holds only its shard of the ratings. tests/runs has tests with real processes."""
 
 from contextlib import contextmanager
 
@@ -31,11 +31,11 @@ FAMILIES = [
 
 
 @contextmanager
-def one_of(count, rank):
-    """As a process whose peers add nothing to any sum."""
+def as_process(rank, n_processes):
+    """Pretend to be one process of several, whose peers add nothing to any sum."""
     group = {
         "is_initialized": lambda: True,
-        "get_world_size": lambda: count,
+        "get_world_size": lambda: n_processes,
         "get_rank": lambda: rank,
         "all_reduce": lambda statistic: None,
     }
@@ -45,28 +45,36 @@ def one_of(count, rank):
 
 
 class Holdings(Callback):
-    """By stage, the bytes of what it holds beside the model, and the devices of both."""
+    """Records how many bytes each stage holds beside the model, and the devices that both are on."""
 
     def __init__(self):
-        self.bytes, self.devices = {}, {}
+        self.bytes = {}
+        self.devices = {}
 
     def on_train_epoch_end(self, trainer, module):
-        of_model, of_stage = tensors_of(module.model), tensors_of(module.stage)
-        self.devices[module.key] = {tensor.device.type for tensor in (*of_model, *of_stage)}
+        model_tensors = tensors_of(module.model)
+        stage_tensors = tensors_of(module.stage)
+        self.devices[module.key] = {tensor.device.type for tensor in (*model_tensors, *stage_tensors)}
         if module.device.type == "cpu":
             sizes = {
-                tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in of_stage
+                tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes()
+                for tensor in stage_tensors
             }
-            for tensor in of_model:
+            for tensor in model_tensors:
                 sizes.pop(tensor.untyped_storage().data_ptr(), None)
             self.bytes[module.key] = sum(sizes.values())
 
 
 def tensors_of(owner):
-    """Through containers, modules and this package's objects. A matrix's plans are partly on the host."""
-    found, waiting = {}, [owner]
+    """Return the tensors that `owner` holds, looking inside containers, modules and this package's objects.
+
+    A sparse matrix's cached `plans` are skipped, since they are partly on the host by design.
+    """
+    found = {}
+    waiting = [owner]
     while waiting:
-        if id(thing := waiting.pop()) in found:
+        thing = waiting.pop()
+        if id(thing) in found:
             continue
         found[id(thing)] = thing
         if isinstance(thing, list | tuple | dict):
@@ -77,7 +85,9 @@ def tensors_of(owner):
 
 
 def fitted(name, settings, device="cpu", **options):
-    loop = Loop(0, TrainerSettings(max_epochs=1), callbacks=[holdings := Holdings()])
+    """Return a model after one epoch of each stage, and what its stages held."""
+    holdings = Holdings()
+    loop = Loop(0, TrainerSettings(max_epochs=1), callbacks=[holdings])
     return fitting.fit_fold(recipe(name, **settings), FOLD, loop, torch.device(device), **options), holdings
 
 
@@ -85,17 +95,17 @@ def fitted(name, settings, device="cpu", **options):
 def test_each_of_two_processes_holds_at_most_60_percent(name, settings):
     whole = fitted(name, settings, exposure="none")[1].bytes
     for rank in 0, 1:
-        with one_of(2, rank):
+        with as_process(rank, 2):
             held = fitted(name, settings, exposure="none")[1].bytes
         assert all(0.4 < held[stage] / whole[stage] <= 0.6 for stage in whole), (held, whole)
 
 
 @pytest.mark.parametrize("degrees", [[5, 0, 0], [0, 0, 9], [1], [0], [3, 3, 3, 100, 3, 0]])
 @pytest.mark.parametrize("count", [2, 3, 8])
-def test_shares_cover_every_row_once(degrees, count):
+def test_shards_cover_every_row_once(degrees, count):
     rows = []
     for rank in range(count):
-        with one_of(count, rank):
+        with as_process(rank, count):
             rows += range(len(degrees))[shards.shard_by_entries(offsets_of(torch.tensor(degrees)))]
     assert rows == list(range(len(degrees)))
 
@@ -104,7 +114,7 @@ def test_shares_cover_every_row_once(degrees, count):
 @pytest.mark.parametrize(("name", "settings"), FAMILIES)
 def test_only_stages_go_to_a_gpu_that_lacks_room_for_all_rows(name, settings, monkeypatch):
     monkeypatch.setattr(fitting, "free_bytes", lambda device: 2**20)
-    with one_of(2, 1):
+    with as_process(1, 2):
         first, _ = fitted(name, settings, "cuda:0")
         model, holdings = fitted(name, settings, "cuda:0", earlier=earlier_models(first, FOLD))
     assert set().union(*holdings.devices.values()) == {"cuda"}
@@ -113,11 +123,11 @@ def test_only_stages_go_to_a_gpu_that_lacks_room_for_all_rows(name, settings, mo
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("free", "place"), [(2**34, "cuda"), (2**20, "cpu")])
-def test_a_process_serves_from_its_gpu_if_all_rows_fit(monkeypatch, free, place):
+@pytest.mark.parametrize(("free", "device_type"), [(2**34, "cuda"), (2**20, "cpu")])
+def test_a_process_serves_from_its_gpu_if_all_rows_fit(monkeypatch, free, device_type):
     monkeypatch.setattr(fitting, "free_bytes", lambda device: free)
-    with one_of(2, 0):
+    with as_process(0, 2):
         model, holdings = fitted("svdpp", {"rank": 2}, "cuda:0")
     assert holdings.devices["gibbs"] == {"cuda"}
-    assert holdings.devices["exposure signals"] == {place} == {model.scorer.device.type}
+    assert holdings.devices["exposure signals"] == {device_type} == {model.scorer.device.type}
     assert len(model.recommend(1)) == 10

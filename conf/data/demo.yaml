@@ -1,3 +1,3 @@
-# Generated ratings, tags and trust links. Resize with data.generate.users, .items and .ratings.
+# Generated ratings, tags and trust links. Set their sizes with data.generate.users, .items and .ratings.
 source: demo
 generate: {}

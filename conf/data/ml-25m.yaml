@@ -1,4 +1,5 @@
 # @package _global_
+# The MovieLens data set ml-25m, which is split at random by default.
 defaults:
   - override /split: random
 

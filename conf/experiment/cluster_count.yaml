@@ -1,14 +1,14 @@
 # @package _global_
-# Error and the time of the neighbour search against the number of fuzzy clusters.
+# Plots the error and the time of the neighbour search against the number of fuzzy clusters.
 defaults:
   - override /split: random
 
 experiment:
   name: cluster_count
   clusters: [1, 10, 20, 30, 40, 50, 60]
-  neighbours: null  # null is each version's own
+  neighbours: null  # null keeps the value that each version has.
   models: [wpa_fcm]
   versions: [paper, ours]
-  paper:
-    generations: 5  # with the paper's 300, this grid takes minutes
-  ours: {}
+  paper:  # Settings to change in the version that follows the paper.
+    generations: 5  # With the paper's 300, this grid takes minutes.
+  ours: {}  # Settings to change in the version with our defaults.

@@ -1,5 +1,5 @@
 # @package _global_
-# Error against K, with and without filling unrated cells first.
+# Plots the error against the number of neighbours, with and without filling unrated cells first.
 defaults:
   - override /split: random
 
@@ -8,5 +8,5 @@ experiment:
   neighbours: [20, 30, 40, 50, 60]
   models: [user_knn, item_knn, filled_knn]
   versions: [paper, ours]
-  paper: {}
-  ours: {}
+  paper: {}  # Settings to change in the version that follows the paper.
+  ours: {}  # Settings to change in the version with our defaults.

@@ -1,5 +1,5 @@
 # @package _global_
-# Error against the number of hidden units.
+# Plots the error against the number of hidden units.
 defaults:
   - override /split: random
 
@@ -9,5 +9,5 @@ experiment:
   epochs: 20
   models: [r_crbm]
   versions: [paper, ours]
-  paper: {}
-  ours: {}
+  paper: {}  # Settings to change in the version that follows the paper.
+  ours: {}  # Settings to change in the version with our defaults.

@@ -1,5 +1,5 @@
 # @package _global_
-# Error against K for wpa_fcm and the methods that its paper compares it with.
+# Plots the error against the number of neighbours, for wpa_fcm and the methods that its paper compares it with.
 defaults:
   - override /split: random
 
@@ -9,5 +9,5 @@ experiment:
   clusters: 10
   models: [wpa_fcm, user_knn, kmeans_knn, kmeans_svdpp, fcm_knn, item_fcm_knn]
   versions: [paper, ours]
-  paper: {}
-  ours: {}
+  paper: {}  # Settings to change in the version that follows the paper.
+  ours: {}  # Settings to change in the version with our defaults.

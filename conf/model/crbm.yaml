@@ -1,4 +1,4 @@
-# Softmax visible units, conditioned on what was rated.
+# A restricted Boltzmann machine with softmax visible units, conditioned on what was rated.
 name: crbm
 family: rbm
 visible: softmax

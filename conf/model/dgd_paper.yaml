@@ -1,3 +1,4 @@
+# dgd with its paper's choices. docs/dynamic-groups.md explains each one.
 name: dgd_paper
 family: dgd
 counts: values

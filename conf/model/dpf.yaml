@@ -1,2 +1,3 @@
+# Dynamic Poisson factorization, for events that change over time.
 name: dpf
 family: dpf

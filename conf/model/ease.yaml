@@ -1,2 +1,3 @@
+# EASE, a linear item-to-item model of clicks.
 name: ease
 family: ease

@@ -1,3 +1,4 @@
+# user_knn, which looks for neighbours within fuzzy c-means clusters.
 name: fcm_knn
 family: neighbours
 method: user

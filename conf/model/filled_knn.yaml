@@ -1,3 +1,4 @@
+# Nearest neighbours over ratings whose unrated cells have been filled first.
 name: filled_knn
 family: neighbours
 clustering: none

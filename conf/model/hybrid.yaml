@@ -1,2 +1,3 @@
+# A ranker that weighs the candidates of several sources, for clicks, counts or ratings.
 name: hybrid
 family: hybrid

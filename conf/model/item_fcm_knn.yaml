@@ -1,3 +1,4 @@
+# item_knn, which looks for neighbours within fuzzy c-means clusters.
 name: item_fcm_knn
 family: neighbours
 method: item

@@ -1,3 +1,4 @@
+# Item-based nearest neighbours.
 name: item_knn
 family: neighbours
 method: item

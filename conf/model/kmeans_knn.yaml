@@ -1,3 +1,4 @@
+# user_knn, which looks for neighbours within k-means clusters.
 name: kmeans_knn
 family: neighbours
 method: user

@@ -1,2 +1,3 @@
+# A baseline that lists the most popular items.
 name: popular
 family: popular

@@ -1,4 +1,4 @@
-# r_crbm, blended with the nearest trusted friends.
+# r_crbm, blended with the predictions for a user's nearest trusted friends.
 name: r_crbm_trust
 family: rbm
 trust: true

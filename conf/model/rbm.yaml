@@ -1,4 +1,4 @@
-# Softmax visible units.
+# A restricted Boltzmann machine with softmax visible units.
 name: rbm
 family: rbm
 visible: softmax

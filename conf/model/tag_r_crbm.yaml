@@ -1,4 +1,4 @@
-# r_crbm_c, with pseudo-ratings from tags.
+# r_crbm_c, which also learns from pseudo-ratings that are derived from tags.
 name: tag_r_crbm
 family: rbm
 condition: rated_and_tagged

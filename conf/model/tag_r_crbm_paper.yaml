@@ -1,4 +1,4 @@
-# tag_r_crbm as published. Its filter, users with over 10 tags, is data.min_tags=11.
+# tag_r_crbm with its paper's choices. The paper keeps users with over 10 tags: data.min_tags=11.
 name: tag_r_crbm_paper
 family: rbm
 condition: rated_and_tagged

@@ -1,3 +1,4 @@
+# User-based nearest neighbours.
 name: user_knn
 family: neighbours
 method: user

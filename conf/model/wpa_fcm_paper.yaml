@@ -1,3 +1,4 @@
+# wpa_fcm with its paper's choices. docs/wolf-pack-fcm.md explains each one.
 name: wpa_fcm_paper
 family: neighbours
 neighbours: 40

@@ -1,1 +1,2 @@
+# Cross-validate over random folds.
 kind: kfold

@@ -1,1 +1,2 @@
+# Test on each user's last basket.
 kind: last

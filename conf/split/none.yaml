@@ -1,1 +1,2 @@
+# Hold out no test rows.
 kind: none

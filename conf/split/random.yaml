@@ -1,1 +1,2 @@
+# Test on random user-item pairs.
 kind: random

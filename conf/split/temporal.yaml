@@ -1,1 +1,2 @@
+# Test on the latest rows.
 kind: temporal

@@ -1,1 +1,2 @@
+# Test on each user's latest rows.
 kind: user_temporal

@@ -42,7 +42,7 @@ def lastfm_plays() -> pd.DataFrame:
 
 
 def lastfm_events() -> pd.DataFrame:
-    """Return one dated click per tag assignment. Dates before 2005 predate Last.fm's tags, and are dropped."""
+    """Return one dated click per tag assignment. Last.fm had no tags before 2005, so earlier dates go."""
     tags = pd.read_csv(real_data() / "lastfm/user_taggedartists.dat", sep="\t").query("year >= 2005")
     time = pd.to_datetime(tags[["year", "month", "day"]])
     return pd.DataFrame({"user": tags["userID"], "item": tags["artistID"], "time": time})

@@ -46,7 +46,7 @@ class EpochTimes(Callback):
 
 
 def _epoch_cost(name: str, factor: int) -> tuple[float, float]:
-    """Return the seconds for one epoch of every stage, and the peak memory, at `factor` times ML-1M's users."""
+    """Return the seconds for an epoch of every stage, and the peak memory, at `factor` times ML-1M's size."""
     n_users, n_items, n_ratings = SHAPES["ml-1m"]
     data = recmodels.generate(factor * n_users, n_items, factor * n_ratings, side_tables=False)
     training = next(folds(data)).training.to(DEVICE)

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -72,3 +73,17 @@ def step_through(stage, epochs):
             optimizer.step()
     stage.publish()
     return history
+
+
+def ring_sessions():
+    """Each session walks a few steps round a ring of 300 items, and may go back to where it began."""
+    random = np.random.default_rng(0)
+    starts, lengths = random.integers(300, size=3000), random.integers(2, 6, size=3000)
+    walks = [
+        [(start + step) % 300 for step in range(length)]
+        for start, length in zip(starts, lengths, strict=True)
+    ]
+    rows = [
+        (number, item) for number, walk in enumerate(walks) for item in walk + walk[:1] * (len(walk) == 5)
+    ]
+    return recmodels.read(pd.DataFrame(rows, columns=["user", "item"]), ordered=True)

@@ -94,7 +94,7 @@ sys.exit(pytest.main([*{options}, "--collect-only", "--verbosity=-1"]))
 @pytest.mark.exhaustive
 def test_every_cuda_test_is_collected_without_the_other_test_tools():
     missing = optional_modules()
-    assert {"sklearn", "scipy", "onnxruntime"} <= set(missing)
+    assert {"faiss", "scipy", "onnxruntime"} <= set(missing)
     in_any_file = collected(["-m", "cuda and not compiles"])  # only a plain `-m cuda` leaves files out
     assert len(in_any_file) > 50
     assert collected(gpu_check.CUDA_TESTS[2:], missing) == in_any_file

@@ -9,6 +9,5 @@ experiment:
   neighbours: null  # null keeps the value that each version has.
   models: [wpa_fcm]
   versions: [paper, ours]
-  paper:  # Settings to change in the version that follows the paper.
-    generations: 5  # With the paper's 300, this grid takes minutes.
+  paper: {}  # Settings to change in the version that follows the paper. Here its generations are 5 by default.
   ours: {}  # Settings to change in the version with our defaults.

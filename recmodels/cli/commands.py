@@ -21,7 +21,7 @@ from recmodels.evaluation.comparison import compare_runs, plot_comparison
 from recmodels.evaluation.report import evaluate
 from recmodels.ops.compiled import one_request
 from recmodels.ops.cooperation import cooperating
-from recmodels.ops.devices import choose_device, named_device, shrinking_tiles
+from recmodels.ops.devices import choose_device, named_device, retry_with_smaller_tiles
 from recmodels.serving.recommender import Recommender, load
 from recmodels.serving.saving import save
 
@@ -77,7 +77,7 @@ def _result_table(model: Recommender, options: Namespace) -> pd.DataFrame:
         "evaluate": _evaluate,
     }
     command = commands[options.command]
-    return shrinking_tiles(lambda: command(model, options))
+    return retry_with_smaller_tiles(lambda: command(model, options))
 
 
 def _recommend(model: Recommender, options: Namespace) -> pd.DataFrame:
@@ -173,7 +173,7 @@ def _update(model: Recommender, options: Namespace) -> None:
         user_types=options.user_types,
     )
     try:
-        save(updated.name, updated.scorer, updated.catalogue, output, replaces=False)
+        save(updated.name, updated.scorer, updated.catalogue, output, overwrite=False)
     except FileExistsError:  # Another update got there first.
         raise UserError(not_empty) from None
     n_new_users = len(updated.catalogue.users) - len(model.catalogue.users)

@@ -22,14 +22,13 @@ def seeded(*seed_key: object, device: torch.device, use_global_generators: bool 
         *seed_key: Values that name a point in a run, such as its seed, a stage and a step. The draws depend
             only on them, so a resumed run draws what an unbroken one would.
         device: The device to seed, beside the CPU.
-        borrow: Whether to seed PyTorch's global generators instead of private ones, for code such as
+        use_global_generators: Whether to seed those instead of private ones, for code such as
             `nn.Dropout` that takes no generator. Threads then take turns, and the old state is restored.
     """
     seed = zlib.crc32(repr(seed_key).encode())
     gpus = [device.index] if device.type == "cuda" else []
-    if use_global_generators or (
-        gpus and not torch.backends.cuda.is_built()
-    ):  # Only a CUDA build can make GPU generators.
+    lacks_gpu_generators = gpus and not torch.backends.cuda.is_built()  # only a CUDA build can make them
+    if use_global_generators or lacks_gpu_generators:
         with _global_generators_lock, torch.random.fork_rng(gpus):
             torch.default_generator.manual_seed(seed)
             for gpu in gpus:

@@ -23,7 +23,7 @@ from recmodels.evaluation.pooling import metric_names, pooled
 from recmodels.evaluation.report import Report, report
 from recmodels.models.exposure import exposure_recipe
 from recmodels.ops.cooperation import cooperating
-from recmodels.ops.devices import shrinking_tiles
+from recmodels.ops.devices import retry_with_smaller_tiles
 from recmodels.ops.memory import release_free_memory
 from recmodels.ops.shards import any_process, process_rank
 from recmodels.runs.folder import CHECKPOINTS, TENSORBOARD
@@ -164,7 +164,7 @@ class Fits:
         if not is_first and not cooperates:
             return None
         with phase("evaluation"), cooperating(cooperates):
-            result = shrinking_tiles(lambda: report(recommender, test, self.job.evaluation))
+            result = retry_with_smaller_tiles(lambda: report(recommender, test, self.job.evaluation))
         return result if is_first else None
 
     def _make_loop(self, subfolder: str) -> Loop:

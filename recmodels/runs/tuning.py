@@ -6,7 +6,7 @@ Settings go by their dotted names in the config, such as `model.rank`. Each tria
 
 import logging
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -67,7 +67,7 @@ def tune(job: Job, tuning: TuningSettings, parent: Path = Path("runs")) -> RunRe
     require(not job.options.init, "tune starts each trial afresh. Drop init=.")
     tables = job.read_data()
     data, test = tables
-    for note in data.notes:
+    for note in data.notes + (test.notes if test else ()):
         log.info(note)
     note_filter = NoteFilter()
     fold = _validation_fold(job, tables, note_filter)
@@ -135,13 +135,20 @@ class _Search:
         trial.set_user_attr("settings", settings)
         job = _with_settings(self.job, settings)
         log_folder = self.folder / run_folder.TENSORBOARD / f"trial-{trial.number}"
-        with closing(Board(log_folder, job.options.all_metrics, histograms=False)) as board:
+        is_logged = job.trainer.logger is not False
+        logging_to_board = (
+            closing(Board(log_folder, job.options.all_metrics, histograms=False))
+            if is_logged
+            else nullcontext()
+        )
+        with logging_to_board as board:
+            pruning = _Pruning(trial, self.objective)
             loop = Loop(
                 job.options.seed,
                 job.trainer,
                 objective=job.stopping_objective,
-                callbacks=[board, _Pruning(trial, self.objective)],
-                loggers=[board.logger],
+                callbacks=[board, pruning] if board else [pruning],
+                loggers=[board.logger] if board else [],
             )
             try:
                 model = fit_to_serve(job.recipe, self.fold, loop, self.device, job.exposure)
@@ -149,10 +156,11 @@ class _Search:
                 self.study.tell(trial, state=TrialState.PRUNED)
                 return f"{str(error) or 'pruned'} ({_as_overrides(settings)})"
             assert self.fold.test is not None
-            metrics = report(model, self.fold.test, job.evaluation, yardsticks=False).prefixed("val")
+            metrics = report(model, self.fold.test, job.evaluation, baselines=False).prefixed("val")
             if self.objective not in metrics:
                 raise unknown_name("objective", self.objective, metrics)
-            board.show_result(job.identity(), metrics, job.stopping_objective, job.headline_k)
+            if board:
+                board.show_result(job.identity(), metrics, job.stopping_objective, job.headline_k)
         value = metrics[self.objective]
         self.study.tell(trial, value)
         return f"{self.objective} {value:.4f}, best {self.study.best_value:.4f} ({_as_overrides(settings)})"
@@ -218,7 +226,7 @@ def _search_space(job: Job, fixed: list[str], with_exposure: bool) -> tuple[Sear
     space = {}
     defaults = {}
     for section, settings in default_settings.items():
-        for key, (values, conditions) in settings.searched().items():
+        for key, (values, conditions) in settings.search_space().items():
             # A setting may take effect only under others, as a learning rate does under one solver.
             if all(_setting_value(job, f"{section}.{other}") == value for other, value in conditions.items()):
                 space[f"{section}.{key}"] = _distribution(values)

@@ -47,10 +47,10 @@ _N_READ_RETRIES = 8
 _RETRY_SECONDS = 0.01
 
 
-def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path, replaces: bool = True) -> None:
+def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path, overwrite: bool = True) -> None:
     """Write a model to `folder`, with all its files appearing at once.
 
-    A saved model that is there already is replaced. If `replaces` is false, that raises `FileExistsError`.
+    A saved model that is there already is replaced. If `overwrite` is false, that raises `FileExistsError`.
     """
     # Replacing the folder must never delete any other file.
     holds_only_a_model = folder.is_dir() and {path.name for path in folder.iterdir()} <= {*FILES, STAGING}
@@ -80,7 +80,7 @@ def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path, replaces
     if catalogue.inherited_pairs is not None:
         tensors["inherited_pairs"] = catalogue.inherited_pairs
 
-    with replacing_files(folder, only_if_empty=not replaces) as draft:
+    with replacing_files(folder, only_if_empty=not overwrite) as draft:
         (draft / IDS).write_bytes(json.dumps(ids).encode())
         write_tensors(tensors, draft / TENSORS)
         checksums = {MANIFEST: _manifest_checksum(manifest)}

@@ -26,6 +26,7 @@ class Study:
         common_settings: Model settings that the study has as keys of its own, and gives to every arm. A null
             leaves each model's own value.
         extra_arm_settings: If given, each arm with our settings is also measured with these on top.
+        paper_defaults: Settings that replace the paper's own, unless the config changes them.
     """
 
     title: str
@@ -35,6 +36,7 @@ class Study:
     families: tuple[str, ...]
     common_settings: tuple[str, ...] = ()
     extra_arm_settings: Mapping[str, Any] = field(default_factory=dict)
+    paper_defaults: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def is_group_study(self) -> bool:
@@ -62,7 +64,7 @@ class Study:
         if self.axis == "part":
             read_names(config, "models", ablation.PARTS)  # This refuses a model that has no named parts.
         common = {key: config[key] for key in self.common_settings if config[key] is not None}
-        arms = read_arms(config, self.families, common)
+        arms = read_arms(config, self.families, common, self.paper_defaults)
         for version in VERSIONS:
             require(
                 self.axis not in config[version],
@@ -151,6 +153,7 @@ STUDIES = {
         metrics=("mae", "rmse", "search_seconds"),
         families=_NEIGHBOUR_FAMILIES,
         common_settings=("neighbours",),
+        paper_defaults={"generations": 5},  # With the paper's 300, this grid takes minutes.
     ),
     "wpa_comparison": Study(
         title="The wolf pack and its baselines",

@@ -49,11 +49,15 @@ class Arm:
 
 
 def read_arms(
-    config: Mapping[str, Any], families: tuple[str, ...], common_settings: Mapping[str, Any]
+    config: Mapping[str, Any],
+    families: tuple[str, ...],
+    common_settings: Mapping[str, Any],
+    paper_defaults: Mapping[str, Any],
 ) -> list[Arm]:
     """Return an arm for each of the config's `models` in each of its `versions`.
 
     Each model takes those of `common_settings`, and of its version's settings in the config, that it has.
+    The paper's version also takes `paper_defaults`, unless the config changes them.
     """
     suitable = [name for name in preset_names() if _family(name) in families and "_paper" not in name]
     models = read_names(config, "models", suitable)
@@ -65,7 +69,12 @@ def read_arms(
     all_setting_names = set().union(*setting_names.values())
     arms = []
     for version in versions:
-        changes = {**common_settings, **_read_version_settings(config, version, all_setting_names)}
+        defaults = paper_defaults if version == "paper" else {}
+        changes = {
+            **common_settings,
+            **defaults,
+            **_read_version_settings(config, version, all_setting_names),
+        }
         for model in models:
             preset, settings = _as_published(model) if version == "paper" else (model, {})
             settings |= {key: value for key, value in changes.items() if key in setting_names[model]}

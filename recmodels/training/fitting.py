@@ -31,7 +31,7 @@ from recmodels.models.exposure import exposure_recipe
 from recmodels.models.registry import Recipe, recipe
 from recmodels.ops.cooperation import cooperating, from_first_process, n_cooperating
 from recmodels.ops.determinism import deterministic
-from recmodels.ops.devices import choose_device, shrinking_tiles
+from recmodels.ops.devices import choose_device, retry_with_smaller_tiles
 from recmodels.ops.memory import CPU, free_bytes
 from recmodels.ops.precision import full_precision
 from recmodels.ops.shards import alone, any_process, process_count, process_rank, wait_for_all
@@ -147,7 +147,7 @@ def fit_to_serve(
         with deterministic(recommender.scorer.device) if loop.trainer.deterministic else nullcontext():
             return _with_cold_users_and_items(recommender, fold)
 
-    return shrinking_tiles(attempt)
+    return retry_with_smaller_tiles(attempt)
 
 
 def fit_fold(
@@ -206,7 +206,7 @@ def fit_fold(
     if model.scores_ratings:
         data = _with_latest_ratings(data)
     with alone():
-        parts = {"model": model.to(data.device)} | _train_baselines(plan, model, data)
+        parts = {"model": model.to(data.device)} | _train_baselines(plan, model, loop, data)
         if model.scores_ratings and exposure_plan and (is_first or cooperates):
             with phase(f"training {exposure_plan.name} as the exposure"), cooperating(cooperates):
                 start = earlier.get("exposure")
@@ -275,14 +275,16 @@ def _with_latest_ratings(data: TrainingData) -> TrainingData:
 
 
 @phase("training the baselines")
-def _train_baselines(plan: Recipe, model: Model, data: TrainingData) -> dict[str, Model]:
+def _train_baselines(plan: Recipe, model: Model, loop: Loop, data: TrainingData) -> dict[str, Model]:
     """Return the baselines by name. They are also the fallbacks for unknown users and items."""
     baselines = {"popular": train(recipe("popular"), data)}
     if data.rows.times is not None:
         baselines["trending"] = train(recipe("trending"), data)
     if model.scores_ratings:
         bias = recipe("bias")
-        baselines["bias"] = deepcopy(model) if plan == bias else train(bias, data)
+        # The model can be its own baseline, unless a limit on epochs or time cut it short.
+        is_baseline = plan == bias and loop.done["bias"].epochs == bias.settings.epochs
+        baselines["bias"] = deepcopy(model) if is_baseline else train(bias, data)
     return baselines
 
 

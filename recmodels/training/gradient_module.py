@@ -51,7 +51,7 @@ class GradientModule(StageModule):
         Each process has its own shard of the examples, and draws its own order, dropout and negatives.
         """
         seed_key = (self.seed, self.key, self.progress.epochs, process_rank(), purpose)
-        return random.seeded(*seed_key, device=self.device, borrow=True)
+        return random.seeded(*seed_key, device=self.device, use_global_generators=True)
 
     def _mean(self, values: list[Any]) -> Tensor:
         """Average over the processes as well as the steps, so that all of them stop at the same epoch."""

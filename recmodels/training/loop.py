@@ -30,7 +30,7 @@ from recmodels.models.registry import Recipe
 from recmodels.ops import random
 from recmodels.ops.cooperation import from_first_process
 from recmodels.ops.determinism import deterministic
-from recmodels.ops.devices import has_bfloat16, made_current
+from recmodels.ops.devices import as_current_device, has_bfloat16
 from recmodels.ops.precision import full_precision
 from recmodels.process_state import shared_by_threads
 from recmodels.training.callbacks import (
@@ -112,7 +112,7 @@ class Loop:
         device = data.device
         step_device = step_device or device
         with (
-            made_current(step_device),
+            as_current_device(step_device),
             full_precision(),
             deterministic(step_device) if self.trainer.deterministic else nullcontext(),
             torch.inference_mode(False),
@@ -129,7 +129,9 @@ class Loop:
             validated_epochs = 0
             for index in itertools.count():
                 # A model may draw random numbers while it prepares its next stage.
-                with random.seeded(self.seed, role, index, device=device, borrow=model.uses_global_generator):
+                with random.seeded(
+                    self.seed, role, index, device=device, use_global_generators=model.uses_global_generator
+                ):
                     stage = next(stages, None)
                 if stage is None:
                     break

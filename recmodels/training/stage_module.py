@@ -97,7 +97,9 @@ class StageModule(LightningModule):
         seed_key = (self.seed, self.key, self.progress.epochs, batch)
         with (
             torch.no_grad(),
-            random.seeded(*seed_key, device=self.device, borrow=self.model.uses_global_generator),
+            random.seeded(
+                *seed_key, device=self.device, use_global_generators=self.model.uses_global_generator
+            ),
         ):
             for name, value in self.stage.step(self.progress.epochs, batch).items():
                 self._step_metrics[f"{self.stage.name}/{name}"].append(value)

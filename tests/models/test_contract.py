@@ -25,7 +25,7 @@ from recmodels.ranking.sources import Factored
 from recmodels.training.fitting import fit_fold
 from recmodels.training.loop import Loop
 from recmodels.training.settings import TrainerSettings
-from tests.support import case, plainest_presets, preset_cases
+from tests.support import case, plainest_presets, preset_cases, ring_sessions
 
 SHORT = {"max_epochs": 4}
 DATA = recmodels.generate(users=90, items=60, ratings=1800, seed=1)
@@ -327,8 +327,9 @@ def each_setting():
             yield pytest.param(name, key, id=f"{name}.{key}")
 
 
-def outcome(name, **settings):
-    model = fit(name, trainer={"max_epochs": 12}, **settings)
+def outcome(name, needs_sessions, **settings):
+    data, options = (ring_sessions(), {"repeats": True}) if needs_sessions else (DATA, {})
+    model = fit(name, data, trainer={"max_epochs": 12}, **options, **settings)
     return scores(model).tolist(), [table.to_numpy().tolist() for table in model.factors().values()]
 
 
@@ -340,10 +341,12 @@ usual_outcome = cache(outcome)
 def test_each_setting_has_an_effect(name, key):
     field = recipe(name).family.Settings.model_fields[key]
     context = field.json_schema_extra["when"]
-    value, before = getattr(recipe(name, **context).settings, key), usual_outcome(name, **context)
+    value = getattr(recipe(name, **context).settings, key)
+    needs_sessions = key == "network_epochs"  # the ranker has no network on data as small as DATA
+    before = usual_outcome(name, needs_sessions, **context)
     for other in other_values(field.annotation, value):
         try:
-            if other != value and outcome(name, **context | {key: other}) != before:
+            if other != value and outcome(name, needs_sessions, **context | {key: other}) != before:
                 return
         except recmodels.UserError:
             continue

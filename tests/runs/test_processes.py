@@ -17,7 +17,7 @@ import torch
 
 import recmodels
 from recmodels.models.svdpp.sampler import GibbsSampler
-from recmodels.ops.devices import shrinking_tiles
+from recmodels.ops.devices import retry_with_smaller_tiles
 from recmodels.ops.tiles import budget
 from recmodels.training import callbacks
 from tests.test_docs import blocks, example
@@ -90,7 +90,7 @@ COUNTING_TILES = """
 import os, sys
 from pathlib import Path
 from recmodels.cli.main import main
-from recmodels.ranking.candidates import Cases
+from recmodels.ranking.candidates import HeldOutQueries
 from recmodels.ranking.chain import Chain
 
 def record_row_counts(owner, name):
@@ -122,7 +122,7 @@ def test_two_processes_divide_the_rankers_lists_and_those_of_evaluation_and_reco
     Path("counting.py").write_text(COUNTING_TILES)
     settings = ["model.epochs=5", "trainer.accelerator=cpu", "split=random", "tile_mb=4"]
     run(sys.executable, "counting.py", "train", *settings, "trainer.devices=2", "output_dir=two")
-    for owner in "Cases", "Chain":
+    for owner in "HeldOutQueries", "Chain":
         first, second = rows_by_process(owner)
         assert 0.4 < first / (first + second) < 0.6
     command("train", *settings, "output_dir=one")
@@ -273,14 +273,14 @@ def test_running_out_of_gpu_memory_shrinks_the_tiles_and_then_gives_up():
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 3.00 GiB")
         return budget(torch.device("cuda"))
 
-    assert shrinking_tiles(lambda: job(2**28)) == 2**27
+    assert retry_with_smaller_tiles(lambda: job(2**28)) == 2**27
     with pytest.raises(recmodels.UserError, match=r"Tried to allocate 3.00 GiB. Lower tile_mb"):
-        shrinking_tiles(lambda: job(0))
+        retry_with_smaller_tiles(lambda: job(0))
 
 
 def test_running_out_of_the_machines_memory_is_one_message():
     with pytest.raises(recmodels.UserError, match="ran out of memory"):
-        shrinking_tiles(lambda: torch.empty(2**55))
+        retry_with_smaller_tiles(lambda: torch.empty(2**55))
 
 
 @pytest.mark.exhaustive

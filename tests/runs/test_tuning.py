@@ -164,3 +164,11 @@ def test_equal_models_differ_one_time_in_twenty_and_a_planted_difference_is_foun
 
     assert 0.025 < np.mean([is_significant(0) for _ in range(400)]) < 0.09
     assert np.mean([is_significant(0.2) for _ in range(20)]) > 0.9
+
+
+def test_trials_write_no_events_when_the_logger_is_off(command):
+    FRAME.to_csv("ratings.csv", index=False)
+    keys = "model=bias data.path=ratings.csv exposure=none trials=2 trainer.logger=false output_dir=search"
+    command("tune", *keys.split())
+    assert len(pd.read_csv("search/trials.csv")) == 2
+    assert not list(Path("search").rglob("events.out.*"))

@@ -28,6 +28,9 @@ from recmodels.ops.tiles import in_tiles
 # Subspace iteration takes this many steps from a random start, and from the vectors of a similar matrix.
 _COLD_ITERATIONS = 8
 _WARM_ITERATIONS = 3
+# A fit starts from similar vectors only if items have this many users on average. On sparser data the
+# iteration has not converged, so a warm start would give other vectors than those that the ranker learned on.
+_MIN_USERS_TO_START_WARM = 200
 # The rank is at most the matrix's shorter side divided by this. Further singular vectors hold only noise.
 ROWS_PER_SINGULAR_VECTOR = 8
 _BROAD_RANK_FRACTION = 0.25
@@ -78,7 +81,7 @@ class Taste(nn.Module):
         frequent = is_frequent.nonzero()[:, 0]
         shorter_side = min(len(frequent), by_item.n_columns)
         rank = min(rank, math.ceil(shorter_side / ROWS_PER_SINGULAR_VECTOR))
-        if start is None:
+        if start is None or by_item.n_entries < _MIN_USERS_TO_START_WARM * len(frequent):
             factors = self._factorize(by_item, frequent, rank, _COLD_ITERATIONS)
         else:
             factors = self._factorize(

@@ -1,7 +1,8 @@
 """Numba kernels for a CPU, which are compiled on first use and cached on disk.
 
-Each replaces a PyTorch form, which is also the reference that it must match. A caller asks `is_worthwhile` whether to
-use a kernel, and runs it with `over_rows`. A kernel's first two arguments are the range of rows to work on.
+Each replaces a PyTorch form, which is also the reference that it must match. A caller asks `is_worthwhile`
+whether to use a kernel, and runs it with `over_rows`. A kernel's first two arguments are the range of rows to
+work on.
 """
 
 import logging

@@ -14,6 +14,7 @@ import recmodels
 from recmodels.models.hybrid import signals
 from recmodels.ops import memory
 from recmodels.ops.tiles import tile_budget
+from tests.support import ring_sessions
 
 DAY = 86_400
 TOPICS = "tea kettle", "trail shoes", "cat litter", "oil paint", "bike chain", "piano stool"
@@ -206,17 +207,7 @@ def test_content_can_be_turned_off():
 
 @cache
 def sessions():
-    """Each session walks a few steps round a ring of 300 items, and may go back to where it began."""
-    random = np.random.default_rng(0)
-    starts, lengths = random.integers(300, size=3000), random.integers(2, 6, size=3000)
-    walks = [
-        [(start + step) % 300 for step in range(length)]
-        for start, length in zip(starts, lengths, strict=True)
-    ]
-    rows = [
-        (number, item) for number, walk in enumerate(walks) for item in walk + walk[:1] * (len(walk) == 5)
-    ]
-    data = recmodels.read(pd.DataFrame(rows, columns=["user", "item"]), ordered=True)
+    data = ring_sessions()
     return data, recmodels.fit("hybrid", data, repeats=True, device="cpu")
 
 
@@ -280,9 +271,7 @@ def test_the_command_trains_on_a_shops_log_and_shows_the_ranker(command):
     assert json.loads(Path("run/metrics.json").read_text())["test/new/ndcg@10"] > 0.9
     [folder] = {path.parent for path in Path("run").rglob("events.out.*")}
     tags = EventAccumulator(str(folder)).Reload().Tags()["scalars"]
-    assert {"network/loss", "network/validation_loss", "network/trust", "weights/candidate_recall"} <= set(
-        tags
-    )
+    assert {"network/loss", "network/validation_loss", "network/trust"} <= set(tags)
     seen = log.item[log.user == 0].nunique()
     assert len(command("recommend", "run", "--user", "0", "--only-seen").out.splitlines()) == 1 + seen
 

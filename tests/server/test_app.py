@@ -90,13 +90,13 @@ def test_requests_that_wait_together_share_a_call_and_keep_their_own_answers_and
     bodies += [("predict", {"pairs": [{"user": user, "item": 2}] * 2}) for user in (1, "nobody", 3)]
     alone = [client.post(f"/{route}", json=body) for route, body in bodies]
     sizes = []
-    work = Batcher._work
+    work = Batcher._drain_queue
     together = calls.answer_together
 
     async def once_all_wait(batcher):
         """As if the model were busy while the requests came in."""
         async with asyncio.timeout(30):
-            while len(batcher._waiting) < len(bodies):
+            while len(batcher._queue) < len(bodies):
                 await asyncio.sleep(0.01)
         await work(batcher)
 
@@ -106,7 +106,7 @@ def test_requests_that_wait_together_share_a_call_and_keep_their_own_answers_and
         return answers
 
     monkeypatch.setattr(calls, "answer_together", counted)
-    monkeypatch.setattr(Batcher, "_work", once_all_wait)
+    monkeypatch.setattr(Batcher, "_drain_queue", once_all_wait)
     with ThreadPoolExecutor(len(bodies)) as pool:
         waiting = [pool.submit(client.post, f"/{route}", json=body) for route, body in bodies]
     assert sorted(sizes) == [3, 3, 5]

@@ -70,7 +70,7 @@ class Bias(Model):
 
     def fold_in(self, histories: SparseRows) -> Tensor:
         """Return the (n,) biases of the users with these (n, n_items) ratings, given the items' biases."""
-        return _damped_means(histories, self.item_bias, self.settings.damping)
+        return _damped_means(histories, histories.row_sums(), self.item_bias, self.settings.damping)
 
     def residuals(self, ratings: SparseRows, user_bias: Tensor | None = None) -> SparseRows:
         """Subtract both biases from the ratings. For new users, `user_bias` is the result of `fold_in`."""
@@ -83,11 +83,10 @@ class Bias(Model):
         return keyed({"bias": self.user_bias * scale.std}, {"bias": self.item_bias * scale.std})
 
 
-def _damped_means(ratings: SparseRows, column_bias: Tensor, damping: float) -> Tensor:
+def _damped_means(ratings: SparseRows, row_sums: Tensor, column_bias: Tensor, damping: float) -> Tensor:
     """Return the (n_rows,) biases that best fit the ratings, given the (n_columns,) biases of the columns."""
-    sums = ratings.row_sums() - ratings.row_sums_of_columns(column_bias)
-    counts = (ratings.degrees() + damping).clamp(min=1)
-    return sums / counts
+    residual_sums = row_sums - ratings.row_sums_of_columns(column_bias)
+    return residual_sums / (ratings.degrees() + damping).clamp(min=1)
 
 
 class _AlternatingMeans(Stage):
@@ -101,12 +100,15 @@ class _AlternatingMeans(Stage):
         self.item_shard = shard_by_entries(by_item.offsets)
         self.by_user = shard_rows(ratings, self.user_shard)
         self.by_item = shard_rows(by_item, self.item_shard)
+        self.user_sums = self.by_user.row_sums()
+        self.item_sums = self.by_item.row_sums()
 
     def step(self, epoch: int, batch: int) -> Metrics:
         model = self.model
         previous = model.user_bias.clone()
-        item_bias = _damped_means(self.by_item, model.user_bias, model.settings.damping)
+        damping = model.settings.damping
+        item_bias = _damped_means(self.by_item, self.item_sums, model.user_bias, damping)
         model.item_bias.copy_(join_shards(item_bias, self.item_shard, len(model.item_bias)))
-        user_bias = model.fold_in(self.by_user)
+        user_bias = _damped_means(self.by_user, self.user_sums, model.item_bias, damping)
         model.user_bias.copy_(join_shards(user_bias, self.user_shard, len(model.user_bias)))
         return {"change": (model.user_bias - previous).abs().mean()}

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import torch
 from torch import Tensor
 
@@ -16,7 +18,7 @@ from recmodels.models.base import Table, keyed
 from recmodels.models.capabilities import HasRetrievalFactors
 from recmodels.ranking.features import MIN_EXPOSURE, MIN_LIKED, RATING_NOISE
 from recmodels.ranking.sources import ScoresLogOdds
-from recmodels.serving.frames import table_frame, vocabulary_of
+from recmodels.serving.frames import table_columns, table_frame, vocabulary_of
 from recmodels.serving.onnx_graph import OnnxGraph
 from recmodels.serving.requests import ListOptions
 from recmodels.serving.retrieval import LIST_LENGTH, retrieval_vectors
@@ -136,7 +138,13 @@ def _description(name: str, scorer: Scorer, catalogue: Catalogue, file_names: li
 
 def _write(table: Table, catalogue: Catalogue, path: Path) -> None:
     """Write a table in the format of the path's suffix. npz and safetensors keep each matrix whole."""
-    if path.suffix in (".parquet", ".csv"):
+    if path.suffix == ".parquet":
+        columns = table_columns(table, catalogue)
+        # Trying a dictionary for floats, which hardly ever repeat, would take half of the time.
+        repeating = [name for name, column in columns.items() if column.dtype.kind != "f"]
+        pyarrow.parquet.write_table(pyarrow.table(columns), path, use_dictionary=repeating)
+        return
+    if path.suffix == ".csv":
         write_table(table_frame(table, catalogue), path)
         return
     id_columns = {}

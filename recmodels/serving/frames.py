@@ -85,9 +85,9 @@ def audience_frame(items: Tensor, users: Tensor, scores: Tensor, catalogue: Cata
     return frame_from_columns(columns)
 
 
-def table_frame(table: Table, catalogue: Catalogue) -> pd.DataFrame:
+def table_columns(table: Table, catalogue: Catalogue) -> dict[str, np.ndarray]:
     """Convert one of a model's tables. Indices become ids, and a matrix `f` the columns `f0`, `f1`, ..."""
-    columns: dict[str, Any] = {}
+    columns = {}
     for name, values in table.items():
         vocabulary = vocabulary_of(name, catalogue)
         values = values.detach()
@@ -96,8 +96,14 @@ def table_frame(table: Table, catalogue: Catalogue) -> pd.DataFrame:
         elif values.ndim == 1:
             columns[name] = values.cpu().numpy()
         else:
-            columns |= {f"{name}{index}": column for index, column in enumerate(values.cpu().numpy().T)}
-    return pd.DataFrame(columns)
+            by_column = values.T.contiguous().cpu().numpy()
+            columns |= {f"{name}{index}": column for index, column in enumerate(by_column)}
+    return columns
+
+
+def table_frame(table: Table, catalogue: Catalogue) -> pd.DataFrame:
+    """Return the `table_columns` as a DataFrame."""
+    return pd.DataFrame(table_columns(table, catalogue))
 
 
 def vocabulary_of(column: str, catalogue: Catalogue) -> Ids | None:

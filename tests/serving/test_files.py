@@ -7,12 +7,12 @@ from pathlib import Path
 import faiss
 import numpy as np
 import pandas as pd
+import pyarrow.parquet
 import pytest
 import safetensors
 from scipy.stats import norm
 
 import recmodels
-from recmodels.serving import exporting
 
 DATA = recmodels.generate(users=150, items=90, ratings=4000)
 FRAME = DATA.to_frame()
@@ -163,12 +163,13 @@ def test_a_full_disk_leaves_the_earlier_model(saved, monkeypatch):
 
 def test_a_full_disk_leaves_the_earlier_export(model, tmp_path, monkeypatch):
     model.export(tmp_path)
-    before, write = contents(tmp_path), exporting.write_table
-    monkeypatch.setattr(
-        exporting,
-        "write_table",
-        lambda frame, path: (disk_full if path.stem == "items" else write)(frame, path),
-    )
+    before = contents(tmp_path)
+    write = pyarrow.parquet.write_table
+
+    def fail_at_items(table, path, **options):
+        (disk_full if path.stem == "items" else write)(table, path, **options)
+
+    monkeypatch.setattr(pyarrow.parquet, "write_table", fail_at_items)
     with pytest.raises(OSError, match="No space"):
         recmodels.fit("popular", DATA).export(tmp_path)
     assert contents(tmp_path) == before

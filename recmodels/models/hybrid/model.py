@@ -49,9 +49,8 @@ _CUTS = get_args(Cut)
 # time.
 _MIN_SEEN_FRACTION = 0.75
 _MIN_SEEN_FRACTION_BY_TIME = 0.93
-# These multiply the L2 penalty `shrinkage` for some of the weights. The first two were chosen empirically.
+# These multiply the L2 penalty `shrinkage` for some of the weights. The first was chosen empirically.
 _SLOPE_PENALTY_MULTIPLIER = 10  # for the weights' slopes in the log of the history's length
-_CONTENT_PENALTY_MULTIPLIER = 0.1  # cosines are small numbers, which need large weights
 # A feature that is the same for all items cannot change their order, so only rounding errors would move its
 # weight.
 _CONSTANT_PENALTY_MULTIPLIER = 1e9
@@ -179,9 +178,7 @@ class Hybrid(Model):
 
     def _penalty_multipliers(self) -> Tensor:
         """Return each feature's L2 penalty, as a multiple of `shrinkage`."""
-        content_names = [name for similarity in self.signals.content.values() for name in similarity.names]
-        multipliers = dict.fromkeys(content_names, _CONTENT_PENALTY_MULTIPLIER)
-        multipliers |= dict.fromkeys(self.signals.constant_names, _CONSTANT_PENALTY_MULTIPLIER)
+        multipliers = dict.fromkeys(self.signals.constant_names, _CONSTANT_PENALTY_MULTIPLIER)
         return self.worth.new_tensor([multipliers.get(name, 1.0) for name in self.ranker.names])
 
     def _store_histories(self, clicks: TrainingData) -> Timeline:

@@ -50,6 +50,9 @@ def align_to_ids(table: pd.DataFrame | None, ids: Ids) -> pd.DataFrame | None:
 def encode(table: pd.DataFrame, is_trained: np.ndarray) -> tuple[list[FeatureBlock], dict[str, str]]:
     """Encode every row, with categories, quantiles and axes that are fitted to the `is_trained` rows alone.
 
+    Those are the users or items that a model trains on. An attribute is one column, or several if it is a
+    vector. Its kind is number, date, category, list (of categories) or text, and free text gets no block.
+
     Returns:
         The blocks, and for each attribute that got none, the reason.
     """
@@ -63,7 +66,7 @@ def encode(table: pd.DataFrame, is_trained: np.ndarray) -> tuple[list[FeatureBlo
         if len(columns) > 1:
             vectors = torch.tensor(table[columns].to_numpy(np.float32))
             block = vector_block(name, vectors, torch.tensor(is_trained))
-        elif attribute.is_text:
+        elif attribute.is_text:  # This covers every kind held as strings: category, list and text.
             block = _category_block(name, column, attribute, is_trained)
         else:
             numbers = as_years(column) if attribute.kind == "date" else column

@@ -7,7 +7,7 @@ _LIST_BASELINES = {
     "trending": "the trending items",
     "history": "each user's own history",
 }
-_DECIMALS = 4  # A loss is reported only if it shows in the printed figures.
+_DECIMALS = 4  # A baseline's lead is reported only if it shows in the printed figures.
 
 
 def losses_to_baselines(name: str, metrics: Mapping[str, float], k: int) -> Iterator[str]:

@@ -20,8 +20,8 @@ def vectors_from_attributes(
 ) -> tuple[Tensor, Tensor]:
     """Regress the trained vectors of users, or of items, on their attributes.
 
-    A model's own prior cannot serve for this. It expects the implicit term that comes from a user's ratings,
-    as in SVD++, and a user with no ratings lacks that.
+    A model such as SVD++ cannot use its own prior mean for this. That mean includes a term summed over the
+    items that a user rated, and a user with no ratings lacks it.
 
     Args:
         attributes: (n, n_features). If it is None, every prediction is the weighted mean of the vectors.
@@ -37,7 +37,8 @@ def vectors_from_attributes(
     mean_vector = (fractions[:, None] * vectors).sum(0)
     predicted = mean_vector.expand_as(vectors)
     if attributes is not None:
-        mean_attributes = attributes.column_sums(attributes.values * attributes.at_entries(fractions))
+        entry_fractions = attributes.at_entries(fractions)  # Each stored entry gets the fraction of its row.
+        mean_attributes = attributes.column_sums(attributes.values * entry_fractions)
         coefficients = _ridge(attributes, mean_attributes, weights, vectors - mean_vector)
         intercept = mean_vector - mean_attributes @ coefficients
         predicted = (attributes @ coefficients).add_(intercept)

@@ -1,4 +1,7 @@
-"""The training stage for any module that learns by autograd, and its settings."""
+"""The training stage for any module that learns by autograd, and its settings.
+
+A stage is one phase of a model's training, for which Lightning runs the loop.
+"""
 
 import math
 from collections.abc import Callable
@@ -14,6 +17,7 @@ from recmodels.settings import Settings, setting
 
 
 class GradientSettings(Settings):
+    # `search` is the range that hyperparameter tuning tries.
     epochs: int = setting(20, "The number of passes over the rows.", ge=1)
     batch_size: int = setting(1024, "The number of rows in a batch, over all processes.", ge=1)
     learning_rate: float = setting(
@@ -23,7 +27,7 @@ class GradientSettings(Settings):
 
 
 class Examples(Protocol):
-    """A data set that gives a batch when it is indexed by a tensor. `Rows` and plain tensors are such."""
+    """A data set that gives a batch when it is indexed by a tensor, as a plain tensor does."""
 
     def __len__(self) -> int: ...
 
@@ -35,8 +39,9 @@ class Examples(Protocol):
 class GradientStage(Stage):
     """Runs Adam on the loss of shuffled batches, with Lightning's precision, clipping, accumulation and DDP.
 
-    Steps run with gradients on. They may draw from PyTorch's global generators, which are seeded for each
-    step. A model that yields this stage sets `learns_by_gradients = True`.
+    Unlike those of other stages, its steps run with gradients on. They may draw from PyTorch's global
+    generators, which are seeded for each step. A model that uses this stage sets
+    `learns_by_gradients = True`.
 
     Args:
         network: The module whose parameters are trained.
@@ -56,7 +61,7 @@ class GradientStage(Stage):
     patience: int | None = 5
     # Whether to train in bfloat16 on a GPU that has it, unless `trainer.precision` says otherwise.
     prefers_bfloat16 = False
-    remedy = "Lower model.learning_rate."
+    remedy = "Lower model.learning_rate."  # This advice is shown if a metric stops being finite.
 
     def __init__(
         self,
@@ -87,4 +92,5 @@ class GradientStage(Stage):
         return torch.optim.Adam(self.parameters(), settings.learning_rate, weight_decay=settings.weight_decay)
 
     def decay(self, progress: float) -> float:
+        """Return the factor on the learning rate, given the fraction of the stage that is done."""
         return 1 - progress

@@ -70,6 +70,7 @@ def on_each_thread(work: Callable[[], None], n_threads: int) -> None:
 
     run_in_parallel = _openmp_parallel()
     if run_in_parallel:
+        # The arguments are the function, its argument, the number of threads, and flags.
         run_in_parallel(_ThreadBody(work_and_record_failure), None, n_threads, 0)
     else:
         with ThreadPoolExecutor(n_threads) as pool:

@@ -1,7 +1,10 @@
 """Builds a ranker's training data: for each held-out query, a list of candidates with their features.
 
-A target is an item that the query's user went on to interact with. Its gain is its weight in the loss.
-The other candidates of the list are its negatives.
+A query is a user with a history. A target is an item that the user went on to interact with. Its gain is its
+weight in the loss. The other candidates of the list are its negatives.
+
+The ranker scores a candidate by linear weights on its features, plus a small neural network. In use, it
+reranks a query's best `N_CANDIDATES` items. A training list holds a sample of those, and a few other items.
 """
 
 from __future__ import annotations
@@ -35,7 +38,7 @@ _PILOT_ROUNDS = 2
 _PILOT_NEWTON_STEPS = 3
 # Items with no interactions would seldom become candidates on their scores alone.
 _NEW_CANDIDATES = 16
-# Random items prepare the network for a caller's own candidates, which may be any items.
+# Random items prepare the network for requests that bring their own candidates, which may be any items.
 _RANDOM_CANDIDATES = 8
 
 _BYTES_PER_VALUE = 16  # an estimate of the working memory for each score and each feature value
@@ -49,7 +52,7 @@ class TrainingLists(OnDevice):
     targets: Tensor  # (n_lists, n_candidates): the gain of each target, and 0 for a negative
     offsets: Tensor  # (n_lists, n_candidates): added to the logits
     lengths: Tensor  # (n_lists,): the number of items in each list's history
-    is_validated: Tensor  # (n_lists,): these lists validate a network, and it is trained on the others
+    is_validated: Tensor  # (n_lists,): these lists validate the network, and the others train it
 
     @classmethod
     def joined(cls, parts: Sequence[TrainingLists]) -> TrainingLists:
@@ -78,7 +81,11 @@ class TrainingLists(OnDevice):
     def regression(
         self, prior: Tensor, penalty: Tensor | float, context: Tensor | None = None
     ) -> ListRegression:
-        """Return the problem of fitting linear weights to these lists. The default `context` is 1."""
+        """Return the problem of fitting linear weights to these lists.
+
+        A list's weights are `context[list] @ W`, and the L2 `penalty` shrinks W toward `prior`, which is
+        (n_contexts, n_features). By default `context` is a column of ones, so all lists share their weights.
+        """
         if context is None:
             context = prior.new_ones(len(self), 1)
         penalties = penalty * torch.ones_like(prior)
@@ -89,7 +96,7 @@ class TrainingLists(OnDevice):
 class HeldOutQueries:
     """Held-out queries with their targets, from which training lists are made."""
 
-    query: Query
+    query: Query  # a batch of n_queries
     lengths: Tensor  # (n_queries,): the number of distinct items in each history
     targets: SparseRows  # (n_queries, n_items): the gain of each target
     is_validated: Tensor  # (n_queries,): whether the query's list is for validation
@@ -102,8 +109,9 @@ class HeldOutQueries:
         """Return lists of about `width` candidates, whose negatives are hard ones.
 
         The candidates are the best items under pilot weights, and so resemble those that the trained ranker
-        will meet. The pilot starts from the (1, n_features) `prior`. Weights that are fitted to one
-        shortlist may favour items outside it, so each round adds its lists to those of the earlier rounds.
+        will meet. The pilot starts from the (1, n_features) weights `prior`, and `penalty` shrinks it toward
+        them. Weights that are fitted to one shortlist may favour items outside it, so each round adds its
+        lists to those of the earlier rounds.
         """
         pilot_weights = prior
         pilot_lists = []

@@ -1,4 +1,8 @@
-"""Measures test error against a model's hidden units, epochs, neighbours or clusters."""
+"""Measures test error against a model's hidden units, epochs, neighbours or clusters.
+
+An arm is one of the models that a study compares. Its `recipe` is the model's family and settings, with any
+given changes. A fold is one split of the data, which fits models and records their results.
+"""
 
 import time
 from collections.abc import Sequence
@@ -27,7 +31,8 @@ def by_hidden_units(fold: StudyFold, arm: Arm, hidden: Sequence[int]) -> None:
 
 def by_epoch(fold: StudyFold, arm: Arm) -> None:
     """Fit an RBM once, and record its errors after each epoch."""
-    # This fits the baseline and checks the test rows now, and not inside the RBM's training loop.
+    # On first use, `errors` fits a baseline of user and item biases and checks the test rows. This call
+    # does that now, and not inside the RBM's training loop.
     fold.errors(fold.baseline.model)
     fold.fit(arm.recipe(), _ErrorsAfterEachEpoch(fold, arm))
 
@@ -70,6 +75,7 @@ class _ErrorsAfterEachEpoch(Callback):
 
     @torch.no_grad()
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        # `stage` is the solver for the current phase of training.
         if isinstance(module.stage, ContrastiveDivergence):
             module.stage.publish()  # This writes the solver's current state into the model.
             self.fold.record(self.arm, epoch=module.progress.epochs, **self.fold.errors(module.model))

@@ -1,4 +1,9 @@
-"""Reads the first lines of delimited text, to find its separator, its header and any titles above that."""
+"""Reads the first lines of delimited text, to find its separator, its header and any titles above that.
+
+A `TableSchema` lists the columns that a table must have (`required`), and those that the user has `chosen` by
+name or position through a `setting`. Its `layout` says what a line holds: one record ("rows"), a user and
+then their items ("lists"), or a user and a cell for each item ("matrix").
+"""
 
 import csv
 import re
@@ -117,7 +122,7 @@ def _sniff_separator(lines: list[str]) -> str | None:
     if not colons_are_in_an_id:
         lines = [line.replace("::", DOUBLE_COLON) for line in lines]
     if len({line.count("|") for line in lines}) == 1 and lines[0].count("|") > 1:
-        lines = [line.replace(", ", " ") for line in lines]  # Such a comma is in a title or a date.
+        lines = [line.replace(", ", " ") for line in lines]  # Such a comma is in a film's name or a date.
     lines = [_DECIMAL_COMMA.sub(r"\1.\2", line) for line in lines]
     # Each separator counts once a line, so that a row of another length is reported later, by its number.
     sample = "\n".join("x" + "".join(mark for mark in SEPARATORS if mark in line) for line in lines)
@@ -139,7 +144,7 @@ def _headerless_separator(lines: list[str], schema: TableSchema) -> str:
     separator = _sniff_separator(lines)
     if schema.is_header(lines[:1]):  # The whole first line is the header of a single column.
         return "\t"
-    if schema == ITEM_FILTER:
+    if schema == ITEM_FILTER:  # It lists candidates or items to exclude, with or without a user for each.
         return _item_filter_separator(lines, separator or " ")
     require(
         separator or len(schema.required) == 1,
@@ -198,9 +203,10 @@ def _find_header(lines: dict[int, str], schema: TableSchema) -> int | None:
 def _is_header_by_chance(cells: list[str], rows_above: list[list[str]], schema: TableSchema) -> bool:
     """Return whether a line that names the required columns is really data, as `7,Dune,Book` is."""
     has_numbers = schema.layout == "rows" and any(map(is_number, cells))
+    # A bare noun is a word such as Book or Member, which may be either a column's name or a value.
     relies_on_nouns = not schema.is_header([cell for cell in cells if not is_bare_noun(cell)])
     follows_data = any(len(row) == len(cells) and 2 * sum(map(bool, row)) > len(row) for row in rows_above)
-    is_like_a_row = has_numbers or schema.has_known_id(cells)
+    is_like_a_row = has_numbers or schema.has_known_id(cells)  # That is an id from data read earlier.
     starts_like_a_row = not is_known_header(cells[0])
     if follows_data:
         return has_numbers or (relies_on_nouns and (is_like_a_row or starts_like_a_row))

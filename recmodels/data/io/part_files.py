@@ -14,7 +14,8 @@ import pyarrow as pa
 from recmodels.data.io.table import NoRows, RawTable, as_text, pluralized
 from recmodels.errors import UserError, require
 
-# The parts of one table may differ in a partition's value (unless it names a split), a UUID, and numbers.
+# The names of one table's parts may differ in numbers, in a UUID, and in the value of a folder such as
+# date=2024-03-14, unless that value starts with train or test.
 _VARYING_IN_NAMES = re.compile(r"=(?!train|test)[^/]*/|[0-9a-f]{8}[0-9a-f-]*|\d+")
 
 
@@ -30,10 +31,10 @@ def find_part_files(path: Path) -> dict[str, Path]:
     names = [name for name in names if not re.search(r"(^|/)_", name)]  # This skips Spark's _SUCCESS.
     require(names, "no such file." if is_glob else "the folder holds no file.")
     names.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
-    one_name_per_series = list({_VARYING_IN_NAMES.sub("", name): name for name in names}.values())
+    one_name_per_table = list({_VARYING_IN_NAMES.sub("", name): name for name in names}.values())
     require(  # train.csv and test.csv have the same columns, and joining them would leak the test rows.
-        len(one_name_per_series) == 1 or is_glob,
-        f"{' and '.join(one_name_per_series[:2])} differ in more than their numbers, so they may not be one "
+        len(one_name_per_table) == 1 or is_glob,
+        f"{' and '.join(one_name_per_table[:2])} differ in more than their numbers, so they may not be one "
         "table. Name one file, or the parts of one table with a glob, as in part-*.csv.",
     )
     return {name: root / name for name in names}
@@ -65,13 +66,15 @@ def concatenate_parts(part_files: dict[str, Path], open_file: Callable[[Path], R
         return [_concatenate_column(column) for column in zip(*parts, strict=True)]
 
     def locate(row: int) -> str:
+        """Say where the user finds a row, as in "part-2.csv, line 7"."""
         ends = np.cumsum(list(n_rows.values()))
         index = int(ends.searchsorted(row, side="right"))
         name = list(n_rows)[index]
         first_row = int(ends[index]) - n_rows[name]
         return f"{name}, {tables[name].locate(row - first_row)}"
 
-    # Only this encoding matters later, when ids are checked for garbled letters.
+    # Almost any bytes pass for Windows-1252, so if any part was read as that, ids are later checked for
+    # garbled letters. No other encoding needs to be recorded.
     encoding = "Windows-1252" if any(table.encoding == "Windows-1252" for table in tables.values()) else None
     description = f"{pluralized(len(tables), 'file')} ({', '.join(tables)[:100]}), {first.description}"
     return replace(first, load=load, locate=locate, description=description, encoding=encoding)
@@ -89,6 +92,7 @@ def _with_partition_columns(table: RawTable, file_name: str) -> RawTable:
     """Add a constant column for each folder in the file's path that is named like date=2024-03-14."""
     folders = re.findall(r"([^/=]+)=(?:__HIVE_DEFAULT_PARTITION__)?([^/]*)/", file_name)
     constants = {key: unquote(cell) for key, cell in folders if table.header and key not in table.header}
+    # `sample` holds the first cells of each column.
     sample = [*table.sample, *([cell] for cell in constants.values())]
 
     def load(positions: Sequence[int]) -> list[pa.ChunkedArray]:

@@ -1,7 +1,10 @@
-"""Prepares a batch of histories for the features: each item once, under several weightings.
+"""Prepares a batch of histories for computing a ranker's features: each item once, under several weightings.
 
 A history may have several events on one item, such as a view and two purchases. Those merge into one pair of
 a user and an item. A weighting gives each pair a weight, for example by its recency.
+
+Each event may have a kind, such as view or buy. The target kinds are those that the model predicts. `Sizes`
+describes the data that the model was built for, including its kinds.
 """
 
 from dataclasses import dataclass, replace
@@ -20,11 +23,12 @@ _MAX_KINDS_WITH_FEATURES = 8
 
 def needs_every_event(sizes: Sizes) -> bool:
     """Say whether the features need every event of a history, and not only its distinct items."""
-    return sizes.repeats or bool(sizes.kinds)
+    predicts_repeat_items = sizes.repeats
+    return predicts_repeat_items or bool(sizes.kinds)
 
 
 def kinds_with_features(sizes: Sizes) -> tuple[str, ...]:
-    """Return the kinds of event that have features of their own. A kind that an update brings has none."""
+    """Return the kinds of event that have features of their own. One first seen after training has none."""
     kinds = sizes.trained_kinds[:_MAX_KINDS_WITH_FEATURES]
     return kinds if len(kinds) > 1 else ()
 
@@ -39,7 +43,7 @@ class Activity:
     """A batch of histories, both as events and as weighted pairs."""
 
     events: Histories  # from old to new if the model `needs_every_event`, and otherwise the same as `pairs`
-    pairs: Histories  # an entry for each item with an event of any kind; only target events give it a value
+    pairs: Histories  # an entry for each item with an event of any kind; only target kinds give it a value
     pair_of_event: Tensor | None  # (n_events,), or None if the events are the pairs
     weightings: Tensor  # (n_weightings, n_pairs)
     summaries: Tensor  # (n_summaries, n_histories): statistics of each whole history, such as its length
@@ -75,7 +79,8 @@ class Activity:
 def merged_pairs(events: Histories, sizes: Sizes) -> tuple[Histories, Tensor]:
     """Merge each user's events on one item into a pair. Returns the pairs, and each event's pair.
 
-    Only events of the target kinds count towards a pair's value. A pair that has none gets NaN.
+    Only events of the target kinds count towards a pair's value. Their values are summed if
+    `sizes.adds_repeats`, and otherwise the latest one counts. A pair that has no such event gets NaN.
     """
     if events.kinds is not None and sizes.kinds.others:
         events = replace(events, values=events.values.where(sizes.kinds.is_target(events.kinds), torch.nan))

@@ -1,4 +1,11 @@
-"""The model of k-means with SVD++ (Li and Feng 2020): its stages, its scores and its export."""
+"""The model of k-means with SVD++ (Li and Feng 2020): its training stages, its scores and its export.
+
+The setting `item_factors` chooses how it is trained. With "shared", a Gibbs sampler shrinks each cluster's
+item factors toward common ones. With "independent", each cluster gets an SVD++ of its own. A round reassigns
+the users to clusters, and an epoch is one pass over the ratings.
+
+Every user or item vector is [bias, factors...], so its width is the rank plus 1.
+"""
 
 import math
 from collections.abc import Iterator
@@ -47,8 +54,9 @@ class KMeansSVDpp(Model):
         s_ui = b_u + b_ci + q_ci . z_u
         r_ui = (1 - blend) s_ui + blend (mean_u + sum w (r_vi - mean_v) / (damping + sum w))
 
-    Here c is the cluster of user u. The sums run over the K users v of that cluster who rated i and are most
-    similar to u, and the similarity w is the improved cosine.
+    Here c is the cluster of user u, z_u holds the user's factors with SVD++'s implicit term, and b_ci and
+    q_ci are item i's bias and factors in that cluster. The sums run over the K users v of the cluster who
+    rated i and are most similar to u. The similarity w is the cosine of ratings minus their user's mean.
     """
 
     Settings = KMeansSVDppSettings
@@ -59,9 +67,10 @@ class KMeansSVDpp(Model):
         n_users, n_items = sizes.users, sizes.items
         n_clusters = cluster_count(settings.clusters, _DEFAULT_CLUSTERS, n_users, "users")
         rank = default_rank(sizes.rows) if settings.rank is None else settings.rank
-        # Where most ratings are equal, their noise is far from normal, so the likelihood is a probit.
+        # Where most ratings are equal (`is_lopsided`), their noise is far from normal, so a probit is used.
         self.factors = ClusterFactors(sizes, n_clusters, rank, probit=sizes.is_lopsided and self._is_shared)
 
+        # The formula is exported with the `tables`, and names their columns. Column f holds the factors.
         score = "users.bias + cluster_items.bias + dot(users.f, cluster_items.f)"
         rating = self.factors.probit.formula(score) if self.factors.probit else f"global_mean + {score}"
         self.formula = (
@@ -104,6 +113,7 @@ class KMeansSVDpp(Model):
             # Moving users would only blur groups that are well separated: at the ends of the rating scale,
             # the sampler cannot tell a generous rater from one who has a different taste.
             mixture = MixtureSampler(data, factors, moves_users=not is_separated)
+            # The rounds draw users' clusters at a falling temperature. The epochs then average the samples.
             yield Annealing(mixture, self._rounds)
             yield from self._averaging_stages(mixture, self._epochs)
         else:
@@ -128,7 +138,7 @@ class KMeansSVDpp(Model):
         same_likelihood = (old.probit is None) == (new.probit is None)
         if not (self._is_shared and same_clusters_and_rank and same_likelihood):
             return None
-        if earlier.is_outdated:
+        if earlier.is_outdated:  # It has seen too little of the new data to be continued.
             return self._refitting_stages(data, earlier)
         return self._continuing_stages(data, earlier)
 
@@ -138,15 +148,16 @@ class KMeansSVDpp(Model):
         self.factors.rotate_toward(earlier.model.factors, earlier)
 
     def _continuing_stages(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage]:
-        """Continue the chain from the earlier model."""
+        """Continue Gibbs sampling from the earlier model's parameters."""
         self._require_memory(data)
         centres = separated_centres(self._store_centred_ratings(data), self.factors.n_clusters)
         self.factors.start_from(earlier.model.factors, earlier, data.matrix())
         mixture = MixtureSampler(data, self.factors, moves_users=centres is None)
         mixture.start_from(self.factors)
-        # With no annealing, half the epochs are by default a quarter of the sweeps of a fit from scratch.
+        # With no annealing, half the epochs are by default a quarter of the passes of a fit from scratch.
         epochs = math.ceil(self._epochs / 2)
-        yield from self._averaging_stages(mixture, epochs, is_known_item=earlier.items >= 0)
+        is_known_item = earlier.items >= 0  # An item's index in the earlier model is negative if it is new.
+        yield from self._averaging_stages(mixture, epochs, is_known_item)
         yield NeighbourSearch("search", self.search_neighbours)
 
     def _averaging_stages(
@@ -155,6 +166,7 @@ class KMeansSVDpp(Model):
         averaging = Averaging(self.factors, mixture, epochs, is_known_item)
         yield averaging
         if mixture.moves_users:
+            # The costs are the negative log-likelihoods of each user's ratings in each cluster.
             yield Reassignment("reassign", self.factors, _MAX_FINAL_REASSIGNMENTS, costs=averaging.costs)
 
     def _require_memory(self, data: TrainingData) -> None:
@@ -192,6 +204,7 @@ class KMeansSVDpp(Model):
         Each user's neighbours are sought in the cluster that `labels` gives.
         """
         clusters = ClusterFilter(self.factors.labels, labels[:, None])
+        # A list holds `candidates` users, among whom a prediction seeks `neighbours` who rated its item.
         n_kept = list_length(self.settings.candidates, self.settings.neighbours)
         return nearest_neighbours(cosine, self.centred.matrix, n_kept, queries=new_rows, clusters=clusters)
 
@@ -243,11 +256,12 @@ class KMeansSVDpp(Model):
         return labels
 
     def tables(self, scale: Scale) -> dict[str, Table]:
+        """Return the tables to export. `scale` converts standardized ratings back to the given units."""
         factors = self.factors
         n_clusters, n_items, _ = factors.items.shape
         # A probit model's factors give latent values, which are not in the units of the ratings.
         factor_scale = Scale() if factors.probit else scale
-        tables = keyed(
+        tables = keyed(  # This makes the tables "users" and "items".
             {"cluster": factors.labels, **exported(factors.users.weight, factor_scale)},
             exported(self._average_items(), factor_scale),
         )

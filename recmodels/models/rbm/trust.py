@@ -25,6 +25,7 @@ def trusted_friends(
 ) -> SparseRows:
     """Return the (n_users, n_users) trust of each user in their `max_friends` most trusted others.
 
+    The argument `trust` lists the direct links, each from a user to one whom they trust, with a weight.
     Users are layered by their hops from the source, up to `horizon`, and only links to the next layer count.
     Over the predecessors p whose own trust reaches `threshold`,
 
@@ -62,10 +63,11 @@ def blend_weights(friends: SparseRows, n_ratings: Tensor, friend_weight: float) 
 
 def _source_tiles(links: SparseRows, horizon: int) -> Iterator[Tensor]:
     """Yield runs of consecutive users whose paths fit the memory budget together."""
+    adjacency = links.flags()  # 1 for each link
     n_paths = links.values.new_zeros(links.n_rows, 1)
     for _ in range(min(horizon, links.n_rows)):
         # No source follows a link twice, which bounds the number of its paths.
-        n_paths = (links.flags() @ (n_paths + 1)).clamp(max=links.n_entries)
+        n_paths = (adjacency @ (n_paths + 1)).clamp(max=links.n_entries)
     cumulative_bytes = (n_paths[:, 0].long() + 1).cumsum(0) * _BYTES_PER_PATH
     tile_of_user = cumulative_bytes // budget(links.device)
     _, tile_sizes = tile_of_user.unique_consecutive(return_counts=True)

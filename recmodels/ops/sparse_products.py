@@ -1,6 +1,7 @@
 """Products of two sparse matrices, at a cost in proportion to their number of terms.
 
-A term of `left @ right` is one product left[r, k] * right[k, c] of two stored entries.
+A term of `left @ right` is one product left[r, k] * right[k, c] of two stored entries. Large jobs are
+split into tiles, which are slices whose working memory fits a `budget` of bytes.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from recmodels.ops.tiles import budget, tiles, uneven_tiles
 _DENSE_CELLS_PER_TERM = 5
 _WORK_PER_TERM = 2  # PyTorch must list a term before it adds it, which takes this many times as long.
 _MIN_USES_PER_ROW = 2  # Making a row dense pays only if it is used more often than this.
-# These are generous estimates of working memory. They set the heights of the tiles.
+# These are generous estimates of working memory. They set the lengths of the tiles.
 _BYTES_PER_TERM = 128
 _BYTES_PER_CELL = 16
 
@@ -34,7 +35,8 @@ class ProductTerms:
         left.values[e] * values[value_starts[e] + n]
 
     to the result, in its own row and in the column `columns[starts[e] + n]`. In an ordinary product the two
-    starts are equal. They differ if a value depends on the position in the run, and not on the entry.
+    starts are equal. They differ if the runs share one list of values, such as the weights of a sliding
+    window.
     """
 
     left: SparseRows
@@ -122,6 +124,7 @@ class ProductTerms:
         """Run a Numba kernel of `compiled.scatter` if that pays, and return whether it ran."""
         left = self.left
         work = _WORK_PER_TERM * int(self.lengths.sum()) if left.values.is_cpu else 0
+        # In a server this work recurs with each request, so less of it repays the time to load Numba.
         if not compiled.is_worthwhile(work, left.values, self.values, per_request=True):
             return False
         n_terms_before_row = pad(self.lengths.cumsum(0), (1, 0))[left.offsets]

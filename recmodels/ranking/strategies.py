@@ -20,7 +20,7 @@ _TIE_BREAK_SCALE = 1e-7
 
 
 class GroupScores:
-    """Combines members' rows of scores into one row per group. Members may arrive a tile at a time."""
+    """Combines members' rows of scores into one row per group. Members may arrive in several batches."""
 
     def __init__(self, strategy: Strategy, n_groups: int, n_items: int, device: torch.device) -> None:
         self.averages = strategy != "least_misery"

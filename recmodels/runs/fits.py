@@ -5,6 +5,10 @@
 2. The *tested* fit leaves out only the test rows, and gives the `test/` metrics. It starts afresh, so that
    it is the model that `fit` would give, unless the validated fit has seen nearly all of its rows.
 3. The *refit* starts from the tested fit and learns from every row. It is the model that is saved.
+
+A fit trains in stages, each with its own epochs. Beside a rating model it may train an exposure model, which
+predicts whether a user will rate an item at all. A fold's `overlap_rows` counts the held-out rows that are
+not scored, because training has the same user and item.
 """
 
 import logging
@@ -57,7 +61,7 @@ class Fits:
         device: Where this process computes.
         folder: Where checkpoints and TensorBoard's logs go.
         init: The trained model that the user named to start from.
-        note_filter: What keeps later fits from repeating the notes of earlier ones.
+        note_filter: What keeps later fits from repeating the INFO messages of earlier ones.
         latest: The model of the latest fit.
         kept_epochs: The best epoch of each stage that the validated fit stopped early.
         user_metrics: For each fold that was tested, a table with a row for each test user.
@@ -77,7 +81,7 @@ class Fits:
 
         TensorBoard, the user's loggers and any callbacks that monitor a metric follow only the first fit.
         """
-        fold = partition.inner()
+        fold = partition.inner()  # The inner fold is the validated fit's, and the outer one the tested fit's.
         is_validated = fold is not None
         if fold is None:
             fold = partition.outer()
@@ -120,11 +124,12 @@ class Fits:
         table = self.user_metrics[0]
         if len(self.user_metrics) > 1:
             stacked = pd.concat(self.user_metrics, ignore_index=True)
+            # `known` says whether the model was trained on the user, and `rows` counts their test rows.
             table = stacked.groupby("user").agg({"known": "all", "rows": "sum"})
             for metric in metric_names(stacked):
                 table[metric] = pooled(stacked, metric, lambda column: column.groupby(stacked["user"]).sum())
             table = table.reset_index()
-        # By this fingerprint, `compare` knows which runs had the same test rows.
+        # By this fingerprint, `recmodels compare` knows which runs had the same test rows.
         table.attrs["test_rows"] = "+".join(part.attrs["test_rows"] for part in self.user_metrics)
         return table
 
@@ -137,13 +142,13 @@ class Fits:
         # A network that validation stopped early would overfit if it trained any further.
         from_latest = from_latest and not self._stopped_a_network_early()
         initial = self.latest if from_latest else self.init
-        earlier = earlier_models(initial, fold) if initial else None
-        # What `earlier` does not hold would only take memory from this fit.
+        warm_starts = earlier_models(initial, fold) if initial else None
+        # What `warm_starts` does not hold would only take memory from this fit.
         del initial
         self.latest = None
         release_free_memory()
         with self.note_filter.for_one_fit():
-            self.latest = fit_to_serve(job.recipe, fold, loop, self.device, job.exposure, earlier)
+            self.latest = fit_to_serve(job.recipe, fold, loop, self.device, job.exposure, warm_starts)
         release_free_memory()
         return time.perf_counter() - started_at + loop.resumed_seconds
 
@@ -160,10 +165,12 @@ class Fits:
         if not test or not recommender:
             return None
         is_first = process_rank() == 0
-        cooperates = recommender.scorer.device == self.device  # Otherwise the first does it all, on the host.
+        # The processes divide the work if the model is on their devices. Otherwise the first does it all.
+        cooperates = recommender.scorer.device == self.device
         if not is_first and not cooperates:
             return None
         with phase("evaluation"), cooperating(cooperates):
+            # If the GPU runs out of memory, the work is tried again in smaller pieces.
             result = retry_with_smaller_tiles(lambda: report(recommender, test, self.job.evaluation))
         return result if is_first else None
 
@@ -177,6 +184,7 @@ class Fits:
         needs_logger = trainer.callback_list and trainer.logger is not False
         writes_checkpoints = is_first and trainer.enable_checkpointing
         checkpoints = self.folder / CHECKPOINTS / subfolder
+        # The later fits depend on this one, so their checkpoints are deleted if it trains any further.
         later_checkpoints = [checkpoints / _TESTED, self.folder / CHECKPOINTS / _REFIT]
         return Loop(
             options.seed,

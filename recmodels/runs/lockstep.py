@@ -23,13 +23,13 @@ from recmodels.ops.shards import process_count, process_rank, wait_for_all
 
 log = logging.getLogger(__name__)
 
-# The others may have to wait while the first process alone trains the exposure model and evaluates.
+# The others may have to wait while the first process alone trains an auxiliary model and evaluates.
 COLLECTIVE_TIMEOUT = timedelta(days=1)
 
 _FAILED_KEY = "recmodels/first-process-failed"
 _POLL_SECONDS = 0.2
 
-# Two GPUs' draws part ways only once each thread has had a number. So the sample is larger than any GPU's
+# Two GPUs' random numbers differ only after each thread has drawn one. So the sample is larger than any GPU's
 # number of threads, and its last values are compared.
 _N_DRAWS = 2**22
 _N_COMPARED_DRAWS = 16
@@ -94,7 +94,7 @@ def _announcing_failure(store: dist.Store) -> Iterator[None]:
 @contextmanager
 def _ending_with_the_first(store: dist.Store) -> Iterator[None]:
     """Watch the first process from a thread, since the main thread cannot be interrupted in an all-reduce."""
-    # The process of local rank 0 started the others on its machine, and reports errors for them.
+    # A machine's leader is its process of local rank 0, which started the others and reports errors for them.
     has_local_leader = os.environ.get("LOCAL_RANK", "0") != "0"
     if has_local_leader:  # Ctrl-C reaches the leader too, which needs this process to finish the epoch.
         signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -100,13 +100,13 @@ class ModelWatcher:
 
 def _warm_up(model: Recommender) -> None:
     """Make the first calls, which load kernels and build indexes, so that no request has to wait for that."""
-    users = model.catalogue.users.texts[:_N_WARM_UP_USERS].tolist()
-    items = model.catalogue.items.texts[:1].tolist()
-    model.recommend(users)
-    model.recommend(users[:1])
-    model.predict(pd.DataFrame({"user": users[:1], "item": items}))
+    user_ids = model.catalogue.users.texts[:_N_WARM_UP_USERS].tolist()
+    item_ids = model.catalogue.items.texts[:1].tolist()
+    model.recommend(user_ids)
+    model.recommend(user_ids[:1])
+    model.predict(pd.DataFrame({"user": user_ids[:1], "item": item_ids}))
     # Some models cannot score a history, and some cannot compare items.
     with suppress(UserError):
-        model.recommend_from_history(pd.DataFrame({"item": items}))
+        model.recommend_from_history(pd.DataFrame({"item": item_ids}))
     with suppress(UserError):
-        model.similar(items)
+        model.similar(item_ids)

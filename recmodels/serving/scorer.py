@@ -1,4 +1,12 @@
-"""Scores any user and item: with the trained model if it knows them, and with a baseline if it does not."""
+"""Scores any user and item: with the trained model if it knows them, and with a baseline if it does not.
+
+A rating model predicts explicit ratings, and a click model learns from implicit feedback. Events may be of
+several kinds, such as view and buy. The target kinds are those to predict, and only a model that
+`takes_every_kind` also learns from the others.
+
+`Histories` is a sparse users x items matrix that merges a pair's events into one entry. Its `events` has an
+entry for each event instead: that is its `with_repeats`, or the matrix itself if that field is None.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -41,8 +49,9 @@ class Scorer(nn.Module):
 
     Attributes:
         scale: The scale of the training ratings.
-        model: The model that the user asked for.
-        exposure: The click model that orders a rating model's lists, if there is one.
+        model: The main model, which is the one that was asked for.
+        exposure: The click model that orders a rating model's lists, if there is one. It predicts whether a
+            user will rate an item at all.
         popular: The baseline of items' popularity.
         trending: The baseline of items' recent popularity, if the rows have times.
         bias: The baseline of user and item biases, if the model predicts ratings.
@@ -82,7 +91,7 @@ class Scorer(nn.Module):
         return len(self.popular.share)
 
     def chain(self, rank_by: RankBy = "relevance") -> Chain:
-        """Return the ranking chain that orders items. Ranking by `rating` leaves the exposure model out."""
+        """Return the pipeline that makes top-k lists. Ranking by `rating` leaves the exposure model out."""
         require(
             rank_by != "rating" or self.model.scores_ratings,
             "This model predicts no ratings, so it cannot rank by rating.",
@@ -95,7 +104,10 @@ class Scorer(nn.Module):
         return ModelSource(model, fallback_scores, partial(self.as_input, model), model.scores_ratings)
 
     def query(self, users: Tensor, histories: Histories | None = None) -> Query:
-        """Return a query that scores `users` (n,) from `histories`, or without those as they were trained."""
+        """Return a query that scores `users` (n,) from `histories`, or without those as they were trained.
+
+        It holds the users, whether the model has anything to score each from, and any histories by time.
+        """
         if histories is None:
             is_trained = self.is_trained(host_copy(users))
             return Query(users, upload(is_trained, users.device))
@@ -199,13 +211,14 @@ class Scorer(nn.Module):
         """Yield each buffer of histories that can be rebuilt from the catalogue's event log.
 
         Each comes as its prefix in the `state_dict`, the buffer, and the histories that it should hold.
+        A frozen buffer cannot be rebuilt, since updates add to the log and leave the buffer behind.
         """
         for name, buffer in self.named_modules():
             if not isinstance(buffer, HistoryBuffer) or buffer.is_frozen:
                 continue
             histories = catalogue.histories
             if buffer.holds_events:
-                log = catalogue.log.learned()
+                log = catalogue.log.learned()  # This leaves out the held-out events.
                 histories = Histories.of_events(log.events, log.shape, log.kinds, log.adds_repeats)
                 histories = histories.to(self.device)
             yield name, buffer, self.clicks(histories[: self.model.sizes.users])

@@ -1,4 +1,11 @@
-"""Makes a copy of a trained model that has taken in new interactions, users and items."""
+"""Makes a copy of a trained model that has taken in new interactions, users and items.
+
+A scorer holds the main model and its auxiliary ones, which are its parts. A catalogue holds the ids, whose
+strings are their `texts`, the attributes, and the event log, whose `learned` events are those not held out.
+
+Events may be of several kinds, such as view and buy. The `targets` are the kinds to predict, and the `others`
+are only learned from.
+"""
 
 import copy
 from collections.abc import Iterable
@@ -44,7 +51,8 @@ def updated(scorer: Scorer, old: Catalogue, data: Interactions) -> tuple[Scorer,
     user_counts, item_counts = _learned_row_counts(model, old)
 
     # Add the new ids and attributes. To score an item with no rows, a model needs item vectors or must read
-    # text. To score a user with no rows, it needs item vectors and must predict ratings.
+    # text, as one of the `side_tables` that it uses besides the rows. To score a user with no rows, it needs
+    # item vectors and must predict ratings.
     can_cold_start_users = model.scores_ratings and item_vectors(model) is not None
     can_cold_start_items = (
         can_cold_start_users or "text" in model.settings.side_tables or item_vectors(model) is not None
@@ -95,6 +103,8 @@ def updated(scorer: Scorer, old: Catalogue, data: Interactions) -> tuple[Scorer,
         return copy.deepcopy(scorer), catalogue
 
     # Describe what has changed, and let each model take it in.
+    # Histories merge each pair's events. The single events are kept too if they have kinds, if a model stores
+    # them, or if items that a user already has are predicted again (`repeats`).
     keeps_events = sizes.repeats or bool(sizes.kinds) or any(_holds_events(part) for part in parts.values())
     histories = log.learned().histories(keeps_events)[: sizes.users].to(device)
     old_histories = old_log.learned().histories(keeps_events)[: sizes.users].to(device)
@@ -110,7 +120,8 @@ def updated(scorer: Scorer, old: Catalogue, data: Interactions) -> tuple[Scorer,
         item_attributes=None if item_features is None else item_features.to(device),
     )
     if content_types and (has_new_content or sizes.items > model.sizes.items):
-        change = replace(change, content=item_content(catalogue, sizes.as_trained().items).to(device))
+        n_items_at_training = sizes.as_trained().items
+        change = replace(change, content=item_content(catalogue, n_items_at_training).to(device))
     with random.seeded("update", device=device):
         new_parts = {role: part.updated(_change_for(part, change, scorer)) for role, part in parts.items()}
     return Scorer(scorer.scale, **new_parts).eval(), catalogue
@@ -154,7 +165,7 @@ def _usable_rows(model: Model, catalogue: Catalogue, data: Interactions) -> Inte
     other events are kept only if their user and item are known, or have such an event.
     """
     trained_kinds = catalogue.log.kinds
-    if trained_kinds:
+    if trained_kinds:  # Any separate table of browsing events joins the rows, as kinds that are not targets.
         data = with_browsed_rows(renumber_kinds(trained_kinds, data))
     data = renumber_kinds(trained_kinds, data)
     has_only_targets = bool(trained_kinds) and not data.kinds.others
@@ -188,6 +199,7 @@ def _changed_rows(added: Rows, histories: Histories, old_histories: Histories) -
     A rating changes nothing if the pair already has a later one.
     """
     rows = latest_per_pair(added)
+    # `steps` are positions in the file, which only break ties in time.
     rows = replace(rows, users=rows.users.long(), items=rows.items.long(), steps=None)
     new_values = histories.values_at(rows.users, rows.items)
     old_values = old_histories.values_at(rows.users, rows.items)

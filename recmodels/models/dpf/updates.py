@@ -1,4 +1,10 @@
-"""Variational updates for dynamic Poisson factorization, at a cost that is linear in the events."""
+"""Variational updates for dynamic Poisson factorization, at a cost that is linear in the events.
+
+Time is cut into periods, and the count in a (period, user, item) cell is Poisson. Its rate is a sum over
+`rank` topics, of the user's factor times the item's. Each log-factor is a Gaussian random walk over the
+periods: `spread` is the standard deviation of its first value, and `walk` that of a step. A burst multiplies
+all of a user's or an item's factors in one period, so that a change in activity is not one in taste.
+"""
 
 import math
 from typing import TYPE_CHECKING
@@ -24,7 +30,7 @@ if TYPE_CHECKING:
 # These three are empirical.
 _WARM_UP_EPOCHS = 10  # A cold fit holds the walks' step size fixed for this long.
 _WARM_START_EPOCH_FRACTION = 0.25  # A warm start runs this fraction of the epochs.
-_N_START_STRETCHES = 3  # The start cuts time coarsely, so that a user has several events in each stretch.
+_N_START_STRETCHES = 3  # Initialization cuts time coarsely, so that a user has several events in a stretch.
 
 _MIN_START_EVENTS = 0.5  # A user or item with no events starts as if it had this many.
 _MIN_FACTOR = 1e-12  # This keeps the logarithm finite.
@@ -88,7 +94,7 @@ class VariationalUpdates(Stage):
     sum_tk (sum_u user_factors_utk) * (sum_i item_factors_itk).
     """
 
-    remedy = "Set counts=ranks, or lower spread."
+    remedy = "Set counts=ranks, or lower spread."  # This advice is shown if a metric stops being finite.
 
     def __init__(
         self,
@@ -97,10 +103,13 @@ class VariationalUpdates(Stage):
         earlier: Earlier | None = None,
         old_periods: Tensor | None = None,
     ) -> None:
-        """For a warm start, period t starts from the factors of `earlier` in period `old_periods[t]`."""
+        """For a warm start, period t starts from the factors of `earlier` in period `old_periods[t]`.
+
+        `earlier` holds a trained model, and that model's index of each user and item in `data`.
+        """
         settings: PoissonSettings = model.settings
         epochs = math.ceil(settings.epochs * _WARM_START_EPOCH_FRACTION) if earlier else settings.epochs
-        # Inside dgd the data may have ratings, and then the model does not score by these rates.
+        # The group discovery model, dgd, also runs this stage. Given ratings, it does not score by the rates.
         super().__init__("poisson", epochs, validates=data.rows.ratings is None)
         self.warm_up_epochs = 0 if earlier else _WARM_UP_EPOCHS
         self.model = model
@@ -111,6 +120,7 @@ class VariationalUpdates(Stage):
         periods = model.periods.index_of(events.times, len(events))
         self.total_count = counts.sum()
 
+        # With no rank given, a singular vector of the data yields up to one topic, or two if `finer_topics`.
         max_rank = settings.rank or (2 if settings.finer_topics else 1) * MAX_DIRECTIONS
         require_memory(
             _BYTES_PER_FACTOR * n_periods * (data.n_users + data.n_items) * max_rank,
@@ -132,9 +142,9 @@ class VariationalUpdates(Stage):
         settings = self.model.settings
         events = data.events
         n_periods = len(self.model.periods)
-        contexts = events.users * _N_START_STRETCHES + periods * _N_START_STRETCHES // n_periods
+        user_stretches = events.users * _N_START_STRETCHES + periods * _N_START_STRETCHES // n_periods
         topics = item_topics(
-            events.items, contexts, counts, data.n_items, settings.rank, settings.finer_topics
+            events.items, user_stretches, counts, data.n_items, settings.rank, settings.finer_topics
         )
         log_rank = math.log(topics.shape[1])
         # Each side takes the square root of a period's count, so that the rates add up to the counts.
@@ -168,6 +178,7 @@ class VariationalUpdates(Stage):
         return {"loss": loss, "user_walk": self.users.walk, "item_walk": self.items.walk}
 
     def publish(self) -> None:
+        """Write the posterior means of the factors into the model."""
         store(self.model.user_factors, self.users.expected_factors().transpose(0, 1))
         store(self.model.item_factors, self.items.expected_factors().transpose(0, 1))
 

@@ -7,6 +7,9 @@ keeps only its strongest links. There are four matrices:
     ease        EASE, the ridge regression of each item on the others
     next        how often j came soon after i
     session     how often j came soon before or after i
+
+A weighting of a history gives each of its items a weight, for example by recency. `is_frequent` masks the
+items that are popular enough to take part in EASE and to keep a full row of `width` links.
 """
 
 import math
@@ -30,7 +33,10 @@ FAINT_GAIN = 4.5
 # A similarity is multiplied by (d_j / d_i)^power. This discounts popular sources, and gives popular targets
 # back some of what normalizing by their degrees took.
 POPULARITY_POWER = 0.3
-_SEQUENCE_WINDOWS = {"next": Window(0, 7, 0.7), "session": Window(7, 7, 0.7)}
+_SEQUENCE_WINDOWS = {
+    "next": Window(before=0, after=7, decay=0.7),
+    "session": Window(before=7, after=7, decay=0.7),
+}
 _SEQUENCE_DAMPING = 5  # a pseudo-count that shrinks the links of items with few events
 # The radius of the neighbours' window grows with the catalogue, as far as the number of events allows.
 _MIN_RADIUS = 32
@@ -57,6 +63,7 @@ class Links(SparseBuffer):
 
     def __init__(self, name: str, n_items: int, signals: dict[str, tuple[str, float]]) -> None:
         super().__init__(n_items, n_items)
+        # In place of a gain, `LOG_SCALE` marks a feature as a scale.
         scales = {f"{name} scale {weighting}": (weighting, LOG_SCALE) for weighting, _ in signals.values()}
         self.features = signals | scales
         self.scale_names = list(scales)
@@ -104,13 +111,13 @@ def count_neighbours(links: Links, clicks: SparseRows, is_frequent: Tensor, widt
     X is the users x items `clicks`, whose rows run from old to new. D_u and D_i hold the users' and the
     items' degrees. In a long history, an item is paired only with those in a window around it.
     """
-    occurrences = clicks.numbered().transposed()
+    occurrences = clicks.numbered().transposed()  # items x users, with positions in `clicks` as values
     user_degrees = clicks.degrees()
     item_degrees = occurrences.degrees().clamp(min=1).float()
     wanted_radius = clicks.n_columns // _ITEMS_PER_RADIUS_STEP
     affordable_radius = _MAX_RADIUS_TIMES_EVENTS // max(1, clicks.n_entries)
     radius = max(_MIN_RADIUS, min(wanted_radius, affordable_radius))
-    weights = occurrences.at_entries(item_degrees ** (-0.5 - POPULARITY_POWER))
+    weights = occurrences.at_entries(by_row=item_degrees ** (-0.5 - POPULARITY_POWER))
     weights /= user_degrees.clamp(max=2 * radius + 1).index_select(0, occurrences.columns)
     column_scales = item_degrees ** (POPULARITY_POWER - 0.5)
     widths = _widths(is_frequent, width)
@@ -122,9 +129,9 @@ def count_sequences(links: dict[str, Links], events: SparseRows, is_frequent: Te
 
     W_ij adds 0.7^|s| for each time that j comes s steps from i, and is divided by 5 + the events of i.
     """
-    occurrences = events.numbered().transposed()
+    occurrences = events.numbered().transposed()  # items x users, with positions in `events` as values
     item_degrees = occurrences.degrees().float()
-    weights = occurrences.at_entries(1 / (item_degrees.clamp(min=1) + _SEQUENCE_DAMPING))
+    weights = occurrences.at_entries(by_row=1 / (item_degrees.clamp(min=1) + _SEQUENCE_DAMPING))
     column_scales = torch.ones_like(item_degrees)
     widths = _widths(is_frequent, width).clamp(max=math.ceil(_SEQUENCE_LINK_FRACTION * width))
     for name, window in _SEQUENCE_WINDOWS.items():
@@ -142,6 +149,7 @@ def solve_ease(links: Links, by_item: SparseRows, is_frequent: Tensor, settings:
     width = math.ceil(_EASE_LINK_FRACTION * settings.links_per_item)
     penalty = _ease_penalty(torch.bincount(by_item.columns), settings)
     rows = by_item if len(frequent) == by_item.n_rows else by_item[frequent]
+    # Only the `ease_sources` most popular items are sources.
     sources, targets, weights = ease_weights(rows, penalty, settings.ease_sources, width)
     # Those are indices among the frequent items, and the matrix is over all items.
     sources, order = frequent[sources].sort()

@@ -4,7 +4,7 @@ Before a compiled variant of a kernel is first used on a card, it must agree wit
 example. The submodules import Triton, which only CUDA builds of PyTorch bring, so they load on first use.
 
 In Triton's terms, a launch runs a grid of programs, and each program works on a block of values. Here the
-columns of such a block are called lanes.
+columns of such a block are called lanes, and a width is the number of columns of a kernel's dense input.
 """
 
 import logging
@@ -23,7 +23,7 @@ from recmodels.errors import first_line
 
 log = logging.getLogger(__name__)
 
-# These bound the number of a table's columns that one program gathers.
+# These bound the number of an embedding table's columns that one program gathers.
 MIN_LANES = 16
 MAX_LANES = 64
 TILE = 16  # This is the side of the matrices that tensor cores multiply.

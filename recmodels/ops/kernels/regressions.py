@@ -75,7 +75,7 @@ def _inverse_cholesky(matrix: tl.tensor) -> "tl.tuple":
     """Return L^-1, where L L^T is the (16, 16) `matrix`, and the log-determinant of `matrix`.
 
     This is Gaussian elimination of [matrix | I], in which the right half takes the columns that the left one
-    frees. The precision is I plus a Gram matrix, so a pivot below 1 is rounding error, and is raised to 1.
+    frees. `matrix` comes from I plus a Gram matrix, so a pivot below 1 is rounding error, and is raised to 1.
     """
     rows = tl.arange(0, SIDE)[:, None]
     columns = tl.arange(0, SIDE)[None, :]
@@ -138,7 +138,8 @@ def posteriors_kernel(
 
     `means` and the standard normal `noise` are (n_rows, 16 N). They are overwritten by the posterior mean,
     and by a sample's deviation from it. `confidences` has the precision of each row's values, and
-    `log_determinants` gets that of its posterior precision. Both are (n_rows,).
+    `log_determinants` gets that of its posterior precision. Both are (n_rows,). For stability, the diagonal
+    of the posterior precision is multiplied by 1 + `JITTER`.
     """
     row = tl.program_id(0)
     lanes = tl.arange(0, SIDE)

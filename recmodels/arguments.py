@@ -42,7 +42,8 @@ def checked(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
     def validator(name: str) -> TypeAdapter[Any]:
         hint = get_type_hints(function, include_extras=True).get(name, Any)
         if any(getattr(option, "_is_protocol", False) for option in get_args(hint)):
-            hint = Any  # The argument is a table, which is checked when it is read.
+            # Only a data source, such as an Arrow table, is a union with a Protocol. Reading it checks it.
+            hint = Any
         # The tuple is there because pydantic refuses a config for a bare model or dataclass.
         return TypeAdapter(tuple[hint], config=_STRICT)  # type: ignore[valid-type]
 

@@ -14,7 +14,9 @@ from recmodels.models.earlier import Earlier
 from recmodels.models.gradients import GradientSettings, GradientStage
 from recmodels.ops.tiles import tiles
 
-_BYTES_PER_PAIR = 2048  # a guess at the activations of an unknown `forward`, which sets the size of a tile
+# Pairs are scored in tiles, which are slices that fit in a memory budget. This guess at the activations of an
+# unknown `forward` sets their size.
+_BYTES_PER_PAIR = 2048
 
 
 class AutogradModel(Model):
@@ -46,12 +48,13 @@ class AutogradModel(Model):
     Settings: type[GradientSettings] = GradientSettings  # type: ignore[misc]
     learns_from: ClassVar[Literal["ratings", "clicks", "either"]] = "either"
     learns_by_gradients = True
-    shards_users = True
-    uses_global_generator = True
-    is_traceable = True
-    # Scores of clicks are logits. When they order a rating model's lists, log P(liked) gets this weight.
+    shards_users = True  # it can train in several processes, each on its shard of the rows
+    uses_global_generator = True  # it draws from PyTorch's global random generator, which is seeded for it
+    is_traceable = True  # `forward` can be traced for export to ONNX
+    # A model of clicks can help to rank items for a rating model. They are then ordered by this model's logit
+    # plus `liking` * log P(the user rates the item above the mean).
     liking = 1.0
-    formula = "the model's own forward"
+    formula = "the model's own forward"  # an export's description of how a score is computed
 
     def loss(self, batch: Rows) -> Tensor:
         """Compute the squared error on ratings, or the BPR loss on clicks. Override it for another loss.
@@ -83,10 +86,11 @@ class AutogradModel(Model):
         return softplus(negative_scores - scores).mean()
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
+        """Yield the phases of training. There is only one, which runs Adam on `loss`."""
         yield GradientStage(self, self.loss, data.rows, self.settings)
 
     def warm_stages(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage]:
-        """Copy the earlier model's state and train for fewer epochs. If it does not fit, train as usual."""
+        """Warm-start from an earlier model and train for fewer epochs, or as usual if it does not fit."""
         is_warm = carry_state(earlier, self)
         for stage in self.stages(data):
             if is_warm:
@@ -132,6 +136,6 @@ class AutogradModel(Model):
 
     def item_vectors(self) -> Tensor | None:
         """Return the items' embeddings side by side, or None if the model has none."""
-        table = self.tables(Scale())["items"]
+        table = self.tables(Scale())["items"]  # the embeddings do not depend on the rating scale
         _item_indices, *embeddings = table.values()
         return torch.cat(embeddings, dim=1) if embeddings else None

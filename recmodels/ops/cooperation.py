@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map
 
 from recmodels.ops.threads import map_tiles
 
-Tile = TypeVar("Tile")
+Tile = TypeVar("Tile")  # One piece of the work, such as a slice of rows.
 Result = TypeVar("Result")
 _is_cooperating = ContextVar("is_cooperating", default=False)
 
@@ -44,7 +44,7 @@ def map_across_processes(
     """
     n_processes = n_cooperating()
     if n_processes == 1:
-        return map_tiles(job, tiles, device)
+        return map_tiles(job, tiles, device)  # This maps within one process, and may use threads.
     tiles = list(tiles)
     rank = dist.get_rank()
     with cooperating(False):

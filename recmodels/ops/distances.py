@@ -1,4 +1,7 @@
-"""Reductions over all pairs of points, which never hold more than one block of distances."""
+"""Reductions over all pairs of points, which never hold more than one block of distances.
+
+They are the two passes of density-peak clustering. Each has a PyTorch form here, and a Triton GPU kernel.
+"""
 
 from __future__ import annotations
 
@@ -74,7 +77,7 @@ class FactoredDistances:
 
     def lower_blocks(self) -> Iterator[tuple[slice, slice]]:
         """Yield the rows and columns of each square block on or below the diagonal."""
-        max_side = math.isqrt(budget(self.left.device) // _BYTES_PER_PAIR)
+        max_side = math.isqrt(budget(self.left.device) // _BYTES_PER_PAIR)  # The budget is in bytes.
         side = max(1, max_side // _STRIP_WIDTH) * _STRIP_WIDTH
         for first_row in range(0, len(self), side):
             for first_column in range(0, first_row + 1, side):
@@ -163,12 +166,15 @@ def _example(n_rows: int, width: int, generator: torch.Generator) -> FactoredDis
     The powered distances are multiples of 1/16, which are exact, so rounding decides no tie and no limit.
     """
     n_points = n_rows + 64  # This is more than one of a kernel's blocks.
+    # Two points then share fewer than four ones on average, whatever the width.
     fraction_of_ones = 2 / math.sqrt(width + 8)
     points = (torch.rand(n_points, width, generator=generator) < fraction_of_ones).float()
     return FactoredDistances(points / 16, points, power=2)
 
 
-_EXAMPLE_LIMIT = 0.7
+_EXAMPLE_LIMIT = 0.7  # This is the `limit` of `_densities`. Its square is no multiple of 1/16.
+# A `Kernel` takes a label, the Triton form as "module.function", the PyTorch form and a maker of test inputs.
+# Its `runs_on` says whether the Triton form can take a tensor, and agrees with the PyTorch form on that test.
 _DENSITIES = Kernel(
     "densities", "pairs.densities", _densities, lambda *sizes: (_example(*sizes), _EXAMPLE_LIMIT)
 )

@@ -14,12 +14,12 @@ from recmodels.ops.tiles import tiles
 # A sweep is one pass over the (n_rows, n_columns) X. It maps an (n_columns, width) V to X V and X^T X V.
 Sweep = Callable[[Tensor], tuple[Tensor, Tensor]]
 
-# These four are empirical. Extra directions make the wanted ones converge sooner, and cost time in a sweep.
-_OVERSAMPLING = 10
+# These constants are empirical.
+_OVERSAMPLING = 10  # Extra directions make the wanted ones converge sooner, and cost time in a sweep.
 _RELATIVE_JITTER = 1e-12  # This fraction of its largest entry keeps a singular Gram matrix factorizable.
 _MIN_ROWS_PER_COLUMN = 4  # With fewer, Householder QR is as quick as Cholesky QR.
 _MIN_PIVOT = 0.5  # Orthonormal columns give pivots of 1, and a nearly dependent column gives one near 0.
-_BYTES_PER_VALUE = 64  # This generous estimate of working memory sets the height of a tile.
+_BYTES_PER_VALUE = 64  # This generous estimate of working memory sets how many rows are taken at a time.
 
 
 class PrincipalAxes(NamedTuple):
@@ -83,7 +83,7 @@ def _whitened(columns: Tensor, lower: Tensor) -> Tensor:
 
 
 def sparse_sweep(rows: SparseRows, transposed: SparseRows) -> Sweep:
-    """Return the sweep of a sparse X, given X and its transpose."""
+    """Return the sweep of a sparse X, given X and its transpose. Large products may use bfloat16."""
 
     def sweep(basis: Tensor) -> tuple[Tensor, Tensor]:
         points = rows.mixed_precision_product(basis)

@@ -1,7 +1,11 @@
-"""Makes top-k lists. Users, histories, groups, explanations and evaluation all go through this chain.
+"""Makes top-k lists. Recommendations, their explanations and evaluation all rank items through a `Chain`.
 
 Items are ordered by a sum of terms, one for each model. If a model's exact scores cost too much to compute
 for every item, cheap estimates generate the candidates, and the exact scores then rerank those.
+
+A `Query` is a batch with one row for each list: a user, or a history given in place of the training one. A
+row is known if it has any interactions to go by. `Rules` ban items, such as those already seen, by setting
+their scores to -inf. A tile is a run of rows that fits in the memory budget.
 """
 
 from __future__ import annotations
@@ -55,13 +59,13 @@ class ScoreTerm:
 
     source: ModelSource
     transform: Callable[[Tensor], Tensor] = unchanged
-    # Known queries get this weight, and the others get 0. None gives every query the weight 1.
+    # A query's known rows get this weight, and the others get 0. None gives every row the weight 1.
     known_weight: float | None = None
 
     def of(self, scores: Tensor, known: Tensor) -> Tensor:
         """Return the term from the source's (n_rows, any width) `scores`, which it may overwrite.
 
-        `known` is 1 for a known query and 0 for another. For a group, it is the fraction of known members.
+        `known` is 1 for a known row and 0 for another. For a group, it is the fraction of known members.
         """
         values = self.transform(scores)
         return values if self.known_weight is None else values.mul_(self.known_weight * known[:, None])
@@ -84,15 +88,16 @@ class Chain:
         """Return the chain of a model alone, or of a rating model with its exposure model.
 
         An exposure model predicts which items a user will interact with at all. A user must first choose an
-        item and then like it, so the order is by log exposure + liking * log P(liked).
+        item and then like it, so the order is by log exposure + liking * log P(liked), where liked means
+        rated above the mean. An exposure model whose scores are logits gives the weight as its `liking`.
         """
         if exposure is None:
             return cls([ScoreTerm(model)], n_items)
         liking = getattr(exposure.model, "liking", None)
-        if liking is None:  # the exposure model scores intensities, and not logits
+        if liking is None:  # the exposure model's scores are non-negative intensities, and not logits
             terms = [ScoreTerm(exposure, log_intensity), ScoreTerm(model, log_liked)]
             return cls(terms, n_items, shown=torch.exp)
-        # Its list for users with no history is already of what such users liked, so they get no second term.
+        # Users with no history get no second term: the exposure model already ranks by what such users liked.
         return cls([ScoreTerm(exposure), ScoreTerm(model, log_liked, liking)], n_items)
 
     @property
@@ -102,7 +107,7 @@ class Chain:
 
     @property
     def bytes_per_query(self) -> int:
-        """An estimate of the working memory that it takes to rank every item for one query."""
+        """An estimate of the working memory that it takes to rank every item for one row."""
         if not self.reranks:
             return _BYTES_PER_DENSE_SCORE * self.n_items
         return BYTES_PER_ESTIMATE * self.n_items + _BYTES_PER_CANDIDATE * N_CANDIDATES
@@ -166,6 +171,7 @@ class Chain:
         """Find the lists by an inner-product search, which stores no users x items scores.
 
         Returns None unless the scores are a product of factors and the filters are the same for everyone.
+        It also returns None if the query brings its own histories, or if the rules list only seen items.
         """
         is_plain = len(self.terms) == 1 and query.histories is None and not rules.keeps_seen
         if not is_plain or not all(item_filter.is_shared for item_filter in rules.filters):
@@ -176,7 +182,7 @@ class Chain:
             return None
         item_offsets = torch.zeros(1, self.n_items, device=users.device)  # -inf bans an item
         for item_filter in rules.filters:
-            item_filter.apply(item_offsets, slice(1))
+            item_filter.apply(item_offsets, slice(1))  # the filter is shared, so one row stands for all
         of_known = top_products(*factors, item_offsets[0], [matrix[users] for matrix in rules.seen], k)
         if query.n_known == len(query):
             return Lists(*of_known)

@@ -26,7 +26,7 @@ class Batcher:
     """
 
     def __init__(self, watcher: ModelWatcher, metrics: ServerMetrics) -> None:
-        self.watcher = watcher
+        self.watcher = watcher  # It holds the current version of the model.
         self.metrics = metrics
         self._queue: list[tuple[Hashable, Body, asyncio.Future[Outcome]]] = []
         self._drain_task: asyncio.Task[None] | None = None
@@ -36,7 +36,7 @@ class Batcher:
     async def answer(self, request: Body) -> tuple[JsonRows, str]:
         """Return the rows that answer `request`, and the name of the model version that gave them."""
         loop = asyncio.get_running_loop()
-        key = calls.batch_key(request)
+        key = calls.batch_key(request)  # Requests with equal keys can share a call. None means it runs alone.
         if key is None:
             (outcome,) = await loop.run_in_executor(self._unbatched_threads, self._run_batch, [request])
         else:
@@ -84,6 +84,6 @@ class Batcher:
         for request in requests:
             try:
                 outcomes.append((calls.answer(version.model, request), version.name))
-            except Exception as error:  # `answer` raises it again, in the request's own task.
+            except Exception as error:  # `Batcher.answer` raises it again, in the request's own task.
                 outcomes.append(error)
         return outcomes

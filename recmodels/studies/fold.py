@@ -1,4 +1,10 @@
-"""One fold of a study, which fits models, scores them, and keeps what was measured."""
+"""One fold of a study, which fits models, scores them, and keeps what was measured.
+
+A study repeats the experiments of a published paper, often over a grid of settings. An arm is one model in
+it, and the arm's `version` says whether it has that paper's settings ("paper") or this library's ("ours").
+
+An exposure model predicts which items a user will interact with at all. It helps a rating model to rank them.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -24,7 +30,7 @@ from recmodels.studies.plan import Arm
 from recmodels.training.fitting import fit_fold
 from recmodels.training.loop import Loop
 
-_ERROR_METRICS = ("rmse", "mae", "bias/rmse", "bias/mae")
+_ERROR_METRICS = ("rmse", "mae", "bias/rmse", "bias/mae")  # "bias/" marks those of the baseline.
 
 
 @dataclass
@@ -48,7 +54,7 @@ class StudyFold:
     skipped: dict[str, str] = field(default_factory=dict)
 
     def fit(self, model_recipe: Recipe, *callbacks: Callback) -> Recommender:
-        """Train a model as a run would, but with no progress bar, no notes and no exposure model."""
+        """Train a model as usual, but with no progress bar, no remarks on the data and no exposure model."""
         loop = replace(self.loop, progress=False, callbacks=callbacks)
         data = replace(self.data, notes=(), side_notes={})
         return retry_with_smaller_tiles(
@@ -56,7 +62,7 @@ class StudyFold:
         )
 
     def with_exposure(self, recommender: Recommender) -> Recommender:
-        """Make a rating model order its lists as with `exposure=ease`, which is quick to score everyone."""
+        """Give a rating model EASE as its exposure model, since EASE is quick to score everyone."""
         if not recommender.model.scores_ratings:
             return recommender
         scorer = Scorer(recommender.scorer.scale, **recommender.scorer.parts(), exposure=self._exposure)
@@ -68,7 +74,7 @@ class StudyFold:
 
     @cached_property
     def static_factors(self) -> Model:
-        """The static model whose user factors are clustered to make the latent group model's groups."""
+        """An implicit ALS model, which ignores time. k-means on its user factors gives groups to compare."""
         return self.fit(recipe("ials")).model
 
     @cached_property

@@ -24,7 +24,8 @@ PEAK_MEMORY_FACTOR = 5  # This is the peak memory while reading, as a multiple o
 ALLOWED_UNPACKED_BYTES = 256 * 2**20
 MAX_COMPRESSION_RATIO = 100
 _UNPACK_CHUNK_BYTES = 2**24
-_ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Windows-1252"}  # The strictest comes first.
+# These are in order of preference. Windows-1252 is last, because nearly any bytes are valid in it.
+_ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Windows-1252"}
 _ENCODING_ADVICE = (
     "Text must be UTF-8, UTF-16 with a byte-order mark, or Windows-1252. Save it as CSV in UTF-8."
 )
@@ -66,7 +67,8 @@ def as_utf8(content: Bytes) -> tuple[Bytes, str]:
     if is_ascii and content.find(b"\0", 0) < 0:
         return content, "UTF-8"
     content = bytes(content)
-    # Ids are not prose, so it does not matter how natural the text looks. The strictest fit wins.
+    # A table of ids is not prose, so the infinite threshold turns off the test of how natural the text looks.
+    # The first of the `_ENCODINGS` that can decode it wins.
     matches = charset_normalizer.from_bytes(
         content, cp_isolation=list(_ENCODINGS), threshold=float("inf"), preemptive_behaviour=False
     )
@@ -110,4 +112,4 @@ def _check_unpacked_size(size: int, packed_size: int) -> None:
         f"it unpacks to more than {limit // 2**20:,} MiB, the limit for an archive of its size. "
         "If that is intended, unpack it first, or save a workbook as CSV.",
     )
-    require_free_memory(size * (PEAK_MEMORY_FACTOR - 1))
+    require_free_memory(size * (PEAK_MEMORY_FACTOR - 1))  # The unpacked bytes count as already held.

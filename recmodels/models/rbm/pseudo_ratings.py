@@ -1,7 +1,12 @@
 """Two ways to turn tag scores into pseudo-ratings: as published, and calibrated against the real ratings.
 
 A tag score says how well an item matches the tags that a user has used. The (n_users, n_items) matrix of
-them is the product of the users' TF-IDF weights for tags and the tags' relevance to items.
+them is the product of the users' TF-IDF weights for tags and the tags' relevance to items. Relevance
+comes from a tag genome, which is a given table of it, or else from tag counts. A tag use is one user putting
+one tag on one item.
+
+The published way is that of Zhang, Wang and Hou (2019), "Tag-based real-valued conditional restricted
+Boltzmann machine recommendation algorithm".
 """
 
 import logging
@@ -29,7 +34,8 @@ _BYTES_PER_PSEUDO_RATING = 100
 _N_FOLDS = 4
 _N_SUBSPACE_ITERATIONS = 3
 _CANDIDATE_RANKS = (4, 8, 16, 64)
-# These are the candidates for k, where the tag scores of a user with n tag uses are n / (n + k) signal.
+# These are the candidates for k. For a user with n tag uses, the fraction n / (n + k) of the tag scores'
+# variance is taken to be signal, and the rest noise.
 _CANDIDATE_SHRINKAGES = (0.0, 1.0, 4.0, 16.0)
 # A slope within this many standard errors of 0 counts as 0, and a larger one is shrunk towards it.
 _N_STANDARD_ERRORS = 2.0
@@ -108,7 +114,7 @@ def calibrated_tag_factors(data: TrainingData, rank: int | None) -> tuple[Tensor
     def centred(values: Tensor) -> Tensor:
         return user_groups.centred(item_groups.centred(values))
 
-    residuals = centred(data.matrix().values)
+    residuals = centred(data.matrix().values)  # the standardized ratings, in the order of `rows`
 
     def regression(rank: int, shrinkage: float) -> _Regression:
         scores = scores_by_rank[rank] * _reliability(n_uses, shrinkage)

@@ -1,4 +1,10 @@
-"""The stage that trains the machines of an RBM model by contrastive divergence."""
+"""Trains a model's restricted Boltzmann machines (RBMs) by contrastive divergence.
+
+There is a machine for each orientation. A case is one training example: for the "user" machine, a user with a
+visible unit for each item, and for the "item" machine, the reverse. A machine learns the residuals from a
+baseline prediction, and is conditioned on flags that mark what a case has rated or tagged. Its `features`
+hold the hidden activations of each training case, as (n_cases, n_hidden).
+"""
 
 import math
 from collections.abc import Mapping
@@ -32,7 +38,7 @@ _SGD_MOMENTUM = 0.9
 class ContrastiveDivergence(Stage):
     """Each step sets the gradients of every machine from one batch of its cases, which are users or items."""
 
-    remedy = "Lower model.learning_rate."
+    remedy = "Lower model.learning_rate."  # the advice that is shown if training diverges
 
     def __init__(
         self,
@@ -47,13 +53,13 @@ class ContrastiveDivergence(Stage):
         if is_warm:
             epochs = math.ceil(epochs * _WARM_EPOCH_FRACTION)
             learning_rate *= _WARM_LEARNING_RATE_FRACTION
-        super().__init__("cd", epochs, validates=True)
+        super().__init__("cd", epochs, validates=True)  # "cd" is the prefix of its metrics
         self.machines = machines
         self.units = units
         self.settings = settings
         self.learning_rate = learning_rate
         min_cases = min(len(machine.features) for machine in machines.values())
-        self.steps = min(settings.batches, min_cases)
+        self.steps = min(settings.batches, min_cases)  # the number of batches in an epoch
         self.shards = {}  # this process's shard of each batch
         self.shuffled_positions = {}  # (n_cases,): where each case is once the batches are joined
         for orientation, machine in machines.items():
@@ -65,7 +71,10 @@ class ContrastiveDivergence(Stage):
 
     @cached_property
     def batches(self) -> dict[Orientation, list[tuple[CaseBatch, BatchShard]]]:
-        """The `shards`, laid out for products. They replace those at the first step, on the final device."""
+        """The `shards`, converted to the sparse or dense layout that multiplies faster on their device.
+
+        They are built at the first step, when the device is final, and the `shards` are then dropped.
+        """
         return {
             orientation: [
                 (CaseBatch(matrices, self.settings.normalize, training_cells), shard)
@@ -76,8 +85,8 @@ class ContrastiveDivergence(Stage):
 
     def optimizer(self) -> torch.optim.Optimizer:
         is_adam = self.settings.solver == "adam"
-        # A gradient is a sum over one batch, so it gets that batch's fraction of the prior. Likewise, each
-        # level of a softmax sees only a fraction of the ratings.
+        # A gradient is a sum over one batch, so it gets that batch's fraction of the weight decay.
+        # Likewise, a softmax unit has a channel for each rating level, which sees a fraction of the ratings.
         weight_decay = self.settings.weight_decay / self.units.n_channels / self.steps
         groups = []
         for machine in self.machines.values():
@@ -92,6 +101,7 @@ class ContrastiveDivergence(Stage):
         return torch.optim.SGD(groups, momentum=_SGD_MOMENTUM)
 
     def decay(self, progress: float) -> float:
+        """Return the learning rate's factor, which falls linearly to 0."""
         return 1 - progress
 
     def step(self, epoch: int, batch: int) -> Metrics:

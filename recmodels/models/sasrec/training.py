@@ -1,6 +1,10 @@
 """The stage that trains SASRec, with a softmax loss on the item of each event.
 
-A batch is a tensor of start positions in the stream of all events. Its windows are cut on the device.
+The users' histories are joined into one circular stream of events. A batch is a tensor of start positions in
+it, and the windows of consecutive events that begin there are cut on the device.
+
+Events may be of several kinds, such as view and buy. The target kinds are those that recommendations aim at.
+An item is seen once its user has had an event of a target kind with it, unless the model learns repeats.
 """
 
 import math
@@ -32,7 +36,7 @@ _FEATURE_COUNT_QUANTILE = 0.95
 _INITIAL_LEARNING_RATE_FRACTION = 0.1
 _WARM_UP_FRACTION = 0.03
 _ADAM_BETAS = (0.9, 0.98)
-_MIN_PATIENCE = 5
+_MIN_PATIENCE_EPOCHS = 5
 
 
 class ContentEmbedding(nn.Module):
@@ -47,12 +51,12 @@ class ContentEmbedding(nn.Module):
         is_shared = torch.bincount(content.columns, minlength=content.n_columns)[content.columns] > 1
         content = content.with_values(content.values * is_shared)
         # Rows of one length can be looked up with no wait for the device. The few longest are truncated.
-        n_features = content.degrees()
-        quantile_index = int(_FEATURE_COUNT_QUANTILE * len(n_features))
-        max_features = max(1, int(n_features.sort().values[quantile_index]))
+        row_lengths = content.degrees()
+        quantile_index = int(_FEATURE_COUNT_QUANTILE * len(row_lengths))
+        max_features = max(1, int(row_lengths.sort().values[quantile_index]))
         slots = torch.arange(max_features, device=item_vectors.device)
         entries = (content.offsets[:-1, None] + slots).clamp(max=content.n_entries - 1)
-        is_filled = slots < n_features[:, None]
+        is_filled = slots < row_lengths[:, None]
         # Both are (n_items, max_features).
         self.columns = nn.Buffer(content.columns[entries], persistent=False)
         self.weights = nn.Buffer(content.values[entries] * is_filled, persistent=False)
@@ -95,15 +99,16 @@ class NextItemTraining(GradientStage):
         )
         super().__init__(model, self._loss, starts, gradient_settings)
         # Much of the gain comes late, as the learning rate falls, so early stopping must wait long.
-        self.patience = max(_MIN_PATIENCE, epochs // 2)
+        self.patience = max(_MIN_PATIENCE_EPOCHS, epochs // 2)
         self.stream = stream
         self.length = length
 
         item_vectors = model.items.weight
         n_items, width = item_vectors.shape
         self.described: ContentEmbedding | None = None
-        if settings.content and content.rows:
-            self.described = ContentEmbedding(item_vectors, side_by_side([*content.rows.values()]))
+        feature_matrices = [*content.rows.values()]  # of the items' text, attributes or given vectors
+        if settings.content and feature_matrices:
+            self.described = ContentEmbedding(item_vectors, side_by_side(feature_matrices))
         has_other_kinds = bool(model.sizes.kinds.others)
         self.other_kinds = nn.Parameter(torch.eye(width).to(item_vectors)) if has_other_kinds else None
 
@@ -120,8 +125,8 @@ class NextItemTraining(GradientStage):
     def _loss(self, starts: Tensor) -> Tensor:
         """Return the mean cross-entropy of the events in the windows that begin at the (n,) `starts`."""
         model = self.network
-        windows, positions = self.stream.windows(starts, self.length)
-        order = BasketOrder.of(windows)
+        windows, positions = self.stream.windows(starts, self.length)  # the events' positions in the stream
+        order = BasketOrder.of(windows)  # which events of a window come before which
         targets = windows.items.flatten()  # (n * length,)
         candidates = self._candidates()
         items = torch.cat([targets, candidates])
@@ -130,6 +135,7 @@ class NextItemTraining(GradientStage):
         target_vectors, candidate_vectors = embed(items).split(split_sizes)
 
         states = model.transformer(target_vectors.view(*windows.items.shape, -1), windows, order)
+        # An event's query is the mean of the states in its previous basket.
         queries = mean_states(states, order.is_previous).flatten(0, 1)  # (n * length, width)
         if self.other_kinds is not None:
             is_target_kind = self.stream.is_target[positions].view(-1, 1)
@@ -142,14 +148,14 @@ class NextItemTraining(GradientStage):
         target_biases, candidate_biases = biases.split(split_sizes)
         # A seen item is not a negative. Otherwise long histories would learn to avoid popular items.
         is_seen = self.stream.has_seen(positions, candidates)
-        if is_seen is not None:
+        if is_seen is not None:  # None if no item is ever seen
             is_seen = is_seen.flatten(0, 1)
         log_denominators = log_sums(queries, candidate_vectors, candidate_biases, is_seen)
         losses = log_denominators - (queries * target_vectors).sum(1) - target_biases
         if is_sampled:  # this adds the target's own term to the denominator, which has only the sample
             losses = softplus(losses)
 
-        has_previous_basket = order.gaps >= 0
+        has_previous_basket = order.gaps >= 0  # a gap is the time since that basket, or -1
         is_predicted = (has_previous_basket & self.stream.is_unseen[positions]).flatten()
         return (losses * is_predicted).sum() / is_predicted.sum().clamp(min=1)
 
@@ -182,7 +188,7 @@ class NextItemTraining(GradientStage):
         return torch.optim.AdamW(groups, self.settings.learning_rate, betas=_ADAM_BETAS, fused=True)
 
     def decay(self, progress: float) -> float:
-        """Rise linearly to 1 during the warm-up, and then fall linearly to 0."""
+        """Return the learning rate's factor, which rises to 1 during the warm-up and then falls to 0."""
         initial = _INITIAL_LEARNING_RATE_FRACTION
         rising = initial + (1 - initial) * progress / _WARM_UP_FRACTION
         falling = (1 - progress) / (1 - _WARM_UP_FRACTION)

@@ -1,9 +1,10 @@
-"""A SIMD vector of `LANES` floats for Numba, and the small matrix operations that are built on it.
+"""A SIMD vector of `LANES` (16) floats for Numba, and the small matrix operations that are built on it.
 
 Numba's own vectorizer cannot keep a tile of a matrix in registers, so the vector's operations are written
 as LLVM intrinsics. A vector is loaded from part of a matrix's row, so every width is a multiple of `LANES`.
 
-Kernels cast indices to `np.uintp` in their inner loops, which spares Numba's check for a negative index.
+A kernel is a compiled function that Python calls. Kernels cast indices to `np.uintp` in their inner loops,
+which spares Numba's check for a negative index.
 """
 
 from collections.abc import Sequence
@@ -27,7 +28,8 @@ _FAST_MATH = ("contract", "reassoc")  # These allow fused multiply-adds and reor
 
 # A tile has this many rows of a matrix, which are held in registers at once. Only AVX-512 has room for eight.
 TILE = 8 if get_host_cpu_features().get("avx512f") else 4
-PREFETCH_DISTANCE = 12  # This is empirical. A row is requested this many entries before it is used.
+# A loop over row indices prefetches the row that it will use this many iterations later. It is empirical.
+PREFETCH_DISTANCE = 12
 
 # This decorates a kernel's helpers. They keep no reference counts, which would cost more than their work.
 inlined = njit(error_model="numpy", _nrt=False, forceinline=True, fastmath=set(_FAST_MATH))
@@ -116,7 +118,7 @@ def sum_lanes(typing_context: Any, vector: Any) -> Any:
 
     def emit(context: Any, builder: Any, _: Any, arguments: Sequence[Any]) -> Any:
         sums = arguments[0]
-        for shift in 8, 4, 2, 1:
+        for shift in 8, 4, 2, 1:  # Each step halves the number of partial sums, from 16 to 1.
             rotated = _shuffled(builder, sums, [(lane + shift) % LANES for lane in range(LANES)])
             sums = builder.fadd(sums, rotated)
         return builder.extract_element(sums, _INT32(0))
@@ -204,7 +206,7 @@ def double_tile_products(source: Array, top: int, column: int, indices: Array, s
     """Return the (8, 2 LANES) block at (top, column) of X^T X, where X is `source[indices[start:stop]]`.
 
     The result is the block's left half a and its right half b, of eight vectors each. Computing them together
-    loads each factor only once.
+    loads each of the eight scalar `factors` only once.
     """
     a0 = a1 = a2 = a3 = a4 = a5 = a6 = a7 = b0 = b1 = b2 = b3 = b4 = b5 = b6 = b7 = splat(0)
     for entry in range(start, stop):

@@ -23,12 +23,17 @@ _TERM = f"(?=((?<!{_LETTER}){_LETTER}+|[{_UNSPACED}]{{2}}|(?<![{_UNSPACED}])[{_U
 
 
 def item_content(catalogue: Catalogue, n_trained: int) -> Content:
-    """Return the content of every item. Weights and categories are fitted to the first `n_trained` items."""
+    """Return every item's unit vectors by kind of content, and its encoded attributes without IDF weights.
+
+    The kinds are "text", "vectors" for attributes that are embeddings, and "attributes" for the others.
+    IDF weights and encodings are fitted to the first `n_trained` items.
+    """
     table = align_to_ids(catalogue.item_attributes, catalogue.items)
     rows = {}
     text = tfidf_rows(item_texts(table, catalogue.titles), n_trained)
     if text is not None:
         rows["text"] = text
+    # A block holds the columns that encode one attribute.
     blocks = [] if table is None else encode(table, np.arange(len(table)) < n_trained)[0]
     features = concatenate_blocks(blocks) if blocks else None
     for name, is_vector in ("attributes", False), ("vectors", True):
@@ -39,7 +44,7 @@ def item_content(catalogue: Catalogue, n_trained: int) -> Content:
 
 
 def item_texts(table: pd.DataFrame | None, titles: list[str] | None) -> list[str]:
-    """Join each item's title and its attributes of the type text. With neither, the list is empty."""
+    """Join each item's title and the text attributes that models learn from. With neither, return []."""
     columns = [] if titles is None else [titles]
     if table is not None:
         for name, attribute in types_of(table).items():
@@ -75,4 +80,5 @@ def _idf_weighted(matrix: SparseRows, n_trained: int) -> SparseRows:
     idf = 1 + ((1 + n_trained) / (1 + counts)).log()
     values = matrix.values * idf[matrix.columns]
     norms = matrix.row_sums(values.square()).sqrt().clamp(min=1e-12)
-    return matrix.with_values(values / matrix.at_entries(norms))
+    norm_of_each_entry = matrix.at_entries(norms)
+    return matrix.with_values(values / norm_of_each_entry)

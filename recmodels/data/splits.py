@@ -1,6 +1,11 @@
 """Decides which rows are held out for testing and for validation.
 
 Unless a function says otherwise, its rows must be in canonical order: by user, then item, then time.
+
+A `Cut` is a way to hold rows out: "random", "temporal" (the latest rows of all), "user_temporal" (each user's
+latest) or "last" (each user's last basket, which is their rows at their last time). A pair is a user and an
+item. If the file's order was declared real, a row's `steps` is its position there, and its moment is its time
+with ties broken by that position.
 """
 
 from collections.abc import Iterator
@@ -95,7 +100,7 @@ def held_out_masks(data: Interactions, split: Split, seed: int, repeats: bool = 
         groups = torch.arange(len(rows)) if repeats else run_starts(keys).cumsum(0).sub_(1)
         return _random_masks(torch.empty_like(order).scatter_(0, order, groups), split, seed)
     order_hint = "If the order of the rows is real, set data.ordered=true."
-    time_hint = data.hint("time") or "Use split=random."
+    time_hint = data.hint("time") or "Use split=random."  # A hint names unused columns that may be times.
     require(
         rows.times is not None,
         f"split={split.kind} needs a time column, with more than one time in it. {time_hint} {order_hint}",
@@ -184,7 +189,9 @@ def validation_mask(rows: Rows, cut: Cut, fraction: float, seed: int, repeats: b
 
 
 def leak_free_mask(events: Rows, hidden: Rows, starts: Tensor | None, n_items: int) -> Tensor:
-    """Find the events that are not targets, such as views, that can be trained on without leaking a target.
+    """Find the events, such as views, that can be trained on without leaking a held-out target.
+
+    A target is an event of a kind that is predicted, such as a purchase.
 
     Under a split by time, an event must be earlier than its user's horizon. Under any other split, it must be
     earlier than the hidden rows of its own pair. An undated event among dated ones must not be on a hidden

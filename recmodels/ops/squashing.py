@@ -1,4 +1,4 @@
-"""Puts scores of different sources on one scale.
+"""Puts scores of different models on one scale.
 
 A row of scores is divided by its root mean square (RMS), and is then squashed by a signed logarithm.
 """
@@ -12,7 +12,7 @@ from recmodels.ops import compiled
 from recmodels.ops.kernels import Kernel
 
 MIN_RMS = 1e-7  # A row with a lower RMS holds only rounding error, which must not be scaled up.
-_WORK_PER_LOGARITHM = 4  # This estimate, in multiplications, is for `compiled.is_worthwhile`.
+_WORK_PER_LOGARITHM = 4  # A logarithm costs about as much as this many multiplications.
 
 
 def squashed(values: Tensor, gain: Tensor | float) -> Tensor:
@@ -45,9 +45,12 @@ def add_squashed(total: Tensor, values: Tensor, channels: Tensor, gains: Tensor,
     """
     arguments = total, values, channels, gains, weights
     work = _WORK_PER_LOGARITHM * total.numel() * channels.shape[0]
+    # "links.add_squashed" is the module and function of a Numba kernel for CPUs, and of a Triton one for
+    # GPUs. The work recurs with every request to a served model, which helps to repay loading Numba.
     if compiled.is_worthwhile(work, total, values, weights, per_request=True):
         compiled.over_rows("links.add_squashed", total.shape[0], *arguments)
-    elif _ADD_SQUASHED.runs_on(weights[:, :1]):  # One variant serves every width, so any column will do.
+    # `runs_on` tests the Triton kernel for its argument's width. This one compiles alike for every width.
+    elif _ADD_SQUASHED.runs_on(weights[:, :1]):
         _ADD_SQUASHED(*arguments)
     else:
         _add_squashed(*arguments)
@@ -61,8 +64,8 @@ def _add_squashed(total: Tensor, values: Tensor, channels: Tensor, gains: Tensor
 
 
 def _example(n_rows: int, width: int, generator: torch.Generator) -> tuple[Tensor, ...]:
-    """Make the arguments on which the kernel is compared with its PyTorch form."""
-    n_columns = 1100 + width  # This is more than one of the kernel's programs takes.
+    """Make the arguments on which the Triton kernel is compared with its PyTorch form."""
+    n_columns = 1100 + width  # A row is then too long for a single Triton program.
     total = torch.randn(n_rows, n_columns, generator=generator)
     values = torch.randn(n_rows, 2, n_columns, generator=generator)
     channels = torch.tensor([1, 0, 1])

@@ -1,4 +1,13 @@
-"""Defines what each study measures. The values that it is measured at are in conf/experiment."""
+"""Defines what each study measures. The values that it is measured at are in conf/experiment.
+
+"The paper" is the one that a model's family comes from:
+
+    rbm           the tag-aware restricted Boltzmann machine of Zhang, Wang and Hou
+    neighbours    Wang and Li's neighbourhood model, with fuzzy c-means started by the wolf pack algorithm
+                  (WPA), a swarm optimizer
+    kmeans_svdpp  Li and Feng's k-means with SVD++
+    dgd           Wang and Xiao's dynamic group discovery, which finds groups of users to recommend to
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -19,10 +28,11 @@ class Study:
 
     Attributes:
         title: The title of the figures.
-        measure: Records one arm's results. It takes the fold, the arm, and the grid as keyword arguments.
-        axis: The column of the results that the figures run along.
+        measure: Records one arm's results. It takes the data split, the arm, and the grid as keywords.
+        axis: The column of the results that the figures run along. "size" is the size of a group of users,
+            and "part" the component of a model that an ablation removes.
         metrics: The columns that each get a figure. The first is also summarized.
-        families: The model families whose presets may be compared.
+        families: The model families whose named models may be compared.
         common_settings: Model settings that the study has as keys of its own, and gives to every arm. A null
             leaves each model's own value.
         extra_arm_settings: If given, each arm with our settings is also measured with these on top.
@@ -49,6 +59,7 @@ class Study:
         self._check_keys(config, swept_keys)
         grid: dict[str, list[Any]] = {key: read_counts(config, key) for key in swept_keys}
         if self.is_group_study:
+            # A strategy, such as least misery, combines the members' scores into the group's.
             grid["strategies"] = read_names(config, "strategies", get_args(Aggregation))
         return self._arms(config), grid
 
@@ -89,14 +100,17 @@ class Study:
 
 _RBM_FAMILIES = ("rbm",)
 _NEIGHBOUR_FAMILIES = ("neighbours", "kmeans_svdpp")
+# "gain" is the percentage by which "ndcg" beats that of a baseline grouping. "list_ndcg" is the nDCG@10 of
+# the lists for whole groups, as they are before being split into groups of the studied size.
 _GROUP_METRICS = ("ndcg", "rmse", "gain", "list_ndcg")
 
+# The metric "search_seconds" is the time that a model takes to search for neighbours.
 STUDIES = {
     "ablation": Study(
         title="What each part is worth",
         measure=ablation.without_each_part,
         axis="part",
-        metrics=("loss",),
+        metrics=("loss",),  # the percentage by which the model is worse without the part
         families=(*_RBM_FAMILIES, *_NEIGHBOUR_FAMILIES, "dgd"),
     ),
     "rbm_hidden_units": Study(
@@ -153,7 +167,8 @@ STUDIES = {
         metrics=("mae", "rmse", "search_seconds"),
         families=_NEIGHBOUR_FAMILIES,
         common_settings=("neighbours",),
-        paper_defaults={"generations": 5},  # With the paper's 300, this grid takes minutes.
+        # With the paper's 300 generations of the wolf pack, this grid takes minutes.
+        paper_defaults={"generations": 5},
     ),
     "wpa_comparison": Study(
         title="The wolf pack and its baselines",

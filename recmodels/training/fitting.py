@@ -2,6 +2,10 @@
 
 A rating model predicts how much a user would like an item, but not whether they would choose it. So a click
 model, the *exposure model*, is trained beside it and orders its lists.
+
+A `plan` is a model's name, class (its `family`) and settings. A `Fold` is one split of the data, ready for
+training, and its `catalogue` holds the ids, attributes and event log that serving needs. A *side table* is
+any input besides the interactions, such as tags. `earlier` holds the trained models of a warm start.
 """
 
 import logging
@@ -87,7 +91,7 @@ def fit(
     """Train a model on every row of `data`. This writes no files, and changes no global setting.
 
     Args:
-        model: A preset's name, such as "svdpp", or the class of a model of your own.
+        model: A built-in model's name, such as "svdpp", or the class of a model of your own.
         data: What `read` returns, or anything that it reads, such as a path or a DataFrame.
         validation: Held-out rows, on which `val/rmse` and `val/mae`, or `val/ndcg@10`, are logged each epoch.
         init: A trained model, or its folder, to start from. The fit is then shorter, and the new factors stay
@@ -96,7 +100,7 @@ def fit(
         seed: On one machine, the same seed gives the same model. On a GPU that needs
             `trainer={"deterministic": True}`; see docs/gpu.md.
         exposure: The click model that orders a rating model's lists. Give its name, "none", or its settings,
-            as in `{"rank": 64}`. Settings are those of the hybrid unless they include another `name`.
+            as in `{"rank": 64}`. Settings are for the model "hybrid" unless they have another `name`.
         device: "auto", "cpu", "cuda" or "cuda:N".
         trainer: Options of `lightning.Trainer`, such as `callbacks`, `logger` and `max_epochs`.
         progress: Whether to show a progress bar for each stage of training.
@@ -118,6 +122,7 @@ def fit(
     data = _as_interactions(data)
     initial = None if init is None else load_initial_model(plan, init, data)
     initial_catalogue = initial.catalogue if initial else None
+    # `every_kind` is for models that also learn from kinds of event that they do not predict, such as views.
     fold = next(
         folds(data, ancestor=initial_catalogue, repeats=repeats, every_kind=plan.family.takes_every_kind)
     )
@@ -139,7 +144,7 @@ def fit_to_serve(
 ) -> Recommender:
     """Call `fit_fold`, and then add the users and items that have attributes but no training rows.
 
-    If the GPU runs out of memory, this starts again with smaller tiles.
+    If the GPU runs out of memory, this starts again and works in smaller blocks, called tiles.
     """
 
     def attempt() -> Recommender:
@@ -166,7 +171,7 @@ def fit_fold(
         loop: How the stages are run, logged and checkpointed.
         device: Where this process computes.
         exposure: The exposure model, as for `fit`. Only a rating model gets one.
-        earlier: What `earlier_models` returns, for a warm start.
+        earlier: The models to start from, under the keys "model" and "exposure".
     """
     exposure_plan = exposure_recipe(exposure)
     earlier = earlier or {}
@@ -202,10 +207,11 @@ def fit_fold(
     if cooperates:
         data = data.to(device)
         validation = _rows_to(validation, device)
+    # For a click model, the values of a user's repeated events on an item add up.
     catalogue = fold.catalogue if model.scores_ratings else fold.catalogue.for_clicks()
     if model.scores_ratings:
         data = _with_latest_ratings(data)
-    with alone():
+    with alone():  # In this block each process trains as if it were the only one, unless `cooperating`.
         parts = {"model": model.to(data.device)} | _train_baselines(plan, model, loop, data)
         if model.scores_ratings and exposure_plan and (is_first or cooperates):
             with phase(f"training {exposure_plan.name} as the exposure"), cooperating(cooperates):
@@ -214,9 +220,9 @@ def fit_fold(
     wait_for_all(device)
 
     recommender = Recommender(plan.name, Scorer(data.scale, **parts), catalogue)
-    # Each model takes its histories from the event log, so that saving can leave them out.
-    for _, buffer, view in recommender.scorer.history_views(recommender.catalogue):
-        buffer.keep(view)
+    # Each model's buffer of user histories is filled from the event log, so that saving can leave it out.
+    for _, buffer, histories in recommender.scorer.history_views(recommender.catalogue):
+        buffer.keep(histories)
     return recommender
 
 
@@ -245,7 +251,7 @@ def check_needs(plan: Recipe, fold: Fold, source: Interactions | None = None) ->
     Given the `source` of the fold, the error also names any unused column that could be what is missing.
     """
     data = fold.training
-    # If all rows have the same time, only the event log keeps it. That is enough, since it makes one period.
+    # If all rows have the same time, only the event log keeps it. That is enough, as one time period.
     times = fold.catalogue.log.events.times if data.rows.times is None else data.rows.times
     available = {"ratings": data.rows.ratings, "times": times, "tags": data.tags, "trust": data.trust}
     for need in sorted(plan.needs):
@@ -269,6 +275,7 @@ def _rows_to(rows: Rows | None, device: torch.device) -> Rows | None:
 
 def _with_latest_ratings(data: TrainingData) -> TrainingData:
     """Keep each pair's latest rating, so that the click models see what the rating model was trained on."""
+    # The full log is kept too if repeats are predicted, or if events have kinds such as view and buy.
     all_events = data.all_events if data.repeats or data.kinds else None
     latest = latest_per_pair(data.events)
     return replace(data, events=latest, with_other_events=all_events, adds_repeats=False)
@@ -339,7 +346,8 @@ def _if_it_has_new_ids(attributes: pd.DataFrame | None, known_ids: pd.Index) -> 
 
 def _used_side_tables(plan: Recipe, exposure_plan: Recipe | None, fold: Fold) -> set[str]:
     """Return the names of the side tables that the model, or its exposure model, learns from."""
-    is_rating_model = plan.family.learns_from != "clicks" and fold.catalogue.has_values
+    has_ratings_or_counts = fold.catalogue.has_values
+    is_rating_model = plan.family.learns_from != "clicks" and has_ratings_or_counts
     if exposure_plan and is_rating_model:
         return plan.settings.side_tables | exposure_plan.settings.side_tables
     return plan.settings.side_tables
@@ -347,7 +355,8 @@ def _used_side_tables(plan: Recipe, exposure_plan: Recipe | None, fold: Fold) ->
 
 def _side_table_notes(model_name: str, used_tables: set[str], fold: Fold) -> Iterator[str]:
     """Yield notes on how much of each side table training uses, or that it does not use it."""
-    if fold.training.kinds.others and "events" not in used_tables and "events" not in fold.side_notes:
+    unpredicted_kinds = fold.training.kinds.others
+    if unpredicted_kinds and "events" not in used_tables and "events" not in fold.side_notes:
         yield f"{model_name} learns only from the target kinds of event. hybrid learns from all."
     for table, notes in fold.side_notes.items():
         is_used = table in used_tables

@@ -1,4 +1,8 @@
-"""Opens any supported source as a table of raw cells."""
+"""Opens any supported source as a table of raw cells.
+
+A `TableSchema` says what to expect. Its `roles` are what the columns mean, such as user, item and rating. Its
+`layout` is "rows" for one record in each row, and "matrix" for a users x items table.
+"""
 
 import csv
 import io
@@ -76,7 +80,8 @@ def open_table(source: Any, schema: TableSchema) -> RawTable:
 
 
 def _from_memory(names: Sequence[Any], columns: Sequence[Any], description: str) -> RawTable:
-    table = RawTable.from_columns(names, columns, lambda row: f"row {row} (counted from 0)")
+    """Wrap columns as a table. For messages, `locate` names a row and `description` names the format."""
+    table = RawTable.from_columns(names, columns, locate=lambda row: f"row {row} (counted from 0)")
     return replace(table, description=description)
 
 
@@ -101,6 +106,7 @@ def _index_as_columns(frame: pd.DataFrame, schema: TableSchema) -> pd.DataFrame:
     if schema.layout == "matrix" and (levels or not isinstance(frame.index, pd.RangeIndex)):
         require(frame.index.nlevels == 1, "a matrix needs one index, of users.")
         frame = frame.set_axis(frame.columns.get_level_values(-1), axis=1)  # A pivot table has two levels.
+        # The schema of a ratings table knows the usual headers of a column of users.
         has_user_column = bool(RATINGS.positions_of("user", header))
         return frame.reset_index(names=levels or "user", drop=has_user_column)
     if levels and not schema.is_header(header):
@@ -132,6 +138,7 @@ def _from_parquet(content: Bytes) -> RawTable:
     sample = pa.Table.from_batches(first_batch, file.schema_arrow)
 
     def load(positions: Sequence[int]) -> list[pa.ChunkedArray]:
+        """Read these columns in full. The table holds only the sample until it calls this."""
         require_free_memory(file.metadata.num_rows * len(positions) * _PARQUET_BYTES_PER_CELL)
         names = [sample.column_names[position] for position in positions]
         flat_names = [name for name in names if not pa.types.is_nested(sample[name].type)]

@@ -17,7 +17,7 @@ from recmodels.data.io.writing import printable
 def summary_notes(data: Interactions) -> list[str]:
     """Describe the size, scale and dates of the data, its kinds of event and its repeated pairs."""
     rows = data.rows
-    targets = data.kinds.targets_of(rows)
+    targets = data.kinds.targets_of(rows)  # the rows whose kind of event is predicted, such as purchases
     id_counts = f"{pluralized(len(data.users), 'user')}, {pluralized(len(data.items), 'item')}"
     if targets.ratings is not None and len(targets):
         low, high = data.scale or map(float, targets.ratings.aminmax())
@@ -34,7 +34,7 @@ def summary_notes(data: Interactions) -> list[str]:
         rule = "the latest rating of a repeated pair wins, and count models keep every event"
         if rows.ratings is None:
             rule = "each repeat of a pair counts as one more click"
-        elif rows.steps is None:
+        elif rows.steps is None:  # The file's order does not break ties in time.
             rule += (
                 f". Of equally late ones the highest wins, unless you set {format_setting('ordered', True)}"
             )
@@ -43,9 +43,12 @@ def summary_notes(data: Interactions) -> list[str]:
 
 
 def overlap_note(name: str, side_table: pd.DataFrame, known_ids: Mapping[str, Ids]) -> str:
-    """Say how many rows of a side table are about known users and items. `known_ids` is keyed by role."""
+    """Say how many rows of a side table, such as the tags, are about known users and items.
+
+    The keys of `known_ids` name columns of ids, such as "user" and "item".
+    """
     is_known = np.logical_and.reduce(
-        [side_table[role].isin(ids.texts) for role, ids in known_ids.items() if role in side_table]
+        [side_table[column].isin(ids.texts) for column, ids in known_ids.items() if column in side_table]
     )
     return f"  {name.capitalize()}: {pluralized(len(side_table), 'row')}, {is_known.sum():,} with known ids"
 
@@ -65,7 +68,7 @@ def _event_kind_notes(data: Interactions) -> list[str]:
     kinds = data.kinds
     counts = torch.bincount(data.rows.kinds).tolist()
     listing = ", ".join(f"{name} ({count:,})" for name, count in zip(kinds.names, counts, strict=True))
-    if kinds.is_declared:
+    if kinds.is_declared:  # The user named the kinds to predict.
         rule = f"Predicted: {', '.join(kinds.targets)}"
     else:
         rule = f"Every kind counts. To predict only some, name them in {setting_name('target')}"

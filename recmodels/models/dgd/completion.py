@@ -1,4 +1,8 @@
-"""Builds dgd's two Tucker stages: one completes the preferences, and the other the ratings."""
+"""Builds the two training stages in which dynamic group discovery completes a tensor by Tucker factorization.
+
+Both tensors are users x items x time periods. One holds preferences, which come from the rates of a Poisson
+factorization, and the other holds ratings.
+"""
 
 import math
 
@@ -22,14 +26,20 @@ def completion_stage(
     validates: bool = False,
     regularization_multiplier: float = 1.0,
 ) -> Stage:
-    """Return a stage that fits `factors` to `cells`. If `is_warm`, it goes on from what `factors` holds."""
+    """Return a stage that fits `factors` to the tensor's known `cells`.
+
+    If `is_warm`, it goes on from what `factors` holds, and otherwise it starts from a higher-order SVD.
+    `validates` says that the whole model can score during this stage, and so be validated after each epoch.
+    """
     epochs = settings.tucker_epochs
     if is_warm:
         epochs = math.ceil(epochs * _WARM_START_EPOCH_FRACTION)
     start: StartMethod = "warm" if is_warm else "hosvd"
     if settings.solver == "sgd":
-        decay = DEFAULT_DECAY * regularization_multiplier
-        return TuckerSGD(name, factors, cells, epochs=epochs, validates=validates, start=start, decay=decay)
+        weight_decay = DEFAULT_DECAY * regularization_multiplier
+        return TuckerSGD(
+            name, factors, cells, epochs=epochs, validates=validates, start=start, decay=weight_decay
+        )
     return TuckerALS(
         name,
         factors,

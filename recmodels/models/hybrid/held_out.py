@@ -1,7 +1,13 @@
 """Builds the ranker's training data: held-out events, with features that were fitted without them.
 
-A feature looks far better on the events that it was fitted to than it will on new ones. So for each cut of
-the training events, all features are fitted again to the part that the cut keeps, as in stacking.
+A feature looks far better on the events that it was fitted to than it will on new ones. So the training
+events are cut into a kept and a held-out part, and all features are fitted again to the kept part, as in
+stacking. A `Holdout` is one such cut. The argument `cut` names its kind: "random", "temporal" (the latest
+events of all), "user_temporal" (each user's latest) or "last" (each user's last baskets).
+
+A query is a user's history, and its list is its candidate items. A target is a held-out item to predict, and
+its gain is its weight in the loss. The features are the built-in `signals` and the scores of other models,
+the `sources`. The ranker adds a small network to linear weights, which shrink towards fixed defaults.
 """
 
 import math
@@ -51,7 +57,7 @@ _MAX_TOTAL_SCORES = 4 * 10**9
 class HeldOutLists(NamedTuple):
     lists: TrainingLists  # there is at least one
     recall: float  # the fraction of the targets, weighted by their gains, that are among the candidates
-    taste_start: TasteStart  # a cut's singular vectors, from which those of all events can start
+    taste_start: TasteStart  # a cut's PureSVD vectors, as a warm start for the SVD of all events
 
 
 def held_out_lists(
@@ -64,12 +70,14 @@ def held_out_lists(
 ) -> Generator[Stage, None, HeldOutLists | None]:
     """Return the lists that the ranker learns from for users with a history, or None if events are too few.
 
-    On the way, it yields the stages that train the `sources` without the events of each cut. A sequence model
-    is trained only once, without the events of any cut. `prior` is the (1, n_features) fixed weights.
+    `timeline` holds the events of `data` in the order of time, and `prior` the (1, n_features) fixed weights.
+    On the way, this yields the stages that train the `sources` on each cut's kept events. A sequence model is
+    trained only once, on the events that every cut keeps.
     """
     n_users, n_items = timeline.shape
     n_lists = settings.held_out_users * (_NEXT_BASKET_LISTS_MULTIPLIER if cut == "last" else 1)
     n_lists = min(n_lists, _MAX_TOTAL_SCORES // n_items)
+    # `settings.held_out` is the fraction of events to hold out. Of two cuts by time, the later comes first.
     holdouts = user_cuts(timeline, cut, settings.held_out, n_lists)
     folds = [
         _RankerFold.of(timeline, holdout, math.ceil(n_lists / len(holdouts)), settings)
@@ -79,7 +87,7 @@ def held_out_lists(
     if not folds:
         return None
     n_queries = sum(len(fold.users) for fold in folds)
-    width = min(N_CANDIDATES, max(_MIN_CANDIDATES_PER_LIST, _MAX_TOTAL_CANDIDATES // n_queries))
+    n_per_list = min(N_CANDIDATES, max(_MIN_CANDIDATES_PER_LIST, _MAX_TOTAL_CANDIDATES // n_queries))
     is_validation_user = random.uniform_like(prior.new_empty(n_users)) < _VALIDATION_USER_FRACTION
     always_kept = torch.stack([fold.holdout.kept for fold in folds]).all(0)
     for source in sources:
@@ -89,9 +97,10 @@ def held_out_lists(
     # Under cuts by time, the later cut keeps every event that the earlier one keeps. The earlier one thus
     # goes first, and its singular vectors can start the later one's without leaking a held-out event. That
     # does not hold if items have content, since each cut then withholds different items.
-    may_start_warm = cut == "temporal" and not timeline.sizes.content
+    items_have_content = bool(timeline.sizes.content)
+    may_start_warm = cut == "temporal" and not items_have_content
     parts: list[TrainingLists] = []
-    start = None
+    svd_start = None
     for number, fold in reversed(list(enumerate(folds, 1))):
         for source in sources:
             if not source.reads_sequences:
@@ -102,17 +111,17 @@ def held_out_lists(
             is_validated.fill_(number == 1)
         signals = Signals(timeline.sizes).to(timeline.device)
         shown = timeline[fold.holdout.kept & fold.is_shown]
-        signals.fit(shown, data.content, settings, start if may_start_warm else None)
+        signals.fit(shown, data.content, settings, svd_start if may_start_warm else None)
         del shown
         queries = fold.queries(is_validated, signals, sources, cut)
-        parts.insert(0, queries.lists(prior, settings.shrinkage, width))
-        start = TasteStart(signals.taste)
+        parts.insert(0, queries.lists(prior, settings.shrinkage, n_per_list))
+        svd_start = TasteStart(signals.taste)
         del signals, queries
     lists = TrainingLists.joined(parts)
-    if not lists or not start:
+    if not lists or not svd_start:
         return None
     total_gain = sum(float(fold.targets.values.sum()) for fold in folds)
-    return HeldOutLists(lists, float(lists.targets.sum()) / total_gain, start)
+    return HeldOutLists(lists, float(lists.targets.sum()) / total_gain, svd_start)
 
 
 def _is_enough(users: Tensor, n_targets: int) -> bool:
@@ -133,8 +142,9 @@ class _RankerFold:
     def of(
         cls, timeline: Timeline, holdout: Holdout, max_queries: int, settings: HybridSettings
     ) -> "_RankerFold":
-        # Alone, the hybrid predicts the well-rated interactions. Beside a rating model it predicts them all,
-        # and leaves liking to that model, which cannot be a feature because it has seen the held-out rows.
+        # Alone, the ranker predicts the well-rated interactions. If a rating model's log P(liked) is added to
+        # its scores, with the weight `settings.liking`, it predicts them all. That model cannot be a feature,
+        # because it has seen the held-out rows.
         to_predict = holdout.held if settings.liking else holdout.held & timeline.is_relevant()
         withheld_fraction = _WITHHELD_ITEM_FRACTION if timeline.sizes.content else 0
         draws = random.uniform_like(timeline.values.new_empty(timeline.shape[1]))
@@ -147,18 +157,21 @@ class _RankerFold:
     ) -> HeldOutQueries:
         """Join the queries to the `signals` and `sources` that were fitted to this cut's kept events."""
         sizes = signals.sizes
-        pairs = merged_pairs(self.events, sizes)[0]
-        is_known = torch.ones_like(self.users, dtype=torch.bool)
+        pairs = merged_pairs(self.events, sizes)[0]  # each history, with one entry for each item
+        is_known_user = torch.ones_like(self.users, dtype=torch.bool)
         has_content = torch.zeros_like(signals.is_new)
         for similarity in signals.content.values():
             has_content |= similarity.matrix.degrees() > 0
         return HeldOutQueries(
-            query=Query(self.users, is_known, replace(pairs, with_repeats=self.events)),
+            query=Query(self.users, is_known_user, replace(pairs, with_repeats=self.events)),
             lengths=pairs.degrees(),
             targets=self.targets,
             is_validated=is_validated,
+            # Unless repeats are predicted, a list bans the items that its user has, say, bought already.
             banned=None if sizes.repeats else self.events.of_targets(sizes.kinds),
+            # With `by_prefix`, a history holds all events before its basket, even held-out ones.
             features_of=lambda query: all_features(signals, sources, query, cut, self.holdout.by_prefix)[0],
+            # Of the items with no events, only those with content can be candidates.
             new_items=(signals.is_new & has_content).nonzero()[:, 0],
             unknown_items=(signals.is_new & ~has_content).nonzero()[:, 0],
         )
@@ -174,7 +187,7 @@ def newcomer_regression(timeline: Timeline, prior: Tensor, settings: HybridSetti
     is_relevant = timeline.is_relevant()
     for holdout in newcomer_cuts(timeline, settings.held_out):
         kept = timeline[holdout.kept]
-        held = timeline[holdout.held & is_relevant].pairs()
+        held = timeline[holdout.held & is_relevant].pairs()  # one event for each user and item
         if not _is_enough(held.users, min(len(kept), len(held))):
             continue
         signals = item_signals(kept, kept.pairs())
@@ -182,14 +195,14 @@ def newcomer_regression(timeline: Timeline, prior: Tensor, settings: HybridSetti
         scores = (prior @ signals).masked_fill_(is_unknown, -torch.inf)
         best, items = largest(scores, N_CANDIDATES)
         item_gains = torch.zeros_like(signals[0]).index_add_(0, held.items, target_gains(held.users))
-        lengths = items.new_zeros(1)
+        history_lengths = items.new_zeros(1)
         parts.append(
             TrainingLists(
                 features=signals.T[items],
                 targets=item_gains[items] * best.isfinite(),
-                offsets=offsets_for(best),
-                lengths=lengths,
-                is_validated=torch.zeros_like(lengths, dtype=torch.bool),
+                offsets=offsets_for(best),  # added to the logits, to mask the items that score -inf
+                lengths=history_lengths,
+                is_validated=torch.zeros_like(history_lengths, dtype=torch.bool),
             )
         )
     if not parts:

@@ -1,4 +1,7 @@
-"""The settings of the RBM family. Each preset is a choice among them."""
+"""The settings of the restricted Boltzmann machines (RBMs). Each named RBM model is a choice among them.
+
+A setting's `search` is what `recmodels tune` tries, and it takes effect only `when` others have those values.
+"""
 
 from typing import Literal
 
@@ -73,6 +76,7 @@ class RBMSettings(Settings):
 
     @property
     def needs(self) -> set[str]:
+        """The tables, besides the ratings, that the data must have for these settings."""
         needs = set()
         if self.condition == "rated_and_tagged" or self.pseudo_ratings != "none":
             needs.add("tags")

@@ -6,6 +6,9 @@ times that u has used tag t:
     l(u, i)  = sum_t TF(u, t) * IDF(t) * relevance(t, i)
     TF(u, t) = n(u, t) / sum_t' n(u, t')
     IDF(t)   = log(all tag uses / uses of t)
+
+The paper, in Chinese, is "Tag-based real-valued conditional restricted Boltzmann machine recommendation
+algorithm". A tag genome, as in MovieLens, is a table that gives relevance(t, i) from 0 to 1.
 """
 
 import logging

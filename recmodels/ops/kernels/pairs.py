@@ -1,8 +1,8 @@
-"""Triton kernels for the reductions over all pairs of points in `recmodels.ops.distances`.
+"""Triton kernels for the two reductions over all pairs of points in density peaks clustering.
 
-`left @ right.T` holds the distances, or their squares. Each block of it is reduced as soon as it is computed,
-so it never reaches memory. A program owns some rows and walks over the columns. There are no atomic
-operations, so results repeat exactly.
+`left @ right.T` holds the distances d between the points, or their squares. Each block of it is reduced as
+soon as it is computed, so it never reaches memory. A program owns some rows and walks over the columns. There
+are no atomic operations, so results repeat exactly.
 """
 
 import torch
@@ -17,7 +17,7 @@ from recmodels.ops.kernels import LAUNCH_OPTIONS
 # A program handles this many rows, columns and coordinates at a time. More would not fit in the registers.
 ROWS = 64
 COLUMNS = 32
-LANES = 16
+LANES = 16  # the coordinates in one chunk of a row of `left` or `right`
 
 
 @triton.jit
@@ -82,7 +82,10 @@ def densities_kernel(
 
 
 def densities(distances: FactoredDistances, limit: float, power: int = 2, gaussian: bool = True) -> Tensor:
-    """For each point, sum exp(-d^2), or 1 if not `gaussian`, over the other points with d < `limit`."""
+    """For each point, sum exp(-d^2), or 1 if not `gaussian`, over the other points with d < `limit`.
+
+    `power` is 1 if `left @ right.T` holds d, and 2 if it holds d^2.
+    """
     sums = distances.left.new_empty(len(distances))
     left = _padded(distances.left)
     right = _padded(distances.right)

@@ -1,6 +1,11 @@
 """Prepares what a model trains and is tested on, from a table of interactions and a split.
 
 `partitions` decides which rows are test rows. Each `Partition` then builds its `Fold`s on demand.
+
+A row is an event of a *pair*, which is a user and an item. A *repeat* is a further event of the same pair.
+Events may have *kinds*, such as view and buy: *target* kinds are predicted, and the others only learned from.
+A row's *step* is its position in its file, if that order was declared chronological. *Side tables* hold tags,
+trust links and browsed items. A *cut* is a way to hold rows out, such as "random" or "temporal".
 """
 
 from __future__ import annotations
@@ -49,9 +54,8 @@ from recmodels.timing import phase
 
 ALL_ROWS = Split(kind="none", validation=0)
 _PHASE = "preparing the folds"
-_NOTABLE_REPEAT_FRACTION = (
-    0.1  # If this fraction of the rows are repeats, a note says that metrics omit them.
-)
+# If this fraction of the rows are repeats, a note says that metrics omit them.
+_NOTABLE_REPEAT_FRACTION = 0.1
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,7 @@ class Fold:
 
 @dataclass(frozen=True)
 class _SortedTable:
-    """A table in canonical order. It is sorted once, and then serves all of its folds.
+    """A table in canonical order: by user, item and time. It is sorted once, and serves all of its folds.
 
     Attributes:
         data: The table with only its target rows, whose times are as they were given.
@@ -115,7 +119,7 @@ class _SortedTable:
         cls, data: Interactions, ancestor: Catalogue | None, repeats: bool, every_kind: bool
     ) -> _SortedTable:
         has_clock = has_usable_times(data.rows)
-        data = with_browsed_rows(data)
+        data = with_browsed_rows(data)  # The browsed items become events of kinds that are not targets.
         rows = canonical(data.rows, len(data.items))
         targets = data.kinds.targets_of(rows)
         non_targets = rows[:0] if rows.kinds is None else rows[~data.kinds.is_target(rows.kinds)]
@@ -150,7 +154,7 @@ class _SortedTable:
             rows = indexed_as(part, data.users, data.items)
             if part.users is not data.users:  # Another file's steps count from its own start.
                 rows = replace(rows, steps=None)
-            starts = horizons(past, rows, len(data.users))
+            starts = horizons(past, rows, len(data.users))  # When each user's test period begins, or None.
             is_kept &= leak_free_mask(events, rows, starts, len(data.items))
         return self.non_targets[is_kept]
 
@@ -352,7 +356,7 @@ def _prepare(
     training = _training_data(source, events, non_targets, n_users, n_items)
     log = _event_log(renumbered(data.rows), is_past, non_targets, n_users, (len(users), n_items), data.kinds)
     catalogue = Catalogue(users, items, training.scale, log, _titles(data, items), repeats=source.repeats)
-    if source.ancestor:
+    if source.ancestor:  # Record the pairs that only the ancestor has learned, so that none is tested on.
         catalogue = replace(catalogue, inherited_pairs=inherited_pairs(source.ancestor, catalogue))
 
     test = held_out
@@ -361,7 +365,8 @@ def _prepare(
     if held_out and may_overlap:
         test, overlap_rows = unseen_part(held_out, catalogue, may_be_empty=not is_separate)
 
-    # The side tables lose their rows on hidden pairs and, under a split by time, those from the future.
+    # The side tables lose their rows on hidden pairs and, under a split by time, those from the future:
+    # from the user's horizon on, which is the time at which their test period `starts`.
     held_out_rows = indexed_as(held_out, users, items)
     hidden = [indexed_as(part, users, items) for part in (test, also_hidden) if part]
     starts = horizons(events, held_out_rows, len(users)) if source.has_clock else None

@@ -1,4 +1,4 @@
-"""Provides `recmodels.split`, which returns the command's training and test split as two tables."""
+"""Provides `recmodels.split`, which returns the split of the command `recmodels train` as two tables."""
 
 from dataclasses import replace
 from typing import Any, Literal
@@ -28,8 +28,8 @@ def split(
 ) -> tuple[Any, Any]:
     """Split data into training rows and test rows, as `recmodels train split=KIND` does.
 
-    Only events of the target kinds become test rows. Other events go to training, unless they would give
-    a test row away.
+    If events have kinds, such as view and buy, only those of the kinds that are predicted (the targets)
+    become test rows. Other events go to training, unless they would give a test row away.
 
     Args:
         data: The result of `recmodels.read`, or anything that it reads.
@@ -43,8 +43,8 @@ def split(
 
     Returns:
         The training part and the test part. A DataFrame gives two DataFrames, unless reading it dropped
-        rows. Anything else gives two results like that of `read`. The first keeps the side tables, without
-        the rows that would give test rows away.
+        rows. Anything else gives two results like that of `read`. The first keeps the side tables (tags,
+        trust links and browsed items), without the rows that would give test rows away.
 
     Example:
         >>> import pandas as pd
@@ -56,8 +56,8 @@ def split(
     """
     table = data if isinstance(data, Interactions) else read(data)
     n_items = len(table.items)
-    order = canonical_order(table.rows, n_items)
-    rows = with_usable_times(table.rows)
+    order = canonical_order(table.rows, n_items)  # By user, item and time.
+    rows = with_usable_times(table.rows)  # Times that order nothing, being all equal, are not usable.
     is_non_target = torch.zeros(len(order), dtype=torch.bool)
     if rows.kinds is not None:
         is_non_target = ~table.kinds.is_target(rows.kinds)
@@ -67,6 +67,7 @@ def split(
     is_test = torch.zeros_like(is_non_target)
     is_test[order] = next(held_out_masks(replace(table, rows=rows[order]), settings, seed, repeats))
     is_train = ~is_test & ~is_non_target
+    # A user's horizon is the time at which their test period begins. Only a split by time has horizons.
     test_starts = horizons(rows[is_train], rows[is_test], len(table.users))
     is_train[is_non_target] = leak_free_mask(rows[is_non_target], rows[is_test], test_starts, n_items)
     if isinstance(data, pd.DataFrame) and len(data) == len(table):
@@ -76,7 +77,7 @@ def split(
     test_rows = table.rows[is_test]
     if not has_usable_times(table.rows):
         test_starts = None
-    # A test pair that training has too is no secret.
+    # The secret pairs are the (user, item) pairs of the test rows that training does not have too.
     test_pairs = test_rows.pair_keys(n_items)
     is_trained = torch.isin(test_pairs, table.kinds.targets_of(train_rows).pair_keys(n_items))
     secret_pairs = test_pairs[~is_trained]

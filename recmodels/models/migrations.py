@@ -1,8 +1,12 @@
 """Converts a saved model of an earlier format to the current one. No other module knows the old formats.
 
 A saved model has a manifest, which is JSON, and a state, which holds the tensors of all its parts. A part is
-a model with a role, such as `model` or `exposure`, and the keys of its tensors start with that role. Every
-function here changes the manifest and the state in place.
+a model with a role, and the keys of its tensors start with that role. `model` is the main one, `exposure`
+predicts which items a user will rate, and `popular` and `bias` are baselines. Only a model of ratings has
+`bias`. A part's *family* is its algorithm, such as `ease` or `dgd` (dynamic group discovery).
+
+Formats 1 and 2 kept each user's known items in the sparse matrix `seen`. A matrix's `places` are the ranks of
+its entries in time. Every function here changes the manifest and the state in place.
 """
 
 import math
@@ -78,6 +82,7 @@ def _from_format_1(manifest: Manifest, state: State) -> None:
     # This setting of dgd is no longer needed, since the groups that it shaped are stored.
     model["settings"].pop("rating_weight", None)
     if model["family"] == "neighbours":
+        # Format 1 did not scale the ratings that are imputed for neighbours.
         model["settings"]["fill_gain"] = 1.0
         state["model.fill_gain"] = torch.ones(())
     if model["family"] == "rbm":
@@ -135,6 +140,7 @@ def _event_log_from_format_2(manifest: Manifest, state: State) -> None:
     seen = _pop_matrix(state, "seen", sizes["items"])
     held_out = _pop_matrix(state, "held_out", sizes["items"])
     # A fitted row had its rank in time, or 0 if there were no times. Rows from updates had later ranks.
+    # Those get the status TAKEN_IN, which means that they were added after training.
     time_ranks = state.pop("seen.places").long()
     is_fitted = time_ranks < (sizes["rows"] if sizes["has_times"] else 1)
     status = torch.where(is_fitted, Status.FITTED, Status.TAKEN_IN).to(torch.int8)
@@ -151,6 +157,7 @@ def _event_log_from_format_2(manifest: Manifest, state: State) -> None:
     if time_ranks.any():
         state["log.steps"] = time_ranks[order]
     is_rating_model = "bias" in manifest["parts"]
+    # `adds_repeats` says that a pair's values are summed, and `is_ordered` that row order is chronological.
     manifest["log"] = {"adds_repeats": not is_rating_model, "is_ordered": False}
 
 
@@ -172,7 +179,10 @@ def _reshape_empty_tensors(manifest: Manifest, state: State) -> None:
 
 
 def _hybrid_from_format_2(prefix: str, part: dict[str, Any], sizes: Sizes, state: State) -> None:
-    """Rebuild a hybrid. Its features keep their weights, and newer ones and the network get the weight 0."""
+    """Rebuild a hybrid, a model whose `ranker` scores items from the features that its `signals` compute.
+
+    The old features keep their weights. Newer ones, and the ranker's neural network, get the weight 0.
+    """
     model = Hybrid.blank(Hybrid.Settings(**part["settings"]), sizes)
     ranker = model.ranker
     signals = model.signals
@@ -187,16 +197,19 @@ def _hybrid_from_format_2(prefix: str, part: dict[str, Any], sizes: Sizes, state
         old_names += ["recent_neighbours", "next", "session"]
     old_names += signals.item_names
     columns = [ranker.names.index(name) for name in old_names]
+    # The ranker has weights for users with a history, and others for newcomers, who have none. The former
+    # vary with the log of the history's length, whose minimum, mean and maximum are `log_lengths`.
     with torch.no_grad():
         ranker.of_users[:, columns] = old["weights.of_users"]
         ranker.of_newcomers.copy_(old["weights.of_newcomers"])
     ranker.log_lengths.copy_(old["weights.log_lengths"])
-    model.cut.copy_(old["weights.cut"])
+    model.cut.copy_(old["weights.cut"])  # the kind of split that the ranker was trained for
 
     for name, links in signals.links.items():
         links.store(_links_from_format_2(old, f"signals.links.{name}.", sizes.items))
-    signals.of_items.copy_(old["signals.of_items"])
-    store(signals.quantiles, old["signals.quantiles"])
+    signals.of_items.copy_(old["signals.of_items"])  # the features that depend on the item alone
+    store(signals.quantiles, old["signals.quantiles"])  # those of the training ratings or counts
+    # `taste` is the PureSVD features. `damping` weights a history's items, and `n_fitted` items were trained.
     signals.taste.damping.copy_(old["signals.damping"])
     signals.taste.keep(torch.arange(sizes.items), old["signals.factors"], len(old["signals.fitted"]))
     signals.n_fitted.fill_(len(old["signals.fitted"]))

@@ -1,4 +1,8 @@
-"""Solves a small least-squares problem for each row of a sparse matrix, for all rows at once."""
+"""Solves a small least-squares problem for each row of a sparse matrix, for all rows at once.
+
+The `plain` implementations use PyTorch's own operations. Where it pays, they are replaced by `compiled` Numba
+kernels on a CPU, whose matrices are `padded` to a multiple of the SIMD width, or a Triton `Kernel` on a GPU.
+"""
 
 import operator
 from collections.abc import Callable
@@ -97,7 +101,7 @@ def _plain_posteriors(
 ) -> tuple[Tensor, ...]:
     """Compute `posteriors` for a prior precision of I, with PyTorch's own operations."""
     by_tile = []
-    for tile, gram, rhs in normal_equations(targets, features):
+    for tile, gram, rhs in normal_equations(targets, features):  # A tile is a slice of the rows.
         gram.mul_(confidence[tile, None, None])
         gram.diagonal(dim1=1, dim2=2).add_(1)  # It is now the posterior precision.
         rhs = prior_means[tile].addcmul(rhs, confidence[tile, None])
@@ -167,7 +171,7 @@ def implicit_als_steps(weights: SparseRows, features: Tensor, start: Tensor, ste
 
 
 def _n_multiplications(rows: SparseRows, features: Tensor) -> int:
-    """Estimate the work of all rows' problems, for `compiled.is_worthwhile`."""
+    """Estimate the work of all rows' problems, which decides whether Numba is worth loading."""
     width = features.shape[1]
     return (rows.n_entries + rows.n_rows * width) * width
 
@@ -232,6 +236,8 @@ def _example(n_rows: int, width: int, generator: torch.Generator) -> tuple[objec
     return targets, 0.3 * features, confidence, prior_means, noise, JITTER
 
 
+# The Triton form of `_plain_posteriors`. The arguments are a label for diagnostics, the function's path in
+# the package of kernels, and the reference and the example that it is checked with before its first use.
 _POSTERIORS = Kernel(
     "regressions, from gather to draw", "regressions.posteriors", _plain_posteriors, _example
 )

@@ -1,4 +1,8 @@
-"""Carries out one run: it reads and splits the data, trains, evaluates, refits, and fills the run folder."""
+"""Carries out one run: it reads and splits the data, trains, evaluates, refits, and fills the run folder.
+
+To refit is to train once more on the `whole` table, including its test rows. Checkpoints and logs go to the
+*work folder*. That is the run folder itself, or a subfolder if the run is to overwrite a finished one.
+"""
 
 import json
 import logging
@@ -33,8 +37,8 @@ log = logging.getLogger(__name__)
 # Lightning starts a DDP run's other processes from the same command line. This tells them the folder.
 _FOLDER_VARIABLE = "RECMODELS_RUN_FOLDER"
 
-# With more items than this, freed tiles go straight back to the system. The threshold is empirical: that
-# saves memory, and costs a little time.
+# Large computations are done in chunks of rows, called tiles. With more items than this, a freed tile goes
+# straight back to the system, which saves memory and costs a little time. The threshold is empirical.
 _LARGE_CATALOGUE_ITEMS = 30_000
 
 
@@ -60,8 +64,8 @@ def run(
     Args:
         job: The run's settings.
         parent: Where the run gets a new folder, if the job has no `output_dir`.
-        tables: The job's data, if the caller has read it and printed the reader's notes.
-        note_filter: The filter of any fits that the caller has made, whose notes are not printed again.
+        tables: The job's data, if the caller has read it and printed the notes (INFO messages) on it.
+        note_filter: It remembers the notes of any fits that the caller has made, so they are not repeated.
 
     Returns:
         The result, or None in any process of a DDP run but the first.
@@ -82,17 +86,20 @@ def run(
         stack.enter_context(tile_budget(options.tile_bytes))
 
         # Everything is checked before the folder is made, so that a mistake leaves nothing behind.
-        init = load_initial_model(job.recipe, options.init, data) if options.init else None
-        if init and is_first and job.split.kind != "none":
+        warm_start = load_initial_model(job.recipe, options.init, data) if options.init else None
+        if warm_start and is_first and job.split.kind != "none":
             log.info("Rows that %s has learned from are trained on, and never tested on.", options.init)
-        partitions = job.partitions((data, test), init.catalogue if init else None)
+        partitions = job.partitions((data, test), warm_start.catalogue if warm_start else None)
+        # The job's `recipe` is the model's class (its `family`) and settings. The data must suit it.
         check_needs(job.recipe, partitions[0].whole(), data)
+        # Only a model that can shard its users among processes gets more than one device.
         start_processes = plan_devices(job.trainer, job.recipe.family.shards_users)
 
         if is_first:
             folder = run_folder.given_or_new(options.output_dir, parent, job.recipe.name)
-            claim = run_folder.claimed(folder, resume=options.resume, overwrite=options.overwrite)
-            work_folder = stack.enter_context(claim)
+            folder_lock = run_folder.claimed(folder, resume=options.resume, overwrite=options.overwrite)
+            work_folder = stack.enter_context(folder_lock)
+            # A resumed run must keep its data, and its `identity`: the settings that decide the model.
             check_identity(work_folder, job.identity() | data_digests(data, test))
             if not (work_folder / CONFIG).exists():
                 run_folder.write_text(work_folder / CONFIG, job.to_yaml())
@@ -101,11 +108,11 @@ def run(
         else:
             folder = Path(options.output_dir or parent)
             work_folder = Path(os.environ.get(_FOLDER_VARIABLE) or run_folder.find_work_folder(folder))
-        fits = Fits(job, start_processes(), work_folder, init, note_filter or NoteFilter())
+        fits = Fits(job, start_processes(), work_folder, warm_start, note_filter or NoteFilter())
         del data  # The partitions have a sorted copy of its rows, unless those were sorted already.
 
         try:
-            with lockstep(fits.device):
+            with lockstep(fits.device):  # The processes of a DDP run enter and leave this block together.
                 metrics = _fit_and_measure(fits, partitions)
         except KeyboardInterrupt:
             output_dir = shlex.quote(f"output_dir={folder}")
@@ -117,10 +124,11 @@ def run(
             return None
 
         _log_result(job, recommender, metrics, work_folder)
+        # The results are written to a draft folder, and then replace any earlier ones atomically.
         with phase("saving"), run_folder.writing_results(folder, work_folder, [TEST_USERS]) as draft:
             recommender.save(draft / MODEL)
             run_folder.write_text(draft / CONFIG, job.to_yaml())
-            if fits.user_metrics:
+            if fits.user_metrics:  # The file TEST_USERS has the metrics of each test user.
                 fits.test_users().to_parquet(draft / TEST_USERS, index=False)
             run_folder.write_text(draft / METRICS, json.dumps(metrics, indent=2))
     return RunResult(folder, recommender, metrics)
@@ -150,6 +158,7 @@ def _log_result(job: Job, recommender: Recommender, metrics: dict[str, float], w
             closing(Board(work_folder / TENSORBOARD, job.options.all_metrics)) as board,
         ):
             board.show_model(recommender)
+            # `headline_k` is the cutoff k of the main top-k metrics.
             board.show_result(settings, metrics, job.stopping_objective, job.headline_k)
     for logger in job.trainer.logger_list:
         logger.log_hyperparams(job.identity())

@@ -26,7 +26,7 @@ _PAIR_GRAPH = Graph(
 
 
 class _ExportedModule(nn.Module):
-    """Calls the graph's method of a model. Predicted ratings come out on the user's rating scale."""
+    """Calls the graph's method of a model. Predicted ratings are converted back to the data's own scale."""
 
     def __init__(self, model: Model, graph: Graph, scale: Scale) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class _ExportedModule(nn.Module):
         if self.graph is not _PAIR_GRAPH:
             return getattr(self.model, self.graph.method)(*arguments)
         scores = self.model(*arguments).reshape(-1)
-        if not self.model.scores_ratings:
+        if not self.model.scores_ratings:  # The scores only rank items, and are not standardized ratings.
             return scores
         ratings = scores * self.scale.std + self.scale.mean
         return ratings.clamp(self.scale.low, self.scale.high)
@@ -78,7 +78,7 @@ def _trace(name: str, model: Model, graph: Graph, scale: Scale) -> "torch.onnx.O
         f"{name} has no ONNX form, since its scores need a user's whole history. Export it as parquet.",
     )
     require(find_spec("onnxscript"), "ONNX export needs the extra: pip install 'recmodels[onnx]'.")
-    cpu_model = model.blank(model.settings, model.sizes)
+    cpu_model = model.blank(model.settings, model.sizes)  # This builds an untrained model on the CPU.
     cpu_model.load_state_dict(model.state_dict())
     dynamic_axes = {axis: torch.export.Dim(axis_name) for axis, axis_name in enumerate(graph.dimensions)}
     with warnings.catch_warnings(action="ignore"):

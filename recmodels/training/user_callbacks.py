@@ -1,4 +1,8 @@
-"""Decides which of a user's Lightning callbacks join each stage of a model."""
+"""Decides which of a user's Lightning callbacks join each stage of a model.
+
+A stage is not Lightning's fit or test stage. It is one of the solvers that train a model in turn, each with
+its own epochs, and its name is the prefix of its metrics.
+"""
 
 import logging
 

@@ -1,4 +1,9 @@
-"""Features for repeat interactions: how often, how lately and how regularly the user had the item itself."""
+"""Features for repeat interactions: how often, how lately and how regularly the user had the item itself.
+
+A user's *own* items are those in their history. An event is one interaction, of a kind such as view or buy,
+and a *pair* is a user and an item with all their events merged. An `Activity` holds a batch of histories in
+both forms, as sparse rows. Each history is one query to the ranker, which weights these features.
+"""
 
 from dataclasses import dataclass
 
@@ -21,11 +26,11 @@ _DEFAULT_PERIOD = 30 * DAY  # for a log in which no user has come back to an ite
 _RETURN_RATE_DAMPING = 5  # a pseudo-count that shrinks an item's return rate towards that of all items
 
 _TIMING_NAMES = "own_age", "own_overdue", "own_off_beat"
-_LOG_2 = 0.6931472
+_LN_2 = 0.6931472
 
 
 class OwnItems(nn.Module):
-    """Every feature is 0 for an item that is not in the history. A basket is a user's events of one moment.
+    """Every feature is 0 for an item that is not in the history. A basket is a user's simultaneous events.
 
         own              1
         own_count        the log of the user's number of events on the item
@@ -47,28 +52,32 @@ class OwnItems(nn.Module):
         self.sizes = sizes
         self.names = ["own", "own_count", "own_habit", "own_staple"]
         self.names += [f"own {kind}" for kind in kinds_with_features(sizes)]
-        if sizes.has_times:
+        if sizes.has_times:  # the events have at least an order
             self.names += ["own_baskets", *_BASKET_DECAYS]
-        if sizes.has_clock:
+        if sizes.has_clock:  # they have real timestamps
             self.names += [*_HALF_LIVES, *_TIMING_NAMES]
         self.staples = zeros(sizes.items)  # each item's return rate, which is the feature own_staple
         self.period = zeros(dtype=torch.float64)  # in microseconds
 
     def fit(self, timeline: Timeline, keeps_period: bool = False) -> None:
-        """Learn the items' return rates and the period. An update `keeps_period`, as the ranker expects."""
+        """Learn the items' return rates and the period from the `timeline`, which has the events by time.
+
+        `keeps_period` is for updating a trained model, whose ranker was fitted with the existing period.
+        """
         keys, order = (timeline.users.long() * timeline.shape[1] + timeline.items).sort(stable=True)
         is_first = run_starts(keys)
         is_second = ~is_first & is_first.roll(1)
         items = timeline.items[order]
-        moments = timeline.moments[order]
+        times = timeline.moments[order]
         n_users = torch.bincount(items[is_first], minlength=timeline.shape[1])
         n_returning = torch.bincount(items[is_second], minlength=timeline.shape[1])
         overall_rate = n_returning.sum() / n_users.sum().clamp(min=1)
         damped_returning = n_returning + _RETURN_RATE_DAMPING * overall_rate
         self.staples.copy_(damped_returning / (n_users + _RETURN_RATE_DAMPING))
         if not keeps_period:
-            is_dated_repeat = ~is_first[1:] & (moments[:-1] > UNDATED // 2)
-            gaps = moments.diff()[is_dated_repeat]
+            # An event without a timestamp has a hugely negative time, near UNDATED.
+            is_dated_repeat = ~is_first[1:] & (times[:-1] > UNDATED // 2)
+            gaps = times.diff()[is_dated_repeat]
             gaps = gaps[gaps > 0]
             self.period.fill_(gaps.sort().values[len(gaps) // 2] if len(gaps) else _DEFAULT_PERIOD)
 
@@ -84,7 +93,7 @@ class OwnItems(nn.Module):
             pairs.at_entries(repeat_fractions),
             self.staples[pairs.columns],
         ]
-        columns += activity.counts_by_kind(self.sizes).log1p().div(_LOG_2)
+        columns += activity.counts_by_kind(self.sizes).log1p().div(_LN_2)
         if self.sizes.has_times:
             columns += self._by_basket(activity)
         if self.sizes.has_clock:
@@ -129,10 +138,12 @@ class _OwnFeatures:
         return len(self.values)
 
     def add_weighted(self, total: Tensor, weights: Tensor) -> None:
+        """Add the features, times the (n_queries, n_features) `weights`, to (n_queries, n_items) `total`."""
         rows = self.pairs.entry_rows()
         total[rows, self.pairs.columns] += torch.linalg.vecdot(weights[rows], self.values.T)
 
     def at(self, items: Tensor) -> Tensor:
+        """Return the (n_features, n_queries, n_candidates) features of each query's candidate `items`."""
         rows = torch.arange(len(items), device=items.device)[:, None]
         is_own, positions = self.pairs.find(rows, items)
         padded = nn.functional.pad(self.values, (0, 1))  # the extra column has the zeros of all other items

@@ -1,4 +1,10 @@
-"""The stage that runs SVD++'s Gibbs chain, and keeps the running mean of its draws in the model."""
+"""The training stage that runs SVD++'s Gibbs chain, and keeps the running mean of its draws in the model.
+
+A `Side` is the chain's state for the users or for the items. Each user and item has a vector, whose prior
+mean includes SVD++'s implicit-feedback term, and a *reliability*: a rating's noise precision is the global
+one times the reliabilities of its user and its item. *Time terms* are biases that depend on a rating's time.
+With a `probit`, the likelihood is an ordered probit, in which a rating is a thresholded latent normal value.
+"""
 
 from operator import attrgetter
 from typing import NamedTuple
@@ -65,6 +71,8 @@ class GibbsSampler(Stage):
         inherited_sweeps: The sweeps that the earlier model of a warm start brings along.
         head_starts: In a warm start, the (n_users, 1) and the (n_items, 1) numbers of sweeps that the
             earlier means count as. Otherwise it is empty.
+        is_settled: Whether `target_sweeps` is already known to be enough for convergence.
+        times: The sampler of the time terms, or None. Its `chains` has one for each time resolution in use.
         may_stop: Whether the chain stops as soon as it has converged.
         probed: (n_probes,), the probes' predicted ratings at the last check.
         variance: The variance of the running mean's predictions, if the last sweep measured it.
@@ -80,7 +88,7 @@ class GibbsSampler(Stage):
         earlier: Earlier | None = None,
     ) -> None:
         old = earlier.model.factors if earlier else None
-        is_recent = earlier is not None and not earlier.is_outdated
+        is_recent = earlier is not None and not earlier.is_outdated  # Few of the ratings are new to it.
         # If the earlier chain converged on nearly the same data, its number of sweeps is known to be enough.
         self.is_settled = bool(is_recent and old and old.is_settled and not settings.epochs)
         if old and self.is_settled:
@@ -89,7 +97,7 @@ class GibbsSampler(Stage):
             self.target_sweeps = settings.epochs or _MAX_SWEEPS
         self.inherited_sweeps = min(self.target_sweeps, int(old.sweeps)) if old else 0
         epochs = max(
-            earlier.shortened(self.target_sweeps) if earlier else 0,
+            earlier.shortened(self.target_sweeps) if earlier else 0,  # More new ratings need more sweeps.
             self.target_sweeps - self.inherited_sweeps,  # The earlier fit may have been cut short.
             min(self.target_sweeps, 2 * settings.burn_in),
         )
@@ -183,9 +191,9 @@ class GibbsSampler(Stage):
             after_ramp = n_averaged - (_RAMP_SWEEPS - 1) / 2
             total_weight = max(during_ramp, after_ramp)
 
-        has_settled_priors = epoch >= (self.burn_in if self.head_starts else _PRIOR_SETTLING_SWEEPS)
+        has_stable_priors = epoch >= (self.burn_in if self.head_starts else _PRIOR_SETTLING_SWEEPS)
         is_large = self.n_ratings >= _LARGE_DATA_RATINGS
-        self.schedule = _LARGE_DATA_SCHEDULE if is_large and has_settled_priors else _USUAL_SCHEDULE
+        self.schedule = _LARGE_DATA_SCHEDULE if is_large and has_stable_priors else _USUAL_SCHEDULE
 
         user_targets = self._targets(of_items=False)
         self._draw_side(user_targets, self.users, self.items)
@@ -271,8 +279,8 @@ class GibbsSampler(Stage):
     def _average(self, total_weight: float) -> None:
         """Add this sweep to the running means in the model, after rotating it to match them.
 
-        It averages the conditional means of the vectors and not their draws (Rao-Blackwellization), which
-        removes most of the sampling noise. During burn-in, a cold start's model is just the latest sweep.
+        It averages the vectors' conditional means, `expected`, and not their draws (Rao-Blackwellization),
+        which removes most of the sampling noise. During burn-in, a cold start's model is the latest sweep.
         """
         factors = self.factors
         users = self.users
@@ -282,6 +290,8 @@ class GibbsSampler(Stage):
         weight = 1 / max(1, total_weight)
         rotation = torch.eye(len(users.mean), device=users.mean.device)
         if weight < 1 or self.head_starts:
+            # Scores are invariant to rotation, so draws drift. This solves the orthogonal Procrustes problem,
+            # for which an `agreement` is the cross products of a side's vectors with their running means.
             rotation = best_rotation(users.agreement(user_means) + items.agreement(item_means))
 
         sides = (users, user_means, factors.user_variance), (items, item_means, factors.item_variance)

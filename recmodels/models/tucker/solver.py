@@ -1,7 +1,11 @@
 """Fits a Tucker factorization by alternating least squares, with penalties that are given or learned.
 
-Let W_t be the core's slice for period t, y_i an item's row and r_i its value. The normal equations of a
-user's row x are
+The tensor is user x item x period of time, and its *cells* are the observed entries. A user's or an item's
+*row* is (1, factors..., bias). The first period factor is 1, so core[:, :, 0] is constant in time, and the
+rest of the core is its *drift*.
+
+Let W_t be the *slice* of period t: the core contracted with that period's factors, and bordered by a row and
+a column that add the biases. Let y_i be an item's row and r_i its value. A user's row x then solves
 
     (sum_t W_t [sum_i y_i y_i^T] W_t^T + penalty) x = sum_t W_t [sum_i r_i y_i]
 
@@ -50,7 +54,7 @@ class TuckerALS(Stage):
         item_prior: The same for an item's row.
     """
 
-    remedy = "Raise penalty, or leave it null."
+    remedy = "Raise penalty, or leave it null."  # This advice is shown if the loss stops being finite.
 
     def __init__(
         self,
@@ -131,6 +135,7 @@ class TuckerALS(Stage):
         return {"loss": mean_squared_error}
 
     def publish(self) -> None:
+        """Store in the model the penalties with which it folds in new users."""
         self.factors.user_penalty.copy_(self._row_penalties(self.user_prior))
 
     def _learn_noise_and_priors(self, mean_squared_error: Tensor, user_moments: Tensor) -> None:
@@ -222,7 +227,7 @@ class TuckerALS(Stage):
         for tile in tiles(cells.n_rows // n_periods, bytes_per_row, cells.device):
             part = cells[tile.start * n_periods : tile.stop * n_periods]
             yield (
-                (part.flags() @ moments).view(-1, n_periods * moments.shape[1]),
+                (part.flags() @ moments).view(-1, n_periods * moments.shape[1]),  # `flags` sets entries to 1.
                 (part @ means).view(-1, n_periods * means.shape[1]),
             )
 

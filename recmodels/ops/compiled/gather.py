@@ -1,4 +1,8 @@
-"""Numba kernels that make one pass over a CSR matrix's entries, where PyTorch would sort or list them."""
+"""Numba kernels that make one pass over a CSR matrix's entries, where PyTorch would sort or list them.
+
+Every kernel is called with one thread's range of rows as its first two arguments. Indices are cast to the
+unsigned `np.uintp`, which spares Numba's check for a negative index.
+"""
 
 import numpy as np
 
@@ -16,6 +20,7 @@ def sampled_products(
     width = left.shape[1]
     for row in range(first_row, end_row):
         for entry in range(offsets[row], offsets[row + 1]):
+            # Fetch the row of `right` that a later entry needs. Both calls cover the columns 0 to `width`.
             prefetch(right, columns, entry + PREFETCH_DISTANCE, 0, width)
             dots[np.uintp(entry)] = dot(left, row, right, columns[np.uintp(entry)], 0, width)
 

@@ -1,6 +1,8 @@
 """Triton kernels that multiply histories by item-to-item matrices, and that sum the squashed products.
 
-An entry of such a matrix is a link from a source item to a target item.
+An entry of such a matrix is a link from a source item to a target item. A history is a sparse row of a user's
+items, and a weighting gives each of them a weight, for example by recency. A product is one weighting of the
+histories times one matrix. To squash a value v is to take sign(v) log(1 + gain |v|).
 """
 
 import torch
@@ -60,9 +62,10 @@ def products_kernel(
 
 
 def products(layout: LinkLayout, histories: SparseRows, weightings: Tensor, *matrices: SparseRows) -> Tensor:
-    """Return the (n_rows, n_products, n_items) products of a layout.
+    """Return the (n_rows, n_products, n_items) products that the `layout` lists.
 
-    There is one launch for each matrix, so the layout must list each matrix's products consecutively.
+    It gives each as the indices of a matrix and of a weighting. There is one launch for each matrix, so it
+    must list each matrix's products consecutively.
     """
     n_products = len(layout.products)
     n_items = matrices[0].n_columns

@@ -1,4 +1,8 @@
-"""Cuts the side tables of tags, genome, trust and browsed items down to what training may see."""
+"""Cuts the side tables, which come with the ratings, down to what training may see.
+
+They hold users' tags on items, a tag genome (how well each tag describes each item), links of trust between
+users, and the items that users browsed or saved.
+"""
 
 from dataclasses import replace
 
@@ -29,12 +33,13 @@ def with_side_data(
         data: The data that has the side tables.
         users: The users' ids, of which the first `training.n_users` are trained. Others' rows are dropped.
         items: The items' ids. Rows about other items are dropped.
-        hidden: The held-out rows. A tag or a visit on one of their pairs is dropped.
-        horizons: (users,) the time at which each user's held-out rows begin, under a split by time. Dated
+        hidden: The held-out rows. A tag or a browsed row on one of their user-item pairs is dropped.
+        horizons: (n_users,) the time at which each user's held-out rows begin, under a split by time. Dated
             rows from then on are dropped.
 
     Returns:
-        `training` with side tables and features; and under each table's name, notes on how much was usable.
+        `training` with the side tables, and with the users' and items' features that are built from those
+        and from attributes. Then, under each table's name, notes on how much of it was usable.
     """
     n_items = training.n_items
     notes: dict[str, list[str]] = {}
@@ -56,7 +61,7 @@ def with_side_data(
 
     if data.browsed is not None:
         browsed, is_usable = usable_pairs(data.browsed)
-        keys = browsed.pair_keys(n_items).unique()
+        keys = browsed.pair_keys(n_items).unique()  # user * n_items + item
         training = replace(training, browsed=Rows(keys // n_items, keys % n_items))
         add_note("events", "Browsed rows used in training", is_usable)
 

@@ -2,6 +2,8 @@
 
 A `Model` holds the parameters and scores users and items, which it knows only by their indices. It trains
 by yielding `Stage`s, each of which is one solver. The library runs the stages' loops with Lightning.
+
+A rating model learns from explicit ratings, and a click model from implicit feedback of any sort.
 """
 
 import inspect
@@ -74,6 +76,7 @@ class Stage(Resizable, HoldsData, ABC):
 
     In each epoch, the loop calls `step` `steps` times with gradients off, and then `summary` and `converged`.
     Any other state that changes between epochs must be a buffer of the stage, so that it is checkpointed.
+    Public attributes that hold data move with the stage in `to(device)`, but are not checkpointed.
     Draw random numbers through `recmodels.ops.random`, which is seeded for every step.
 
     Args:
@@ -136,6 +139,7 @@ class Stage(Resizable, HoldsData, ABC):
         self.validates = validates
 
     def _may_take_shape(self, module: nn.Module, name: str, shape: torch.Size) -> bool:
+        # `Resizable.load_state_dict` asks this before it resizes a tensor to the shape that was saved.
         # A stage's state comes only from a checkpoint of the same run, so any saved shape is right.
         return True
 
@@ -205,11 +209,12 @@ class Model(Resizable, ABC):
         Settings: The class that declares the model's settings.
         learns_from: Whether it is a rating model or a click model. With "either", the data decides.
         shards_users: Whether it can train in several processes. Each stage must then keep only its process's
-            shard of the rows, as `recmodels.ops.shards` describes.
+            shard of the training rows, as `recmodels.ops.shards` describes.
         is_traceable: Whether `forward` has no loop or branch on its input, so that ONNX can hold it.
-        learns_by_gradients: Whether it yields a `GradientStage`.
-        takes_every_kind: Whether it learns from `data.all_events`, and not only from the kinds of event that
-            are predicted. It then needs `has_events(users)`, which gives an (n,) mask of who has any event.
+        learns_by_gradients: Whether it yields a `GradientStage`, in which Lightning backpropagates a loss.
+        takes_every_kind: Whether it learns from `data.all_events`, such as views, and not only from the
+            kinds of event that are predicted, such as purchases. It then needs `has_events(users)`, which
+            gives an (n,) mask of who has any event.
         uses_global_generator: Whether it draws from PyTorch's global random generators, as `nn.Dropout` does.
             The library then seeds those, and restores them afterwards.
         formula: How a score follows from the `tables`. It is written into export.json.
@@ -396,7 +401,7 @@ class Model(Resizable, ABC):
     def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
         """Call `forward`, with the times if it takes them.
 
-        The library calls this with any number of pairs. Override it if `forward` needs them in tiles.
+        The library calls this with any number of pairs. Override it if `forward` cannot take all at once.
 
         Args:
             users: (n,) int64 user indices.

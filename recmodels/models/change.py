@@ -1,4 +1,7 @@
-"""What an update tells a trained model about new rows, users and items, and how it grows to hold them."""
+"""What an update tells a trained model about new rows, users and items, and how it grows to hold them.
+
+An update adds data without a full refit. A user's or an item's rows are its training interactions.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -27,16 +30,16 @@ _MIN_DOUBLED_ROWS = 32
 
 @dataclass(frozen=True)
 class Change:
-    """The argument of a model's `updated`. Earlier users and items keep their indices, and new ones follow.
+    """What a model's method `updated` gets. Earlier users and items keep their indices, and new ones follow.
 
-    A rating model gets standardized ratings as values. A click model gets counts, of which NaN is unknown.
+    The values are standardized ratings or, for a model of implicit feedback, counts, with NaN if unknown.
 
     Attributes:
-        sizes: The sizes after the update.
-        histories: (n_users, n_items), the histories of all users with the new rows.
+        sizes: The size of the data, such as the numbers of users and items, after the update.
+        histories: The sparse (n_users, n_items) matrix of all interactions, including the new rows.
         earlier: (n_users, n_items), the same without the new rows.
-        rows: One row for each pair whose value is new or has changed, with that value.
-        users: The indices of the users who have a new event of any kind.
+        rows: One row for each user-item pair whose value is new or has changed, with that value.
+        users: The indices of the users who have a new event of any kind, such as a view or a purchase.
         user_counts: (n_users,), each user's number of rows before the update. It is 0 for a new user.
         item_counts: (n_items,), the same for each item.
         user_attributes: (n_users, n_features), if users with no rows are to get vectors from attributes.
@@ -90,14 +93,14 @@ def grown(model: ModelT, sizes: Sizes) -> ModelT:
     """Return a copy of the model for these larger `sizes`. The rows of new users and items are 0."""
     state = model.state_dict()
     device = next(iter(state.values())).device
-    larger = model.blank(model.settings, sizes).to(device)
+    larger = model.blank(model.settings, sizes).to(device)  # an untrained model of the same class
     for name, blank in larger.state_dict().items():
         old = state[name]
         # A dimension that only training sets is smaller in the blank model than in the old one.
         shape = [max(pair) for pair in zip(old.shape, blank.shape, strict=False)]
         padded = old.new_zeros(shape)
         padded[tuple(slice(size) for size in old.shape)] = old
-        if name.endswith("offsets"):  # a sparse matrix's new rows are empty, so they start where it ends
+        if name.endswith("offsets"):  # a CSR matrix's new rows are empty, so they start where it ends
             padded[len(old) :] = old[-1]
         state[name] = padded
     larger.load_state_dict(state)

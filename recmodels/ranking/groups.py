@@ -1,4 +1,9 @@
-"""Makes one list for a group of people, with the same chain that makes one person's list."""
+"""Makes one top-k list for a group of people, from the same scores that make one person's list.
+
+A `Chain` orders items by a sum of terms, one for each model. The last is the main model's. Before it may come
+that of an exposure model, which predicts what a user will interact with at all. If exact scores cost too
+much for every item, cheap estimates pick the candidates, and exact scores rerank those.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -28,11 +33,12 @@ def group_lists(
 
     Args:
         chain: It scores the members.
-        members: A row for each member of any group.
+        members: The users to score, with a row for each member of any group.
         groups: (n_members,), each member's group. The groups are numbered from 0.
-        rules: The rules for `members`. An item that is banned for one member is banned for the group.
+        rules: Which items are banned for each of `members`. A ban for one member holds for the group.
         k: The length of a list.
         strategy: How the main model's scores are aggregated. An exposure model's are always averaged.
+            "fair" picks from each member's best items, and favours the members whom the list serves least.
         weights: (n_members,), each member's weight. The default is 1.
         owned: If items that members already have may be listed, this gives their (n_rows, n_items) mask for
             some rows of `members`.
@@ -50,7 +56,7 @@ def group_lists(
 
 @dataclass(frozen=True)
 class _GroupTile:
-    """A tile of groups. Its members are tiled again, since one group may have very many."""
+    """As many groups as fit in memory at once. Their members are tiled again, since there may be many."""
 
     chain: Chain
     members: Query  # the members of all groups, and not only of this tile
@@ -72,11 +78,11 @@ class _GroupTile:
             vetoes.add(groups, rules.apply(torch.zeros(len(part), chain.n_items, device=device), part, rows))
             if self.strategy == "fair":
                 favourites.append(chain.best(part, rules, rows, N_FAVOURITES)[1])
-        order = self._aggregated() + vetoes.result()
+        estimates = self._aggregated() + vetoes.result()
         if favourites:
-            return fair_lists(order, self.groups, torch.cat(favourites), self.weights[self.rows], k)
-        best, items = reranked(order, self._aggregated, k) if chain.reranks else top_k(order, k)
-        return chain.shown(best), items
+            return fair_lists(estimates, self.groups, torch.cat(favourites), self.weights[self.rows], k)
+        best, items = reranked(estimates, self._aggregated, k) if chain.reranks else top_k(estimates, k)
+        return chain.shown(best), items  # `shown` turns a sum of terms into the score that is displayed.
 
     def _member_tiles(self) -> Iterator[tuple[Tensor, Tensor]]:
         for tile in tiles(len(self.rows), self.chain.bytes_per_query, self.rows.device):
@@ -89,7 +95,8 @@ class _GroupTile:
         width = self.chain.n_items if items is None else items.shape[1]
         strategies: list[Strategy] = ["average" for _ in terms[:-1]]
         strategies.append(self.strategy)
-        pools = [GroupScores(strategy, self.n_groups, width, device) for strategy in strategies]
+        aggregates = [GroupScores(strategy, self.n_groups, width, device) for strategy in strategies]
+        # A member is known if they have any interactions. The known fraction may scale a term's weight.
         known_fraction = GroupScores("average", self.n_groups, 1, device)
         for rows, groups in self._member_tiles():
             part = self.members[rows]
@@ -98,9 +105,11 @@ class _GroupTile:
             is_owned = None if self.owned is None else self.owned(part)
             if is_owned is not None and items is not None:
                 is_owned = is_owned.gather(1, items[groups])
-            for term, pool in zip(terms, pools, strict=True):
+            for term, aggregate in zip(terms, aggregates, strict=True):
                 scores = term.source.scores(part)
                 values = scores.estimates() if items is None else scores.at(items[groups])
-                # A click model may score an item low because the member has it. A low rating is an opinion.
-                pool.add(groups, values, weights, None if term.source.scores_ratings else is_owned)
-        return self.chain.total([pool.result() for pool in pools], known_fraction.result()[:, 0])
+                # A model of implicit feedback may score an item low just because the member has it, so such
+                # a score may not lower the group's. A low predicted rating is an opinion, and always counts.
+                aggregate.add(groups, values, weights, None if term.source.scores_ratings else is_owned)
+        group_scores = [aggregate.result() for aggregate in aggregates]
+        return self.chain.total(group_scores, known_fraction.result()[:, 0])

@@ -18,7 +18,7 @@ _POOL_PER_LISTED_ITEM = 4
 _POOL_GROWTH = 8
 _MIN_RELEVANCE_WEIGHT = 1e-4  # lets the rank break ties even at full diversity
 # These are estimates of working memory.
-_BYTES_PER_POOL_VALUE = 32
+_BYTES_PER_POOL_ELEMENT = 32
 _BYTES_PER_LIMIT = 8
 
 
@@ -34,7 +34,7 @@ class Caps:
 class Variety:
     """Reranks greedily by maximal marginal relevance. Each step adds the allowed item with the highest
 
-    (1 - diversity) * (1 - rank / 100)  -  diversity * its highest cosine to an item already listed
+    (1 - diversity) * (1 - its rank by score / 100)  -  diversity * its highest cosine to a listed item
     """
 
     caps: Caps | None = None
@@ -42,7 +42,11 @@ class Variety:
     vectors: Tensor | None = None  # (n_items, width) unit vectors, which are needed if diversity is above 0
 
     def lists(self, best: Callable[[int, Tensor], Lists], rows: Tensor, k: int, n_items: int) -> Lists:
-        """Return a varied list for each of `rows`. `best(depth, some_rows)` gives their plain lists."""
+        """Return a varied list for each of `rows`, which are indices into a batch of users.
+
+        `best(depth, some_rows)` gives the scores and the indices of their `depth` best items, in order.
+        A list that has too few items is padded with the item `NONE`.
+        """
         depth = max(_MIN_POOL, _POOL_PER_LISTED_ITEM * k)
         k = min(k, n_items)
         scores = torch.full((len(rows), k), -torch.inf, device=rows.device)
@@ -50,7 +54,7 @@ class Variety:
         pending = torch.arange(len(rows), device=rows.device)
         while len(pending):
             needs_deeper_pool = []
-            for tile in tiles(len(pending), _BYTES_PER_POOL_VALUE * min(depth, n_items), rows.device):
+            for tile in tiles(len(pending), _BYTES_PER_POOL_ELEMENT * min(depth, n_items), rows.device):
                 pool = best(depth, rows[pending[tile]])
                 chosen = Lists.joined(self._choose(pool, part, k) for part in self._tiles(pool))
                 scores[pending[tile]] = chosen.scores
@@ -63,11 +67,12 @@ class Variety:
         return Lists(scores, items)
 
     def _tiles(self, pool: Lists) -> list[slice]:
+        """Split the pool's rows into slices that `_choose` can handle within the memory budget."""
         n_rows, depth = pool.items.shape
         vector_width = 0 if self.vectors is None else self.vectors.shape[1]
         values_per_item = self.caps.values.shape[1] if self.caps else 0
         n_limits = len(self.caps.limits) if self.caps else 0
-        pool_bytes = _BYTES_PER_POOL_VALUE * depth * (vector_width + values_per_item + 1)
+        pool_bytes = _BYTES_PER_POOL_ELEMENT * depth * (vector_width + values_per_item + 1)
         return list(tiles(n_rows, pool_bytes + _BYTES_PER_LIMIT * n_limits, pool.items.device))
 
     def _choose(self, pool: Lists, tile: slice, k: int) -> tuple[Tensor, Tensor]:

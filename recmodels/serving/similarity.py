@@ -48,6 +48,7 @@ class CosineSimilarity:
     def from_matrices(cls, matrices: list[Tensor | SparseRows]) -> "CosineSimilarity":
         dense = [normalize(matrix.detach(), dim=1) for matrix in matrices if isinstance(matrix, Tensor)]
         sparse = [_normalize_rows(matrix) for matrix in matrices if isinstance(matrix, SparseRows)]
+        # A sparse row's degree is its number of entries.
         has_row = [matrix.any(1) for matrix in dense] + [matrix.degrees() > 0 for matrix in sparse]
         inverse_norms = torch.stack(has_row).sum(0).clamp(min=1).rsqrt()
         return cls(dense, [(matrix, matrix.transposed()) for matrix in sparse], inverse_norms)
@@ -79,7 +80,8 @@ def model_similarity(model: object) -> Similarity | None:
 def basket_similarity(catalogue: Catalogue) -> Similarity:
     """Return the similarity n_ij / sqrt(n_i n_j), where n counts the baskets that hold the items.
 
-    A basket is one user's target events at one time, or all of them if the data has no times. Two items that
+    A basket is one user's events at one time, or all of them if the data has no times. Only training events
+    count, and only those of the kinds that are predicted (the targets), such as purchases. Two items that
     are never in the same basket get -inf, so that they are not listed.
     """
     events = catalogue.log.kinds.targets_of(catalogue.log.learned().events)
@@ -102,15 +104,15 @@ def basket_similarity(catalogue: Catalogue) -> Similarity:
 
 
 def unit_vectors(models: list[object], catalogue: Catalogue) -> Tensor:
-    """Return (n_items, width) vectors of length 1, by which `diversity` compares items.
+    """Return (n_items, width) vectors of length 1, by which a diversified list compares items.
 
     They are the item vectors of the first model that has any. Failing that, they are a random projection of
-    the items' columns in the users x items matrix.
+    the items' columns in the binary users x items matrix of interactions.
     """
     for model in models:
         vectors = item_vectors(model)
         if vectors is not None:
             return normalize(vectors.detach(), dim=1)
-    with random.seeded("sketch", device=CPU):
+    with random.seeded("sketch", device=CPU):  # A fixed key gives the same projection every time.
         projection = random.normal(catalogue.seen.n_rows, _PROJECTION_WIDTH)
     return normalize(catalogue.seen.flags().transposed() @ projection.to(catalogue.device), dim=1)

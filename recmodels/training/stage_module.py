@@ -1,4 +1,7 @@
-"""The LightningModule that runs one stage of a model's training, and collects each epoch's metrics."""
+"""The LightningModule that runs one stage of a model's training, and collects each epoch's metrics.
+
+A model trains in stages, one after another. Each is one solver, such as a Gibbs sampler, with its own epochs.
+"""
 
 import math
 import time
@@ -46,7 +49,8 @@ class StageModule(LightningModule):
         stage: The solver that improves a part of that model.
         device: Where both of them are.
         n_rows: The number of training rows, from which the throughput is computed.
-        key: The stage's name within the fit, such as `gibbs` or `exposure weights`.
+        key: The stage's name within the fit, such as `gibbs`. If a second model is trained beside the main
+            one, its role comes first.
         seed: The run's seed.
         validated_epochs: The validated epochs of earlier stages, whose validation curve this one continues.
         has_listeners: Whether a logger or a callback reads the metrics. If none does, they are not logged,
@@ -73,6 +77,7 @@ class StageModule(LightningModule):
         self.seed = seed
         self.validated_epochs = validated_epochs
         self.has_listeners = has_listeners
+        # A subclass runs a `GradientStage`, whose loss Lightning itself backpropagates.
         self.automatic_optimization = isinstance(stage, GradientStage)
         self.progress = Progress()
         self.metrics: dict[str, float] = {}  # the latest epoch's means
@@ -83,6 +88,7 @@ class StageModule(LightningModule):
         optimizer = stage.optimizer()
         if optimizer is None:
             return None
+        # `decay` maps the fraction of the stage that is done to a factor on the learning rate.
         scheduler = LambdaLR(optimizer, lambda step: stage.decay(step / (stage.epochs * stage.steps)))
         return [optimizer], [scheduler]
 

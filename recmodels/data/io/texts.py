@@ -1,4 +1,8 @@
-"""Parses cells as ids and other text. Each distinct cell is looked at once."""
+"""Parses a table's cells as ids and other text.
+
+Each distinct cell is looked at once, and `column.expand` spreads the results over the rows. Given a flag for
+each distinct cell, `column.reject_distinct` raises an error if any is set.
+"""
 
 import re
 
@@ -37,17 +41,19 @@ def clean_texts(column: RawColumn, is_id: bool) -> list[str] | pa.Array:
     """Return each distinct cell as normalized text, undoing what spreadsheets and exports do to it."""
     distinct = column.distinct
     is_text = distinct.type in (pa.string(), pa.large_string())
+    # The bound of 99 characters rejects nothing: a longer cell only takes the slower path below.
     are_plain_words = is_text and pc.all(pc.match_substring_regex(distinct, r"^[\w-]{1,99}$")).as_py()
     if are_plain_words or pa.types.is_integer(distinct.type):
         return distinct.cast(pa.large_string())  # There is nothing to clean, as in most large files.
     texts = list(map(clean_id, column.distinct_texts))
     if is_id:
         _reject_damaged_ids(column, texts)
-    if not column.table.separator:
+    if not column.table.separator:  # Only delimited text, such as CSV, needs the repairs below.
         return texts
     are_integers_saved_as_floats = all(re.fullmatch(r"((0|-?[1-9][0-9]*)\.0)?", text) for text in texts)
     if are_integers_saved_as_floats:
         return [text.removesuffix(".0") for text in texts]
+    # `unescape_formula` drops the apostrophe that keeps a spreadsheet from running a cell such as '=1+1.
     return [_restore_id(text) if is_id else unescape_formula(text) for text in texts]
 
 
@@ -73,9 +79,10 @@ def _restore_id(cell: str) -> str:
 def _has_lost_digits(text: str) -> bool:
     """Return whether an id was rounded, as 9.78032E+12 or a very long float was. R's 1e+05 is exact."""
     match = _SCIENTIFIC.fullmatch(text)
-    if not match:
+    if not match:  # A float64 cannot hold every integer of 17 digits.
         return re.fullmatch(r"-?\d{17,}\.0", text) is not None
     n_decimals = len(match[1] or "")
     exponent = int(match[2])
     exceeds_float64 = exponent > 15
+    # If digits are left out, only a single digit times at most 1e+09 is trusted to be a round number.
     return exceeds_float64 or (n_decimals < exponent and (n_decimals > 0 or exponent > 9))

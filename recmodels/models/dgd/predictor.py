@@ -1,4 +1,4 @@
-"""Predicts each member's own ratings, which a strategy such as least misery then combines for the group."""
+"""Predicts each user's own ratings, which a strategy such as least misery then combines for a group."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,10 +22,10 @@ _DRIFT_RANKS = (10, 10, 4)  # These equal the tucker model's default user, item 
 
 
 class RatingPredictor(nn.Module):
-    """Predicts r_uit = SVD++(u, i) + Tucker(u, i, t).
+    """Predicts r_uit = SVD++(u, i) + Tucker(u, i, t), for user u, item i and time period t.
 
     Attributes:
-        static: SVD++, which is the most accurate static model. It is None with `predictor="tucker"`.
+        static: SVD++, with no side features and no terms for time. It is None with `predictor="tucker"`.
         drift: The Tucker factors of what `static` leaves, or without it of the ratings themselves.
     """
 
@@ -47,7 +47,8 @@ class RatingPredictor(nn.Module):
     ) -> Iterator[Stage]:
         """Go on from an earlier predictor, whose period `old_periods[t]` corresponds to period t.
 
-        Beside SVD++, only that goes on, and the drift is fitted afresh to its new residuals.
+        If there is an SVD++, it alone is warm-started, and the drift is fitted afresh to its new residuals.
+        Otherwise the drift is warm-started, unless so much data is new that `earlier` is outdated.
         """
         old = earlier.model
         if self.static is not None:
@@ -77,6 +78,7 @@ class RatingPredictor(nn.Module):
             self.settings,
             is_warm=is_warm,
             validates=True,
+            # This strengthens the penalty if the ratings have heavier tails than a normal distribution.
             regularization_multiplier=data.regularization_multiplier(),
         )
         if self.static is not None:
@@ -87,6 +89,7 @@ class RatingPredictor(nn.Module):
         users, items, periods, core = self.drift.parts()
         users[:, -1] = 0  # The last column is the bias.
         items[:, -1] = 0
+        # The first period factor is the constant 1, so its slice of the core can cancel the others' mean.
         core[..., 0] = -core[..., 1:] @ periods[:, 1:].mean(0)
 
     def forward(self, users: Tensor, items: Tensor, periods: Tensor | None) -> Tensor:

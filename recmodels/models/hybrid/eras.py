@@ -1,4 +1,7 @@
-"""Features for how popular an item was when a history ended, which may be long before the log ends."""
+"""Features for how popular an item was when a user's history ended, which may be long before the data ends.
+
+A query is one history for which items are scored. Its time is that of its last event.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -17,7 +20,7 @@ _MAX_CELLS = 2**21
 
 
 class Eras(nn.Module):
-    """Divides the log into eras, each with equally many user-item pairs.
+    """Divides the training data's time span into eras, each with equally many user-item pairs.
 
     A feature is log(1 + the item's decayed number of users), up to the end of the query's era.
     """
@@ -31,6 +34,7 @@ class Eras(nn.Module):
         self.trends = zeros(1, len(_DECAYS), n_items)  # (n_eras, n_features, n_items)
 
     def fit(self, pairs: Timeline) -> None:
+        """Count each item's users by era. The user-item `pairs` are sorted by their times, `moments`."""
         n_items = pairs.shape[1]
         n_eras = max(1, min(_MAX_ERAS, _MAX_CELLS // n_items))
         boundaries = torch.arange(1, n_eras, device=pairs.device) * len(pairs) // n_eras
@@ -58,9 +62,11 @@ class _EraFeatures:
         return self.trends.shape[1]
 
     def add_weighted(self, total: Tensor, weights: Tensor) -> None:
+        """Add the features to the (n_queries, n_items) `total`, with (n_queries, n_features) `weights`."""
         rows = self.eras[:, None] * self.n_features + torch.arange(self.n_features, device=total.device)
         table = self.trends.flatten(0, 1)
         total += nn.functional.embedding_bag(rows, table, per_sample_weights=weights.contiguous(), mode="sum")
 
     def at(self, items: Tensor) -> Tensor:
+        """Return the (n_features, n_queries, n) features of each query's own (n_queries, n) `items`."""
         return self.trends.transpose(0, 1)[:, self.eras[:, None], items]

@@ -3,9 +3,15 @@
     q_ci ~ Normal(q_i, 1 / tau)                    item i's vector in cluster c
     z_u  ~ Normal(m_c + (A Y)_u, Lambda_c^-1)      the vector of a user u in cluster c
 
-The shared item vectors q_i and the implicit term A Y are as in the Bayesian SVD++. The precision tau, which
-the code calls closeness, is learned for each coordinate. So clusters whose members agree about the items end
-up with nearly the same item factors.
+A vector is a bias followed by the factors, `width` numbers in all. A Y is the implicit term of SVD++: Y has a
+vector for each item, and row u of A has |N(u)|^-1/2 at the user's items N(u). The shared item vectors q_i
+have a normal prior with an implicit term of their own. The precision tau, which the code calls closeness, is
+learned for each coordinate. So clusters whose members agree about the items end up with nearly the same item
+factors.
+
+With one side's vectors fixed, those of the other are regression coefficients. `residual_targets` sets up that
+regression: its `targets` are the ratings minus the fixed side's biases, and its `features` are the fixed
+vectors with 1 for the bias. Both are scaled by the square root of the fixed side's weights.
 """
 
 from typing import NamedTuple
@@ -38,11 +44,11 @@ _CLOSENESS_PRIOR_SQUARES = 1e-3
 # A warm start draws the priors this many times, since they start from values that ignore the fitted vectors.
 _WARM_START_PRIOR_DRAWS = 3
 
-_BYTES_PER_REGRESSOR = 64  # This generous estimate of working memory sets the height of a tile.
+_BYTES_PER_REGRESSOR = 64  # This generous estimate of working memory sets how many ratings go in a tile.
 
 
 class _ClusterLayout(NamedTuple):
-    """The ratings, arranged for one set of labels. Each cluster has its own copy of every item."""
+    """The ratings, arranged for the users' cluster labels. Each cluster has its own copy of every item."""
 
     labels: Tensor
     by_user: SparseRows  # (n_users, n_clusters * n_items)
@@ -52,8 +58,11 @@ class _ClusterLayout(NamedTuple):
 class MixtureSampler(nn.Module):
     """Holds the state of the chain, and draws each part of it given the rest.
 
-    `users` and `items` are the two sides of the Bayesian SVD++, so they hold z_u, q_i and their priors. A
-    rating's noise has the precision `noise_precision` times the `reliability` of its user and of its item.
+    `users` and `items` are the two sides. Each holds the latest draw of its `vectors` (z_u or q_i), the
+    `expected` value of that draw, the `mean` and `precision` of their prior, and Y as `implicit`. A rating's
+    noise has the precision `noise_precision` times the `reliability` of its user and of its item. With
+    `factors.probit`, the likelihood is an ordered probit, and latent normal values stand in for the ratings.
+
     If not `moves_users`, every user keeps the cluster that they have in `factors`.
     """
 
@@ -90,8 +99,8 @@ class MixtureSampler(nn.Module):
         self.cluster_items = factors.items.detach().clone()
         self.means = factors.prior_mean.clone()
         self.precisions = factors.prior_precision.clone()
-        users.implicit.copy_(factors.implicit[0])
-        users.implicit_term = users.rated.term()
+        users.implicit.copy_(factors.implicit[0])  # All clusters share one Y.
+        users.implicit_term = users.rated.term()  # A Y
         for _ in range(_WARM_START_PRIOR_DRAWS):
             for side in users, items:
                 side.draw_implicit()
@@ -121,7 +130,7 @@ class MixtureSampler(nn.Module):
         costs -= costs.amin(1, keepdim=True)
         # This is the Gumbel-max trick: the log of an exponential draw is minus a Gumbel draw.
         noise = random.gamma(torch.ones_like(costs)).log_()
-        self.labels = nearest_labels(costs + temperature * noise)
+        self.labels = nearest_labels(costs + temperature * noise)  # an argmin that leaves no cluster empty
         return costs
 
     def sweep(self, draws_closeness: bool = True) -> Tensor:
@@ -243,7 +252,7 @@ class MixtureSampler(nn.Module):
         items = self.items
         n_items = len(items.vectors)
         targets, features = residual_targets(ratings, self.users.vectors, self.users.reliability)
-        rated_copies = ratings.degrees().nonzero()[:, 0]
+        rated_copies = ratings.degrees().nonzero()[:, 0]  # A row's degree is its number of ratings.
         item_of_copy = rated_copies % n_items
         shared = items.vectors[item_of_copy]
         item_precision = self.noise_precision * items.reliability[item_of_copy]

@@ -1,4 +1,10 @@
-"""The clusters that limit a search for neighbours, and the training stages that find them."""
+"""The clusters that limit a search for neighbours, and the training stages that find them.
+
+A row is a user or an item. Rows are clustered by k-means or by fuzzy c-means, whose objective is called J.
+The wolf pack algorithm may choose the starting centres of fuzzy c-means, as in Wang and Li, "Hybrid
+recommendation algorithm combining the wolf pack algorithm and fuzzy clustering". It is a swarm search in
+which each wolf is a set of centres, its fitness is their J, and the leader is the wolf with the lowest.
+"""
 
 import math
 from collections.abc import Iterator
@@ -71,7 +77,7 @@ class Clustering(nn.Module):
                 fuzzifier,
                 wolves=settings.wolves,
                 scout_steps=settings.scout_steps,
-                literal=settings.literal_pack,
+                literal=settings.literal_pack,  # whether to follow the published algorithm more closely
             )
             yield _WolfPackStage(self, pack)
         store(self.memberships, self.memberships_of(points))

@@ -1,7 +1,11 @@
 """One restricted Boltzmann machine: its parameters, its hidden features and its gradients.
 
 A case is one example: a user with a visible unit for each item, or the reverse. The state of a visible unit
-has one channel if it is real-valued, and a channel for each rating level if it is a softmax.
+has one channel if it is real-valued, and a channel for each rating level if it is a softmax. The baseline is
+a simpler predictor, whose errors the machine learns. Flags mark the units that a case has rated or tagged.
+
+An entry is one observed unit of one case. `cells` is the pattern of the entries in an (n_cases, n_units)
+matrix M. Given M's values, its `times` multiplies by M, and its `transposed_times` by M^T.
 """
 
 from dataclasses import dataclass
@@ -40,15 +44,15 @@ class BatchShard:
 class Machine(nn.Module):
     """A conditional RBM with visible units v, binary hidden units h and flags c, which models residuals.
 
-    With s the case's weight scale, the residuals x = v - E[v | baseline] of its observed units, and the
-    hidden features f = s * (h - centre):
+    With a factor s that may scale down the weights of a case with many ratings, the residuals
+    x = v - E[v | baseline] of the case's observed units, and the hidden features f = s * (h - centre):
 
         P(h_j = 1 | v, c) = sigmoid(b_j + s * sum_i x_i W_ij + sum_i c_i D_ij)
         input to v_i      = the baseline's input + a_i + sum_j W_ij f_j
 
     Attributes:
         weights: W, (n_channels, n_units, n_hidden).
-        flag_weights: D, (n_flag_kinds, n_units, n_hidden).
+        flag_weights: D, (n_flag_kinds, n_units, n_hidden). The kinds are rated, and then tagged.
         visible_bias: a, (n_channels, n_units).
         hidden_bias: b, (n_hidden,).
         features: The mean of f for each training case, (n_cases, n_hidden).
@@ -73,7 +77,7 @@ class Machine(nn.Module):
         store(self.visible_bias, torch.zeros_like(self.weights[..., 0]))
 
     def copy_parameters(self, old: "Machine", old_indices: Tensor) -> None:
-        """Start from `old`. The (n_units,) `old_indices` give each unit's index there, or `UNKNOWN`."""
+        """Start from `old`. The (n_units,) `old_indices` give each unit's index there, or -1 if it is new."""
         for name in "weights", "flag_weights", "visible_bias":
             old_by_unit = getattr(old, name).transpose(0, 1)
             new_by_unit = getattr(self, name).transpose(0, 1)
@@ -160,6 +164,7 @@ class Machine(nn.Module):
         hidden_difference = model_hidden - data_hidden
         gradients = {name: torch.empty_like(parameter) for name, parameter in self.named_parameters()}
         for channel in range(len(self.weights)):
+            # For each visible unit, `statistics` sums x f and x over the cases.
             model_products, model_sums = batch.cells.statistics(model_residuals[channel], model_features)
             data_products, data_sums = batch.cells.statistics(data_residuals[channel], data_features)
             torch.sub(model_products, data_products, out=gradients["weights"][channel])

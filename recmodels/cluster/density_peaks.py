@@ -150,6 +150,8 @@ def decision_graph(
     )
     require(points.isfinite().all(), "Points must be finite.")
     require(0 < quantile < 1, f"quantile must be between 0 and 1, not {quantile}.")
+    # The (n, n) matrix is held as two thin factors, `left @ right.T`, and `block` computes a part of it.
+    # Euclidean distances come out squared, which `root` undoes.
     distances = FactoredDistances.between(points if points.is_floating_point() else points.float(), metric)
     cutoff = _cutoff(distances, quantile)
     rho = densities(distances, cutoff, reach, density)
@@ -173,6 +175,7 @@ def _cutoff(distances: FactoredDistances, quantile: float) -> float:
     shuffled = torch.randperm(len(distances), generator=torch.Generator().manual_seed(0))
     sample = distances[shuffled[:_CUTOFF_SAMPLE_SIZE].to(distances.left.device)]
     pairs = sample.block(slice(None), slice(None)).tril_(-1)
+    # Each distance is a dot product of a row of `left` and one of `right`, and its error grows with them.
     magnitudes = torch.linalg.vecdot(sample.left.abs(), sample.right.abs())
     rounding_errors = _ROUNDING_ERRORS * torch.finfo(pairs.dtype).eps * magnitudes
     pairs = pairs[pairs > rounding_errors[:, None]]

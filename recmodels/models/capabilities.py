@@ -2,6 +2,10 @@
 
 Each capability is a protocol. A model has it if it has the protocol's methods, and need not inherit from it.
 The capabilities that bear on lists, such as scoring a new user's history, are in `recmodels.ranking.sources`.
+
+A rating model predicts standardized ratings. A click model learns from implicit feedback, and only ranks.
+`update`, `predict` and `similar` are methods of the fitted recommender that wraps a model. A `Table` is a
+dict of columns.
 """
 
 from collections.abc import Iterator
@@ -30,12 +34,14 @@ class StartsWarm(Protocol):
     """
 
     def warm_stages(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage] | None:
-        """Train as `stages` does, but for less time, from the earlier model and in its latent coordinates.
+        """Train as `Model.stages` does, but briefly, from the earlier model and in its latent coordinates.
+
+        A stage is one solver, and the training loop runs the stages in turn.
 
         Args:
             data: All the training data, old and new.
             earlier: The trained `earlier.model`, which must not be changed. The (n_users,) `earlier.users`
-                and (n_items,) `earlier.items` give each new index's old one, or `UNKNOWN`.
+                and (n_items,) `earlier.items` give each new index's old one, or -1 if it has none.
 
         Returns:
             The stages in order, or None if the earlier model is of no use. `stages` is then called instead.
@@ -182,7 +188,9 @@ class HasRetrievalFactors(Protocol):
     """A click model whose scores are not inner products, but that can export vectors for retrieval."""
 
     def retrieval_factors(self) -> Tensor:
-        """Give the item vectors against which the export fits a vector to each user's top list.
+        """Give item vectors for an inner-product index.
+
+        The export fits a vector to each user, whose products with these imitate that user's recommendations.
 
         Returns:
             (n_items, width).

@@ -19,17 +19,27 @@ def explanation_columns(
 ) -> dict[str, pd.Series]:
     """Return the columns `because_1`, `because_2`, ..., with a cell for each listed item.
 
-    `query` must have histories. `items` (n_lists, k) holds its lists, which are padded with `NONE`. A cell is
-    missing where there are fewer than `n_reasons` reasons.
+    A listed item's reasons are the items of the history without which its score drops most. A cell is missing
+    where there are fewer than `n_reasons` of them.
+
+    Args:
+        query: The user and the history of each list. It must have histories.
+        items: (n_lists, k) The recommended lists, padded with `NONE`.
+        n_reasons: The number of columns.
+        chain: Computes the scores by which the lists were ordered.
+        scorer: Holds the trained model.
+        catalogue: Turns item indices into ids.
     """
     n_reasons = min(n_reasons, scorer.n_items)
     reasons = torch.full((*items.shape, n_reasons), NONE, device=scorer.device)
+    # A history has an entry for each item with a predicted kind of event, such as a purchase. `with_repeats`
+    # has one for each single event, and some models also learn from the other kinds, such as views.
     events = query.histories.with_repeats if query.histories else None
     if events and scorer.model.takes_every_kind:
         # The history gets an entry for the items of all events, so that one that was only viewed can count.
-        histories = replace(events.merged(adds_repeats=True)[0], with_repeats=events)
-        query = replace(query, histories=histories)
-    known_rows = query.is_known.nonzero()[:, 0]
+        summed_by_item, _ = events.merged(adds_repeats=True)
+        query = replace(query, histories=replace(summed_by_item, with_repeats=events))
+    known_rows = query.is_known.nonzero()[:, 0]  # The other rows have no interactions, and so no reasons.
     reasons[known_rows] = contributors(chain, query[known_rows], items[known_rows], n_reasons)
 
     columns = {}

@@ -1,4 +1,10 @@
-"""Measures how well groups serve their members, against the size of the groups."""
+"""Measures how well groups serve their members, against the size of the groups.
+
+The groups come from dgd, the model of dynamic group discovery (Wang and Xiao). A `fold` is one split of the
+data, which trains models and collects results. An `arm` is one model of the study, with its settings.
+`size` lists the sizes of the random subgroups that are measured, and `strategies` the ways to combine their
+members' scores.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import product
@@ -19,18 +25,20 @@ _N_DRAWS = 2  # Each group is split into subgroups this many times. More draws a
 def against_other_groups(
     fold: StudyFold, arm: Arm, size: Sequence[int], strategies: Sequence[Aggregation]
 ) -> None:
-    """Compare dgd's groups with those of the latent group model, of online role mining, and of chance.
+    """Compare dgd's groups with those of two other methods, and with random ones.
 
-    The other methods make as many groups as dgd does, and dgd's predictor scores for them all.
+    The latent group model (LGM) is k-means on the user factors of a static model, one that ignores time.
+    Online role mining (ORM) covers the user x item matrix with dense blocks. The other methods make as many
+    groups as dgd does, and dgd predicts the scores for them all.
     """
     dgd = fold.fit(arm.recipe())
     found = discovered(dgd.model)
-    seen = dgd.catalogue.seen[: fold.data.training.n_users]
+    interactions = dgd.catalogue.seen[: fold.data.training.n_users]
     groupings = {
         arm.label: found,
         "LGM": lgm(fold.static_factors, found.n_groups, fold.loop.seed),
-        "ORM": orm(seen, found.n_groups),
-        "random": random_groups(seen.n_rows, found.n_groups, fold.loop.seed),
+        "ORM": orm(interactions, found.n_groups),
+        "random": random_groups(interactions.n_rows, found.n_groups, fold.loop.seed),
     }
     _record_comparison(fold, arm, dgd, groupings, size, strategies, baseline="random")
 
@@ -38,7 +46,7 @@ def against_other_groups(
 def with_and_without_overlap(
     fold: StudyFold, arm: Arm, size: Sequence[int], strategies: Sequence[Aggregation]
 ) -> None:
-    """For the users who are in several groups, compare all their groups with their home group alone."""
+    """For the users who are in several groups, compare all of those with their main (home) group alone."""
     dgd = fold.fit(arm.recipe())
     overlapping = discovered(dgd.model)
     groupings = {"all their groups": overlapping, "home group only": discovered(dgd.model, overlap=False)}
@@ -59,7 +67,11 @@ def _record_comparison(
     baseline: str,
     users: Tensor | None = None,
 ) -> None:
-    """Record each grouping at each size and strategy. `gain` is its nDCG over the `baseline`'s in percent."""
+    """Record each grouping at each size and strategy. `gain` is its nDCG over the `baseline`'s in percent.
+
+    `list_ndcg` is the nDCG of a member's list when it is ranked by the other members' mean scores.
+    """
+    # For those lists, a rating model is joined by an exposure model, which predicts what a user will rate.
     list_ndcg = list_quality(fold.with_exposure(predictor), fold.test, groupings, users=users)
     for strategy, size in product(strategies, sizes):
         with fold.skipping_unsupported(arm, size=size):

@@ -1,4 +1,8 @@
-"""The training loop of every model: it runs the model's stages in turn, each under a Lightning Trainer."""
+"""The training loop of every model: it runs the model's stages in turn, each under a Lightning Trainer.
+
+A stage is one solver, which improves a part of the model over some epochs. One fit trains a main model, and
+may train an exposure model beside it, which predicts what a user will interact with at all.
+"""
 
 import itertools
 import logging
@@ -68,7 +72,8 @@ class Loop:
         checkpoint_seconds: The time between checkpoints, or None to write none.
         dependent_checkpoints: The checkpoint folders of later fits that started from this one. They are
             deleted if this fit trains any further.
-        epoch_limits: The maximum number of epochs of single stages, by keys such as `exposure weights`.
+        epoch_limits: The maximum number of epochs of single stages. A key is the stage's name, with
+            `exposure` and a space before it for a stage of the exposure model.
         done: The progress of each stage that has run, by the same keys.
         resumed_seconds: The time that resumed stages had taken before they were resumed.
     """
@@ -101,7 +106,7 @@ class Loop:
             recipe: The model's class and settings.
             data: The training data. The model is built on its device.
             validation: Rows on which the model is measured after each epoch.
-            role: Empty for the main model, or `exposure` for the click model that orders its lists.
+            role: Empty for the main model, or `exposure` for the exposure model.
             earlier: A trained model to start from.
             step_device: Where the epochs run, if not on the data's device. The model and the stage move there
                 with only the part of the data that the stage holds, and move back afterwards.
@@ -119,12 +124,13 @@ class Loop:
             torch.no_grad(),
             quiet_lightning(),
         ):
+            # An exposure model that could learn from either ratings or clicks is told there are no ratings.
             sizes = exposure_sizes(recipe.family, data.sizes) if role else data.sizes
             model = recipe.build(sizes, self.seed, role).to(device)
             validator = make_validator(model, validation, data, self.objective)
             user_callbacks = UserCallbacks([] if role else self.trainer.callback_list, validator)
             loggers = [*self.loggers, *self.trainer.logger_list]
-            training_view = model.training_view(data)
+            training_view = model.training_view(data)  # An implicit-feedback model sees no ratings.
             stages = _stages(model, training_view, earlier)
             validated_epochs = 0
             for index in itertools.count():
@@ -171,6 +177,7 @@ class Loop:
         """Resume the stage if it has a checkpoint, run its remaining epochs, and write it into the model."""
         path = None if self.checkpoints is None else self.checkpoints / f"{role}-{index}.ckpt"
         resume_from = None
+        # In distributed training, every process follows the answer of rank 0.
         if path and from_first_process(path.exists()):
             resume_from = path
             self._restore(module, path)
@@ -189,7 +196,7 @@ class Loop:
                 trainer = self._make_trainer(module, max_epochs, all_callbacks, loggers)
                 trainer.fit(module, val_dataloaders=validation_loader, ckpt_path=resume_from)
 
-        module.stage.publish()
+        module.stage.publish()  # This writes into the model what the steps do not, such as an average.
         if any(tensor.isnan().any() for tensor in module.model.state_dict().values()):
             raise module.divergence_error(module.progress.epochs)
         self.done[module.key] = module.progress
@@ -213,7 +220,7 @@ class Loop:
     def _with_built_in_callbacks(
         self, callbacks: list[Callback], stage: Stage, validator: Validator | None, save_to: Path | None
     ) -> list[Callback]:
-        first: list[Callback] = [CloseEpoch()]
+        first: list[Callback] = [CloseEpoch()]  # It collects the epoch's metrics, which the others read.
         if stage.patience and validator:
             first.append(BestEpoch(stage.patience, validator))
         if self.progress and not _has_progress_bar(callbacks):
@@ -237,7 +244,7 @@ class Loop:
             accelerator=device.type,
             devices=[device.index] if device.type == "cuda" else 1,
             strategy=choose_strategy(device, uses_autograd),
-            plugins=[LightningEnvironment()],  # A cluster's processes are connected already.
+            plugins=[LightningEnvironment()],  # Distributed processes are connected already.
             max_epochs=max_epochs,
             callbacks=callbacks,
             logger=loggers or False,

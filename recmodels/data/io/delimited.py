@@ -1,6 +1,9 @@
 """Reads delimited text.
 
 Arrow splits a tidy file. Any other file is read line by line in Python, so that a bad line can be named.
+
+A `schema` describes one kind of table. Its roles are what the columns may mean, such as "user" or "time".
+`RATINGS` is the schema of the interactions, and a side table is any other, such as one of items or tags.
 """
 
 import csv
@@ -43,6 +46,7 @@ MAX_LINE_BYTES = 2**20
 _BLOCK_BYTES = 8 * MAX_LINE_BYTES  # Arrow parses this much at a time.
 _BATCH_ROWS = 10_000  # The line-by-line path holds this many rows as Python objects at a time.
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+# This matches a quoted cell only between line ends or possible separators.
 _WHOLE_QUOTED_CELL = rf"(?:(?<![^,;|\t\r\n])|(?<=[,;] )){QUOTED_CELL}(?![^,;|\t\r\n ])"
 # A row is one line, or several if a quoted cell runs over them.
 _ROW = re.compile(rf'(?!\Z)(?:[^"\r\n]++|{_WHOLE_QUOTED_CELL}|")*+(?:\r\n?|\n)?'.encode())
@@ -53,6 +57,7 @@ _DICTIONARY = pa.dictionary(pa.int32(), pa.string())  # This is far smaller than
 
 def read_delimited(text: Bytes, encoding: str, schema: TableSchema) -> RawTable:
     """Open UTF-8 text as a table. `encoding` names the one that the file had, for messages and checks."""
+    # A quoted cell may run over several lines, so its limit is well above that of a line.
     csv.field_size_limit(max(csv.field_size_limit(), 16 * MAX_LINE_BYTES))
     lines = [match[0] for match in islice(_ROW.finditer(text), SAMPLE_ROWS)]
     preamble = read_preamble([line.decode(errors="replace") for line in lines], schema)
@@ -89,7 +94,7 @@ class _Body:
         self.separator = separator
         self.n_lines_above = n_lines_above
         self.text = memoryview(whole_text)[start:]
-        if separator == DOUBLE_COLON:
+        if separator == DOUBLE_COLON:  # It is one character that stands in for "::", as the parsers need.
             self.text = memoryview(whole_text[start:].replace(b"::", DOUBLE_COLON.encode()))
         self.escape = self._find_escape() if separator != DOUBLE_COLON and contains(b'"') else None
         self.has_comments = contains(b"#", rf"(?:^|[\r\n]){COMMENT}")
@@ -116,6 +121,7 @@ class _Body:
         if self.separator in "\t|":  # Such files are often written with no quoting at all.
             return None
         # The error names the line on which the style that gets furthest fails.
+        # The added "." makes that line count even if it fails at its first character.
         prefixes = [re.match(f"(?:{cell}[{ends}])*+".encode(), self.text) for cell in cell_patterns.values()]
         n_lines = max(len((bytes(prefix[0]) + b".").splitlines()) for prefix in prefixes if prefix)
         raise UserError(
@@ -183,6 +189,7 @@ def _table_of_columns(
         for position in range(width)
     ]
     types = _arrow_types(sample, header, schema)
+    # A title that neither the header nor the user points to is taken to be the second column, after the id.
     ends_in_title = "title" in schema.roles and (schema.positions_of("title", header) or [1]) == [width - 1]
     lists_advice = ""
     if not schema.is_side_table and (not header or width == 2):
@@ -207,6 +214,7 @@ def _table_of_columns(
                 )
 
     def load(positions: Sequence[int]) -> list[pa.ChunkedArray]:
+        """Read the whole columns at `positions`."""
         if not (body.has_comments or body.is_padded):
             with suppress(pa.ArrowInvalid):
                 wanted = {position: types[position] for position in positions}
@@ -223,6 +231,7 @@ def _table_of_columns(
         return list(map(pa.chunked_array, zip(*batches, strict=True)))
 
     def locate(row: int) -> str:
+        """Say where a row is in the file, for error messages."""
         number, _ = next(islice(checked_rows(), row, None))
         return f"line {number}"
 
@@ -241,7 +250,7 @@ def _arrow_types(sample: list[list[str]], header: list[str], schema: TableSchema
     for position in time_positions:
         is_column = 0 <= position < len(sample)
         if is_column and all(re.fullmatch(r"[1-9]\d{8,}", cell) for cell in sample[position]):
-            types[position] = pa.int64()  # Epochs take half the time and memory that their text does.
+            types[position] = pa.int64()  # Unix times take half the time and memory that their text does.
     return types
 
 

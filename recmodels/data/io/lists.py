@@ -14,7 +14,7 @@ _NOT_A_LIST = re.compile(r"://|&#?\w+;|^(?![\d, ]*$).*\d,\d")
 # These are rules of thumb. Looser ones would split names and prose, and stricter ones would miss lists.
 _MAX_WORDS_PER_VALUE = 4
 _RARE_SEPARATOR_RATIO = 20  # A separator is passed over if another is in over this many times more cells.
-_COMMON_RATIO = 10  # Something is common if at least one cell in this many has it.
+_COMMON_RATIO = 10  # A separator, or a list-like cell, is common if it occurs once in this many cells.
 
 
 def parse_lists(
@@ -22,6 +22,7 @@ def parse_lists(
 ) -> tuple[list[str], str | None]:
     """Rewrite each cell as `a|b` with its values sorted, if the column holds lists.
 
+    `expected` is the column's type as far as it is known, and the `format` of a list is its separator.
     The `known_values`, which a model already has in this column, are never split.
 
     Returns:
@@ -61,7 +62,7 @@ def _find_separator(cells: Set[str], expected: AttributeType, known_values: Set[
         mark for mark in cells_with if _RARE_SEPARATOR_RATIO * len(cells_with[mark]) >= max_count
     )
     separated = cells_with[separator]
-    if not separated:
+    if not separated:  # Cells are split at spaces only if that is expected.
         return " " if expected.format == " " else None
     if separator == expected.format or (expected.kind == "list" and expected.format in (None, " ")):
         return separator

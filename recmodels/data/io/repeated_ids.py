@@ -14,6 +14,9 @@ from recmodels.data.io.numbers import BOOLEANS
 from recmodels.data.io.table import pluralized
 
 _ROW_PER_VALUE = "rows"  # This is the format of a list that came as one row for each value.
+# A column of text becomes a list if it varies within one id in this many. These are rules of thumb.
+_ONE_ID_IN = 50
+_ONE_ID_IN_IF_NUMBERS_VARY = 2
 
 
 def merge_repeated_ids(
@@ -36,18 +39,20 @@ def merge_repeated_ids(
 
     def has_a_row_per_value(name: str) -> bool:
         attribute = types[name]
+        # A type that the user declared stands, as does that of numbers and dates.
         if attribute.is_declared or not attribute.is_text:
             return attribute.kind == "list"
         cells = frame[name].dropna()
         if cells.str.contains("|", regex=False).any() or cells.str.lower().isin(BOOLEANS).all():
             return False
-        # Rows whose numbers change too are corrections, unless half the ids have them, as with tags' counts.
+        # If the numbers beside the text vary too, the rows look like corrections. It then takes more ids to
+        # make a list, as in a table with a row for each of an item's tags and that tag's count.
         are_corrections = 2 * n_varying_numbers > n_varying[name]
         if attribute.kind == "list":
             return attribute.format == _ROW_PER_VALUE or not are_corrections
         if name in known_columns:
             return False
-        min_varying = len(merged) / (2 if are_corrections else 50)
+        min_varying = len(merged) / (_ONE_ID_IN_IF_NUMBERS_VARY if are_corrections else _ONE_ID_IN)
         return n_varying[name] >= max(2, min_varying)
 
     list_columns = [name for name in frame if has_a_row_per_value(name)]

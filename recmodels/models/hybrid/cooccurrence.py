@@ -1,7 +1,8 @@
 """Counts which items occur near each other in histories, in time and memory linear in the events.
 
-The full items x items matrix is never held. Its rows are summed a tile at a time, and each is cut down to its
-strongest entries at once. A term is one occurrence of an item in the window of another.
+The full items x items matrix is never held. Its rows are summed in tiles, which are batches that fit a
+memory budget, and each row is cut down to its strongest entries at once. The entries that are kept are called
+links. A term is one occurrence of an item in the window of another.
 """
 
 from collections.abc import Iterator
@@ -43,7 +44,7 @@ def cooccurrences(
 
     Args:
         histories: (n_users, n_items), with each row's entries from old to new.
-        occurrences: `histories.numbered().transposed()`. For each item, it has its users as columns and the
+        occurrences: The transpose of `histories`. For each item, it has its users as columns and the
             positions of its entries in `histories` as values.
         occurrence_weights: x_ui, for each entry of `occurrences`.
         window: The steps s that count, and their decay.
@@ -56,7 +57,11 @@ def cooccurrences(
     step_weights = float(window.decay) ** steps.abs() * (steps != 0)
 
     def terms_of(items: Tensor) -> ProductTerms:
-        """Describe the window around each occurrence of these items, clipped to its history."""
+        """Describe the window around each occurrence of these items, clipped to its history.
+
+        An occurrence's n-th term is its weight in `left` times values[value_starts + n]. It is added to the
+        item's row, in the column columns[starts + n].
+        """
         positions = occurrences[items]
         weighted = occurrences.with_values(occurrence_weights)[items]
         history_starts = histories.offsets.index_select(0, positions.columns)
@@ -66,7 +71,13 @@ def cooccurrences(
         stops = (positions.values + window.after + 1).minimum(history_stops)
         n_clipped = starts - unclipped_starts
         return ProductTerms(
-            weighted, starts, stops - starts, n_clipped, histories.columns, step_weights, n_items
+            left=weighted,
+            starts=starts,
+            lengths=stops - starts,
+            value_starts=n_clipped,
+            columns=histories.columns,
+            values=step_weights,
+            n_columns=n_items,
         )
 
     # No window is longer than its history.
@@ -122,13 +133,15 @@ def _tiles_by_descending_cost(costs: list[int], device: torch.device) -> Iterato
 
 def _packed_sums(terms: ProductTerms) -> tuple[Tensor, Tensor]:
     """Sum the terms by sorting them. Returns each row's sums and their columns, both padded with 0."""
-    cells, factors, values = terms.listed()
+    # Each term has a cell, as an index into the flattened rows, and two numbers to multiply.
+    cells, occurrence_weights, step_weights = terms.listed()
     n_rows, n_columns = terms.left.n_rows, terms.n_columns
     cells, cell_of_term = cells.unique(return_inverse=True)
     rows = cells // n_columns
     counts = torch.bincount(rows, minlength=n_rows)
-    width = int(counts.max())
-    positions = rows * width + torch.arange(len(cells), device=cells.device) - offsets_of(counts)[rows]
-    sums = values.new_zeros(n_rows * width).index_add_(0, positions[cell_of_term], factors * values)
-    columns = cells.new_zeros(n_rows * width).scatter_(0, positions, cells % n_columns)
-    return sums.view(n_rows, width), columns.view(n_rows, width)
+    longest = int(counts.max())
+    positions = rows * longest + torch.arange(len(cells), device=cells.device) - offsets_of(counts)[rows]
+    sums = step_weights.new_zeros(n_rows * longest)
+    sums.index_add_(0, positions[cell_of_term], occurrence_weights * step_weights)
+    columns = cells.new_zeros(n_rows * longest).scatter_(0, positions, cells % n_columns)
+    return sums.view(n_rows, longest), columns.view(n_rows, longest)

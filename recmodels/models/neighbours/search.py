@@ -1,4 +1,4 @@
-"""Finds each row's nearest neighbours, a tile of rows at a time.
+"""Finds each row's nearest neighbours, in tiles: batches of rows that fit a memory budget.
 
 The search ranks int64 keys. A key's upper 32 bits are those of a positive float32 similarity, which sort as
 the number does, and its lower 32 bits are the complement of the neighbour's index. No two keys tie, so the
@@ -23,7 +23,7 @@ _MIN_SIMILARITY = 1e-6  # Anything less is a rounding error on a similarity of 0
 _INDEX_BITS = 32
 _INDEX_MASK = 2**_INDEX_BITS - 1
 
-# These are estimates of memory. The first is for the finished lists, and the others set the heights of tiles.
+# These are estimates of memory. The first is for the finished lists, and the others set the rows per tile.
 _BYTES_PER_LIST_ENTRY = 32
 _BYTES_PER_SIMILARITY = 40
 _BYTES_PER_QUERY_COLUMN = 8
@@ -40,7 +40,12 @@ class ClusterFilter:
 
 
 def list_length(candidates: int | None, neighbours: int) -> int:
-    """Return how many neighbours to keep for each row, given the two settings of these names."""
+    """Return how many neighbours to keep for each row.
+
+    Args:
+        candidates: That number, if the user has set it.
+        neighbours: How many of them one prediction uses, which are chosen among those that have a rating.
+    """
     return max(_DEFAULT_LIST_LENGTH, neighbours) if candidates is None else candidates
 
 
@@ -55,7 +60,8 @@ def nearest_neighbours(
     """List, for each query, the most similar candidates among those of positive similarity.
 
     Args:
-        measure: A function from `recmodels.models.neighbours.similarity`.
+        measure: Compares queries with candidates. It returns the ascending (n_matched,) indices of those that
+            may be similar, and their float32 (n_matched, n_queries) similarities.
         candidates: The (n_candidates, width) rows that may be listed.
         n_neighbours: The maximum length of a list.
         queries: (n_queries, width) rows. By default they are the candidates, and none is its own neighbour.
@@ -101,7 +107,10 @@ def nearest_neighbours(
 
 
 def damped_by_distance(lists: SparseRows, query_points: Tensor, candidate_points: Tensor) -> SparseRows:
-    """Divide each weight in `lists` by 1 + the distance between the query's point and the neighbour's."""
+    """Divide each weight in `lists` by 1 + the distance between the query's point and the neighbour's.
+
+    The points are the rows' coordinates in the space in which they were clustered.
+    """
     rows = lists.entry_rows()
     distances = [
         (query_points[rows[tile]] - candidate_points[lists.columns[tile]]).norm(dim=1)

@@ -1,7 +1,11 @@
 """Measures of the similarity between rows, for the neighbour search.
 
-Each measure compares a tile of queries with the candidates. It returns the indices of the candidates whose
+Each measure compares a batch of queries with the candidates. It returns the indices of the candidates whose
 similarity may differ from 0, (n_matched,) in ascending order, and their similarities, (n_matched, n_queries).
+
+The sparse measures work only on the columns that the queries use. There, `rows` are the matched candidates,
+and `query_values` are the queries as a dense (n_used_columns, n_queries) matrix. Flags are 1 where a matrix
+has an entry.
 """
 
 import torch
@@ -11,15 +15,15 @@ from torch.nn.functional import normalize
 from recmodels.models.neighbours.shared_columns import shared_columns
 from recmodels.ops.sparse import SparseRows
 
-# A standardized row with a smaller norm holds only rounding error, as that of a constant rater does.
+# A row of standardized ratings with a smaller norm holds only rounding error, as a constant rater's does.
 _MIN_NORM = 1e-4
 
 
 def cosine(queries: SparseRows, candidates: SparseRows, shrinkage: float = 0) -> tuple[Tensor, Tensor]:
     """Measure a . b / (|a| |b|), times n / (n + shrinkage), where the two rows have n columns in common.
 
-    The norms run over whole rows. On ratings minus their user's mean, this is the improved cosine of users
-    and the adjusted cosine of items.
+    The norms run over whole rows. On ratings minus their user's mean, this is the mean-centred (or
+    "improved") cosine of users and the adjusted cosine of items.
     """
     matched, rows, query_values, query_flags = shared_columns(candidates, queries)
     inverse_norms = _inverse_norms(candidates)[matched]

@@ -1,4 +1,7 @@
-"""A user x item x period tensor, as its observed cells and as the factors of a Tucker decomposition."""
+"""A user x item x period tensor, as its observed cells and as the factors of a Tucker decomposition.
+
+A period is a span of time. The two sides are the users and the items.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -21,7 +24,7 @@ from recmodels.ops.tiles import tiles
 
 # These estimate the working memory.
 _BYTES_PER_PARAMETER = 8
-_BYTES_PER_PAIR = 16  # A scored cell needs this for each pair of an item and a period factor.
+_BYTES_PER_FACTOR_PAIR = 16  # A scored cell needs this for each pair of an item factor and a period factor.
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class TuckerFactors(nn.Module):
         user_penalty: (a + 1,) The L2 penalties on the factors and the bias of a new user who is folded in.
     """
 
+    # These dimensions depend on the data, so loading a state dict resizes them.
     varying_dims: ClassVar[VaryingDims] = {"periods": (0, 1), "core": (2,)}
 
     def __init__(self, sizes: Sizes, ranks: Triple) -> None:
@@ -82,7 +86,7 @@ class TuckerFactors(nn.Module):
         """
         for old_rows, old_table, table in self._sides(old, earlier):
             table[:, 1:] = 0
-            Earlier.carry(old_rows, old_table, table)
+            Earlier.carry(old_rows, old_table, table)  # This copies the rows that `old` has.
 
         # The period rank changes if the number of periods limits it. An added factor starts random, with
         # zeros in the core, and a negative padding drops factors.
@@ -90,6 +94,7 @@ class TuckerFactors(nn.Module):
         rank_change = self.ranks_for(n_periods)[2] - old.core.shape[2]
         kept = pad(old.periods[old_periods], (0, min(rank_change, 0)))
         added = random.normal(n_periods, max(rank_change, 0), device=old_periods.device)
+        # `store` copies into a parameter, and resizes it to fit.
         store(self.periods, torch.cat([kept, added], 1))
         store(self.core, pad(old.core, (0, rank_change)))
         self.user_penalty.copy_(old.user_penalty)
@@ -126,7 +131,7 @@ class TuckerFactors(nn.Module):
         if periods is None:
             return pair_dots(self.users.weight @ self.slices()[-1], users, self.items.weight, items)
         scores = []
-        for tile in tiles(len(users), _BYTES_PER_PAIR * self.core[0].numel(), users.device):
+        for tile in tiles(len(users), _BYTES_PER_FACTOR_PAIR * self.core[0].numel(), users.device):
             user = self.users(users[tile])
             item = self.items(items[tile])
             terms = (user[:, :-1] @ self.core.flatten(1)).unflatten(1, self.core.shape[1:])
@@ -155,7 +160,10 @@ class TuckerFactors(nn.Module):
         return torch.addmm(intercepts, user_factors, features.T)
 
     def tables(self, multiplier: float) -> dict[str, Table]:
-        """Return the factors of `multiplier` * F, for export."""
+        """Return the factors of `multiplier` * F, for export.
+
+        The matrix `f` is exported as the columns f0, f1, ... `keyed` makes the tables `users` and `items`.
+        """
 
         def columns(table: Tensor) -> Table:
             return {"bias": table[:, -1] * multiplier, "f": table[:, :-1]}

@@ -1,8 +1,8 @@
 """Numba kernels for a CPU, which are compiled on first use and cached on disk.
 
-Each replaces a PyTorch form, which is also the reference that it must match. A caller asks `is_worthwhile`
-whether to use a kernel, and runs it with `over_rows`. A kernel's first two arguments are the range of rows to
-work on.
+Each replaces plain PyTorch code, which is also the reference that it must match. A caller asks
+`is_worthwhile` whether to use a kernel, and runs it with `over_rows`. A kernel's first two arguments are the
+range of rows to work on.
 """
 
 import logging
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 Argument = Tensor | np.ndarray | float | tuple[Any, ...]
 
 LANES = 16  # A vector operation takes this many floats, and dense rows are padded to a multiple of it.
-# The rest are empirical.
+# The constants below are empirical.
 MIN_WORK = 10**6  # Fewer multiplications than this do not repay the time to load Numba.
 _EXPECTED_REQUESTS = 40  # A process that serves is assumed to repeat a request's work this often.
 _PARTS_PER_THREAD = 4  # With several parts each, one slow part does not keep the other threads waiting.
@@ -60,7 +60,7 @@ def is_worthwhile(work: float, *inputs: Tensor, per_request: bool = False) -> bo
         work * n_repeats >= MIN_WORK
         and all(part.is_cpu and part.dtype == torch.float32 and not needs_gradient(part) for part in inputs)
         and not torch.compiler.is_compiling()
-        and are_enabled()
+        and are_enabled()  # RECMODELS_KERNELS=0 turns all kernels off.
         and _has_numba()
     )
 
@@ -68,7 +68,7 @@ def is_worthwhile(work: float, *inputs: Tensor, per_request: bool = False) -> bo
 @cache
 def _has_numba() -> bool:
     try:
-        import_module(f"{__name__}.simd")
+        import_module(f"{__name__}.simd")  # This module imports Numba and LLVM.
     except Exception as failure:  # A NumPy that is too new raises ImportError, and a broken LLVM OSError.
         log.warning(
             "Numba cannot be loaded (%s). PyTorch's own, slower, operations run instead on the CPU.",

@@ -3,6 +3,8 @@
 An entry of such a matrix is a link from a source item to a target item. The helpers take one history, as its
 items (`sources`) and their `source_weights`, and one CSR matrix (`link_offsets`, `targets`, `link_weights`).
 A term is one link of one source. The cost follows the number of terms, and not the size of the catalogue.
+
+Inner loops cast their indices to `np.uintp`, which spares Numba's check for a negative index.
 """
 
 from typing import Any
@@ -20,8 +22,8 @@ _SQRT_HALF_BITS = np.float32(0.5**0.5).view(np.int32)
 _ATANH_SERIES = tuple(np.float32(2 / odd) for odd in (9, 7, 5, 3, 1))
 
 # These are empirical. With fewer items than this to a term, scanning all items beats revisiting the terms.
-_ITEMS_PER_TERM_TO_ADD = 2
-_ITEMS_PER_TERM_TO_GATHER = 8
+_ITEMS_PER_TERM_TO_ADD = 2  # in `add_features`
+_ITEMS_PER_TERM_TO_GATHER = 8  # in `features_at`
 
 
 @inlined
@@ -66,7 +68,7 @@ def _accumulate(
             stop = link_offsets[sources[entry] + 1]
             to_next_source = link_offsets[sources[min(entry + 1, len(sources) - 1)]] - start
             tail = stop - (stop - start) % LANES
-            # One cache line of links is added while the matching line of the next source is fetched.
+            # One cache line of `LANES` links is added while the next source's matching line is fetched.
             for line in range(start, tail, LANES):
                 prefetch_line(targets, line + to_next_source)
                 prefetch_line(link_weights, line + to_next_source)
@@ -136,12 +138,13 @@ def add_squashed(
 ) -> None:
     """Add sum_t weights[r, t] sign(v) log(1 + gains[r, t] |v|) to total[r], with v = values[r, channels[t]].
 
+    That signed logarithm is the squashing, and each t is one feature.
     `total` is (n_rows, n_columns), `values` is (n_rows, n_channels, n_columns), and `gains` and `weights` are
     (n_rows, len(channels)).
     """
     for row in range(first_row, end_row):
-        for term in range(len(channels)):
-            _add_signed_logs(values[row, channels[term]], gains[row, term], weights[row, term], total[row])
+        for t in range(len(channels)):
+            _add_signed_logs(values[row, channels[t]], gains[row, t], weights[row, t], total[row])
 
 
 @kernel
@@ -177,6 +180,7 @@ def add_features(
         products: (n_products, 2) The index of each product's matrix, and of its weighting.
         feature_products, gains: (n_features,) The index of each feature's product, and its gain.
         n_counted, min_rms: The RMS is taken over the first `n_counted` items, and is at least `min_rms`.
+            Items that were added after training come later, and so do not count.
         product_cache: (n_slots, n_items) It gets the products that have many terms, while there is room.
         cache_rows: (n_rows, n_products) It gets the slot of each cached product, and is -1 elsewhere.
         scales: (n_rows, n_products) It gets each product's 1 / RMS.

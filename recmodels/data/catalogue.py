@@ -1,4 +1,8 @@
-"""The users, items and events that a trained model knows, and how other tables are matched against them."""
+"""The users, items and events that a trained model knows, and how other tables are matched against them.
+
+An event has a kind, such as view or buy, and a target kind is one that the model predicts. A pair is a (user,
+item) pair. The model has learned every event in its log that was not held out for a test.
+"""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -26,8 +30,8 @@ from recmodels.ops.sparse import SparseRows
 class Catalogue:
     """Everything that a trained model knows about its data, apart from its parameters.
 
-    Users whose rows were all held out come last. They have no factors, but their events are remembered. Users
-    and items that are known only by their attributes are the opposite: they have factors, and no events.
+    Users whose rows were all held out come last. They have no parameters, but their events are remembered.
+    Users and items that are known only by their attributes have parameters, but no events.
 
     Attributes:
         users: The id of each user index.
@@ -38,10 +42,10 @@ class Catalogue:
         user_attributes: The users' attributes, indexed by id.
         item_attributes: The items' attributes, indexed by id.
         item_tags: Each item's commonest tags, in a column `tags` that is indexed by id.
-        features: The names of the columns of the features, under the keys `user` and `item`.
+        features: The names of the side features made from the attributes, under the keys `user` and `item`.
         inherited_pairs: The `pair_digests` of pairs that the log lacks, but that were learned by an ancestor:
             a model that this one was warm-started from, directly or not. They must not be tested on.
-        repeats: Whether items that a user already has are learned, tested and listed.
+        repeats: Whether items that a user already has are learned, tested and recommended.
         device: Where the tensors that are computed from the log are kept.
     """
 
@@ -70,7 +74,7 @@ class Catalogue:
 
     @cached_property
     def held_out(self) -> SparseRows:
-        """The (n_users, n_items) held-out pairs. Evaluation ranks them, but lists leave them out."""
+        """The (n_users, n_items) held-out pairs. Evaluation ranks them, but recommendations omit them."""
         return self.log.having(Status.HELD_OUT).histories().flags().to(self.device)
 
     @property
@@ -126,7 +130,7 @@ class Catalogue:
         return self if device == self.device else replace(self, device=device)
 
     def for_clicks(self) -> "Catalogue":
-        """Return the catalogue for a click model, in which a pair's values add up."""
+        """Return the catalogue for a model of implicit feedback, in which a pair's values add up."""
         return replace(self, log=replace(self.log, adds_repeats=True))
 
 
@@ -135,7 +139,7 @@ def unseen_part(
 ) -> tuple[Interactions, int]:
     """Remove from a test table what the model has learned, and the rows that are not of a target kind.
 
-    A row counts as learned if its pair is. For a model of `repeats`, its time must match too.
+    A row counts as learned if its pair is. With `catalogue.repeats`, its time must match too.
 
     Args:
         test: The test rows.
@@ -210,4 +214,5 @@ def indexed_as(data: Interactions, users: Ids, items: Ids) -> Rows:
 
 def latest_rows(data: Interactions) -> Interactions:
     """Keep only the latest row of each pair, and sort the rows by user and item."""
-    return replace(data, rows=latest_per_pair(canonical(data.rows, len(data.items))))
+    by_pair_and_time = canonical(data.rows, len(data.items))
+    return replace(data, rows=latest_per_pair(by_pair_and_time))

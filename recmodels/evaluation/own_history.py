@@ -17,9 +17,10 @@ _POPULARITY_WEIGHT = 1e-3  # This is far below the weight of the oldest event, w
 
 @dataclass(frozen=True)
 class OwnHistory:
-    """Scores an item by the user's number of events with it, of any kind, each decayed by its age.
+    """Scores an item by the user's number of events with it, each decayed by its age.
 
-    Popularity breaks ties, and so orders the items that the user has never had.
+    Events of every kind count, such as views and purchases. Popularity breaks ties, and so orders the items
+    that the user has never had.
 
     Attributes:
         counts: (n_users, n_items) the decayed numbers of events.
@@ -31,7 +32,7 @@ class OwnHistory:
 
     @classmethod
     def from_catalogue(cls, catalogue: Catalogue, popularity: Tensor) -> "OwnHistory":
-        log = catalogue.log.learned()
+        log = catalogue.log.learned()  # This leaves out the held-out events.
         times = log.events.times
         weights = torch.ones(len(log))
         if times is not None and has_usable_times(log.events):
@@ -40,6 +41,7 @@ class OwnHistory:
             # An event with no time counts as being as old as the oldest.
             n_half_lives = (ages / span).clamp(max=1).div(_HALF_LIFE)
             weights = (0.5**n_half_lives).float()
+        # Sum the weights of each (user, item) pair.
         counts = Histories.of(replace(log.events, ratings=weights, kinds=None), log.shape, adds_repeats=True)
         return cls(counts.to(popularity.device), popularity)
 
@@ -48,6 +50,9 @@ class OwnHistory:
         return self.counts[users].dense().add_(self.popularity, alpha=_POPULARITY_WEIGHT)
 
     def chain(self) -> Chain:
-        """Return a ranking chain that lists by these scores, and by popularity for unknown users."""
-        source = ModelSource(self, lambda: self.popularity, lambda histories: histories)
-        return Chain.of(source, None, len(self.popularity))
+        """Return a pipeline that ranks items by these scores, and by popularity for unknown users."""
+        source = ModelSource(
+            self, newcomer_scores=lambda: self.popularity, as_input=lambda histories: histories
+        )
+        # No exposure model, of which items a user will come across, is mixed into the scores.
+        return Chain.of(source, exposure=None, n_items=len(self.popularity))

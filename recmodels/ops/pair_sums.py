@@ -10,7 +10,7 @@ from recmodels.ops import compiled
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.tiles import tiles
 
-# These are generous estimates of working memory. They set the heights of the tiles.
+# These are generous estimates of working memory. They set how many rows or pairs are handled at once.
 _BYTES_PER_CELL = 16
 _BYTES_PER_NEIGHBOUR = 512
 
@@ -41,10 +41,11 @@ def pair_sums(
     # An entry of `pairs` is a pair: its column is the pair's list, and its value is the pair's index.
     pairs = SparseRows(offsets_of(counts), list_rows[order].int(), order, lists.n_rows)
     work = pairs.n_entries * lists.n_entries / lists.n_rows
+    # A Numba kernel is used if the work repays loading it. In a server, the work recurs with each request.
     if compiled.is_worthwhile(work, lists.values, ratings.values, per_request=True):
-        matrices = *pairs.parts(), *lists.parts(), *ratings.parts()
+        csr_tensors = *pairs.parts(), *lists.parts(), *ratings.parts()
         compiled.over_rows(
-            "scatter.pair_sums", pairs.offsets, *matrices, distinct_rows, ratings.n_columns, limit, sums
+            "scatter.pair_sums", pairs.offsets, *csr_tensors, distinct_rows, ratings.n_columns, limit, sums
         )
     else:
         _plain_pair_sums(pairs, lists, ratings, distinct_rows, limit, sums)
@@ -59,7 +60,7 @@ def _plain_pair_sums(
     neighbours, weights = _padded(lists[needed_lists])
     list_length = neighbours.shape[1]
     width = ratings.n_columns + 1  # The padding points at an extra column, which has no ratings.
-    numbered = pairs.numbered()
+    numbered = pairs.numbered()  # Each value is the entry's position in `pairs`.
     for tile in tiles(len(rating_rows), _BYTES_PER_CELL * width, ratings.device):
         rows = ratings[rating_rows[tile]]
         tile_pairs = numbered[tile]

@@ -1,4 +1,8 @@
-"""Rules say which items a list may hold. They ban an item by setting its score to -inf."""
+"""Rules say which items a list may hold. They ban an item by setting its score to -inf.
+
+A query is a batch with a row for each list of recommendations. A row has a user's index, which is `UNKNOWN`
+for a user who is new to the model, and may have a history of items that came with the request.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +31,7 @@ class ItemFilter:
             return scores.index_fill_(1, self.items.columns.long(), -torch.inf)
         if self.keeps:
             kept = self.items if self.is_shared else self.items[rows]
-            is_kept = kept.flags().dense() > 0
+            is_kept = kept.flags().dense() > 0  # `flags` sets every stored entry to 1
             return scores.masked_fill_(~is_kept, -torch.inf)
         return ban(scores, self.items[rows])
 
@@ -77,6 +81,7 @@ def _ban_seen(scores: Tensor, seen: Sequence[SparseRows], query: Query) -> Tenso
         return scores
     users = query.users
     rows = None  # the rows that have a user's index, if some may not
+    # `n_known` counts the rows with interactions to go by. Unless histories were given, they have an index.
     if query.histories is not None or query.n_known < len(query):
         host_rows = (host_copy(users) != UNKNOWN).nonzero()[:, 0]
         users = upload(host_copy(users)[host_rows], scores.device)
@@ -85,9 +90,7 @@ def _ban_seen(scores: Tensor, seen: Sequence[SparseRows], query: Query) -> Tenso
         seen_items = matrix[users]
         cells = seen_items.columns.long()  # indices into the flattened scores
         if len(query) > 1:
-            cells.add_(
-                seen_items.entry_rows() if rows is None else seen_items.at_entries(rows),
-                alpha=scores.shape[1],
-            )
+            row_of_entry = seen_items.entry_rows() if rows is None else seen_items.at_entries(rows)
+            cells.add_(row_of_entry, alpha=scores.shape[1])
         scores.view(-1).index_fill_(0, cells, -torch.inf)
     return scores

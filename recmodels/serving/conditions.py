@@ -77,7 +77,10 @@ def items_matching(catalogue: Catalogue, where: Any) -> np.ndarray:
 
 
 def _parse_conditions(where: Any) -> Iterator[tuple[str, str, list[str]]]:
-    """Yield each condition's attribute, its comparison sign and its alternative values."""
+    """Yield each condition's attribute, its comparison sign and its alternative values.
+
+    The values are normalized as ids are: to trimmed text, in which the float 7.0 is `7`.
+    """
     if isinstance(where, Mapping):
         for name, allowed in where.items():
             if isinstance(allowed, list | tuple | set | range):
@@ -104,13 +107,13 @@ def _match_numbers(
 ) -> Iterator[np.ndarray]:
     """Yield a mask of the matching items for each value. For `!=`, the caller negates them."""
     compare = _INEQUALITIES.get(sign, operator.eq)
-    # Some numbers with no recorded type were read in single precision.
+    # A column whose type was not recorded may have been read in single precision, so compare it in that.
     dtype = np.float32 if attribute.format == UNTYPED else column.dtype.type
     for value in values:
         # 1.234 is a fraction however the file was written, and 1,234 is read as the file's cells were.
         has_decimal_comma = "," in value and attribute.format == "decimal_comma"
         convention = "decimal_comma" if has_decimal_comma else "decimal_point"
-        (number,), _ = parse_numbers(_as_column(value), None, convention, dtype)
+        (number,), _ = parse_numbers(_as_column(value), convention=convention, dtype=dtype)
         require(not np.isnan(number), f"The attribute {column.name} holds numbers, and {value!r} is none.")
         yield compare(column.to_numpy(dtype), number)
 
@@ -137,7 +140,8 @@ def _date_resolution(value: str, time_format: str) -> str:
         return "Y"
     if re.fullmatch(r"\d{4}-\d\d", value) or ("%" in time_format and "%d" not in time_format):
         return "M"
-    return "s" if ":" in value or re.match(r"\d{9}", value) else "D"
+    is_unix_time = re.match(r"\d{9}", value)
+    return "s" if ":" in value or is_unix_time else "D"
 
 
 def _match_texts(
@@ -160,6 +164,7 @@ def _match_texts(
             )
             continue
         # A value such as `Portland, OR` may have been read as a list. An item then needs all its parts.
+        # A list's `format` is the separator that its file used.
         is_whole = folded in categories or attribute.format not in (",", ";")
         parts = [part.strip() for part in ([folded] if is_whole else folded.split(attribute.format))]
         if not all(part in categories for part in parts):

@@ -1,4 +1,4 @@
-"""Li and Feng's k-means of users, in which the distance is 1 - the improved cosine.
+"""The k-means of users in Li and Feng (2020), in which the distance is 1 - the improved cosine.
 
 It runs first on the rated cells, and later on completed rows, which hold SVD++'s predictions for every item.
 The improved cosine is the cosine between centred rows: ratings minus their user's mean.
@@ -41,7 +41,7 @@ def nearest_labels(distances: Tensor) -> Tensor:
 
 
 def random_centres(centred: SparseRows, n_clusters: int) -> Tensor:
-    """Return the rows of random users as (n_items, n_clusters) centres, which is the paper's start."""
+    """Return the rows of random users as (n_items, n_clusters) centres, as Li and Feng start."""
     chosen = random.permutation(centred.n_rows, centred.device)[:n_clusters]
     return centred[chosen].dense().T.contiguous()
 
@@ -105,6 +105,8 @@ def completed_row_distances(users: Tensor, items: Tensor, labels: Tensor) -> Ten
 
     The completed row of a user in cluster c is M_c [z_u, 1], for an (n_items, width + 1) matrix M_c. Its
     norm and its products with the centres therefore come from small matrices, and no user's row is built.
+
+    Each user's and item's vector is [bias, factors...]. An item's row of M_c is [1, factors..., bias].
 
     Args:
         users: The users' vectors z_u, (n_users, width).

@@ -2,6 +2,7 @@
 
 A case is one example for the machine: a user, with a visible unit for each item, or an item, with a visible
 unit for each user. A conditional RBM also gets flags, which mark the units that the case has rated or tagged.
+The baseline predicts a rating from biases and tags, before the hidden units add their input.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ _FLAGS_NORM = 3.0
 class CaseMatrices:
     """What is observed of some cases, as sparse (n_cases, n_units) matrices."""
 
-    ratings: SparseRows  # real ratings, and any min-max pseudo-ratings
+    ratings: SparseRows  # real ratings, and any pseudo-ratings that were guessed from tags
     baseline: Tensor  # (n_entries,): the baseline's prediction for each entry of `ratings`
     flags: tuple[SparseRows, ...]  # the rated flags and then the tagged flags, as far as the model has them
 
@@ -63,7 +64,7 @@ class CaseBatch:
     """A batch of cases, laid out for the matrix products of contrastive divergence.
 
     Attributes:
-        cells: The cells that hold a rating.
+        cells: The (case, unit) cells that hold a rating, in the storage format and order that `layout` picks.
         ratings: (n_entries,), in the order of `cells`.
         baseline: (n_entries,), in the same order.
         weight_scale: (n_cases, 1), the factor on the visible-to-hidden weights for each case.

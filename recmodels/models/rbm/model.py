@@ -43,14 +43,21 @@ class RBM(Model):
 
     A training case of the user machine is a user, with a visible unit v_i and flags c_i for each item. The
     item machine swaps those roles. A prediction is the mean of v_i given the case's hidden probabilities,
-    averaged over the machines. `Machine` adds the baseline and the scaling to these equations.
+    averaged over the machines. A flag is 1 if the pair was rated or, for a second set of flags, tagged.
 
-    A unit has one channel if it is real-valued, and one for each rating level if it is a softmax.
+    `Machine` adds two things to these equations. A baseline, which predicts a rating from biases and tags,
+    joins each visible unit's input. And h is centred and scaled into the case's hidden features.
+
+    A unit has one channel if it is real-valued, and one for each rating level if it is a softmax. From the
+    channels' mean states, `units.decode` gives the expected rating.
+
+    A pseudo-rating is a guess at a missing rating, from how well the item matches the user's tags. Those of
+    `min_max` are trained on like ratings, and `calibrated` ones are a term of the baseline.
     """
 
     Settings = RBMSettings
-    is_traceable = True
-    shards_users = True
+    is_traceable = True  # `forward` can be exported to ONNX
+    shards_users = True  # training can split the users among processes
     architecture_settings = (
         "visible",
         "condition",
@@ -75,7 +82,8 @@ class RBM(Model):
             n_cases, n_units = self._shape(orientation)
             machine = Machine(n_cases, n_units, n_flag_kinds, settings.hidden, centre)
             self.add_module(f"by_{orientation}", machine)
-        self.friends = SparseBuffer(sizes.users, sizes.users)  # each friend's weight in a user's prediction
+        # A user's friends are those whom they trust most. This holds their weights in the user's predictions.
+        self.friends = SparseBuffer(sizes.users, sizes.users)
 
     @property
     def machines(self) -> dict[Orientation, Machine]:
@@ -101,11 +109,13 @@ class RBM(Model):
         return self._stages(data, earlier)
 
     def _stages(self, data: TrainingData, earlier: Earlier | None) -> Iterator[Stage]:
+        """Fit the baseline and then the machines. `earlier` holds the model that a warm start begins from."""
         settings = self.settings
         yield from self.baseline.stages(data, settings.tag_rank)
         ratings = data.matrix()
         baseline = self.baseline(data.rows.users, data.rows.items)
         self.units.fit(ratings.values, baseline)
+        # Ratings are lopsided if most are equal. The baseline's input to each level then needs refitting.
         if self.sizes.is_lopsided and isinstance(self.units, SoftmaxUnits):
             self.units.calibrate(baseline)
         self._require_memory(data.device)  # again, now that the number of rating levels is known
@@ -123,6 +133,7 @@ class RBM(Model):
                 old_indices = earlier.items if orientation == "user" else earlier.users
                 machine.copy_parameters(earlier.model.machines[orientation], old_indices)
         user_cases = self._user_cases(data, ratings, baseline)
+        # An outdated model saw too little of this data to shorten the training.
         is_warm = earlier is not None and not earlier.is_outdated
         yield ContrastiveDivergence(self.machines, self.units, user_cases, settings, is_warm)
 
@@ -235,6 +246,7 @@ class RBM(Model):
 
     def _rating_per_input(self) -> Tensor:
         """Return how much the score rises when one machine's input to a real unit rises by 1."""
+        # A real unit's value is the rating divided by `spread`, the noise's standard deviation.
         return self.units.spread / len(self.machines)
 
     def item_vectors(self) -> Tensor:
@@ -250,6 +262,7 @@ class RBM(Model):
         return torch.cat([part / part.norm().clamp(min=1e-12) for part in centred], dim=1)
 
     def tables(self, scale: Scale) -> dict[str, Table]:
+        """Return the parameters for export. `scale` converts standardized ratings to the original ones."""
         tables = self.baseline.tables(scale)
         for orientation, machine in self.machines.items():
             case_vectors, unit_vectors = self._case_and_unit_vectors(orientation)
@@ -267,6 +280,7 @@ class RBM(Model):
                 unit_table[f"{kind}_flags"] = flag_weights
             tables[f"{orientation}_machine"] = {"hidden_bias": machine.hidden_bias}
         if isinstance(self.units, SoftmaxUnits):
+            # Each level's input is a linear function of the baseline.
             intercepts, slopes = self.units.baseline_line()
             ratings = scale.unstandardize(self.units.levels).float()
             tables["levels"] = {"rating": ratings, "intercept": intercepts, "slope": slopes / scale.std}

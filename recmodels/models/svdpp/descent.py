@@ -1,7 +1,11 @@
 """Fits SVD++ by gradient descent on squared error with L2 penalties, as in Koren (2008).
 
 The tables have the paper's names: p holds the users' own vectors, q the items' vectors, and y what each item
-adds to the users who have it. A user's whole vector is z = p + A y, where A is the `implicit_weights`.
+adds to the users who have it. A user's whole vector is z = p + A y, where A is the `implicit_weights`:
+row u has |N(u)|^-1/2 at each item in N(u), the items that u has rated or browsed.
+
+Every vector is [bias, factors...]. `as_features` replaces the bias with 1, which gives a score's gradient
+with respect to the other side's vector.
 """
 
 import math
@@ -64,10 +68,11 @@ class SVDppDescent(Stage):
     """Runs Adam on one batch of users at a time.
 
     The gradients are written out as sparse products, because autograd would store a vector for every rating.
+    With `validates`, the model is validated after each epoch. `earlier` holds the model to warm-start from.
     """
 
-    patience = 10
-    remedy = "Lower model.learning_rate."
+    patience = 10  # This is the number of epochs without a better validation metric before an early stop.
+    remedy = "Lower model.learning_rate."  # This advice is shown if training diverges.
 
     def __init__(
         self,
@@ -84,7 +89,7 @@ class SVDppDescent(Stage):
         super().__init__(name, epochs, validates)
         self.factors = factors
         self.learning_rate = settings.learning_rate
-        self.steps = min(settings.blocks, data.n_users)
+        self.steps = min(settings.blocks, data.n_users)  # An epoch has this many batches.
         width = factors.users.embedding_dim
 
         ratings = data.matrix()
@@ -111,6 +116,7 @@ class SVDppDescent(Stage):
     def _start_from(self, earlier: Earlier, weights: SparseRows) -> None:
         """Copy the earlier q and y, and set p so that each known user keeps their earlier z."""
         old = earlier.model.factors
+        # `carry(old_indices, old_table, new_table)` copies the rows that the earlier model has, in place.
         earlier.carry(earlier.items, old.items.weight, self.q.weight)
         earlier.carry(earlier.items, old.implicit, self.y.weight)
         implicit_term = weights @ self.y.weight
@@ -123,6 +129,7 @@ class SVDppDescent(Stage):
         return torch.optim.Adam([self.p.weight, self.q.weight, self.y.weight], self.learning_rate, fused=True)
 
     def decay(self, progress: float) -> float:
+        """Return the factor on the learning rate, as `progress` goes from 0 to 1."""
         return (1 + math.cos(math.pi * progress)) / 2
 
     def step(self, epoch: int, batch: int) -> Metrics:
@@ -172,6 +179,7 @@ class SVDppDescent(Stage):
 
         factors.user_variance.copy_(noise_variance / user_curvature)
         factors.item_variance.copy_(noise_variance / item_curvature)
+        # A rating's noise has the precision user_precision * item_precision. The prior is that of a new user.
         factors.user_precision.copy_(1 / noise_variance)
         factors.item_precision.fill_(1)
         factors.prior_precision.copy_(self.user_penalty.mean(0) / noise_variance)

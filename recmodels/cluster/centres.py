@@ -1,4 +1,4 @@
-"""What k-means, fuzzy c-means and the wolf pack have in common: input checks, distances and first centres."""
+"""What the clustering algorithms have in common: input checks, distances and first centres."""
 
 import math
 from typing import Literal

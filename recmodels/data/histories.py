@@ -1,4 +1,8 @@
-"""Users' histories: a sparse matrix of what each user has rated or clicked, with the time of each entry."""
+"""Users' histories: a sparse matrix of what each user has rated or clicked, with the time of each entry.
+
+An event is one interaction, and a pair is a user and an item. Events may have kinds, such as view and buy.
+The target kinds are those that a model predicts, and `Kinds.others` are the rest.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +52,7 @@ class Histories(SparseRows):
         """Build histories with one entry for each pair that has an event of a target kind.
 
         Args:
-            events: Events in canonical order, so that those of a pair are adjacent and run from old to new.
+            events: Events sorted by user, then by item, and then from old to new.
             shape: The numbers of users and of items.
             adds_repeats: Whether the values of a pair's events add up. Otherwise the latest one counts.
             keeps_events: Whether the single events stay available, as the result's `events`.
@@ -84,7 +88,7 @@ class Histories(SparseRows):
 
     @classmethod
     def of_clicks(cls, data: TrainingData) -> Histories:
-        """Return the sum of each pair's values, or its number of clicks, in the order of `data.rows`."""
+        """Return the sum of each pair's values, or its number of clicks, sorted by user and item."""
         return cls.of(data.events, data.shape, adds_repeats=True)
 
     @classmethod
@@ -253,15 +257,18 @@ def _merged_values_and_times(
 
 
 class HistoryBuffer(SparseBuffer):
-    """A click model's copy of its users' histories. It is not saved if the event log can rebuild it.
+    """The users' histories, as buffers of a model that learns from implicit feedback.
+
+    It is not saved if it can be rebuilt from the event log, which holds all the events that the model knows.
 
     Attributes:
         holds_events: Whether it has an entry for every event of any kind, instead of one for each pair.
-        is_frozen: Whether updates leave its model alone, so that it may fall behind the event log.
+        is_frozen: Whether it stays as it was trained, even when new events are added to the event log.
         times: (n_entries,), the time of each entry.
         kinds: (n_entries,), the kind of each entry. It is empty if the entries name no kinds.
     """
 
+    # These dimensions of the buffers may change in size.
     varying_dims: ClassVar[VaryingDims] = {**SparseBuffer.varying_dims, "times": (0,), "kinds": (0,)}
 
     def __init__(self, n_users: int, n_items: int, holds_events: bool = False) -> None:

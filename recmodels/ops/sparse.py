@@ -1,6 +1,9 @@
 """The sparse matrix that all models use, and its products.
 
 An entry is a stored cell, and a row's degree is its number of entries.
+
+Two kinds of kernel speed up the PyTorch code here, and are named as "module.function". `compiled` runs Numba
+kernels on a CPU. A `Kernel` pairs a Triton kernel for a GPU with the PyTorch function that it must match.
 """
 
 from __future__ import annotations
@@ -30,7 +33,7 @@ _MIN_BYTES_FOR_BFLOAT16 = 2**24
 _MAX_ENTRIES_WITHOUT_NUMPY = 10_000  # Above this, `at_entries` is quicker through NumPy.
 
 _CPU_HAS_FAST_BFLOAT16 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-_BYTES_PER_GATHERED_VALUE = 48  # This generous estimate of working memory sets the height of a tile.
+_BYTES_PER_GATHERED_VALUE = 48  # This generous estimate of working memory sets how many pairs go at once.
 
 # The first sparse tensor of a process warns that they are in beta. This uses up that warning.
 with warnings.catch_warnings(action="ignore"):
@@ -159,6 +162,7 @@ class SparseRows:
         if self.values.is_cpu and not needs_gradient(self.values) and compiled.is_worthwhile(self.n_entries):
             rows = self.columns.new_empty(self.n_entries)
             values = self.values.new_empty(self.n_entries)
+            # The work is given as 1 row, so that a single thread does all of it.
             compiled.over_rows("gather.transpose", 1, *self.parts(), offsets.clone(), rows, values)
             return SparseRows(offsets, rows, values, self.n_rows)
         order = self.columns.argsort(stable=True)
@@ -182,7 +186,7 @@ class SparseRows:
     def _entries_of(self, rows: slice | Tensor) -> tuple[slice | Tensor, Tensor, dict[Hashable, Any]]:
         """Return the positions of some rows' entries, and the `offsets` and `plans` of those rows' matrix.
 
-        For a tensor of rows on a GPU, this waits for the device unless the tensor has a host copy.
+        For a tensor of rows on a GPU, this waits for the device unless a copy of it is cached on the CPU.
         """
         if isinstance(rows, slice):
             start, stop, _ = rows.indices(self.n_rows)
@@ -306,8 +310,9 @@ class SparseRows:
             return pair_dots(left, self.entry_rows(), right, self.columns)
         if compiled.is_worthwhile(self.n_entries, left, right):
             dots = left.new_empty(self.n_entries)
-            left = compiled.padded(left)
+            left = compiled.padded(left)  # Zero columns round the width up to whole SIMD vectors.
             right = compiled.padded(right)
+            # The first `offsets` divides the rows among the threads, and the second goes to the kernel.
             compiled.over_rows(
                 "gather.sampled_products", self.offsets, self.offsets, self.columns, left, right, dots
             )

@@ -111,7 +111,7 @@ def tucker(
 def _outer_products(
     decomposition: Decomposition, cells: Sequence[Tensor] | Tensor, mode: int
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Yield tiles of cells, with each cell's flattened outer product of its rows in the other two modes."""
+    """Yield slices of the cells, with each cell's flat outer product of its rows in the other two modes."""
     core, factors = decomposition
     first, second = (other for other in range(3) if other != mode)
     for tile in tiles(len(cells[0]), _BYTES_PER_PRODUCT * core.numel() // core.shape[mode], core.device):
@@ -144,5 +144,7 @@ def _improve_core(decomposition: Decomposition, cells: Tensor, values: Tensor, p
         return project_onto_core(cell_values) + penalty * vector
 
     residual = project_onto_core(values - decomposition.at(cells)) - penalty * core.flatten()
-    correction = conjugate_gradients(times_normal_matrix, residual, None, _CONJUGATE_GRADIENT_STEPS)
+    correction = conjugate_gradients(
+        times_normal_matrix, residual, start=None, steps=_CONJUGATE_GRADIENT_STEPS
+    )
     core.add_(correction.view_as(core))

@@ -1,4 +1,4 @@
-"""A query says whom lists are for."""
+"""A query is the batch of users for whom lists of recommendations are to be made."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from recmodels.ops.host_copies import host_copy, slice_with_host_copy, upload
 class Query:
     """A batch with one row for each list. A row is a user or a stranger, with any history to score."""
 
-    users: Tensor  # (n,) int64, with `UNKNOWN` for a stranger, who is a user with no index
+    users: Tensor  # (n,) int64 user indices, with -1 for a stranger, whom the model has no index for
     # (n,) bool: whether the row has any interactions to go by. The other rows get one unpersonalized list.
     is_known: Tensor
-    histories: Histories | None = None  # without them, users are scored as they were trained
+    histories: Histories | None = None  # without them, users are scored from what the model has stored
 
     def __len__(self) -> int:
         return self.users.shape[0]

@@ -19,7 +19,7 @@ class ChecksummedCheckpointIO(TorchCheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         try:
-            with replacing(Path(path)) as draft, draft.open("w+b") as file:
+            with replacing(Path(path)) as temporary_path, temporary_path.open("w+b") as file:
                 torch.save(checkpoint, file)
                 file.seek(0)
                 digest = hashlib.file_digest(file, "sha256").digest()  # Reading leaves the file at its end.

@@ -1,4 +1,8 @@
-"""The options of `lightning.Trainer` that a user may set for a model's stages."""
+"""The options of `lightning.Trainer` that a user may set for a model's stages.
+
+A stage is one phase of a model's training, with a loop of its own. It either learns by autograd, or is a
+solver, such as alternating least squares, which computes its own updates.
+"""
 
 import re
 from datetime import timedelta
@@ -69,7 +73,10 @@ class TrainerSettings(Settings):
             )
 
     def check_gradient_options(self, *recipes: Recipe | None) -> None:
-        """Raise an error if an option for autograd is set, and none of the run's models learns that way."""
+        """Raise an error if an option for autograd is set, and none of the run's models learns that way.
+
+        Each of the `recipes` is the class and the settings of one model.
+        """
         if any(recipe and recipe.learns_by_gradients for recipe in recipes):
             return
         for name, has_no_effect, neutral_value in (
@@ -96,7 +103,7 @@ class TrainerSettings(Settings):
 
     @property
     def logger_list(self) -> list[Logger]:
-        """The user's own loggers. `logger=True` stands for the run's TensorBoard, which the command adds."""
+        """The user's own loggers. They exclude the built-in TensorBoard logger, which `logger=True` means."""
         if isinstance(self.logger, Logger):
             return [self.logger]
         if self.logger is None or isinstance(self.logger, bool):

@@ -1,6 +1,7 @@
-"""The schemas of the tables that the reader knows, and the headers that name their columns.
+"""The schemas of the tables that can be read, and the headers that name their columns.
 
-A role is what a column means, such as `user`, `item`, `rating` or `time`.
+A role is what a column means, such as `user`, `item`, `rating` or `time`. A side table is any table
+other than the main one, which holds the ratings or clicks.
 """
 
 import re
@@ -14,6 +15,7 @@ from recmodels.errors import require, unknown_name
 
 # This maps a role to its column's header or position, or to None if the role is to be left out.
 ColumnChoices = Mapping[str, str | int | None]
+# A line holds one interaction, or a user and their items, or a user's value for every item.
 LAYOUTS = ("rows", "lists", "matrix")
 
 
@@ -70,6 +72,7 @@ _HEADERS: dict[str, list[set[str]]] = {
 def normalize_header(header: str) -> str:
     """Reduce a header to its letters and digits: `User-ID` and `user_id:token` both become `userid`."""
     header = unicodedata.normalize("NFKC", header).casefold()
+    # RecBole's type suffixes are dropped, and so is any text in brackets.
     return re.sub(r":(token|float)(_seq)?\s*$|\(.*\)|\[.*\]|[\W_]", "", header)
 
 
@@ -117,14 +120,14 @@ class TableSchema:
 
     @property
     def is_side_table(self) -> bool:
-        return self.setting != "columns"
+        return self.setting != "columns"  # That is the name of the main table's setting.
 
     @property
     def all_required_are_chosen(self) -> bool:
         return all(role in self.chosen for role in self.required)
 
     def must_infer(self, role: str) -> bool:
-        """Return whether it is left to the reader to find the column of `role`."""
+        """Return whether the column of `role` is read but was not chosen, so it must be looked for."""
         return role in self.roles and role not in self.chosen and role not in self.ignored
 
     def setting_with(self, **columns: object) -> str:
@@ -192,6 +195,7 @@ RATINGS = TableSchema(
 ITEM_FILTER = TableSchema(("user", "item"), optional=("user",))  # It lists candidates or items to exclude.
 SIDE_TABLES = {
     "tags": TableSchema(("user", "item", "tag", "time"), optional=("time",), setting="tags_columns"),
+    # A tag genome, as in MovieLens, says how well each tag describes each item.
     "genome": TableSchema(("item", "tag", "relevance"), setting="genome_columns"),
     "trust": TableSchema(
         ("user", "trusted", "weight", "time"), optional=("weight", "time"), setting="trust_columns"

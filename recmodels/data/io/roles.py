@@ -2,6 +2,10 @@
 
 The user's choices come first, then columns that hold known ids, and then headers or the default order.
 Where the evidence allows two readings, an error says which setting settles it.
+
+A side table is any table other than the main one of ratings or clicks, such as one of tags or item titles.
+`table.sample[position]` holds the first cells of a column, as text. `table.label(position)` is a column's
+header, but elsewhere in this file a label is an outcome, such as whether a row was clicked.
 """
 
 import re
@@ -18,7 +22,8 @@ from recmodels.data.io.times import is_time
 from recmodels.errors import UserError, require
 
 RolePositions = dict[str, int]
-_ID_HEADER = re.compile(r"(?<!pa)(?<!val)id$|(idx|code|key|sku)$|^(ref|const)$")  # "paid" and "valid" fail.
+# "paid" and "valid" do not match. "Const" heads the ids in IMDb's exports.
+_ID_HEADER = re.compile(r"(?<!pa)(?<!val)id$|(idx|code|key|sku)$|^(ref|const)$")
 _LABEL_HEADER = re.compile(
     r"(is|has|was|did|n|num)?(label|target|reward|conversion|bought|buy|ordered"
     r"|(click|purchas|lik|convert|watch|view|install)(e?[ds]|e)?)(flag|count)?"
@@ -125,6 +130,7 @@ def _holds_event_kinds(table: RawTable, position: int) -> bool:
     cells = table.sample[position]
     if pa.types.is_nested(column.cells.type) or mostly(is_fraction, cells):
         return False
+    # Kinds of event, such as view and buy, are few. A column with many distinct cells is taken for ids.
     return any(cells) and len(column.distinct) <= MAX_KINDS // 2
 
 
@@ -181,7 +187,7 @@ def _assign_by_position(
     given: RolePositions, table: RawTable, schema: TableSchema, expects_times: bool
 ) -> RolePositions:
     """Give the roles their default order in a table with no header, if the sampled cells fit it."""
-    n_keys = max(2, len(schema.required))
+    n_keys = max(2, len(schema.required))  # The keys are the leading roles, such as the user and the item.
     # Once a key stands beyond the first columns, the default order says nothing of the optional roles.
     is_reordered = any(given.get(role, 0) >= n_keys for role in schema.roles[:n_keys])
     if is_reordered and table.unused(given) and schema.must_infer("rating"):
@@ -248,6 +254,7 @@ def _why_unfit(role: str, cells: list[str], table: RawTable, schema: TableSchema
     if role == "user" and "rating" in schema.roles and min(table.width, len(cells)) > 2:
         # The users of a test file may count up too, but then its third column holds ratings and not ids.
         counts_up = any(cells == [str(row + start) for row in range(len(cells))] for start in (0, 1))
+        # A whole number with three to seven digits is taken for an id.
         if counts_up and mostly(re.compile(r"\d{3,7}").fullmatch, table.sample[2]):
             return "only numbers the rows"
     return None

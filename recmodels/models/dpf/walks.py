@@ -1,4 +1,9 @@
-"""The Gaussian posterior over the users' or the items' log-factors, each a random walk over the periods."""
+"""The Gaussian posterior over the users' or the items' log-factors, each a random walk over the periods.
+
+In dynamic Poisson factorization, a user's count for an item in a period is Poisson. Its rate is the dot
+product of their factors in that period, and each dimension of the factors is called a topic. The users are
+one side of that product and the items are the other.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -8,10 +13,10 @@ from recmodels.ops.tiles import tiles
 
 # These constants are empirical.
 _MAX_NEWTON_STEP = 1.0  # Newton's method overshoots on an exponential.
-_VARIANCE_DAMPING = 0.5  # Without damping, a wide variance and its rate chase each other.
-_INITIAL_WALK = 0.5  # A learned step size starts here, and stays between the next two.
-_MIN_WALK = 0.01
-_MAX_WALK = 2.0
+_VARIANCE_DAMPING = 0.5  # Without damping, a variance and the Poisson rate that it raises oscillate.
+_INITIAL_STEP_STD = 0.5  # A step's learned standard deviation starts here, and stays between the next two.
+_MIN_STEP_STD = 0.01
+_MAX_STEP_STD = 2.0
 
 # These keep divisors above 0.
 _MIN_DETERMINED_STEPS = 1e-6
@@ -23,15 +28,15 @@ _BYTES_PER_FACTOR = 160  # This estimates the working memory of an update.
 class RandomWalks(nn.Module):
     """The posterior over a log-factor x_t for each period t, row (a user or an item) and topic.
 
-    The prior is x_0 ~ Normal(level, spread^2) and x_t ~ Normal(x_t-1, walk^2). x_t is the sum of the static
-    and the dynamic part of the log-factor, which is all that the likelihood sees. Rows and topics are
-    independent in the posterior.
+    The prior is x_0 ~ Normal(level, spread^2) and x_t ~ Normal(x_t-1, walk^2). A row's static log-factor
+    needs no variable of its own: it is part of x_0. Rows and topics are independent in the posterior.
 
     Attributes:
         mean: (n_periods, n_rows, rank) The posterior mean of x.
         variance: (n_periods, n_rows, rank) The posterior variance of x.
         level: The prior mean of x_0, which is learned.
         walk: The standard deviation of a step. It is learned if None is given for it.
+        bursts: The multipliers for each row's activity in each period, or None if there are none.
     """
 
     def __init__(self, mean: Tensor, spread: float, walk: float | None, bursts: bool) -> None:
@@ -41,7 +46,7 @@ class RandomWalks(nn.Module):
         self.mean = buffer(mean)
         self.variance = buffer(torch.zeros_like(mean))
         self.level = buffer(mean.mean())
-        self.walk = buffer(mean.new_tensor(walk or _INITIAL_WALK))
+        self.walk = buffer(mean.new_tensor(walk or _INITIAL_STEP_STD))
         self.bursts = Bursts(mean[..., :1]) if bursts and len(mean) > 1 else None
 
     def expected_factors(self) -> Tensor:
@@ -55,7 +60,7 @@ class RandomWalks(nn.Module):
         Args:
             counts: (n_periods, n_rows, rank) The counts that are allocated to each row's topics.
             other_totals: (n_periods, 1, rank) The other side's expected factors, summed over its rows.
-            is_warmed_up: Whether the step size may be learned yet.
+            is_warmed_up: Whether `walk` may be learned yet.
 
         Returns:
             This side's term of the loss, which is the posterior's KL divergence from the prior.
@@ -71,7 +76,7 @@ class RandomWalks(nn.Module):
             # MacKay's fixed point divides the squared steps by the number of steps that the data determines.
             n_determined = (n_periods - 1) * n_rows * rank - step_variance / self.walk**2
             walk = (step_squares / n_determined.clamp(min=_MIN_DETERMINED_STEPS)).sqrt()
-            self.walk = walk.clamp(_MIN_WALK, _MAX_WALK).float()
+            self.walk = walk.clamp(_MIN_STEP_STD, _MAX_STEP_STD).float()
         return divergence
 
     def _update_rows(self, rows: slice, counts: Tensor, other_totals: Tensor) -> Tensor:
@@ -84,7 +89,7 @@ class RandomWalks(nn.Module):
             burst_loss = self.bursts.update(rows, counts.sum(2, keepdim=True), rate.sum(2, keepdim=True))
             rate *= self.bursts.mean[:, rows]
 
-        # To second order around the mean, the likelihood is a Gaussian whose precision is the rate.
+        # To second order around the mean, the likelihood is a Gaussian whose precision is the Poisson rate.
         information = torch.addcmul(counts, rate, mean - 1)
         new_mean, new_variance, step_variance, log_det_ratio = kalman_smooth(
             rate, information, self.level, self.spread, self.walk
@@ -118,18 +123,18 @@ class Bursts(nn.Module):
         self.shape = buffer(like.new_ones(()))
 
     def update(self, rows: slice, counts: Tensor, rates: Tensor) -> Tensor:
-        """Set the conjugate posterior of some rows, from their (n_periods, n, 1) total counts and rates.
+        """Set the conjugate posterior of some rows, from their (n_periods, n, 1) counts and Poisson rates.
 
         Returns its KL divergence from the prior, less sum(counts * E[log burst]).
         """
         prior = self.shape
         shape = prior + counts
-        rate = prior + rates
-        mean = shape / rate
+        gamma_rate = prior + rates
+        mean = shape / gamma_rate
         self.mean[:, rows] = mean
-        self.mean_log[:, rows] = shape.digamma() - rate.log()
+        self.mean_log[:, rows] = shape.digamma() - gamma_rate.log()
         prior_term = prior.lgamma() - prior * prior.log()
-        return (prior_term - shape.lgamma() + shape * rate.log() - mean * rates).sum()
+        return (prior_term - shape.lgamma() + shape * gamma_rate.log() - mean * rates).sum()
 
     def learn_shape(self) -> None:
         """Set the prior's shape a to its maximum-likelihood estimate."""

@@ -1,4 +1,8 @@
-"""The unpersonalized features: how popular, how well rated and how current each item is."""
+"""The unpersonalized features: how popular, how well rated and how current each item is.
+
+A pair is a user and an item with all their events merged. A moment is a time, which several pairs may share.
+A kind of event is, for example, a view or a purchase.
+"""
 
 import math
 
@@ -24,17 +28,18 @@ def item_signal_names(sizes: Sizes) -> list[str]:
     return [
         "popularity",
         "audience",
-        *(["quality"] if sizes.has_counts else []),
+        *(["quality"] if sizes.has_counts else []),  # if pairs differ by ratings, counts or repeats
         *(_HALF_LIVES if sizes.has_times else []),
         *(f"popularity {kind}" for kind in kinds_with_features(sizes)),
-        *(["is_new"] if sizes.content else []),
+        *(["is_new"] if sizes.content else []),  # if the items have text, attributes or vectors
     ]
 
 
 def item_signals(timeline: Timeline, pairs: Timeline) -> Tensor:
     """Return the (n_signals, n_items) features, from all events and from their distinct user-item `pairs`.
 
-    Item i has d_i users, and user u has d_u items. Each sum is over the item's users.
+    Both run from old to new. Item i has d_i users, and user u has d_u items.
+    Each sum is over the item's users.
 
         popularity  log(1 + d_i); for a kind of event, log(1 + the item's number of such events)
         audience    sum (log d_u - its mean over all pairs) / (d_i + 3), which is low if light users choose it
@@ -48,9 +53,9 @@ def item_signals(timeline: Timeline, pairs: Timeline) -> Tensor:
         return terms.new_zeros(sizes.items).index_add_(0, events.items, terms)
 
     counts = torch.bincount(pairs.items, minlength=sizes.items)
-    log_lengths = torch.bincount(pairs.users).log().index_select(0, pairs.users)
-    log_lengths.sub_(log_lengths.mean())
-    signals = [counts.log1p(), item_sums(log_lengths) / (counts + _AUDIENCE_DAMPING)]
+    log_user_degrees = torch.bincount(pairs.users).log().index_select(0, pairs.users)
+    log_user_degrees.sub_(log_user_degrees.mean())
+    signals = [counts.log1p(), item_sums(log_user_degrees) / (counts + _AUDIENCE_DAMPING)]
     if sizes.has_counts:
         signals.append(item_sums(preferences(pairs.values, pairs.quantiles)) / (counts + _QUALITY_DAMPING))
     if sizes.has_times:

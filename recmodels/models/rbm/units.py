@@ -1,7 +1,8 @@
 """The two kinds of visible unit in an RBM: real-valued, and a softmax over the rating levels.
 
 A unit's input, mean and state have a leading dimension of channels. A real unit has one channel, and a
-softmax unit has one for each rating level. Ratings and baselines are standardized.
+softmax unit has one for each rating level. The baseline is the rating that a unit predicts before the hidden
+units add their input, as from user and item biases. Ratings and baselines are standardized.
 """
 
 from abc import ABC, abstractmethod
@@ -109,6 +110,7 @@ class SoftmaxUnits(VisibleUnits):
         log_shares: (n_levels,), the log of the fraction of ratings at each level, until `calibrate` moves it.
     """
 
+    # These dimensions of the buffers may change in size.
     varying_dims: ClassVar[VaryingDims] = {"levels": (0,), "log_shares": (0,)}
 
     def __init__(self) -> None:

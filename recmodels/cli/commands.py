@@ -1,4 +1,8 @@
-"""Carries out the commands that use a trained model. None of them imports Lightning or Hydra."""
+"""Carries out the commands that use a trained model. None of them imports Lightning or Hydra.
+
+`options.run` is the folder of a training run. `--group` names users who are to get one list together, whereas
+`groups` and `--all-groups` concern the groups of similar users that a model found.
+"""
 
 import csv
 import logging
@@ -30,8 +34,8 @@ log = logging.getLogger(__name__)
 _READER_FLAGS = ("layout", "ordered", "time_format", "scale", "missing", "drop_invalid")
 
 
-@advice_for("command")  # The reader's errors then advise flags, and not the keys of `train`.
-@one_request()
+@advice_for("command")  # Errors about a file then suggest flags, and not config keys or keyword arguments.
+@one_request()  # The process ends after one request, which counts against loading compiled kernels.
 def execute(options: Namespace) -> None:
     """Run the command that the parsed arguments name."""
     if options.command == "compare":
@@ -59,7 +63,7 @@ def _execute_distributed(options: Namespace) -> None:
     model = load(options.run, device)
     dist.init_process_group("gloo")
     try:
-        with cooperating():
+        with cooperating():  # This divides the work among the processes.
             table = _result_table(model, options)
         if dist.get_rank() == 0:
             write_result(table, options.output)
@@ -77,6 +81,7 @@ def _result_table(model: Recommender, options: Namespace) -> pd.DataFrame:
         "evaluate": _evaluate,
     }
     command = commands[options.command]
+    # If the GPU runs out of memory, the command runs again on fewer rows at a time.
     return retry_with_smaller_tiles(lambda: command(model, options))
 
 
@@ -145,6 +150,7 @@ def _groups(model: Recommender, options: Namespace) -> pd.DataFrame:
 
 
 def _evaluate(model: Recommender, options: Namespace) -> pd.DataFrame:
+    # Of the kinds of event, such as view and buy, the test has the same targets as the model's event log.
     test = read(options.file, target=model.catalogue.log.kinds, **_reader_options(options))
     _log_dropped_rows(test)
     result = evaluate(
@@ -208,7 +214,10 @@ def _parse_weights(text: str) -> list[float]:
 
 
 def _parse_columns(text: str | None) -> dict[str, int | str | None]:
-    """Return the header or the position that `--columns` gives for each role. None means no such column."""
+    """Return the header or the position that `--columns` gives for each role, such as user or item.
+
+    None means that the file has no such column.
+    """
     columns: dict[str, int | str | None] = {}
     if not text:
         return columns
@@ -225,7 +234,8 @@ def _parse_columns(text: str | None) -> dict[str, int | str | None]:
 def _reader_options(options: Namespace, joined_to: Recommender | None = None) -> dict[str, Any]:
     """Return the arguments of `read` that the flags give.
 
-    Rows that will be `joined_to` a model's event log have its target kinds, and are ordered if its rows were.
+    Rows that will be `joined_to` a model's event log are read as its rows were: the same kinds of event are
+    the targets of prediction, and the order of the rows stands for time if it did there.
     """
     reader_options: dict[str, Any] = {"columns": _parse_columns(options.columns)}
     if joined_to:

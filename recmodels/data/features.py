@@ -1,4 +1,8 @@
-"""Gathers attributes, tags, the genome and trust into one feature matrix for users and one for items."""
+"""Gathers attributes, tags, the genome and trust into one feature matrix for users and one for items.
+
+The genome scores how well each tag describes each item, as in MovieLens. Trust is a set of directed links
+between users. A block is the columns of a feature matrix that encode one attribute or one such table.
+"""
 
 from dataclasses import replace
 
@@ -24,12 +28,12 @@ from recmodels.errors import require
 def with_features(
     training: TrainingData, data: Interactions, users: Ids, items: Ids
 ) -> tuple[TrainingData, list[str]]:
-    """Build features from the attributes in `data` and the side tables that `training` already has.
+    """Build features from the attributes in `data` and the tags, genome and trust in `training`.
 
     Returns:
         `training` with its user and item features, and notes on which attributes were used.
     """
-    users = users[torch.arange(training.n_users)]
+    users = users[torch.arange(training.n_users)]  # Users who have no training data come last.
     user_blocks, user_notes = _attribute_blocks("user", data.user_attributes, users)
     item_blocks, item_notes = _attribute_blocks("item", data.item_attributes, items)
     if tags := training.tags:
@@ -67,7 +71,8 @@ def _attribute_blocks(
     aligned = align_to_ids(table, ids)
     n_known = int(table.index.isin(ids.texts).sum())
     require(n_known, f"No {side} in the table of attributes (data.{side}s_path) is in the ratings.")
-    blocks, unused = encode(aligned, np.ones(len(ids), dtype=bool))
+    # The encoding is fitted to the rows that `is_trained` marks, which here are all of them.
+    blocks, unused = encode(aligned, is_trained=np.ones(len(ids), dtype=bool))
     used = ", ".join(f"{block.name} ({block.description})" for block in blocks) or "none"
     note = f"Attributes of {n_known:,} of {len(ids):,} {side}s: {used}"
     if unused:
@@ -76,7 +81,7 @@ def _attribute_blocks(
 
 
 def _genome_blocks(genome: Genome, n_items: int) -> list[FeatureBlock]:
-    """Return a block that takes each item's tag relevances as a vector, or none if there are too few."""
+    """Return a block that takes each item's tag relevances as a vector, or none if there are too few tags."""
     columns = genome.tags.unique(return_inverse=True)[1]
     n_tags = int(columns.max()) + 1
     if n_tags < 2:
@@ -84,7 +89,7 @@ def _genome_blocks(genome: Genome, n_items: int) -> list[FeatureBlock]:
     relevance = torch.full((n_items, n_tags), torch.nan)  # An item that the genome lacks stays NaN.
     relevance.index_fill_(0, genome.items.unique(), 0)
     relevance[genome.items, columns] = genome.relevance
-    block = vector_block("genome", relevance, torch.ones(n_items, dtype=torch.bool))
+    block = vector_block("genome", relevance, is_trained=torch.ones(n_items, dtype=torch.bool))
     return [block] if block else []
 
 

@@ -1,6 +1,8 @@
 """The base class for a next-item model of your own, and the training examples that it learns from.
 
 A basket is the events of one user that have the same time. They have no order among themselves.
+Events may have kinds, such as view and buy. All kinds are inputs, but only the target kinds are predicted.
+`Histories` is a CSR matrix with a row for each user and an entry for each event, in the column of its item.
 """
 
 from abc import abstractmethod
@@ -22,7 +24,8 @@ from recmodels.models.gradients import GradientSettings, GradientStage
 from recmodels.ops.tiles import tiles
 from recmodels.settings import setting
 
-_BYTES_PER_EVENT = 4096  # a guess at the activations of an unknown network, which sets the size of a tile
+# This guess at the activations of an unknown network sets the size of a tile: the rows scored at a time.
+_BYTES_PER_EVENT = 4096
 
 
 class SequenceSettings(GradientSettings):
@@ -32,6 +35,7 @@ class SequenceSettings(GradientSettings):
 
     @property
     def needs(self) -> set[str]:
+        """What the data must have for this model."""
         return {"times"}
 
 
@@ -118,10 +122,10 @@ class SequenceModel(AutogradModel):
     """
 
     Settings: type[SequenceSettings] = SequenceSettings  # type: ignore[misc]
-    learns_from = "clicks"
-    is_traceable = False
+    learns_from = "clicks"  # that is, from implicit feedback
+    is_traceable = False  # `forward` cannot be exported to ONNX
     takes_every_kind = True
-    formula = "the model's own next_logits, for the user's latest events"
+    formula = "the model's own next_logits, for the user's latest events"  # describes the score in an export
 
     def __init__(self, settings: Any, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
@@ -147,8 +151,8 @@ class SequenceModel(AutogradModel):
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
         events = Histories.of_events(data.all_events, data.shape, data.kinds)
-        self.history.keep(events)
-        events = events.in_order()
+        self.history.keep(events)  # `score_users` reads the users' histories from this copy
+        events = events.in_order()  # each row from old to new
         require_sequences(events)
         prefixes = Prefixes.of(events, data.kinds)
         yield GradientStage(self, self.loss, prefixes, self.settings)
@@ -169,6 +173,7 @@ class SequenceModel(AutogradModel):
     def score_histories(self, histories: Histories) -> Tensor:
         """Return the (n_rows, n_items) `next_logits` for the latest events of each history."""
         window = self.settings.window
+        # Unlike `histories`, which may merge the repeats of an item, `events` has an entry for each event.
         items = histories.events.in_order().latest(window, self.padding)
         row_tiles = tiles(len(items), _BYTES_PER_EVENT * window, items.device)
         return torch.cat([self.next_logits(items[tile]) for tile in row_tiles])

@@ -1,4 +1,4 @@
-"""Parameters and buffers whose size only training finds, such as a number of periods or of sparse entries.
+"""Parameters and buffers whose size only training finds, such as the entries of a sparse matrix.
 
 A module lists such a tensor in its `varying_dims`, with the dimensions that vary, and `store` fills it in
 place with whatever shape was found. Under a `Resizable` module, `load_state_dict` resizes those dimensions
@@ -77,7 +77,7 @@ class Resizable(nn.Module):
                     continue
                 if isinstance(current, nn.Parameter):
                     store(current, saved)
-                else:  # A buffer is replaced, since a solver's buffer may be a view of its training data.
+                else:  # A buffer is replaced, not overwritten, since it may be a view of training data.
                     setattr(module, name, current.new_empty(saved.shape))
         super()._load_from_state_dict(state, prefix, *rest)
 

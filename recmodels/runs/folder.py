@@ -1,4 +1,4 @@
-"""Manages a run's folder: it locks the folder, protects a finished run, and replaces one atomically.
+"""Manages a training run's folder: it locks it, protects a finished run, and replaces one atomically.
 
 A run keeps its checkpoints and logs in a *work folder*. That is the run folder itself, unless the run is to
 overwrite a finished one. It then works in the subfolder `successor`, until it has results of its own.
@@ -21,7 +21,8 @@ METRICS = "metrics.json"  # Only a finished run has this file.
 CONFIG = "config.yaml"
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
-IDENTITY = f"{CHECKPOINTS}/run.json"  # This records what a resumed run must have in common with the first.
+# This file records what must be unchanged for a run to be resumed.
+IDENTITY = f"{CHECKPOINTS}/run.json"
 
 _MARKER = ".recmodels-run"  # This file says that a run made the folder, and so may delete things in it.
 _SUCCESSOR = "successor"
@@ -58,7 +59,7 @@ def claimed(folder: Path, *, resume: bool, overwrite: bool) -> Iterator[Path]:
     try:
         finish_replacement(folder)  # An earlier run may have been killed while it wrote its results.
         work_folder = _prepare_to_resume(folder) if resume else _prepare_to_start(folder, overwrite)
-        # A run that is killed while it writes a file leaves a draft behind.
+        # A run that is killed while it writes a file atomically leaves its temporary folder behind.
         drafts = [*work_folder.glob(".partial-*"), *work_folder.glob(f"{CHECKPOINTS}/**/.partial-*")]
         for draft in drafts:
             shutil.rmtree(draft)

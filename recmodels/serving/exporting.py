@@ -1,4 +1,9 @@
-"""Exports what a model has learned as plain tables, which other tools can read without recmodels."""
+"""Exports what a model has learned as plain tables, which other tools can read without recmodels.
+
+A `Scorer` holds the model, and may pair a rating model with an exposure model, which predicts whether a user
+will rate an item at all. Top-k lists are then ordered by relevance, which combines that exposure with the
+chance of a rating above the mean. A `Catalogue` holds the ids, the scale of the ratings and the events.
+"""
 
 import json
 from pathlib import Path
@@ -49,11 +54,14 @@ def tables(scorer: Scorer, catalogue: Catalogue) -> dict[str, Table]:
 def _retrieval_tables(
     model: HasRetrievalFactors, scorer: Scorer, catalogue: Catalogue, item_counts: Tensor
 ) -> dict[str, Table]:
-    """Return vectors for an inner-product index. Items with no rows are left out, as they are from lists."""
+    """Return vectors for an inner-product index. As in top-k lists, items with no events are left out."""
+    # Each user's vector is fitted to reproduce the top-k list that they get under the default options.
     everyone = scorer.query(torch.arange(scorer.model.sizes.users, device=scorer.device))
     default_rules = ListOptions().rules([], catalogue)
-    lists = scorer.chain().lists(everyone, default_rules, LIST_LENGTH).items
-    user_vectors, item_vectors = retrieval_vectors(model.retrieval_factors(), lists)
+    ranking_pipeline = scorer.chain()
+    top_items = ranking_pipeline.lists(everyone, default_rules, LIST_LENGTH).items
+    user_vectors, item_vectors = retrieval_vectors(model.retrieval_factors(), top_items)
+    # This makes the tables `users` and `items`: a column of indices, and the factors as f0, f1, ...
     vectors = keyed({"f": user_vectors}, {"f": item_vectors})
     items = {name: column[item_counts.to(column.device) > 0] for name, column in vectors["items"].items()}
     return {"retrieval_users": vectors["users"], "retrieval_items": items}
@@ -80,7 +88,8 @@ def export(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path, format
             f"{folder / file_name} is not from an export. Choose another folder.",
         )
     # Earlier tables in this format are removed, because they would be mistaken for the new model's. An ONNX
-    # graph is removed with the Parquet tables, whose row numbers it takes. Other formats are left alone.
+    # graph and its weights (.data) are removed with the Parquet tables, whose row numbers it takes as input.
+    # Other formats are left alone.
     replaced_suffixes = (".parquet", ".onnx", ".data") if suffix == "parquet" else (f".{suffix}",)
     obsolete_files = {file_name for file_name in earlier_files if Path(file_name).suffix in replaced_suffixes}
     remaining_files = earlier_files - obsolete_files - {_DESCRIPTION_FILE}
@@ -113,12 +122,13 @@ def _description(name: str, scorer: Scorer, catalogue: Catalogue, file_names: li
         "global_mean": scale.mean,
         "formula": scorer.model.formula,
     }
+    # A time_ table holds terms of the score that apply only in a period of time.
     if any(file_name.startswith("time_") for file_name in file_names):
         description["time_formula"] = (
             "for a pair with a time t, in microseconds since 1970, add to the sum of biases and factors "
             "the term of each time_ table's row, if any, that has its user or item and start <= t < end"
         )
-    kinds = scorer.model.sizes.kinds.names
+    kinds = scorer.model.sizes.kinds.names  # the kinds of event, such as view and buy
     if kinds:
         description["kinds"] = list(kinds)
     if scorer.model.scores_ratings:
@@ -129,7 +139,7 @@ def _description(name: str, scorer: Scorer, catalogue: Catalogue, file_names: li
         chance_liked = "normal_cdf((score - global_mean) / rating_noise)"
         if isinstance(scorer.exposure, ScoresLogOdds):
             description["relevance_formula"] = f"exposure + liking * log(max({chance_liked}, {MIN_LIKED}))"
-            description["liking"] = scorer.exposure.liking
+            description["liking"] = scorer.exposure.liking  # the weight of log P(liked)
         else:
             description["relevance_formula"] = f"max(exposure, min_exposure) * {chance_liked}"
             description["min_exposure"] = MIN_EXPOSURE
@@ -150,7 +160,7 @@ def _write(table: Table, catalogue: Catalogue, path: Path) -> None:
     id_columns = {}
     tensors = {}
     for name, values in table.items():
-        vocabulary = vocabulary_of(name, catalogue)
+        vocabulary = vocabulary_of(name, catalogue)  # the ids that the column indexes, if any
         if vocabulary:
             id_columns[name] = vocabulary.take(values)
         else:

@@ -1,4 +1,8 @@
-"""Reads the attributes in a table of users or of items, which are its columns besides the id and title."""
+"""Reads the attributes in a table of users or of items, which are its columns besides the id and title.
+
+Those two columns are said to have a role. An `AttributeType` is a kind, such as number or list, and a format:
+the decimal mark, time format or separator that the file uses. An update adds data to a trained model.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -34,6 +38,8 @@ from recmodels.errors import require, unknown_name
 
 DeclaredTypes = Mapping[str | int, str]  # This maps a column's header or position to a type or a format.
 
+_MAX_NOTE_CHARACTERS = 1000
+
 
 @dataclass(frozen=True)
 class AttributeOptions:
@@ -43,7 +49,7 @@ class AttributeOptions:
         side: Either `user` or `item`.
         chosen: The columns to read, or None for all.
         types: The types that the user declared.
-        time_format: The format of the ratings' times, which settles dates that have two readings.
+        time_format: The format of the ratings' times, which settles ambiguous dates such as 01/02/2020.
         known: In an update, the attributes that the model already has.
     """
 
@@ -54,7 +60,7 @@ class AttributeOptions:
     known: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def type_setting(self, column: str | int, kind: str) -> str:
-        """Spell the setting that declares one more column's type."""
+        """Return the setting that would also declare this column's type, as text for a message."""
         return format_setting(f"{self.side}_types", {**(self.types or {}), column: kind})
 
 
@@ -81,19 +87,19 @@ def read_attributes(
             left_out[position] = "holds objects; give each field a column"
             continue
         column = replace(column, type_setting=partial(options.type_setting, column_key(table, position)))
-        given = declared.get(name) or known_types.get(name) or _type_from_header(table, position)
+        given_type = declared.get(name) or known_types.get(name) or _type_from_header(table, position)
         known_values = set()
         if name in known_types and known_types[name].is_text:
             known_values = set(explode_values(options.known[name], known_types[name].kind).cat.categories)
-        values, attribute = parse_attribute(column, given, known_values, options.time_format)
-        notes += unparsed_cells_notes(column, values, attribute.kind)
+        values, attribute_type = parse_attribute(column, given_type, known_values, options.time_format)
+        notes += unparsed_cells_notes(column, values, attribute_type.kind)
         if pd.isna(values).all() and name not in known_types:
             left_out[position] = "blank in every row"
             continue
         for axis, component in enumerate(np.atleast_2d(values.T)):
             label = f"{name}{axis}" if values.ndim > 1 else name
             columns[label] = pd.Series(component, dtype=component.dtype)
-            types[label] = attribute
+            types[label] = attribute_type
 
     id_position = role_positions[options.side]
     ids = pd.Index(parse_categorical(table.column(id_position), is_id=True), dtype=object)
@@ -111,6 +117,7 @@ def read_attributes(
     if n_without_id:
         notes.append(f"Skipped {pluralized(n_without_id, 'row')} with no id")
 
+    # These are for the note on repeated ids, which may advise declaring a column as a list.
     list_settings = {
         name: options.type_setting(column_key(table, position), "list") for position, name in names.items()
     }
@@ -121,14 +128,17 @@ def read_attributes(
     notes = [*_type_notes(frame), *notes, *repeat_notes]
     if left_out:
         reasons = ", ".join(f"{names[position]} ({left_out[position]})" for position in sorted(left_out))
-        notes.append(f"Left out: {reasons[:1000]}")
+        notes.append(f"Left out: {reasons[:_MAX_NOTE_CHARACTERS]}")
     return (frame if frame.shape[1] else None), notes
 
 
 def _attribute_names(
     table: RawTable, role_positions: RolePositions, known_types: Mapping[str, AttributeType]
 ) -> dict[int, str]:
-    """Give each column with no role a unique name. One that the model has gets the model's name for it."""
+    """Give each column with no role a unique name. One that the model has gets the model's name for it.
+
+    The type suffixes of RecBole's headers, such as `:token`, are dropped.
+    """
     names: dict[int, str] = {}
     for position in table.unused(role_positions):
         name = " ".join(table.label(position).split()) if table.header else f"column {position}"
@@ -140,7 +150,7 @@ def _attribute_names(
 
 
 def _find_positions(choice: str | int, names: Mapping[int, str]) -> list[int]:
-    """Return the column with this name or position, or the columns of the vector with this name."""
+    """Return the column with this name or position, or a vector's columns, as `e0`, `e1` for `e`."""
     match = find_column(str(choice), names.values())
     by_name = [position for position, name in names.items() if name == match]
     if by_name:
@@ -163,20 +173,20 @@ def _declared_types(names: Mapping[int, str], options: AttributeOptions) -> dict
     example = format_setting(f"{options.side}_types", {"dept": "category"})
     require(isinstance(options.types, Mapping | None), f"{setting} maps columns to types, as in {example}.")
     declared: dict[str, AttributeType] = {}
-    for column, word in (options.types or {}).items():
+    for column, type_or_format in (options.types or {}).items():
         positions = _find_positions(column, names)
         if not positions:
             raise unknown_name(f"column in {setting}", str(column), names.values())
-        word = str(word)
-        if word in ATTRIBUTE_KINDS:
-            attribute = AttributeType(word, is_declared=True)
-        elif word in DECIMAL_MARKS:
-            attribute = AttributeType("number", word, is_declared=True)
-        elif word in TIME_UNITS or "%" in word:
-            attribute = AttributeType("date", word, is_declared=True)
+        type_or_format = str(type_or_format)
+        if type_or_format in ATTRIBUTE_KINDS:
+            attribute_type = AttributeType(type_or_format, is_declared=True)
+        elif type_or_format in DECIMAL_MARKS:
+            attribute_type = AttributeType("number", type_or_format, is_declared=True)
+        elif type_or_format in TIME_UNITS or "%" in type_or_format:
+            attribute_type = AttributeType("date", type_or_format, is_declared=True)
         else:
-            raise unknown_name(f"type in {setting}", word, ATTRIBUTE_KINDS)
-        declared |= {names[position]: attribute for position in positions}
+            raise unknown_name(f"type in {setting}", type_or_format, ATTRIBUTE_KINDS)
+        declared |= {names[position]: attribute_type for position in positions}
     return declared
 
 
@@ -199,7 +209,9 @@ def _years_in_titles(
     """
     known_types = types_of(options.known)
     if known_types:
+        # Models learn only from features. An attribute that came after training is not one.
         has_features = any(known_types[name].is_feature for name in attributes if name in known_types)
+        # UNTYPED marks numbers whose type was not recorded, so they too may have come from titles.
         has_year = "year" in known_types and known_types["year"].format in (FROM_TITLE, UNTYPED)
         is_wanted = has_features and has_year
     elif options.chosen is None:
@@ -220,10 +232,10 @@ def _years_in_titles(
 def _mark_free_text(frame: pd.DataFrame, known_types: Mapping[str, AttributeType]) -> pd.DataFrame:
     """Change an inferred category to the type `text` unless most of its rows have a value that repeats."""
     types = types_of(frame)
-    for name, attribute in types.items():
-        if attribute == AttributeType("category") and name not in known_types:
+    for name, attribute_type in types.items():
+        if attribute_type == AttributeType("category") and name not in known_types:
             repeats = frame[name].dropna().duplicated(keep=False)
-            types[name] = attribute if repeats.mean() > 0.5 else AttributeType("text")
+            types[name] = attribute_type if repeats.mean() > 0.5 else AttributeType("text")
     return with_types(frame, types)
 
 

@@ -33,7 +33,7 @@ class Release:
     ratings: str = "ratings.csv"
     titles: str = "movies.csv"
     tags: str | None = "tags.csv"
-    genome: str | None = None
+    genome: str | None = None  # The tag genome scores how well each tag describes each film.
     users: str | None = None
     folder: str | None = None  # This is the folder inside the zip, if it is not named after the release.
 
@@ -74,7 +74,7 @@ def read_movielens(
 ) -> Interactions:
     """Read the ratings, titles and attributes of a release, and with `side_tables` its tags and genome.
 
-    `reader_options` are passed to `read`. A side table among them replaces the release's own.
+    `reader_options` are passed to `read`. A table among them, such as `items`, replaces the release's own.
     """
     if name not in RELEASES:
         raise unknown_name("MovieLens release", name, RELEASES)

@@ -11,7 +11,7 @@ import pandas as pd
 from recmodels.atomic import replacing
 from recmodels.errors import require
 
-# This matches a cell that a spreadsheet would run, after any apostrophes. A negative number is not one.
+# This matches what a spreadsheet would run as a formula, after any apostrophes, but no negative number.
 _FORMULA = re.compile(r"(?!-(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?\Z)'*[=+\-@\t\r]", re.ASCII)
 # These are control characters, line separators, and the marks that reorder text on screen.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -34,7 +34,7 @@ def printable(text: object) -> str:
 
 
 def write_csv(frame: pd.DataFrame, stream: TextIO, *, header: bool = True) -> None:
-    """Write CSV that a spreadsheet will not run, and whose ids the reader takes back unchanged."""
+    """Write CSV that a spreadsheet will not run, and whose ids `recmodels.read` reads back unchanged."""
     escaped = frame.copy(deep=False)
     for name, column in frame.items():
         if column.dtype.kind in "OU":

@@ -2,6 +2,10 @@
 
 Every vector is [bias, factors...], so its width is the rank plus 1. Each cluster has its own copy of every
 item. When the copies are laid out in one table, a copy has the flat index cluster * n_items + item.
+
+A score is user @ as_features(item) + the item's bias, where `as_features` puts 1 in place of that bias.
+A user's label is their cluster. For a warm start, `Earlier` gives each user's and item's index in an old
+model, and `Earlier.carry(indices, old, new)` overwrites the rows of `new` that `old` has, and returns `new`.
 """
 
 from typing import ClassVar
@@ -33,7 +37,8 @@ class ClusterFactors(nn.Module):
 
         z ~ Normal(prior_mean[c] + A @ implicit[c], prior_precision[c]^-1)
 
-    where A has |N(u)|^-1/2 at each of the items N(u) that the user rated, as in SVD++.
+    where A has |N(u)|^-1/2 at each of the items N(u) that the user rated, and `implicit` holds the item
+    vectors y of SVD++. With `probit`, scores become ratings through an ordered-probit link.
     """
 
     varying_dims: ClassVar[VaryingDims] = {"implicit": (0,)}
@@ -45,7 +50,7 @@ class ClusterFactors(nn.Module):
         self.labels = zeros(sizes.users, dtype=torch.int64)
         self.users = embedding(sizes.users, width)
         self.items = nn.Parameter(torch.zeros(n_clusters, sizes.items, width))
-        # All clusters use this one table. Independent clusters replace it with a table for each.
+        # All clusters use this one table, but `item_factors=independent` replaces it with a table for each.
         self.implicit = zeros(1, sizes.items, width)
         self.prior_mean = zeros(n_clusters, width)
         self.prior_precision = zeros(n_clusters, width, width)
@@ -110,7 +115,7 @@ class ClusterFactors(nn.Module):
         return vectors, labels
 
     def _fit_in_best_cluster(self, histories: SparseRows) -> tuple[Tensor, Tensor]:
-        weights = implicit_weights(histories)
+        weights = implicit_weights(histories)  # A, in the class's docstring
         user_precision = self.items.new_ones(histories.n_rows)  # A new user counts as a typical one.
         implicit = self.implicit.expand_as(self.items)
         fits = [
@@ -168,9 +173,11 @@ def fit_users(
         Each user's most probable vector, (n, width), and their cost, (n,). The cost is -log p(their ratings),
         with the vector integrated out, and without the terms that are the same for every cluster.
     """
+    # The targets are the ratings minus the items' biases. They and the features are weighted by item.
     targets, features = residual_targets(ratings, items, item_precision)
+    no_noise = torch.zeros_like(prior_mean)  # Only the posterior's mean is needed, and no sample from it.
     vectors, _, log_determinants = posteriors(
-        targets, features, user_precision, prior_precision, prior_mean, torch.zeros_like(prior_mean)
+        targets, features, user_precision, prior_precision, prior_mean, no_noise
     )
     rating_errors = user_precision * squared_errors(targets, vectors, features)
     from_prior = vectors - prior_mean

@@ -1,4 +1,7 @@
-"""The training stages that project the rating matrix to a low rank, and that search for neighbours."""
+"""The training stages that project the rating matrix to a low rank, and that search for neighbours.
+
+A stage is one phase of a model's training. Each call of its `step` returns the metrics to log.
+"""
 
 from collections.abc import Callable
 
@@ -41,7 +44,7 @@ class Projection(Stage):
         points, basis, self.guess = principal_axes(self.sweep, self.guess, rank)
         self.subspace.points.copy_(points)
         self.subspace.basis.copy_(basis)
-        return {"captured": points.square().sum(1).mean()}
+        return {"captured": points.square().sum(1).mean()}  # the mean squared norm of a projected row
 
 
 class NeighbourSearch(Stage):
@@ -54,6 +57,6 @@ class NeighbourSearch(Stage):
     def step(self, epoch: int, batch: int) -> Metrics:
         lists = self.search()
         return {
-            "found": lists.n_entries / lists.n_rows,
+            "found": lists.n_entries / lists.n_rows,  # the mean number of neighbours in a list
             "similarity": lists.values.sum() / max(1, lists.n_entries),
         }

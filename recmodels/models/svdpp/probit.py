@@ -1,6 +1,7 @@
 """The ordered-probit likelihood (Albert and Chib 1993), for data in which most ratings are equal.
 
 Normal noise would take the few other ratings for huge errors, and either ignore them or fit each one.
+Ratings here are standardized: centred on the training mean and divided by the standard deviation.
 """
 
 from typing import ClassVar
@@ -20,7 +21,7 @@ from recmodels.ops.state import VaryingDims, store, zeros
 FOLD_IN_ROUNDS = 12  # New ratings are folded in by this many rounds of expectation-maximization.
 _MAX_EXACT_LEVELS = 16  # With more distinct ratings than this, those in one quantile bin become one level.
 _N_QUANTILE_BINS = 64
-_LATENT_STD = 1.2  # It covers the noise, whose deviation is 1, and the uncertainty of the scores.
+_LATENT_STD = 1.2  # A latent value varies by the noise, whose std is 1, and by the uncertainty of its score.
 
 _MIN_PROBABILITY = 1e-7  # This keeps the inverse of the normal CDF finite in float32.
 _MIN_MASS = 1e-6  # This keeps a divisor above 0.
@@ -104,11 +105,14 @@ class Probit(nn.Module):
         return lower, upper
 
     def formula(self, score: str) -> str:
-        """Describe, for an export, how a rating follows from the formula `score` and the `table`."""
+        """Describe how a rating follows from the formula `score` and the `table`, exported as `levels`."""
         return f"the sum over the rows of levels of step * normal_cdf(({score} - cut) / spread)"
 
     def table(self, scale: Scale) -> Table:
-        """Return each level's step up from the one before. The first is from 0, and is always taken."""
+        """Return the columns to export: each level's cut, and its step up from the rating of the one before.
+
+        Steps are in the ratings' original units. The first is from 0, and every score is above its cut.
+        """
         ratings = scale.unstandardize(self.levels).float()
         cuts = pad(self.cuts, (1, 0), value=_BELOW_ANY_SCORE)
         return {

@@ -33,7 +33,7 @@ from recmodels.training.fitting import fit_fold
 from recmodels.training.loop import Loop
 from recmodels.training.settings import TrainerSettings
 
-# Every family has at least one preset here.
+# A preset is a model class with settings, under the name that users choose it by. Every class has one here.
 PRESETS = (
     "svdpp",
     "kmeans_svdpp",
@@ -53,7 +53,7 @@ PRESETS = (
 
 # Devices draw different random numbers, so their models agree only in quality. These margins are empirical.
 _MAX_GAP_BETWEEN_DEVICES = {"rmse": 0.02, "ndcg@10": 0.03}
-_MAX_LOSS_TO_BASELINE = 1e-3  # This lets a baseline tie with itself.
+_MAX_SHORTFALL_FROM_BASELINE = 1e-3  # This lets a baseline tie with itself.
 
 # A kernel is timed on ever more rows of this width, until a call takes long enough to measure.
 _KERNEL_WIDTH = 32
@@ -159,7 +159,7 @@ def _device_row(device: torch.device) -> dict[str, Any]:
 
 def _kernel_row(kernel: kernels.Kernel, device: torch.device, faults: list[str]) -> dict[str, Any]:
     """Compare a kernel with its plain PyTorch form, and time both. Without a GPU, only time the plain one."""
-    row: dict[str, Any] = {"kernel": kernel.job}
+    row: dict[str, Any] = {"kernel": kernel.job}  # This says in a few words what it computes.
     functions: dict[str, Callable[..., Any]] = {"PyTorch ms": kernel.plain}
     if device == CPU:
         row["status"] = "needs a GPU"
@@ -191,7 +191,10 @@ def _kernel_row(kernel: kernels.Kernel, device: torch.device, faults: list[str])
 
 
 def _model_row(name: str, fold: Fold, devices: list[torch.device], faults: list[str]) -> dict[str, Any]:
-    """Train a preset on each device, the CPU first, and check it against a baseline and against the CPU."""
+    """Train a preset on each device, the CPU first, and check it against a baseline and against the CPU.
+
+    A `recipe` is the preset's class and settings. A `Loop` holds the options of the training loop.
+    """
     assert fold.test is not None
     row: dict[str, Any] = {"model": name}
     for device in devices:
@@ -212,8 +215,8 @@ def _model_row(name: str, fold: Fold, devices: list[torch.device], faults: list[
         baseline_value = metrics[f"test/{baseline}/{metric}"]
         row |= {"metric": metric, str(device): value, f"{device} s": seconds}
 
-        loss_to_baseline = value - baseline_value if predicts_ratings else baseline_value - value
-        is_good_enough = loss_to_baseline < _MAX_LOSS_TO_BASELINE  # This is false for NaN too.
+        shortfall = value - baseline_value if predicts_ratings else baseline_value - value
+        is_good_enough = shortfall < _MAX_SHORTFALL_FROM_BASELINE  # This is false for NaN too.
         result = f"{name} has {metric} {value:.4f} on {device}"
         if not is_good_enough:
             faults.append(f"{result}, worse than {baseline}'s {baseline_value:.4f}.")

@@ -21,16 +21,17 @@ class Interactions:
         rows: The interactions in the file's order, including repeated pairs.
         scale: The lowest and the highest rating, if they were declared.
         tags: The columns user, item, tag and [time].
-        genome: The columns item, tag and relevance.
-        trust: The columns user, trusted, weight and [time].
-        browsed: The columns user, item, [time] and [event].
+        genome: The columns item, tag and relevance, as in MovieLens's tag genome.
+        trust: Which users trust which, in the columns user, trusted, weight and [time].
+        browsed: Items that were browsed or saved, in the columns user, item, [time] and [event].
         titles: The columns item and title.
-        item_attributes: A table that is indexed by distinct item ids, and typed as `AttributeType` describes.
+        item_attributes: A table that is indexed by distinct item ids. It holds numbers as floats, dates as
+            datetime64[us] in UTC, and the rest as text, with a list written as `a|b`.
         user_attributes: The same for users.
         notes: What the reader understood, for the user to check.
-        hints: The sentences of `hint`, by role.
+        hints: The sentences that `hint` returns, by the missing column's role, such as `rating` or `time`.
         is_anonymous: Whether this is one unknown user's history, which was read without a user column.
-        kinds: The vocabulary of `rows.kinds`.
+        kinds: The kinds of event, such as view or buy, that the codes in `rows.kinds` stand for.
     """
 
     users: Ids

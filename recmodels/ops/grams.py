@@ -1,4 +1,7 @@
-"""Builds the normal equations of a separate least-squares problem for each row of a sparse matrix."""
+"""Builds the normal equations of a separate least-squares problem for each row of a sparse matrix.
+
+A tile is a run of rows whose work fits in the device's memory `budget`. A row's degree counts its entries.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -40,7 +43,8 @@ def normal_equations(rows: SparseRows, features: Tensor) -> Iterator[tuple[slice
 def _grams_from_outer_products(features: Tensor) -> Callable[[SparseRows], Tensor]:
     """Return a function that sums precomputed x x^T. With few enough columns, that beats multiplying."""
     packing = Packing(features.shape[1], features.device)
-    products = packing.outer(features)
+    products = packing.outer(features)  # Each is packed as its upper triangle.
+    # For each row, `bag_sums` adds up the products at its columns, as `embedding_bag` would.
     return lambda rows: packing.unpack(bag_sums(rows.columns, rows.offsets, products))
 
 

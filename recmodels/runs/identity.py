@@ -17,7 +17,10 @@ _DIGEST_PREFIX = "the data in "  # An error shows the key as it is, so the key r
 
 
 def check_identity(folder: Path, identity: Mapping[str, Any]) -> None:
-    """Record `identity` in a new run's folder. If it has a record, refuse any difference by name."""
+    """Record `identity`, a run's settings and `data_digests`, in its folder.
+
+    If the folder has a record already, raise an error that names each key whose value differs.
+    """
     path = folder / IDENTITY
     if not path.exists():
         write_text(path, json.dumps(identity, indent=2))
@@ -43,12 +46,13 @@ def check_identity(folder: Path, identity: Mapping[str, Any]) -> None:
 
 def data_digests(data: Interactions, test: Interactions | None) -> dict[str, str]:
     """Return a digest of each table's content, so that its file may be moved or saved in another format."""
+    # Each key names the setting that gives the table's file.
     tables = {
         "data.path": data,
         "data.test_path": test,
         "data.tags_path": data.tags,
-        "data.genome_path": data.genome,
-        "data.trust_path": data.trust,
+        "data.genome_path": data.genome,  # The relevance of each tag to each item.
+        "data.trust_path": data.trust,  # Which users trust which.
         "data.events_path": data.browsed,
         "the titles of data.items_path": data.titles,
         "data.items_path": _with_id_column(data.item_attributes),
@@ -71,7 +75,7 @@ def _digest(table: Interactions | pd.DataFrame) -> str:
     for names, indices in (
         (table.users.texts, rows.users),
         (table.items.texts, rows.items),
-        (table.kinds.names, rows.kinds),
+        (table.kinds.names, rows.kinds),  # These are the kinds of event, such as view or buy.
     ):
         if indices is not None:
             name_hashes = pd.util.hash_array(np.asarray(names, dtype=object))  # once for each distinct id

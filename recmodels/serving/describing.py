@@ -22,19 +22,22 @@ def describe(memberships: Table, catalogue: Catalogue, is_dated: bool, count: in
     Lift is how often a group's members like something, divided by how often everyone does. An item is liked
     if its rating is at least the median. The columns list `items`, items' `attributes`, the attributes of
     the `members` and, if the data `is_dated`, the items that are `falling` and `rising` within the group.
+
+    `memberships` pairs each `group` with the index of a `user`. The `catalogue` holds the training data: ids,
+    attributes, and the sparse (users, items) ratings, as `histories` with times and as `seen` without them.
     """
     catalogue = catalogue.to(torch.device("cpu"))
     group_names, groups = memberships["group"].cpu().unique(return_inverse=True)
     shape = len(group_names), len(catalogue.users)
     members = SparseRows.from_pairs(groups, memberships["user"].cpu(), None, shape)
-    min_liked = catalogue.scale.median if catalogue.has_values else 0
+    min_liked = catalogue.scale.median if catalogue.has_values else 0  # Every click is a like.
     liked = catalogue.histories.where(catalogue.seen.values >= min_liked)
     titles = catalogue.titles or catalogue.items.texts
     item_labels = [title or item for title, item in zip(titles, catalogue.items.texts, strict=True)]
 
     def count_likes(histories: Histories) -> tuple[Tensor, Tensor]:
         """Return each group's counts (groups, items), and everyone's (items,)."""
-        flags = histories.flags()
+        flags = histories.flags()  # This is the same matrix, with 1 for every entry.
         by_group = (flags.transposed() @ members.dense().T).T
         return by_group, torch.bincount(flags.columns, minlength=len(item_labels)).float()
 
@@ -62,6 +65,7 @@ def describe(memberships: Table, catalogue: Catalogue, is_dated: bool, count: in
         fractions = members.degrees() / len(members.columns.unique())
         columns["members"] = _top_lifts(group_counts, all_counts, labels, count, fractions)
     if is_dated:  # Each member's likes are cut into an earlier and a later half.
+        # A like is late if fewer than half of its user's likes come after it.
         is_late = 2 * liked.n_later_entries() < liked.degrees()[liked.entry_rows()]
         for name, is_in_half in ("falling", ~is_late), ("rising", is_late):
             likes_in_half, _ = count_likes(liked.where(is_in_half))

@@ -10,13 +10,16 @@ from recmodels.training.checkpoints import ChecksummedCheckpointIO
 
 
 def choose_strategy(device: torch.device, uses_autograd: bool) -> Strategy:
-    """Return a stage's strategy. Only autograd needs DDP, since a solver all-reduces its own statistics."""
+    """Return the strategy for one stage of training. A model's stages are fitted one after another.
+
+    Only autograd needs DDP. Solvers such as alternating least squares all-reduce their own statistics.
+    """
     if not uses_autograd or process_count() == 1:
         return _StayOnDevice(device, checkpoint_io=ChecksummedCheckpointIO())
     return _ConnectedDDP(
         parallel_devices=[device],
         checkpoint_io=ChecksummedCheckpointIO(),
-        find_unused_parameters=True,  # A user's `forward` may skip some parameters.
+        find_unused_parameters=True,  # A custom model's `forward` may skip some parameters.
         broadcast_buffers=False,  # The buffers may hold every user's history.
     )
 
@@ -40,7 +43,7 @@ class _ConnectedDDP(DDPStrategy):
     """DDP in a process group that exists already. Only the gradients pass between the processes.
 
     Lightning's other collectives are turned off. Only the first process logs and saves checkpoints, so it
-    would wait in them for ever. The callback `StopAndCheckpoint` keeps the processes together instead.
+    would wait in them for ever. Instead, our callback `StopAndCheckpoint` makes all stop at the same epoch.
     """
 
     local_rank = 0  # Lightning indexes `parallel_devices` by this, and that list has only our own device.

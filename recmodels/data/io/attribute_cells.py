@@ -1,4 +1,9 @@
-"""Parses one column of attributes: infers its type from its cells, and converts them to that type."""
+"""Parses one column of attributes: infers its type from its cells, and converts them to that type.
+
+An `AttributeType` has a `kind`, such as number, date or list, and a `format`: a decimal mark, a time format
+or a list's separator. It `is_declared` if the user gave it. To save work, only a column's `distinct_texts`
+are parsed, and its `expand` turns the results into one value for each row.
+"""
 
 import re
 from collections.abc import Set
@@ -60,8 +65,10 @@ def parse_attribute(
 
     counts = _value_counts(column)
     cells = counts.index
+    # RecBole marks the header of a column of vectors with `:float_seq`.
     if mostly(_VECTOR.fullmatch, cells) or column.label.lower().endswith(":float_seq"):
         return _stack_vectors(column, _extract_numbers(column)), _NUMBER_TYPE
+    # `UNTYPED` marks a model's numbers that have no recorded type. They may be dates, held as years.
     if given and not (given.format == UNTYPED and mostly(_may_be_date_text, cells)):
         return _parse_numbers_or_dates(column, given, time_format)
     inferred = AttributeType(_infer_kind(column.label, counts))
@@ -74,7 +81,7 @@ def parse_attribute(
         if not are_numbers and not mostly(is_time, cells):  # They may be seasons, such as 2019-20.
             return _parse_texts(column, AttributeType("category"), known_values)
         other_kinds = ["category", "number"] if are_numbers and inferred.kind == "date" else ["category"]
-        advice = column.format_advice(*other_kinds)
+        advice = column.format_advice(*other_kinds)  # It names the settings that declare those types.
         raise UserError(f"{error} Or are these no {inferred.kind}s? {advice}") from error
 
 
@@ -180,7 +187,7 @@ def parse_dates(
         return parse_times(column, ISO_8601)
     if attribute.is_declared and attribute.format and "%" in attribute.format:
         times, used_format = parse_times(column, attribute.format)
-        if not np.isnat(times).all():  # An update or a condition may use another format than was declared.
+        if not np.isnat(times).all():  # Dates that come after training may have another format.
             return times, used_format
     try:
         times, used_format = parse_times(column, None)
@@ -189,7 +196,7 @@ def parse_dates(
             raise
         return parse_times(column, attribute.format or time_format)
     if used_format == "s" and not mostly(is_time, cells):
-        # In a log, small numbers may be steps in time. In a table of attributes they are not dates.
+        # Small numbers were read as seconds. That suits the order of ratings, but they are not dates.
         return parse_times(column, attribute.format if attribute.format in TIME_UNITS else ISO_8601)
     return times, used_format
 

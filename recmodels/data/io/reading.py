@@ -1,4 +1,8 @@
-"""Reads ratings, pairs, histories and side tables. docs/input.md describes the rules that they all follow."""
+"""Reads ratings, pairs, histories and side tables. docs/input.md describes the rules that they all follow.
+
+A column's role is what it holds, such as `user`, `item` or `time`. A `TableSchema` lists the roles of one
+kind of table, with the caller's choice of columns and any `known_ids`, which help to find a role's column.
+"""
 
 import csv
 import logging
@@ -36,10 +40,10 @@ log = logging.getLogger(__name__)
 
 _MAX_FAST_PATH_ROWS = 200  # Up to this many pairs of plain ids bypass the reader, to keep requests quick.
 _PLAIN_ID = re.compile(r"[\w-]{1,99}", re.ASCII)
-_MIN_EPOCH = 1e8 * SECOND  # This is in 1973. Smaller times are taken to count steps.
+_MIN_UNIX_TIME = 1e8 * SECOND  # This is in 1973. Smaller times are taken for sequence numbers.
 
 
-@advice_for("read")
+@advice_for("read")  # Errors spell the settings that they advise as arguments of this function.
 def read(
     source: Source,
     *,
@@ -127,7 +131,7 @@ def read(
     options = ReadOptions.parse(time_format, scale, missing, bool(drop_invalid), target)
     schema = RATINGS.with_choices(columns, layout)
     data = _to_interactions(_read_table(source, schema, options), options, ordered)
-    if not isinstance(target, Kinds):
+    if not isinstance(target, Kinds):  # A trained model's kinds of event need not all occur in this table.
         _require_target_kinds(options.target, data.kinds)
     notes = [*data.notes, *summary_notes(data)]
 
@@ -181,7 +185,7 @@ def read_additions(
     elif rows is None:
         data = _to_interactions(_ParsedTable(_empty_frame(RATINGS)), ReadOptions())
     else:
-        settings.setdefault("target", catalogue.log.kinds)
+        settings.setdefault("target", catalogue.log.kinds)  # Predict the same kinds of event as before.
         data = read(rows, **settings)
     n_earlier_notes = len(data.notes)
     for side, source, ids, known, types, choices in [
@@ -192,15 +196,16 @@ def read_additions(
         given = getattr(data, f"{side}_attributes")
         if source is None and given is not None and known is not None and not given.equals(known):
             # These attributes were read without the model's types, so they are read again with them.
-            source = given.reset_index(names="#")
+            source = given.reset_index(names="#")  # The ids become column 0, under a placeholder name.
             choices = dict.fromkeys(schema.roles) | {side: 0}
             types = {
                 name: attribute.kind for name, attribute in types_of(given).items() if attribute.is_declared
             }
         if known is None:
             known = pd.DataFrame()
+        # The header that the ids had in training helps to find their column.
         schema = replace(schema, id_header=known.attrs.get("id_header", ""))
-        # The command has no flag for these columns, so an error must not advise one.
+        # The command line has no flag for these columns, so an error must not advise one.
         schema = schema.with_choices(choices) if choices else replace(schema, setting=None)
         attribute_options = AttributeOptions(side, None, types, settings.get("time_format"), known)
         data = _with_attributes(data, source, schema, attribute_options, settings.get("drop_invalid") or None)
@@ -329,8 +334,8 @@ def _read_side_table(
     if data.rows.times is None:
         return _read_table(source, replace(schema, ignored=("time",)), side_options)
     time_format = options.time_format
-    times_are_steps = data.rows.times.max() < _MIN_EPOCH
-    if times_are_steps:
+    times_are_sequence_numbers = data.rows.times.max() < _MIN_UNIX_TIME
+    if times_are_sequence_numbers:
         time_format = time_format or "s"  # Without a format, such small numbers would not pass for times.
     elif time_format:
         with suppress(UserError):
@@ -345,7 +350,10 @@ def _with_attributes(
     options: AttributeOptions,
     drop_invalid: bool | None,
 ) -> Interactions:
-    """Return `data` with the titles and attributes in a table of users or of items."""
+    """Return `data` with the titles and attributes in a table of users or of items.
+
+    A `drop_invalid` of None is like False, except that an error does not advise setting it.
+    """
     side = options.side
     if source is None:
         setting = setting_name(f"{side}_types" if options.types else f"{side}_attributes")
@@ -353,6 +361,7 @@ def _with_attributes(
         return data
     table = _read_table(source, schema, ReadOptions(drop_invalid=drop_invalid), options)
     frame = table.frame
+    # A note says which columns were left out, and why. One space of its indent is kept as a separator.
     left_out = "".join(note[1:] for note in table.notes if note.startswith("  Left out"))
     require(
         "title" in frame or table.attributes is not None or options.chosen is not None,
@@ -390,7 +399,7 @@ def _to_interactions(table: _ParsedTable, options: ReadOptions, ordered: bool = 
         _tensor_view(frame.get("time")),
     )
     if ordered:
-        rows = replace(rows, steps=torch.arange(len(rows)))
+        rows = replace(rows, steps=torch.arange(len(rows)))  # These positions break ties in time.
     kinds = Kinds()
     if "event" in frame:
         events = frame["event"]

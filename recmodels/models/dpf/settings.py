@@ -1,4 +1,8 @@
-"""The settings of dynamic Poisson factorization."""
+"""The settings of dynamic Poisson factorization.
+
+A topic is one latent factor, seen as a group of items. A setting's `search` is what tuning tries: a list of
+values, or a range as a tuple.
+"""
 
 from typing import ClassVar, Literal
 
@@ -7,7 +11,7 @@ from recmodels.settings import setting
 
 
 class PoissonSettings(PeriodSettings):
-    # Whether a rank that is read from the data is raised, to split the weaker topics in two.
+    # With rank=null, the topics come from the data's singular vectors. This lets each yield two, not one.
     finer_topics: ClassVar[bool] = False
 
     rank: int | None = setting(

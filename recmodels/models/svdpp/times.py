@@ -2,6 +2,10 @@
 
 Time is cut into slots at several resolutions. Each resolution has one learned term for each slot in which its
 owner, a user, an item or everybody, has ratings. A rating's score gets one term from each resolution.
+
+The terms are drawn by Gibbs sampling, and the model keeps their running mean over the sweeps. After a warm
+start, that mean has a head start: the earlier model's value counts as some number of sweeps. Values for each
+rating are in the users' order (sorted by user) unless they are said to be in the items' (sorted by item).
 """
 
 from functools import reduce
@@ -30,8 +34,8 @@ _RESOLUTIONS = {
     "user_minute": ("user", 60 * SECOND),
     "user_second": ("user", SECOND),
 }
-# A term's key has the owner's index in its high bits, and the offset slot in these low ones. They have room
-# for 500 years of seconds on either side of 1970.
+# A term's key has the owner's index in its high bits, and its slot plus `_SLOT_OFFSET` in these low ones.
+# They have room for 500 years of seconds on either side of 1970.
 _SLOT_BITS = 35
 _N_SLOTS = 2**_SLOT_BITS
 _SLOT_OFFSET = _N_SLOTS // 2
@@ -46,7 +50,7 @@ _MAX_FRACTION_ALONE = 0.9
 _MIN_REFINEMENT = 1.02
 _MAX_SAMPLED_ROWS = 1_000_000  # The periods and the resolutions are chosen from about this many ratings.
 _INITIAL_PRECISION = 100.0
-_PRIOR_SQUARES = 1e-3  # The prior of a precision counts as one term with this square.
+_PRIOR_SQUARES = 1e-3  # A precision's Gamma prior acts as one extra observed term, whose square is this.
 
 
 class ResolutionTerms(nn.Module):
@@ -59,6 +63,7 @@ class ResolutionTerms(nn.Module):
         variance: The prior variance of a term, which is how uncertain an unknown one is.
     """
 
+    # Only training finds the lengths of these tensors. `store` and loading a checkpoint resize them.
     varying_dims: ClassVar[VaryingDims] = {"keys": (0,), "edges": (0,), "values": (0,)}
 
     def __init__(self, resolution: str) -> None:
@@ -169,7 +174,10 @@ class _ResolutionChain(HoldsData):
         return by_term.index_select(0, self.by_user.columns)
 
     def start_from(self, old: ResolutionTerms, rows: Rows, earlier: Earlier, head_starts: Tensor) -> None:
-        """Start each term at the mean of its ratings' `old` terms. `head_starts` has a row for each owner."""
+        """Start each term at the mean of its ratings' `old` terms.
+
+        `earlier.users` and `earlier.items` map indices to the old model's. `head_starts` is (n_owners, 1).
+        """
         old_values, sweeps = self.drawn.new_empty(2, len(rows))
         for tile in tiles(len(rows), _BYTES_PER_ROW, old_values.device):
             part = rows[tile]
@@ -188,16 +196,16 @@ class _ResolutionChain(HoldsData):
         `weights` are the (n_ratings,) precisions of the noise, which the residuals have been multiplied by.
         """
         previous = self.drawn
-        evidence = sum_over_processes(self.by_user.column_sums(weights))
+        data_precision = sum_over_processes(self.by_user.column_sums(weights))
         sums = sum_over_processes(self.by_user.column_sums(weighted_residuals))
-        sums.addcmul_(evidence, previous)  # The previous terms had been subtracted from the residuals.
-        posterior_precision = evidence.add_(self.precision)
+        sums.addcmul_(data_precision, previous)  # The previous terms had been subtracted from the residuals.
+        posterior_precision = data_precision.add_(self.precision)
         expected = sums.div_(posterior_precision)
         self.drawn = random.normal_like(expected).mul_(posterior_precision.rsqrt_()).add_(expected)
         self.precision = draw_precision(len(expected) + 1, self.drawn @ self.drawn + _PRIOR_SQUARES)
         self.terms.values.lerp_(expected, averaging_weights(total_weight, self.head_start))
         self.terms.variance.lerp_(1 / self.precision, 1 / max(1, total_weight))
-        return torch.sub(self.drawn, previous, out=evidence)
+        return torch.sub(self.drawn, previous, out=data_precision)
 
 
 def _unique_keys(keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -276,7 +284,10 @@ class TimeChain(nn.Module):
                 chain.start_from(old[name], rows, earlier, of_owners)
 
     def absorb(self, residuals: Tensor, weights: Tensor) -> None:
-        """Move the means by the (n_ratings,) `residuals`, which are 0 for all but the new ratings."""
+        """Adjust the running means to the ratings that are new in a warm start, one resolution at a time.
+
+        The (n_ratings,) `residuals` are 0 for all other ratings. `weights` are the precisions of the noise.
+        """
         for chain in self.chains.values():
             sum_by_term = chain.by_user.column_sums
             change = sum_by_term(weights * residuals) / (sum_by_term(weights) + chain.precision)
@@ -307,7 +318,7 @@ class TimeChain(nn.Module):
         """Draw each resolution's terms in turn.
 
         Args:
-            residuals: (n_ratings,), what the vectors and the `total` leave unexplained. It is overwritten.
+            residuals: (n_ratings,), the errors of the whole model, including `total`. It is overwritten.
             weights: (n_ratings,), the precision of each rating's noise.
             total_weight: The weight of all sweeps in the running mean, in units of this sweep's.
         """

@@ -16,7 +16,7 @@ from recmodels.models.tucker.solver import TuckerALS
 from recmodels.models.tucker.start import StartMethod
 from recmodels.ops.sparse import SparseRows
 
-_MIN_WARM_START_EPOCH_FRACTION = 0.25  # This is empirical. A smaller one is quicker and fits new rows less.
+_MIN_WARM_START_EPOCH_FRACTION = 0.25  # It is empirical. Less is quicker, but fits new ratings worse.
 
 
 class Tucker(Model):
@@ -30,9 +30,10 @@ class Tucker(Model):
     """
 
     Settings = TuckerSettings
-    shards_users = True
-    is_traceable = True
-    architecture_settings = ("rank", "item_rank", "period_rank")
+    shards_users = True  # Training can split the users among several processes.
+    is_traceable = True  # `forward` can be exported to ONNX.
+    architecture_settings = ("rank", "item_rank", "period_rank")  # A warm start needs these unchanged.
+    # An export includes this, to say how a score follows from the `tables`. `f` stands for a row's factors.
     formula = (
         "global_mean + users.bias + items.bias + the sum over the rows of core of "
         "value * users.f[a] * items.f[b] * periods.f[c]"
@@ -49,6 +50,7 @@ class Tucker(Model):
         return self.factors(users, items, periods)
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
+        """Cut time into periods, and yield the one solver that the training loop is to run."""
         self.periods.cut(data.rows, self.settings)
         yield self._solver(data, self.settings.epochs, self.settings.start)
 
@@ -58,10 +60,10 @@ class Tucker(Model):
             yield from self.stages(data)
             self.factors.align(earlier.model.factors, earlier)
             return
-        old_periods = self.periods.cut_like(earlier.model.periods, data.rows, self.settings)
-        self.factors.start_from(earlier.model.factors, earlier, old_periods)
+        matching_old_periods = self.periods.cut_like(earlier.model.periods, data.rows, self.settings)
+        self.factors.start_from(earlier.model.factors, earlier, matching_old_periods)
         min_epochs = math.ceil(self.settings.epochs * _MIN_WARM_START_EPOCH_FRACTION)
-        epochs = max(min_epochs, earlier.shortened(self.settings.epochs))
+        epochs = max(min_epochs, earlier.shortened(self.settings.epochs))  # More new ratings take more.
         yield self._solver(data, epochs, "warm")
 
     def _solver(self, data: TrainingData, epochs: int, start: StartMethod) -> Stage:
@@ -69,6 +71,7 @@ class Tucker(Model):
         assert rows.ratings is not None
         periods = self.periods.index_of(rows.times, len(rows))
         cells = TensorCells(rows.users, rows.items, periods, rows.ratings, (*data.shape, len(self.periods)))
+        # The `regularization_multiplier` is 1 unless most ratings are equal, which makes heavy tails.
         if self.settings.solver == "sgd":
             return TuckerSGD(
                 "tucker",
@@ -103,8 +106,9 @@ class Tucker(Model):
 
     def item_vectors(self) -> Tensor:
         """Return vectors whose cosines are the correlations of the items' predicted ratings."""
-        users, items, _, _ = self.factors.parts()
-        return correlation_vectors(items, self.factors.slices().mT, users, centre=True)
+        users, items, _, _ = self.factors.parts()  # These are U, I, C and S.
+        core_by_period = self.factors.slices()  # This is S contracted with each row of C.
+        return correlation_vectors(items, core_by_period.mT, users, centre=True)
 
     def tables(self, scale: Scale) -> dict[str, Table]:
         tables = self.factors.tables(scale.std)

@@ -1,5 +1,9 @@
 """Numba kernels that solve a least-squares problem for each row of a sparse matrix, within the cache.
 
+A kernel handles the rows from `first_row` up to `end_row`. A vector is a SIMD vector of `LANES` floats,
+`width` must be a multiple of `LANES`, and products are accumulated in registers `TILE` rows at a time. `dot`
+and `add_scaled` take each operand as a matrix and a row index. They and `prefetch` end with a column range.
+
 In the helpers, `size` is the side of a row's system, and `padded_size` is that rounded up to whole vectors.
 `all_rows` is `arange(width)`, for functions that select their rows through an array of indices.
 """
@@ -63,7 +67,10 @@ def _add_outer_products(
 def _cholesky(
     gram: Array, size: int, padded_size: int, ridge: Any, jitter: float, diagonal: Array, all_rows: Array
 ) -> None:
-    """Factorize gram + ridge I as U^T U. U's diagonal goes to `diagonal`, and the rest overwrites `gram`."""
+    """Factorize gram + ridge I as U^T U. U's diagonal goes to `diagonal`, and the rest overwrites `gram`.
+
+    For numerical stability, the matrix's diagonal is first multiplied by 1 + `jitter`.
+    """
     for top in range(0, size, TILE):
         first_column = top - top % LANES
         for j in range(top, min(top + TILE, size)):
@@ -140,7 +147,8 @@ def posteriors(
 
     Let X hold the features of a row's entries, and let ridge = 1 / confidence. The primal form factorizes
     X^T X + ridge I as U^T U. A row with few entries takes the dual form, with the smaller X X^T + ridge I.
-    Its sample uses Andrews' square root of the covariance, I - X^T U^-1 (U^T + ridge^1/2 I)^-1 X.
+    Its sample uses a square root of the posterior covariance, in Andrews' form from Kalman filtering:
+    I - X^T U^-1 (U^T + ridge^1/2 I)^-1 X.
     """
     width = features.shape[1]
     gram = np.zeros((width, width), np.float32)

@@ -48,7 +48,8 @@ def row_sums_kernel(
 
     In the first launch, program (i, j) takes cut i, which lies in the row `cut_rows[i]`, and writes to the
     (n_cuts, width) `partial_sums`. In the second it takes row i, and writes to the (n_rows, width) `sums`.
-    It covers the j-th group of LANES columns. With HAS_EXTRA_COLUMN, the last column is summed apart.
+    It covers the j-th group of LANES columns, and reads ENTRIES entries in a step. LANES is a power of two.
+    With HAS_EXTRA_COLUMN, one column is left over, as with rank 32 plus a bias, and is summed as a scalar.
     """
     program = tl.program_id(0)
     last_column = width - 1
@@ -102,7 +103,7 @@ def row_sums(matrix: SparseRows, table: Tensor, as_bfloat16: bool = False) -> Te
     cut_rows = matrix.cached(("cuts", CHUNK), lambda: _cut_rows(matrix))
     sums = table.new_empty(matrix.n_rows, width)
     partial_sums = table.new_empty(len(cut_rows), width)
-    csr = [tensor.contiguous() for tensor in matrix.parts()]
+    csr = [tensor.contiguous() for tensor in matrix.parts()]  # These are offsets, columns and values.
     table = _padded_to_packets(table.bfloat16() if as_bfloat16 else table)
     packet_size = _PACKET_BYTES // table.element_size()
     n_lanes, has_extra_column = lanes_for(width)

@@ -78,12 +78,17 @@ class Settings(BaseModel):
 
     @property
     def needs(self) -> set[str]:
-        """The kinds of data that a model with these settings requires, out of times, tags and trust."""
+        """The data that a model with these settings requires, out of times, tags and trust (social links)."""
         return set()
 
     @property
     def side_tables(self) -> set[str]:
-        """The tables that the model uses if given, out of tags, genome, trust, events and attributes."""
+        """The tables that the model uses if given, out of tags, genome, trust, events, attributes and text.
+
+        `genome` is a tag genome, which says how well each tag describes each item. `trust` holds links
+        between users. `events` holds the items that users browsed or saved. `attributes` describe users
+        and items, and `text` describes items.
+        """
         tables = self.needs & {"tags", "trust"}
         if "tags" in tables:
             tables.add("genome")

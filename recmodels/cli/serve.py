@@ -14,4 +14,5 @@ def execute(options: Namespace) -> None:
     )
     from recmodels.server.process import serve
 
-    serve(Path(options.run), options.host, options.port, options.device, options.workers, options.no_api_key)
+    run_folder = Path(options.run)  # A training run saved the model here.
+    serve(run_folder, options.host, options.port, options.device, options.workers, options.no_api_key)

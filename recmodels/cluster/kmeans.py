@@ -11,7 +11,7 @@ from recmodels.ops.precision import full_precision
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.tiles import tiles
 
-_BYTES_PER_DISTANCE = 8
+_BYTES_PER_DISTANCE = 8  # This estimates working memory, so that a tile (a slice of the points) fits in it.
 
 
 class Partition(NamedTuple):
@@ -47,7 +47,7 @@ def kmeans(
         >>> result.centres.tolist()
         [[0.5], [10.5]]
     """
-    points, mean = check_and_centre(points, clusters)
+    points, mean = check_and_centre(points, clusters)  # This subtracts the mean.
     centres = starting_centres(points, clusters, start, mean)
     result = kmeans_step(points, centres)
     for _ in range(1, iterations):

@@ -1,4 +1,9 @@
-"""Finds an item's audience: the users who are expected to interact with it most."""
+"""Finds an item's audience: the users who are expected to interact with it most.
+
+A `Query` is a batch of users, and a tile is a slice of it that fits in memory. A source wraps a model, whose
+scores have `estimates()` for every item and exact values `at` given items. The two differ only if the source
+`reranks`, which means that exact scores cost too much to compute for every item.
+"""
 
 from collections.abc import Callable
 
@@ -28,20 +33,22 @@ def audiences(
 
     A model's scores order one user's items, and cannot be compared between users. A softmax over the items
     that the `rules` allow therefore turns them into probabilities. `activity`, of shape (len(query),), says
-    how many interactions each user makes. The `items` of the returned lists are rows of the query.
+    how many interactions each user makes. The `items` of the returned lists are rows of the query,
+    padded with `NONE` where too few users are allowed the item.
     """
     as_logits: Callable[[Tensor], Tensor]
     if source.scores_ratings:
-        as_logits = log_liked
+        as_logits = log_liked  # the log probability that the rating is above the mean
     elif isinstance(source.model, ScoresLogOdds):
         as_logits = unchanged
     else:
-        as_logits = log_intensity
+        as_logits = log_intensity  # the logarithm of non-negative scores
 
     def best_of(tile: slice) -> tuple[Tensor, Tensor]:
         users = query[tile]
         scores = source.scores(users)
         estimates = as_logits(scores.estimates())
+        # The rules set the scores of the items that they ban to -inf.
         is_banned = rules.apply(torch.zeros_like(estimates), users, tile).isneginf()
         estimates.masked_fill_(is_banned, -torch.inf)
         log_normalizers = estimates.logsumexp(1)

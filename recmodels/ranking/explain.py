@@ -1,4 +1,8 @@
-"""Explains a listed item by leave-one-out: it names the history's items that its score depends on most."""
+"""Explains a listed item by leave-one-out: it names the history's items that its score depends on most.
+
+A `Query` has one row for each list, and its `histories` are a CSR matrix of those rows by items. A `Chain`
+makes the lists, and its `order` returns the scores by which it orders given items.
+"""
 
 from dataclasses import replace
 
@@ -11,8 +15,8 @@ from recmodels.ops.top_k import NONE
 from recmodels.ranking.chain import Chain
 from recmodels.ranking.query import Query
 
-# These are estimates of working memory.
-_BYTES_PER_DROP = 64
+# These are estimates of working memory, by which the work is cut into tiles (slices of rows) that fit.
+_BYTES_PER_SCORE_DROP = 64
 _BYTES_PER_COPIED_ENTRY = 32
 
 
@@ -26,8 +30,8 @@ def contributors(chain: Chain, query: Query, items: Tensor, count: int) -> Tenso
     found = items.new_full((*items.shape, count), NONE)
     lengths = query.histories.degrees()
     ranks = torch.arange(count, device=items.device)
-    bytes_per_row = lengths * items.shape[1] * _BYTES_PER_DROP + chain.bytes_per_query
-    for tile in uneven_tiles(bytes_per_row, 1, items.device):
+    bytes_per_row = lengths * items.shape[1] * _BYTES_PER_SCORE_DROP + chain.bytes_per_query
+    for tile in uneven_tiles(bytes_per_row, bytes_per_size=1, device=items.device):
         part = query[tile]
         histories = part.histories
         if histories is None or not histories.n_entries:
@@ -59,9 +63,10 @@ def _score_drops(chain: Chain, query: Query, items: Tensor) -> Tensor:
         is_kept = torch.ones_like(copies.histories.columns, dtype=torch.bool)
         is_kept.index_fill_(0, copies.histories.offsets[:-1] + positions[entries], False)
         shorter = copies.histories.where(is_kept)
+        # A row whose history is now empty is not known, and gets unpersonalized scores.
         query_without = replace(copies, histories=shorter, is_known=shorter.degrees() > 0)
         return chain.order(query_without, items[rows[entries]])
 
     bytes_per_entry = _BYTES_PER_COPIED_ENTRY * histories.degrees()[rows] + chain.bytes_per_query
-    entry_tiles = uneven_tiles(bytes_per_entry, 1, items.device)
+    entry_tiles = uneven_tiles(bytes_per_entry, bytes_per_size=1, device=items.device)
     return chain.order(query, items)[rows] - torch.cat(map_tiles(scores_without, entry_tiles, items.device))

@@ -21,12 +21,13 @@ from recmodels.runs.lockstep import COLLECTIVE_TIMEOUT
 from recmodels.training.loop import quiet_lightning
 from recmodels.training.settings import TrainerSettings
 
-# These are Lightning's own lists of the processes that it started. If one on a list dies, it kills this one.
+# These are Lightning's own lists of the child processes that it started. If a listed child fails, Lightning
+# kills this process too.
 _watched_process_lists: list[list[Any]] = []
 
 
 class RunTrainerSettings(TrainerSettings):
-    """Adds the trainer settings that only the command has. Their defaults are in conf/config.yaml."""
+    """Adds the trainer settings that only the command line has. Their defaults are in conf/config.yaml."""
 
     accelerator: str
     devices: int | str | list[int]
@@ -68,16 +69,17 @@ def plan_devices(trainer: RunTrainerSettings, shards_users: bool) -> Callable[[]
         device = choose_device(trainer.accelerator)
         return lambda: device
 
-    named = named_device(trainer.accelerator)
-    devices = [named.index] if trainer.devices == 1 and named.type == "cuda" else trainer.devices
+    requested = named_device(trainer.accelerator)  # Unlike `choose_device`, this does not test the GPU.
+    devices = [requested.index] if trainer.devices == 1 and requested.type == "cuda" else trainer.devices
     # This Fabric is never launched. It only tells which devices a value such as `auto` or -1 stands for.
-    local_devices = _make_fabric(named.type, devices, 1, [LightningEnvironment()]).strategy.parallel_devices
+    local_fabric = _make_fabric(requested.type, devices, 1, [LightningEnvironment()])
+    local_devices = local_fabric.strategy.parallel_devices
     if len(local_devices) == 1 and trainer.num_nodes == 1:
         device = choose_device(trainer.accelerator if devices in ("auto", -1) else local_devices[0])
         return lambda: device
 
     plugins = _cluster_plugins(len(local_devices), trainer.num_nodes)
-    fabric = _make_fabric(named.type, devices, trainer.num_nodes, plugins)
+    fabric = _make_fabric(requested.type, devices, trainer.num_nodes, plugins)
     require(
         shards_users,
         "This model trains on one device: set trainer.devices=1. "

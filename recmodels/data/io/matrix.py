@@ -1,4 +1,9 @@
-"""Turns a wide matrix of users by items into a table with one row for each rating."""
+"""Turns a wide matrix of users by items into a table with one row for each rating.
+
+The `schema` finds the columns that have a role, such as "user": those that the caller chose, or else by their
+headers. `options.scale` is the declared range of the ratings, and `options.missing` lists the cells that
+stand for "unrated". A table's `locate` turns a row's index into words for an error message, such as "line 7".
+"""
 
 from dataclasses import replace
 
@@ -60,7 +65,11 @@ def melt_matrix(table: RawTable, schema: TableSchema, options: ReadOptions) -> R
 
 
 def _user_ids(column: RawColumn, rows: np.ndarray, schema: TableSchema) -> pa.Array | np.ndarray:
-    """Return the id in each of `rows`, or the row's number if the column counts ratings, as in Jester."""
+    """Return the id in each of `rows`, or the row's number if the column counts the row's ratings.
+
+    The Jester data set of joke ratings starts each row with such a count, and has no ids.
+    """
+    # This is each row's cell as text, with "" for a null.
     cells = list(column.expand(np.array(column.distinct_texts, dtype=object), ""))
     ids = [cells[row] for row in np.unique(rows)]
     if len(set(ids)) == len(ids) and not mostly(is_fraction, ids):

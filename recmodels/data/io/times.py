@@ -1,4 +1,9 @@
-"""Parses cells as times. One format must fit every row, and where two do, the user must choose."""
+"""Parses cells as times. One format must fit every row, and where two do, the user must choose.
+
+An epoch is a Unix timestamp. For speed, text is parsed once for each distinct cell of a column, and
+`column.expand` maps the results to the rows. `column.reject_rows` and `column.reject_distinct` take a flag
+for each row or each distinct cell, and raise a `UserError` about the first flagged one, if there is one.
+"""
 
 import re
 import warnings
@@ -10,7 +15,7 @@ import pandas as pd
 import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 
-from recmodels.data.indexed import SECOND
+from recmodels.data.indexed import SECOND  # in microseconds
 from recmodels.data.io.advice import setting_name
 from recmodels.data.io.numbers import is_number, parse_numbers
 from recmodels.data.io.table import RawColumn, mostly
@@ -20,7 +25,7 @@ from recmodels.errors import UserError
 TIME_UNITS = {"s": SECOND, "ms": 1000, "us": 1, "ns": 1, "excel": SECOND}
 ISO_8601 = "ISO8601"  # This is pandas' name for the format.
 _EXCEL_DAY_OF_1970 = 25_569  # Excel counts days from 1900.
-_EXCEL_DAY_OF_2064 = 60_000
+_EXCEL_DAY_OF_2064 = 60_000  # A larger number is not suspected of being an Excel date.
 _SECONDS_PER_DAY = 86_400
 _START_OF_YEAR_1 = -62_135_596_800 * SECOND
 _START_OF_YEAR_10000 = 253_402_300_800 * SECOND
@@ -79,7 +84,8 @@ def parse_times(column: RawColumn, time_format: str | None) -> tuple[np.ndarray,
         return _from_texts(column, time_format)
     is_rounded = _tidy_texts(column).str.fullmatch(r"\d[.,]\d{1,5}[eE]\+\d\d", na=False)
     column.reject_distinct(is_rounded, "has been rounded by a spreadsheet. Export the column again, as text.")
-    return _from_numbers(column, parse_numbers(column, None, "decimal_point", np.float64)[0], time_format)
+    numbers, _ = parse_numbers(column, convention="decimal_point", dtype=np.float64)
+    return _from_numbers(column, numbers, time_format)
 
 
 def _tidy_texts(column: RawColumn) -> pd.Series:
@@ -127,6 +133,7 @@ def _infer_numeric_format(column: RawColumn, numbers: np.ndarray) -> str:
     if n_digits <= 11:
         return "s"
     # Units differ by a factor of 1000, so an epoch 300 times below the highest is in a coarser one.
+    # A number up to 1e8 is no epoch after 1973 in any unit, and is let through.
     column.reject_rows(
         (numbers > 1e8) & (numbers < high / 300),
         f"is far below {high}, as if units were mixed. "

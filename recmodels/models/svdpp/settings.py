@@ -1,4 +1,9 @@
-"""The settings of SVD++."""
+"""The settings of SVD++. The paper is Koren, "Factorization meets the neighborhood" (KDD 2008).
+
+The side tables are optional inputs: `events` holds the items browsed or saved, `genome` says how well
+each tag describes each item, and `trust` holds links between users. With `times`, a session is a day or less
+of one user's ratings, and a period is a span of time in which an item has a bias of its own.
+"""
 
 from typing import Literal
 
@@ -9,7 +14,7 @@ _ADAM = {"solver": "adam"}
 
 
 class SVDppSettings(Settings):
-    """A setting with `when` applies only to that solver."""
+    """A setting with `when` applies only to that solver. A sweep is an epoch of the Gibbs sampler."""
 
     rank: int | None = setting(
         None, "Number of factors; null is 15, 31 or 63, by data size.", ge=1, search=[3, 7, 15, 31, 63]

@@ -1,4 +1,9 @@
-"""Fits a Tucker factorization by stochastic gradient descent: Algorithm 1 of Wang and Xiao, in batches."""
+"""Fits a Tucker factorization by stochastic gradient descent, in batches.
+
+It follows Algorithm 1 of Wang and Xiao, "Dynamic group discovery based on density peaks clustering" (in
+Chinese). The tensor is user x item x period, where a period is a span of time, and `cells` are its observed
+entries. A user's or an item's row is (1, factors..., bias), and a period's row starts with a 1 too.
+"""
 
 import torch
 from torch import Tensor
@@ -15,10 +20,12 @@ DEFAULT_LEARNING_RATE = 0.025
 DEFAULT_DECAY = 0.08
 _N_BATCHES = 32  # More batches in an epoch are closer to the paper's one cell at a time, and slower.
 _CORE_DECAY_FRACTION = 0.03  # A decay as strong as that of the rows would empty the core.
-_MAX_START_NORM = 3.0  # The HOSVD gives busy users and items rows so long that a step would overshoot.
+# A start from the higher-order SVD gives users and items with many cells so large a norm that a step would
+# overshoot.
+_MAX_START_NORM = 3.0
 _MAX_SUMMED_STEPS = 10  # More cells' steps than this, added up in one row, would overshoot.
 
-_BYTES_PER_PAIR = 24  # This estimates a cell's working memory for each pair of an item and a period factor.
+_BYTES_PER_PAIR = 24  # This estimates a cell's working memory per pair of an item factor and a period factor.
 
 
 class TuckerSGD(Stage):
@@ -29,9 +36,10 @@ class TuckerSGD(Stage):
         ((F_uit - Y_uit)^2 + decay * (|U_u|^2 + |I_i|^2 + |C_t|^2 + 0.03 * |S|^2)) / 2
 
     The steps of a batch's cells are taken at once. The learning rate falls linearly to 0.
+    `validates` says whether the model can be validated after each epoch.
     """
 
-    remedy = "Lower model.learning_rate."
+    remedy = "Lower model.learning_rate."  # This advice is shown if the loss stops being finite.
 
     def __init__(
         self,
@@ -59,7 +67,7 @@ class TuckerSGD(Stage):
         shuffled = random.permutation(n_cells, cells.values.device).tensor_split(self.steps)
         # Each entry holds this process's shard of a batch, and the size of the whole batch.
         self.batches = [(cells[batch[own_shard(len(batch))]], len(batch)) for batch in shuffled]
-        # A new user is given the penalty of a user with the average number of cells.
+        # A new user who is folded in later gets the L2 penalty of a user with the average number of cells.
         n_users = cells.shape[0]
         factors.user_penalty.fill_(decay * n_cells / n_users)
 
@@ -97,16 +105,17 @@ def _gradients(factors: TuckerFactors, cells: TensorCells) -> tuple[list[Tensor]
         item = items[indices[1]]
         period = periods[indices[2]]
 
-        # The last column of a user's or an item's row is its bias, which does not meet the core.
+        # The last column of a user's or an item's row is its bias, which the core does not multiply.
+        # The shapes below are for n cells and a core of shape (a, b, c).
         item_by_period = (item[:, :-1, None] * period[:, None]).flatten(1)  # (n, b * c)
         user_times_core = (user[:, :-1] @ core.flatten(1)).unflatten(1, core.shape[1:])  # (n, b, c)
-        user_features = item_by_period @ core.flatten(1).T  # (n, a)
-        errors = (user_features * user[:, :-1]).sum(1, keepdim=True) + user[:, -1:] + item[:, -1:]
+        core_times_others = item_by_period @ core.flatten(1).T  # (n, a)
+        errors = (core_times_others * user[:, :-1]).sum(1, keepdim=True) + user[:, -1:] + item[:, -1:]
         errors -= cells.values[tile, None]
 
         ones = torch.ones_like(errors)  # The derivative with respect to a bias is 1.
         derivatives = (
-            torch.cat([user_features, ones], 1),
+            torch.cat([core_times_others, ones], 1),
             torch.cat([(user_times_core * period[:, None]).sum(2), ones], 1),
             (user_times_core * item[:, :-1, None]).sum(1),
         )

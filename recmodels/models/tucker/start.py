@@ -1,4 +1,8 @@
-"""Sets the factors from which a Tucker factorization starts."""
+"""Sets the factors from which a Tucker factorization of a user x item x period tensor starts.
+
+A period is a span of time, and `cells` are the tensor's observed entries. A user's or an item's row is
+(1, factors..., bias), and the core multiplies all of it but the bias. HOSVD is the higher-order SVD.
+"""
 
 import math
 from typing import Literal
@@ -47,16 +51,18 @@ def initialize(factors: TuckerFactors, cells: TensorCells, method: StartMethod) 
     factors.items.weight.copy_(table_rows(items * math.sqrt(n_items), item_biases))
 
     # The HOSVD took missing cells as zeros, so the core's scale says nothing and is set afresh.
-    slices = periods @ core.flatten(0, 1).T
-    slices = normalize(slices.flatten(), dim=0).view_as(slices) * _INITIAL_STD * math.sqrt(n_periods)
+    period_cores = periods @ core.flatten(0, 1).T  # (n_periods, user rank * item rank)
+    unit_cores = normalize(period_cores.flatten(), dim=0).view_as(period_cores)
+    period_cores = unit_cores * _INITIAL_STD * math.sqrt(n_periods)
 
-    # The first period factor is 1 and carries the mean over time. The others are the drift's principal axes.
-    constant = slices.mean(0, keepdim=True)
-    drift = slices - constant
-    axes = torch.linalg.eigh(drift @ drift.T).eigenvectors.flip(1)[:, : ranks[2] - 1]
+    # The first period factor is 1 and carries the mean over time. The others are the principal axes of the
+    # deviations from that mean.
+    constant = period_cores.mean(0, keepdim=True)
+    deviations = period_cores - constant
+    axes = torch.linalg.eigh(deviations @ deviations.T).eigenvectors.flip(1)[:, : ranks[2] - 1]
     store(factors.periods, pad(axes, (1, 0), value=1))
-    core = torch.cat([constant, axes.T @ drift]).T.reshape(ranks)
-    # The entries that meet the users' and the items' columns of ones start at 0.
+    core = torch.cat([constant, axes.T @ deviations]).T.reshape(ranks)
+    # The core's entries that multiply a user's or an item's leading 1 start at 0.
     store(factors.core, pad(core, (0, 0, 1, 0, 1, 0)))
 
 

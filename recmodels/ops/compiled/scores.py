@@ -1,4 +1,8 @@
-"""Numba kernels that select the best scores of each row, while the row is in the cache or never stored."""
+"""Numba kernels that select the best scores of each row, while the row is in the cache or never stored.
+
+A kernel handles the rows from `first_row` up to `end_row`. A SIMD vector holds `LANES` floats, and a tile is
+`TILE` rows of scores, one vector each, that are held in registers at once.
+"""
 
 from typing import Any
 
@@ -63,16 +67,17 @@ def top_products(
     all_factors = np.arange(width)
     thresholds = np.empty(_BLOCK_ROWS, np.float32)  # These are each row's k-th best score so far.
     scores = np.empty((1, LANES), np.float32)
-    for top in range(first_row, end_row, _BLOCK_ROWS):
-        height = min(_BLOCK_ROWS, end_row - top)
+    for block_top in range(first_row, end_row, _BLOCK_ROWS):
+        height = min(_BLOCK_ROWS, end_row - block_top)
         thresholds[:height] = -np.inf
         thresholds[height:] = np.inf  # No score passes in the rows that pad the block.
         for row in range(height):
             for factor in range(width):
-                transposed[factor, row] = left[top + row, factor]
+                transposed[factor, row] = left[block_top + row, factor]
         for panel in range(len(panels)):
             panel_biases = load(biases, panel, 0)
             for tile in range(0, height, TILE):
+                # These are the scores from row `tile` on. Of the eight vectors, the first `TILE` count.
                 products = tile_products(
                     panel_biases, transposed, tile, panels[panel], 0, all_factors, 0, width
                 )
@@ -80,7 +85,7 @@ def top_products(
                     if row_in_tile >= TILE or not any_greater(vector, splat(thresholds[tile + row_in_tile])):
                         continue
                     store(scores, 0, 0, vector)
-                    row = top + tile + row_in_tile
+                    row = block_top + tile + row_in_tile
                     for lane in range(LANES):
                         score = scores[0, lane]
                         column = panel * LANES + lane

@@ -1,4 +1,7 @@
-"""Prints the end of a run: its main results beside the best baseline, sample lists, and where the rest is."""
+"""Prints the end of a run: its main results beside the best baseline, sample lists, and where the rest is.
+
+The headline metrics are the few main ones: RMSE, MAE, and NDCG, recall and hit rate at `job.headline_k`.
+"""
 
 import logging
 import shlex
@@ -21,20 +24,20 @@ _SAMPLE_LIST_LENGTH = 5
 
 
 def print_summary(job: Job, result: RunResult, seconds_by_phase: dict[str, float]) -> None:
-    name = job.recipe.name
+    model_name = job.recipe.name
     metrics = result.metrics
     if job.options.all_metrics:
-        print_table(full_table(name, metrics), "All metrics")
+        print_table(full_table(model_name, metrics), "All metrics")
     # If no test row is left to score, the validation rows are all that there is to go by.
     for prefix, title in ("test", "Results on the test rows"), ("val", "Results on the validation rows"):
-        table = headline_table(name, metrics, job.headline_k, prefix)
+        table = headline_table(model_name, metrics, job.headline_k, prefix)
         if not table.empty:
             print_table(table, title)
             break
-    users = result.recommender.catalogue.users.texts[:_N_SAMPLE_USERS]
-    print_table(result.recommender.recommend(users, k=_SAMPLE_LIST_LENGTH), "Sample recommendations")
+    user_ids = result.recommender.catalogue.users.texts[:_N_SAMPLE_USERS]
+    print_table(result.recommender.recommend(user_ids, k=_SAMPLE_LIST_LENGTH), "Sample recommendations")
 
-    for sentence in losses_to_baselines(name, metrics, job.headline_k):
+    for sentence in losses_to_baselines(model_name, metrics, job.headline_k):
         log.warning(sentence)
     hint = "" if job.options.all_metrics else " To print them all after a run, add all_metrics=true."
     log.info("Every metric is in %s.%s", result.folder / METRICS, hint)
@@ -45,7 +48,8 @@ def print_summary(job: Job, result: RunResult, seconds_by_phase: dict[str, float
 def headline_table(model_name: str, metrics: Mapping[str, float], k: int, prefix: str) -> pd.DataFrame:
     """Return a row for each headline metric, with the model's value and that of the best baseline.
 
-    A run with `repeats=true` also has the model's values on repeats alone and on new items alone.
+    A run with `repeats=true` may recommend items that a user already has. Its table also has the model's
+    values on those repeats alone, and on the items that are new to the user alone.
     """
     rows = []
     for metric in headline_metrics(metrics, k, prefix):
@@ -70,14 +74,15 @@ def full_table(model_name: str, metrics: Mapping[str, float]) -> pd.DataFrame:
         "test/new_users": "new users",
         "test/repeats": "repeats",
         "test/new": "new items",
-        "test/by_rating": "by rating",
+        "test/by_rating": "by rating",  # lists that are ordered by predicted rating alone
         "test/bias": "bias baseline",
         "test/popular": "popularity baseline",
         "test/trending": "trending baseline",
-        "test/history": "own history",
+        "test/history": "own history",  # the baseline that lists the items that a user already has
         "": model_name,  # for `fit_seconds` and `refit_seconds`
     }
-    if not metrics.get("test/new_users/users"):  # The known users' column would repeat the model's.
+    n_new_users = metrics.get("test/new_users/users")
+    if not n_new_users:  # The known users' column would repeat the model's.
         del headings["test/known_users"], headings["test/new_users"]
     columns: dict[str, dict[str, str]] = {heading: {} for heading in headings.values()}
     for key in metrics:

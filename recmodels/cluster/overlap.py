@@ -27,7 +27,7 @@ class Overlap:
     linked: Tensor  # (n,): whether the point has any link
 
 
-@checked
+@checked  # It checks the arguments against their annotations.
 @full_precision()
 def overlap(
     points: Tensor,
@@ -52,12 +52,14 @@ def overlap(
         points: An (n, width) matrix with a row for each point.
         labels: Each point's own cluster, (n,).
         cutoff: A point is near a cluster if it has a link into it that is shorter than this, in 1 - cosine.
-        link: Two points are linked if their cosine exceeds this. The default is Wang and Xiao's threshold.
+        link: Two points are linked if their cosine exceeds this. The default is from Wang and Xiao,
+            "Dynamic group discovery based on density peaks clustering".
         alpha: The exponent in the fitness. The lower it is, the more readily points join.
         within_cutoff: If True, a point may join only the clusters that it is near. If False, it may join any
             cluster into which it has a link.
         affinity: If not 0, a point's mean link to the other cluster must also be this fraction of the way
-            from the usual link between the two clusters to its mean link within its own cluster.
+            from the usual link between the two clusters to its mean link within its own cluster. The usual
+            link is the mean cosine between their points, or 0 if that does not exceed `link`.
 
     Returns:
         The extra memberships, as `points` and `clusters`, and the (n,) flags `border` and `linked`.
@@ -75,7 +77,7 @@ def overlap(
     )
     directions = normalize(points.float(), dim=1)
     sizes = torch.bincount(labels)
-    members = membership_matrix(labels, len(sizes))
+    members = membership_matrix(labels, len(sizes))  # sparse (clusters, n), with a 1 for each member
     mean_directions = cluster_means(directions, labels, len(sizes))
     # For each point, these are the weight of all its links, and the weight of those within its own cluster.
     total_weight, own_weight = directions.new_empty(2, len(directions))

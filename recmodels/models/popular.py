@@ -21,6 +21,7 @@ class PopularSettings(Settings):
 
     @property
     def needs(self) -> set[str]:
+        """The kinds of data that these settings require."""
         return {"times"} if self.latest < 1 else set()
 
 
@@ -36,7 +37,7 @@ class Popular(Model):
 
     Settings = PopularSettings
     learns_from = "clicks"
-    formula = "items.share"
+    formula = "items.share"  # how a score follows from the exported `tables`
 
     def __init__(self, settings: PopularSettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
@@ -47,15 +48,19 @@ class Popular(Model):
         return self.share[items]
 
     def stages(self, data: TrainingData) -> Iterator[Stage]:
+        """Train the model. Other models yield their iterative solvers here."""
         self._count(Histories.of_clicks(data))
         yield from ()  # Counting needs no solver.
 
     def updated(self, change: Change) -> Self:
+        """Return a copy that is enlarged for the new users and items, and counted again with the new rows."""
         model = grown(self, change.sizes)
         model._count(change.histories)
         return model
 
     def _count(self, histories: Histories) -> None:
+        """Set both attributes from a sparse (n_users, n_items) matrix of the interactions."""
+
         def item_counts(entries: Tensor | slice) -> Tensor:
             return torch.bincount(histories.columns[entries], minlength=histories.n_columns)
 
@@ -89,4 +94,5 @@ class Popular(Model):
         return self.share
 
     def tables(self, scale: Scale) -> dict[str, Table]:
+        """Return the users' table and the items' table for export."""
         return keyed({"count": self.activity}, {"share": self.share})

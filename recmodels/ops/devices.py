@@ -97,6 +97,8 @@ def on_host(values: Mapping[str, Any]) -> dict[str, Any]:
 def retry_with_smaller_tiles(job: Callable[[], Result]) -> Result:
     """Return `job()`. If the GPU runs out of memory, try up to twice more, with smaller tiles each time.
 
+    Large computations are cut into tiles, which are runs of rows that fit in a budget of bytes.
+
     A shortage that remains, or one of the machine's own memory, raises a `UserError`.
     """
     full_budget = budget(torch.device("cuda"))

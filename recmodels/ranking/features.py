@@ -1,4 +1,8 @@
-"""The features that a ranker combines, and the transforms that turn a model's scores into logits."""
+"""The features that a ranker combines, and the transforms that turn a model's scores into logits.
+
+A query is a user or a history for which items are ranked. An item's exposure is how likely the user is to
+choose it at all, as scored by a click model, which is a model of implicit feedback.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +20,7 @@ MIN_EXPOSURE = 1e-6
 
 
 class CandidateFeatures(Protocol):
-    """One source's features for a batch of queries, with a value for each feature, query and item.
+    """A set of features for a batch of queries, with a value for each feature, query and item.
 
     That whole tensor is never built. Candidate generation needs only a weighted sum of the features for every
     item, and reranking needs each feature only at the candidates.
@@ -37,7 +41,7 @@ class CandidateFeatures(Protocol):
 
 @dataclass(frozen=True)
 class JoinedFeatures:
-    """The features of several sources, one after another."""
+    """Several sets of features, one after another."""
 
     parts: Sequence[CandidateFeatures]
 

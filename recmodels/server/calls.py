@@ -1,4 +1,8 @@
-"""Answers requests, singly or in batches, by calling the methods of `Recommender`."""
+"""Answers requests, singly or in batches, by calling the methods of `Recommender`.
+
+A request for lists names known `users`, a new user's `history`, or the `members` of a group. A request's
+`arguments()` are the fields that its caller set, as keyword arguments.
+"""
 
 import uuid
 from collections import defaultdict
@@ -57,6 +61,7 @@ def batch_key(request: Body) -> Hashable | None:
         return None
     has_items_per_user = isinstance(request.candidates, dict) or isinstance(request.exclude, dict)
     n_lists = len(request.users) if request.users else 1
+    # With `keep_all`, a list has all the candidates, whatever k is.
     if has_items_per_user or request.explain or request.keep_all or request.k * n_lists > _MAX_BATCHED_ROWS:
         return None
     options = repr(request.arguments(without=["users", "history"]))
@@ -94,6 +99,7 @@ def answer_together(model: Recommender, requests: Sequence[Any]) -> list[JsonRow
     table = as_table([event for request in requests for event in request.history])
     table["user"] = [user for user, request in zip(user_ids, requests, strict=True) for _ in request.history]
     rows_by_user = _rows_by_user(model.recommend_from_history(table, **options))
+    # "new" is the user id that a history with none gets when it is answered alone.
     return [[row | {"user": "new"} for row in rows_by_user[user]] for user in user_ids]
 
 

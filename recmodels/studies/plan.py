@@ -1,4 +1,8 @@
-"""Reads and checks a study's `experiment` config, and lists the models that it asks for."""
+"""Reads and checks a study's `experiment` config, and lists the models that it asks for.
+
+A study repeats the experiments of a published paper, and "the paper" is the one that a model comes from.
+A preset names a family, which is a model class, and settings for it. NAME_paper has the published settings.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -10,8 +14,9 @@ from recmodels.models.registry import Recipe, family_class, preset_names, read_p
 # These are the two versions of each model's settings, with their headings in figures.
 VERSIONS = {"paper": "The paper's settings", "ours": "Our settings"}
 
-# A model with no paper preset of its own takes the settings of its family's, except those that define which
-# model it is.
+# A model with no NAME_paper preset takes the settings of its family's, except those that define which model
+# it is. For restricted Boltzmann machines that is Zhang, Wang and Hou's tag-aware one. For neighbourhood
+# models it is Wang and Li's, with fuzzy c-means (FCM) that the wolf pack algorithm (WPA) starts.
 _FAMILY_PAPER_PRESETS = {"rbm": "tag_r_crbm_paper", "neighbours": "wpa_fcm_paper"}
 _DEFINING_SETTINGS = (
     "visible",

@@ -1,6 +1,7 @@
 """The Lightning callbacks that act between epochs: early stopping, checkpoints and the progress bar.
 
-In each of them, `module` is the `StageModule` that is being trained.
+A model trains in stages, each of which is one solver with its own epochs. In every callback, `module` is the
+LightningModule that runs one stage, and `module.progress` records how far it has come.
 """
 
 import copy
@@ -108,7 +109,9 @@ class StopAndCheckpoint(Checkpoint):
         stopped_early, has_converged, is_out_of_time, is_interrupted = any_process(flags, module.device)
 
         progress = module.progress
+        # A limit on epochs or time does not finish a stage, since a resumed run may raise the limit.
         progress.is_finished = stopped_early or has_converged
+        # `kept_epoch` is the epoch whose weights the model has after an early stop.
         if stopped_early and not progress.kept_epoch:  # A user's callback stopped it, and restored nothing.
             progress.kept_epoch = progress.epochs
         trainer.should_stop = progress.is_finished or is_out_of_time
@@ -161,7 +164,7 @@ class EpochProgressBar(ProgressBar):
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self._bar = tqdm(
-            desc=module.key,
+            desc=module.key,  # the stage's name within the fit
             initial=module.progress.epochs,
             total=trainer.max_epochs,
             unit="epoch",

@@ -1,4 +1,7 @@
-"""The LightningModule for a stage that learns by autograd. Lightning does the backward pass and the step."""
+"""The LightningModule for a stage that learns by autograd. Lightning does the backward pass and the step.
+
+A model trains in stages, each of which is one solver with its own epochs of `stage.steps` batches.
+"""
 
 import math
 from collections.abc import Iterator
@@ -28,6 +31,7 @@ class GradientModule(StageModule):
         optimizer = stage.optimizer()
         steps_per_epoch = math.ceil(stage.steps / self.trainer.accumulate_grad_batches)
         n_steps = stage.epochs * steps_per_epoch
+        # `decay` maps the fraction of the stage that is done to a factor on the learning rate.
         scheduler = LambdaLR(optimizer, lambda step: stage.decay(min(1, step / n_steps)))
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
@@ -49,12 +53,13 @@ class GradientModule(StageModule):
         """Return a block in which random draws depend only on the epoch, the process and `purpose`.
 
         Each process has its own shard of the examples, and draws its own order, dropout and negatives.
+        The run's seed and the stage's name, `self.key`, keep runs and stages apart.
         """
         seed_key = (self.seed, self.key, self.progress.epochs, process_rank(), purpose)
         return random.seeded(*seed_key, device=self.device, use_global_generators=True)
 
     def _mean(self, values: list[Any]) -> Tensor:
-        """Average over the processes as well as the steps, so that all of them stop at the same epoch."""
+        """Average a metric over an epoch's steps and over the processes, so that all stop at one epoch."""
         own_mean = torch.stack(values).mean()
         return sum_over_processes(own_mean) / process_count()
 

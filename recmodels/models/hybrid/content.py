@@ -28,6 +28,8 @@ class ContentSimilarity(nn.Module):
 
     Each has a copy, NAME_if_new, that is 0 unless the candidate has no events. Such an item has nothing else
     to go by, so the ranker can give its content more weight.
+
+    The weighting "whole" gives every item the weight 1. Any other, such as "latest", prefixes the names.
     """
 
     def __init__(self, name: str, n_items: int, weightings: list[str]) -> None:
@@ -48,7 +50,11 @@ class ContentSimilarity(nn.Module):
         self.n_columns.fill_(content.n_columns)
 
     def features(self, pairs: Histories, weightings: list[Tensor], is_new: Tensor) -> "_ContentFeatures":
-        """Return the features of a batch of histories. Each weighting has one weight for each pair."""
+        """Return the features of a batch of histories, each of which is a query to rank items for.
+
+        `pairs` is the sparse (n_queries, n_items) matrix with an entry for each item of each history. Each
+        weighting has one weight for each of those entries.
+        """
         content = self.matrix
         profiles = torch.stack(
             [dense_product(pairs.with_values(weighting), content) for weighting in weightings], dim=1
@@ -86,6 +92,7 @@ class _ContentFeatures:
         n_queries, n_weightings = self.norms.shape
         rows = self.content[items.flatten()]
         queries = torch.arange(n_queries, device=items.device)
+        # `at_entries` repeats a value of each sparse row for all of that row's entries.
         entry_queries = rows.at_entries(queries.repeat_interleave(items.shape[1]))
         table, table_rows, weightings = self._history_table()
         # Renumbering a candidate's columns makes one sparse product compare it with its own query alone.

@@ -1,6 +1,7 @@
 """The conditional draws of a blocked Gibbs sampler for a Bayesian SVD++.
 
-Koren's paper fits SVD++ by gradient descent. Sampling it instead follows Rendle, Zhang and Koren (2019).
+Koren (2008) fits SVD++ by gradient descent. Sampling it instead follows Rendle, Zhang and Koren (2019).
+A user's or an item's vector is [bias, factors...], so its width is the rank plus 1.
 """
 
 import torch
@@ -18,8 +19,9 @@ from recmodels.ops.state import HoldsData, buffer
 
 # The priors were chosen empirically. A row's reliability has a prior of 1 that is worth this many ratings.
 _RELIABILITY_PRIOR_RATINGS = 20.0
-# The prior of any other precision counts as one observation with such a square. It is small, so that a factor
-# that the data does not need can shrink away. That of features is smaller: a block may have only two columns.
+# The prior of any other precision counts as one observation whose square is this. It is small, so that a
+# factor that the data does not need can shrink away. That of side features is smaller, because each block of
+# them, such as one attribute's columns, has its own precision, and may have only two columns.
 _FACTOR_PRIOR_SQUARES = 0.3
 _FEATURE_PRIOR_SQUARES = 0.003
 # The chain starts from these. Much higher precisions would flatten the factors before they learn anything.
@@ -78,9 +80,9 @@ class Side(HoldsData):
 
         vectors[r] ~ Normal(mean + (A Y)_r + (F W)_r, 1 / precision)
 
-    A Y is the implicit term, F holds the rows' features, and W their coefficients. The noise of a rating has
-    the precision noise_precision * reliability_u * reliability_i, so that erratic users and divisive items
-    count for less.
+    A Y is SVD++'s implicit term: A is `touched` with its rows scaled to length 1, and Y has a vector for each
+    column. F holds the rows' side features, and W their coefficients. The noise of a rating has the precision
+    noise_precision * reliability_u * reliability_i, so that erratic users and divisive items count for less.
 
     Args:
         ratings: (n_rows, n_columns), where the columns are the other side.
@@ -90,6 +92,7 @@ class Side(HoldsData):
 
     Attributes:
         shard: The rows that this process draws.
+        degrees: (n_rows,), each row's number of ratings.
         rated: The regression A Y.
         features: The regression F W, or None.
         vectors: (n_rows, width), the latest draw.
@@ -152,10 +155,10 @@ class Side(HoldsData):
     ) -> None:
         """Draw every row's vector, given the other side. `ratings` has only this process's shard of rows."""
         shard = self.shard
-        targets, features = residual_targets(ratings, other.vectors, other.reliability)
+        targets, inputs = residual_targets(ratings, other.vectors, other.reliability)
         expected, drawn = draw_regressions(
             targets,
-            features,
+            inputs,
             confidence=noise_precision * self.reliability[shard],
             prior_precision=self.precision,
             prior_means=self.mean + self.implicit_term[shard],

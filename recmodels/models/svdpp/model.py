@@ -1,4 +1,9 @@
-"""The SVD++ model (Koren 2008): how it scores, folds in new users, and is exported."""
+"""The SVD++ model (Koren 2008): how it scores, folds in new users, and is exported.
+
+A user's or an item's vector is [bias, factors...], so its width is rank + 1. `as_features` puts 1 in place of
+the bias, which gives what the other side's vector is multiplied with. Ratings are standardized. If the
+likelihood is an ordered probit, a score is a latent value, and `as_ratings` gives its expected rating.
+"""
 
 from collections.abc import Iterator
 from typing import Self
@@ -42,8 +47,8 @@ class SVDpp(Model):
         r_ui = b_u + b_i + q_i . z_u
 
     N(u) is the set of items that u rated or browsed, and the sum over it is called the implicit term. Both
-    solvers store z_u already summed, so the trained model is one pair of matrices. The Gibbs sampler also
-    learns from features, and adds terms for a rating's time.
+    solvers, gradient descent and Gibbs sampling, store z_u already summed, so the trained model is one pair
+    of matrices. The Gibbs sampler also learns from side features, and adds terms for a rating's time.
 
     Attributes:
         factors: Everything that is learned.
@@ -51,13 +56,14 @@ class SVDpp(Model):
     """
 
     Settings = SVDppSettings
-    shards_users = True
-    is_traceable = True
-    architecture_settings = ("rank", "likelihood")
+    shards_users = True  # It can train in several processes, each on its shard of the users.
+    is_traceable = True  # `forward` can be traced for export to ONNX.
+    architecture_settings = ("rank", "likelihood")  # A warm start cannot change these.
 
     def __init__(self, settings: SVDppSettings, sizes: Sizes) -> None:
         rank = settings.rank or default_rank(sizes.rows)
         uses_gibbs = settings.solver == "gibbs"
+        # Ratings are lopsided if over two thirds of them are equal, but not all.
         is_ordinal = sizes.is_lopsided if settings.likelihood == "auto" else settings.likelihood == "probit"
         uses_probit = uses_gibbs and is_ordinal
         likelihood = "probit" if uses_probit else "normal"
@@ -69,6 +75,7 @@ class SVDpp(Model):
             features=uses_gibbs and settings.features,
             times=uses_gibbs and settings.times,
         )
+        # The formula says how a score follows from the exported `tables`, in which `f` is the factors.
         score = "users.bias + items.bias + dot(users.f, items.f)"
         probit = self.factors.probit
         self.formula = probit.formula(score) if probit else f"global_mean + {score}"
@@ -78,19 +85,24 @@ class SVDpp(Model):
         return as_ratings(self.factors(users, items, times), self.factors.probit)
 
     def stages(self, data: TrainingData, earlier: Earlier | None = None) -> Iterator[Stage]:
+        """Yield the one stage of training. `earlier` holds the trained model that a warm start begins at."""
         yield self.solver(data, self.settings.solver, validates=True, earlier=earlier)
         self.contributions = contributions(self.factors, data)
 
     warm_stages = stages
 
     def updated(self, change: Change) -> Self:
+        """Return a copy that has taken in new rows, users and items, without being trained again."""
         model = grown(self, change.sizes)
         apply_change(model.factors, change)
         model.contributions = self.contributions
         return model
 
     def solver(self, data: TrainingData, name: str, validates: bool, earlier: Earlier | None = None) -> Stage:
-        """Build the stage that the settings ask for, once it is known to fit in memory."""
+        """Build the stage that the settings ask for, once it is known to fit in memory.
+
+        `name` is the prefix of its metrics, and `validates` says whether its epochs may be validated.
+        """
         sizes = self.sizes
         rank = self.factors.users.embedding_dim - 1
         n_coordinates = (sizes.users + sizes.items + rank) * rank
@@ -165,6 +177,7 @@ class SVDpp(Model):
         return self.factors.items.weight[:, 1:]
 
     def tables(self, scale: Scale) -> dict[str, Table]:
+        """Return what was learned, as tables for export. `scale` converts it back to rating units."""
         factors = self.factors
         unit = Scale() if factors.probit else scale  # A probit's scores are not in rating units.
         tables = keyed(exported(factors.users.weight, unit), exported(factors.items.weight, unit))
@@ -173,7 +186,7 @@ class SVDpp(Model):
             if coefficients is not None:
                 indices = torch.arange(len(coefficients))
                 tables[f"{side}_features"] = {f"{side}_feature": indices, **exported(coefficients, unit)}
-        if factors.times:
+        if factors.times:  # Each resolution, such as the week, has a table of its biases.
             for resolution, terms in factors.times.used().items():
                 tables[f"time_{resolution}"] = terms.table(unit.std)
         if factors.probit:

@@ -1,6 +1,7 @@
 """Solves for a Tucker factorization's core and period factors, given its user and item factors.
 
-The *slice* of period t is the matrix W_t = sum_c core[:, :, c] * period_factors[t, c].
+The tensor's cells are the ratings, by user, item and period of time. The core is (a, b, c), where those are
+the three axes' ranks. The *slice* of period t is W_t = sum_k core[:, :, k] * period_factors[t, k].
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ class SliceErrors:
         Args:
             grams: (n_periods, a + 1, b + 1, a + 1, b + 1) The quadratic terms.
             targets: (n_periods, a + 1, b + 1) The linear terms.
-            sum_of_squares: The sum of the squared values of all cells.
+            sum_of_squares: The sum of the squared values of all observed cells.
         """
         n_periods, a, b = targets[:, :-1, :-1].shape
         bias_terms = grams[..., -1, 0] + grams[..., 0, -1]

@@ -1,4 +1,7 @@
-"""The data as models see it: tensors in which users and items are indices from 0, and not ids."""
+"""The data as models see it: tensors in which users and items are indices from 0, and not ids.
+
+A pair is a user and an item. An update adds interactions to a model after its training.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +50,7 @@ class Rows(OnDevice):
         items: int64 item indices.
         ratings: float32 ratings or counts, or None for plain clicks.
         times: int64 microseconds since 1970, or None.
-        steps: int64 positions in the file, if its order was declared real. They break ties in time.
+        steps: int64 positions in the file, if its order was declared chronological. They break ties in time.
         kinds: int8 indices into `Kinds.names`, or None if the rows name no kinds of event.
     """
 
@@ -89,7 +92,7 @@ class Kinds:
     Attributes:
         names: The kinds, in the order of their indices in `Rows.kinds`.
         targets: The kinds that are predicted, and that make an item seen. The others are only learned from.
-        is_declared: Whether the user named the targets. If so, a kind that first appears later is not one.
+        is_declared: Whether the caller named the targets. If so, a kind that first appears later is not one.
     """
 
     names: tuple[str, ...] = ()
@@ -188,7 +191,8 @@ class Content(OnDevice):
     Attributes:
         rows: Matrices for cosine similarity, under any of the names `text`, `attributes` and `vectors`. A row
             has a norm of 1, or no entries.
-        features: The attributes and vectors without that weighting and normalization, for regressions.
+        features: The attributes and vectors without the IDF weights and normalization of `rows`, for
+            regressions.
     """
 
     rows: dict[str, SparseRows] = field(default_factory=dict)
@@ -269,7 +273,7 @@ class Sizes:
         rows: The number of distinct pairs in training.
         has_ratings: Whether the rows have ratings.
         is_lopsided: Whether over two thirds of the ratings are equal, but not all.
-        has_times: Whether the rows have times, or a real order that stands for them.
+        has_times: Whether the rows have times, or a chronological order that stands for them.
         has_counts: Whether ratings, counts or repeats make some pairs stronger than others.
         user_features: The number of columns in the users' `SideFeatures`.
         item_features: The same for the items.
@@ -333,8 +337,8 @@ class Sizes:
 class TrainingData(OnDevice):
     """Everything that a model may learn from.
 
-    Each user and each item has at least one of the `rows`. For a model that `takes_every_kind`, they may have
-    only events of other kinds.
+    Each user and each item has at least one of the `rows`. For a model that also learns from the kinds of
+    event that are not targets, they may have only events of those kinds.
 
     Attributes:
         n_users: The number of users.
@@ -344,8 +348,8 @@ class TrainingData(OnDevice):
         events: The events behind the `rows`, including repeats, with their ratings as they were given. They
             are in canonical order: by user, item, time, step, value and kind.
         scale: The scale that the `rows` were standardized by.
-        browsed: The distinct pairs of the side table of browsed or saved items.
-        tags: The side table of tags.
+        browsed: The distinct pairs in which the user browsed or saved the item, from a separate table.
+        tags: The tags that users put on items.
         genome: The tag genome.
         trust: The trust links between users.
         user_features: The users' attributes, tags and trust links, as one matrix.

@@ -1,6 +1,10 @@
 """The event log, which is a model's one record of the interactions that it knows.
 
-Seen items and histories are computed from it, and an update is a union with it.
+Seen items and histories are computed from it, and an update, which adds interactions after training, is a
+union with it.
+
+A pair is a user and an item. Events have kinds, such as view and buy, and a target is an event of a kind that
+the model predicts. A step is an event's position in its file, which breaks ties in time.
 """
 
 from __future__ import annotations
@@ -28,7 +32,7 @@ from recmodels.ops.sparse import SparseRows
 class Status(IntEnum):
     """How the model has used an event. It has learned from any event that is not held out."""
 
-    HELD_OUT = 0  # The event was in the table, but was kept for a test.
+    HELD_OUT = 0  # The event was in the data, but was kept for a test.
     TAKEN_IN = 1  # The event came in an update.
     FITTED = 2  # The model was trained on the event.
 
@@ -44,7 +48,7 @@ class EventLog:
         shape: The numbers of users and of items.
         has_values: Whether the rows came with ratings or counts.
         adds_repeats: Whether a pair's values add up, as for a click model. Otherwise the latest one counts.
-        is_ordered: Whether the order of the rows was declared real.
+        is_ordered: Whether the rows were declared to be in chronological order, which gives them steps.
         kinds: The vocabulary of `events.kinds`.
         parent_latest_time: If this log is an excerpt that `of_users` made, the whole log's `latest_time`.
     """
@@ -91,7 +95,7 @@ class EventLog:
         return self.where(self.status != Status.HELD_OUT)
 
     def histories(self, keeps_events: bool = False) -> Histories:
-        """Merge the target events into one entry for each pair. `keeps_events` keeps the single ones too."""
+        """Merge the target events into one entry for each pair. `keeps_events` also keeps them unmerged."""
         return Histories.of(self.events, self.shape, self.adds_repeats, keeps_events, self.kinds)
 
     @cached_property

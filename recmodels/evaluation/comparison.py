@@ -77,7 +77,8 @@ def _read_run(run: Path) -> tuple[dict[str, Any], pd.DataFrame]:
         users = pd.read_parquet(run / TEST_USERS) if (run / TEST_USERS).exists() else pd.DataFrame()
     except (ValueError, LookupError, TypeError, yaml.YAMLError) as error:
         raise UserError(f"The metrics or config of {run} are damaged: {error}") from error
-    row = {"run": str(run), **setup, "test_set": users.attrs.get("test_rows"), **metrics}
+    test_fingerprint = users.attrs.get("test_rows")  # Runs with the same test rows have the same one.
+    row = {"run": str(run), **setup, "test_set": test_fingerprint, **metrics}
     return row, users
 
 
@@ -130,5 +131,5 @@ def plot_comparison(table: pd.DataFrame, path: Path) -> None:
     ]
     panels[0].set_yticks(table.index, labels, parse_math=False)
     panels[0].set_ylim(len(table) - 0.5, -0.5)  # The first run is at the top.
-    with replacing(path) as draft:
-        figure.savefig(draft, dpi=130)
+    with replacing(path) as temporary_path:
+        figure.savefig(temporary_path, dpi=130)

@@ -42,7 +42,7 @@ def discovered(model: Model, *, overlap: bool = True) -> Grouping:
 
     Args:
         model: A trained model that finds groups, such as dgd, kmeans_svdpp or wpa_fcm.
-        overlap: Whether to keep every membership. Otherwise each user is only in their home group.
+        overlap: Whether to keep every membership. Otherwise each user is only in their main, or home, group.
 
     Returns:
         The grouping, by the model's user indices.
@@ -83,7 +83,7 @@ def random_groups(n_users: int, clusters: int, seed: int = 0) -> Grouping:
 
 
 def lgm(static: Model, clusters: int, seed: int = 0) -> Grouping:
-    """Group users by the latent group model (LGM), which is k-means on a static model's user factors.
+    """Group users by the latent group model (LGM), which is k-means on user factors that ignore time.
 
     The factors are scaled to length 1, since the groups would otherwise sort users by their activity.
 
@@ -101,7 +101,7 @@ def lgm(static: Model, clusters: int, seed: int = 0) -> Grouping:
         >>> lgm(ials.model, clusters=3).n_groups
         3
     """
-    factors = static.tables(Scale())["users"].get("f")
+    factors = static.tables(Scale())["users"].get("f")  # An exported table calls its factors "f".
     if factors is None:
         raise UserError("LGM needs a model with user factors, such as svdpp or ials.")
     directions = normalize(factors.detach().cpu())
@@ -130,7 +130,7 @@ def orm(seen: SparseRows, clusters: int) -> Grouping:
         tensor([0, 1, 0, 1])
     """
     require_cluster_count(clusters, seen.n_rows, "users")
-    by_user = seen.flags()
+    by_user = seen.flags()  # Every entry becomes 1.
     by_item = by_user.transposed()
     degrees = by_user.degrees().float()
     labels = torch.full((seen.n_rows,), -1, device=seen.device)

@@ -1,4 +1,7 @@
-"""Measures how well the recommendations for a group serve each of its members."""
+"""Measures how well the recommendations for a group serve each of its members.
+
+Of a sparse matrix, `degrees()` is the number of entries in each row, and `entry_rows()` is each entry's row.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -165,24 +168,25 @@ def list_quality(
     test_users = rows.users.unique()
     require(len(test_users), "No member of a group has a relevant test row.")
 
-    chain = scorer.chain()
+    ranking = scorer.chain()  # the pipeline that makes the recommender's top-k lists
 
     def list_scores(batch: Tensor) -> Tensor:
         """Return the (n, n_items) scores that these users' own lists would show."""
-        return chain.shown(chain.order(scorer.query(batch)))
+        sort_keys = ranking.order(scorer.query(batch))
+        return ranking.shown(sort_keys)
 
     # Each grouping has an (n_users, n_groups) matrix of memberships, and (n_groups, n_items) sums of scores.
     memberships = [subgroups(grouping, n_users, None).served.to(device) for grouping in groupings.values()]
     group_sums = [torch.zeros(matrix.n_columns, scorer.n_items, device=device) for matrix in memberships]
     # Scoring is the costly part, so one pass over the users fills the sums of every grouping.
-    for tile in tiles(n_users, chain.bytes_per_query, device):
+    for tile in tiles(n_users, ranking.bytes_per_query, device):
         own_scores = list_scores(torch.arange(tile.start, tile.stop, device=device))
         for sums, matrix in zip(group_sums, memberships, strict=True):
             sums += matrix[tile].transposed() @ own_scores
 
     group_sizes = [torch.bincount(matrix.columns, minlength=matrix.n_columns) for matrix in memberships]
     results = []
-    for tile in tiles(len(test_users), 2 * chain.bytes_per_query, device):
+    for tile in tiles(len(test_users), 2 * ranking.bytes_per_query, device):
         batch = test_users[tile]
         own_scores = list_scores(batch)
         relevant = test_matrix[batch]
@@ -228,7 +232,9 @@ def compare_groupings(
     draws: int = 3,
     seed: int = 0,
 ) -> dict[str, dict[str, float]]:
-    """Measure each grouping by the metrics of Wang and Xiao, on random subgroups of one size.
+    """Measure each grouping by its members' nDCG and RMSE, on random subgroups of one size.
+
+    These are the metrics of Wang and Xiao, "Dynamic group discovery based on density peaks clustering".
 
     On ratings, nDCG orders only a member's own test items. On clicks it is nDCG@10 among all unseen items.
     Every grouping is measured on the same users: those with test rows whom all the groupings serve.
@@ -305,7 +311,8 @@ def _received_scores(
     members = groups.members[needed.long()]
     member_groups = members.entry_rows()
     combined = GroupScores(strategy, len(needed), scorer.n_items, scorer.device)
-    for tile in tiles(len(member_groups), scorer.chain().bytes_per_query, scorer.device):
+    bytes_per_member = scorer.chain().bytes_per_query
+    for tile in tiles(len(member_groups), bytes_per_member, scorer.device):
         combined.add(member_groups[tile], scorer.model.score_users(members.columns[tile].long()))
     weights = 1 / served.degrees()[served.entry_rows()]
     return SparseRows(served.offsets, positions.int(), weights, len(needed)) @ combined.result()
@@ -333,7 +340,8 @@ def _rating_metrics(
 ) -> tuple[Tensor, Tensor]:
     """Return each user's nDCG and RMSE, from a standardized prediction for each entry of `ratings`."""
     users = ratings.entry_rows()
-    errors = recommender.in_user_units(predicted).double() - ratings.values
+    predicted_ratings = recommender.in_user_units(predicted)  # on the ratings' own scale
+    errors = predicted_ratings.double() - ratings.values
     # A scale with negative ratings is shifted, since a gain cannot be negative.
     gains = (ratings.values.double() - min(recommender.catalogue.scale.low, 0)).clamp(min=0)
     ranks = torch.arange(len(users), device=users.device) - ratings.offsets[users]

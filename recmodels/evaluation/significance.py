@@ -14,8 +14,9 @@ def paired_interval(
 ) -> tuple[float, float]:
     """Return the bounds of a 1 - `alpha` interval for `first`'s metric minus `second`'s.
 
-    Each table has a row for each test user, with the columns `user`, `rows` and `metric`. Only the users who
-    are in both are compared. Users are resampled whole, since one user's rows are not independent.
+    Each table has a row for each test user, with the columns `user`, `rows` (their number of test
+    interactions) and the one that `metric` names. Only the users who are in both are compared. Users are
+    resampled whole, since one user's interactions are not independent.
     """
     first = _indexed_by_user(first).dropna(subset=metric)
     second = _indexed_by_user(second)
@@ -28,6 +29,7 @@ def paired_interval(
     for _ in range(_N_RESAMPLES // batch_size):
         # Exponential weights are Rubin's Bayesian bootstrap, which never draws an empty sample.
         weights = generator.standard_exponential((batch_size, n_users))
+        # `pooled` combines the users' values into the overall metric, once for each row of weights.
         differences.append(pooled(first, metric, weights.dot) - pooled(second, metric, weights.dot))
     low, high = np.quantile(differences, [alpha / 2, 1 - alpha / 2])
     return float(low), float(high)

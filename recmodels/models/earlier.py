@@ -1,4 +1,7 @@
-"""Describes the trained model that a warm start begins from, and how it relates to the new data."""
+"""Describes the trained model that a warm start begins from, and how it relates to the new data.
+
+A cold start, here, is training from scratch. A row of the data is one (user, item) pair.
+"""
 
 import copy
 import math
@@ -19,17 +22,18 @@ _EPOCHS_PER_NEW_FRACTION = 3.4
 
 @dataclass(frozen=True)
 class Earlier:
-    """The argument of a model's `warm_stages`.
+    """An earlier model to continue from. A new model gets it in `warm_stages`, which plans its training.
 
     Attributes:
-        model: A trained model of the same family and architecture settings, on the new data's device. It must
-            not be changed.
+        model: A trained model of the same class and architecture, on the new data's device. It must not be
+            changed.
         users: (n_users,), that model's index of each user in the new data, or `UNKNOWN`.
         items: (n_items,), the same for the items.
         measured_fractions: The (n_users,) and the (n_items,) fractions of each user's and each item's rows
             that the model was trained on, if they are known.
-        seen_fraction: The fraction of all rows that the model was trained on.
-        is_new: (n_rows,), a mask of the new data's `rows` that the model has not seen, if that is known.
+        seen_fraction: The fraction of all rows that the model was trained on. The default is a guess, for
+            callers that have not measured it.
+        is_new: (n_rows,), a mask of the new data's rows that the model has not seen, if that is known.
     """
 
     model: Any
@@ -48,7 +52,7 @@ class Earlier:
 
     @property
     def is_outdated(self) -> bool:
-        """Whether so much is new that a full fit is needed, which only keeps the factors' orientation."""
+        """Whether so much is new that training must start afresh. At most, factors are rotated to match."""
         return self.seen_fraction < _MIN_SEEN_FRACTION
 
     def to(self, device: torch.device) -> "Earlier":
@@ -82,11 +86,11 @@ class Earlier:
         return math.ceil(epochs * min(1.0, fraction))
 
     @staticmethod
-    def carry(rows: Tensor, old: Tensor, new: Tensor) -> Tensor:
+    def carry(old_indices: Tensor, old: Tensor, new: Tensor) -> Tensor:
         """Copy the rows of known users or items from an earlier table into a new one, in place.
 
         Args:
-            rows: (n,), the earlier index of each new row. It is `users` or `items`.
+            old_indices: (n,), the index in `old` of each row of `new`. It is `users` or `items`.
             old: (n_earlier, ...), the earlier model's table.
             new: (n, ...), the new table. Rows whose index is `UNKNOWN` keep their values.
 
@@ -98,5 +102,5 @@ class Earlier:
             tensor([7., 0., 5.])
         """
         trailing_ones = [1] * (new.ndim - 1)
-        is_known = (rows != UNKNOWN).view(-1, *trailing_ones)
-        return new.copy_(torch.where(is_known, old[rows], new))
+        is_known = (old_indices != UNKNOWN).view(-1, *trailing_ones)
+        return new.copy_(torch.where(is_known, old[old_indices], new))

@@ -11,7 +11,10 @@ _SECONDS_BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 10
 
 
 class ServerMetrics:
-    """Counts and times the requests, batches and reloads of one worker process."""
+    """Counts and times the requests, batches and reloads of one worker process.
+
+    The server reloads its model when the folder that holds the model changes.
+    """
 
     def __init__(self) -> None:
         registry = CollectorRegistry()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 # Each baseline's name in a metric's key, as in `test/bias/rmse`, and the name under which it is shown.
+# "history" recommends the items that the user already has.
 BASELINES = {"bias": "biases", "popular": "popular", "trending": "trending", "history": "own history"}
 ERROR_METRICS = ("rmse", "mae")  # For these lower is better, and for the metrics of lists higher is.
 
@@ -26,6 +27,9 @@ def best_baseline(metrics: Mapping[str, float], name: str, prefix: str = "test")
 
 def headline_scalars(metrics: Mapping[str, float], k: int, objective: str) -> dict[str, float]:
     """Return the results that TensorBoard always gets as scalars, by tag.
+
+    `objective` is the key of the metric that settings are tuned by. `test/repeats/` covers the test rows
+    whose item the user already had, and `test/new/` covers the others.
 
     The best baseline's tag is the same whichever baseline that is, so that several runs appear in one plot.
     """

@@ -1,4 +1,8 @@
-"""Dynamic group discovery based on density peaks clustering (Wang and Xiao)."""
+"""Dynamic group discovery based on density peaks clustering (Wang and Xiao).
+
+Time is cut into periods. A topic is one factor of the Poisson model. In density peaks clustering, rho is a
+user's local density, and delta is their distance to the nearest denser user.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -57,6 +61,7 @@ class DynamicGroups(Model):
 
     @property
     def formula(self) -> str:  # type: ignore[override]
+        """How a score follows from the exported `tables`. `static` is the SVD++ part of the predictor."""
         if self.predictor is None:
             return f"in the poisson_ tables: {self.poisson.formula}"
         static = "global_mean"
@@ -75,10 +80,14 @@ class DynamicGroups(Model):
         yield from self._grouping_stages()
 
     def warm_stages(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage]:
-        """The factors go on from `earlier`. The groups are found afresh, so their indices may change."""
+        """Go on from the factors of `earlier`, unless it is outdated: it has seen too little of `data`.
+
+        The groups are found afresh, so their indices may change.
+        """
         old = earlier.model
         yield from self.poisson.warm_stages(data, replace(earlier, model=old.poisson))
         periods = self.poisson.periods
+        # For each period, this is the earlier model's period that holds most of its events.
         old_periods = periods.best_matches(old.poisson.periods, data.events)
 
         if not earlier.is_outdated:
@@ -93,10 +102,11 @@ class DynamicGroups(Model):
                 yield from self.predictor.warm_stages(data, periods, earlier_predictor, old_periods)
 
         yield from self._grouping_stages()
-        # Weak factors wander even in a warm fit, so they are always rotated back.
+        # Factors that explain little change direction even in a warm fit, so they are always rotated back.
         self.preferences.align(old.preferences, earlier)
 
     def _preference_stage(self, data: TrainingData, *, is_warm: bool) -> Stage:
+        """Return the stage that fits Tucker to P at the events' cells, and at random unobserved ones."""
         cells = preference_cells(self.poisson, data.events, self.settings.unobserved, self.settings.activity)
         return completion_stage("tucker", self.preferences, cells, self.settings, is_warm=is_warm)
 
@@ -112,7 +122,7 @@ class DynamicGroups(Model):
         """Return a vector for each user, such that the cosine of two users' vectors is their similarity."""
         tastes = correlation_vectors(
             self.preferences.users.weight,
-            self.preferences.slices(),
+            self.preferences.slices(),  # the Tucker core, contracted with each period's factors
             self.preferences.items.weight,
             self.poisson.period_weights(),
             centre=self.settings.centre_items,
@@ -145,7 +155,7 @@ class DynamicGroups(Model):
         if self.predictor is None:
             counts = poisson.history_counts(histories)
         else:
-            # As in training, a rating counts from 0 to 2 by its rank. The normal CDF estimates that rank.
+            # A rating counts as twice its quantile, which the normal CDF estimates from its z-score.
             counts = histories.with_values(2 * torch.special.ndtr(histories.values))
 
         # Each user's factors are divided by their total rate, so that all members count equally.

@@ -1,4 +1,14 @@
-"""The settings of dynamic group discovery."""
+"""The settings of dynamic group discovery.
+
+"The paper" is Wang and Xiao, "Dynamic group discovery based on density peaks clustering". Dynamic Poisson
+factorization (`dpf`) fits a rate of events to each (user, item, time period) cell, and its factors are called
+topics. The rates give preferences, which a Tucker factorization completes and turns into a taste vector for
+each user. Density peaks clustering of those vectors gives each user a home group. Its decision graph plots
+each user's density against their distance to the nearest denser user.
+
+A user may then join further groups whose fitness they raise. That is k_in / (k_in + k_out)^alpha, where k_in
+is twice the weight of the links inside the group, and k_out is the weight of those that leave it.
+"""
 
 from typing import ClassVar, Literal
 
@@ -10,7 +20,9 @@ from recmodels.settings import setting
 class GroupSettings(PoissonSettings):
     """The first stage takes the settings of `dpf`. Those of the later stages follow here, in order."""
 
-    finer_topics: ClassVar[bool] = True  # Finer topics rank no better, but they tell more users apart.
+    # If no rank is set, this allows up to twice as many topics. They rank no better, but they tell more users
+    # apart.
+    finer_topics: ClassVar[bool] = True
 
     recency: float = setting(
         0.0,

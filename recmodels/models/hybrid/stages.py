@@ -1,4 +1,9 @@
-"""The stages of the hybrid's training: fitting the features, the ranker's linear weights and its network."""
+"""The stages of the hybrid's training: fitting the features, the ranker's linear weights and its network.
+
+The ranker learns from lists of candidate items, with a softmax over each list. A list's `targets` weigh the
+held-out items that its user went on to choose, and are 0 for the other candidates. Its `offsets` are added to
+the logits, and are `ABSENT` for padding and banned items. `lengths` are those of the users' histories.
+"""
 
 import math
 from dataclasses import replace
@@ -30,14 +35,18 @@ _LEARNING_RATE = 0.01
 _WEIGHT_DECAY = 0.1
 # The trust is the weight of the network's output in a score. Validation chooses one of these.
 _TRUSTS = 0.0, 0.25, 0.5, 0.75, 1.0
-# The network must beat the linear weights by this many standard errors. Under a cut by time, it must also
-# lower their loss by this fraction.
+# The network must beat the linear weights by this many standard errors. If the lists were held out by time,
+# it must also lower their loss by this fraction.
 _STANDARD_ERRORS = 0.5
 _MARGIN_BY_TIME = 0.01
 
 
 class FitSignals(Stage):
-    """Fits the built-in features to all events, in one step."""
+    """Fits the built-in features, or signals, to all the events of `timeline`, in one step.
+
+    `start` is an earlier SVD of the interactions, from which the new one can start. The metric `links` counts
+    the entries of the item-item matrices.
+    """
 
     def __init__(
         self,
@@ -107,14 +116,15 @@ class LearnNetwork(GradientStage):
     """
 
     patience = None
-    remedy = "Set model.network_epochs=0."
+    remedy = "Set model.network_epochs=0."  # the advice that is shown if the loss stops being finite
 
     def __init__(self, ranker: Ranker, lists: TrainingLists, epochs: int, is_by_time: bool = False) -> None:
         ranker.trust.zero_()
         stride = len(lists) // _MAX_STANDARDIZING_LISTS + 1
         sample = lists[torch.arange(0, len(lists), stride, device=ranker.trust.device)]
         ranker.network.standardize_like(sample.features[sample.offsets > ABSENT])
-        hidden_names = ranker.newcomer_names if is_by_time else []
+        item_only_names = ranker.newcomer_names  # Newcomers are scored by these features alone.
+        hidden_names = item_only_names if is_by_time else []
         is_visible = ranker.trust.new_tensor([name not in hidden_names for name in ranker.names])
         ranker.network.scales.mul_(is_visible)
         # With no trust, the ranker gives its linear scores. They are fixed here, so they join the offsets.
@@ -157,6 +167,7 @@ class LearnNetwork(GradientStage):
         }
 
     def publish(self) -> None:
+        """Bring the model up to date, before validation and when the stage ends."""
         self._choose_trust()
 
     @torch.no_grad()

@@ -1,6 +1,10 @@
 """The stages of `item_factors=shared`, which run the Gibbs sampler.
 
 `Annealing` lets the clusters take shape, and `Averaging` then averages the sweeps into the model.
+
+The model is a mixture of SVD++ models, one for each cluster of users. Each cluster's item factors have a
+normal prior around shared ones, and the precision of that prior, tau, is called closeness. A sweep is one
+pass of the sampler, and a user's label is their cluster.
 """
 
 import torch
@@ -81,7 +85,8 @@ class Averaging(Stage):
         loss = self.mixture.sweep()
         if epoch % _SWEEPS_PER_REASSIGNMENT == 0:
             n_reassignments = 1 + epoch // _SWEEPS_PER_REASSIGNMENT
-            self.costs.lerp_(self.mixture.draw_labels(), 1 / n_reassignments)
+            drawn_costs = self.mixture.draw_labels()
+            self.costs.lerp_(drawn_costs, 1 / n_reassignments)
             self.factors.labels.copy_(self.costs.argmin(1))
         self._add_to_running_mean(epoch)
         # This is the prior's standard deviation of a cluster's item factors around the shared ones.
@@ -100,15 +105,18 @@ class Averaging(Stage):
 
         # The chain is free to rotate all factors alike, so a sweep is rotated toward the mean that it joins.
         if weight < 1 or self.is_known_item is not None:
-            agreement = users.agreement(factors.users.weight) + items.agreement(factors.items.mean(0))
-            rotation = best_rotation(agreement)
+            # These cross products of the sweep and the mean define an orthogonal Procrustes problem.
+            cross_products = users.agreement(factors.users.weight) + items.agreement(factors.items.mean(0))
+            rotation = best_rotation(cross_products)
         else:
             rotation = torch.eye(len(users.mean), device=users.mean.device)
 
+        # An expected vector is the mean of the distribution that the sweep drew it from.
         factors.users.weight.lerp_(users.expected @ rotation, weight)
         factors.items.lerp_(mixture.expected_items @ rotation, item_weight)
-        factors.implicit.lerp_(users.implicit @ rotation, weight)
+        factors.implicit.lerp_(users.implicit @ rotation, weight)  # the implicit item factors of SVD++
         factors.prior_mean.lerp_(mixture.means @ rotation, weight)
         factors.prior_precision.lerp_(rotation.T @ mixture.precisions @ rotation, weight)
+        # A rating's precision is noise_precision times its user's and its item's reliability.
         typical_user_precision = mixture.noise_precision * users.reliability.median()
         factors.rating_precision.lerp_(typical_user_precision * items.reliability, weight)

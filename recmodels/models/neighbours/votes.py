@@ -2,6 +2,10 @@
 
 A neighbour that has a rating r for the cell votes for that rating, with its weight w from the neighbour list.
 Only the `limit` nearest such neighbours count, so each list must have its nearest neighbour first.
+
+A tile is a batch of users. In `ProductTerms.of(left, right).tallies(n, ...)`, each cell of left @ right gets
+the sum of its first n terms, the sum of their weights, and its number of terms. `weigh_by_left` says which of
+the two matrices holds the weights.
 """
 
 from typing import NamedTuple

@@ -117,7 +117,7 @@ def retrieval() -> None:
         users = tables["retrieval_users"].set_index("user")
         items = tables["retrieval_items"].set_index("item")
         ranks = (users @ items.T).rank(axis=1, ascending=False).stack()
-        lists = model.recommend()
+        lists = model.recommend(users.index)  # A user with no training rows has no vector.
         found = ranks[pd.MultiIndex.from_frame(lists[["user", "item"]])] <= _RETRIEVED
         rows.append({"task": task_name, "fraction": found.mean()})
     show(f"The top 10 items that are among {_RETRIEVED} retrieved", rows)

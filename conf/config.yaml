@@ -10,6 +10,7 @@ defaults:
   - experiment: null    # One of the papers' studies, instead of a single run.
 
 data:
+  source: demo          # The built-in data that is used if there is no path. Choose it with data=NAME.
   path: null            # user, item[, rating][, time][, event]: a file, or a folder or glob of part files.
   test_path: null       # Test on this file, and train on all of data.path.
   tags_path: null       # user, item, tag[, time]

@@ -3,8 +3,6 @@
 import re
 from pathlib import Path
 
-from markdown_it import MarkdownIt
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -14,6 +12,8 @@ _PRINTED_SUMMARY = re.compile(r"Read \S+: ")
 
 def blocks(page, language):
     """Return the text of each of the page's blocks in this language. `sh` stands for any shell."""
+    from markdown_it import MarkdownIt  # Modules with CUDA tests import this one, and must not need it.
+
     fences = [token for token in MarkdownIt().parse(text_of(page)) if token.type == "fence"]
     return [fence.content for fence in fences if _language(fence) == language]
 

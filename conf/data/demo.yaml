@@ -1,3 +1,2 @@
 # Generated ratings, tags and trust links. Set their sizes with data.generate.users, .items and .ratings.
-source: demo
 generate: {}

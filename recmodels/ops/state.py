@@ -33,10 +33,8 @@ def store(target: Tensor, value: Tensor) -> None:
         [1.0, 1.0, 1.0]
     """
     if target.shape != value.shape:
-        is_trainable = target.requires_grad
-        target.requires_grad_(False)  # PyTorch refuses to resize a tensor that requires a gradient.
-        target.resize_(value.shape)
-        target.requires_grad_(is_trainable)
+        # `resize_` would not do: PyTorch cannot grow memory that it has ever shared with NumPy.
+        target.set_(target.new_empty(value.shape))
     target.copy_(value)
 
 

@@ -83,7 +83,7 @@ def plan_devices(trainer: RunTrainerSettings, shards_users: bool) -> Callable[[]
     require(
         shards_users,
         "This model trains on one device: set trainer.devices=1. "
-        "svdpp, the RBMs, dpf, tucker, AutogradModels and SequenceModels can use several.",
+        "svdpp, sasrec, the RBMs, dpf, tucker, AutogradModels and SequenceModels can use several.",
     )
     device = choose_device(fabric.device)
 

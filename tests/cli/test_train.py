@@ -361,6 +361,14 @@ def test_the_composed_config_shows_every_setting(command, name):
     assert composed["evaluation"]["k"] == 10
 
 
+def test_a_data_preset_of_the_users_needs_only_a_path(command):
+    FRAME.to_csv("ratings.csv", index=False)
+    Path("mine/data").mkdir(parents=True)
+    Path("mine/data/shop.yaml").write_text("path: ratings.csv\n")
+    command("train", "--config-dir", "mine", "data=shop", "model=bias", "exposure=none", "output_dir=run")
+    assert set(recmodels.load("run").recommend().user) <= set(FRAME.iloc[:, 0])
+
+
 def test_a_preset_in_the_users_folder_trains_and_its_run_replays(command):
     FRAME.to_csv("my ${x}.csv", index=False)
     Path("mine/model").mkdir(parents=True)

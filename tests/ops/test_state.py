@@ -1,9 +1,12 @@
 """Loading a state resizes only what a module declares to vary."""
 
 import pytest
+import torch
+from torch import nn
 
 import recmodels
 from recmodels.models.registry import recipe
+from recmodels.ops.state import store
 
 DATA = recmodels.generate(users=40, items=30, ratings=500)
 
@@ -26,3 +29,11 @@ def test_weights_of_other_users_are_refused():
     model, other = (recmodels.fit("ease", rows).model for rows in (DATA, DATA.to_frame().query("user > 3")))
     with pytest.raises(RuntimeError, match="size mismatch"):
         model.load_state_dict(other.state_dict())
+
+
+def test_a_parameter_that_a_numba_kernel_has_read_can_still_grow():
+    weights = nn.Parameter(torch.zeros(2))
+    weights.detach().numpy()
+    store(weights, torch.ones(5))
+    assert weights.tolist() == [1] * 5
+    assert weights.requires_grad

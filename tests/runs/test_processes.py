@@ -102,7 +102,7 @@ def record_row_counts(owner, name):
         return method(self, rows, *rest)
     setattr(owner, name, recording)
 
-record_row_counts(Cases, "_shortlist")
+record_row_counts(HeldOutQueries, "_shortlist")
 record_row_counts(Chain, "_lists")
 main(sys.argv[1:])
 """

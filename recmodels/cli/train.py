@@ -1,4 +1,8 @@
-"""Carries out `recmodels train` and `recmodels tune`. Hydra composes the config of each job of a sweep."""
+"""Carries out `recmodels train` and `recmodels tune`. Hydra composes the config of each job of a sweep.
+
+A job is a run, which trains, tests and saves one model; a hyperparameter search, if `tunes`; or a study,
+which is a predefined comparison of models that the config's `experiment` selects.
+"""
 
 import math
 import os
@@ -20,7 +24,7 @@ from recmodels.cli.hydra_setup import hydra_arguments
 from recmodels.cli.output import print_table
 from recmodels.cli.summary import print_summary
 from recmodels.errors import UserError, first_line, require, unknown_name
-from recmodels.models.registry import CONF
+from recmodels.models.registry import CONF  # the folder of the YAML configs
 from recmodels.runs.job import Job
 from recmodels.runs.run import RunResult, run
 from recmodels.timing import timing_phases
@@ -62,14 +66,14 @@ def train(config: DictConfig, tunes: bool = False) -> float | None:
     """Carry out one job as a run, a search or a study. Return any objective's value, for Hydra's sweepers."""
     values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
     experiment = values.pop("experiment", None)
-    parent = Path("runs")
+    parent = Path("runs")  # A job with no output_dir gets a new folder in this one.
     if _is_sweep():
         parent = Path(HydraConfig.get().sweep.dir)
         # An output_dir such as runs/${seed} differs from job to job already.
         if values["output_dir"] and not OmegaConf.is_interpolation(config, "output_dir"):
             values["output_dir"] = str(Path(values["output_dir"], _sweep_subfolder()))
     tuning: dict[str, Any] = {}
-    if tunes:
+    if tunes:  # `fixed` lists the settings that the search leaves at their given values.
         tuning = {key: values.pop(key) for key in ("trials", "fixed") if key in values}
     job = Job.from_config(values, _instantiate_trainer(config.trainer))
     require(
@@ -89,6 +93,7 @@ def train(config: DictConfig, tunes: bool = False) -> float | None:
         return None
     print_summary(job, result, seconds_by_phase)
 
+    # The objective is the name of the validation metric by which settings are chosen.
     objective = job.objective(predicts_ratings="val/rmse" in result.metrics)
     if job.options.objective and objective not in result.metrics:
         known = [name for name in result.metrics if name.startswith("val/")]

@@ -3,6 +3,9 @@
 A wolf's position is a whole set of centres. Its fitness is their fuzzy c-means objective J, so lower is
 better, and the wolf with the lowest is the leader. A generation has four moves: the next best wolves scout
 around themselves, the leader calls the others, all besiege the leader, and the worst are replaced.
+
+This use of it follows Wang and Li, "Hybrid recommendation algorithm combining the wolf pack algorithm and
+fuzzy clustering". Symbols in the comments, such as N, h and step_a, are those of the published algorithm.
 """
 
 import math

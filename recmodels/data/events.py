@@ -1,8 +1,8 @@
-"""Sorts events, finds the repeats of a pair, and gives events times that reflect their order.
+"""Sorts events, finds the repeats of a (user, item) pair, and gives events times that reflect their order.
 
-Canonical order is by user, item, time, step, value and kind. A step is a row's position in its file, and
-exists only if that order was declared real. So nothing that is computed in canonical order can depend on how
-a file happened to be sorted.
+Canonical order is by user, item, time, step, rating (or count) and kind of event, such as view or buy. A step
+is a row's position in its file, and exists only if the file was declared to be in chronological order. So
+nothing that is computed in canonical order can depend on how a file happened to be sorted.
 """
 
 from dataclasses import replace
@@ -72,7 +72,7 @@ def pair_indices_of(events: Rows) -> Tensor:
 
 
 def latest_per_pair(events: Rows) -> Rows:
-    """Keep each pair's latest event, of events in canonical order. In a tie, the highest value wins."""
+    """Keep each pair's latest event, of events in canonical order. In a tie, the highest rating wins."""
     is_last = run_starts(events.users, events.items).roll(-1)
     return events if is_last.all() else events[is_last]
 

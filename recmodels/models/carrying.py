@@ -28,6 +28,7 @@ def carry_state(earlier: Earlier, model: Model) -> bool:
     values. Other tensors are copied whole. If some tensor cannot be matched, `model` is left unchanged.
     """
     _require_same_architecture(earlier.model, model)
+    # For each user and item of the new data, these give its index in the earlier model, or `UNKNOWN`.
     old_indices_by_side = {"users": earlier.users, "items": earlier.items}
     # A dimension indexes the items if it grows with them. Its size cannot tell 64 items from a width of 64.
     sizes = model.sizes
@@ -40,7 +41,7 @@ def carry_state(earlier: Earlier, model: Model) -> bool:
     for name, new in model.state_dict().items():
         module_path, _, _ = name.rpartition(".")
         module = model.get_submodule(module_path)
-        if isinstance(module, HistoryBuffer):  # the histories come from the new data
+        if isinstance(module, HistoryBuffer):  # it stores users' interactions, which come from the new data
             continue
         old = old_state.get(name)
         padding_index = getattr(module, "padding_idx", None)
@@ -88,7 +89,10 @@ def _reindexed(
 
 
 def _require_same_architecture(old: Model, new: Model) -> None:
-    """Raise a `UserError` if a setting differs between the models in a way that resizes a tensor."""
+    """Raise a `UserError` if a setting differs between the models in a way that resizes a tensor.
+
+    The message calls `old` "init", after the setting with which the user names the model to start from.
+    """
     shapes = {name: tensor.shape for name, tensor in new.state_dict().items()}
     for name, old_value in old.settings:
         new_value = getattr(new.settings, name)

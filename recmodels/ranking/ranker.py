@@ -16,9 +16,10 @@ _HIDDEN_UNITS = 64, 32  # chosen empirically; wider layers cost time in every re
 # A standardized feature is clipped to this size, since training showed the network nothing further out.
 _MAX_STANDARDIZED = 8.0
 _MIN_DEVIATION = 1e-6
-# This is several times the size of a candidate's activations, so that those of a tile stay in the cache.
+# Candidates are scored in tiles, which are chunks that fit a memory budget at these estimated costs. The
+# first is several times the size of a candidate's activations, so that those of a tile stay in the cache.
 _BYTES_PER_CANDIDATE = 8192
-_BYTES_PER_FEATURE_VALUE = 16
+_BYTES_PER_FEATURE_VALUE = 16  # the working memory for one feature of one candidate of one query
 
 
 class CorrectionNetwork(nn.Module):
@@ -26,7 +27,7 @@ class CorrectionNetwork(nn.Module):
 
     def __init__(self, n_features: int) -> None:
         super().__init__()
-        self.means = zeros(n_features)
+        self.means = zeros(n_features)  # `zeros` makes a buffer, not a parameter.
         self.scales = buffer(torch.ones(n_features))
         layers = list(pairwise([n_features, *_HIDDEN_UNITS]))
         self.weights = nn.ParameterList(random.normal(n_out, n_in) / n_in**0.5 for n_in, n_out in layers)
@@ -74,7 +75,10 @@ class Ranker(nn.Module):
         self.trust = zeros()  # the network's weight, from 0 to 1
 
     def context(self, lengths: Tensor) -> Tensor:
-        """Return (n_users, 2): 1 and log(n / typical n). n is clipped to the range that training saw."""
+        """Return the (n_users, 2) multipliers of w_0 and w_1, which are 1 and log(n / typical n).
+
+        n is clipped to the range that training saw, and the typical n is the geometric mean there.
+        """
         relative = self._relative_lengths(lengths)
         return torch.stack([torch.ones_like(relative), relative], dim=1)
 
@@ -110,7 +114,7 @@ class Ranker(nn.Module):
 
 @dataclass(frozen=True)
 class RankedScores:
-    """A ranker's scores for a batch of queries, computed on demand. The linear part gives the estimates."""
+    """A ranker's scores for a batch of queries, computed on demand. A query is one user's history."""
 
     ranker: Ranker
     features: CandidateFeatures
@@ -119,10 +123,14 @@ class RankedScores:
     n_items: int
 
     def estimates(self) -> Tensor:
+        """Return the linear part of all scores, (n_queries, n_items), by which candidates are chosen."""
         return weighted_sum(self.features, self.weights, self.n_items)
 
     def at(self, items: Tensor) -> Tensor:
+        """Return the full scores of the (n_queries, n_candidates) `items`, in the same shape."""
+
         def of_columns(columns: Tensor) -> Tensor:
+            # The features come as (n_features, n_queries, n_candidates), and the ranker takes them last.
             features = self.features.at(columns.T.contiguous()).movedim(0, 2)
             return self.ranker.forward(features, self.lengths, self.weights).T
 

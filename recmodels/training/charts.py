@@ -18,7 +18,7 @@ def draw_chart(title: str, chart: Chart) -> Figure:
             axes.plot(values.T, marker=".")
         case "points":
             axes.plot(*values.T, ".", color="tab:gray")
-            if chart.marked is not None:
+            if chart.marked is not None:  # These are the indices of the points to highlight.
                 marked_points = values[chart.marked.cpu().numpy()]
                 axes.plot(*marked_points.T, "o", color="tab:red")
         case "image":

@@ -1,4 +1,4 @@
-"""Spells the reader's settings in messages as the user would type them in the interface that they use."""
+"""Spells the settings for reading data, in messages, as the user would type them in their interface."""
 
 import shlex
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal
 
-# `recmodels train` takes Hydra overrides, the other commands take flags, and `read` takes keywords.
+# `recmodels train` takes Hydra overrides, the other commands flags, and the Python function `read` keywords.
 Interface = Literal["train", "command", "read"]
 _INTERFACE: ContextVar[Interface | None] = ContextVar("interface", default=None)
 

@@ -1,4 +1,8 @@
-"""Parses cells as numbers, for ratings, weights, epochs, attributes and the values in conditions."""
+"""Parses cells as numbers, for ratings, weights, Unix times, attributes and the values in item filters.
+
+For speed, only a column's distinct cells are parsed. `column.expand(values, missing)` turns the results into
+one for each row, with `missing` for a null. A column's `reject_` methods raise at the first flagged cell.
+"""
 
 import re
 from collections.abc import Sequence
@@ -88,7 +92,7 @@ def _choose_convention(
     if n_with_point != n_with_comma:
         return "decimal_comma" if n_with_comma > n_with_point else "decimal_point"
     if default is None:
-        if column.type_setting:
+        if column.type_setting:  # For an attribute, the user can declare the convention as its type.
             advice = column.format_advice(*DECIMAL_MARKS)
         else:
             advice = f"Save plain numbers, or declare the range of ratings in {setting_name('scale')}."

@@ -1,4 +1,4 @@
-"""The user's settings for how ratings, times and kinds of event are read."""
+"""The user's settings for how ratings, times and kinds of event (such as view or buy) are read."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,8 +21,8 @@ class ReadOptions:
         time_format: A `strptime` pattern, or the unit of numeric times.
         scale: The lowest and the highest rating.
         missing: The cells that stand for "unrated".
-        drop_invalid: Whether to drop invalid rows. It is None where that is not on offer, because every
-            row must stay.
+        drop_invalid: Whether to drop invalid rows instead of raising an error. It is None where every row
+            must stay, and the error then does not advise setting it.
         target: The kinds of event to predict. If it is empty, all kinds are predicted.
         non_targets: The kinds that a trained model does not predict. It is used only if `target` is empty.
     """
@@ -52,6 +52,7 @@ class ReadOptions:
         markers = _parse_missing(missing)
         scale = _parse_scale(scale)
         if isinstance(target, Kinds):
+            # `is_declared` means that the user named the targets. `others` are all the remaining kinds.
             declared = target.targets if target.is_declared else ()
             return cls(time_format, scale, markers, drop_invalid, declared, target.others)
         return cls(time_format, scale, markers, drop_invalid, _parse_target(target))

@@ -1,4 +1,10 @@
-"""The hybrid model's settings."""
+"""The settings of the hybrid model, whose ranker learns to combine several features of each candidate item.
+
+Among the features, `taste` and `broad_taste` are PureSVD scores. `next` says how often the item came soon
+after the history's latest items, and `session` how often it came soon before or after any of them. A link is
+a stored item-item weight. The ranker's fixed weights are its defaults, from before any learning, and a list
+is the candidates for one held-out query. A setting's `search` gives the values or range that tuning tries.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +25,7 @@ def source_recipe(source: Source) -> "Recipe":
     settings: dict[str, Any] = {"name": source} if isinstance(source, str) else dict(source)
     name = settings.pop("name", "")
     require(name and isinstance(name, str), f"A source needs a name, and {source} has none.")
-    if "family" not in settings:
+    if "family" not in settings:  # A family names a model class. Without one, the model is found by its name.
         return recipe(name, **settings)
     family = family_class(settings.pop("family"))
     return Recipe(name, family, family.Settings(**settings))
@@ -83,9 +89,11 @@ class HybridSettings(Settings):
 
     @property
     def needs(self) -> set[str]:
+        """The data that the sources require, such as ratings, times or tags."""
         return set().union(*(source_recipe(source).needs for source in self.sources))
 
     @property
     def side_tables(self) -> set[str]:
+        """The further tables that are used if given. "events" holds the items that users browsed or saved."""
         tables = {"events", "attributes", "text"} if self.content else {"events"}
         return tables.union(*(source_recipe(source).settings.side_tables for source in self.sources))

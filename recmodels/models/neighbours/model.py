@@ -1,4 +1,12 @@
-"""The neighbourhood models, from plain kNN to Wang and Li's wolf pack with fuzzy c-means."""
+"""The neighbourhood models, from plain kNN to Wang and Li's wolf pack with fuzzy c-means.
+
+The latter is from "Hybrid recommendation algorithm combining the wolf pack algorithm and fuzzy clustering".
+The wolf pack is a swarm search for the starting centres of the clusters.
+
+A row's point is its projection: `subspace` approximates the rows as `points @ basis.T`. A neighbour's vote is
+its weighted residual, and `Votes` holds the sum of the votes (`total`) and of their weights (`weight`). A
+tile is a slice of users that fits a memory budget, and a stage is one phase of training.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -32,7 +40,8 @@ from recmodels.ops.tiles import tiles
 _EXTRA_DIRECTIONS = 16
 # Passes over the sparse rows are cheap, and they give the costly passes over the filled rows a good start.
 _SPARSE_PASSES = 5
-# Where most ratings are equal, any other rating is a large residual, so a few votes for it are less reliable.
+# Ratings are lopsided if most are equal. Any other rating is then a large residual, so a few votes for it are
+# less reliable.
 _LOPSIDED_DAMPING_MULTIPLIER = 12
 # The fitted gain is capped, since it grows without bound as the filled cells approach 0.
 _MAX_FILL_GAIN = 20.0
@@ -40,7 +49,7 @@ _MAX_FILL_GAIN = 20.0
 _MAX_CHARTED_ROWS = 512
 # These are estimates of working memory.
 _BYTES_PER_PROJECTED_VALUE = 24
-_BYTES_PER_CELL = 48
+_BYTES_PER_CELL = 48  # for each user and item of a tile
 
 
 class _NewUsers(NamedTuple):
@@ -69,6 +78,7 @@ class Neighbours(Model):
     """
 
     Settings = NeighbourSettings
+    # An export includes this text, to say how a score follows from the `tables`.
     formula = (
         "global_mean + users.bias + items.bias + a damped mean of the neighbours' ratings less their own "
         "biases, weighted by the neighbour tables; this needs the training ratings too"
@@ -132,11 +142,11 @@ class Neighbours(Model):
         n_bytes = _BYTES_PER_PROJECTED_VALUE * sum(data.shape) * width
         require_memory(n_bytes, data.device, "The projection", "Lower model.rank.")
         guess = random.normal(rows.n_columns, width, device=data.device)
-        sweep = sparse_sweep(rows, columns)
+        sweep = sparse_sweep(rows, columns)  # This is one pass, like `_filled_sweep`, over unfilled rows.
         unfilled = Projection("projection", _SPARSE_PASSES, self.subspace, sweep, guess)
         yield unfilled
 
-        if self._is_filled:
+        if self._is_filled:  # By now `unfilled` has run, and its `guess` is the basis that it reached.
             yield NeighbourSearch("fill_search", self._search_items_for_filling)
             yield Projection("fill", settings.fill_passes, self.subspace, self._filled_sweep, unfilled.guess)
         elif self._side == "user":
@@ -146,6 +156,7 @@ class Neighbours(Model):
         yield NeighbourSearch("search", self.search_neighbours)
 
     def _search_items_for_filling(self) -> SparseRows:
+        # A list keeps `candidates` neighbours, since only those with a rating can vote in a prediction.
         n_kept = list_length(self.settings.candidates, self.settings.fill_neighbours)
         by_item = self.by_user.matrix.transposed()
         self.item_lists.store(nearest_neighbours(self._similarity, by_item, n_kept))
@@ -187,6 +198,7 @@ class Neighbours(Model):
         points, basis = self.subspace.points, self.subspace.basis
 
         total_weights = lists.row_sums().clamp(min=1e-6)  # A user may have no neighbours.
+        # `sampled_product(a, b)` is a @ b.T at the rated cells only.
         mean_cells = residuals.sampled_product(lists @ points / total_weights[:, None], basis)
         slope = mean_cells @ residuals.values / (mean_cells @ mean_cells).clamp(min=1e-12)
         gain = slope.clamp(1, _MAX_FILL_GAIN) if settings.fill_gain is None else settings.fill_gain
@@ -229,6 +241,7 @@ class Neighbours(Model):
         return lists
 
     def _similarity(self, queries: SparseRows, candidates: SparseRows) -> tuple[Tensor, Tensor]:
+        """Return the indices of candidates that share a column with a query, and their similarities."""
         measure = cosine if self.settings.similarity == "cosine" else pearson
         return measure(queries, candidates, self.settings.shrinkage)
 
@@ -240,7 +253,7 @@ class Neighbours(Model):
     def _to_cluster_space(self, points: Tensor, biases: Tensor) -> Tensor:
         """Turn (n, rank) projected rows and their (n,) biases into the points that are clustered."""
         points = points[:, : self.settings.dimensions]
-        if self.settings.cluster_on == "taste":
+        if self.settings.cluster_on == "taste":  # Only the direction of a row's residuals counts.
             return unit_rows(points)
         # A whole row has its bias in every cell, which is one more direction, of length bias * sqrt(cells).
         n_cells = len(self.subspace.basis)
@@ -370,6 +383,7 @@ class Neighbours(Model):
         tables = self.bias.tables(scale)
         row_table = tables[f"{self._side}s"]
         column_table = tables["users" if self._side == "item" else "items"]
+        # An exported table calls its latent factors "f".
         row_table["f"] = self.subspace.points * scale.std
         column_table["f"] = self.subspace.basis
         if self._is_clustered:
@@ -387,7 +401,7 @@ class Neighbours(Model):
         if not self._is_clustered:
             return {}
         memberships = self.clustering.memberships
-        labels = self.clustering.labels()
+        labels = self.clustering.labels()  # A row's home cluster is that of its highest membership.
         stride = len(labels) // _MAX_CHARTED_ROWS + 1
         shown = labels.argsort(stable=True)[::stride]
         return {

@@ -1,6 +1,8 @@
 """Numba kernels that multiply two sparse matrices, one row at a time, in a dense row that stays in the cache.
 
-A term is the product of an entry of the left matrix with one of the right.
+A term is the product of an entry of the left matrix with one of the right. A call handles the rows from
+`first_row` up to `end_row`, so that threads can share the work. Offsets are CSR row pointers. Indices are
+cast to `np.uintp`, which spares Numba's check for negative ones.
 """
 
 import numpy as np
@@ -32,6 +34,7 @@ def term_sums(
         cells[:] = 0  # Clearing the row only now also brings it into the cache.
         for entry in range(left_offsets[row], left_offsets[row + 1]):
             # This requests the first four cache lines of the columns of the entry after the next.
+            # `LANES`, the number of floats in a SIMD vector, is also the number that fill a cache line.
             for position in range(0, 4 * LANES, LANES):
                 prefetch_line(columns, starts[min(entry + 2, len(starts) - 1)] + position)
             left_value = left_values[entry]
@@ -103,7 +106,8 @@ def pair_sums(
 
     The sums run over the first `limit` entries w of the list in whose column the row has a rating r. The
     pairs, the lists and the ratings are three CSR matrices. Row k of the first holds the pairs whose row of
-    ratings is `rating_rows[k]`, each with its list and with its index in `sums`.
+    ratings is `rating_rows[k]`, each with its list and with its index in `sums`. The three arguments that
+    start at `pair_offsets`, at `list_offsets` and at `rating_offsets` are these matrices' arrays.
     """
     cells = np.zeros((n_columns, 2), np.float32)  # A column has its rating, and then 1 if there is one.
     for row in range(first_row, end_row):

@@ -1,4 +1,9 @@
-"""Translates the command line into what Hydra's grammar accepts, and tells Hydra the settings' defaults."""
+"""Translates the command line into what Hydra's grammar accepts, and tells Hydra the settings' defaults.
+
+A preset is an option of a Hydra config group. A model's preset names its family, which is its class, and
+`REGISTERED` holds the classes that users have added. `init=` is the folder of a saved model to warm-start
+from. `exposure=` chooses the click model that is trained beside a rating model, to order its lists.
+"""
 
 import argparse
 import re

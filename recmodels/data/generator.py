@@ -1,6 +1,6 @@
 """Generates ratings with planted structure, for the built-in demo and for benchmarks of any size.
 
-Each user belongs to a taste group, and some drift to a second one. Each item appeals to one group most.
+Each user belongs to a taste group, and some move to a second one. Each item appeals to one group most.
 Users choose items by popularity and by their groups' taste, and rate them
 
     r_ui = clip(round(3.1 + b_u + b_i + p_u . q_i + drift_u(t) + noise), 1, 5)
@@ -72,8 +72,8 @@ def generate(
         ratings: The approximate number of ratings, from `users` to `users * items`. No pair is rated twice.
         seed: The random seed, 0 or more. The same arguments give the same data.
         groups: The number of taste groups.
-        overlap: The fraction of users who belong to two groups, and drift from one to the other.
-        side_tables: Whether to generate tags, a genome, trust links and titles as well.
+        overlap: The fraction of users who belong to two groups, and move from one to the other.
+        side_tables: Whether to generate tags, tag relevance scores, trust links and titles as well.
 
     Returns:
         The data, in the form that `recmodels.read` returns.
@@ -109,7 +109,7 @@ def generate_with_truth(
         seed: The random seed.
         groups: The number of taste groups.
         overlap: The fraction of users who belong to two groups.
-        side_tables: Whether to generate tags, a genome, trust links and titles as well.
+        side_tables: Whether to generate tags, tag relevance scores, trust links and titles as well.
 
     Returns:
         The data, and its planted groups, factors and biases.
@@ -249,7 +249,7 @@ def _draw_ratings_and_times(
 ) -> tuple[np.ndarray, np.ndarray]:
     n_users = len(truth.user_bias)
     joined_at = random.uniform(0, 0.4, n_users)  # This is a fraction of the data's duration.
-    drift = random.normal(0, 0.4, n_users)
+    drift = random.normal(0, 0.4, n_users)  # A user's ratings shift by this much from joining to the end.
     ratings = np.empty(len(row_users), dtype=np.float32)
     times = np.empty(len(row_users), dtype=np.int64)
     for start in range(0, len(row_users), _BATCH_SIZE):
@@ -292,7 +292,7 @@ def _with_side_tables(random: np.random.Generator, truth: Planted, data: Interac
     }
 
     items, tags = np.divmod(np.arange(n_items * _N_TAGS), _N_TAGS)
-    genome = {
+    genome = {  # This scores each tag's relevance to each item, as MovieLens's tag genome does.
         "item": _id_column(items, data.items),
         "tag": _id_column(tags, tag_names),
         "relevance": (1 / (1 + np.exp(1.5 - item_tag_logits.ravel()))).astype(np.float32),

@@ -34,8 +34,8 @@ class Bias(Model):
     """
 
     Settings = BiasSettings
-    is_traceable = True
-    formula = "global_mean + users.bias + items.bias"
+    is_traceable = True  # `forward` can be exported to ONNX.
+    formula = "global_mean + users.bias + items.bias"  # This gives a score from the exported `tables`.
 
     def __init__(self, settings: BiasSettings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
@@ -49,8 +49,11 @@ class Bias(Model):
         yield _AlternatingMeans(self, data.matrix())
 
     def updated(self, change: Change) -> Self:
-        """Fit the users to the old item biases, and then run one more round over all the ratings."""
-        model = grown(self, change.sizes)
+        """Return a copy that has learned the new `change.rows`. `change.histories` has all the ratings.
+
+        It fits the users to the old item biases, and then runs one more round over all the ratings.
+        """
+        model = grown(self, change.sizes)  # New users and items start at 0.
         if len(change.rows):
             model.user_bias.copy_(model.fold_in(change.histories))
             _AlternatingMeans(model, change.histories).step(epoch=0, batch=0)
@@ -90,7 +93,10 @@ def _damped_means(ratings: SparseRows, row_sums: Tensor, column_bias: Tensor, da
 
 
 class _AlternatingMeans(Stage):
-    """Solves for all the items' biases, and then all the users', in each epoch."""
+    """Solves for all the items' biases, and then all the users', in each epoch.
+
+    With several processes, each solves for its own shard of the rows, and the results are joined.
+    """
 
     def __init__(self, model: Bias, ratings: SparseRows) -> None:
         super().__init__("bias", model.settings.epochs)

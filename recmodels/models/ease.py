@@ -1,7 +1,8 @@
 """EASE (Steck 2019), which predicts each item's interactions by a ridge regression on the other items'.
 
 A weight leads from a source item in a user's history to a target item that is scored. To bound memory, only
-the most popular items are sources in a full solve, and only the strongest weights are kept.
+the most popular items are sources in a full solve, and only the strongest weights are kept. The work is
+done in tiles, which are blocks of items that fit a memory budget.
 """
 
 from collections.abc import Iterator
@@ -28,8 +29,8 @@ from recmodels.settings import Settings, setting
 _CONJUGATE_GRADIENT_STEPS = 10  # This was chosen empirically. More steps make updates more exact, and slower.
 # These are allowances for memory, in float32 matrices that are held at once.
 _BYTES_PER_GRAM_CELL = 12  # The Gram matrix, its Cholesky factor and its inverse make three.
-_BYTES_PER_WEIGHT = 16
-_BYTES_PER_SOLVER_CELL = 32
+_BYTES_PER_WEIGHT = 16  # This allows four for a tile of sources in `ease_weights`.
+_BYTES_PER_SOLVER_CELL = 32  # This allows eight for a tile of targets in `ease_columns`.
 
 
 class EASESettings(Settings):
@@ -61,6 +62,7 @@ class EASE(Model):
 
     Settings = EASESettings
     learns_from = "clicks"
+    # This gives a score from the exported `tables`.
     formula = (
         "sum of history.strength * weights.weight over the rows whose from_item is in the user's history"
     )
@@ -75,8 +77,12 @@ class EASE(Model):
         yield _ClosedFormSolve(self)
 
     def updated(self, change: Change) -> Self:
-        """Solve again for the items whose rows have grown enough, or for all items if that is quicker."""
-        model = grown(self, change.sizes)
+        """Return a copy that has learned new interactions. `change.histories` has both the old and the new.
+
+        It solves again for the items whose number of interactions has grown enough, or for all items if that
+        is quicker.
+        """
+        model = grown(self, change.sizes)  # This makes room for new users and items.
         model.history.keep(change.histories)
         items = change.grown_items()
         n_sources = min(self.settings.source_items, change.sizes.items)
@@ -99,17 +105,17 @@ class EASE(Model):
 
     def _solve_columns(self, items: Tensor) -> None:
         """Replace the weights into `items`. Any item may be a source, and each target keeps its strongest."""
-        kept = self.weights.matrix
-        kept = kept.where(~torch.isin(kept.columns, items))
-        entries = [(kept.entry_rows(), kept.columns, kept.values)]
+        old = self.weights.matrix
+        unchanged = old.where(~torch.isin(old.columns, items))
+        entries = [(unchanged.entry_rows(), unchanged.columns, unchanged.values)]
         by_user = self.interactions(self.history.matrix)
-        is_source = torch.ones(kept.n_rows, dtype=torch.bool, device=kept.device)
-        count = min(self.settings.weights_per_item, kept.n_rows)
+        is_source = torch.ones(old.n_rows, dtype=torch.bool, device=old.device)
+        count = min(self.settings.weights_per_item, old.n_rows)
         for targets, weights in ease_columns(by_user, is_source, items, self.settings.penalty):
             sources = weights.abs().topk(count, dim=0).indices
             entries.append((sources.flatten(), targets.repeat(count), weights.gather(0, sources).flatten()))
         sources, targets, values = map(torch.cat, zip(*entries, strict=True))
-        self.weights.store(SparseRows.from_pairs(sources, targets, values, kept.shape))
+        self.weights.store(SparseRows.from_pairs(sources, targets, values, old.shape))
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
         return pair_scores_from_rows(self, users, items)
@@ -121,7 +127,7 @@ class EASE(Model):
         return dense_product(self.interactions(histories), self.weights.matrix)
 
     def interactions(self, counts: SparseRows) -> SparseRows:
-        """Convert (n, n_items) counts to rows of X."""
+        """Convert (n, n_items) counts to rows of X, which are log-scaled `strengths` or binary `flags`."""
         return strengths(counts) if self.settings.counts else counts.flags()
 
     def item_rows(self) -> list[Tensor | SparseRows]:
@@ -185,7 +191,7 @@ def ease_weights(
         return by_popularity[ranks], weights.gather(1, ranks)
 
     bytes_per_source = _BYTES_PER_WEIGHT * max(n_items, n_users // 2)
-    source_tiles = tiles(len(sources), bytes_per_source, device, multiple=16)
+    source_tiles = tiles(len(sources), bytes_per_source, device, multiple=16)  # Such sizes vectorize well.
     targets, weights = zip(*map_across_processes(strongest, source_tiles, device), strict=True)
     return sources, torch.cat(targets), torch.cat(weights)
 

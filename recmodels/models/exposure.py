@@ -2,6 +2,9 @@
 
 A rating model predicts how much a user would like an item. The exposure model predicts whether they will rate
 it at all.
+
+A preset is a named model with settings. A `Recipe` holds a model's name, settings and family, which is its
+class. A family's `learns_from` is "ratings", "clicks" or "either", which lets the data decide.
 """
 
 from collections.abc import Mapping
@@ -15,6 +18,7 @@ from recmodels.models.registry import Recipe, family_class, preset_names, read_p
 
 _DEFAULT_EXPOSURE = "hybrid"
 # A preset has these other defaults when it is an exposure model. They were chosen empirically.
+# `liking` is the weight of the rating model's log P(liked) in the score that orders a list.
 _EXPOSURE_DEFAULTS = {"hybrid": {"liking": 1.5}}
 
 
@@ -41,19 +45,19 @@ def exposure_recipe(choice: str | Mapping[str, Any]) -> Recipe | None:
     if name not in preset_names():
         raise unknown_name("exposure", name, exposure_names())
     settings = _EXPOSURE_DEFAULTS.get(name, {}) | settings
-    plan = recipe(name, **settings)
+    model_recipe = recipe(name, **settings)
     require(
-        plan.family.learns_from != "ratings",
+        model_recipe.family.learns_from != "ratings",
         f"{name} learns from ratings, and an exposure model from clicks. Use exposure.sources=[{name}].",
     )
-    return plan
+    return model_recipe
 
 
-def exposure_config(plan: Recipe | None) -> dict[str, Any]:
-    """Return the name and settings that `exposure_recipe` would turn back into `plan`."""
-    if plan is None:
+def exposure_config(model_recipe: Recipe | None) -> dict[str, Any]:
+    """Return the name and settings that `exposure_recipe` would turn back into `model_recipe`."""
+    if model_recipe is None:
         return {"name": "none"}
-    return {"name": plan.name, **plan.settings.model_dump()}
+    return {"name": model_recipe.name, **model_recipe.settings.model_dump()}
 
 
 def exposure_sizes(family: type[Model], sizes: Sizes) -> Sizes:

@@ -55,6 +55,7 @@ def create_app(folder: Path, device: str = "cpu", key: str | None = None) -> Fas
         batcher.close()
 
     app = FastAPI(title="recmodels", lifespan=lifespan, redoc_url=None)
+    # `Guard` checks each request's key and size, and records its status and duration.
     app.add_middleware(Guard, key=key, metrics=metrics, routes=_ROUTES)
     app.add_exception_handler(UserError, _on_user_error)
     app.add_exception_handler(RequestValidationError, _on_invalid_body)  # type: ignore[arg-type]
@@ -91,7 +92,8 @@ def create_app(folder: Path, device: str = "cpu", key: str | None = None) -> Fas
         version = watcher.current
         error = watcher.reload_error
         if error is not None:
-            error = error.replace(str(folder), "RUN")  # This route needs no key, so it hides the path.
+            # This route needs no key, so a placeholder hides the path of the training run's folder.
+            error = error.replace(str(folder), "RUN")
         return {"status": "ok", "model": version.model.name, "version": version.name, "reload_error": error}
 
     @app.get("/metrics", response_class=Response)

@@ -1,6 +1,10 @@
 """The public interface of a trained model, which takes and returns DataFrames in the caller's own ids.
 
 This module translates between ids and indices. The work itself is done by the modules beside it.
+
+A `query` is a batch with a row for each user or history to score, and `is_known` marks the rows that have
+interactions to go by. A `chain` is the ranking pipeline, which orders items by a sum of one term per model.
+A rating model may have an `exposure` model beside it, which predicts which items a user will choose at all.
 """
 
 import logging
@@ -204,8 +208,9 @@ class Recommender:
         times = None
         if "time" in table:
             times = torch.tensor(table["time"].to_numpy().astype(np.int64), device=scorer.device)
-        is_modelled = scorer.is_modelled(users, items)
+        is_modelled = scorer.is_modelled(users, items)  # The other pairs get the fallback.
         scores = self.in_user_units(scorer.score_pairs(users, items, times, is_modelled))
+        # `has_no_row` marks the pairs whose user or item has no interaction that the model learned from.
         sources = source_codes(is_modelled, catalogue.has_no_row(users, items))
         columns = {
             "user": id_column(table["user"], catalogue.users),
@@ -501,10 +506,11 @@ class Recommender:
         scores = lists.scores if strategy == "fair" else self._displayed(lists.scores, rank_by)
         frame = list_frame(lists.items, scores, catalogue)
         if member_scores:
-            listed_items = lists.items[lists.items != NONE]
+            listed_items = lists.items[lists.items != NONE]  # `NONE` pads a list that is too short.
             for row, member in enumerate(member_ids):
-                totals = chain.order(query[row : row + 1], listed_items[None])[0]
-                frame[f"score_{member}"] = self._displayed(chain.shown(totals), rank_by).cpu().numpy()
+                term_sums = chain.order(query[row : row + 1], listed_items[None])[0]
+                own_scores = chain.shown(term_sums)  # These are the scores as a list would report them.
+                frame[f"score_{member}"] = self._displayed(own_scores, rank_by).cpu().numpy()
         if keep_all:
             frame = with_unknown_candidates(frame, lists.items, options, None, catalogue)
         return frame
@@ -616,10 +622,10 @@ class Recommender:
         model = self.model
         assert query.histories is not None and isinstance(model, capabilities.FindsGroups)
         known_rows = query.is_known.nonzero()[:, 0]
-        groups = model.home_groups(self.scorer.as_input(model, query.histories[known_rows]))
-        if groups is None:
+        best_groups = model.home_groups(self.scorer.as_input(model, query.histories[known_rows]))
+        if best_groups is None:
             raise UserError(f"{self.name} cannot place new users in its groups.")
-        group_column = pd.Series(groups.cpu().numpy(), known_rows.cpu().numpy(), dtype="Int64")
+        group_column = pd.Series(best_groups.cpu().numpy(), known_rows.cpu().numpy(), dtype="Int64")
         group_column = group_column.reindex(range(len(user_ids)))
         return pd.DataFrame({"group": group_column, "user": id_column(user_ids, catalogue.users)})
 

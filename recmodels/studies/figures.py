@@ -1,4 +1,10 @@
-"""Presents a study's results as figures and as a short table."""
+"""Presents a study's results as figures and as a short table.
+
+A study is an experiment that compares models. `axis` names the column of its results that is varied, and is
+a figure's x-axis. In an ablation it is "part", the component that is removed, and the figure has bars.
+A model's "version" says whether it has its paper's settings or this library's. A "strategy" combines the
+scores of a group's members.
+"""
 
 from pathlib import Path
 
@@ -51,7 +57,7 @@ def summary(means: pd.DataFrame, axis: str, metric: str) -> pd.DataFrame:
     table = means.pivot_table(values=metric, index=keys, columns=axis, sort=False)
     table = table[points].add_prefix(f"{axis}=")
     table.insert(0, "metric", metric)
-    if "list_ndcg" in means:
+    if "list_ndcg" in means:  # It is measured on whole groups, before they are split to the studied size.
         table["list_ndcg"] = means.groupby(keys)["list_ndcg"].mean()
     return table.reset_index().rename_axis(columns=None)
 

@@ -1,6 +1,8 @@
 """Runs a study: it checks the job, measures each arm on each fold, and writes the results to a folder.
 
-An *arm* is one model under the paper's settings or under ours.
+A study is an experiment on a set of models, such as one from the paper that published them. An *arm* is one
+model under its paper's settings or under this library's ("ours"). The *grid* holds the values at which each
+arm is measured, and the study's *axis* is the column of the results that its figures run along.
 """
 
 import logging
@@ -61,7 +63,7 @@ def run_study(experiment: Mapping[str, Any], job: Job, parent: Path = Path("runs
         job = replace(job, split=Split(**split_settings))
     options = job.options
 
-    with tile_budget(options.tile_bytes):
+    with tile_budget(options.tile_bytes):  # This limits the memory of each block of a large computation.
         # The first fold shows which arms the data supports, before any folder is made.
         needs_tags = any("tags" in arm.recipe().needs for arm in arms)
         study_folds = _study_folds(job, needs_tags)
@@ -100,7 +102,7 @@ def _refuse_run_only_settings(job: Job) -> None:
     """Raise an error if a setting that a study would ignore differs from its default."""
     defaults = yaml.safe_load((CONF / "config.yaml").read_bytes())
     require(
-        job.recipe == recipe("svdpp"),
+        job.recipe == recipe("svdpp"),  # This is the default model, with its default settings.
         "A study chooses its own models, so model= and model.KEY= do not apply. "
         "Use experiment.models=[...], experiment.paper.KEY= and experiment.ours.KEY=.",
     )
@@ -110,6 +112,7 @@ def _refuse_run_only_settings(job: Job) -> None:
     )
     for key in "resume", "checkpoint_seconds":
         require(getattr(job.options, key) == defaults[key], f"A study keeps no checkpoints. Drop {key}=.")
+    # An exposure model is trained beside a rating model, and predicts which items a user will rate at all.
     require(
         job.exposure in [exposure_config(exposure_recipe(name)) for name in ("auto", "none")],
         "A study chooses its own exposure model. Drop exposure=.",

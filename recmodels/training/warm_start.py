@@ -1,4 +1,8 @@
-"""Matches a trained model to the data and the settings of a new fit that starts from it."""
+"""Matches a trained model to the data and the settings of a new fit that starts from it.
+
+`init` is the trained recommender. Its parts are the main `model` and, for ratings, perhaps an `exposure`
+model, which predicts which items a user will rate at all. A row is one user-item pair with its value.
+"""
 
 from dataclasses import replace
 
@@ -19,19 +23,21 @@ from recmodels.models.registry import FAMILIES, Recipe, family_name
 from recmodels.serving.recommender import Recommender
 from recmodels.timing import phase
 
-# The earlier model's reliability falls by this much for each unit of mean squared correction to its
-# standardized ratings. The value is empirical: a higher one makes the fit after a correction longer.
+# `reliability`, from 0 to 1, scales down the fraction of rows that the earlier model counts as trained on.
+# It falls by this much for each unit of mean squared correction to that model's standardized ratings. The
+# value is empirical: a higher one makes the fit after a correction longer.
 _CORRECTION_PENALTY = 2.0
 
-# Ratings that differ by less than this many standard deviations are the same. Saved models of format 1 hold
-# standardized ratings, which come back with rounding errors.
+# Ratings that differ by less than this many standard deviations are the same. Models that were saved in
+# version 1 of the file format hold standardized ratings, which come back with rounding errors.
 _RATING_TOLERANCE = 1e-4
 
 
 def with_architecture_of(plan: Recipe, model: Model) -> Recipe:
-    """Return `plan` with the architecture settings of `model`, such as its rank.
+    """Return `plan`, the new fit's model class and settings, with the architecture settings of `model`.
 
-    It is an error if `plan` is of another family, or has changed such a setting to a different value.
+    Those are settings such as the rank. It is an error if `plan` is of another family, or model class, or has
+    changed such a setting to a different value.
     """
     family = type(model)
     if family is not plan.family:
@@ -71,7 +77,7 @@ def earlier_models(init: Recommender, fold: Fold) -> dict[str, Earlier]:
         "init knows none of the users and items of this data.",
     )
 
-    old_seen = old.seen.to("cpu")
+    old_seen = old.seen.to("cpu")  # This is the sparse users x items matrix of the old interactions.
     old_values, new_values = _old_and_new_values(old, new, rows.renumbered(old_users, old_items))
     was_fitted = torch.isclose(old_values, new_values, atol=_RATING_TOLERANCE * old.scale.std).float()
     # A rating that has since been corrected pulled the old model the wrong way, which is worse than none.
@@ -91,6 +97,7 @@ def earlier_models(init: Recommender, fold: Fold) -> dict[str, Earlier]:
 
     starts = {}
     for role, part in parts.items():
+        # A lean start keeps only what a warm start reads, so that the rest can be freed.
         model = part.as_start() if isinstance(part, HasLeanStart) else part
         starts[role] = Earlier(
             model, old_users, old_items, (user_fractions, item_fractions), overall_fraction, is_new
@@ -103,6 +110,7 @@ def _old_and_new_values(old: Catalogue, new: Catalogue, pairs: Rows) -> tuple[Te
 
     `pairs` are the training pairs of `new`, with the indices of `old`, and both results are (n_pairs,). Rows
     that the old model got through `update` count as not trained on, since an update is only one step.
+    Their status in the event log is `TAKEN_IN`. `learned()` keeps every event that is not held out.
     """
     was_updated = (old.log.status == Status.TAKEN_IN).any()
     fitted = old.log.having(Status.FITTED).histories() if was_updated else old.seen.to("cpu")

@@ -1,4 +1,8 @@
-"""Turns Poisson rates into the preferences that the Tucker factorization completes."""
+"""Turns the rates of a dynamic Poisson factorization into preferences, for a Tucker factorization to fit.
+
+A cell is one entry of the user x item x period tensor, where a period is a span of time. Its rate is the dot
+product of the user's and the item's factors in that period.
+"""
 
 import torch
 

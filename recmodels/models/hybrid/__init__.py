@@ -14,7 +14,8 @@ Start with model.py. The built-in features are called signals, and signals.py ga
     item_signals.py   an item's popularity, quality and trends
     eras.py           its popularity at the time when the history ends
 
-Those are fitted to the log in timeline.py, and read a history through activity.py and weightings.py.
+Those are fitted to the interaction log, which timeline.py holds. To score a history, activity.py merges its
+events into one entry for each item, and weightings.py weights those in several ways, such as by recency.
 sources.py adds any other model's scores as a further feature.
 
 To learn the ranker, cuts.py holds out events, held_out.py turns them into training lists, and stages.py fits

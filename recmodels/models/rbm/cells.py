@@ -1,5 +1,8 @@
 """The matrix products of contrastive divergence, in a sparse layout and in a dense one.
 
+They train a restricted Boltzmann machine. A case is one training example: a user, with a visible unit for
+each item, or an item, with a visible unit for each user.
+
 A batch is an (n_cases, n_units) matrix. Its observed cells stay the same at every step, while their values
 change from the ratings to their reconstructions. So a layout is built once, and is passed the values.
 """
@@ -16,11 +19,11 @@ from recmodels.ops.devices import has_bfloat16
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.tiles import tiles
 
-# A GPU gets dense tiles above this density. It is an estimate from memory traffic: a sparse product gathers
+# A GPU uses `DenseCells` above this density. It is an estimate from memory traffic: a sparse product gathers
 # 256 bytes an entry, mostly from cache, and a dense one moves 4 bytes a cell. On a CPU the sparse layout wins
 # even when the matrix is half full.
 _MIN_DENSITY_FOR_TILES = 0.03
-# This many rows of weights fit in a CPU core's own cache.
+# A panel of `_ColumnPanels` with this many columns reads few enough weights to fit in a CPU core's own cache.
 _PANEL_WIDTH = 4096
 # A further panel does not repay its overhead unless a row has this many entries in each, on average.
 _MIN_ENTRIES_PER_PANEL_ROW = 8
@@ -147,7 +150,7 @@ class _ColumnPanels:
 
 
 class DenseCells(ObservedCells):
-    """Scatters the entries into one dense tile of cases at a time, and multiplies in `dtype`."""
+    """Scatters the entries into one dense tile, or block of rows, at a time, and multiplies in `dtype`."""
 
     def __init__(self, matrix: SparseRows, dtype: torch.dtype) -> None:
         super().__init__(matrix)

@@ -1,4 +1,8 @@
-"""The settings of Tucker factorization."""
+"""The settings of Tucker factorization of a user x item x period tensor, where a period is a span of time.
+
+"The paper" is Wang and Xiao, "Dynamic group discovery based on density peaks clustering". A setting takes
+effect only if the others have the values in its `when`. `search` is the range that tuning tries.
+"""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""The vocabulary that maps the ids in a user's files to indices, and back."""
+"""The vocabulary that maps the user or item ids of the input data to indices, and back."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ class ImplicitALSSettings(Settings):
 
 
 def _with_defaults(settings: ImplicitALSSettings, sizes: Sizes) -> ImplicitALSSettings:
-    """Fill in the settings that are null. These rules come from trials, and not from the paper."""
+    """Fill in the settings that are null. These rules are empirical, and not from Hu et al."""
     rank = settings.rank
     if rank is None:  # It grows with the square root of the matrix's shorter side, in steps of 32.
         n_steps = round(math.sqrt(min(sizes.users, sizes.items) / 1500))
@@ -74,9 +74,9 @@ class ImplicitALS(Model):
 
     Settings = ImplicitALSSettings
     learns_from = "clicks"
-    is_traceable = True
-    architecture_settings = ("rank",)
-    formula = "dot(users.f, items.f)"
+    is_traceable = True  # `forward` can be exported to ONNX.
+    architecture_settings = ("rank",)  # A warm start cannot change these.
+    formula = "dot(users.f, items.f)"  # This is the score in the exported `tables`, where f is the factors.
 
     def __init__(self, settings: ImplicitALSSettings, sizes: Sizes) -> None:
         super().__init__(_with_defaults(settings, sizes), sizes)
@@ -87,6 +87,7 @@ class ImplicitALS(Model):
         return pair_dots(self.user_factors.weight, users, self.item_factors.weight, items)
 
     def stages(self, data: TrainingData, earlier: Earlier | None = None) -> Iterator[Stage]:
+        """Yield the one training loop. `earlier` holds the trained model for a warm start."""
         rank = self.settings.rank
         n_bytes = _BYTES_PER_FACTOR * (data.n_users + data.n_items + rank) * rank
         require_memory(n_bytes, data.device, f"ials of rank {rank}", "Lower model.rank.")
@@ -102,7 +103,10 @@ class ImplicitALS(Model):
     warm_stages = stages
 
     def updated(self, change: Change) -> Self:
-        """Solve again for the users of the new rows, then for their items, and then for those users."""
+        """Return a copy that has taken in the new interactions, `change.rows`, without a full refit.
+
+        It solves again for their users, then for their items, and then for those users.
+        """
         model = grown(self, change.sizes)
         users = model.user_factors.weight
         items = model.item_factors.weight
@@ -116,7 +120,7 @@ class ImplicitALS(Model):
             of_users = by_user[touched_users]
             of_items = by_item[touched_items]
             # Items with no rows are left out of the sum over all cells, as they were in training.
-            had_rows = (change.item_counts > 0)[:, None]
+            had_rows = (change.item_counts > 0)[:, None]  # These counts are from before the change.
             has_rows = (counts > 0)[:, None]
             users[touched_users] = best_factors(of_users, items * had_rows, penalty)
             items[touched_items] = better_factors(
@@ -171,7 +175,8 @@ def best_factors(extra: SparseRows, others: Tensor, penalty: float) -> Tensor:
     # This is a ridge regression with a penalty of 1, in the basis where Q^T Q + penalty I is the identity.
     # Each entry gets its own row of features, so that its weight can be multiplied into them.
     scales = extra.values.clamp(min=_MIN_WEIGHT).sqrt()
-    targets = SparseRows(extra.offsets, extra.numbered().values, (1 + extra.values) / scales, extra.n_entries)
+    entry_positions = extra.numbered().values
+    targets = SparseRows(extra.offsets, entry_positions, (1 + extra.values) / scales, extra.n_entries)
     _, inverse_root = cholesky_and_inverse(_penalized_gram(others, penalty))
     if extra.n_entries > len(others):  # It is then cheaper to change the basis before gathering.
         features = (others @ inverse_root.T)[extra.columns]
@@ -194,7 +199,7 @@ def better_factors(start: Tensor, extra: SparseRows, others: Tensor, penalty: fl
 def _penalized_gram(factors: Tensor, penalty: float) -> Tensor:
     """Return Q^T Q + penalty I, which is the part of the normal equations that all rows have in common."""
     gram = factors.T @ factors
-    gram.diagonal().mul_(1 + JITTER).add_(penalty)
+    gram.diagonal().mul_(1 + JITTER).add_(penalty)  # The jitter keeps it factorizable despite rounding.
     return gram
 
 

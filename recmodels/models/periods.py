@@ -1,4 +1,7 @@
-"""Cuts time into periods, for the models whose factors change over time: dpf, tucker and dgd."""
+"""Cuts time into periods, for the models whose factors change over time.
+
+Those are dynamic Poisson factorization, Tucker factorization and dynamic group discovery.
+"""
 
 from typing import ClassVar, Literal
 
@@ -27,6 +30,7 @@ class PeriodSettings(Settings):
 
     @property
     def needs(self) -> set[str]:
+        """What the data must have."""
         return {"times"} if self.periods > 1 or self.period_length else set()
 
 
@@ -37,7 +41,7 @@ class Periods(nn.Module):
         starts: (n_periods,) The start of each period, in microseconds since 1970.
     """
 
-    varying_dims: ClassVar[VaryingDims] = {"starts": (0,)}
+    varying_dims: ClassVar[VaryingDims] = {"starts": (0,)}  # This buffer's length may change.
 
     def __init__(self) -> None:
         super().__init__()
@@ -106,7 +110,10 @@ def _calendar_starts(times: Tensor, length: str) -> Tensor:
 
 
 def per_period_table(side: Literal["user", "item"], factors: Tensor) -> Table:
-    """Lay out (n, n_periods, rank) `factors` for export, with a row for each user or item and period."""
+    """Lay out (n, n_periods, rank) `factors` for export, with a row for each user or item and period.
+
+    The export turns `f` into the columns f0, f1, ...
+    """
     n_rows, n_periods, _ = factors.shape
     index = torch.arange(n_rows * n_periods)
     return {side: index // n_periods, "period": index % n_periods, "f": factors.flatten(0, 1)}

@@ -1,7 +1,11 @@
 """Carries out `recmodels tune`, in which Optuna searches a model's settings on the validation rows.
 
 Settings go by their dotted names in the config, such as `model.rank`. Each trial has two user attributes:
-`settings` holds what it was trained with, and `start` holds the values of a trial that was queued by hand.
+`settings` holds what it was trained with, and `start` holds its values if they were queued and not sampled.
+
+A job holds a run's whole config. Its recipe is the model's class (`family`) with its settings. A model trains
+in stages, each of which is one Lightning fit. A rating model may have an exposure model, which predicts
+whether a user will rate an item at all.
 """
 
 import logging
@@ -69,7 +73,7 @@ def tune(job: Job, tuning: TuningSettings, parent: Path = Path("runs")) -> RunRe
     data, test = tables
     for note in data.notes + (test.notes if test else ()):
         log.info(note)
-    note_filter = NoteFilter()
+    note_filter = NoteFilter()  # This keeps the trials from repeating each other's INFO messages.
     fold = _validation_fold(job, tables, note_filter)
 
     predicts_ratings = job.recipe.family.learns_from != "clicks" and data.rows.ratings is not None
@@ -85,13 +89,15 @@ def tune(job: Job, tuning: TuningSettings, parent: Path = Path("runs")) -> RunRe
         run_folder.claimed(folder / "search", resume=not overwrite, overwrite=overwrite) as work_folder,
         tile_budget(job.options.tile_bytes),
     ):
+        # A search may be continued only with the settings and the data that it began with.
         identity = {"objective": objective, "fixed": tuning.fixed, "evaluation": job.evaluation.model_dump()}
         check_identity(work_folder, job.identity() | identity | data_digests(data, test))
         database = work_folder / run_folder.CHECKPOINTS / "study.db"
         study = _open_study(database, minimizes=is_rating_error, seed=job.options.seed)
         given = {name: _setting_value(job, name) for name in space}
         _enqueue_starts(study, space, [given, defaults])
-        device = plan_devices(job.trainer, shards_users=False)()
+        get_device = plan_devices(job.trainer, shards_users=False)
+        device = get_device()
         search = _Search(study, space, trial_job, fold, objective, device, work_folder)
         try:
             while search.n_finished() < tuning.trials:
@@ -136,12 +142,12 @@ class _Search:
         job = _with_settings(self.job, settings)
         log_folder = self.folder / run_folder.TENSORBOARD / f"trial-{trial.number}"
         is_logged = job.trainer.logger is not False
-        logging_to_board = (
+        tensorboard = (
             closing(Board(log_folder, job.options.all_metrics, histograms=False))
             if is_logged
             else nullcontext()
         )
-        with logging_to_board as board:
+        with tensorboard as board:
             pruning = _Pruning(trial, self.objective)
             loop = Loop(
                 job.options.seed,
@@ -202,8 +208,8 @@ class _Pruning(Callback):
 def _validation_fold(job: Job, tables: DataAndTest, note_filter: NoteFilter) -> Fold:
     """Check the data, print the notes on its split, and return the fold that holds out validation rows."""
     partition = job.partitions(tables)[0]
-    tested_fold = partition.outer()
-    check_needs(job.recipe, tested_fold, tables[0])
+    tested_fold = partition.outer()  # This holds out the test rows. `inner` splits its training rows again.
+    check_needs(job.recipe, tested_fold, tables[0])  # The model may need ratings or times, for example.
     with note_filter.for_one_fit():
         for note in tested_fold.notes:
             log.info(note)

@@ -1,4 +1,8 @@
-"""Turns the interactions that come with a request into histories that a trained model can score."""
+"""Turns the interactions that come with a request into histories that a trained model can score.
+
+The catalogue holds the model's user ids, item ids and event log. An event has a kind, such as view or buy,
+and a target kind is one that the model predicts.
+"""
 
 import logging
 from dataclasses import replace
@@ -51,8 +55,10 @@ def _join_with_trained_events(data: Interactions, catalogue: Catalogue) -> tuple
     has_known_item = rows.items != UNKNOWN
     if not has_known_item.all():
         log.warning("Ignored %d history rows whose items were not in training.", (~has_known_item).sum())
+    # An anonymous table had no user column, and is the history of a single unknown user.
     users = torch.tensor([UNKNOWN]) if data.is_anonymous else catalogue.users.find(data.users)
-    joined = _trained_events(users, catalogue).union(rows[has_known_item])[0]
+    joined, _ = _trained_events(users, catalogue).union(rows[has_known_item])
+    # A history has one entry for each item. `keeps_events` also keeps the separate events behind those.
     return users, joined.histories(keeps_events=True)
 
 
@@ -83,7 +89,7 @@ def trained_histories(users: Tensor, catalogue: Catalogue) -> Histories:
 
 
 def _trained_events(users: Tensor, catalogue: Catalogue) -> EventLog:
-    """Return a log of the learned events of `users`, with each numbered by their position in `users`."""
+    """Return a log of the events of `users` that were not held out, with users numbered by position."""
     known_positions = (users != UNKNOWN).nonzero()[:, 0]
     shape = len(users), len(catalogue.items)
     return catalogue.log.of_users(users[known_positions], known_positions, shape).learned()

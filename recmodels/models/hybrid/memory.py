@@ -1,4 +1,9 @@
-"""Estimates the memory of a hybrid's fit, so that one that is too large is refused before it starts."""
+"""Estimates the memory of a hybrid's fit, so that one that is too large is refused before it starts.
+
+The hybrid is a learned ranker over item-item and truncated SVD features. A link is an entry of a sparse
+item-item matrix. Frequent items get factors and more links than rare ones. To train the ranker, the features
+are refitted, with some events held out.
+"""
 
 import math
 
@@ -13,9 +18,9 @@ from recmodels.ops.memory import require_memory
 # These two are empirical estimates.
 _BYTES_PER_EVENT = 150
 _BYTES_PER_ITEM = 400
-# A link takes 8 bytes. It is held in the model, in the signals of a cut, and twice while it is counted.
+# A link takes 8 bytes. It is held in the model, in the refitted features, and twice while it is counted.
 _BYTES_PER_LINK = 32
-# The item factors are held in the model, in the signals of a cut, and in the subspace iteration.
+# The item factors are held in the model, in the refitted features, and in the SVD's subspace iteration.
 _ITEM_FACTOR_COPIES = 6
 _BYTES_PER_FLOAT = 4
 # An item's links in the three co-occurrence matrices add up to this multiple of `links_per_item`.
@@ -36,6 +41,7 @@ def require_memory_for_fit(data: TrainingData, settings: HybridSettings) -> None
     max_links = multiples * min(settings.links_per_item, data.n_items)
     n_links = float(n_reachable.minimum(max_links).sum(dtype=torch.float64))
     n_frequent = int(is_frequent.sum())
+    # The SVD's rank is capped at a fraction of its matrix's shorter side.
     rank = min(settings.rank, math.ceil(min(n_frequent, data.n_users) / ROWS_PER_SINGULAR_VECTOR))
     n_bytes = (
         _BYTES_PER_EVENT * len(events)

@@ -1,6 +1,18 @@
 """Gathers the hybrid's built-in features, which are called signals: it fits, updates and computes them.
 
 All that they store is about items. A user is known only by a history, which is given when a list is made.
+The hybrid is a learned ranker. These are the sources of its signals:
+
+    links    sparse item-item matrices: co-occurrence (neighbours), EASE, what follows an item (next), and
+             what comes shortly before or after it (session)
+    taste    the history's projection on the leading singular vectors, as in PureSVD
+    content  the similarity of an item's text, attributes or vectors to those of the history
+    own      how often and how lately the user has had the item itself
+    eras     the item's popularity in the period (era) in which the history ended
+
+A weighting gives each item of a history a weight: 1 (whole), by its rating or count (liked), by ever steeper
+recency (recent, latest, last), or by a kind of event, such as view or buy. A timeline holds the events in
+order of time, and its `pairs` are one event for each user and item.
 """
 
 from typing import ClassVar, cast
@@ -52,7 +64,10 @@ def frequent_items(counts: Tensor) -> Tensor:
 
 
 def _link_signals(sizes: Sizes) -> dict[str, dict[str, tuple[str, float]]]:
-    """Return the features of each item-item matrix: their names, weightings of the history, and gains."""
+    """Return the features of each item-item matrix: their names, weightings of the history, and gains.
+
+    A score v becomes sign(v) log(1 + gain |v|). `FAINT_GAIN` is the larger, to tell a faint score from none.
+    """
     neighbours = {"neighbours": ("whole", GAIN), "faint_neighbours": ("whole", FAINT_GAIN)}
     ease = {"ease": ("whole", GAIN)}
     if sizes.has_counts:
@@ -78,7 +93,7 @@ class Signals(nn.Module):
     an update adds items.
     """
 
-    varying_dims: ClassVar[VaryingDims] = {"quantiles": (0,)}
+    varying_dims: ClassVar[VaryingDims] = {"quantiles": (0,)}  # This buffer's length may change.
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
@@ -96,6 +111,7 @@ class Signals(nn.Module):
         # An item of the history can be listed if repeats are, or if it was, say, viewed but not bought.
         has_other_kinds = not set(sizes.trained_kinds) <= set(sizes.kinds.targets)
         self.own = OwnItems(sizes) if sizes.repeats or has_other_kinds else None
+        # `has_clock` means real timestamps, whereas `has_times` is also true of a mere order.
         self.eras = Eras(sizes.items) if sizes.has_clock else None
         self.item_names = item_signal_names(sizes)
         self.of_items = zeros(len(self.item_names), sizes.items)  # the features that depend on the item alone
@@ -115,6 +131,7 @@ class Signals(nn.Module):
     @property
     def constant_names(self) -> list[str]:
         """The names of the features that are the same for all items of a query."""
+        # A scale feature is log(1 / the root mean square that an item-item score was divided by).
         return [*self.query_names, *(name for links in self.links.values() for name in links.scale_names)]
 
     def fit(
@@ -148,11 +165,11 @@ class Signals(nn.Module):
         counts = self._fit_item_signals(timeline, pairs)
         is_frequent = frequent_items(counts)
         update_ease(self.links["ease"], change.histories.flags(), change.grown_items(), is_frequent, settings)
-        if change.is_substantial():
+        if change.is_substantial():  # The log, or one item's part of it, has grown enough to count again.
             by_item = self._count_links(timeline, pairs, is_frequent, settings).transposed()
             self.taste.update(by_item, is_frequent, int(self.n_fitted))
         if self.own:
-            self.own.fit(timeline, keeps_period=True)
+            self.own.fit(timeline, keeps_period=True)  # The ranker was fitted with this unit of time.
         self._store_content(change.content, change.item_attributes, counts)
 
     def _fit_item_signals(self, timeline: Timeline, pairs: Timeline) -> Tensor:
@@ -168,7 +185,7 @@ class Signals(nn.Module):
     def _count_links(
         self, timeline: Timeline, pairs: Timeline, is_frequent: Tensor, settings: HybridSettings
     ) -> SparseRows:
-        """Fit the co-occurrence matrices, and return the users x items clicks that they were counted from."""
+        """Fit the co-occurrence matrices, and return the binary users x items matrix behind them."""
         clicks = pairs.histories().flags()
         count_neighbours(self.links["neighbours"], clicks, is_frequent, settings.links_per_item)
         if self.sizes.has_times:

@@ -1,4 +1,9 @@
-"""Lets any preset or registered model be a source of the hybrid, whose scores become one more feature."""
+"""Lets any preset or registered model be a source of the hybrid: its scores become one more feature.
+
+The hybrid is a learned ranker, and `Signals` are its built-in features. A query is a batch of users to rank
+items for. An event has a kind, such as view or buy, and a target kind is one that is predicted. An update
+adds interactions to a trained hybrid without retraining it.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -36,6 +41,7 @@ def all_features(
 ) -> tuple[JoinedFeatures, Tensor]:
     """Return all the ranker's features for a query that has histories, and each history's number of items.
 
+    `cut` is the type of train-test split. Under a temporal one, items are ranked as of the end of the log.
     `has_later_events` says that the histories may hold events that the sources were not trained on.
     """
     assert query.histories is not None
@@ -59,9 +65,9 @@ class TrainedSource(nn.Module):
 
     def __init__(self, source: Source, sizes: Sizes) -> None:
         super().__init__()
-        self.recipe = source_recipe(source)
+        self.recipe = source_recipe(source)  # the model's name, class (`family`) and settings
         self.name = f"source_{self.recipe.name}"
-        self.sizes = sizes.as_trained()
+        self.sizes = sizes.as_trained()  # without the users and items that updates have added
         self.kinds = sizes.kinds
         self._rebuild()
         # A sequence model is costly, so it is trained only once. It makes up for the events that were held
@@ -123,6 +129,7 @@ class TrainedSource(nn.Module):
             log_popularity = (counts / counts.sum()).log()
             values = (scores.log_softmax(1) - log_popularity).clamp(min=_MIN_LOG_RATIO)
         else:
+            # `squashed` is sign(v) log(1 + GAIN |v|).
             values = squashed(normalized(scores - scores.mean(1, keepdim=True), n_items), GAIN)
         is_unknown = is_new | (self.item_counts == 0)
         return DenseFeature(pad(values, (0, len(is_new) - n_items)).masked_fill(is_unknown, 0))
@@ -137,6 +144,7 @@ class TrainedSource(nn.Module):
         histories = query.histories
         assert histories is not None
         scores = histories.values.new_zeros(len(query), self.sizes.items)
+        # `is_known` marks the rows that have any interactions, even if the model has no index for their user.
         is_by_index = query.is_known & (query.users != UNKNOWN) & (query.users < self.sizes.users)
         if isinstance(model, ScoresHistories):
             is_by_index &= ~self.has_new_rows[query.users * is_by_index] & (not has_later_events)
@@ -157,6 +165,7 @@ class TrainedSource(nn.Module):
         """Convert events of any kind into the histories that the model takes, over the items it knows."""
         events = replace(histories.where(histories.columns < self.sizes.items), n_columns=self.sizes.items)
         targets = events.in_order().of_targets(self.kinds)
+        # A history has one entry for each item, and keeps the separate events as `with_repeats`.
         pairs = targets.merged(self.sizes.adds_repeats)[0]
         known = replace(pairs, with_repeats=events if self.model.takes_every_kind else targets).in_order()
         if not self.model.scores_ratings:
@@ -192,7 +201,7 @@ def without_events(data: TrainingData, timeline: Timeline, is_kept: Tensor) -> T
     rows = latest_per_pair(events)
     if rows.ratings is not None:
         rows = replace(rows, ratings=data.scale.standardize(rows.ratings))
-    if not data.adds_repeats:
+    if not data.adds_repeats:  # A pair's latest value then counts, instead of the sum of its values.
         events = latest_per_pair(events)
     of_every_kind = None if data.with_other_events is None else all_events[~is_removed]
     hidden_pairs = Rows(removed.users, removed.items).pair_keys(n_items)
@@ -212,9 +221,9 @@ def without_events(data: TrainingData, timeline: Timeline, is_kept: Tensor) -> T
 
 
 def _are_among(events: Rows, some: Timeline) -> Tensor:
-    """Return a mask of the `events` that match one of `some` in user, item, moment and kind."""
+    """Return a mask of the `events` that match one of `some` in user, item, time and kind."""
     n_items = some.shape[1]
-    # A timeline without times has the moment 0 throughout.
+    # A timeline's `moments` are its events' times, which are all 0 if the data has none.
     moments = Histories.of_events(events, some.shape).times * some.sizes.has_times
     columns = [
         torch.cat([events.pair_keys(n_items), Rows(some.users, some.items).pair_keys(n_items)]),

@@ -1,10 +1,10 @@
-"""Weights the items of a history in several ways, each of which gives the hybrid different features.
+"""Weights the items of a history in several ways, each of which gives the hybrid ranker different features.
 
 whole   1 for every item
 liked   the rank of the item's rating or count among those of training, from -1 to 1
 recent  0.8^k for an item that has k later ones, up to 30 items back
 latest  0.4^k, up to 8 items back
-last    1 for the items of the last moment, and 0 for the others
+last    1 for the items at the history's last time, and 0 for the others
 """
 
 from functools import cache
@@ -46,7 +46,10 @@ class WeightedHistories(NamedTuple):
 
 
 def weighted(pairs: Histories, quantiles: Tensor) -> WeightedHistories:
-    """Weight histories that have each item once. `quantiles` are those of the training ratings or counts."""
+    """Weight histories that have each item once. `quantiles` are those of the training ratings or counts.
+
+    A Numba kernel does the work where that repays loading it. A served model saves time on every request.
+    """
     decays = _decay_table(pairs.device)
     saving = _KERNEL_SAVING_PER_CALL + _KERNEL_SAVING_PER_ENTRY * pairs.n_entries
     if compiled.is_worthwhile(saving, pairs.values, per_request=True):

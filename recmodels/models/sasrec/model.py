@@ -1,4 +1,7 @@
-"""SASRec as a model: it encodes any history as a vector, and scores items by their inner product with it."""
+"""SASRec as a model: it encodes any history as a vector, and scores items by their inner product with it.
+
+An event has a kind, such as view or buy. A tile is a slice of a batch that fits a memory budget.
+"""
 
 from collections.abc import Iterator
 from typing import Self
@@ -40,13 +43,13 @@ class SASRec(Model):
     Settings = SASRecSettings
     learns_from = "clicks"
     learns_by_gradients = True
-    shards_users = True
-    takes_every_kind = True
-    uses_global_generator = True
-    architecture_settings = ("width", "window", "blocks", "heads")
+    shards_users = True  # several processes can train it, each on its share of the users
+    takes_every_kind = True  # it also learns from the kinds of event that it does not predict
+    uses_global_generator = True  # dropout draws from PyTorch's global random generator
+    architecture_settings = ("width", "window", "blocks", "heads")  # a warm start cannot change these
     # Scores are logits. When they order a rating model's lists, log P(liked) is added with this weight.
     liking = 1.0
-    formula = "dot(users.f, items.f)"
+    formula = "dot(users.f, items.f)"  # the score in terms of the exported `tables`, where f is the factors
 
     def __init__(self, settings: SASRecSettings, sizes: Sizes) -> None:
         super().__init__(settings.with_architecture(sizes), sizes)
@@ -60,10 +63,11 @@ class SASRec(Model):
             n_heads=self.settings.heads,
             dropout=self.settings.dropout_for(sizes),
             n_kinds=len(sizes.trained_kinds),
-            embeds_gaps=sizes.has_clock,
+            embeds_gaps=sizes.has_clock,  # gaps in time need real timestamps, and not just an order
         )
 
     def stages(self, data: TrainingData, earlier: Earlier | None = None) -> Iterator[Stage]:
+        """Yield the one training loop. `earlier` holds the trained model for a warm start."""
         epochs = self.settings.epochs_for(self.sizes)
         learning_rate = self.settings.learning_rate
         # The biases start at the items' log popularity, so the untrained model lists popular items.
@@ -84,7 +88,7 @@ class SASRec(Model):
     warm_stages = stages
 
     def updated(self, change: Change) -> Self:
-        """Return a copy with the longer histories and the same network.
+        """Take in new data without training: return a copy with the longer histories and the same network.
 
         An item that came after training gets the vector that its content predicts, or else the mean vector.
         """
@@ -128,6 +132,7 @@ class SASRec(Model):
         windows = Windows(items.clamp(min=0), times, kinds, history_ids=is_event.long())
         order = BasketOrder.of(windows)
         states = self.transformer(self.items(windows.items), windows, order)
+        # Both are (n, length, length). An event sees its own and earlier baskets, and its own at distance 0.
         is_in_last_basket = order.is_visible[:, -1:] & (order.distances[:, -1:] == 0) & is_event[:, None]
         user_states = mean_states(states, is_in_last_basket)[:, 0]
         return pad(user_states, (0, 1), value=1.0)
@@ -190,5 +195,6 @@ class SASRec(Model):
         return keyed({"f": users}, {"f": items})
 
     def graph(self) -> Graph:
+        """Describe the ONNX export: the method, its inputs, their dynamic axes, and the output's name."""
         example = {name: torch.zeros(2, 2, dtype=torch.int64) for name in ("items", "times", "kinds")}
         return Graph("encode", example, ("histories", "events"), "vectors")

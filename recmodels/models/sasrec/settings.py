@@ -1,7 +1,7 @@
 """The settings of SASRec. Those that are left at null follow from the size of the data.
 
 The rules for them were chosen empirically. Small data needs more dropout and enough steps, and large data
-repays a larger network.
+repays a larger network. A setting's `search` is the choices, or the range, that `recmodels tune` tries.
 """
 
 import math
@@ -70,10 +70,12 @@ class SASRecSettings(Settings):
 
     @property
     def needs(self) -> set[str]:
+        """What the data must have."""
         return {"times"}
 
     @property
     def side_tables(self) -> set[str]:
+        """The optional tables that are used if given. `events` is the items that users browsed or saved."""
         return {"events", "attributes", "text"} if self.content else {"events"}
 
     def with_architecture(self, sizes: Sizes) -> Self:

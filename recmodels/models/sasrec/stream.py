@@ -1,7 +1,8 @@
 """SASRec's training events, joined user after user into one circular sequence.
 
 A window may start anywhere in it and span several users, so all windows have one length and no padding.
-A basket is the events of one user that have the same time.
+A basket is the events of one user that have the same time. An event has a kind, such as view or buy, and a
+target kind is one that the model predicts.
 """
 
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ class EventStream(OnDevice):
     """The events in order, and when each user first had each item.
 
     An item is seen once its user has had an event of a target kind with it, and lists then leave it out.
-    If the model learns repeats, no item is ever seen.
+    With `sizes.repeats`, the model also predicts items that a user already has, so no item is ever seen.
     """
 
     # Each of these is (n_events,).

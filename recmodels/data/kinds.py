@@ -1,6 +1,7 @@
 """Brings tables that name kinds of event, such as view, cart and buy, to one vocabulary.
 
-A target kind is one that a model predicts. It only learns from the others.
+A target kind is one that a model predicts. It only learns from the others. Beside its main rows, the data
+may have a side table of events, `browsed`, with the items that users browsed or saved.
 """
 
 from dataclasses import replace
@@ -36,6 +37,7 @@ def renumber_kinds(known: Kinds, data: Interactions) -> Interactions:
         first_target = known.names.index(known.targets[0])
         row_kinds = torch.full((len(rows),), first_target, dtype=torch.int8)
         return replace(data, rows=replace(rows, kinds=row_kinds), kinds=known)
+    # If the user declared the targets, no kind that appears later is one.
     new_targets = () if known.is_declared else data.kinds.targets
     merged = known.extended(data.kinds.names, new_targets)
     new_codes = torch.tensor([merged.names.index(name) for name in data.kinds.names], dtype=torch.int8)
@@ -72,7 +74,7 @@ def with_browsed_rows(data: Interactions) -> Interactions:
         items.find(table["item"]),
         ratings=torch.full((len(table),), torch.nan),
         times=times,
-        steps=torch.full((len(table),), -1),
+        steps=torch.full((len(table),), -1),  # Steps are positions in a chronological file.
         kinds=new_codes[torch.tensor(events.cat.codes.to_numpy("int64"))],
     )
     return replace(data, users=users, items=items, rows=data.rows.then(browsed), kinds=kinds)

@@ -1,4 +1,7 @@
-"""Finds how much memory is free, refuses work that would not fit, and returns memory to the system."""
+"""Finds how much memory is free, refuses work that would not fit, and returns memory to the system.
+
+A tile is a run of rows that a large computation handles at once, so that it stays within a memory budget.
+"""
 
 import ctypes
 import platform

@@ -1,4 +1,4 @@
-"""Keeps a run from printing the same note for each of its fits."""
+"""Keeps a run that fits several models from printing the same note, or INFO message, for each of them."""
 
 import logging
 import re
@@ -11,8 +11,8 @@ _NUMBER = re.compile(r"-?\d+([.,]\d+)*")
 class NoteFilter(logging.Filter):
     """Drops an INFO message that has been printed already. Warnings always pass.
 
-    A run's fits have different rows, so the counts in a note differ from one to the next. A note therefore
-    also counts as printed if an earlier fit printed it with other numbers.
+    A run's fits train on different data, so the counts in a note differ from one to the next. A note
+    therefore also counts as printed if an earlier fit printed it with other numbers.
     """
 
     def __init__(self) -> None:

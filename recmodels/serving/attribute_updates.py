@@ -1,4 +1,8 @@
-"""Merges the attributes and titles that an update brings into those that a model has."""
+"""Merges the attributes and titles that an update brings into those that a model has.
+
+An update is new data for a trained model: rows of interactions, and attributes of users or items. `Ids.texts`
+is a pandas index of the ids as strings.
+"""
 
 import logging
 from dataclasses import replace
@@ -72,11 +76,12 @@ def extend_ids_and_attributes(
     blocks = []
     if can_cold_start and feature_columns:
         is_trained = pad(counts, (0, len(all_ids) - len(counts))) > 0
-        blocks = encode(table.reindex(all_ids), is_trained.numpy())[0]
+        # Each attribute gives a block of feature columns, by an encoding that is fitted to the trained ids.
+        blocks, _ = encode(table.reindex(all_ids), is_trained.numpy())
     features = concatenate_blocks(blocks) if blocks else None
     is_kept = torch.arange(len(all_ids)) < len(ids_with_rows)
     if features is not None:
-        is_kept |= features.degrees() > 0
+        is_kept |= features.degrees() > 0  # the ids that have any feature
     if can_cold_start and not is_kept.all():
         n_dropped = (~is_kept).sum()
         log.info("%d new %ss have no attribute that training knew, and keep the fallback.", n_dropped, side)
@@ -99,6 +104,7 @@ def _merge_attributes(known: pd.DataFrame, given: pd.DataFrame) -> pd.DataFrame:
             columns[name] = given[name]
             types[name] = replace(given_type, is_feature=False)
         elif given_type.kind == "date" and types[name].format == UNTYPED:
+            # The model has numbers of no recorded type here, which may be dates that are held as years.
             columns[name] = as_years(given[name]).astype(known[name].dtype)
         else:
             types[name] = _reconcile_types(name, types[name], given_type)
@@ -112,6 +118,7 @@ def _merge_attributes(known: pd.DataFrame, given: pd.DataFrame) -> pd.DataFrame:
 
 def _reconcile_types(name: str, known: AttributeType, given: AttributeType) -> AttributeType:
     """Keep the model's type, unless training saw only single values of what turns out to be lists."""
+    # `is_text` covers categories, lists and free text. A type is declared if the user gave it.
     if known.is_text and given.is_text and not known.is_declared:
         if given.kind == "list":
             return replace(known, kind="list", format=known.format or given.format)
@@ -125,6 +132,7 @@ def _reconcile_types(name: str, known: AttributeType, given: AttributeType) -> A
 
 
 def _require_whole_vectors(known: pd.DataFrame, given: pd.DataFrame) -> None:
+    """Refuse a vector of another width. Its columns, such as e0, e1, ..., share a stem, such as e."""
     for name, columns in columns_by_attribute(known).items():
         if len(columns) > 1 and given.columns.isin(columns).any():
             stem = stem_of(columns[0])

@@ -3,6 +3,10 @@
 In density peaks clustering (Rodriguez and Laio 2014), rho is a user's local density, delta is their distance
 to the nearest denser user, and d_c is the radius within which density is measured. The users with the largest
 rho * delta become the centres of the groups.
+
+Two users are linked if the cosine of their tastes exceeds the `link` setting, and that cosine is the link's
+weight. A group's fitness is k_in / (k_in + k_out)^alpha, where k_in is twice the weight of the links inside
+it, and k_out is the weight of those that leave it.
 """
 
 import math
@@ -23,8 +27,9 @@ from recmodels.ops.state import VaryingDims, store, zeros
 _MIN_DROP = 3.0  # rho * delta falls by this factor after the last centre. Smaller drops turn up by chance.
 _MIN_COHESION = 0.8  # Users have this mean cosine to the mean of their group.
 
-# These are the empirical defaults of `affinity`. Where tastes form one cloud, everybody leans to several
-# groups, and admitting them all would blur the groups.
+# `affinity` says how similar a user must be to a further group to join it: from 0, as similar as their home
+# group is to it, to 1, as similar as they are to their home group. These are its empirical defaults. Where
+# tastes form one cloud, everybody leans to several groups, and admitting them all would blur the groups.
 _AFFINITY_IF_APART = 0.45
 _AFFINITY_IN_ONE_CLOUD = 0.8
 
@@ -96,7 +101,7 @@ class FindPeaks(_GroupingStage):
             metric="cosine",
             density=self.settings.density,
             quantile=self.settings.quantile,
-            reach=1 - self.settings.link,
+            reach=1 - self.settings.link,  # Only linked users add to each other's density.
         )
         n_distinct_groups = self._count_distinct_groups(graph)
         peaks = graph.cut(self._choose_n_groups(n_distinct_groups))
@@ -110,6 +115,7 @@ class FindPeaks(_GroupingStage):
 
     def _count_distinct_groups(self, graph: DecisionGraph) -> int | None:
         """Return the smallest number of groups that stand apart, or None if tastes form one cloud."""
+        # The ratio at index k is the factor by which rho * delta falls after k centres.
         candidates = (graph.drop_ratios() >= _MIN_DROP).nonzero()[:, 0]
         for n_groups in candidates.tolist():
             sums = membership_matrix(graph.cut(n_groups).labels, n_groups) @ self.tastes
@@ -162,7 +168,7 @@ class AddOverlap(_GroupingStage):
             link=settings.link,
             alpha=settings.alpha,
             affinity=affinity,
-            within_cutoff=settings.overlap != "linked",
+            within_cutoff=settings.overlap != "linked",  # Otherwise any link into a group will do.
         )
         if settings.overlap != "none":
             store(groups.guests, further.points)

@@ -1,9 +1,13 @@
 """Chooses the training events that are held out for the ranker to learn from.
 
+The ranker's features are the scores of cheap collaborative and content models. It learns from lists, each of
+which has the candidate items for one query: a history, with the held-out items that are its targets.
+
 A cut divides the training events into those that the features are fitted to and those that they must then
-predict. It imitates the split that the model is meant for: "temporal" holds out the latest events of the log,
-"user_temporal" each user's latest, "last" each user's last baskets, and "random" any. A basket is a user's
-events of one moment. Only events of the target kinds are ever predicted.
+predict. Its kind, a `Cut`, imitates the split that the model is meant for: "temporal" holds out the latest
+events of the log, "user_temporal" each user's latest, "last" each user's last baskets, and "random" any.
+A moment is an event's time, and a basket is a user's events of one moment. Where events have kinds, such as
+view and buy, only those of the target kinds are ever predicted.
 """
 
 from collections.abc import Iterator
@@ -23,10 +27,11 @@ from recmodels.ops.sparse import SparseRows
 # This many of a user's last baskets are each predicted from all that came before. The number was chosen
 # empirically: more give more lists for each user, but take more events from the features.
 _N_LAST_BASKETS = 4
-# If the mean history is shorter than this, its latest fifth is in effect its next basket.
+# If the mean history is shorter than this, the part held out (by default a fifth) is in effect one basket.
 _MIN_LONG_HISTORY = 10
 _NDCG_CUTOFF = 10
 _NO_CUT = -1
+_AFTER_ALL_MOMENTS = -UNDATED  # An event that has no time is dated before all others.
 
 
 @dataclass(frozen=True)
@@ -79,10 +84,10 @@ def user_cuts(timeline: Timeline, cut: Cut, fraction: float, n_lists: int) -> li
 def _last_baskets(timeline: Timeline, fraction: float, n_lists: int) -> list[Holdout]:
     """Cut off the last baskets of two disjoint samples of users.
 
-    Each cut takes half the `fraction`, so that the features lose little in either. A session that has no more
-    baskets than those is held out whole, and so stands for a new visitor's.
+    Each cut takes half the `fraction`, so that the features lose little in either. A user who has no more
+    baskets than those is held out whole, and so stands for a new visitor.
     """
-    positions = timeline.positions_by_user()
+    positions = timeline.positions_by_user()  # Row u's values are the indices of u's events, oldest first.
     users = positions.entry_rows()
     order = positions.values.long()
     starts_basket = run_starts(users, timeline.moments[order])
@@ -110,7 +115,8 @@ def _last_baskets(timeline: Timeline, fraction: float, n_lists: int) -> list[Hol
 def _at_random(timeline: Timeline, fraction: float, n_users: int) -> Holdout:
     """Hold out a random `fraction` of the target events of up to `n_users` users.
 
-    The target events of one user and item are held together, unless the model learns repeats.
+    The target events of one user and item are held together, unless the model also predicts items that a
+    user already has (`repeats`).
     """
     pairs = timeline.pair_indices()
     is_target = timeline.is_target()
@@ -128,7 +134,7 @@ def _at_random(timeline: Timeline, fraction: float, n_users: int) -> Holdout:
 
 def _first_held_moments(timeline: Timeline, held: Tensor, groups: Tensor) -> Tensor:
     """Return, for each event, the moment of the first held event in its group, or a moment after all."""
-    firsts = timeline.moments.new_full((int(groups.max()) + 1,), -UNDATED)
+    firsts = timeline.moments.new_full((int(groups.max()) + 1,), _AFTER_ALL_MOMENTS)
     return firsts.scatter_reduce_(0, groups[held].long(), timeline.moments[held], "amin")[groups]
 
 

@@ -1,6 +1,7 @@
-"""The stages of `item_factors=independent`, which is the method as Li and Feng published it.
+"""The stages of `item_factors=independent`, which is k-means with SVD++ as in Li and Feng (2020).
 
-It alternates between fitting a separate SVD++ in each cluster and reassigning users by their completed rows.
+It alternates between fitting a separate SVD++ in each cluster and reassigning users by their completed rows,
+which hold SVD++'s predictions for every item. A user's label is their cluster.
 """
 
 from collections.abc import Iterator
@@ -52,12 +53,15 @@ def _with_separate_items(data: TrainingData, labels: Tensor) -> tuple[TrainingDa
 
     flat_indices, new_items = flat_indices_of(data.rows).unique(return_inverse=True)
     rows = replace(data.rows, items=new_items)
-    browsed = data.browsed
+    browsed = data.browsed  # the pairs in which the user browsed or saved the item
     if browsed is not None:
         # An item that nobody in the cluster has rated has no copy there, so its browsing events are dropped.
         browsed = browsed[torch.isin(flat_indices_of(browsed), flat_indices)]
         browsed = replace(browsed, items=torch.searchsorted(flat_indices, flat_indices_of(browsed)))
-    return TrainingData(data.n_users, len(flat_indices), rows, rows, data.scale, browsed), flat_indices
+    separated = TrainingData(
+        data.n_users, len(flat_indices), rows=rows, events=rows, scale=data.scale, browsed=browsed
+    )
+    return separated, flat_indices
 
 
 def _copy_fitted(factors: ClusterFactors, fitted: Factors, flat_indices: Tensor) -> None:
@@ -68,4 +72,5 @@ def _copy_fitted(factors: ClusterFactors, fitted: Factors, flat_indices: Tensor)
     store(factors.implicit, with_rows_at(zeros, flat_indices, fitted.implicit))
     factors.prior_mean.copy_(fitted.prior_mean)
     factors.prior_precision.copy_(fitted.prior_precision.diag())
+    # In `fitted`, the precision of a rating's noise is the product of its user's and its item's.
     factors.rating_precision.copy_(fitted.user_precision.median() * fitted.item_precision.median())

@@ -1,4 +1,9 @@
-"""The settings of k-means with SVD++."""
+"""The settings of k-means with SVD++.
+
+Users are clustered, and each cluster has its own SVD++ item factors. A prediction blends SVD++'s with one
+from the ratings of similar users, the neighbours. `search` is what tuning tries, as a list or a (low, high)
+range, and `when` gives the values of other settings under which one takes effect.
+"""
 
 from typing import Literal
 
@@ -41,4 +46,5 @@ class KMeansSVDppSettings(Settings):
 
     @property
     def side_tables(self) -> set[str]:
+        """The optional tables that the model uses. `events` has the items that users browsed or saved."""
         return {"events"}

@@ -1,4 +1,13 @@
-"""The settings of the neighbourhood models. The defaults are those of the preset `wpa_fcm`."""
+"""The settings of the neighbourhood models.
+
+A row is the ratings of one user, or of one item. The defaults are those of the preset `wpa_fcm`, in which the
+wolf pack algorithm (WPA) chooses the starting centres of fuzzy c-means (FCM), as in Wang and Li, "Hybrid
+recommendation algorithm combining the wolf pack algorithm and fuzzy clustering". WPA is a swarm search. Each
+wolf is a set of centres, and in each generation some wolves scout around themselves, and the others move
+toward the best one.
+
+`search` is what tuning tries, as a list or a (low, high) range.
+"""
 
 from typing import Literal
 
@@ -7,7 +16,7 @@ from recmodels.settings import Settings, setting
 
 # Each of these is a condition under which some of the settings take effect.
 _FILLED = {"method": "filled"}
-_CLUSTERED = {"clustering": "fcm"}
+_CLUSTERED = {"clustering": "fcm"}  # "fcm" is an example: "wolves" will do too, and for some "kmeans".
 _WOLVES = {"clustering": "wolves"}
 
 
@@ -28,6 +37,7 @@ class NeighbourSettings(Settings):
     baseline: Literal["biases", "means"] = setting(
         "biases", "What is subtracted from the ratings first: user and item biases, or the user's mean."
     )
+    # The improved cosine is the cosine between rows that have been centred.
     similarity: Literal["cosine", "pearson"] = setting(
         "cosine", "How unfilled rows are compared: the adjusted or improved cosine, or Pearson's correlation."
     )
@@ -120,6 +130,8 @@ class NeighbourSettings(Settings):
     scout_steps: int = setting(
         SCOUT_STEPS, "T_max, the maximum number of scouting steps in a generation.", ge=1, when=_WOLVES
     )
+    # This follows the published WPA more closely. Otherwise each wolf's centres are paired with those of the
+    # best wolf before it moves toward them.
     literal_pack: bool = setting(
         False,
         "Start wolves anywhere in the rows' bounding box, scout along its diagonal and match no centres.",

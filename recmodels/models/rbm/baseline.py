@@ -18,8 +18,9 @@ from recmodels.ops.state import VaryingDims, store, zeros
 class RatingBaseline(nn.Module):
     """Predicts the standardized rating b_u + b_i + s_u . s_i, from biases b and tag factors s.
 
-    The tag factors have no columns unless `has_tags`. With them, the baseline is the calibrated pseudo-rating
-    of every pair. The biases stay at 0 unless `has_biases`.
+    The tag factors have no columns unless `has_tags`. Their product is a low-rank score of how well the item
+    matches the user's tags, calibrated by its least-squares slope against the real ratings. The biases stay
+    at 0 unless `has_biases`.
     """
 
     varying_dims: ClassVar[VaryingDims] = {"user_tags": (1,), "item_tags": (1,)}
@@ -70,6 +71,7 @@ class RatingBaseline(nn.Module):
         return vectors, bias[histories.entry_rows()] + self.bias.item_bias[histories.columns]
 
     def tables(self, scale: Scale) -> dict[str, Table]:
+        """Return the users' and the items' parameters to export, in the units of the ratings."""
         tables = self.bias.tables(scale)
         if self.has_tags:
             tables["users"]["tags"] = self.user_tags * scale.std

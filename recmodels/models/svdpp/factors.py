@@ -2,6 +2,9 @@
 
 Each user's and each item's vector is [bias, factors...], so its width is rank + 1. With the other side held
 fixed, one linear regression then fits the bias and the factors together.
+
+N(u) is the set of items that user u has rated or browsed. The implicit term of their vector is |N(u)|^-1/2
+times the sum of those items' rows in a learned matrix Y.
 """
 
 import torch
@@ -20,7 +23,7 @@ class Factors(nn.Module):
 
     Attributes:
         probit: The ordered-probit likelihood, or None if the noise is normal.
-        users: (n_users, width), each user's vector z, which includes the implicit term.
+        users: (n_users, width), each user's vector, which includes the implicit term.
         items: (n_items, width), each item's vector.
         user_variance: (n_users, width), the posterior variance of each coordinate.
         item_variance: (n_items, width), the same for the items.
@@ -32,7 +35,7 @@ class Factors(nn.Module):
         prior_precision: (width,).
         sweeps: The number of Gibbs sweeps behind the vectors, including those inherited by a warm start.
         is_settled: Whether the sampler found that more sweeps would hardly lower the error.
-        user_features: (n_user_features, width), what each feature adds to a user's prior mean, or None.
+        user_features: (n_user_features, width), what each side feature adds to a user's prior mean, or None.
         item_features: (n_item_features, width), the same for the items.
         times: The terms that a rating's time adds to its score, or None.
     """
@@ -86,7 +89,10 @@ def scores_at(ratings: SparseRows, rows: Tensor, columns: Tensor) -> Tensor:
 
 
 def exported(vectors: Tensor, scale: Scale) -> Table:
-    """Convert (n, width) vectors to rating units. Each side's factors take the square root of the scale."""
+    """Convert (n, width) vectors from standardized to rating units, as the `bias` and the factors `f`.
+
+    Each side's factors take the square root of the ratings' standard deviation.
+    """
     return {"bias": vectors[:, 0] * scale.std, "f": vectors[:, 1:] * scale.std**0.5}
 
 
@@ -114,10 +120,10 @@ def squared_errors(targets: SparseRows, vectors: Tensor, features: Tensor) -> Te
     return targets.row_sums(errors.square_())
 
 
-def implicit_weights(touched: SparseRows) -> SparseRows:
-    """Return A, which has |N(u)|^-1/2 at each of row u's entries. All implicit terms are then just A Y."""
-    row_weights = touched.degrees().float().rsqrt()
-    return touched.with_values(touched.at_entries(row_weights))
+def implicit_weights(histories: SparseRows) -> SparseRows:
+    """Return A, which has |N(u)|^-1/2 at each item of history u. All implicit terms are then just A Y."""
+    row_weights = histories.degrees().float().rsqrt()
+    return histories.with_values(histories.at_entries(row_weights))
 
 
 def rated_or_browsed(data: TrainingData) -> SparseRows:

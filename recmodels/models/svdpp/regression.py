@@ -1,6 +1,8 @@
 """Draws the coefficients of a Bayesian ridge regression on a sparse matrix, by conjugate gradients.
 
-SVD++'s sampler uses it for the implicit term and for the features, which both shift the vectors' prior means.
+SVD++'s Gibbs sampler uses it for the implicit feedback and for the side features, which both shift the prior
+means of the users' or items' vectors. In distributed training, each process multiplies by its own slice of
+the matrix's rows, its shard.
 """
 
 import torch
@@ -78,7 +80,8 @@ class Regression(HoldsData):
         """
         precision = self.precision if len(self.precision) == 1 else self.precision[self.blocks]
         penalty = precision / row_precision
-        # With a = relaxation, Y moves 1 - a times the way to its mean, plus (1 - a^2)^1/2 deviations.
+        # With a = relaxation, Y moves 1 - a times the way to its mean, plus (1 - a^2)^1/2 times a draw of
+        # the posterior's noise.
         overshoot = 1 - relaxation
         noise_scale = ((1 + relaxation) / overshoot) ** 0.5
         unexplained.addcmul_(random.normal_like(unexplained), row_precision.rsqrt(), value=noise_scale)
@@ -93,14 +96,14 @@ class Regression(HoldsData):
         change = unexplained[self.shard].zero_()
         for n_steps_left in reversed(range(CONJUGATE_GRADIENT_STEPS)):
             direction = search.direction
-            image = self.design.mixed_precision_product(direction)
+            design_product = self.design.mixed_precision_product(direction)
             penalized = penalty * direction
-            curvature = sum_over_processes(image.square().sum(0)) + (penalized * direction).sum(0)
+            curvature = sum_over_processes(design_product.square().sum(0)) + (penalized * direction).sum(0)
             length = search.length(curvature)
             self.coefficients.addcmul_(length, direction)
-            change.addcmul_(length, image)
+            change.addcmul_(length, design_product)
             if n_steps_left:
-                search.next_direction(length, self._transposed_product(image).add_(penalized))
+                search.next_direction(length, self._transposed_product(design_product).add_(penalized))
         return join_shards(change, self.shard, self.n_rows)
 
     def _transposed_product(self, rows: Tensor) -> Tensor:

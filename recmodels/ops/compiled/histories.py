@@ -23,18 +23,20 @@ def weightings(
     """Compute several weights for each entry of a history, and three summaries of the history.
 
     Args:
+        first_row, end_row: The range of histories that this call computes. Threads take different ranges.
         offsets: (n_rows + 1,) The CSR offsets of the histories.
         values, times: (n_entries,) Each entry's rating, which may be NaN, and its time.
         quantiles: (n_quantiles,) Quantiles of the training ratings.
-        decays: (n_decays, max_steps + 1) For each decay, the weight of an entry that has 0, 1, ... later
-            entries. The last column is for `max_steps` or more.
-        pace_weighting: The row of `weights` by which the third summary is weighted.
+        decays: (n_decays, max_steps + 1) Each row is a weighting by recency: the weight of an entry that has
+            0, 1, ... later entries. The last column is for `max_steps` or more.
+        pace_weighting: The row of `weights` by which the third summary, the pace, is weighted.
         hour: The length of an hour, in the unit of `times`.
         weights: (2 + n_decays, n_entries) It gets ones, then each rating's mid-rank among the quantiles,
             scaled to [-1, 1], and then a row for each decay.
         summaries: (3, n_rows) It gets log(1 + the number of entries), log(1 + the number within an hour of
             the last), and the weighted sum of log(1 + the hours before the last entry).
-        last_times: (n_rows,) It starts as the time that stands for none, and gets each history's last time.
+        last_times: (n_rows,) It gets each history's last time. It must start at or before all `times`, and
+            an empty history keeps that value.
     """
     max_steps = decays.shape[1] - 1
     latest = np.empty(max_steps, np.int64)  # Only these latest times are sorted, in descending order.

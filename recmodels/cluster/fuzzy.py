@@ -30,8 +30,8 @@ from recmodels.ops.tiles import tiles
 _USUAL_FUZZIFIER = 2.0
 # A smaller weight than exp(-60) would add nothing, and would only lead to slow, subnormal numbers.
 _MIN_LOG_WEIGHT = -60.0
-# This is far more than a coordinate needs. It makes a tile of points so small that it is still in the cache
-# for the second product of a step, which saves a pass over memory.
+# `fuzzy_step` works on tiles (slices) of the points, sized by this figure. It is far more than a coordinate
+# needs, so that a tile is still in the cache for its second matrix product, which saves a pass over memory.
 _BYTES_PER_COORDINATE = 96
 _BYTES_PER_DISTANCE = 64  # a generous estimate of the working memory in `objectives`
 

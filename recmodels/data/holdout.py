@@ -50,6 +50,7 @@ def latest_of_each_user(users: Tensor, moments: Tensor, fraction: float) -> Tens
     sizes = stops - starts
     n_later = user_counts.cumsum(0)[owners] - stops
     n_wanted = (user_counts.double() * fraction + _ROUNDING_SLACK).long()[owners]
+    # At least half of such a basket is among its user's latest `n_wanted` events.
     is_mostly_wanted = 2 * n_later + sizes <= 2 * n_wanted
     is_held = (n_later == 0) | is_mostly_wanted
     is_held &= ~run_starts(owners)

@@ -1,4 +1,10 @@
-"""Computes all the metrics of a model on a test table, together with those of the baselines."""
+"""Computes all the metrics of a model on a test table, together with those of the baselines.
+
+A recommender's `catalogue` is what it knows about its data: `seen` holds the training pairs, and `repeats`
+says whether those may be recommended again. Its `scorer` holds the model and the baselines, and a `Chain` is
+a pipeline that makes top-k lists. The fallback scores the pairs whose user or item the model does not know:
+by a baseline of user and item biases for ratings, and otherwise as for a new user.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -121,7 +127,7 @@ def report(
         recommender: The trained model.
         data: The test rows as `unseen_part` returns them: sorted by user, and with none that were learned.
         options: The lengths of the lists, and the threshold of relevance.
-        yardsticks: Whether to measure other lists too: the baselines', those by predicted rating, and those
+        baselines: Whether to measure other lists too: the baselines', those by predicted rating, and those
             of only repeated or only new items.
         overlap_rows: The number of test rows that `unseen_part` left out, which is reported as it is.
     """
@@ -273,7 +279,7 @@ def _ranking_metrics(
 ) -> dict[str, Tensor]:
     """Return each metric's (n_lists,) values. A cell is numbered as list * n_items + item."""
     listed_cells = torch.arange(len(lists), device=lists.device)[:, None] * n_items + lists
-    hits = torch.isin(listed_cells, relevant_cells) & (lists != NONE)
+    hits = torch.isin(listed_cells, relevant_cells) & (lists != NONE)  # NONE pads a short list.
     # A huge k needs no huge tensor. Ranks beyond this length are all misses, which only precision depends on.
     length = min(k, max(n_items, int(n_relevant.max())))
     hits = pad(hits, (0, length - lists.shape[1]))
@@ -288,7 +294,9 @@ def _baseline_metrics(test: _ListTest, rules: Rules, model_metrics: dict[str, Te
     catalogue = test.recommender.catalogue
     metrics: dict[str, Tensor] = {}
     if scorer.model.scores_ratings:
-        by_rating = model_metrics  # With no exposure model, the model's own lists are by rating.
+        # An exposure model predicts whether a user will rate an item at all, and orders the lists. Without
+        # one, they are by rating already.
+        by_rating = model_metrics
         if scorer.exposure is not None:
             by_rating, _ = test.measure(scorer.chain("rating"), rules)
         metrics |= _with_prefix("by_rating/", by_rating)
@@ -297,6 +305,8 @@ def _baseline_metrics(test: _ListTest, rules: Rules, model_metrics: dict[str, Te
     for role, part in scorer.parts().items():
         if role in ("popular", "trending"):
             chains[role] = Scorer(scorer.scale, part, scorer.popular).chain()
+    # A user's own history is a baseline if items recur, or if some kinds of event (say, views) are logged but
+    # not predicted.
     if catalogue.repeats or catalogue.log.kinds.others:
         chains["history"] = OwnHistory.from_catalogue(catalogue, scorer.popular.share).chain()
     for name, chain in chains.items():
@@ -307,13 +317,13 @@ def _baseline_metrics(test: _ListTest, rules: Rules, model_metrics: dict[str, Te
 
 @torch.no_grad()
 def error_metrics(recommender: Recommender, rows: Rows) -> dict[str, Tensor]:
-    """Return the RMSE and MAE of the model and of the biases, on rated `rows` in the model's indices."""
+    """Return the RMSE and MAE of the model and the bias baseline, on rated `rows` in model indices."""
     errors, bias_errors = _absolute_errors(recommender, rows)
     return _summarize_errors(recommender, rows, errors, bias_errors)
 
 
 def _absolute_errors(recommender: Recommender, rows: Rows) -> tuple[Tensor, Tensor]:
-    """Return the (n_rows,) absolute errors of the model, and those of the biases, on the rating scale."""
+    """Return the (n_rows,) absolute errors of the model, and of the bias baseline, on the rating scale."""
     scorer = recommender.scorer
     ratings = rows.ratings
     assert ratings is not None
@@ -335,6 +345,7 @@ def _summarize_errors(
         "bias/rmse": bias_errors.square().mean().sqrt(),
         "bias/mae": bias_errors.mean(),
     }
+    # These are the predictions' standard deviations, in units of the ratings' standard deviation.
     deviations = recommender.scorer.deviation(rows.users, rows.items, rows.times)
     if deviations is not None:
         half_widths = Z_90 * recommender.catalogue.scale.std * deviations

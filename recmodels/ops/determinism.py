@@ -1,4 +1,8 @@
-"""Turns on PyTorch's deterministic algorithms for the length of a block."""
+"""Turns on PyTorch's deterministic algorithms for the length of a block.
+
+The setting is global to the process. `shared_by_threads` works as `contextmanager` does, but of overlapping
+blocks only the first to enter makes the change, and only the last to leave undoes it.
+"""
 
 import os
 import warnings
@@ -17,7 +21,7 @@ _CUBLAS_WORKSPACE = ":4096:8"  # This is one of the two values that PyTorch acce
 def deterministic(device: torch.device) -> Iterator[None]:
     """Use only the algorithms that give the same bits in every run. An operator that has none raises."""
     with _strict_mode():
-        # Whether products are refused shows only once the strict mode is on.
+        # Whether matrix products are refused shows only once deterministic algorithms are on.
         exemption = _cublas_allowed() if _refuses_cublas(device) else nullcontext()
         with exemption:
             yield

@@ -20,7 +20,7 @@ from recmodels.ops.tiles import budget
 
 # As a feature's gain, this marks the feature as log(1 / RMS) of its product, which is equal for all items.
 LOG_SCALE = 0.0
-_BYTES_PER_CACHED_SCORE = 12  # A score takes 4, so the cached products get a third of the tile budget.
+_BYTES_PER_CACHED_SCORE = 12  # A score takes 4, so the cached products get a third of the memory budget.
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class LinkFeatures:
     histories: SparseRows  # (n_rows, n_items)
     weightings: Tensor  # (n_weightings, n_entries) Each row is a set of values for the `histories`.
     matrices: Sequence[SparseRows]  # Each is (n_items, n_items).
-    n_counted: int  # The RMS of a row is taken over this many of its first items.
+    n_counted: int  # A row's RMS is over this many first items, so that items added later do not change it.
 
     @property
     def n_features(self) -> int:
@@ -94,7 +94,8 @@ class LinkFeatures:
     @cached_property
     def _products_and_scales(self) -> tuple[Tensor, Tensor]:
         """The (n_rows, n_products, n_items) products, and each feature's 1 / RMS, (n_rows, n_features)."""
-        # The kernel adds in no fixed order. One variant serves every width, so it is asked about one column.
+        # The Triton kernel adds in no fixed order. `runs_on` tests the compiled variant that suits its
+        # argument's number of columns. This kernel has just one variant, so one column is enough.
         must_repeat_exactly = torch.are_deterministic_algorithms_enabled()
         uses_triton = not must_repeat_exactly and _PRODUCTS.runs_on(self.weightings[:, :1])
         compute = _PRODUCTS if uses_triton else _products
@@ -116,7 +117,8 @@ class LinkFeatures:
         work = n_expected_terms + n_products * n_rows * n_items
         if not compiled.is_worthwhile(work, self.weightings, per_request=True):
             return None
-        # `add_weighted` caches its costliest products in these three, so that `at` only has to read them.
+        # `add_weighted` leaves its costliest products in `product_cache`, their rows there in `cache_rows`,
+        # and each 1 / RMS in `scales`, so that `at` only has to read them.
         bytes_per_product = max(1, _BYTES_PER_CACHED_SCORE * n_rows * n_items)
         n_cached_per_row = min(n_products, budget(histories.device) // bytes_per_product)
         product_cache = torch.empty(n_rows * n_cached_per_row, n_items)
@@ -148,7 +150,7 @@ def _products(layout: LinkLayout, histories: SparseRows, weightings: Tensor, *ma
 
 
 def _example(n_rows: int, width: int, generator: torch.Generator) -> tuple[object, ...]:
-    """Make the arguments on which the kernel is compared with its PyTorch form."""
+    """Make the arguments on which the Triton kernel is checked against `_products`."""
     n_items = 1100
     history_length = 8
     links, _ = ragged_example(n_items, width, generator)

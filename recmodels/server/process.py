@@ -43,6 +43,7 @@ def serve(folder: Path, host: str, port: int, device: str, workers: int, allows_
         else:
             load(folder)  # A bad model must fail here, or uvicorn would restart its workers for ever.
             app = f"{__name__}:{worker_app.__name__}"  # Each worker imports and calls this function.
+            # The workers pool their Prometheus metrics in this folder.
             os.environ[SHARED_FOLDER_VARIABLE] = stack.enter_context(tempfile.TemporaryDirectory())
         # An access log would hold whatever callers put in a URL.
         uvicorn.run(app, host=host, port=port, workers=workers, factory=workers > 1, access_log=False)

@@ -1,4 +1,8 @@
-"""Checks the arguments of a request for lists, and turns them into the rules that the ranking applies."""
+"""Checks the arguments of a request for lists, and turns them into the rules that the ranking applies.
+
+The catalogue is what a model knows about its data. Its `seen` and `held_out` are the (user, item) pairs that
+were trained on and those kept out of training. Its `repeats` says whether seen items are listed by default.
+"""
 
 import logging
 import os
@@ -15,7 +19,8 @@ from torch import Tensor
 
 from recmodels.data.catalogue import Catalogue
 from recmodels.data.ids import UNKNOWN, Ids, clean_id
-from recmodels.data.io.reading import is_source, read_item_filter
+from recmodels.data.io.reading import is_source as is_table_or_path
+from recmodels.data.io.reading import read_item_filter
 from recmodels.errors import UserError, require
 from recmodels.models.capabilities import MODELS_FOR_NEW_ITEMS
 from recmodels.ops.sparse import SparseRows
@@ -30,7 +35,7 @@ _FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet", ".xlsx", ".gz", 
 def as_ids(name: str, given: Any) -> list[Any]:
     """Return one id, or a flat collection of ids, as a list. Errors call the argument `name`."""
     require(
-        not (is_source(given) or isinstance(given, Mapping)),
+        not (is_table_or_path(given) or isinstance(given, Mapping)),
         f"{name} takes an id or a list of ids, not a {type(given).__name__}. Of a table, pass one column.",
     )
     if hasattr(given, "tolist"):
@@ -47,25 +52,25 @@ def as_ids(name: str, given: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class _ReadCandidates:
-    """Marks a table of `[user,] item` that has been read already, so that it is not read again."""
+    """Marks a table of candidates that has been read already, so that it is not read again."""
 
     frame: pd.DataFrame
 
 
 @dataclass(frozen=True)
 class ListOptions:
-    """The options that decide which items a list may hold. `Recommender.recommend` describes each of them."""
+    """The options of `Recommender.recommend` that decide which items a list may hold."""
 
     candidates: Any = None
     exclude: Any = None
-    where: Any = None
+    where: Any = None  # conditions that an item's attributes must meet
     include_seen: bool | None = None
     only_seen: bool = False
-    new_items: bool = False
-    include_new: bool = False
-    keep_all: bool = False
-    max_per: Any = None
-    diversity: float = 0.0
+    new_items: bool = False  # list only the items that have no interactions
+    include_new: bool = False  # let those items compete with the others
+    keep_all: bool = False  # order all the candidates, and drop none
+    max_per: Any = None  # how many items of a list may share a value of an attribute
+    diversity: float = 0.0  # from 0 to 1, how much to prefer items unlike those higher up the list
 
     def __post_init__(self) -> None:
         if self.keep_all:
@@ -141,7 +146,7 @@ class ListOptions:
 
 
 def member_weights(members: list[Any], weights: Any, strategy: str) -> Tensor:
-    """Return (n_members,) weights with a mean of 1.
+    """Return the (n_members,) weights, with a mean of 1, of the users in a group that gets one list.
 
     `weights` has a number for each member, or is a dict in which members who are left out count 1.
     """
@@ -215,14 +220,17 @@ def _filter_for_everyone(items: Tensor, catalogue: Catalogue, keeps: bool) -> It
 
 
 def _item_table(name: str, given: Any, items: Ids) -> pd.DataFrame:
-    """Return a table of `[user,] item` from ids, a table, its path, or a mapping from users to ids."""
+    """Return a table with a column `item`, and a column `user` if `given` names users.
+
+    `given` is ids, a table, its path, or a mapping from users to ids.
+    """
     if isinstance(given, Mapping):
         users = as_ids(name, list(given))
         pairs = [(user, item) for user in users for item in as_ids(f"{name}[{user!r}]", given[user])]
         return pd.DataFrame(pairs, columns=["user", "item"], dtype=object)
     if isinstance(given, _ReadCandidates):
         return given.frame
-    if is_source(given) or (isinstance(given, str) and _is_file_name(given, items)):
+    if is_table_or_path(given) or (isinstance(given, str) and _is_file_name(given, items)):
         return read_item_filter(given, items)
     return pd.DataFrame({"item": as_ids(name, given)}, dtype=object)
 

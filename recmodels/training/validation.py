@@ -1,4 +1,7 @@
-"""Measures a model on the validation rows after each epoch, for the curves and for early stopping."""
+"""Measures a model on the validation rows after each epoch, for learning curves and early stopping.
+
+A validator is a `HoldsData`: a module whose `to(device)` also moves the data in its plain attributes.
+"""
 
 import re
 
@@ -47,7 +50,7 @@ class RatingValidator(HoldsData):
 
 
 class ListValidator(HoldsData):
-    """Measures a click model's lists, for up to `max_users` of the users who have a `relevant` row."""
+    """Measures an implicit-feedback model's lists, for up to `max_users` users who have a `relevant` row."""
 
     higher_is_better = True
 
@@ -76,6 +79,7 @@ class ListValidator(HoldsData):
         stride = len(users) // max_users + 1
         users = users[::stride]
         user_tiles = [users[tile] for tile in tiles(len(users), _BYTES_PER_SCORE * data.n_items, data.device)]
+        # A tile is a batch of users whose scores fit in the memory budget.
         self.tiles = [(tile, seen[tile], relevant_items[tile]) for tile in user_tiles]
 
     def forward(self, model: Model) -> list[Tensor]:
@@ -92,13 +96,13 @@ class ListValidator(HoldsData):
 def _hits(model: Model, users: Tensor, seen: SparseRows, relevant: SparseRows, k: int) -> Tensor:
     """Return (n_users, k): 1 where an item of a user's list is relevant, and 0 elsewhere."""
     if not isinstance(model, Reranks):
-        items = ban(model.score_users(users), seen).topk(k).indices
+        items = ban(model.score_users(users), seen).topk(k).indices  # `ban` sets seen items' scores to -inf.
         return relevant.dense().gather(1, items)
     # Such a model estimates a score for every item, and computes the exact one only for the best of them.
     is_known = torch.ones_like(users, dtype=torch.bool)
     scores = model.rerank(Query(users, is_known))
-    _, items = reranked(ban(scores.estimates(), seen), scores.at, k)
-    return relevant.dense().gather(1, items.clamp(min=0)) * (items != NONE)
+    _, items = reranked(ban(scores.estimates(), seen), scores.at, k)  # `at` gives the exact scores.
+    return relevant.dense().gather(1, items.clamp(min=0)) * (items != NONE)  # NONE pads a short list.
 
 
 Validator = RatingValidator | ListValidator

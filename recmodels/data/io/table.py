@@ -69,7 +69,7 @@ class RawTable:
         return len(self.sample)
 
     def unused(self, role_positions: dict[str, int]) -> list[int]:
-        """Return the positions of the columns that have no role."""
+        """Return the positions of the columns that have no role, such as user, item or rating."""
         return [position for position in range(self.width) if position not in role_positions.values()]
 
     def label(self, position: int) -> str:
@@ -96,7 +96,8 @@ class RawColumn:
     cells: pa.ChunkedArray
     label: str
     table: RawTable
-    # For a column of attributes, this spells the setting that would declare it to be of a given type.
+    # For a column of user or item attributes: given a type, such as "list", this returns the setting that
+    # would declare the column to be of that type, as text for an error message.
     type_setting: Callable[[str], str] | None = None
 
     @cached_property

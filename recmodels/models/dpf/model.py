@@ -27,8 +27,9 @@ class DynamicPoisson(Model):
 
         y_uit ~ Poisson(sum_k exp(ubar_uk + u_ukt) * exp(vbar_ik + v_ikt))
 
-    ubar and vbar are static, and u and v are Gaussian random walks. With `bursts`, each user's and item's
-    factors are also multiplied by their activity in the period. Each factor k is called a topic.
+    ubar and vbar are static, and u and v are Gaussian random walks. With the setting `bursts`, each user's
+    and item's factors are also multiplied by a level of activity in the period. Each factor k is called a
+    topic.
 
     The score is the expected rate in the period of the given time. Without a time, it is a weighted mean of
     the rates over all periods.
@@ -40,9 +41,10 @@ class DynamicPoisson(Model):
 
     Settings = PoissonSettings
     learns_from = "clicks"
-    shards_users = True
-    is_traceable = True
+    shards_users = True  # It can train in several processes, each with a shard of the users.
+    is_traceable = True  # `forward` can be traced for ONNX.
     architecture_settings = ("rank",)
+    # This tells the reader of an export how to score from the `tables`, where `f` names the factors.
     formula = (
         "the sum over periods of periods.weight * (user_periods.f . item_periods.f); "
         "users.f and items.f hold the same factors side by side, so that it is also users.f . items.f"
@@ -67,12 +69,14 @@ class DynamicPoisson(Model):
             yield from self.stages(data)
             self._order_topics_like(earlier)
             return
+        # This keeps the earlier periods if they still suit the data, and returns each period's earlier match.
         old_periods = self.periods.cut_like(earlier.model.periods, data.events, self.settings)
         yield VariationalUpdates(self, data, earlier, old_periods)
 
     def _order_topics_like(self, earlier: Earlier) -> None:
         """Give each earlier topic's index to the new topic that is most similar. No score changes."""
         old = earlier.model.item_factors.mean(1)
+        # Reorder the rows to this model's item indices. New items get zeros.
         old = earlier.carry(earlier.items, old, old.new_zeros(self.sizes.items, old.shape[1]))
         similarity = normalize(old, dim=0).T @ normalize(self.item_factors.mean(1), dim=0)
         # Pairs are matched greedily. New topics that stay unmatched go last.
@@ -139,7 +143,7 @@ class DynamicPoisson(Model):
         if self.settings.counts == "ranks":
             # The training values are not kept to rank against, so a log of each user's own values stands in.
             return strengths(histories)
-        return histories.flags()
+        return histories.flags()  # Each entry counts 1.
 
     def period_weights(self) -> Tensor:
         """Return (n_periods,) weights that sum to 1 and fall with a period's age."""

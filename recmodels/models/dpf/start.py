@@ -1,10 +1,11 @@
-"""The spectral start of Poisson factorization: topics of items that the same users choose at the same time.
+"""The spectral initialization of dynamic Poisson factorization.
 
-From a random start, tastes that differ only in their timing look alike for so long that the learned step
-size of the random walks falls to nothing.
+Each latent factor starts as a *topic*: items that the same users choose at the same time. In the model, the
+factors drift over time as Gaussian random walks. From a random start, tastes that differ only in their timing
+look alike for so long that the learned step size of those walks falls to nothing.
 
-A *context* here is one user during one stretch of time. Items are embedded by the singular vectors of the
-items x contexts matrix, and k-means on the embeddings gives the topics.
+A *context* here is one user during one stretch of time. Items are embedded by the singular vectors, or
+*directions*, of the items x contexts matrix, and k-means on the embeddings gives the topics.
 """
 
 from typing import NamedTuple

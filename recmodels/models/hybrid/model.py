@@ -8,6 +8,11 @@ A fit goes through these steps:
 3. It learns the ranker's linear weights from the lists of step 1, and then the ranker's network.
 
 A warm start on nearly the same data keeps the earlier ranker, and so skips most of steps 1 and 3.
+
+A cut is a way to hold out events: at random, by one time for all users ("temporal"), or each user's latest.
+A newcomer is a user with an empty history. `signals.taste` is the PureSVD part of the features, and
+`signals.of_items` holds the features that depend only on the item. An event's kind is, say, view or purchase,
+and the target kinds are the ones to predict.
 """
 
 from collections.abc import Iterator
@@ -61,7 +66,8 @@ class Hybrid(Model):
     """Scores item i for user u as ranker(features(u, i)), a logit of the chance that u chooses i.
 
     The features are the built-in `signals`, and one more for each other model in `sources`. The `ranker` is
-    learned on held-out training events.
+    learned on held-out training events. Its linear weights `of_users` have two rows: the intercepts, and the
+    slopes in the log of the history's length. Newcomers have their own weights, `of_newcomers`.
 
     Args:
         settings: The model's settings.
@@ -79,6 +85,7 @@ class Hybrid(Model):
     Settings = HybridSettings
     learns_from = "clicks"
     takes_every_kind = True
+    # This text goes into an export, whose `retrieval_users` and `retrieval_items` tables hold vectors.
     formula = "the model's own ranker; the retrieval_ tables find its candidates"
 
     def __init__(self, settings: HybridSettings, sizes: Sizes) -> None:
@@ -90,7 +97,7 @@ class Hybrid(Model):
         holds_events = needs_every_event(sizes) or any(source.reads_sequences for source in self.sources)
         self.history = HistoryBuffer(sizes.users, sizes.items, holds_events)
         self.signals = Signals(sizes if settings.content else replace(sizes, content=()))
-        # The features' names are grouped by their source, in the order that `all_features` returns them.
+        # The features' names are grouped by what computes them, in the order of `all_features`.
         self.feature_names = {
             **self.signals.names,
             **{source.name: [source.name] for source in self.sources},
@@ -99,7 +106,7 @@ class Hybrid(Model):
         names = [name for group in self.feature_names.values() for name in group]
         self.ranker = Ranker(names, self.signals.item_names)
         self.cut = zeros(dtype=torch.int64)  # the kind of split that the ranker is for, as an index in _CUTS
-        self.worth = zeros(len(self.feature_names))  # how far the held-out loss rises without each source
+        self.worth = zeros(len(self.feature_names))  # the rise in held-out loss without each group
         self.uses_global_generator = any(source.model.uses_global_generator for source in self.sources)
 
     @property
@@ -117,12 +124,12 @@ class Hybrid(Model):
         timeline = self._store_histories(data.clicks())
         cut = ranker_cut(timeline, data.cut)
         self.cut.fill_(_CUTS.index(cut))
-        fix_weights(self.ranker, cut)
+        fix_weights(self.ranker, cut)  # the default weights, which are the prior for the learned ones
 
         held_out = None
         for_newcomers = None
         keeps_ranker = earlier is not None and self._may_keep_ranker(earlier)
-        if settings.held_out:
+        if settings.held_out:  # the fraction of the rows to hold out
             # Newcomers' weights are learned even if the ranker is kept. They are cheap, and go stale sooner.
             for_newcomers = newcomer_regression(timeline, self.ranker.of_newcomers.clone(), settings)
             if earlier and keeps_ranker:
@@ -142,7 +149,10 @@ class Hybrid(Model):
     warm_stages = stages
 
     def _source_stages(self, data: TrainingData, earlier: Earlier | None) -> Iterator[Stage]:
-        """Train the other models on all events. `earlier` is the model whose ranker is kept, if any."""
+        """Train the other models on all events. `earlier` is the model whose ranker is kept, if any.
+
+        "all" is only a label in the stages' names. A source's `item_counts` are 0 until it is trained.
+        """
         for index, source in enumerate(self.sources):
             if not source.reads_sequences:
                 yield from source.stages(data, "all")
@@ -195,7 +205,7 @@ class Hybrid(Model):
     def _align_with(self, earlier: Earlier) -> None:
         """Rotate the item factors into the earlier model's coordinates, so that exports stay comparable."""
         taste = self.signals.taste
-        old_items = earlier.items[taste.items]
+        old_items = earlier.items[taste.items]  # the earlier model's indices of the items that have factors
         taste.align(earlier.model.signals.taste.factors_of(old_items) * (old_items != UNKNOWN)[:, None])
 
     def as_start(self) -> Self:
@@ -217,7 +227,7 @@ class Hybrid(Model):
         has_same_task = (
             bool(old.cut == self.cut)
             and old.sizes.kinds.targets == self.sizes.kinds.targets
-            and old.sizes.repeats == self.sizes.repeats
+            and old.sizes.repeats == self.sizes.repeats  # whether items that a user has are predicted too
         )
         is_by_time = _CUTS[int(self.cut)] == "temporal"
         min_seen_fraction = _MIN_SEEN_FRACTION_BY_TIME if is_by_time else _MIN_SEEN_FRACTION
@@ -239,7 +249,10 @@ class Hybrid(Model):
         return model
 
     def rerank(self, query: Query) -> RankedScores:
-        """Return the query's scores, computed on demand. Without histories, it uses the stored ones."""
+        """Return the query's scores, computed on demand. Without histories, it uses the stored ones.
+
+        `query.is_known` marks the rows that have any interactions, even if their user is `UNKNOWN`.
+        """
         has_given_histories = query.histories is not None
         if not has_given_histories:
             if query.n_known == len(query):
@@ -262,8 +275,8 @@ class Hybrid(Model):
         return every_score(self, query, self.sizes.items)
 
     def score_histories(self, histories: Histories) -> Tensor:
-        strangers = torch.full_like(histories.degrees(), UNKNOWN, dtype=torch.int64)
-        query = Query(strangers, torch.ones_like(strangers, dtype=torch.bool), histories)
+        unknown_users = torch.full_like(histories.degrees(), UNKNOWN, dtype=torch.int64)
+        query = Query(unknown_users, torch.ones_like(unknown_users, dtype=torch.bool), histories)
         return every_score(self, query, self.sizes.items)
 
     def score_newcomers(self) -> Tensor:
@@ -279,6 +292,7 @@ class Hybrid(Model):
 
     def item_vectors(self) -> Tensor:
         taste = self.signals.taste
+        # Where an item has no factors, `every_vector` gives it the mean of its users' vectors.
         return taste.factors if taste.is_complete else taste.every_vector(self._pairs())
 
     retrieval_factors = item_vectors
@@ -314,7 +328,7 @@ class Hybrid(Model):
 
 
 def _taste_start(held_out: HeldOutLists | None, earlier: Earlier | None) -> TasteStart | None:
-    """Return the factors to start the final SVD from: a cut's of this fit, or else the earlier model's."""
+    """Return the factors to start the final SVD from: those of step 1, or else the earlier model's."""
     if held_out:
         return held_out.taste_start
     if earlier and not earlier.is_outdated:

@@ -1,4 +1,7 @@
-"""The training events as one log in the order of time, which is what the hybrid's features are fitted to."""
+"""The training events as one log in the order of time, which is what the hybrid's features are fitted to.
+
+An event may have a kind, such as view or purchase. The target kinds are the ones to predict.
+"""
 
 from __future__ import annotations
 
@@ -92,7 +95,10 @@ class Timeline:
         return (self.users.long() * self.shape[1] + self.items).unique(return_inverse=True)[1]
 
     def pairs(self) -> Timeline:
-        """Return one event for each user and item, at their latest moment and with their merged value."""
+        """Return one event for each user and item, at their latest moment.
+
+        Its value is the sum of the pair's values if `sizes.adds_repeats`, and otherwise the latest known one.
+        """
         if not self.has_repeats:
             return self
         positions = self.positions_by_user()
@@ -105,6 +111,7 @@ class Timeline:
 
     def positions_by_user(self) -> SparseRows:
         """Return a row for each user, whose values are the positions of their events, in ascending order."""
+        # This is one row with an entry for each event: its column is the user, and its value its position.
         return SparseRows.one_row(self.users, self.shape[0]).numbered().transposed()
 
     def histories(self, positions: SparseRows | None = None) -> Histories:
@@ -128,7 +135,7 @@ def _quantiles(values: Tensor) -> Tensor:
 
 
 def preferences(values: Tensor, quantiles: Tensor) -> Tensor:
-    """Return each value's mid-rank among the `quantiles`, from -1 to 1. NaN is a bare click, and gets 0.
+    """Return each value's mid-rank among the `quantiles`, from -1 to 1. NaN, for no value, gets 0.
 
     Ranks put stars, play counts and repeats on one scale, and no outlier can stretch it.
     """

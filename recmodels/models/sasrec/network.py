@@ -30,8 +30,8 @@ class Windows(NamedTuple):
     """
 
     items: Tensor
-    times: Tensor
-    kinds: Tensor
+    times: Tensor  # in microseconds
+    kinds: Tensor  # the index of each event's kind, such as view or purchase
     history_ids: Tensor  # equal for the events of one history
 
 
@@ -103,7 +103,8 @@ class Transformer(nn.Module):
     """A stack of blocks over the embeddings of each event's item, kind and time since the previous basket.
 
     There are no position embeddings. Instead each head adds a learned bias for the distance between two
-    events to its attention logits. That bias starts as -slope * log(1 + distance).
+    events to its attention logits. That bias starts as -slope * log(1 + distance), and covers
+    the distances below `window`.
     """
 
     def __init__(

@@ -13,10 +13,12 @@ _MAX_SAMPLED_ROWS = 20_000  # The result only feeds a chart, so a sample of the 
 def contributions(factors: Factors, data: TrainingData) -> dict[str, Tensor]:
     """Return, for each source by name, the standard deviation of its part of the training rows' scores.
 
-    The sources are the users' implicit term, each block of features, and each resolution of the time terms.
+    The sources are the users' implicit term, each block of side features (such as the columns of one
+    attribute), and each resolution of the time-dependent biases (such as the week or the user's session).
     """
     stride = len(data.rows) // _MAX_SAMPLED_ROWS + 1
     rows = data.rows[::stride]
+    # Column 0 of a vector is its bias. `as_features` sets it to 1, so that a term's own bias counts once.
     users = as_features(factors.users.weight)
     items = as_features(factors.items.weight)
     implicit_term = implicit_weights(data.matrix()) @ factors.implicit

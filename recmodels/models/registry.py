@@ -54,7 +54,7 @@ REGISTERED: dict[str, type[Model]] = {}  # the classes that were passed to `regi
 
 
 def register(name: str, family: type[Model]) -> None:
-    """Give a model of your own a name, by which `fit` and the command find it.
+    """Give a model of your own a name, by which `recmodels.fit` and the command line find it.
 
     A saved model holds this name and no code, so call this before saving or loading one.
 
@@ -100,7 +100,7 @@ class Recipe:
 
     @property
     def learns_by_gradients(self) -> bool:
-        """Whether this model, or a source of a hybrid, has a `GradientStage`."""
+        """Whether this model, or one whose scores a hybrid takes as features, trains by backpropagation."""
         if self.family.learns_by_gradients:
             return True
         sources = self.settings.sources if isinstance(self.settings, HybridSettings) else ()

@@ -1,4 +1,8 @@
-"""Finds the k highest scores in each row of a matrix, and their columns."""
+"""Finds the k highest scores in each row of a matrix, and their columns.
+
+Large inputs on a CPU go to Numba kernels, which `compiled.over_rows` runs by name. A tile is a run of rows
+that fits in the memory budget.
+"""
 
 import math
 from collections.abc import Sequence
@@ -50,9 +54,11 @@ def largest(scores: Tensor, k: int, in_order: bool = True) -> tuple[Tensor, Tens
     n_rows, n_columns = scores.shape
     device = scores.device
     suits_kernel = not in_order and 0 < k < n_columns
+    # `per_request` says that a served model repeats this work, which helps to repay loading Numba.
     if suits_kernel and compiled.is_worthwhile(_WORK_PER_SCORE * scores.numel(), scores, per_request=True):
         best = torch.empty(n_rows, k)
         columns = torch.empty(n_rows, k, dtype=torch.int64)
+        # The kernel compares floats by their bits, so it takes them as int32.
         compiled.over_rows(
             "scores.largest", n_rows, scores.view(torch.int32), best.view(torch.int32), columns
         )
@@ -102,7 +108,7 @@ def top_products(
     if k <= _MAX_KERNEL_K and compiled.is_worthwhile(
         n_rows * n_columns // _PRODUCTS_PER_UNIT_OF_WORK, left, right
     ):
-        # The kernel scores a panel of `LANES` columns at a time.
+        # The kernel scores a panel of `LANES` columns at a time, as many as one SIMD operation takes.
         n_padding = -n_columns % compiled.LANES
         panels = pad(right, (0, 0, 0, n_padding)).view(-1, compiled.LANES, width).mT
         biases = pad(biases, (0, n_padding), value=-torch.inf).view(-1, compiled.LANES)

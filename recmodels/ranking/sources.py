@@ -2,6 +2,10 @@
 
 Every model has `score_users`. Each other protocol here is an optional capability, which a model has if it
 has the method.
+
+A click model learns from implicit feedback, and a rating model from explicit ratings. A `Query` is a batch
+with one row for each list: a user, or a history given in place of the training one. A row is known if it has
+any interactions to go by. A tile is a run of rows that fits in the memory budget.
 """
 
 from collections.abc import Callable
@@ -84,7 +88,7 @@ class ScoresLogOdds(Protocol):
 
     @property
     def liking(self) -> float:
-        """The weight of log P(liked), when this model orders a rating model's lists."""
+        """The weight of a rating model's log P(rating > mean), when that is added to these logits."""
 
 
 @runtime_checkable
@@ -160,7 +164,7 @@ def pair_scores(model: Reranks, users: Tensor, items: Tensor, n_items: int) -> T
         steps = torch.arange(int(counts[tile.start]), device=users.device)
         positions = (starts[tile, None] + steps).clamp(max=len(order) - 1)
         tile_users = distinct[by_count[tile]]
-        query = Query(tile_users, torch.ones_like(tile_users, dtype=torch.bool))
+        query = Query(tile_users, is_known=torch.ones_like(tile_users, dtype=torch.bool))
         scores = model.rerank(query).at(items[order[positions]])
         found.append(scores[steps < counts[tile, None]])
     return torch.cat(found)[order.argsort()] if found else torch.zeros(0, device=users.device)

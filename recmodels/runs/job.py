@@ -50,16 +50,16 @@ class RunOptions(Settings):
     """
 
     seed: int = setting(ge=0)
-    init: str | None
-    repeats: bool = False
+    init: str | None  # an earlier run to warm-start from
+    repeats: bool = False  # whether to learn, test and list the items that a user already has
     objective: str | None
-    refit: bool
+    refit: bool  # whether to train again on every row after testing
     all_metrics: bool = False
     output_dir: str | None
     resume: bool
     overwrite: bool
     checkpoint_seconds: float = setting(ge=0)
-    tile_mb: float | None = setting(gt=0)
+    tile_mb: float | None = setting(gt=0)  # the working memory for one chunk of a large computation
 
     @property
     def tile_bytes(self) -> int | None:
@@ -72,7 +72,8 @@ class Job:
 
     Attributes:
         recipe: The section `model`.
-        exposure: The name and settings of the click model that orders a rating model's lists.
+        exposure: The name and settings of the implicit-feedback model that predicts which items a user will
+            rate at all. It helps to order a rating model's lists.
         data: The section `data`, with every key present.
         split: The section `split`.
         evaluation: The section `evaluation`.
@@ -186,7 +187,7 @@ class Job:
         return self.objective(predicts_ratings=False)
 
     @phase("reading")
-    @advice_for("train")
+    @advice_for("train")  # Errors then spell settings as `recmodels train` takes them.
     def read_data(self, with_tags: bool = False) -> DataAndTest:
         """Read the data and any separate test table.
 
@@ -205,6 +206,7 @@ class Job:
         elif source == "demo":
             data = _generate_demo_data(config)
         else:
+            # A model whose setting `features` is on learns from any side data, including tags.
             model_uses_tags = "tags" in self.recipe.needs or getattr(self.recipe.settings, "features", False)
             reads_tags = with_tags or model_uses_tags or bool(config["min_tags"])
             data = read_movielens(source, side_tables=reads_tags, **side_options, **reader_options)
@@ -217,9 +219,10 @@ class Job:
         return data, read(config["test_path"], **reader_options)
 
     def partitions(self, tables: DataAndTest, ancestor: Catalogue | None = None) -> list[Partition]:
-        """Split the data. `ancestor` is the catalogue of a warm start's model, whose rows are not tested."""
+        """Split the data. For a warm start, `ancestor` has the earlier model's rows, which are not tested."""
         data, test = tables
         options = self.options
+        # Some models also learn from kinds of event that they do not predict, such as views.
         every_kind = self.recipe.family.takes_every_kind
         return partitions(data, self.split, options.seed, test, ancestor, options.repeats, every_kind)
 

@@ -21,9 +21,9 @@ MAX_USERS = 1000  # This also limits the members of a group, and the items of /s
 MAX_ROWS = 10_000  # This limits a history, pairs, candidates and exclusions.
 MAX_ANSWER_ROWS = 100_000
 MAX_AUDIENCE_ITEMS = 100
-MAX_CONDITIONS = 20
-MAX_CAPS = 5
-MAX_REASONS = 10
+MAX_CONDITIONS = 20  # in `where`
+MAX_CAPS = 5  # attributes in `max_per`
+MAX_REASONS = 10  # in `explain`
 # These are lower, because an explanation scores a history once for each of its items.
 MAX_EXPLAINED_USERS = 10
 MAX_EXPLAINED_ROWS = 500
@@ -85,7 +85,7 @@ class Event(Body):
     item: Id
     rating: Number | None = None
     time: Text | Integer | None = Field(None, description="As in a file, such as 2024-03-14T09:00:00Z")
-    event: Id | None = None
+    event: Id | None = None  # its kind, such as view or buy
 
 
 def as_table(rows: list[Any]) -> pd.DataFrame:
@@ -102,10 +102,10 @@ class _ListRequest(Body):
     """The fields that /recommend and /similar have in common."""
 
     k: ListLength = 10
-    where: Where | None = None
-    new_items: bool = False
-    include_new: bool = False
-    max_per: MaxPer | None = None
+    where: Where | None = None  # conditions on the items' attributes, such as "year>=1990"
+    new_items: bool = False  # whether to list only items that have no interactions
+    include_new: bool = False  # whether such items compete with the others
+    max_per: MaxPer | None = None  # how many listed items may share a value of an attribute
     diversity: Annotated[float, Field(ge=0, le=1)] = 0.0
 
 
@@ -117,14 +117,17 @@ class RecommendRequest(_ListRequest):
     users: Annotated[ShortList[Id] | None, OneOrMore] = None
     history: LongList[Event | Id] | None = Field(None, description="Events, or bare items")
     members: ShortList[Id] | None = Field(None, description="One list for these users together")
-    rank_by: RankBy = "relevance"
+    rank_by: RankBy = "relevance"  # the chance that the user chooses an item and likes it, or else "rating"
     candidates: Items = None
-    keep_all: bool = False
+    keep_all: bool = False  # whether to rank and return all the candidates, whatever `k` is
     exclude: Items = None
     include_seen: bool | None = None
     only_seen: bool = False
+    # This is the number of reasons for each listed item: the history's items that add most to its score.
     explain: Annotated[int, Field(ge=0, le=MAX_REASONS)] = Field(0, description="For users and histories")
+    # This says that the events are in chronological order.
     ordered: bool | None = Field(None, description="For a history")
+    # These say how the members' scores are combined, and whether each member's own are returned too.
     strategy: Strategy = Field("average", description="For a group")
     weights: ShortList[Number] | dict[Text, Number] | None = Field(None, description="For a group")
     member_scores: bool = Field(False, description="For a group")
@@ -174,7 +177,7 @@ class SimilarRequest(_ListRequest):
     """A request for the items that are like one item, or like each of several."""
 
     item: Id | ShortList[Id]
-    by: SimilarBy = "model"
+    by: SimilarBy = "model"  # the model's own similarity, or "baskets" for items that occur together
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:

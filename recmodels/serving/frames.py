@@ -1,4 +1,8 @@
-"""Turns tensors of indices and scores into DataFrames in the caller's own ids."""
+"""Turns tensors of indices and scores into DataFrames in the caller's own ids.
+
+The column `source` says what a score is based on: the model, a new item's attributes (it has no
+interactions), or the fallback, such as popularity, that stands in when the model cannot score.
+"""
 
 from collections.abc import Iterable
 from functools import cache, lru_cache
@@ -86,7 +90,7 @@ def audience_frame(items: Tensor, users: Tensor, scores: Tensor, catalogue: Cata
 
 
 def table_columns(table: Table, catalogue: Catalogue) -> dict[str, np.ndarray]:
-    """Convert one of a model's tables. Indices become ids, and a matrix `f` the columns `f0`, `f1`, ..."""
+    """Convert named tensors that a model exports. Indices become ids, and a matrix `f` becomes `f0`, ..."""
     columns = {}
     for name, values in table.items():
         vocabulary = vocabulary_of(name, catalogue)
@@ -110,6 +114,7 @@ def vocabulary_of(column: str, catalogue: Catalogue) -> Ids | None:
     """Return the ids that a column of a model's table indexes, or None if it holds plain numbers.
 
     The last word of the column's name decides: it is `user`, `item` or `feature` for a column of indices.
+    The columns `user_feature` and `item_feature` index the names of the side features.
     """
     if column.endswith("_feature"):
         return Ids(catalogue.features[column.removesuffix("_feature")])
@@ -127,7 +132,9 @@ def id_column(ids: Iterable[Any], vocabulary: Ids) -> np.ndarray:
 def with_unknown_candidates(
     frame: pd.DataFrame, items: Tensor, options: ListOptions, users: np.ndarray | None, catalogue: Catalogue
 ) -> pd.DataFrame:
-    """For `keep_all`, add the unknown candidates to the end of each list, at that list's lowest score.
+    """Add the candidates that the model does not know to the end of each list, at that list's lowest score.
+
+    This is for the option `keep_all`, which returns every candidate.
 
     Args:
         frame: The lists, from `list_frame`.

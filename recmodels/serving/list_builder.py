@@ -1,4 +1,10 @@
-"""Builds every kind of top-k list under a request's options. It works in indices, not in ids."""
+"""Builds every kind of top-k list under a request's options. It works in indices, not in ids.
+
+The `Scorer` holds the main model and, for a rating model, perhaps an exposure model, which predicts what a
+user will rate at all. A `Chain` ranks items by a sum of one term for each model. A `Query` is a batch of
+users or histories, and `Rules` ban items from their lists. A cap, from the option `max_per`, limits how many
+items of a list may share a value of an attribute. A new item is one with no interactions.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -109,7 +115,7 @@ class ListBuilder:
                     scores[is_selected] = self._similarity(by, has_new_items)(tile_items[is_selected])
                 scores.scatter_(1, tile_items[:, None], -torch.inf)  # An item is not in its own list.
                 for item_filter in filters:
-                    item_filter.apply(scores, slice(1))
+                    item_filter.apply(scores, slice(1))  # The filter's one row applies to every list.
                 parts.append(top_k(scores, length))
             return Lists.joined(parts)
 
@@ -122,7 +128,7 @@ class ListBuilder:
         scorer = self.scorer
         everyone = scorer.query(torch.arange(scorer.model.sizes.users, device=scorer.device))
         activity = self.catalogue.seen.degrees() + 1.0  # A user who has only viewed items may still buy one.
-        rules = Rules(options.rules([], self.catalogue).seen)
+        rules = Rules(options.rules([], self.catalogue).seen)  # Only the ban on seen items applies.
         source = scorer.chain().terms[0].source  # This is the exposure model if there is one.
         return audiences(source, everyone, activity, items, rules, scorer.n_items, k)
 
@@ -144,9 +150,10 @@ class ListBuilder:
         return Variety(caps, options.diversity, vectors).lists(top_lists, rows, k, scorer.n_items)
 
     def _similarity(self, by: SimilarBy, has_new_items: bool) -> Similarity:
-        if by == "baskets":
+        if by == "baskets":  # Items are similar if they occur together.
             return self._cached(by, lambda: basket_similarity(self.catalogue))
         models = [("model", self.scorer.model), ("exposure", self.scorer.exposure)]
+        # `sizes.content` names the kinds of item content that the training data had.
         if has_new_items and "text" in self.scorer.model.sizes.content:
             models.reverse()  # A rating model knows nothing about an item that has only a title.
         for role, model in models:

@@ -2,6 +2,10 @@
 
 The folder holds no pickle and names no import path, so loading it runs no code from it. docs/saved-models.md
 describes the format.
+
+The `Scorer` holds the parameters of several models, its parts, each under a role: the main model, baselines,
+and any "exposure" model, which predicts whether a user will rate an item at all. The `Catalogue` holds the
+data: ids, attributes and the log of events.
 """
 
 import hashlib
@@ -52,7 +56,7 @@ def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path, overwrit
 
     A saved model that is there already is replaced. If `overwrite` is false, that raises `FileExistsError`.
     """
-    # Replacing the folder must never delete any other file.
+    # Replacing the folder must never delete any other file. `STAGING` is the subfolder that a save works in.
     holds_only_a_model = folder.is_dir() and {path.name for path in folder.iterdir()} <= {*FILES, STAGING}
     require(
         holds_only_a_model or not folder.exists(),
@@ -77,6 +81,7 @@ def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path, overwrit
     }
     attributes = _attribute_tensors(catalogue)
     tensors = _state_without_histories(scorer, catalogue) | _log_tensors(catalogue.log) | attributes
+    # These are hashes of user-item pairs that the log lacks, but that a warm start's model had learned.
     if catalogue.inherited_pairs is not None:
         tensors["inherited_pairs"] = catalogue.inherited_pairs
 
@@ -92,7 +97,7 @@ def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path, overwrit
 
 
 def load(folder: Path) -> tuple[str, Scorer, Catalogue]:
-    """Return the name, scorer and catalogue of a saved model or a run's model, on the CPU."""
+    """Return the name, scorer and catalogue of a saved model or a training run's model, on the CPU."""
     try:
         manifest, contents = _read_with_retries(folder)
         return _restore(manifest, contents)
@@ -235,9 +240,9 @@ def _log_tensors(log: EventLog) -> State:
         "items": events.items,
         "values": events.ratings,
         "times": events.times,
-        "steps": events.steps,
-        "kinds": events.kinds,
-        "status": log.status,
+        "steps": events.steps,  # positions in the input file, which break ties in time
+        "kinds": events.kinds,  # such as view or buy
+        "status": log.status,  # whether each event was trained on, held out, or added by an update
     }
     return {f"log.{name}": column for name, column in columns.items() if column is not None}
 
@@ -257,7 +262,7 @@ def _pop_log(state: State, shape: tuple[int, int], sizes: Sizes, **log_settings:
 
 
 def _history_tensors(scorer: Scorer, catalogue: Catalogue) -> State:
-    """Rebuild the `state_dict` entries of the scorer's history buffers from the event log."""
+    """Rebuild the `state_dict` entries of the buffers that hold the users' histories, from the event log."""
     tensors: State = {}
     for prefix, _, histories in scorer.history_views(catalogue):
         for key in "offsets", "columns", "values", "times":

@@ -1,4 +1,7 @@
-"""Writes what TensorBoard shows of a run: curves, results, tables, histograms, charts and item factors."""
+"""Writes what TensorBoard shows of a run: curves, results, tables, histograms, charts and item factors.
+
+A model trains in stages. A stage is one solver, which the Trainer runs as the `module` of the hooks below.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -64,11 +67,12 @@ class Board(Callback):
         model = recommender.model
         for name, table in model.tables(recommender.catalogue.scale).items():
             self._add_histograms(f"final/{name}.", table, 0)
+        # A rating model may come with an exposure model, which predicts what a user will rate at all.
         for prefix, part in ("", model), ("exposure/", recommender.scorer.exposure):
             for name, chart in charts(part).items():
                 self.writer.add_figure(prefix + name, draw_chart(prefix + name, chart), 0, close=False)
                 if name == "worth":
-                    self._add_worth(prefix + name, chart)
+                    self._add_ablation(prefix + name, chart)
         self._add_item_projection(recommender)
 
     def show_result(
@@ -80,7 +84,8 @@ class Board(Callback):
         """
         self._add_table("metrics", "metric", "value", metrics)
         scalars = headline_scalars(metrics, k, objective)
-        # A validation curve leaves out fallbacks and samples the users, so the full value gets its own tag.
+        # A validation curve samples the users, and leaves out what only a fallback baseline can score.
+        # So the value on all the rows gets its own tag.
         curves = (*RatingValidator.names, *ListValidator.names_for(objective))
         for name, value in metrics.items():
             if self.all_metrics or name in curves:
@@ -106,8 +111,8 @@ class Board(Callback):
         for record in records:
             self.writer.file_writer.add_summary(record)  # type: ignore[attr-defined]
 
-    def _add_worth(self, name: str, chart: Chart) -> None:
-        """Log how far the hybrid's loss rises without each of its sources."""
+    def _add_ablation(self, name: str, chart: Chart) -> None:
+        """Log the hybrid model's chart "worth": how far its loss rises without each source of scores."""
         worth = dict(zip(chart.labels, chart.values.tolist(), strict=True))
         self._add_table(name, "source", "rise in the loss without it", worth)
         if self.all_metrics:

@@ -1,4 +1,9 @@
-"""Parses the columns that have a role and checks every row. An error points at the first bad cell."""
+"""Parses the columns that have a role and checks every row. An error points at the first bad cell.
+
+A role is what a column means, such as user, item, rating or time. The role `event` holds each row's kind,
+such as view or buy, and a target is a kind that is to be predicted. A side table, such as one of tags or of
+trust links, comes beside the main table of interactions.
+"""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +28,7 @@ from recmodels.errors import UserError
 _NUMBER_ROLES = ("rating", "relevance", "weight")
 # A blank in these is not an error: an item may have no title, and real tag files hold a few blanks.
 _FREE_TEXT_ROLES = ["title", "tag"]
-_NO_ANSWER_CODES = [99, 999, 9999, 99_999, 999_999]  # By custom these are no ratings, however common.
+_NO_ANSWER_CODES = [99, 999, 9999, 99_999, 999_999]  # Surveys write these for "no answer", however often.
 _PLACEHOLDER_USER = (
     r"(?i)\W?(n/?a|nan|null|none|nil|undefined|unknown|missing|anon(ymous)?|guest|not set)\W?|\\N|-1?|\?"
 )
@@ -64,6 +69,7 @@ def parse_and_validate(
         if unrated.any():
             notes.append(f"Dropped {pluralized(unrated.sum(), 'unrated row')}")
     _check_values(frame, columns, options)
+    # `drop_invalid` is None where every row must stay. A table that may omit the user is a history to score.
     if "user" in frame and not schema.is_side_table and options.drop_invalid is not None:
         frame["user"] = _blank_placeholder_users(frame["user"], is_history="user" in schema.optional)
 
@@ -238,6 +244,7 @@ def _gap_advice(
     advice = ""
     if role == "time":
         advice += f" {setting_name('time_format')} sets how times are read."
+    # `schema.setting` names the setting, if any, by which the user chooses this table's columns.
     if role in schema.optional and schema.setting and (is_all_gaps or schema.is_side_table):
         advice += f" To do without the column, set {schema.setting_with(**{role: None})}."
     if role == "rating" and "event" in columns and not options.target and not is_all_gaps:
@@ -246,5 +253,6 @@ def _gap_advice(
         advice += f" To drop such rows, set {format_setting('drop_invalid', True)}."
     if role == "user" and not schema.is_side_table:
         extent = f" The user is missing in {has_gap.sum():,} of {len(has_gap):,} rows."
+        # `session_advice` suggests a column, such as a session's id, that could stand in for the user.
         advice = extent + advice + session_advice(columns[role], schema)
     return advice

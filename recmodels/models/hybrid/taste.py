@@ -1,7 +1,8 @@
 """Low-rank features: a history is projected on the leading singular vectors of the interaction matrix.
 
 This is PureSVD on a matrix that is normalized by the users' and the items' degrees. It captures a user's
-overall taste, and scores items that never occurred together with any item of the history.
+overall taste, and scores items that never occurred together with any item of the history. The features are
+inputs of the hybrid model's ranker.
 """
 
 import math
@@ -26,8 +27,8 @@ from recmodels.ops.tiles import in_tiles
 
 # All of these were chosen empirically.
 # Subspace iteration takes this many steps from a random start, and from the vectors of a similar matrix.
-_COLD_ITERATIONS = 8
-_WARM_ITERATIONS = 3
+_RANDOM_START_ITERATIONS = 8
+_WARM_START_ITERATIONS = 3
 # A fit starts from similar vectors only if items have this many users on average. On sparser data the
 # iteration has not converged, so a warm start would give other vectors than those that the ranker learned on.
 _MIN_USERS_TO_START_WARM = 200
@@ -45,11 +46,16 @@ class Taste(nn.Module):
 
     V holds the leading right singular vectors of R = D_u^-1/2 X D_i^-1/2, where X is the users x items
     clicks, and D_u and D_i hold their degrees. A = D_i^0.3 adjusts for popularity. The feature "taste" uses
-    all of V, and "broad_taste" only its first quarter.
+    all of V, and "broad_taste" only its first quarter. Each is scaled to a root mean square of 1 over the
+    items, and then squashed by the signed logarithm sign(v) log(1 + GAIN |v|).
 
-    Only frequent items have factors, and items with no events whose factors are predicted from attributes.
+    The weighting "whole" gives each item of the history the weight 1. Any other prefixes the features' names.
+
+    Only two groups of items have factors: those that the caller marks as frequent, for having enough users,
+    and those with no events whose factors are predicted from attributes.
     """
 
+    # These dimensions of the buffers get their sizes from fitting or loading.
     varying_dims: ClassVar[VaryingDims] = {"items": (0,), "factors": (0, 1), "gram": (0, 1)}
 
     def __init__(self, n_items: int, weightings: list[str]) -> None:
@@ -82,10 +88,10 @@ class Taste(nn.Module):
         shorter_side = min(len(frequent), by_item.n_columns)
         rank = min(rank, math.ceil(shorter_side / ROWS_PER_SINGULAR_VECTOR))
         if start is None or by_item.n_entries < _MIN_USERS_TO_START_WARM * len(frequent):
-            factors = self._factorize(by_item, frequent, rank, _COLD_ITERATIONS)
+            factors = self._factorize(by_item, frequent, rank, _RANDOM_START_ITERATIONS)
         else:
             factors = self._factorize(
-                by_item, frequent, rank, _WARM_ITERATIONS, start.vectors(frequent)[:, :rank]
+                by_item, frequent, rank, _WARM_START_ITERATIONS, start.vectors(frequent)[:, :rank]
             )
         self.keep(frequent, factors, by_item.n_rows)
 
@@ -95,7 +101,7 @@ class Taste(nn.Module):
         items = ((is_frequent & has_events) | self.has_factors).nonzero()[:, 0]
         earlier = self.factors_of(items)
         start = earlier * (self.damping.sqrt() * has_events)[items, None]
-        factors = self._factorize(by_item, items, earlier.shape[1], _WARM_ITERATIONS, start)
+        factors = self._factorize(by_item, items, earlier.shape[1], _WARM_START_ITERATIONS, start)
         factors = self._aligned(factors, earlier)
         self.keep(items, factors.where(has_events[items, None], earlier), n_fitted)
 
@@ -135,7 +141,7 @@ class Taste(nn.Module):
         vectors = self.factors_of(torch.arange(len(self.damping), device=self.items.device))
         rare = (~self.has_factors).nonzero()[:, 0]
         user_vectors = self._projected(clicks, [1 / clicks.at_entries(clicks.degrees())])[:, 0]
-        users_of_rare = clicks.flags().transposed()[rare]
+        users_of_rare = clicks.flags().transposed()[rare]  # with every entry set to 1
         means = (users_of_rare @ user_vectors).div_(users_of_rare.degrees().clamp(min=1)[:, None])
         return vectors.index_copy_(0, rare, means)
 
@@ -222,7 +228,7 @@ class _TasteFeatures:
         return self.vectors.shape[1]
 
     def add_weighted(self, total: Tensor, weights: Tensor) -> None:
-        """Add the weighted features approximately, in one dense product for all of them.
+        """Add the weighted features to `total` (n_queries, n_items), approximately, in one dense product.
 
         The signed logarithm is taken of their weighted mean, and not of each one.
         """
@@ -231,12 +237,13 @@ class _TasteFeatures:
         combined = weights[:, None].bmm(self.vectors)[:, 0]
         products = all_dots(combined, taste.factors)
         output = total if taste.is_complete else torch.zeros_like(products)
-        only_plane = total.new_zeros(1, dtype=torch.int64)
-        add_squashed(output, products[:, None], only_plane, GAIN / weight_norms, weight_norms)
+        only_channel = total.new_zeros(1, dtype=torch.int64)
+        add_squashed(output, products[:, None], only_channel, GAIN / weight_norms, weight_norms)
         if output is not total:
             total.index_add_(1, taste.items, output)
 
     def at(self, items: Tensor) -> Tensor:
+        """Return the exact features of the candidate `items`, as (n_features, n_queries, n_candidates)."""
         taste = self.taste
         factors = taste.factors
         n_candidates = items.shape[1]

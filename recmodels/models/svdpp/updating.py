@@ -1,4 +1,8 @@
-"""Updates a trained SVD++ with new ratings, by one Bayesian step for each user and item that they touch."""
+"""Updates a trained SVD++ with new ratings, by one Bayesian step for each user and item that they touch.
+
+Each has a Gaussian posterior over its vector [bias, factors...]. A rating's noise has a precision that is the
+product of its user's and its item's.
+"""
 
 from typing import NamedTuple
 
@@ -29,14 +33,18 @@ def _posteriors_of(factors: Factors) -> tuple[_Posterior, _Posterior]:
 
 
 def apply_change(factors: Factors, change: Change) -> None:
-    """Update `factors` in place. It must have rows of zeros for the new users and items already."""
+    """Update `factors` in place. It must have rows of zeros for the new users and items already.
+
+    In `change`, `rows` are the new ratings, `histories` and `earlier` are all the ratings with and without
+    them, and the counts are each user's and item's number of ratings before the update.
+    """
     users, items = _posteriors_of(factors)
     _initialize_unrated(users, change.user_counts, change.user_attributes)
     _initialize_unrated(items, change.item_counts, change.item_attributes)
     if not len(change.rows):
         return
 
-    # New ratings change a user's implicit term, and with it their prior mean.
+    # New ratings change a user's implicit term, |N(u)|^-1/2 sum(y_j), and with it their prior mean.
     touched = change.rows.users.unique()
     new_term = implicit_weights(change.histories[touched]) @ factors.implicit
     old_term = implicit_weights(change.earlier[touched]) @ factors.implicit
@@ -106,9 +114,9 @@ def _newton_step(
     assert rows.ratings is not None
     ratings = new.with_values(rows.ratings)
 
-    features = as_features(other.means)
+    features = as_features(other.means)  # the regression's inputs: the vectors with 1 in place of the bias
     scaled_features = features * other.noise_precision.sqrt()[:, None]
-    histories = histories[touched].flags()
+    histories = histories[touched].flags()  # with every entry set to 1
     confidence = own.noise_precision[touched]
     curvature = prior_precision + confidence[:, None] * (histories @ scaled_features.square())
     own.variances[touched] = own.variances[touched].minimum(1 / curvature)
@@ -121,6 +129,7 @@ def _newton_step(
     start_scores = factors(rows.users, rows.items, rows.times)
     probit = factors.probit
     targets = ratings
+    # With an ordered-probit likelihood, the targets are the expected latent values behind the ratings.
     for _ in range(FOLD_IN_ROUNDS if probit else 1):
         if probit:  # The latent values depend on the scores, so the two are updated in turn.
             targets = probit.expect(ratings, factors(rows.users, rows.items, rows.times))

@@ -36,7 +36,7 @@ class AttributeType:
     is_feature: bool = True
 
     @property
-    def is_text(self) -> bool:
+    def holds_strings(self) -> bool:
         """Whether the values are held as strings, as those of categories, lists and text are."""
         return self.kind not in ("number", "date")
 

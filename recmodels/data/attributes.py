@@ -66,7 +66,7 @@ def encode(table: pd.DataFrame, is_trained: np.ndarray) -> tuple[list[FeatureBlo
         if len(columns) > 1:
             vectors = torch.tensor(table[columns].to_numpy(np.float32))
             block = vector_block(name, vectors, torch.tensor(is_trained))
-        elif attribute.is_text:  # This covers every kind held as strings: category, list and text.
+        elif attribute.holds_strings:  # categories, lists and free text
             block = _category_block(name, column, attribute, is_trained)
         else:
             numbers = as_years(column) if attribute.kind == "date" else column

@@ -113,7 +113,7 @@ class Catalogue:
         _, of_items = self.event_counts
         return (of_items == 0).cpu().numpy()
 
-    def has_no_row(self, users: Tensor, items: Tensor | None = None) -> np.ndarray:
+    def has_no_events(self, users: Tensor, items: Tensor | None = None) -> np.ndarray:
         """Return an (n,) mask of the `users`, or of the pairs' users or `items`, with no learned event."""
         is_new = self._is_new_user[host_copy(users).numpy()]
         if items is None:

@@ -357,7 +357,7 @@ class TrainingData(OnDevice):
         cut: How a model should hold rows out for itself, so that they resemble those it will be tested on.
         content: The items' text, attributes and vectors.
         kinds: The kinds of event.
-        with_other_events: The value of `all_events`, or None if that is just the `events`.
+        events_of_every_kind: The value of `all_events`, or None if that is just the `events`.
         has_clock: Whether the times are real ones, and do not merely stand for an order.
         repeats: Whether items that a user already has are predicted too.
         adds_repeats: Whether the values of a pair's events add up. Otherwise the latest one counts.
@@ -377,7 +377,7 @@ class TrainingData(OnDevice):
     cut: Cut = "random"
     content: Content = field(default_factory=Content)
     kinds: Kinds = NO_KINDS
-    with_other_events: Rows | None = None
+    events_of_every_kind: Rows | None = None
     has_clock: bool = False
     repeats: bool = False
     adds_repeats: bool = True
@@ -385,7 +385,7 @@ class TrainingData(OnDevice):
     @property
     def all_events(self) -> Rows:
         """The events of every kind, in canonical order. One that is not a target has the rating NaN."""
-        return self.events if self.with_other_events is None else self.with_other_events
+        return self.events if self.events_of_every_kind is None else self.events_of_every_kind
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -439,10 +439,10 @@ class TrainingData(OnDevice):
             return data
         events = self.events[is_click]
         has_click = torch.isin(data.rows.pair_keys(self.n_items), events.pair_keys(self.n_items))
-        all_events = self.with_other_events
+        all_events = self.events_of_every_kind
         if all_events is not None and all_events.ratings is not None:
             all_events = all_events[~(all_events.ratings <= 0)]  # Unlike `> 0`, this keeps NaN.
-        return replace(self, rows=data.rows[has_click], events=events, with_other_events=all_events)
+        return replace(self, rows=data.rows[has_click], events=events, events_of_every_kind=all_events)
 
     def matrix(self) -> SparseRows:
         """Arrange the `rows` as a sparse matrix.

@@ -419,7 +419,7 @@ def _training_data(
         events,
         scale,
         kinds=source.data.kinds,
-        with_other_events=all_events,
+        events_of_every_kind=all_events,
         has_clock=source.has_clock,
         repeats=source.repeats,
     )

@@ -340,7 +340,7 @@ def _rating_metrics(
 ) -> tuple[Tensor, Tensor]:
     """Return each user's nDCG and RMSE, from a standardized prediction for each entry of `ratings`."""
     users = ratings.entry_rows()
-    predicted_ratings = recommender.in_user_units(predicted)  # on the ratings' own scale
+    predicted_ratings = recommender.on_rating_scale(predicted)  # on the ratings' own scale
     errors = predicted_ratings.double() - ratings.values
     # A scale with negative ratings is shifted, since a gain cannot be negative.
     gains = (ratings.values.double() - min(recommender.catalogue.scale.low, 0)).clamp(min=0)

@@ -329,7 +329,7 @@ def _absolute_errors(recommender: Recommender, rows: Rows) -> tuple[Tensor, Tens
     assert ratings is not None
 
     def errors_of(scores: Tensor) -> Tensor:
-        return (recommender.in_user_units(scores).double() - ratings).abs()
+        return (recommender.on_rating_scale(scores).double() - ratings).abs()
 
     model_scores = scorer.score_pairs(rows.users, rows.items, rows.times)
     bias_scores = scorer.fallback_pairs(rows.users, rows.items)

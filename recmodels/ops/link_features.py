@@ -117,12 +117,12 @@ class LinkFeatures:
         work = n_expected_terms + n_products * n_rows * n_items
         if not compiled.is_worthwhile(work, self.weightings, per_request=True):
             return None
-        # `add_weighted` leaves its costliest products in `product_cache`, their rows there in `cache_rows`,
+        # `add_weighted` leaves its costliest products in `product_cache`, their rows there in `cache_slots`,
         # and each 1 / RMS in `scales`, so that `at` only has to read them.
         bytes_per_product = max(1, _BYTES_PER_CACHED_SCORE * n_rows * n_items)
         n_cached_per_row = min(n_products, budget(histories.device) // bytes_per_product)
         product_cache = torch.empty(n_rows * n_cached_per_row, n_items)
-        cache_rows = torch.full((n_rows, n_products), -1)
+        cache_slots = torch.full((n_rows, n_products), -1)
         scales = torch.empty(n_rows, n_products)
         link_offsets, targets, link_weights = zip(*(matrix.parts() for matrix in self.matrices), strict=True)
         return compiled.as_arrays(
@@ -136,7 +136,7 @@ class LinkFeatures:
             self.n_counted,
             MIN_RMS,
             product_cache,
-            cache_rows,
+            cache_slots,
             scales,
         )
 

@@ -52,7 +52,7 @@ class TrainingLists(OnDevice):
     targets: Tensor  # (n_lists, n_candidates): the gain of each target, and 0 for a negative
     offsets: Tensor  # (n_lists, n_candidates): added to the logits
     lengths: Tensor  # (n_lists,): the number of items in each list's history
-    is_validated: Tensor  # (n_lists,): these lists validate the network, and the others train it
+    is_for_validation: Tensor  # (n_lists,): these lists validate the network, and the others train it
 
     @classmethod
     def joined(cls, parts: Sequence[TrainingLists]) -> TrainingLists:
@@ -99,7 +99,7 @@ class HeldOutQueries:
     query: Query  # a batch of n_queries
     lengths: Tensor  # (n_queries,): the number of distinct items in each history
     targets: SparseRows  # (n_queries, n_items): the gain of each target
-    is_validated: Tensor  # (n_queries,): whether the query's list is for validation
+    is_for_validation: Tensor  # (n_queries,): whether the query's list is for validation
     banned: SparseRows | None  # (n_queries, n_items): the items that each list may not hold
     features_of: Callable[[Query], CandidateFeatures]
     new_items: Tensor  # the items that have no interactions, but can be listed by their content
@@ -146,7 +146,7 @@ class HeldOutQueries:
             offsets = torch.cat([offsets, offsets_for(scores.gather(1, drawn))], dim=1)
             gains = _gains_at(targets, items).masked_fill_(offsets == ABSENT, 0)
             values = features.at(items).movedim(0, 2)
-            lists = TrainingLists(values, gains, offsets, self.lengths[tile], self.is_validated[tile])
+            lists = TrainingLists(values, gains, offsets, self.lengths[tile], self.is_for_validation[tile])
             return lists[gains.any(1)]
 
         query_tiles = tiles(n_queries, _BYTES_PER_VALUE * (n_items + weights.numel() * width), device)

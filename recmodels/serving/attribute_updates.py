@@ -118,8 +118,8 @@ def _merge_attributes(known: pd.DataFrame, given: pd.DataFrame) -> pd.DataFrame:
 
 def _reconcile_types(name: str, known: AttributeType, given: AttributeType) -> AttributeType:
     """Keep the model's type, unless training saw only single values of what turns out to be lists."""
-    # `is_text` covers categories, lists and free text. A type is declared if the user gave it.
-    if known.is_text and given.is_text and not known.is_declared:
+    # A type is declared if the user gave it.
+    if known.holds_strings and given.holds_strings and not known.is_declared:
         if given.kind == "list":
             return replace(known, kind="list", format=known.format or given.format)
         return known

@@ -45,7 +45,7 @@ def build_caps(catalogue: Catalogue, wanted: tuple[tuple[str, int], ...]) -> Cap
     limits: list[int] = []
     for asked, limit in wanted:
         name = resolve_attribute(asked, table)
-        if types[name].is_text:
+        if types[name].holds_strings:
             entries = explode_values(table[name], types[name].kind).astype(str).str.casefold()
         else:
             entries = table[name].reset_index(drop=True).dropna()

@@ -63,7 +63,7 @@ def items_matching(catalogue: Catalogue, where: Any) -> np.ndarray:
     for asked, sign, values in _parse_conditions(where):
         name = resolve_attribute(str(asked), table)
         attribute = types[name]
-        if attribute.is_text:
+        if attribute.holds_strings:
             masks = _match_texts(table[name], attribute, sign, values)
         elif attribute.kind == "date":
             masks = _match_dates(table[name], attribute, sign, values)

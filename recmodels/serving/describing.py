@@ -82,7 +82,7 @@ def _repeated_values(table: pd.DataFrame) -> tuple[list[str], SparseRows] | None
     labelled = [
         f"{name}=" + explode_values(table[name], attribute.kind).astype(object)
         for name, attribute in types_of(table).items()
-        if attribute.is_text
+        if attribute.holds_strings
     ]
     if not labelled:
         return None

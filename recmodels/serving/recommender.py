@@ -209,9 +209,8 @@ class Recommender:
         if "time" in table:
             times = torch.tensor(table["time"].to_numpy().astype(np.int64), device=scorer.device)
         is_modelled = scorer.is_modelled(users, items)  # The other pairs get the fallback.
-        scores = self.in_user_units(scorer.score_pairs(users, items, times, is_modelled))
-        # `has_no_row` marks the pairs whose user or item has no interaction that the model learned from.
-        sources = source_codes(is_modelled, catalogue.has_no_row(users, items))
+        scores = self.on_rating_scale(scorer.score_pairs(users, items, times, is_modelled))
+        sources = source_codes(is_modelled, catalogue.has_no_events(users, items))
         columns = {
             "user": id_column(table["user"], catalogue.users),
             "item": id_column(table["item"], catalogue.items),
@@ -306,7 +305,7 @@ class Recommender:
         chain = self.scorer.chain(rank_by)
         lists = self._builder.for_users(chain, query, user_ids, options, k)
 
-        sources = source_codes(query.is_known, catalogue.has_no_row(query.users))
+        sources = source_codes(query.is_known, catalogue.has_no_events(query.users))
         user_column = id_column(user_ids, catalogue.users)
         scores = self._displayed(lists.scores, rank_by)
         frame = list_frame(lists.items, scores, catalogue, {"user": user_column}, sources)
@@ -744,7 +743,7 @@ class Recommender:
         """
         saving.save(self.name, self.scorer, self.catalogue, Path(folder))
 
-    def in_user_units(self, scores: Tensor) -> Tensor:
+    def on_rating_scale(self, scores: Tensor) -> Tensor:
         """Convert the standardized ratings that a rating model's `nn.Module` predicts to your rating scale.
 
         Args:
@@ -759,7 +758,7 @@ class Recommender:
             >>> import recmodels
             >>> rows = pd.DataFrame({"user": ["ann", "bob"], "item": ["tea", "mug"], "rating": [1, 5]})
             >>> model = recmodels.fit("bias", rows, exposure="none")
-            >>> model.in_user_units(torch.tensor([0.0, 100.0])).tolist()
+            >>> model.on_rating_scale(torch.tensor([0.0, 100.0])).tolist()
             [3.0, 5.0]
         """
         if not self.model.scores_ratings:
@@ -770,7 +769,7 @@ class Recommender:
     def _displayed(self, scores: Tensor, rank_by: RankBy) -> Tensor:
         """Convert a list's scores to the rating scale if they are predicted ratings."""
         if rank_by == "rating" or self.scorer.exposure is None:
-            return self.in_user_units(scores)
+            return self.on_rating_scale(scores)
         return scores
 
     def _recommend_for_found_groups(

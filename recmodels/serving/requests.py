@@ -19,8 +19,7 @@ from torch import Tensor
 
 from recmodels.data.catalogue import Catalogue
 from recmodels.data.ids import UNKNOWN, Ids, clean_id
-from recmodels.data.io.reading import is_source as is_table_or_path
-from recmodels.data.io.reading import read_item_filter
+from recmodels.data.io.reading import is_table_or_path, read_item_filter
 from recmodels.errors import UserError, require
 from recmodels.models.capabilities import MODELS_FOR_NEW_ITEMS
 from recmodels.ops.sparse import SparseRows

@@ -278,7 +278,7 @@ def _with_latest_ratings(data: TrainingData) -> TrainingData:
     # The full log is kept too if repeats are predicted, or if events have kinds such as view and buy.
     all_events = data.all_events if data.repeats or data.kinds else None
     latest = latest_per_pair(data.events)
-    return replace(data, events=latest, with_other_events=all_events, adds_repeats=False)
+    return replace(data, events=latest, events_of_every_kind=all_events, adds_repeats=False)
 
 
 @phase("training the baselines")

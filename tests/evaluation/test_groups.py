@@ -62,7 +62,7 @@ def test_metrics_equal_a_loop_over_users(trained, strategy, size, budget):
             expected = ndcg_score(relevant[None, unseen], received[None, unseen], k=10)
         else:
             expected = ndcg_score(own.ratings[None], received[None, own.items])
-            errors = model.in_user_units(received[own.items]) - own.ratings
+            errors = model.on_rating_scale(received[own.items]) - own.ratings
             assert found["rmse"][user] == pytest.approx(errors.square().mean().sqrt().item(), rel=1e-4)
         assert found["ndcg"][user] == pytest.approx(expected, rel=1e-5)
 

@@ -60,7 +60,7 @@ def parse_attribute(
         # Other lists are written out as text, so that one parser serves both.
         lists = [f"[{', '.join(map(_as_literal, cell or ()))}]" for cell in column.cells.to_pylist()]
         column = replace(column, cells=pa.chunked_array([lists]))
-    if given and given.is_text:
+    if given and given.holds_strings:
         return _parse_texts(column, given, known_values)
 
     counts = _value_counts(column)
@@ -72,7 +72,7 @@ def parse_attribute(
     if given and not (given.format == UNTYPED and mostly(_may_be_date_text, cells)):
         return _parse_numbers_or_dates(column, given, time_format)
     inferred = AttributeType(_infer_kind(column.label, counts))
-    if inferred.is_text:
+    if inferred.holds_strings:
         return _parse_texts(column, inferred, known_values)
     try:
         return _parse_numbers_or_dates(column, inferred, time_format)

@@ -89,7 +89,7 @@ def read_attributes(
         column = replace(column, type_setting=partial(options.type_setting, column_key(table, position)))
         given_type = declared.get(name) or known_types.get(name) or _type_from_header(table, position)
         known_values = set()
-        if name in known_types and known_types[name].is_text:
+        if name in known_types and known_types[name].holds_strings:
             known_values = set(explode_values(options.known[name], known_types[name].kind).cat.categories)
         values, attribute_type = parse_attribute(column, given_type, known_values, options.time_format)
         notes += unparsed_cells_notes(column, values, attribute_type.kind)

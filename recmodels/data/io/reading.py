@@ -28,14 +28,22 @@ from recmodels.data.io.columns import ITEM_FILTER, RATINGS, SIDE_TABLES, ColumnC
 from recmodels.data.io.matrix import melt_matrix
 from recmodels.data.io.options import ReadOptions
 from recmodels.data.io.roles import assign_roles, missing_role_hints
-from recmodels.data.io.sources import Source, as_path, is_source, open_table
+from recmodels.data.io.sources import Source, as_path, is_table_or_path, open_table
 from recmodels.data.io.summary import overlap_note, summary_notes
 from recmodels.data.io.table import NoRows
 from recmodels.data.io.validation import parse_and_validate
 from recmodels.data.io.writing import printable
 from recmodels.errors import UserError, require, unknown_name
 
-__all__ = ["Source", "is_source", "read", "read_additions", "read_history", "read_item_filter", "read_pairs"]
+__all__ = [
+    "Source",
+    "is_table_or_path",
+    "read",
+    "read_additions",
+    "read_history",
+    "read_item_filter",
+    "read_pairs",
+]
 log = logging.getLogger(__name__)
 
 _MAX_FAST_PATH_ROWS = 200  # Up to this many pairs of plain ids bypass the reader, to keep requests quick.

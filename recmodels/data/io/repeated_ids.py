@@ -35,12 +35,12 @@ def merge_repeated_ids(
     types = types_of(frame)
     repeated = frame[frame.index.duplicated(keep=False)]
     n_varying = (repeated.groupby(level=0).nunique() > 1).sum()  # By column, it counts ids whose rows differ.
-    n_varying_numbers = max((n_varying[name] for name in frame if not types[name].is_text), default=0)
+    n_varying_numbers = max((n_varying[name] for name in frame if not types[name].holds_strings), default=0)
 
     def has_a_row_per_value(name: str) -> bool:
         attribute = types[name]
         # A type that the user declared stands, as does that of numbers and dates.
-        if attribute.is_declared or not attribute.is_text:
+        if attribute.is_declared or not attribute.holds_strings:
             return attribute.kind == "list"
         cells = frame[name].dropna()
         if cells.str.contains("|", regex=False).any() or cells.str.lower().isin(BOOLEANS).all():
@@ -71,7 +71,7 @@ def merge_repeated_ids(
     note = (
         f"{pluralized(len(frame) - len(merged), 'row')} with a repeated id: {', and otherwise '.join(rules)}"
     )
-    could_be_lists = [name for name in corrected_columns if types[name].is_text]
+    could_be_lists = [name for name in corrected_columns if types[name].holds_strings]
     if could_be_lists:
         note += f". If each adds a value to {could_be_lists[0]}, set {list_settings[could_be_lists[0]]}"
     return with_types(merged, types), [note]

@@ -45,7 +45,7 @@ class SparseMatrix(Protocol):
 Source: TypeAlias = str | os.PathLike[str] | zipfile.Path | pd.DataFrame | ArrowTable | SparseMatrix
 
 
-def is_source(value: object) -> bool:
+def is_table_or_path(value: object) -> bool:
     """Return whether `value` is a table or a path object. A string could be an id, so it does not count."""
     cls = type(value)  # The class is asked, because a Series would offer its labels as attributes.
     is_table = hasattr(cls, "__arrow_c_stream__") and hasattr(cls, "columns")
@@ -69,7 +69,7 @@ def open_table(source: Any, schema: TableSchema) -> RawTable:
             return concatenate_parts(part_files, lambda part: _from_file(part, schema))
         return _from_file(path, schema)
     expected = "a path, a pandas, polars or Arrow table, or a SciPy matrix"
-    require(is_source(source), f"expected {expected}, not {type(source).__name__}.")
+    require(is_table_or_path(source), f"expected {expected}, not {type(source).__name__}.")
     if hasattr(source, "tocoo"):
         return _from_sparse(source, schema)
     if isinstance(source, pd.DataFrame):

@@ -105,15 +105,15 @@ def held_out_lists(
         for source in sources:
             if not source.reads_sequences:
                 yield from source.stages(without_events(data, timeline, fold.holdout.kept), f"cut{number}")
-        is_validated = is_validation_user[fold.users]
+        is_for_validation = is_validation_user[fold.users]
         if cut == "temporal":
             # A network can memorize one period's fashion, so only the later cut can validate it.
-            is_validated.fill_(number == 1)
+            is_for_validation.fill_(number == 1)
         signals = Signals(timeline.sizes).to(timeline.device)
         shown = timeline[fold.holdout.kept & fold.is_shown]
         signals.fit(shown, data.content, settings, svd_start if may_start_warm else None)
         del shown
-        queries = fold.queries(is_validated, signals, sources, cut)
+        queries = fold.queries(is_for_validation, signals, sources, cut)
         parts.insert(0, queries.lists(prior, settings.shrinkage, n_per_list))
         svd_start = TasteStart(signals.taste)
         del signals, queries
@@ -153,7 +153,7 @@ class _RankerFold:
         return cls(holdout, is_shown, *queries)
 
     def queries(
-        self, is_validated: Tensor, signals: Signals, sources: Sequence[TrainedSource], cut: Cut
+        self, is_for_validation: Tensor, signals: Signals, sources: Sequence[TrainedSource], cut: Cut
     ) -> HeldOutQueries:
         """Join the queries to the `signals` and `sources` that were fitted to this cut's kept events."""
         sizes = signals.sizes
@@ -166,7 +166,7 @@ class _RankerFold:
             query=Query(self.users, is_known_user, replace(pairs, with_repeats=self.events)),
             lengths=pairs.degrees(),
             targets=self.targets,
-            is_validated=is_validated,
+            is_for_validation=is_for_validation,
             # Unless repeats are predicted, a list bans the items that its user has, say, bought already.
             banned=None if sizes.repeats else self.events.of_targets(sizes.kinds),
             # With `by_prefix`, a history holds all events before its basket, even held-out ones.
@@ -202,7 +202,7 @@ def newcomer_regression(timeline: Timeline, prior: Tensor, settings: HybridSetti
                 targets=item_gains[items] * best.isfinite(),
                 offsets=offsets_for(best),  # added to the logits, to mask the items that score -inf
                 lengths=history_lengths,
-                is_validated=torch.zeros_like(history_lengths, dtype=torch.bool),
+                is_for_validation=torch.zeros_like(history_lengths, dtype=torch.bool),
             )
         )
     if not parts:

@@ -174,7 +174,7 @@ class Hybrid(Model):
         widths = [len(names) for names in self.feature_names.values()]
         self.worth.copy_(for_users.ablation_losses(self.ranker.of_users, widths))
         epochs = self.settings.network_epochs
-        if epochs and len(lists) >= MIN_NETWORK_LISTS and not lists.is_validated.all():
+        if epochs and len(lists) >= MIN_NETWORK_LISTS and not lists.is_for_validation.all():
             yield LearnNetwork(self.ranker, lists, epochs, is_by_time=cut == "temporal")
 
     def _user_regression(self, lists: TrainingLists) -> ListRegression:

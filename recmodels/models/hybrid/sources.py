@@ -203,9 +203,9 @@ def without_events(data: TrainingData, timeline: Timeline, is_kept: Tensor) -> T
         rows = replace(rows, ratings=data.scale.standardize(rows.ratings))
     if not data.adds_repeats:  # A pair's latest value then counts, instead of the sum of its values.
         events = latest_per_pair(events)
-    of_every_kind = None if data.with_other_events is None else all_events[~is_removed]
+    of_every_kind = None if data.events_of_every_kind is None else all_events[~is_removed]
     hidden_pairs = Rows(removed.users, removed.items).pair_keys(n_items)
-    data = replace(data, rows=rows, events=events, with_other_events=of_every_kind)
+    data = replace(data, rows=rows, events=events, events_of_every_kind=of_every_kind)
 
     def is_shown(table: Any) -> Tensor:
         return ~torch.isin(Rows(table.users, table.items).pair_keys(n_items), hidden_pairs)

@@ -133,13 +133,13 @@ class LearnNetwork(GradientStage):
         settings = GradientSettings(
             epochs=epochs, batch_size=batch_size, learning_rate=_LEARNING_RATE, weight_decay=_WEIGHT_DECAY
         )
-        training_indices = (~lists.is_validated).nonzero()[:, 0]
+        training_indices = (~lists.is_for_validation).nonzero()[:, 0]
         super().__init__(ranker.network, self._loss, training_indices, settings)
         self.name = "network"
         self.margin = _MARGIN_BY_TIME if is_by_time else 0.0
         self.ranker = ranker
         self.lists = lists
-        self.validation = lists[lists.is_validated]
+        self.validation = lists[lists.is_for_validation]
 
     def _loss(self, chosen: Tensor) -> Tensor:
         lists = self.lists[chosen]

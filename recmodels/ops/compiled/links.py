@@ -163,7 +163,7 @@ def add_features(
     n_counted: int,
     min_rms: float,
     product_cache: Array,
-    cache_rows: Array,
+    cache_slots: Array,
     scales: Array,
     feature_weights: Array,
     total: Array,
@@ -182,7 +182,7 @@ def add_features(
         n_counted, min_rms: The RMS is taken over the first `n_counted` items, and is at least `min_rms`.
             Items that were added after training come later, and so do not count.
         product_cache: (n_slots, n_items) It gets the products that have many terms, while there is room.
-        cache_rows: (n_rows, n_products) It gets the slot of each cached product, and is -1 elsewhere.
+        cache_slots: (n_rows, n_products) It gets the slot of each cached product, and is -1 elsewhere.
         scales: (n_rows, n_products) It gets each product's 1 / RMS.
         feature_weights: (n_rows, n_features)
         total: (n_rows, n_items)
@@ -207,7 +207,7 @@ def add_features(
             if is_cached:
                 sums = product_cache[next_slot]
                 sums[:] = 0
-                cache_rows[row, product] = next_slot
+                cache_slots[row, product] = next_slot
                 next_slot += 1
             _accumulate(history, weights, link_offsets[matrix], targets[matrix], link_weights[matrix], sums)
 
@@ -253,7 +253,7 @@ def features_at(
     n_counted: int,
     min_rms: float,
     product_cache: Array,
-    cache_rows: Array,
+    cache_slots: Array,
     scales: Array,
     candidates: Array,
     features: Array,
@@ -273,8 +273,8 @@ def features_at(
         for product in range(len(products)):
             matrix = products[product, 0]
             weights = weightings[products[product, 1], row_offsets[row] : row_offsets[row + 1]]
-            is_cached = cache_rows[row, product] >= 0
-            sums = product_cache[cache_rows[row, product]] if is_cached else scratch
+            is_cached = cache_slots[row, product] >= 0
+            sums = product_cache[cache_slots[row, product]] if is_cached else scratch
             if not is_cached:
                 _accumulate(
                     history, weights, link_offsets[matrix], targets[matrix], link_weights[matrix], sums

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 import scipy.sparse
 
-from recmodels.data.io.reading import is_source, read
+from recmodels.data.io.reading import is_table_or_path, read
 from recmodels.errors import UserError
 from tests.data.io.support import rows
 
@@ -81,7 +81,7 @@ def test_an_error_names_the_shard(saved, second, message):
 def test_polars_and_arrow():
     coded = pl.from_pandas(FRAME).with_columns(pl.col("user").cast(pl.Enum(["zed", "leo", "mia"])))
     for source in coded, pa.table(FRAME), pa.record_batch(FRAME):
-        assert is_source(source)
+        assert is_table_or_path(source)
         assert rows(source) == ROWS
         assert len(read(source).users) == 2
 
@@ -99,13 +99,13 @@ def test_a_sparse_matrix_means_what_it_means_to_scipy():
     [[1], {"user": [1]}, None, 7, np.ones((2, 3)), FRAME["item"], pl.Series([1]), pa.chunked_array([[1]])],
 )
 def test_anything_else_is_no_source(value):
-    assert not is_source(value)
+    assert not is_table_or_path(value)
     with pytest.raises(UserError, match=f"expected a path.* not {type(value).__name__}"):
         read(value)
 
 
 def test_a_path_is_a_source_but_a_string_may_be_an_id():
-    assert (is_source(Path("a")), is_source("a")) == (True, False)
+    assert (is_table_or_path(Path("a")), is_table_or_path("a")) == (True, False)
 
 
 @pytest.fixture

@@ -10,20 +10,24 @@ from recmodels.ranking.ranker import Ranker
 @torch.enable_grad()
 def trained(rule, later_rule=None):
     """The linear weights are right already. Lists that validate follow `later_rule`, if there is one."""
-    features, is_validated = torch.randn(3000, 12, 3), torch.arange(3000) % 5 == 0
-    logits = features[..., 0] + rule(features).where(~is_validated[:, None], (later_rule or rule)(features))
+    features, is_for_validation = torch.randn(3000, 12, 3), torch.arange(3000) % 5 == 0
+    logits = features[..., 0] + rule(features).where(
+        ~is_for_validation[:, None], (later_rule or rule)(features)
+    )
     targets = torch.nn.functional.one_hot(logits.softmax(1).multinomial(1)[:, 0], 12).float()
     ranker, lengths = Ranker(["a", "b", "c"], []), torch.ones(3000)
     with torch.no_grad():
         ranker.of_users[0, 0] = 1
-        stage = LearnNetwork(ranker, TrainingLists(features, targets, 0 * targets, lengths, is_validated), 6)
+        stage = LearnNetwork(
+            ranker, TrainingLists(features, targets, 0 * targets, lengths, is_for_validation), 6
+        )
     optimizer = stage.optimizer()
     for epoch in range(stage.epochs):
         for batch in stage.examples[torch.randperm(len(stage.examples))].tensor_split(stage.steps):
             optimizer.zero_grad()
             stage.step(epoch, batch)["loss"].backward()
             optimizer.step()
-    return ranker, stage.summary(), features[is_validated], logits[is_validated]
+    return ranker, stage.summary(), features[is_for_validation], logits[is_for_validation]
 
 
 def interaction(features):

@@ -176,7 +176,7 @@ def test_the_signals_of_a_users_own_items_are_their_equations():
         Rows(torch.randint(12, (count,)), torch.randint(20, (count,)), None, days * DAY, None, kind), 20
     )
     targets = kinds.targets_of(events)
-    data = TrainingData(12, 20, latest_per_pair(targets), targets, kinds=kinds, with_other_events=events)
+    data = TrainingData(12, 20, latest_per_pair(targets), targets, kinds=kinds, events_of_every_kind=events)
     timeline = timeline_of(replace(data, has_clock=True, repeats=True))
     signals = Signals(timeline.sizes)
     signals.fit(timeline, Content(), HybridSettings())

@@ -255,7 +255,7 @@ class Model(Resizable, ABC):
         ...             "items": {"item": torch.arange(self.sizes.items), "mean": self.means * scale.std},
         ...         }
         >>> data = recmodels.generate(users=20, items=30, ratings=200)
-        >>> recommender = recmodels.fit(ItemMeans, data, exposure="none")
+        >>> recommender = recmodels.fit(ItemMeans, data, exposure="none")  # no second model for the lists
         >>> len(recommender.recommend([1], k=3))
         3
     """
@@ -339,8 +339,8 @@ class Model(Resizable, ABC):
             >>> from recmodels.data.preparation import folds
             >>> from recmodels.models.registry import recipe
             >>> data = next(folds(recmodels.generate(users=20, items=30, ratings=200))).training
-            >>> model = recipe("r_crbm").build(data.sizes).requires_grad_(False)
-            >>> [stage.name for stage in model.stages(data)]
+            >>> model = recipe("rbm").build(data.sizes).requires_grad_(False)
+            >>> [stage.name for stage in model.stages(data)]  # biases, then contrastive divergence
             ['bias', 'cd']
         """
 

@@ -69,12 +69,13 @@ def _record_comparison(
 ) -> None:
     """Record each grouping at each size and strategy. `gain` is its nDCG over the `baseline`'s in percent.
 
-    `list_ndcg` is the nDCG of a member's list when it is ranked by the other members' mean scores.
+    `ndcg` orders only each member's test items, by the group's scores. `list_ndcg` is that of a top-10 list
+    from all the items that the member has not seen, ordered by the other members' mean scores.
     """
     # For those lists, a rating model is joined by an exposure model, which predicts what a user will rate.
     list_ndcg = list_quality(fold.with_exposure(predictor), fold.test, groupings, users=users)
     for strategy, size in product(strategies, sizes):
-        with fold.skipping_unsupported(arm, size=size):
+        with fold.skipping_unsupported(arm, size=size):  # such as a size that no group reaches
             results = compare_groupings(
                 predictor,
                 fold.test,

@@ -156,7 +156,8 @@ class SVDpp(Model):
     def deviation(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
         """Return the (n,) standard deviations of the pairs' ratings.
 
-        The variance is that of the noise, plus the uncertainty of both vectors and of unknown time terms.
+        The variance is that of the noise, plus the uncertainty of both vectors. If a pair has no time, or
+        one in a period for which no time bias was learned, the variance of such biases is added.
         """
         factors = self.factors
         if factors.probit:

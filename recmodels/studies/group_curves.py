@@ -69,8 +69,8 @@ def _record_comparison(
 ) -> None:
     """Record each grouping at each size and strategy. `gain` is its nDCG over the `baseline`'s in percent.
 
-    `ndcg` orders only each member's test items, by the group's scores. `list_ndcg` is that of a top-10 list
-    from all the items that the member has not seen, ordered by the other members' mean scores.
+    `ndcg` orders by the group's scores, and on ratings it orders only each member's test items. `list_ndcg`
+    is that of a top-10 list from all the member's unseen items, ordered by the other members' mean scores.
     """
     # For those lists, a rating model is joined by an exposure model, which predicts what a user will rate.
     list_ndcg = list_quality(fold.with_exposure(predictor), fold.test, groupings, users=users)

@@ -34,7 +34,7 @@ def store(target: Tensor, value: Tensor) -> None:
     """
     if target.shape != value.shape:
         # `resize_` would not do: PyTorch cannot grow memory that it has ever shared with NumPy.
-        target.set_(target.new_empty(value.shape))
+        target.set_(target.new_empty(value.shape))  # type: ignore[call-overload]
     target.copy_(value)
 
 

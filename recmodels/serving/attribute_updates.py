@@ -73,12 +73,12 @@ def extend_ids_and_attributes(
     types = types_of(table)
     feature_columns = [name for name in given if types[name].is_feature and types[name].kind != "text"]
     all_ids = ids_with_rows.append(given.index).unique()
-    blocks = []
+    features = None
     if can_cold_start and feature_columns:
         is_trained = pad(counts, (0, len(all_ids) - len(counts))) > 0
         # Each attribute gives a block of feature columns, by an encoding that is fitted to the trained ids.
         blocks, _ = encode(table.reindex(all_ids), is_trained.numpy())
-    features = concatenate_blocks(blocks) if blocks else None
+        features = concatenate_blocks(blocks) if blocks else None
     is_kept = torch.arange(len(all_ids)) < len(ids_with_rows)
     if features is not None:
         is_kept |= features.degrees() > 0  # the ids that have any feature

@@ -29,6 +29,7 @@ from recmodels.data.io.reading import Source, read
 from recmodels.data.preparation import Fold, folds, with_validation
 from recmodels.errors import require
 from recmodels.models.base import Model
+from recmodels.models.bias import BiasSettings
 from recmodels.models.capabilities import StartsWarm, TakesUpdates, item_vectors
 from recmodels.models.earlier import Earlier
 from recmodels.models.exposure import exposure_recipe
@@ -290,7 +291,7 @@ def _train_baselines(plan: Recipe, model: Model, loop: Loop, data: TrainingData)
     if model.scores_ratings:
         bias = recipe("bias")
         # The model can be its own baseline, unless a limit on epochs or time cut it short.
-        is_baseline = plan == bias and loop.done["bias"].epochs == bias.settings.epochs
+        is_baseline = plan == bias and loop.done["bias"].epochs == BiasSettings().epochs
         baselines["bias"] = deepcopy(model) if is_baseline else train(bias, data)
     return baselines
 

@@ -1,6 +1,6 @@
 """Prints the end of a run: its main results beside the best baseline, sample lists, and where the rest is.
 
-The headline metrics are the few main ones: RMSE, MAE, and NDCG, recall and hit rate at `job.headline_k`.
+The headline metrics are the few main ones: RMSE, MAE, and NDCG, recall and hit rate at `job.main_cutoff`.
 """
 
 import logging
@@ -30,14 +30,14 @@ def print_summary(job: Job, result: RunResult, seconds_by_phase: dict[str, float
         print_table(full_table(model_name, metrics), "All metrics")
     # If no test row is left to score, the validation rows are all that there is to go by.
     for prefix, title in ("test", "Results on the test rows"), ("val", "Results on the validation rows"):
-        table = headline_table(model_name, metrics, job.headline_k, prefix)
+        table = headline_table(model_name, metrics, job.main_cutoff, prefix)
         if not table.empty:
             print_table(table, title)
             break
     user_ids = result.recommender.catalogue.users.texts[:_N_SAMPLE_USERS]
     print_table(result.recommender.recommend(user_ids, k=_SAMPLE_LIST_LENGTH), "Sample recommendations")
 
-    for sentence in losses_to_baselines(model_name, metrics, job.headline_k):
+    for sentence in losses_to_baselines(model_name, metrics, job.main_cutoff):
         log.warning(sentence)
     hint = "" if job.options.all_metrics else " To print them all after a run, add all_metrics=true."
     log.info("Every metric is in %s.%s", result.folder / METRICS, hint)

@@ -171,7 +171,7 @@ class Job:
         return identity
 
     @property
-    def headline_k(self) -> int:
+    def main_cutoff(self) -> int:
         """The length of the lists whose metrics lead the results. It is the first of `evaluation.k`."""
         return self.evaluation.lengths[0]
 
@@ -179,7 +179,7 @@ class Job:
         """Return the name of the validation metric by which settings are chosen."""
         if self.options.objective:
             return f"val/{self.options.objective.removeprefix('val/')}"
-        return "val/rmse" if predicts_ratings else f"val/ndcg@{self.headline_k}"
+        return "val/rmse" if predicts_ratings else f"val/ndcg@{self.main_cutoff}"
 
     @property
     def stopping_objective(self) -> str:

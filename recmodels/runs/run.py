@@ -158,8 +158,7 @@ def _log_result(job: Job, recommender: Recommender, metrics: dict[str, float], w
             closing(Board(work_folder / TENSORBOARD, job.options.all_metrics)) as board,
         ):
             board.show_model(recommender)
-            # `headline_k` is the cutoff k of the main top-k metrics.
-            board.show_result(settings, metrics, job.stopping_objective, job.headline_k)
+            board.show_result(settings, metrics, job.stopping_objective, job.main_cutoff)
     for logger in job.trainer.logger_list:
         logger.log_hyperparams(job.identity())
         logger.log_metrics(metrics, step=0)

@@ -87,7 +87,7 @@ def tune(job: Job, tuning: TuningSettings, parent: Path = Path("runs")) -> RunRe
     overwrite = job.options.overwrite and not job.options.resume
     with (
         run_folder.claimed(folder / "search", resume=not overwrite, overwrite=overwrite) as work_folder,
-        tile_budget(job.options.tile_bytes),
+        tile_budget(job.options.tile_bytes),  # limits the memory of each block of a large computation
     ):
         # A search may be continued only with the settings and the data that it began with.
         identity = {"objective": objective, "fixed": tuning.fixed, "evaluation": job.evaluation.model_dump()}
@@ -166,7 +166,7 @@ class _Search:
             if self.objective not in metrics:
                 raise unknown_name("objective", self.objective, metrics)
             if board:
-                board.show_result(job.identity(), metrics, job.stopping_objective, job.headline_k)
+                board.show_result(job.identity(), metrics, job.stopping_objective, job.main_cutoff)
         value = metrics[self.objective]
         self.study.tell(trial, value)
         return f"{self.objective} {value:.4f}, best {self.study.best_value:.4f} ({_as_overrides(settings)})"
@@ -207,7 +207,7 @@ class _Pruning(Callback):
 
 def _validation_fold(job: Job, tables: DataAndTest, note_filter: NoteFilter) -> Fold:
     """Check the data, print the notes on its split, and return the fold that holds out validation rows."""
-    partition = job.partitions(tables)[0]
+    partition = job.partitions(tables)[0]  # Of k-fold cross-validation, a search uses only the first fold.
     tested_fold = partition.outer()  # This holds out the test rows. `inner` splits its training rows again.
     check_needs(job.recipe, tested_fold, tables[0])  # The model may need ratings or times, for example.
     with note_filter.for_one_fit():

@@ -1,6 +1,6 @@
 """Reads and checks a study's `experiment` config, and lists the models that it asks for.
 
-A study repeats the experiments of a published paper, and "the paper" is the one that a model comes from.
+A study repeats an experiment of the paper that introduced its models, which is "the paper" here.
 A preset names a family, which is a model class, and settings for it. NAME_paper has the published settings.
 """
 
@@ -19,13 +19,13 @@ VERSIONS = {"paper": "The paper's settings", "ours": "Our settings"}
 # models it is Wang and Li's, with fuzzy c-means (FCM) that the wolf pack algorithm (WPA) starts.
 _FAMILY_PAPER_PRESETS = {"rbm": "tag_r_crbm_paper", "neighbours": "wpa_fcm_paper"}
 _DEFINING_SETTINGS = (
-    "visible",
-    "condition",
-    "pseudo_ratings",
-    "trust",
-    "method",
-    "clustering",
-    "by_distance",
+    "visible",  # an RBM's visible units: real or softmax
+    "condition",  # what an RBM is conditioned on, such as which items were rated or tagged
+    "pseudo_ratings",  # whether an RBM also learns from ratings that tags predict
+    "trust",  # whether an RBM uses the ratings of trusted friends
+    "method",  # whether the neighbours are users, items, or users with their unrated cells filled
+    "clustering",  # how the search for neighbours is narrowed to clusters
+    "by_distance",  # whether the similarity to a neighbour is discounted by their distance
 )
 
 
@@ -62,7 +62,8 @@ def read_arms(
     """Return an arm for each of the config's `models` in each of its `versions`.
 
     Each model takes those of `common_settings`, and of its version's settings in the config, that it has.
-    The paper's version also takes `paper_defaults`, unless the config changes them.
+    The version "paper" also takes `paper_defaults`, unless the config changes them. Those are this study's
+    departures from the published settings, such as a shorter search.
     """
     suitable = [name for name in preset_names() if _family(name) in families and "_paper" not in name]
     models = read_names(config, "models", suitable)

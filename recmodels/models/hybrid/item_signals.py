@@ -20,6 +20,7 @@ _AUDIENCE_DAMPING = 3
 _QUALITY_DAMPING = 5
 _TREND_FLOOR = 0.3  # keeps the logarithm finite for an item that has no recent users
 
+# These become columns of the table of items that `recmodels export` writes.
 EXPORTED_SIGNALS = "popularity", "audience", "quality", *_HALF_LIVES
 
 
@@ -28,7 +29,7 @@ def item_signal_names(sizes: Sizes) -> list[str]:
     return [
         "popularity",
         "audience",
-        *(["quality"] if sizes.has_counts else []),  # if pairs differ by ratings, counts or repeats
+        *(["quality"] if sizes.has_counts else []),  # if pairs have a rating, a play count or many events
         *(_HALF_LIVES if sizes.has_times else []),
         *(f"popularity {kind}" for kind in kinds_with_features(sizes)),
         *(["is_new"] if sizes.content else []),  # if the items have text, attributes or vectors
@@ -43,7 +44,8 @@ def item_signals(timeline: Timeline, pairs: Timeline) -> Tensor:
 
         popularity  log(1 + d_i); for a kind of event, log(1 + the item's number of such events)
         audience    sum (log d_u - its mean over all pairs) / (d_i + 3), which is low if light users choose it
-        quality     sum preference / (d_i + 5), where a preference is a rating's rank, from -1 to 1
+        quality     sum preference / (d_i + 5), where a preference is the rank of a pair's rating or count
+                    among all pairs', from -1 to 1
         *_trend     log(0.3 + sum 2^(-age / half-life)), where an age is the fraction of pairs that came later
         is_new      1 if d_i is 0
     """
@@ -52,12 +54,12 @@ def item_signals(timeline: Timeline, pairs: Timeline) -> Tensor:
     def item_sums(terms: Tensor, events: Timeline = pairs) -> Tensor:
         return terms.new_zeros(sizes.items).index_add_(0, events.items, terms)
 
-    counts = torch.bincount(pairs.items, minlength=sizes.items)
+    degrees = torch.bincount(pairs.items, minlength=sizes.items)
     log_user_degrees = torch.bincount(pairs.users).log().index_select(0, pairs.users)
     log_user_degrees.sub_(log_user_degrees.mean())
-    signals = [counts.log1p(), item_sums(log_user_degrees) / (counts + _AUDIENCE_DAMPING)]
+    signals = [degrees.log1p(), item_sums(log_user_degrees) / (degrees + _AUDIENCE_DAMPING)]
     if sizes.has_counts:
-        signals.append(item_sums(preferences(pairs.values, pairs.quantiles)) / (counts + _QUALITY_DAMPING))
+        signals.append(item_sums(preferences(pairs.values, pairs.quantiles)) / (degrees + _QUALITY_DAMPING))
     if sizes.has_times:
         pairs_per_moment = pairs.moments.unique_consecutive(return_counts=True)[1]
         for half_life in _HALF_LIVES.values():
@@ -67,7 +69,7 @@ def item_signals(timeline: Timeline, pairs: Timeline) -> Tensor:
         assert timeline.kinds is not None
         signals.append(item_sums((timeline.kinds == kind).float(), timeline).log1p())
     if sizes.content:
-        signals.append((counts == 0).float())
+        signals.append((degrees == 0).float())
     return torch.stack(signals)
 
 

@@ -370,7 +370,8 @@ class Model(Resizable, ABC):
 
         Returns:
             Tables by name: `users`, `items` and any others. `users` has the (n_users,) indices as its column
-            `user`, and further (n_users,) or (n_users, width) columns. `items` is alike. `keyed` builds both.
+            `user`, and further (n_users,) or (n_users, width) columns. `items` is alike.
+            `user_and_item_tables` builds both.
 
         Example:
             >>> from recmodels.models.registry import recipe
@@ -443,7 +444,7 @@ def pair_scores_from_rows(model: Model, users: Tensor, items: Tensor) -> Tensor:
     return scores
 
 
-def keyed(users: Table, items: Table) -> dict[str, Table]:
+def user_and_item_tables(users: Table, items: Table) -> dict[str, Table]:
     """Build the `users` and `items` tables of `Model.tables`, by putting a column of indices first.
 
     Args:
@@ -454,7 +455,7 @@ def keyed(users: Table, items: Table) -> dict[str, Table]:
         The two tables by name.
 
     Example:
-        >>> keyed({"bias": torch.zeros(2)}, {"bias": torch.ones(3)})["users"]
+        >>> user_and_item_tables({"bias": torch.zeros(2)}, {"bias": torch.ones(3)})["users"]
         {'user': tensor([0, 1]), 'bias': tensor([0., 0.])}
     """
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Metrics, Model, Stage, Table, keyed
+from recmodels.models.base import Metrics, Model, Stage, Table, user_and_item_tables
 from recmodels.models.change import Change, grown
 from recmodels.ops.shards import join_shards, shard_by_entries, shard_rows
 from recmodels.ops.sparse import SparseRows
@@ -49,7 +49,7 @@ class Bias(Model):
         yield _AlternatingMeans(self, data.matrix())
 
     def updated(self, change: Change) -> Self:
-        """Return a copy that has learned the new `change.rows`. `change.histories` has all the ratings.
+        """Return a copy that has learned the new ratings, `change.rows`. `change.histories` has them all.
 
         It fits the users to the old item biases, and then runs one more round over all the ratings.
         """
@@ -83,7 +83,9 @@ class Bias(Model):
         return ratings.with_values(ratings.values - baseline)
 
     def tables(self, scale: Scale) -> dict[str, Table]:
-        return keyed({"bias": self.user_bias * scale.std}, {"bias": self.item_bias * scale.std})
+        return user_and_item_tables(
+            {"bias": self.user_bias * scale.std}, {"bias": self.item_bias * scale.std}
+        )
 
 
 def _damped_means(ratings: SparseRows, row_sums: Tensor, column_bias: Tensor, damping: float) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from recmodels.data.histories import Histories, HistoryBuffer
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Metrics, Model, Stage, Table, keyed, pair_scores_from_rows
+from recmodels.models.base import Metrics, Model, Stage, Table, pair_scores_from_rows, user_and_item_tables
 from recmodels.models.change import Change, grown
 from recmodels.models.confidence import strengths
 from recmodels.ops.cooperation import map_across_processes
@@ -138,7 +138,7 @@ class EASE(Model):
         history = self.interactions(self.history.matrix)
         weights = self.weights.matrix
         item_counts = torch.bincount(history.columns, minlength=history.n_columns)
-        return keyed({"count": history.degrees()}, {"count": item_counts}) | {
+        return user_and_item_tables({"count": history.degrees()}, {"count": item_counts}) | {
             "history": {"user": history.entry_rows(), "item": history.columns, "strength": history.values},
             "weights": {"from_item": weights.entry_rows(), "item": weights.columns, "weight": weights.values},
         }

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from recmodels.data.histories import Histories
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Metrics, Model, Stage, Table, embedding, keyed
+from recmodels.models.base import Metrics, Model, Stage, Table, embedding, user_and_item_tables
 from recmodels.models.change import Change, grown
 from recmodels.models.cold_start import vectors_from_attributes
 from recmodels.models.confidence import strengths
@@ -156,7 +156,7 @@ class ImplicitALS(Model):
         return self.item_factors.weight
 
     def tables(self, scale: Scale) -> dict[str, Table]:
-        return keyed({"f": self.user_factors.weight}, {"f": self.item_factors.weight})
+        return user_and_item_tables({"f": self.user_factors.weight}, {"f": self.item_factors.weight})
 
 
 def best_factors(extra: SparseRows, others: Tensor, penalty: float) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from recmodels.data.histories import Histories
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Model, Stage, Table, keyed
+from recmodels.models.base import Model, Stage, Table, user_and_item_tables
 from recmodels.models.change import Change, grown
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import zeros
@@ -95,4 +95,4 @@ class Popular(Model):
 
     def tables(self, scale: Scale) -> dict[str, Table]:
         """Return the users' table and the items' table for export."""
-        return keyed({"count": self.activity}, {"share": self.share})
+        return user_and_item_tables({"count": self.activity}, {"share": self.share})

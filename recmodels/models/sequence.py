@@ -2,7 +2,8 @@
 
 A basket is the events of one user that have the same time. They have no order among themselves.
 Events may have kinds, such as view and buy. All kinds are inputs, but only the target kinds are predicted.
-`Histories` is a CSR matrix with a row for each user and an entry for each event, in the column of its item.
+`Histories` is a CSR matrix of users x items. It may merge a user's repeated events on an item into one entry,
+but its `events` is the same matrix with an entry for every event.
 """
 
 from abc import abstractmethod
@@ -162,7 +163,7 @@ class SequenceModel(AutogradModel):
         return self.history.has_entries(users)
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
-        return pair_scores_from_rows(self, users, items)
+        return pair_scores_from_rows(self, users, items)  # picked from the rows of `score_users`
 
     def score_pairs(self, users: Tensor, items: Tensor, times: Tensor | None = None) -> Tensor:
         return self(users, items)  # `forward` already works in tiles of users
@@ -173,7 +174,6 @@ class SequenceModel(AutogradModel):
     def score_histories(self, histories: Histories) -> Tensor:
         """Return the (n_rows, n_items) `next_logits` for the latest events of each history."""
         window = self.settings.window
-        # Unlike `histories`, which may merge the repeats of an item, `events` has an entry for each event.
         items = histories.events.in_order().latest(window, self.padding)
         row_tiles = tiles(len(items), _BYTES_PER_EVENT * window, items.device)
         return torch.cat([self.next_logits(items[tile]) for tile in row_tiles])

@@ -39,7 +39,7 @@ _FOLDER_VARIABLE = "RECMODELS_RUN_FOLDER"
 
 # Large computations are done in chunks of rows, called tiles. With more items than this, a freed tile goes
 # straight back to the system, which saves memory and costs a little time. The threshold is empirical.
-_LARGE_CATALOGUE_ITEMS = 30_000
+_MANY_ITEMS = 30_000
 
 
 class Interrupted(KeyboardInterrupt):
@@ -79,7 +79,7 @@ def run(
     if is_first and not tables:
         for note in data.notes + (test.notes if test else ()):
             log.info(note)
-    if len(data.items) > _LARGE_CATALOGUE_ITEMS:
+    if len(data.items) > _MANY_ITEMS:
         release_large_blocks_at_once()
 
     with ExitStack() as stack:
@@ -89,6 +89,7 @@ def run(
         warm_start = load_initial_model(job.recipe, options.init, data) if options.init else None
         if warm_start and is_first and job.split.kind != "none":
             log.info("Rows that %s has learned from are trained on, and never tested on.", options.init)
+        # A trained model's `catalogue` has its ids and the log of the events that it has learned from.
         partitions = job.partitions((data, test), warm_start.catalogue if warm_start else None)
         # The job's `recipe` is the model's class (its `family`) and settings. The data must suit it.
         check_needs(job.recipe, partitions[0].whole(), data)
@@ -118,14 +119,15 @@ def run(
             output_dir = shlex.quote(f"output_dir={folder}")
             advice = f"Stopped. To go on, repeat the command with: resume=true {output_dir}"
             raise Interrupted(advice) from None
-        stop_watching_processes()
+        stop_watching_processes()  # From here on, the exit of another GPU's process must not end this one.
         recommender = fits.latest
         if not is_first or not recommender:
             return None
 
         _log_result(job, recommender, metrics, work_folder)
         # The results are written to a draft folder, and then replace any earlier ones atomically.
-        with phase("saving"), run_folder.writing_results(folder, work_folder, [TEST_USERS]) as draft:
+        results = run_folder.writing_results(folder, work_folder, optional_files=[TEST_USERS])
+        with phase("saving"), results as draft:
             recommender.save(draft / MODEL)
             run_folder.write_text(draft / CONFIG, job.to_yaml())
             if fits.user_metrics:  # The file TEST_USERS has the metrics of each test user.

@@ -19,7 +19,7 @@ from recmodels.atomic import replacing_files
 from recmodels.data.catalogue import Catalogue
 from recmodels.data.io.writing import write_table
 from recmodels.errors import require
-from recmodels.models.base import Table, keyed
+from recmodels.models.base import Table, user_and_item_tables
 from recmodels.models.capabilities import HasRetrievalFactors
 from recmodels.ranking.features import MIN_EXPOSURE, MIN_LIKED, RATING_NOISE
 from recmodels.ranking.sources import ScoresLogOdds
@@ -61,8 +61,8 @@ def _retrieval_tables(
     ranking_pipeline = scorer.chain()
     top_items = ranking_pipeline.lists(everyone, default_rules, LIST_LENGTH).items
     user_vectors, item_vectors = retrieval_vectors(model.retrieval_factors(), top_items)
-    # This makes the tables `users` and `items`: a column of indices, and the factors as f0, f1, ...
-    vectors = keyed({"f": user_vectors}, {"f": item_vectors})
+    # The matrix `f` is exported as the columns f0, f1, ...
+    vectors = user_and_item_tables({"f": user_vectors}, {"f": item_vectors})
     items = {name: column[item_counts.to(column.device) > 0] for name, column in vectors["items"].items()}
     return {"retrieval_users": vectors["users"], "retrieval_items": items}
 

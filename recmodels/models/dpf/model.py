@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Chart, Model, Stage, Table, keyed
+from recmodels.models.base import Chart, Model, Stage, Table, user_and_item_tables
 from recmodels.models.confidence import strengths
 from recmodels.models.dpf.settings import PoissonSettings
 from recmodels.models.dpf.updates import VariationalUpdates
@@ -156,7 +156,9 @@ class DynamicPoisson(Model):
         return (self.item_factors * self.user_factors.sum(0)).sum(1)
 
     def tables(self, scale: Scale) -> dict[str, Table]:
-        return keyed({"f": self._weighted(self.user_factors)}, {"f": self.item_factors.flatten(1)}) | {
+        return user_and_item_tables(
+            {"f": self._weighted(self.user_factors)}, {"f": self.item_factors.flatten(1)}
+        ) | {
             "user_periods": per_period_table("user", self.user_factors),
             "item_periods": per_period_table("item", self.item_factors),
             "periods": self.periods.table() | {"weight": self.period_weights()},

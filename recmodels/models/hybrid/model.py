@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from recmodels.data.histories import Histories, HistoryBuffer
 from recmodels.data.indexed import UNKNOWN, Cut, Scale, Sizes, TrainingData
-from recmodels.models.base import Chart, Model, Stage, Table, keyed
+from recmodels.models.base import Chart, Model, Stage, Table, user_and_item_tables
 from recmodels.models.change import Change, grown
 from recmodels.models.earlier import Earlier
 from recmodels.models.hybrid.activity import merged_pairs, needs_every_event
@@ -306,7 +306,7 @@ class Hybrid(Model):
             **{name: signals[name] for name in EXPORTED_SIGNALS if name in signals},
             "taste": self.item_vectors(),
         }
-        tables = keyed({"count": self._pairs().degrees()}, item_columns)
+        tables = user_and_item_tables({"count": self._pairs().degrees()}, item_columns)
         for source in self.sources:
             tables |= {f"{source.name}_{name}": table for name, table in source.model.tables(scale).items()}
         return tables

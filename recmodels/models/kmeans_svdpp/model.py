@@ -15,7 +15,7 @@ from torch import Tensor
 
 from recmodels.cluster.kmeans import cluster_means
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Chart, Model, Stage, Table, keyed
+from recmodels.models.base import Chart, Model, Stage, Table, user_and_item_tables
 from recmodels.models.earlier import Earlier
 from recmodels.models.kmeans_svdpp.factors import ClusterFactors
 from recmodels.models.kmeans_svdpp.independent import independent_stages
@@ -261,7 +261,7 @@ class KMeansSVDpp(Model):
         n_clusters, n_items, _ = factors.items.shape
         # A probit model's factors give latent values, which are not in the units of the ratings.
         factor_scale = Scale() if factors.probit else scale
-        tables = keyed(  # This makes the tables "users" and "items".
+        tables = user_and_item_tables(
             {"cluster": factors.labels, **exported(factors.users.weight, factor_scale)},
             exported(self._average_items(), factor_scale),
         )

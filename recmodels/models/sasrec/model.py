@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from recmodels.data.histories import Histories, HistoryBuffer, latest_items
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Graph, Model, Stage, Table, embedding, keyed
+from recmodels.models.base import Graph, Model, Stage, Table, embedding, user_and_item_tables
 from recmodels.models.carrying import carry_state
 from recmodels.models.change import Change, grown
 from recmodels.models.cold_start import vectors_from_attributes
@@ -192,7 +192,7 @@ class SASRec(Model):
 
     def tables(self, scale: Scale) -> dict[str, Table]:
         users, items = self.factored(torch.arange(self.sizes.users, device=self.items.weight.device))
-        return keyed({"f": users}, {"f": items})
+        return user_and_item_tables({"f": users}, {"f": items})
 
     def graph(self) -> Graph:
         """Describe the ONNX export: the method, its inputs, their dynamic axes, and the output's name."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from recmodels.data.indexed import Scale, Sizes, TrainingData
-from recmodels.models.base import Chart, Model, Stage, Table, keyed
+from recmodels.models.base import Chart, Model, Stage, Table, user_and_item_tables
 from recmodels.models.change import Change, grown
 from recmodels.models.earlier import Earlier
 from recmodels.models.svdpp.contributions import contributions
@@ -181,7 +181,9 @@ class SVDpp(Model):
         """Return what was learned, as tables for export. `scale` converts it back to rating units."""
         factors = self.factors
         unit = Scale() if factors.probit else scale  # A probit's scores are not in rating units.
-        tables = keyed(exported(factors.users.weight, unit), exported(factors.items.weight, unit))
+        tables = user_and_item_tables(
+            exported(factors.users.weight, unit), exported(factors.items.weight, unit)
+        )
         tables["implicit"] = {"item": tables["items"]["item"], **exported(factors.implicit, unit)}
         for side, coefficients in ("user", factors.user_features), ("item", factors.item_features):
             if coefficients is not None:

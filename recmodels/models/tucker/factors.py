@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from recmodels.data.indexed import OnDevice, Sizes
-from recmodels.models.base import Table, keyed
+from recmodels.models.base import Table, user_and_item_tables
 from recmodels.models.earlier import Earlier
 from recmodels.ops import random
 from recmodels.ops.hosvd import Triple
@@ -162,14 +162,14 @@ class TuckerFactors(nn.Module):
     def tables(self, multiplier: float) -> dict[str, Table]:
         """Return the factors of `multiplier` * F, for export.
 
-        The matrix `f` is exported as the columns f0, f1, ... `keyed` makes the tables `users` and `items`.
+        The matrix `f` is exported as the columns f0, f1, ...
         """
 
         def columns(table: Tensor) -> Table:
             return {"bias": table[:, -1] * multiplier, "f": table[:, :-1]}
 
         a, b, c = torch.unravel_index(torch.arange(self.core.numel()), self.core.shape)
-        return keyed(columns(self.users.weight), columns(self.items.weight)) | {
+        return user_and_item_tables(columns(self.users.weight), columns(self.items.weight)) | {
             "periods": {"period": torch.arange(len(self.periods)), "f": self.periods},
             "core": {"a": a, "b": b, "c": c, "value": self.core.flatten() * multiplier},
         }

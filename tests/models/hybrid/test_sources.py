@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import recmodels
-from recmodels.models.base import keyed
+from recmodels.models.base import user_and_item_tables
 from recmodels.models.hybrid.sources import without_events
 from tests.support import prepared, preset_cases, timeline_of
 
@@ -41,7 +41,7 @@ class Diagonal(recmodels.Model):
         return self.known[users]
 
     def tables(self, scale):
-        return keyed({"known": self.known}, {"count": self.known.sum(0)})
+        return user_and_item_tables({"known": self.known}, {"count": self.known.sum(0)})
 
 
 class Memory(Diagonal):

@@ -55,7 +55,7 @@ def audiences(
         if source.reranks:
             # The exact scores of the best candidates show how far the estimates are off.
             estimated, candidates = largest(estimates, N_CANDIDATES, in_order=False)
-            exact = scores.at(candidates).masked_fill_(estimated.isneginf(), -torch.inf)
+            exact = as_logits(scores.at(candidates)).masked_fill_(estimated.isneginf(), -torch.inf)
             log_normalizers += exact.logsumexp(1) - estimated.logsumexp(1)
         logits = as_logits(scores.at(items.expand(len(users), -1)))
         logits = logits + (activity[tile].log() - log_normalizers)[:, None]

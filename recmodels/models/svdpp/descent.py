@@ -107,7 +107,7 @@ class SVDppDescent(Stage):
             self._start_from(earlier, weights)
 
         # (n_users + n_items,), the number of ratings of each user and then of each item.
-        self.degrees = torch.cat([ratings.degrees(), torch.bincount(data.rows.items)])
+        self.degrees = torch.cat([ratings.degrees(), torch.bincount(data.rows.items, minlength=data.n_items)])
         penalties = (settings.penalty * (self.degrees[:, None] + _EXTRA_RATINGS)).repeat(1, width)
         penalties[:, 0] = _BIAS_PENALTY
         self.user_penalty, self.item_penalty = penalties.split(data.shape)

@@ -177,3 +177,10 @@ def test_sources_train_and_serve_on_a_gpu():
     model = model.update(FRAME[:9].assign(user=900))
     on_gpu = model.recommend([1, 900], explain=1)
     np.testing.assert_allclose(on_gpu.score, model.to("cpu").recommend([1, 900]).score, atol=2e-3)
+
+
+def test_a_source_of_ratings_trains_when_an_item_was_only_viewed():
+    views = FRAME[:30].assign(item=999, event="view")
+    data = recmodels.read(pd.concat([FRAME.assign(event="buy"), views]), target=["buy"])
+    model = recmodels.fit("hybrid", data, sources=[{"name": "svdpp", "solver": "adam"}], trainer=SHORT)
+    assert np.isfinite(model.recommend([1]).score).sum() == 10

@@ -34,6 +34,7 @@ class Histories(SparseRows):
         times: (n_entries,) int64 microseconds since 1970. They are equal where the order is not known.
         kinds: (n_entries,) int8 kinds of event, if the entries are events that name their kinds.
         with_repeats: The same histories with an entry for each event, if that was asked for and differs.
+        plans: The inherited cache of results that depend on where the entries are, and not on their values.
     """
 
     times: Tensor
@@ -74,7 +75,7 @@ class Histories(SparseRows):
         """Build histories with one entry for each of the `events`, which must be sorted by user.
 
         An event with no rating, or of a kind that is not a target, has the value 1. If values are to add up,
-        negative ones become 0.
+        negative ones become 0. The times come from `moments`, which breaks ties by the events' known order.
         """
         users = events.users
         values = torch.ones_like(users, dtype=torch.float32) if events.ratings is None else events.ratings

@@ -52,7 +52,10 @@ class Earlier:
 
     @property
     def is_outdated(self) -> bool:
-        """Whether so much is new that training must start afresh. At most, factors are rotated to match."""
+        """Whether so much of the data is new that training must start afresh.
+
+        The new model may still rotate or reorder its factors afterwards, to line up with the earlier ones.
+        """
         return self.seen_fraction < _MIN_SEEN_FRACTION
 
     def to(self, device: torch.device) -> "Earlier":

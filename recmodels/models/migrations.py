@@ -50,9 +50,9 @@ def _pop_matrix(state: State, name: str, n_columns: int) -> SparseRows:
 
 def _from_format_1(manifest: Manifest, state: State) -> None:
     """Record the data's sizes, and give each family the tensors and the settings that format 2 added."""
-    rows_per_user = state["popular.activity"]
+    rows_per_user = state["popular.activity"]  # A row of the training data is a (user, item) pair.
     n_users = len(rows_per_user)
-    n_items = len(state["popular.share"])
+    n_items = len(state["popular.share"])  # each item's popularity
     scale = Scale(**manifest["scale"])
     manifest["sizes"] = {
         "users": n_users,
@@ -105,6 +105,7 @@ def _convert_keys_of_format_1(manifest: Manifest, state: State) -> None:
             if family == "svdpp" and part["settings"].get("epochs"):
                 n_sweeps = part["settings"]["epochs"]
             state[key.replace("item_precision", "sweeps")] = torch.tensor(n_sweeps)
+            # `is_settled` would say that the sampler is known to have converged.
             state[key.replace("item_precision", "is_settled")] = torch.tensor(False)
         elif family in _EMBEDDING_PATTERNS and re.fullmatch(_EMBEDDING_PATTERNS[family], name):
             state[f"{key}.weight"] = state.pop(key)
@@ -125,7 +126,7 @@ def _from_format_2(manifest: Manifest, state: State) -> None:
     """Build the event log, and convert the models whose state changed with it."""
     _event_log_from_format_2(manifest, state)
     _reshape_empty_tensors(manifest, state)
-    # Click models keep the histories that they were saved with, since their weights were fitted to those.
+    # Models of implicit feedback keep their saved histories, since their weights were fitted to those.
     for role, part in manifest["parts"].items():
         if part["family"] == "hybrid":
             state[f"{role}.history.times"] = state.pop(f"{role}.history.places").long()
@@ -155,7 +156,7 @@ def _event_log_from_format_2(manifest: Manifest, state: State) -> None:
     state["log.values"] = torch.cat([seen.values, held_out.values])[order]
     state["log.status"] = status[order]
     if time_ranks.any():
-        state["log.steps"] = time_ranks[order]
+        state["log.steps"] = time_ranks[order]  # Steps put events in order where times do not.
     is_rating_model = "bias" in manifest["parts"]
     # `adds_repeats` says that a pair's values are summed, and `is_ordered` that row order is chronological.
     manifest["log"] = {"adds_repeats": not is_rating_model, "is_ordered": False}
@@ -189,7 +190,7 @@ def _hybrid_from_format_2(prefix: str, part: dict[str, Any], sizes: Sizes, state
     old_keys = [key for key in state if key.startswith((f"{prefix}signals.", f"{prefix}weights."))]
     old = {key.removeprefix(prefix): state.pop(key) for key in old_keys}
 
-    # These are the features of format 2, in the order of their weights.
+    # These name the features of format 2, in the order of their weights. Here they serve only as keys.
     old_names = ["faint_neighbours", "neighbours", "ease", "taste", "broad_taste"]
     if sizes.has_counts:
         old_names += ["liked_ease"]

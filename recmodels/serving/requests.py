@@ -1,4 +1,4 @@
-"""Checks the arguments of a request for lists, and turns them into the rules that the ranking applies.
+"""Checks the arguments of a request for recommendation lists, and turns them into filters on the items.
 
 The catalogue is what a model knows about its data. Its `seen` and `held_out` are the (user, item) pairs that
 were trained on and those kept out of training. Its `repeats` says whether seen items are listed by default.
@@ -97,7 +97,7 @@ class ListOptions:
         if not self.keep_all:
             return k
         candidates = rules.filters[0].items
-        return max([1, *candidates.degrees().tolist()])
+        return max([1, *candidates.degrees().tolist()])  # A degree is the number of entries in a sparse row.
 
     def with_candidates_read(self, items: Ids) -> "ListOptions":
         """Read the candidates now if `keep_all` is set, because they are then needed twice."""

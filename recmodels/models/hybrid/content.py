@@ -77,7 +77,10 @@ class _ContentFeatures:
         return 4 * self.weightings.shape[1]  # a cosine and a match, each with its copy for new items
 
     def add_weighted(self, total: Tensor, weights: Tensor) -> None:
-        """Add the weighted features. A match is approximated from the profile, so one product serves all."""
+        """Add the features, times the (n_queries, n_features) `weights`, to (n_queries, n_items) `total`.
+
+        A match is approximated from the profile, so that one product serves all the features.
+        """
         # The weights unfold to (n_queries, all or new items, cosine or match, n_weightings).
         cosine_weights, match_weights = weights.unflatten(1, (2, 2, -1)).unbind(2)
         norms = self.norms[:, None]
@@ -89,6 +92,7 @@ class _ContentFeatures:
             total.index_add_(1, new_items, (self.content[new_items] @ for_new).T)
 
     def at(self, items: Tensor) -> Tensor:
+        """Return the exact (n_features, n_queries, n_candidates) features of each query's `items`."""
         n_queries, n_weightings = self.norms.shape
         rows = self.content[items.flatten()]
         queries = torch.arange(n_queries, device=items.device)

@@ -23,7 +23,7 @@ _NEVER = torch.iinfo(torch.int32).max  # a basket number that is later than any 
 class EventStream(OnDevice):
     """The events in order, and when each user first had each item.
 
-    An item is seen once its user has had an event of a target kind with it, and lists then leave it out.
+    An item is seen once its user has had an event of a target kind with it, and is then not recommended.
     With `sizes.repeats`, the model also predicts items that a user already has, so no item is ever seen.
     """
 

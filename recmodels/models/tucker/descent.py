@@ -36,7 +36,8 @@ class TuckerSGD(Stage):
         ((F_uit - Y_uit)^2 + decay * (|U_u|^2 + |I_i|^2 + |C_t|^2 + 0.03 * |S|^2)) / 2
 
     The steps of a batch's cells are taken at once. The learning rate falls linearly to 0.
-    `validates` says whether the model can be validated after each epoch.
+    `validates` says whether the model can be validated after each epoch. `start` says how the factors are
+    initialized, and "warm" keeps the values that they already have.
     """
 
     remedy = "Lower model.learning_rate."  # This advice is shown if the loss stops being finite.

@@ -5,7 +5,8 @@
 A row is an event of a *pair*, which is a user and an item. A *repeat* is a further event of the same pair.
 Events may have *kinds*, such as view and buy: *target* kinds are predicted, and the others only learned from.
 A row's *step* is its position in its file, if that order was declared chronological. *Side tables* hold tags,
-trust links and browsed items. A *cut* is a way to hold rows out, such as "random" or "temporal".
+trust links and browsed items. A *cut* is a way to hold rows out: "random", "temporal" (the latest of all),
+"user_temporal" (each user's latest) or "last" (those at each user's last time).
 """
 
 from __future__ import annotations
@@ -339,7 +340,7 @@ def _prepare(
     # Trained users and items get the first indices. Other users follow them, and other items are dropped.
     trained = past
     if source.every_kind and len(non_targets):
-        trained = Rows(past.users, past.items).then(non_targets)
+        trained = Rows(past.users, past.items).then(non_targets)  # `then` concatenates.
     user_order, new_user_indices, n_users = _trained_first(trained.users, len(data.users))
     item_order, new_item_indices, n_items = _trained_first(trained.items, len(data.items))
     users = data.users[user_order]

@@ -1,4 +1,9 @@
-"""Ways to put users into groups: a model's own groups, and the baselines that they are compared with."""
+"""Ways to put users into groups: a model's own groups, and the baselines that they are compared with.
+
+The models that find groups are dgd (dynamic group discovery), kmeans_svdpp (k-means with SVD++) and wpa_fcm
+(fuzzy c-means, started by the wolf pack algorithm). Two baselines come from papers: "A latent group model for
+group recommendation" and "Online role mining without over-fitting for service recommendation".
+"""
 
 from __future__ import annotations
 
@@ -101,7 +106,8 @@ def lgm(static: Model, clusters: int, seed: int = 0) -> Grouping:
         >>> lgm(ials.model, clusters=3).n_groups
         3
     """
-    factors = static.tables(Scale())["users"].get("f")  # An exported table calls its factors "f".
+    # An exported table calls its factors "f". `Scale()` is a placeholder for the rating scale.
+    factors = static.tables(Scale())["users"].get("f")
     if factors is None:
         raise UserError("LGM needs a model with user factors, such as svdpp or ials.")
     directions = normalize(factors.detach().cpu())

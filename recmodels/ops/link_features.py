@@ -115,6 +115,7 @@ class LinkFeatures:
         n_links = sum(matrix.n_entries for matrix in self.matrices)
         n_expected_terms = histories.n_entries * n_links / n_items
         work = n_expected_terms + n_products * n_rows * n_items
+        # `per_request` says that a served model repeats this work, which helps to repay loading Numba.
         if not compiled.is_worthwhile(work, self.weightings, per_request=True):
             return None
         # `add_weighted` leaves its costliest products in `product_cache`, their rows there in `cache_slots`,
@@ -161,7 +162,7 @@ def _example(n_rows: int, width: int, generator: torch.Generator) -> tuple[objec
     offsets = history_length * torch.arange(n_rows + 1, dtype=torch.int32)
     histories = SparseRows(offsets, items, weightings[0], n_items)
     layout = LinkLayout(products=((0, 1), (0, 0), (1, 1)), features=((0, 1.0),))
-    return layout, histories, weightings, links, links.flags()
+    return layout, histories, weightings, links, links.flags()  # `flags` sets every link's weight to 1.
 
 
 _PRODUCTS = Kernel("histories times links", "links.products", _products, _example)

@@ -52,7 +52,8 @@ def updated(scorer: Scorer, old: Catalogue, data: Interactions) -> tuple[Scorer,
 
     # Add the new ids and attributes. To score an item with no rows, a model needs item vectors or must read
     # text, as one of the `side_tables` that it uses besides the rows. To score a user with no rows, it needs
-    # item vectors and must predict ratings.
+    # item vectors and must predict ratings. The features are the attributes encoded as a sparse matrix, or
+    # None if `data` adds nothing to them.
     can_cold_start_users = model.scores_ratings and item_vectors(model) is not None
     can_cold_start_items = (
         can_cold_start_users or "text" in model.settings.side_tables or item_vectors(model) is not None
@@ -151,7 +152,7 @@ def _holds_events(model: Model) -> bool:
 
 def _learned_row_counts(model: Model, catalogue: Catalogue) -> tuple[Tensor, Tensor]:
     """Return how many rows the model has learned from for each of its users and items, on the CPU."""
-    user_counts = catalogue.seen.degrees()
+    user_counts = catalogue.seen.degrees()  # The number of distinct items in each user's history.
     item_counts = catalogue.item_counts
     if model.takes_every_kind and catalogue.log.kinds.others:
         user_counts, item_counts = catalogue.event_counts

@@ -23,6 +23,7 @@ from recmodels.data.io.times import ISO_8601, TIME_UNITS, is_time, parse_times
 from recmodels.errors import UserError
 
 # In text, NA may be Namibia and `unknown` may be a genre. Among numbers and dates they are blanks.
+# \N is how database dumps write a null.
 _BLANK_TEXT = re.compile(r"#?n/a|nan|null|<na>|\\n|[-\u2013\u2014?]?", re.IGNORECASE)
 _BLANK_NUMBER_OR_DATE = re.compile(
     r"\W*(n\W?[ad]|na[nt]|n|null|none|unknown|missing|tb[acd]|inf|0000[-0: ]*)?\W*", re.IGNORECASE
@@ -178,7 +179,7 @@ def _parse_numbers_or_dates(
 def parse_dates(
     column: RawColumn, attribute: AttributeType, time_format: str | None = None
 ) -> tuple[np.ndarray, str]:
-    """Do as `parse_times`, but take a number such as 1995 for a year.
+    """Return each row's date, or NaT, and the format used. A number such as 1995 is taken for a year.
 
     If the cells have two readings, the attribute's format settles it, or else `time_format`.
     """

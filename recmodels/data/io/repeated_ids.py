@@ -1,6 +1,7 @@
 """Merges the rows that one id has in a table of attributes.
 
-In each column, either every row adds a value to a list, or the last row corrects the earlier ones.
+In each column, either every row adds a value to a list, or the last row corrects the earlier ones. A list is
+stored as one string, as in `a|b`.
 """
 
 from collections.abc import Container, Mapping

@@ -110,7 +110,10 @@ class Hybrid(Model):
 
     @property
     def liking(self) -> float:
-        """The weight of log P(liked) when this model orders a rating model's lists."""
+        """The weight of log P(liked), which is added to this model's scores to order a rating model's lists.
+
+        P(liked) is the rating model's chance that the user rates the item above the mean rating.
+        """
         return self.settings.liking
 
     def training_view(self, data: TrainingData) -> TrainingData:
@@ -170,6 +173,7 @@ class Hybrid(Model):
             return
         lists = held_out.lists
         for_users = self._user_regression(lists)
+        # `recall` is that of the candidate lists, on the held-out events.
         yield LearnWeights(self.ranker, for_users, for_newcomers, held_out.recall)
         widths = [len(names) for names in self.feature_names.values()]
         self.worth.copy_(for_users.ablation_losses(self.ranker.of_users, widths))
@@ -184,6 +188,7 @@ class Hybrid(Model):
         ranker.log_lengths.copy_(torch.stack([log_lengths.min(), log_lengths.mean(), log_lengths.max()]))
         by_row = log_lengths.new_tensor([[1], [_SLOPE_PENALTY_MULTIPLIER]])  # the intercepts, then the slopes
         penalty = self.settings.shrinkage * by_row * self._penalty_multipliers()
+        # The `context` multiplies the two rows of weights. It is 1 and the history's centred log length.
         return lists.regression(ranker.of_users.clone(), penalty, ranker.context(lists.lengths))
 
     def _penalty_multipliers(self) -> Tensor:
@@ -240,8 +245,9 @@ class Hybrid(Model):
             after = merged_pairs(change.histories.events, sizes)[0]
             before = merged_pairs(change.earlier.events, sizes)[0]
             change = replace(change, histories=after, earlier=before)
+        # Ratings and counts are still ranked against the `quantiles` of the training data.
         model.signals.update(change, Timeline.of(events, sizes, self.signals.quantiles), self.settings)
-        for source in model.sources:
+        for source in model.sources:  # a source that can score a history now does so for these users
             source.has_new_rows.index_fill_(0, change.users, True)
         return model
 
@@ -254,10 +260,11 @@ class Hybrid(Model):
         if not has_given_histories:
             if query.n_known == len(query):
                 histories = self.history.histories[query.users]
-            else:
+            else:  # `spread` inserts empty histories for the other rows
                 histories = self.history.histories[query.known_users()].spread(query.is_known)
             if self.history.holds_events and not needs_every_event(self.sizes):
-                # The events are stored only for a sequence model. The signals expect each item once.
+                # The events are stored only for a sequence model. The signals expect each item once, so the
+                # events are merged, and the originals go along as `with_repeats`.
                 histories = replace(merged_pairs(histories, self.sizes)[0], with_repeats=histories)
             query = Query(query.users, query.is_known, histories)
         cut = _CUTS[int(host_copy(self.cut))]
@@ -325,7 +332,10 @@ class Hybrid(Model):
 
 
 def _taste_start(held_out: HeldOutLists | None, earlier: Earlier | None) -> TasteStart | None:
-    """Return the factors to start the final SVD from: those of step 1, or else the earlier model's."""
+    """Return the factors to start the final SVD from: those of step 1, or else the earlier model's.
+
+    An earlier model `is_outdated` if it was trained on too few of the present rows to be continued.
+    """
     if held_out:
         return held_out.taste_start
     if earlier and not earlier.is_outdated:

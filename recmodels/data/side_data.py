@@ -63,7 +63,7 @@ def with_side_data(
         browsed, is_usable = usable_pairs(data.browsed)
         keys = browsed.pair_keys(n_items).unique()  # user * n_items + item
         training = replace(training, browsed=Rows(keys // n_items, keys % n_items))
-        add_note("events", "Browsed rows used in training", is_usable)
+        add_note("events", "Browsed rows used in training", is_usable)  # "events" is this table's name.
 
     if data.tags is not None:
         tagged, is_usable = usable_pairs(data.tags)

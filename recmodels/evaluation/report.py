@@ -4,6 +4,10 @@ A recommender's `catalogue` is what it knows about its data: `seen` holds the tr
 says whether those may be recommended again. Its `scorer` holds the model and the baselines, and a `Chain` is
 a pipeline that makes top-k lists. The fallback scores the pairs whose user or item the model does not know:
 by a baseline of user and item biases for ratings, and otherwise as for a new user.
+
+The catalogue's `log.kinds` are the kinds of event, such as view and buy: some are to be predicted, and the
+`others` are only learned from. Its `event_counts` count events of every kind, by user and by item, whereas
+`item_counts` count each item's users in `seen`.
 """
 
 from dataclasses import dataclass, replace
@@ -153,6 +157,7 @@ def report(
     metrics["fallback_share"] = (~scorer.is_modelled(rows.users, rows.items)).double().mean()
 
     is_relevant = _is_relevant(rows, catalogue.scale, options.relevant_from)
+    # Lists leave out the items that have no training events, and the user's own unless they may repeat.
     rules = Rules([] if catalogue.repeats else [catalogue.seen], new_item_filters(catalogue))
 
     def list_test(is_wanted: Tensor) -> _ListTest:
@@ -306,7 +311,7 @@ def _baseline_metrics(test: _ListTest, rules: Rules, model_metrics: dict[str, Te
         if role in ("popular", "trending"):
             chains[role] = Scorer(scorer.scale, part, scorer.popular).chain()
     # A user's own history is a baseline if items recur, or if some kinds of event (say, views) are logged but
-    # not predicted.
+    # not predicted. `popular.share` holds the items' popularity scores.
     if catalogue.repeats or catalogue.log.kinds.others:
         chains["history"] = OwnHistory.from_catalogue(catalogue, scorer.popular.share).chain()
     for name, chain in chains.items():

@@ -16,6 +16,8 @@ from recmodels.errors import require, unknown_name
 from recmodels.models.base import Model
 from recmodels.models.registry import Recipe, family_class, preset_names, read_preset, recipe
 
+# This model learns to rank from collaborative and content features, and from the scores of any other models
+# that its setting `sources` names.
 _DEFAULT_EXPOSURE = "hybrid"
 # A preset has these other defaults when it is an exposure model. They were chosen empirically.
 # `liking` is the weight of the rating model's log P(liked) in the score that orders a list.

@@ -101,6 +101,7 @@ class ListBuilder:
         n_items = self.scorer.n_items
         _, item_counts = self.catalogue.event_counts
         is_new = item_counts[items] == 0
+        # `new_items` asks for new items only, and `include_new` for them among the others.
         lists_new_items = options.new_items or options.include_new
 
         def top_lists(length: int, rows: Tensor) -> Lists:
@@ -127,7 +128,8 @@ class ListBuilder:
         """Return the scores and the indices, both (n, k), of the likeliest users for each of `items` (n,)."""
         scorer = self.scorer
         everyone = scorer.query(torch.arange(scorer.model.sizes.users, device=scorer.device))
-        activity = self.catalogue.seen.degrees() + 1.0  # A user who has only viewed items may still buy one.
+        # This is each user's number of items, plus 1 so that a user who has none yet can still be listed.
+        activity = self.catalogue.seen.degrees() + 1.0
         rules = Rules(options.rules([], self.catalogue).seen)  # Only the ban on seen items applies.
         source = scorer.chain().terms[0].source  # This is the exposure model if there is one.
         return audiences(source, everyone, activity, items, rules, scorer.n_items, k)

@@ -57,6 +57,7 @@ class StudyFold:
         """Train a model as usual, but with no progress bar, no remarks on the data and no exposure model."""
         loop = replace(self.loop, progress=False, callbacks=callbacks)
         data = replace(self.data, notes=(), side_notes={})
+        # If the GPU runs out of memory, the fit is repeated on fewer rows at a time.
         return retry_with_smaller_tiles(
             lambda: fit_fold(model_recipe, data, loop, self.device, exposure="none")
         )

@@ -4,10 +4,13 @@
 factorization (`dpf`) fits a rate of events to each (user, item, time period) cell, and its factors are called
 topics. The rates give preferences, which a Tucker factorization completes and turns into a taste vector for
 each user. Density peaks clustering of those vectors gives each user a home group. Its decision graph plots
-each user's density against their distance to the nearest denser user.
+each user's density against their distance to the nearest denser user. Where there are ratings, a second
+Tucker stage helps to predict them.
 
 A user may then join further groups whose fitness they raise. That is k_in / (k_in + k_out)^alpha, where k_in
 is twice the weight of the links inside the group, and k_out is the weight of those that leave it.
+
+A setting's `search` is the range that hyperparameter tuning tries.
 """
 
 from typing import ClassVar, Literal
@@ -20,8 +23,8 @@ from recmodels.settings import setting
 class GroupSettings(PoissonSettings):
     """The first stage takes the settings of `dpf`. Those of the later stages follow here, in order."""
 
-    # If no rank is set, this allows up to twice as many topics. They rank no better, but they tell more users
-    # apart.
+    # If no rank is set, this allows up to twice as many topics as `dpf` would find. They order items no
+    # better, but they tell more users apart.
     finer_topics: ClassVar[bool] = True
 
     recency: float = setting(

@@ -43,7 +43,7 @@ class DynamicPoisson(Model):
     learns_from = "clicks"
     shards_users = True  # It can train in several processes, each with a shard of the users.
     is_traceable = True  # `forward` can be traced for ONNX.
-    architecture_settings = ("rank",)
+    architecture_settings = ("rank",)  # A warm start needs these to equal the earlier model's.
     # This tells the reader of an export how to score from the `tables`, where `f` names the factors.
     formula = (
         "the sum over periods of periods.weight * (user_periods.f . item_periods.f); "
@@ -141,7 +141,8 @@ class DynamicPoisson(Model):
         if self.settings.counts == "values":
             return histories.with_values(histories.values.nan_to_num(1.0))
         if self.settings.counts == "ranks":
-            # The training values are not kept to rank against, so a log of each user's own values stands in.
+            # Training counts a value by its rank among all values, but those are not kept. Instead this takes
+            # log2(1 + value / the user's geometric mean value).
             return strengths(histories)
         return histories.flags()  # Each entry counts 1.
 

@@ -76,7 +76,7 @@ class Clustering(nn.Module):
                 n_clusters,
                 fuzzifier,
                 wolves=settings.wolves,
-                scout_steps=settings.scout_steps,
+                scout_steps=settings.scout_steps,  # the most steps of local search in one generation
                 literal=settings.literal_pack,  # whether to follow the published algorithm more closely
             )
             yield _WolfPackStage(self, pack)
@@ -119,6 +119,7 @@ class _WolfPackStage(Stage):
         return self.pack.stalled()
 
     def publish(self) -> None:
+        """The training loop calls this before validation and when the stage ends."""
         self.clustering.centres.copy_(self.pack.leader())
 
 

@@ -32,7 +32,7 @@ class Study:
         axis: The column of the results that the figures run along. "size" is the size of a group of users,
             and "part" the component of a model that an ablation removes.
         metrics: The columns that each get a figure. The first is also summarized.
-        families: The model families whose named models may be compared.
+        families: The model classes, as named above, whose presets the config may list as its `models`.
         common_settings: Model settings that the study has as keys of its own, and gives to every arm. A null
             leaves each model's own value.
         extra_arm_settings: If given, each arm with our settings is also measured with these on top.
@@ -66,7 +66,7 @@ class Study:
     def _check_keys(self, config: Mapping[str, Any], swept_keys: list[str]) -> None:
         known = ["models", "versions", *VERSIONS, *swept_keys, *self.common_settings]
         if self.is_group_study:
-            known += ["strategies", "split"]
+            known += ["strategies", "split"]  # "split" is the kind of train/test split.
         unknown = config.keys() - {"name", *known}
         if unknown:
             raise unknown_name(f"setting of {config['name']}", unknown.pop(), known)
@@ -83,7 +83,7 @@ class Study:
             )
         if self.extra_arm_settings:
             arms += [self._extra_arm(arm) for arm in arms if arm.version == "ours"]
-        # Building each recipe checks its settings before anything is trained.
+        # A recipe is a model class with validated settings, so a bad setting fails here, before training.
         for arm in arms:
             try:
                 arm.recipe()
@@ -185,6 +185,7 @@ STUDIES = {
         metrics=("rmse", "mae", "search_seconds"),
         families=("kmeans_svdpp",),
         common_settings=("epochs",),
+        # The extra arms fit each cluster on its own, without shrinking its item factors toward shared ones.
         extra_arm_settings={"item_factors": "independent"},
     ),
 }

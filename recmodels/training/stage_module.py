@@ -49,8 +49,8 @@ class StageModule(LightningModule):
         stage: The solver that improves a part of that model.
         device: Where both of them are.
         n_rows: The number of training rows, from which the throughput is computed.
-        key: The stage's name within the fit, such as `gibbs`. If a second model is trained beside the main
-            one, its role comes first.
+        key: The stage's name within the fit, such as `gibbs`. It has the prefix `exposure` in an exposure
+            model, which is a click model that is trained beside a rating model to order its lists.
         seed: The run's seed.
         validated_epochs: The validated epochs of earlier stages, whose validation curve this one continues.
         has_listeners: Whether a logger or a callback reads the metrics. If none does, they are not logged,

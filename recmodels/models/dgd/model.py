@@ -47,8 +47,9 @@ class DynamicGroups(Model):
     """
 
     Settings = GroupSettings
-    learns_from = "either"
-    is_traceable = True
+    learns_from = "either"  # ratings or clicks, whichever the data has
+    is_traceable = True  # `forward` can be exported to ONNX.
+    # A warm start needs these settings to equal those of the earlier model.
     architecture_settings = ("rank", "tucker_rank", "period_rank", "predictor")
 
     def __init__(self, settings: GroupSettings, sizes: Sizes) -> None:
@@ -106,13 +107,17 @@ class DynamicGroups(Model):
         self.preferences.align(old.preferences, earlier)
 
     def _preference_stage(self, data: TrainingData, *, is_warm: bool) -> Stage:
-        """Return the stage that fits Tucker to P at the events' cells, and at random unobserved ones."""
+        """Return the stage that fits Tucker to P at the events' cells, and at random unobserved ones.
+
+        It fits the standardized square root of P times the user's total rate to the power of `activity`.
+        """
         cells = preference_cells(self.poisson, data.events, self.settings.unobserved, self.settings.activity)
         return completion_stage("tucker", self.preferences, cells, self.settings, is_warm=is_warm)
 
     def _grouping_stages(self) -> Iterator[Stage]:
         settings = self.settings
         tastes = self.tastes()
+        # A stage's second argument is its number of epochs.
         yield FindPeaks("peaks", 1, self.found, tastes, settings)
         if settings.refine:
             yield RefineGroups("refine", settings.refine, self.found, tastes, settings)
@@ -125,7 +130,7 @@ class DynamicGroups(Model):
             self.preferences.slices(),  # the Tucker core, contracted with each period's factors
             self.preferences.items.weight,
             self.poisson.period_weights(),
-            centre=self.settings.centre_items,
+            centre=self.settings.centre_items,  # whether to subtract the average user's preferences
         )
         # Someone halfway between two opposite groups is at the origin, where they would resemble neither.
         # A coordinate that all users have in common lets them resemble both.

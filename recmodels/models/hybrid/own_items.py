@@ -51,6 +51,7 @@ class OwnItems(nn.Module):
         super().__init__()
         self.sizes = sizes
         self.names = ["own", "own_count", "own_habit", "own_staple"]
+        # Only the first few kinds that were seen in training have a feature, and a lone kind has none.
         self.names += [f"own {kind}" for kind in kinds_with_features(sizes)]
         if sizes.has_times:  # the events have at least an order
             self.names += ["own_baskets", *_BASKET_DECAYS]

@@ -50,6 +50,9 @@ class Machine(nn.Module):
         P(h_j = 1 | v, c) = sigmoid(b_j + s * sum_i x_i W_ij + sum_i c_i D_ij)
         input to v_i      = the baseline's input + a_i + sum_j W_ij f_j
 
+    `centre` is 1/2 or 0, and s is a batch's `weight_scale`. A flag c_i is 0 if it is not set, and otherwise
+    its case's `flags.scale`, which may likewise be smaller for a case with many flags.
+
     Attributes:
         weights: W, (n_channels, n_units, n_hidden).
         flag_weights: D, (n_flag_kinds, n_units, n_hidden). The kinds are rated, and then tagged.
@@ -58,6 +61,7 @@ class Machine(nn.Module):
         features: The mean of f for each training case, (n_cases, n_hidden).
     """
 
+    # Loading a saved state may resize these dimensions, which are the channels.
     varying_dims: ClassVar[VaryingDims] = {"weights": (0,), "visible_bias": (0,)}
 
     def __init__(self, n_cases: int, n_units: int, n_flag_kinds: int, n_hidden: int, centre: float) -> None:
@@ -71,7 +75,7 @@ class Machine(nn.Module):
         self.features = zeros(n_cases, n_hidden)
 
     def initialize(self, n_channels: int) -> None:
-        """Give W small random values and a zeros, each with `n_channels`."""
+        """Resize W and the bias a to `n_channels`. W gets small random values, and the bias zeros."""
         template = self.weights[:1].expand(n_channels, -1, -1)
         store(self.weights, _INITIAL_WEIGHT_STD * random.normal_like(template))
         store(self.visible_bias, torch.zeros_like(self.weights[..., 0]))

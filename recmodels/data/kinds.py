@@ -1,6 +1,6 @@
 """Brings tables that name kinds of event, such as view, cart and buy, to one vocabulary.
 
-A target kind is one that a model predicts. It only learns from the others. Beside its main rows, the data
+A model predicts the target kinds, and uses the other kinds only as input. Beside its main rows, the data
 may have a side table of events, `browsed`, with the items that users browsed or saved.
 """
 

@@ -46,6 +46,7 @@ def subgroups(grouping: Grouping, n_users: int, size: int | None, seed: int = 0)
     receive its result. Groups that are smaller than `size` serve nobody.
     """
     require(size is None or size >= 1, f"A group's size must be at least 1, not {size}.")
+    # A grouping lists its memberships: `users[m]` is a member of `groups[m]`.
     groups = grouping.groups.cpu()
     users = grouping.users.cpu()
     if size is None:
@@ -365,6 +366,7 @@ def _list_ndcg(scores: Tensor, relevant: SparseRows, seen: SparseRows, k: int) -
     The (n, n_items) `scores` are overwritten.
     """
     relevant = relevant.where(~seen.has(relevant.entry_rows(), relevant.columns))
+    # `ban` sets the scores of the seen items to -inf.
     top_items = ban(scores, seen).topk(min(k, scores.shape[1])).indices
     users = torch.arange(len(top_items), device=top_items.device)
     hits = relevant.has(users[:, None], top_items)

@@ -100,7 +100,7 @@ def release_free_memory() -> None:
 def release_large_blocks_at_once() -> None:
     """Make glibc return each large block to the system as soon as it is freed, for the rest of this process.
 
-    With the tiles of a wide catalogue, this saves about 200 MB and takes 5 % more time.
+    When the tiles span a great many items, this saves about 200 MB and takes 5 % more time.
     """
     glibc = _glibc()
     if glibc:

@@ -27,6 +27,8 @@ def _without_autocast(device_type: str) -> AbstractContextManager[object]:
     return nullcontext()
 
 
+# This makes a context manager. Of blocks that overlap, the first to enter runs the code before the `yield`,
+# and the last to leave runs the rest, even after an error.
 @shared_by_threads
 def _float32_everywhere() -> Iterator[None]:
     old_backend_precisions = []

@@ -18,8 +18,8 @@ _BYTES_PER_VALUE = 16  # This estimates the working memory for one value of a li
 def retrieval_vectors(factors: Tensor, lists: Tensor) -> tuple[Tensor, Tensor]:
     """Return vectors for users and items, whose inner products roughly reproduce the users' lists.
 
-    An item's vector q_i is its factors, scaled to length 1. The model's score is not linear in those, so a
-    user's vector p is fitted to their list by ridge regression. It minimizes
+    An item's vector q_i is its factors, scaled to length 1. The scores that ordered the lists need not be
+    linear in those, so a user's vector p is fitted to their list by ridge regression. It minimizes
     sum_k (p . q_(item k) - t_k)^2 + 0.3 |p|^2, where the target t_k falls from 1 to 1/2 down the list.
 
     Args:

@@ -3,6 +3,7 @@
 A study is an experiment on a set of models, such as one from the paper that published them. An *arm* is one
 model under its paper's settings or under this library's ("ours"). The *grid* holds the values at which each
 arm is measured, and the study's *axis* is the column of the results that its figures run along.
+A *recipe* is a model's name, class and settings, from which the model can be built.
 """
 
 import logging
@@ -73,6 +74,7 @@ def run_study(experiment: Mapping[str, Any], job: Job, parent: Path = Path("runs
 
         folder = run_folder.given_or_new(options.output_dir, parent, name)
         table_path = folder / f"{name}.csv"
+        # This locks the folder, so that no other run writes in it.
         with run_folder.claimed(folder, resume=False, overwrite=options.overwrite):
             require(
                 options.overwrite or not table_path.exists(),
@@ -117,6 +119,7 @@ def _refuse_run_only_settings(job: Job) -> None:
         job.exposure in [exposure_config(exposure_recipe(name)) for name in ("auto", "none")],
         "A study chooses its own exposure model. Drop exposure=.",
     )
+    # With `repeats`, the items that a user already has are also learned, tested and recommended.
     require(not job.options.repeats, "A study has its paper's protocol. Drop repeats=true.")
     require(job.evaluation == Evaluation(), "A study has its paper's metrics. Drop the evaluation settings.")
 
@@ -131,6 +134,7 @@ def _study_folds(job: Job, needs_tags: bool) -> Iterator[StudyFold]:
         require(fold.test, "A study needs test rows. Set data.test_path, or a split that holds some out.")
         assert fold.test is not None
         if index == 0:
+            # Notes are remarks for the user. Side notes say how much of each side table training may use.
             test_notes = test.notes if test else ()
             for note in chain(data.notes, test_notes, fold.notes, *fold.side_notes.values()):
                 log.info(note)

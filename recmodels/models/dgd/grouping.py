@@ -50,6 +50,7 @@ class DiscoveredGroups(nn.Module):
         linked: (n_users,) Whether the user's similarity to anybody is above the `link` setting.
     """
 
+    # These dimensions depend on the data, so `store` and loading a state dict resize them.
     varying_dims: ClassVar[VaryingDims] = {"centres": (0,), "guests": (0,), "hosts": (0,)}
 
     def __init__(self, n_users: int) -> None:
@@ -99,8 +100,8 @@ class FindPeaks(_GroupingStage):
         graph = decision_graph(
             self.tastes,
             metric="cosine",
-            density=self.settings.density,
-            quantile=self.settings.quantile,
+            density=self.settings.density,  # This is a Gaussian kernel, or a count of the users within d_c.
+            quantile=self.settings.quantile,  # d_c is this quantile of the distances between users.
             reach=1 - self.settings.link,  # Only linked users add to each other's density.
         )
         n_distinct_groups = self._count_distinct_groups(graph)
@@ -168,7 +169,8 @@ class AddOverlap(_GroupingStage):
             link=settings.link,
             alpha=settings.alpha,
             affinity=affinity,
-            within_cutoff=settings.overlap != "linked",  # Otherwise any link into a group will do.
+            # Joining a group takes a link into it that is shorter than d_c, or with "linked" any link.
+            within_cutoff=settings.overlap != "linked",
         )
         if settings.overlap != "none":
             store(groups.guests, further.points)

@@ -123,7 +123,7 @@ class SVDppDescent(Stage):
         z = self.p.weight.add_(implicit_term)
         earlier.carry(earlier.users, old.users.weight, z)
         z.sub_(implicit_term)
-        self.learning_rate /= 2
+        self.learning_rate /= 2  # A warm start takes smaller steps, since it begins near a solution.
 
     def optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.Adam([self.p.weight, self.q.weight, self.y.weight], self.learning_rate, fused=True)
@@ -174,6 +174,7 @@ class SVDppDescent(Stage):
         n_parameters = torch.cat([user_evidence / user_curvature, item_evidence / item_curvature]).sum(1)
         n_used = (n_parameters * self.degrees / (n_parameters + self.degrees)).sum()
         n_left = (self.n_ratings - n_used).clamp(min=0)
+        # The ones add a pseudo-observation of variance 1, which keeps the estimate finite and positive.
         noise_variance = (1 + squared_error) / (1 + n_left)
         noise_variance = noise_variance.clamp(max=1)  # That is the variance of the standardized ratings.
 

@@ -3,6 +3,7 @@
 A preset is an option of a Hydra config group. A model's preset names its family, which is its class, and
 `REGISTERED` holds the classes that users have added. `init=` is the folder of a saved model to warm-start
 from. `exposure=` chooses the click model that is trained beside a rating model, to order its lists.
+A recipe is a model's name, class and settings.
 """
 
 import argparse

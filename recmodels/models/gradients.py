@@ -70,6 +70,7 @@ class GradientStage(Stage):
         examples: Examples,
         settings: GradientSettings,
     ) -> None:
+        # "adam" is the prefix of its metrics. The model can be validated after each epoch.
         super().__init__("adam", settings.epochs, validates=True)
         self.network = network
         self.loss = loss

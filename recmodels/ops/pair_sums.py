@@ -44,6 +44,7 @@ def pair_sums(
     # A Numba kernel is used if the work repays loading it. In a server, the work recurs with each request.
     if compiled.is_worthwhile(work, lists.values, ratings.values, per_request=True):
         csr_tensors = *pairs.parts(), *lists.parts(), *ratings.parts()
+        # The kernel is named as "module.function". Threads share out the rows of `pairs` by their offsets.
         compiled.over_rows(
             "scatter.pair_sums", pairs.offsets, *csr_tensors, distinct_rows, ratings.n_columns, limit, sums
         )

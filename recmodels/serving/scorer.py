@@ -106,7 +106,8 @@ class Scorer(nn.Module):
     def query(self, users: Tensor, histories: Histories | None = None) -> Query:
         """Return a query that scores `users` (n,) from `histories`, or without those as they were trained.
 
-        It holds the users, whether the model has anything to score each from, and any histories by time.
+        It holds the users, whether the model has anything to score each from, and any histories, each
+        sorted from old to new.
         """
         if histories is None:
             is_trained = self.is_trained(host_copy(users))
@@ -211,7 +212,7 @@ class Scorer(nn.Module):
         """Yield each buffer of histories that can be rebuilt from the catalogue's event log.
 
         Each comes as its prefix in the `state_dict`, the buffer, and the histories that it should hold.
-        A frozen buffer cannot be rebuilt, since updates add to the log and leave the buffer behind.
+        A frozen buffer stays as it was trained while updates add to the log, so it cannot be rebuilt.
         """
         for name, buffer in self.named_modules():
             if not isinstance(buffer, HistoryBuffer) or buffer.is_frozen:
@@ -219,6 +220,7 @@ class Scorer(nn.Module):
             histories = catalogue.histories
             if buffer.holds_events:
                 log = catalogue.log.learned()  # This leaves out the held-out events.
+                # `adds_repeats` says whether a pair's values add up, as counts do, or the latest one wins.
                 histories = Histories.of_events(log.events, log.shape, log.kinds, log.adds_repeats)
                 histories = histories.to(self.device)
             yield name, buffer, self.clicks(histories[: self.model.sizes.users])

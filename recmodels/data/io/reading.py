@@ -165,6 +165,7 @@ def read(
         ("item", items, items_columns, item_attributes, item_types),
         ("user", users, users_columns, user_attributes, user_types),
     ]:
+        # This table describes the main one's users or items, so its ids are not expected to be all new.
         schema = replace(SIDE_TABLES[f"{side}s"], known_ids={side: known_ids[side]}, may_be_all_new=False)
         schema = schema.with_choices(choices)
         attribute_options = AttributeOptions(side, chosen_attributes, types, time_format)

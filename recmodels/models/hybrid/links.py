@@ -30,8 +30,8 @@ from recmodels.ops.state import SparseBuffer
 # tells strong scores apart. The large one tells a weak score from none.
 GAIN = 0.3
 FAINT_GAIN = 4.5
-# A similarity is multiplied by (d_j / d_i)^power. This discounts popular sources, and gives popular targets
-# back some of what normalizing by their degrees took.
+# A similarity is multiplied by (degree_j / degree_i)^power. This discounts popular sources, and gives popular
+# targets back some of what normalizing by their degrees took.
 POPULARITY_POWER = 0.3
 _SEQUENCE_WINDOWS = {
     "next": Window(before=0, after=7, decay=0.7),
@@ -49,7 +49,7 @@ _RARE_ITEM_LINK_FRACTION = 0.1
 
 
 class Links(SparseBuffer):
-    """A matrix W, and the features x W for some weightings x of a history.
+    """A CSR matrix W (`offsets`, `columns`, `values`), and the features x W for weightings x of a history.
 
     Each x W is divided by its root mean square over the items, and passed through a signed logarithm. Each
     weighting also has a "scale" feature, the log of that normalizing factor, which is high if the evidence

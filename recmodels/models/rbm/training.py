@@ -53,7 +53,8 @@ class ContrastiveDivergence(Stage):
         if is_warm:
             epochs = math.ceil(epochs * _WARM_EPOCH_FRACTION)
             learning_rate *= _WARM_LEARNING_RATE_FRACTION
-        super().__init__("cd", epochs, validates=True)  # "cd" is the prefix of its metrics
+        # "cd" is the prefix of its metrics. The model can be validated after each epoch.
+        super().__init__("cd", epochs, validates=True)
         self.machines = machines
         self.units = units
         self.settings = settings
@@ -73,7 +74,8 @@ class ContrastiveDivergence(Stage):
     def batches(self) -> dict[Orientation, list[tuple[CaseBatch, BatchShard]]]:
         """The `shards`, converted to the sparse or dense layout that multiplies faster on their device.
 
-        They are built at the first step, when the device is final, and the `shards` are then dropped.
+        `training_cells` picks that layout, and `normalize` scales down the inputs of cases with many ratings
+        or flags. The batches are built at the first step, when the device is final, and replace the `shards`.
         """
         return {
             orientation: [

@@ -1,7 +1,8 @@
-"""The parameters that both solvers of SVD++ produce, and the algebra that both use.
+"""The parameters and the algebra of SVD++, which its Gibbs sampler and its gradient descent share.
 
 Each user's and each item's vector is [bias, factors...], so its width is rank + 1. With the other side held
-fixed, one linear regression then fits the bias and the factors together.
+fixed, one linear regression then fits the bias and the factors together. That regression's inputs are
+called `features` in the functions below, whereas in `Factors` the word means side information, such as tags.
 
 N(u) is the set of items that user u has rated or browsed. The implicit term of their vector is |N(u)|^-1/2
 times the sum of those items' rows in a learned matrix Y.

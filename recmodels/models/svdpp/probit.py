@@ -39,6 +39,7 @@ class Probit(nn.Module):
         tops: (n_levels - 1,), the highest rating in each level but the last.
     """
 
+    # These dimensions depend on the data, so `store` and loading a saved model resize them.
     varying_dims: ClassVar[VaryingDims] = {"levels": (0,), "cuts": (0,), "tops": (0,)}
 
     def __init__(self) -> None:

@@ -146,7 +146,7 @@ class Kernel:
 
 
 def _relative_error(result: Tensor, reference: Tensor) -> Tensor:
-    """Return the largest error as a fraction of the reference's largest finite value, or of 1 if more."""
+    """Return the largest error, divided by max(1, the reference's largest finite magnitude)."""
     errors = (result - reference).where(result != reference, 0)  # Equal infinities would give NaN.
     scale = reference.nan_to_num(posinf=0).abs().max().clamp(min=1)
     return errors.abs().max() / scale

@@ -27,7 +27,7 @@ class AttributeType:
         kind: One of `ATTRIBUTE_KINDS`. A list is held as `a|b`.
         format: How the file wrote the values: a decimal mark, a time format or a list's separator.
         is_declared: Whether the user gave the type, as opposed to the reader inferring it.
-        is_feature: Whether models learn from the column. One that came after training only filters items.
+        is_feature: Whether models learn from the column. One added after training serves only in filters.
     """
 
     kind: str
@@ -97,7 +97,7 @@ def columns_by_attribute(table: pd.DataFrame) -> dict[str, list[str]]:
 
 
 def explode_values(column: pd.Series, kind: str) -> pd.Series:
-    """Return a categorical with an entry for each value in a text column, indexed by its row's position.
+    """Return a categorical with an entry for each value in a string column, indexed by its row's position.
 
     A cell of the `kind` list gives several entries, and a blank cell gives none.
     """

@@ -51,7 +51,7 @@ def _with_defaults(settings: ImplicitALSSettings, sizes: Sizes) -> ImplicitALSSe
         rank = min(128, 32 * max(1, n_steps))
     confidence = settings.confidence
     if confidence is None:  # The sparser the matrix, the more its empty cells outweigh the interactions.
-        cells_per_row = sizes.users * sizes.items / sizes.rows
+        cells_per_row = sizes.users * sizes.items / sizes.rows  # A row of the data is one interaction.
         confidence = round(0.6 * math.sqrt(cells_per_row), 1)
     penalty = settings.penalty
     if penalty is None:  # On small data, the full penalty would shrink the factors to nothing.
@@ -94,8 +94,9 @@ class ImplicitALS(Model):
         self.user_factors.weight.zero_()
         epochs = self.settings.epochs
         if earlier:
-            epochs = earlier.shortened(epochs)
+            epochs = earlier.shortened(epochs)  # The less of the data is new, the fewer are needed.
             self.item_factors.weight.mul_(_NEW_ITEM_SCALE)
+            # Known users and items get their old factors. `earlier.users` and `.items` are their old indices.
             earlier.carry(earlier.users, earlier.model.user_factors.weight, self.user_factors.weight)
             earlier.carry(earlier.items, earlier.model.item_factors.weight, self.item_factors.weight)
         yield _AlternatingLeastSquares(self, self.extra_weights(Histories.of_clicks(data)), epochs)
@@ -105,7 +106,8 @@ class ImplicitALS(Model):
     def updated(self, change: Change) -> Self:
         """Return a copy that has taken in the new interactions, `change.rows`, without a full refit.
 
-        It solves again for their users, then for their items, and then for those users.
+        It solves again for their users, then for their items, and then for those users. `change.histories` is
+        the users x items matrix of all the interactions, old and new.
         """
         model = grown(self, change.sizes)
         users = model.user_factors.weight
@@ -119,7 +121,7 @@ class ImplicitALS(Model):
             touched_items = change.rows.items.unique()
             of_users = by_user[touched_users]
             of_items = by_item[touched_items]
-            # Items with no rows are left out of the sum over all cells, as they were in training.
+            # Items with no interactions are left out of the sum over all cells, as they were in training.
             had_rows = (change.item_counts > 0)[:, None]  # These counts are from before the change.
             has_rows = (counts > 0)[:, None]
             users[touched_users] = best_factors(of_users, items * had_rows, penalty)

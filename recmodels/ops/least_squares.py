@@ -125,12 +125,13 @@ def _compiled_posteriors(
     deviations = compiled.padded(noise, copy=True)
     log_det_ratios = torch.empty_like(confidence)
     inputs = *targets.parts(), compiled.padded(features), confidence, jitter
+    # The string is the kernel's module and function. The CSR offsets balance the rows among the threads.
     compiled.over_rows("regressions.posteriors", targets.offsets, *inputs, means, deviations, log_det_ratios)
     return means[:, :width], deviations[:, :width], log_det_ratios
 
 
 def solve_and_draw(precision: Tensor, rhs: Tensor, noise: Tensor, jitter: float = JITTER) -> Posteriors:
-    """Return the mean of each Normal(precision^-1 rhs, precision^-1), a sample, and log det(precision).
+    """Return the mean of each Normal(precision^-1 rhs, precision^-1), a centred draw, and log det(precision).
 
     It overwrites the (n, width, width) `precision`. `rhs` and the standard normal `noise` are (n, width).
     """

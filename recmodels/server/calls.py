@@ -1,7 +1,8 @@
 """Answers requests, singly or in batches, by calling the methods of `Recommender`.
 
 A request for lists names known `users`, a new user's `history`, or the `members` of a group. A request's
-`arguments()` are the fields that its caller set, as keyword arguments.
+`arguments()` are the fields that its caller set, as keyword arguments. An item's audience is the users who
+are most likely to interact with it.
 """
 
 import uuid

@@ -4,6 +4,9 @@ A study is an experiment that compares models. `axis` names the column of its re
 a figure's x-axis. In an ablation it is "part", the component that is removed, and the figure has bars.
 A model's "version" says whether it has its paper's settings or this library's. A "strategy" combines the
 scores of a group's members.
+
+A study of groups compares ways of grouping users, and splits the groups to each studied "size". Its "gain" is
+in nDCG over a baseline grouping. An ablation's "loss" is how much worse the model is without the part.
 """
 
 from pathlib import Path
@@ -65,7 +68,7 @@ def summary(means: pd.DataFrame, axis: str, metric: str) -> pd.DataFrame:
 def save(means: pd.DataFrame, axis: str, metric: str, title: str, path: Path) -> None:
     """Write the figure of one metric to `path`."""
     if metric not in means:
-        # Clicks have no RMSE, and a figure that an overwritten study left must not stand in for it.
+        # A study of clicks has no RMSE, for example. An earlier run's figure must not pass for this run's.
         path.unlink(missing_ok=True)
         return
     with replacing(path) as draft:

@@ -2,7 +2,8 @@
 
 The ranker learns from lists of candidate items, with a softmax over each list. A list's `targets` weigh the
 held-out items that its user went on to choose, and are 0 for the other candidates. Its `offsets` are added to
-the logits, and are `ABSENT` for padding and banned items. `lengths` are those of the users' histories.
+the logits, and are `ABSENT`, a huge negative number, for padding and for items that the list may not hold.
+`lengths` are those of the users' histories.
 """
 
 import math

@@ -37,7 +37,7 @@ ROWS_PER_SINGULAR_VECTOR = 8
 _BROAD_RANK_FRACTION = 0.25
 # Gathering a candidate's factors takes about as long as this many items take in a dense product.
 _GATHER_COST = 8
-# This is far more than a gathered factor takes, which keeps the tiles small.
+# Factors are gathered in tiles, or batches that fit a memory budget. This overestimate keeps them small.
 _BYTES_PER_GATHERED_FACTOR = 256
 
 
@@ -47,9 +47,10 @@ class Taste(nn.Module):
     V holds the leading right singular vectors of R = D_u^-1/2 X D_i^-1/2, where X is the users x items
     clicks, and D_u and D_i hold their degrees. A = D_i^0.3 adjusts for popularity. The feature "taste" uses
     all of V, and "broad_taste" only its first quarter. Each is scaled to a root mean square of 1 over the
-    items, and then squashed by the signed logarithm sign(v) log(1 + GAIN |v|).
+    items, and then squashed by the signed logarithm sign(v) log(1 + GAIN |v|), which damps outliers.
 
-    The weighting "whole" gives each item of the history the weight 1. Any other prefixes the features' names.
+    The weighting "whole" gives each item of the history the weight 1. The name of any other weighting is a
+    prefix of its features' names.
 
     Only two groups of items have factors: those that the caller marks as frequent, for having enough users,
     and those with no events whose factors are predicted from attributes.
@@ -146,7 +147,10 @@ class Taste(nn.Module):
         return vectors.index_copy_(0, rare, means)
 
     def features(self, pairs: SparseRows, weightings: list[Tensor]) -> "_TasteFeatures":
-        """Return the features of a batch of histories. Each weighting has one weight for each pair."""
+        """Return the features of a batch of histories, or queries.
+
+        `pairs` is their (n_queries, n_items) matrix, and each weighting has a weight for each of its entries.
+        """
         projected = self._projected(pairs, weightings)
         masks = _axis_masks(projected.shape[2], self.broad_rank, projected.device)
         vectors = (projected[:, :, None] * masks).flatten(1, 2)
@@ -173,6 +177,7 @@ class Taste(nn.Module):
         user_degrees = torch.bincount(by_item.columns)
         item_degrees = by_item.degrees().clamp(min=1).float()
         self.damping.copy_(item_degrees ** (-2 * POPULARITY_POWER))
+        # This is R^T. `at_entries` repeats each row's value for each of its entries.
         matrix = by_item.with_values(
             by_item.at_entries(item_degrees).mul_(user_degrees.index_select(0, by_item.columns)).rsqrt_()
         )
@@ -237,6 +242,8 @@ class _TasteFeatures:
         combined = weights[:, None].bmm(self.vectors)[:, 0]
         products = all_dots(combined, taste.factors)
         output = total if taste.is_complete else torch.zeros_like(products)
+        # This adds weight_norms * squashed(products / weight_norms, GAIN). `add_squashed` can choose among
+        # several score matrices, or channels, and is given just one.
         only_channel = total.new_zeros(1, dtype=torch.int64)
         add_squashed(output, products[:, None], only_channel, GAIN / weight_norms, weight_norms)
         if output is not total:

@@ -105,7 +105,7 @@ def _newton_step(
         own, other = other, own
         own_indices, other_indices = other_indices, own_indices
 
-    # `new` is (n_touched, n_others). Its values are positions in `rows`, which are put in its order.
+    # `new` is (n_touched, n_others). Its values are positions in `rows`, used to sort those like its entries.
     touched, touched_indices = own_indices.unique(return_inverse=True)
     positions = torch.arange(len(rows)).to(touched_indices)
     new = SparseRows.from_pairs(touched_indices, other_indices, positions, (len(touched), len(other.means)))

@@ -30,6 +30,8 @@ class AutogradModel(Model):
         sizes: The size of the data, such as `sizes.users` and `sizes.items`.
 
     Example:
+        Here `exposure="none"` skips the extra click model that would order a rating model's lists.
+
         >>> import recmodels
         >>> class Factorization(recmodels.AutogradModel):
         ...     def __init__(self, settings, sizes):
@@ -90,7 +92,7 @@ class AutogradModel(Model):
         yield GradientStage(self, self.loss, data.rows, self.settings)
 
     def warm_stages(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage]:
-        """Warm-start from an earlier model and train for fewer epochs, or as usual if it does not fit."""
+        """Copy an earlier model's weights and train for fewer epochs, or as usual if they do not match."""
         is_warm = carry_state(earlier, self)
         for stage in self.stages(data):
             if is_warm:

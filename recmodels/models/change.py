@@ -90,13 +90,13 @@ def _passes_a_power(before: Tensor, after: Tensor, base: float) -> Tensor:
 
 
 def grown(model: ModelT, sizes: Sizes) -> ModelT:
-    """Return a copy of the model for these larger `sizes`. The rows of new users and items are 0."""
+    """Return a copy of the model for these larger `sizes`. New users' and items' parameters are 0."""
     state = model.state_dict()
     device = next(iter(state.values())).device
     larger = model.blank(model.settings, sizes).to(device)  # an untrained model of the same class
     for name, blank in larger.state_dict().items():
         old = state[name]
-        # A dimension that only training sets is smaller in the blank model than in the old one.
+        # A dimension whose size is decided in training is smaller in the blank model than in the old one.
         shape = [max(pair) for pair in zip(old.shape, blank.shape, strict=False)]
         padded = old.new_zeros(shape)
         padded[tuple(slice(size) for size in old.shape)] = old

@@ -17,7 +17,7 @@ from recmodels.ops import compiled
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.tiles import budget, tiles, uneven_tiles
 
-# These three are empirical. Adding this many cells of a dense row takes a kernel as long as one term does.
+# These three are empirical. In a Numba kernel, one term takes as long as adding this many dense cells.
 _DENSE_CELLS_PER_TERM = 5
 _WORK_PER_TERM = 2  # PyTorch must list a term before it adds it, which takes this many times as long.
 _MIN_USES_PER_ROW = 2  # Making a row dense pays only if it is used more often than this.

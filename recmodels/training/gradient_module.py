@@ -59,7 +59,7 @@ class GradientModule(StageModule):
         return random.seeded(*seed_key, device=self.device, use_global_generators=True)
 
     def _mean(self, values: list[Any]) -> Tensor:
-        """Average a metric over an epoch's steps and over the processes, so that all stop at one epoch."""
+        """Average a metric over an epoch's steps and the processes, so that all agree on when to stop."""
         own_mean = torch.stack(values).mean()
         return sum_over_processes(own_mean) / process_count()
 

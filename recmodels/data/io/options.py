@@ -20,10 +20,10 @@ class ReadOptions:
     Attributes:
         time_format: A `strptime` pattern, or the unit of numeric times.
         scale: The lowest and the highest rating.
-        missing: The cells that stand for "unrated".
+        missing: The values that stand for "unrated".
         drop_invalid: Whether to drop invalid rows instead of raising an error. It is None where every row
             must stay, and the error then does not advise setting it.
-        target: The kinds of event to predict. If it is empty, all kinds are predicted.
+        target: The kinds of event to predict. If it is empty, all but the `non_targets` are predicted.
         non_targets: The kinds that a trained model does not predict. It is used only if `target` is empty.
     """
 

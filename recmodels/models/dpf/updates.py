@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from recmodels.models.dpf.model import DynamicPoisson
 
 # These three are empirical.
-_WARM_UP_EPOCHS = 10  # A cold fit holds the walks' step size fixed for this long.
+_WARM_UP_EPOCHS = 10  # A fit from scratch starts to learn `walk` only after this many epochs.
 _WARM_START_EPOCH_FRACTION = 0.25  # A warm start runs this fraction of the epochs.
 _N_START_STRETCHES = 3  # Initialization cuts time coarsely, so that a user has several events in a stretch.
 
@@ -109,18 +109,20 @@ class VariationalUpdates(Stage):
         """
         settings: PoissonSettings = model.settings
         epochs = math.ceil(settings.epochs * _WARM_START_EPOCH_FRACTION) if earlier else settings.epochs
-        # The group discovery model, dgd, also runs this stage. Given ratings, it does not score by the rates.
+        # The rates are validated after each epoch only on implicit feedback. On ratings this stage is part of
+        # a larger model, which does not score by the rates.
         super().__init__("poisson", epochs, validates=data.rows.ratings is None)
         self.warm_up_epochs = 0 if earlier else _WARM_UP_EPOCHS
         self.model = model
 
-        events = data.events
+        events = data.events  # These include repeats, whereas `data.rows` has each user-item pair once.
         n_periods = len(model.periods)
         counts = event_counts(events, settings.counts)
         periods = model.periods.index_of(events.times, len(events))
         self.total_count = counts.sum()
 
-        # With no rank given, a singular vector of the data yields up to one topic, or two if `finer_topics`.
+        # With no rank given, the topics come from at most `MAX_DIRECTIONS` singular vectors of the data.
+        # Each yields one topic, or up to two if `finer_topics`.
         max_rank = settings.rank or (2 if settings.finer_topics else 1) * MAX_DIRECTIONS
         require_memory(
             _BYTES_PER_FACTOR * n_periods * (data.n_users + data.n_items) * max_rank,

@@ -155,6 +155,7 @@ class Side(HoldsData):
     ) -> None:
         """Draw every row's vector, given the other side. `ratings` has only this process's shard of rows."""
         shard = self.shard
+        # The ratings less the columns' biases are regressed on [1, factors...], weighted by reliability.
         targets, inputs = residual_targets(ratings, other.vectors, other.reliability)
         expected, drawn = draw_regressions(
             targets,
@@ -172,7 +173,7 @@ class Side(HoldsData):
     def draw_reliability(self, scaled_errors: Tensor) -> None:
         """Draw the reliabilities from the (n_rows,) sums of squared errors.
 
-        Each error must be weighted by the other two factors of its precision.
+        Each squared error must be multiplied by the noise precision and by its column's reliability.
         """
         self.reliability = draw_precision(
             self.degrees + _RELIABILITY_PRIOR_RATINGS, scaled_errors + _RELIABILITY_PRIOR_RATINGS
@@ -190,7 +191,7 @@ class Side(HoldsData):
         return (self.expected.T * self.degrees) @ running_mean
 
     def draw_priors(self) -> None:
-        """Draw the mean and the precision of what the regressions leave unexplained, and then their own."""
+        """Draw the mean and the precision of vectors - A Y - F W, and then the precisions of Y and W."""
         residuals = self.vectors - self.implicit_term
         count = len(residuals) + 1  # The mean's prior counts as one more row, at 0.
         mean_std = (count * self.precision).rsqrt()

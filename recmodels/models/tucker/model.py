@@ -55,7 +55,7 @@ class Tucker(Model):
         yield self._solver(data, self.settings.epochs, self.settings.start)
 
     def warm_stages(self, data: TrainingData, earlier: Earlier) -> Iterator[Stage]:
-        """Go on from an earlier model. If too much is new, fit afresh and only align the factors with it."""
+        """Warm-start from an earlier model. If too much is new, fit afresh and rotate toward its factors."""
         if earlier.is_outdated:
             yield from self.stages(data)
             self.factors.align(earlier.model.factors, earlier)
@@ -71,7 +71,8 @@ class Tucker(Model):
         assert rows.ratings is not None
         periods = self.periods.index_of(rows.times, len(rows))
         cells = TensorCells(rows.users, rows.items, periods, rows.ratings, (*data.shape, len(self.periods)))
-        # The `regularization_multiplier` is 1 unless most ratings are equal, which makes heavy tails.
+        # `validates` has the model validated after each epoch. `decay` and `penalty` weigh L2 penalties.
+        # `regularization_multiplier` raises them if most ratings are equal, since the rest are then outliers.
         if self.settings.solver == "sgd":
             return TuckerSGD(
                 "tucker",

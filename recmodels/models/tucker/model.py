@@ -72,7 +72,8 @@ class Tucker(Model):
         periods = self.periods.index_of(rows.times, len(rows))
         cells = TensorCells(rows.users, rows.items, periods, rows.ratings, (*data.shape, len(self.periods)))
         # `validates` has the model validated after each epoch. `decay` and `penalty` weigh L2 penalties.
-        # `regularization_multiplier` raises them if most ratings are equal, since the rest are then outliers.
+        # If most ratings are equal, the noise has heavy tails, and `regularization_multiplier` then raises
+        # `decay`, or the penalties that are learned when `penalty` is None.
         if self.settings.solver == "sgd":
             return TuckerSGD(
                 "tucker",

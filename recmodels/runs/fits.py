@@ -153,6 +153,7 @@ class Fits:
         return time.perf_counter() - started_at + loop.resumed_seconds
 
     def _stopped_a_network_early(self) -> bool:
+        # A recipe is a model's class, called its family, with its settings.
         recipes = (self.job.recipe, exposure_recipe(self.job.exposure))
         has_network = any(recipe and recipe.family.learns_by_gradients for recipe in recipes)
         # The first process may be the only one that knows where the exposure model stopped.
@@ -178,7 +179,8 @@ class Fits:
         options = self.job.options
         trainer = self.job.trainer
         is_first = process_rank() == 0
-        # Lightning's loggers would otherwise take a launcher's rank, though its tasks may be unrelated runs.
+        # Lightning would otherwise take its rank from variables such as SLURM_PROCID, and log only at rank 0.
+        # But the tasks of one Slurm job may be unrelated runs, each of which must log.
         rank_zero_only.rank = process_rank()  # type: ignore[attr-defined]
         # Only the first fit is logged, but a callback such as LearningRateMonitor insists on a logger.
         needs_logger = trainer.callback_list and trainer.logger is not False

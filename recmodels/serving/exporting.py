@@ -150,7 +150,7 @@ def _write(table: Table, catalogue: Catalogue, path: Path) -> None:
     """Write a table in the format of the path's suffix. npz and safetensors keep each matrix whole."""
     if path.suffix == ".parquet":
         columns = table_columns(table, catalogue)
-        # Trying a dictionary for floats, which hardly ever repeat, would take half of the time.
+        # Trying dictionary encoding on floats, which hardly ever repeat, would take half of the time.
         repeating = [name for name, column in columns.items() if column.dtype.kind != "f"]
         pyarrow.parquet.write_table(pyarrow.table(columns), path, use_dictionary=repeating)
         return

@@ -123,8 +123,8 @@ def vocabulary_of(column: str, catalogue: Catalogue) -> Ids | None:
 
 
 def id_column(ids: Iterable[Any], vocabulary: Ids) -> np.ndarray:
-    """Clean the caller's `ids` for output: as integers if they and the `vocabulary` all are, else text."""
-    codes, texts = cleaned(ids)
+    """Return the caller's `ids` for output: as integers if they and the `vocabulary` all are, else text."""
+    codes, texts = cleaned(ids)  # `texts[codes]` are the ids as trimmed, normalized text.
     are_integers = vocabulary.are_integers and all(map(INTEGER.fullmatch, texts))
     return np.array(texts, dtype=object).astype(np.int64 if are_integers else object)[codes]
 
@@ -146,7 +146,7 @@ def with_unknown_candidates(
     list_of_row = (items != NONE).nonzero()[:, 0].cpu().numpy()
     unknown = options.unknown_candidates(catalogue.items)
     lists = pd.DataFrame({"list": [0]} if users is None else {"list": range(len(users)), "user": users})
-    if "user" in unknown and users is not None:
+    if "user" in unknown and users is not None:  # Each user has their own candidates.
         lists = lists.assign(user_text=[clean_id(user) for user in users])
         added = lists.merge(unknown.rename(columns={"user": "user_text"}))
     else:

@@ -13,6 +13,7 @@ from recmodels.studies.plan import Arm
 # This gives each model's parts, and the settings that remove each one.
 PARTS: dict[str, dict[str, dict[str, Any]]] = {
     # A neighbourhood model that fills in unrated cells, and seeks neighbours within fuzzy c-means clusters.
+    # The wolf pack algorithm (WPA), a swarm search, chooses the starting centres of those clusters.
     "wpa_fcm": {
         "wolves": {"clustering": "fcm"},  # The clusters start at random, with no wolf pack search.
         "clusters": {"clustering": "none"},

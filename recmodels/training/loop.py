@@ -132,7 +132,7 @@ class Loop:
             loggers = [*self.loggers, *self.trainer.logger_list]
             training_view = model.training_view(data)  # An implicit-feedback model sees no ratings.
             stages = _stages(model, training_view, earlier)
-            validated_epochs = 0
+            validated_epochs = 0  # Each stage's validation curve continues from those of the earlier stages.
             for index in itertools.count():
                 # A model may draw random numbers while it prepares its next stage.
                 with random.seeded(
@@ -154,7 +154,7 @@ class Loop:
                         key=f"{role} {stage.name}".strip(),
                         seed=self.seed,
                         validated_epochs=validated_epochs,
-                        has_listeners=bool(callbacks or loggers),
+                        has_listeners=bool(callbacks or loggers),  # If nothing reads metrics, none is logged.
                     )
                     self._run_stage(module, stage_validator, callbacks, loggers, role or "model", index)
                 if is_validated:
@@ -174,7 +174,11 @@ class Loop:
         role: str,
         index: int,
     ) -> None:
-        """Resume the stage if it has a checkpoint, run its remaining epochs, and write it into the model."""
+        """Resume the stage if it has a checkpoint, run its remaining epochs, and write it into the model.
+
+        Here `role` is `model` or `exposure`. With the stage's `index`, it names the checkpoint.
+        `module.progress` records the stage's epochs and seconds so far, and whether it has finished.
+        """
         path = None if self.checkpoints is None else self.checkpoints / f"{role}-{index}.ckpt"
         resume_from = None
         # In distributed training, every process follows the answer of rank 0.

@@ -1,7 +1,12 @@
 """Decides which column of a table has which role, such as the user, the item, the rating or the time.
 
 The user's choices come first, then columns that hold known ids, and then headers or the default order.
-Where the evidence allows two readings, an error says which setting settles it.
+Where the evidence allows two readings, an error says which setting settles it. Known ids are those of the
+main table or of a trained model, and `schema.may_be_all_new` allows a table to hold none of them.
+
+A `TableSchema` lists the roles of one kind of table. It `must_infer` a role that the user did not choose a
+column for and that is not ignored. Its `setting` names the setting in which the user chooses columns, and
+`setting_with` spells that setting out for a message.
 
 A side table is any table other than the main one of ratings or clicks, such as one of tags or item titles.
 `table.sample[position]` holds the first cells of a column, as text. `table.label(position)` is a column's
@@ -34,7 +39,7 @@ _SESSION_HEADER = re.compile(
 # These may head a rating, but logs use them for other things too.
 _VAGUE_RATING_HEADERS = ("score", "rate", "weight", "count", "value", "label")
 _FLAG_CELLS = {"", "na", "null", "-1", *BOOLEANS}
-_ID_ROLES = ("user", "item", "trusted")
+_ID_ROLES = ("user", "item", "trusted")  # In a table of trust links, the user trusts the "trusted" user.
 
 
 def assign_roles(table: RawTable, schema: TableSchema, expects_times: bool) -> RolePositions:
@@ -121,6 +126,7 @@ def _assign_by_header(
 
 def _holds_times(table: RawTable, position: int, expects_times: bool) -> bool:
     cells = table.sample[position]
+    # A bare "time", in English or Chinese, may also head a duration.
     is_surely_a_time = expects_times or _name(table, position) not in ("time", "时间")
     return mostly(is_time, cells) or (is_surely_a_time and mostly(re.compile(r"\d").search, cells))
 

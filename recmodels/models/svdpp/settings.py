@@ -14,7 +14,10 @@ _ADAM = {"solver": "adam"}
 
 
 class SVDppSettings(Settings):
-    """A setting with `when` applies only to that solver. A sweep is an epoch of the Gibbs sampler."""
+    """A setting with `when` applies only to that solver. A sweep is an epoch of the Gibbs sampler.
+
+    `search` is what hyperparameter tuning tries: a list of values, or a range as (low, high).
+    """
 
     rank: int | None = setting(
         None, "Number of factors; null is 15, 31 or 63, by data size.", ge=1, search=[3, 7, 15, 31, 63]

@@ -1,11 +1,12 @@
 """What a model may be able to do beyond the contract of `Model`.
 
 Each capability is a protocol. A model has it if it has the protocol's methods, and need not inherit from it.
-The capabilities that bear on lists, such as scoring a new user's history, are in `recmodels.ranking.sources`.
+Those for top-N recommendation, such as scoring a new user's history, are in `recmodels.ranking.sources`.
 
 A rating model predicts standardized ratings. A click model learns from implicit feedback, and only ranks.
 `update`, `predict` and `similar` are methods of the fitted recommender that wraps a model. A `Table` is a
-dict of columns.
+dict of columns. In the examples, `exposure="none"` skips the click model that `fit` would otherwise train to
+help order a rating model's recommendations.
 """
 
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ MODELS_FOR_NEW_ITEMS = "svdpp, hybrid, sasrec or ials"
 
 @runtime_checkable
 class StartsWarm(Protocol):
-    """A model that can start its training from an earlier model, which is what `init=` asks for.
+    """A model that can start its training from an earlier model, as `fit(init=...)` asks it to.
 
     Its class may have `architecture_settings`, the names of the settings that must be equal in both models.
     """

@@ -130,6 +130,7 @@ class Board(Callback):
         vectors = item_vectors(recommender.model)
         if vectors is None:
             return
+        # An item's `share` is the fraction of the users who have it.
         by_popularity = recommender.scorer.popular.share.argsort(descending=True, stable=True)
         items = by_popularity[:_MAX_PROJECTED_ITEMS].cpu()
         titles = recommender.catalogue.titles

@@ -11,7 +11,7 @@ from recmodels.settings import setting
 
 
 class PoissonSettings(PeriodSettings):
-    # With rank=null, the topics come from the data's singular vectors. This lets each yield two, not one.
+    # With rank=null, each of the data's singular vectors yields one topic, or up to two if this is True.
     finer_topics: ClassVar[bool] = False
 
     rank: int | None = setting(

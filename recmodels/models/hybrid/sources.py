@@ -3,6 +3,9 @@
 The hybrid is a learned ranker, and `Signals` are its built-in features. A query is a batch of users to rank
 items for. An event has a kind, such as view or buy, and a target kind is one that is predicted. An update
 adds interactions to a trained hybrid without retraining it.
+
+Training data has `all_events` of every kind, the `events` of the target kinds, and `rows`, which keep only
+the latest of those for each user-item pair. A model that `takes_every_kind` learns from `all_events`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -86,7 +89,10 @@ class TrainedSource(nn.Module):
         return {"name": self.recipe.name, "family": family_name(self.recipe.family), **settings}
 
     def _rebuild(self, *seed_key: object) -> None:
-        """Replace the model by an untrained one, whose stored histories no update will change."""
+        """Replace the model by an untrained one, whose stored histories no update will change.
+
+        The same `seed_key` gives the same initial parameters.
+        """
         self.model = self.recipe.build(self.sizes, *seed_key).eval()
         for module in self.model.modules():
             if isinstance(module, HistoryBuffer):
@@ -99,7 +105,7 @@ class TrainedSource(nn.Module):
         """
         self._rebuild(int(random.integers(2**31, 1)))
         model = self.model.to(data.device).train()
-        view = model.training_view(data)
+        view = model.training_view(data)  # An implicit-feedback model gets the data as clicks.
         self.scale.copy_(self.scale.new_tensor([data.scale.mean, data.scale.std]))
         self.item_counts.copy_(torch.bincount(data.all_events.items, minlength=data.n_items))
         stages = model.warm_stages(view, earlier) if earlier and isinstance(model, StartsWarm) else None
@@ -121,7 +127,10 @@ class TrainedSource(nn.Module):
         return replace(earlier, model=self.model, users=users, items=items)
 
     def feature(self, query: Query, has_later_events: bool, is_new: Tensor) -> DenseFeature:
-        """Return the feature for every item. It is 0 for those that are new to the hybrid or the model."""
+        """Return the feature for every item.
+
+        It is 0 for those that have no events in the hybrid, which `is_new` marks, or in the model's data.
+        """
         scores = self._scores(query, has_later_events or self.reads_sequences)
         n_items = self.sizes.items
         if self.reads_sequences:
@@ -129,7 +138,7 @@ class TrainedSource(nn.Module):
             log_popularity = (counts / counts.sum()).log()
             values = (scores.log_softmax(1) - log_popularity).clamp(min=_MIN_LOG_RATIO)
         else:
-            # `squashed` is sign(v) log(1 + GAIN |v|).
+            # `squashed` is sign(v) log(1 + GAIN |v|). The gain is small, so this is nearly linear.
             values = squashed(normalized(scores - scores.mean(1, keepdim=True), n_items), GAIN)
         is_unknown = is_new | (self.item_counts == 0)
         return DenseFeature(pad(values, (0, len(is_new) - n_items)).masked_fill(is_unknown, 0))

@@ -11,7 +11,7 @@ factors.
 
 With one side's vectors fixed, those of the other are regression coefficients. `residual_targets` sets up that
 regression: its `targets` are the ratings minus the fixed side's biases, and its `features` are the fixed
-vectors with 1 for the bias. Both are scaled by the square root of the fixed side's weights.
+vectors with 1 for the bias. Both are scaled by the square root of the fixed side's noise precisions.
 """
 
 from typing import NamedTuple
@@ -279,10 +279,11 @@ class MixtureSampler(nn.Module):
     def _draw_offset_scales(
         self, residuals: SparseRows, features: Tensor, item_precision: Tensor, offsets: Tensor
     ) -> Tensor:
-        """Draw a factor by which to multiply each coordinate of all the `offsets`, (1, width).
+        """Draw a multiplier for each coordinate of all the `offsets`, (1, width).
 
-        Drawn given the offsets alone, tau could change only slowly. Regressing the ratings on these factors
-        moves the offsets and tau together, so tau soon becomes large when the clusters do not differ.
+        Drawn given the offsets alone, tau could change only slowly. The multipliers are the coefficients of a
+        regression of the ratings. They move the offsets and tau together, so tau soon becomes large when the
+        clusters do not differ.
         """
         gram = self.closeness.reciprocal().diag()
         rows = residuals.entry_rows()

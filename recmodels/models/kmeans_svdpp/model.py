@@ -55,8 +55,9 @@ class KMeansSVDpp(Model):
         r_ui = (1 - blend) s_ui + blend (mean_u + sum w (r_vi - mean_v) / (damping + sum w))
 
     Here c is the cluster of user u, z_u holds the user's factors with SVD++'s implicit term, and b_ci and
-    q_ci are item i's bias and factors in that cluster. The sums run over the K users v of the cluster who
-    rated i and are most similar to u. The similarity w is the cosine of ratings minus their user's mean.
+    q_ci are item i's bias and factors in that cluster. The sums run over the users v of the cluster who
+    rated i and are most similar to u, at most `settings.neighbours` of them. The similarity w is the cosine
+    of ratings minus their user's mean.
     """
 
     Settings = KMeansSVDppSettings
@@ -104,7 +105,7 @@ class KMeansSVDpp(Model):
         self._require_memory(data)
         centred = self._store_centred_ratings(data)
         centres = separated_centres(centred, factors.n_clusters) if self._is_shared else None
-        is_separated = centres is not None
+        is_separated = centres is not None  # The search gives None if it finds no well-separated groups.
         if centres is None:
             centres = random_centres(centred, factors.n_clusters)
         yield RatedKMeans(factors, centred, centres)
@@ -122,8 +123,8 @@ class KMeansSVDpp(Model):
                 solver=self.settings.solver,
                 likelihood="normal",
                 epochs=self._epochs,
-                features=False,
-                times=False,
+                features=False,  # no side features
+                times=False,  # no time-dependent biases
             )
             yield from independent_stages(factors, data, self._rounds, svdpp_settings)
         yield NeighbourSearch("search", self.search_neighbours)
@@ -275,7 +276,7 @@ class KMeansSVDpp(Model):
         tables["centres"] = {"cluster": torch.arange(n_clusters), **exported(centres, factor_scale)}
         tables["user_neighbours"] = neighbour_table(self.user_lists.matrix, "user")
         if factors.probit:
-            tables["levels"] = factors.probit.table(scale)
+            tables["levels"] = factors.probit.table(scale)  # the ordered probit's threshold for each rating
         return tables
 
     def _average_items(self) -> Tensor:

@@ -44,9 +44,11 @@ _BYTES_PER_ROW = 64  # This is an allowance for the temporaries of looking up on
 
 # The rest were chosen empirically. They trade detail against noise and the cost of a sweep.
 _N_PERIODS = 8
-# A term with a single rating fits only noise. A resolution is skipped if a larger fraction of ratings is so.
+# A term with a single rating fits only noise. A resolution is skipped if more than this fraction of the
+# ratings would each have a term to themselves.
 _MAX_FRACTION_ALONE = 0.9
-# It is also skipped unless it has this many times the terms of its owner's last resolution, or plain biases.
+# It is also skipped unless it has over this many times as many terms as the finest one kept so far for the
+# same owner. The first is compared with the plain biases: one for each user or item, or one for everybody.
 _MIN_REFINEMENT = 1.02
 _MAX_SAMPLED_ROWS = 1_000_000  # The periods and the resolutions are chosen from about this many ratings.
 _INITIAL_PRECISION = 100.0
@@ -144,7 +146,7 @@ def averaging_weights(total_weight: float, head_start: Tensor) -> Tensor:
 
 
 class _ResolutionChain(HoldsData):
-    """The Gibbs chain of one resolution's terms.
+    """The Gibbs chain of one resolution's terms. As a `HoldsData`, it moves its plain attributes with `to`.
 
     Attributes:
         terms: The model's terms, which hold the running mean.

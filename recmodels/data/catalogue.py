@@ -74,7 +74,7 @@ class Catalogue:
 
     @cached_property
     def held_out(self) -> SparseRows:
-        """The (n_users, n_items) held-out pairs. Evaluation ranks them, but recommendations omit them."""
+        """(n_users, n_items), with 1 at each held-out pair. Recommendations treat these items as seen."""
         return self.log.having(Status.HELD_OUT).histories().flags().to(self.device)
 
     @property
@@ -208,7 +208,7 @@ def pair_digests(data: Interactions) -> Tensor:
 
 
 def indexed_as(data: Interactions, users: Ids, items: Ids) -> Rows:
-    """Return the rows with indices into other vocabularies. An id that those lack becomes `UNKNOWN`."""
+    """Return the rows with indices into other vocabularies. An id that those lack gets the index -1."""
     return data.rows.renumbered(users.find(data.users), items.find(data.items))
 
 

@@ -1,6 +1,7 @@
 """The data as models see it: tensors in which users and items are indices from 0, and not ids.
 
-A pair is a user and an item. An update adds interactions to a model after its training.
+A pair is a user and an item. An update adds interactions to a model after its training. A click model
+learns from implicit feedback, and any positive interaction counts as a click.
 """
 
 from __future__ import annotations
@@ -24,7 +25,8 @@ MAX_KINDS = 100  # A kind of event is stored as an int8.
 _LOPSIDED_FRACTION = 2 / 3
 _MAX_MEDIAN_SAMPLE = 100_000
 
-# How rows are held out: at random, the latest of all, those at each user's last time, or each user's latest.
+# This says which rows are held out: random ones, the latest in the whole table ("temporal"), those at each
+# user's last timestamp ("last"), or the latest fraction of each user's rows ("user_temporal").
 Cut = Literal["random", "temporal", "last", "user_temporal"]
 
 
@@ -428,8 +430,8 @@ class TrainingData(OnDevice):
     def clicks(self) -> TrainingData:
         """Return the data for a click model: the `rows` have no ratings, and only the pairs with a click.
 
-        A label or a count of 0 or less is not a click, so users and items may be left with no row. But if no
-        value is above 0, the values are taken for ratings on a scale that ends there, and all of them count.
+        A value of 0 or less is not a click, so users and items may be left with no row. But if no value
+        is above 0, the values are taken for ratings on a scale that ends there, and all of them count.
         """
         data = replace(self, rows=replace(self.rows, ratings=None))
         if self.events.ratings is None:

@@ -1,7 +1,8 @@
 """Explains a listed item by leave-one-out: it names the history's items that its score depends on most.
 
 A `Query` has one row for each list, and its `histories` are a CSR matrix of those rows by items. A `Chain`
-makes the lists, and its `order` returns the scores by which it orders given items.
+makes the lists, and its `order` returns the scores by which it orders given items. Its `bytes_per_query` is
+the working memory that it needs for one row.
 """
 
 from dataclasses import replace

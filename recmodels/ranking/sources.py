@@ -114,13 +114,13 @@ class Factored(Protocol):
 
 
 class Scores(Protocol):
-    """The scores of a batch of queries, computed on demand. Each method returns a fresh tensor."""
+    """The scores of a query's rows, computed on demand. Each method returns a fresh tensor."""
 
     def estimates(self) -> Tensor:
-        """Return (n_queries, n_items) approximate scores, which are good enough to choose candidates by."""
+        """Return (len(query), n_items) approximate scores, which are good enough to choose candidates by."""
 
     def at(self, items: Tensor) -> Tensor:
-        """Return the exact scores of the (n_queries, n_candidates) `items`, in the same shape."""
+        """Return the exact scores of the (len(query), n_candidates) `items`, in the same shape."""
 
 
 @runtime_checkable
@@ -152,8 +152,8 @@ def every_score(model: Reranks, query: Query, n_items: int) -> Tensor:
 def pair_scores(model: Reranks, users: Tensor, items: Tensor, n_items: int) -> Tensor:
     """Return a reranking model's exact score for each pair of a trained user and an item.
 
-    Each distinct user becomes one query, whose candidates are their items. Users are tiled in the order of
-    their numbers of items, so that little padding is needed.
+    Each distinct user becomes one row of a query, whose candidates are their items. Users are tiled in the
+    order of their numbers of items, so that little padding is needed.
     """
     distinct, user_of_pair, counts = users.unique(return_inverse=True, return_counts=True)
     counts, by_count = counts.sort(descending=True, stable=True)

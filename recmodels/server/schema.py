@@ -1,5 +1,6 @@
 """Defines the JSON bodies of requests and responses, and the limits on their size.
 
+A request's fields become the arguments of a method of `Recommender`, whose DataFrame becomes the response.
 No value in a request is ever treated as a path, so a caller cannot make the server read a file.
 """
 
@@ -106,7 +107,7 @@ class _ListRequest(Body):
     new_items: bool = False  # whether to list only items that have no interactions
     include_new: bool = False  # whether such items compete with the others
     max_per: MaxPer | None = None  # how many listed items may share a value of an attribute
-    diversity: Annotated[float, Field(ge=0, le=1)] = 0.0
+    diversity: Annotated[float, Field(ge=0, le=1)] = 0.0  # how much to prefer items unlike those listed above
 
 
 class RecommendRequest(_ListRequest):
@@ -117,7 +118,8 @@ class RecommendRequest(_ListRequest):
     users: Annotated[ShortList[Id] | None, OneOrMore] = None
     history: LongList[Event | Id] | None = Field(None, description="Events, or bare items")
     members: ShortList[Id] | None = Field(None, description="One list for these users together")
-    rank_by: RankBy = "relevance"  # the chance that the user chooses an item and likes it, or else "rating"
+    # "relevance" is the chance that the user chooses an item and likes it. "rating" is the predicted rating.
+    rank_by: RankBy = "relevance"
     candidates: Items = None
     keep_all: bool = False  # whether to rank and return all the candidates, whatever `k` is
     exclude: Items = None

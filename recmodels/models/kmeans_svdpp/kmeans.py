@@ -1,7 +1,11 @@
 """The k-means of users in Li and Feng (2020), in which the distance is 1 - the improved cosine.
 
 It runs first on the rated cells, and later on completed rows, which hold SVD++'s predictions for every item.
-The improved cosine is the cosine between centred rows: ratings minus their user's mean.
+The improved cosine is the cosine between centred rows: ratings minus their user's mean. The paper is on film
+recommendation by k-means and SVD++, in Chinese.
+
+A `Stage` is a phase of training, whose `step` is here one iteration of k-means. It updates the model's
+`ClusterFactors`, which hold each user's cluster in `labels`, and the SVD++ vectors of the users and items.
 """
 
 import torch
@@ -70,7 +74,7 @@ def separated_centres(centred: SparseRows, n_clusters: int) -> Tensor | None:
 def _means_over_raters(by_item: SparseRows, members: Tensor) -> Tensor:
     """Return each item's mean rating in each cluster, from the one-hot (n_users, n_clusters) `members`."""
     sums = by_item @ members
-    n_raters = by_item.flags() @ members
+    n_raters = by_item.flags() @ members  # `flags` sets every stored entry to 1
     return sums / n_raters.clamp(min=1)
 
 

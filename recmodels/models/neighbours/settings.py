@@ -14,9 +14,10 @@ from typing import Literal
 from recmodels.cluster.wolves import GENERATIONS, SCOUT_STEPS, WOLVES
 from recmodels.settings import Settings, setting
 
-# Each of these is a condition under which some of the settings take effect.
+# Each of these is a condition under which some of the settings take effect. A condition can name only one
+# value, but the `_CLUSTERED` settings also apply with "wolves", and most of them with "kmeans".
 _FILLED = {"method": "filled"}
-_CLUSTERED = {"clustering": "fcm"}  # "fcm" is an example: "wolves" will do too, and for some "kmeans".
+_CLUSTERED = {"clustering": "fcm"}
 _WOLVES = {"clustering": "wolves"}
 
 

@@ -41,7 +41,7 @@ def _block(
     while chunk < n_chunks:
         left_chunk = tl.load(left + chunk * LANES)
         right_chunk = tl.load(right + chunk * LANES)
-        # Plain TF32 keeps three digits, and a short distance is the difference of two long ones.
+        # Plain TF32 keeps only three digits, too few for close points, where |a|^2 - 2 a.b + |b|^2 cancels.
         block = tl.dot(left_chunk, tl.trans(right_chunk), block, input_precision="tf32x3")
         chunk += 1
     return block

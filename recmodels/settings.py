@@ -16,7 +16,7 @@ def setting(
 
     Args:
         default: The default value. Without one, the setting must be given.
-        meaning: The description that the manual shows.
+        meaning: What the setting does. The documentation's tables of settings are generated from this.
         when: The values that other settings must have for this one to take effect.
         search: What `recmodels tune` tries: a list of values, or a range as the tuple (low, high).
         **bounds: The allowed range, as pydantic's `ge`, `gt`, `le` or `lt`.

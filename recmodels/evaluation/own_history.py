@@ -51,6 +51,7 @@ class OwnHistory:
 
     def chain(self) -> Chain:
         """Return a pipeline that ranks items by these scores, and by popularity for unknown users."""
+        # `as_input` converts a batch of histories to a model's input, and this baseline needs no conversion.
         source = ModelSource(
             self, newcomer_scores=lambda: self.popularity, as_input=lambda histories: histories
         )

@@ -183,7 +183,10 @@ class Job:
 
     @property
     def stopping_objective(self) -> str:
-        """The metric that early stopping follows. A rating model cannot measure nDCG, so it follows RMSE."""
+        """The metric that early stopping is asked to follow, which is nDCG by default.
+
+        A rating model's validation measures no ranking metric, and falls back to RMSE if asked for one.
+        """
         return self.objective(predicts_ratings=False)
 
     @phase("reading")
@@ -210,7 +213,7 @@ class Job:
             model_uses_tags = "tags" in self.recipe.needs or getattr(self.recipe.settings, "features", False)
             reads_tags = with_tags or model_uses_tags or bool(config["min_tags"])
             data = read_movielens(source, side_tables=reads_tags, **side_options, **reader_options)
-        if config["min_tags"]:
+        if config["min_tags"]:  # This keeps only the users who applied at least that many tags.
             data = with_min_tags(data, config["min_tags"])
 
         if not config["test_path"]:

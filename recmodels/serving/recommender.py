@@ -5,6 +5,7 @@ This module translates between ids and indices. The work itself is done by the m
 A `query` is a batch with a row for each user or history to score, and `is_known` marks the rows that have
 interactions to go by. A `chain` is the ranking pipeline, which orders items by a sum of one term per model.
 A rating model may have an `exposure` model beside it, which predicts which items a user will choose at all.
+A click model is any model of implicit feedback.
 """
 
 import logging
@@ -438,7 +439,8 @@ class Recommender:
             members: The ids of the group's users. By default, each group that the model found gets a list.
             k: The length of each list.
             strategy: How to combine the members' scores. `average` takes their mean and `least_misery` the
-                lowest. `fair` adds one item at a time, for the members who have had the fewest favourites.
+                lowest. `fair` adds one item at a time, favouring the members whose own top-ranked items
+                the list has covered least so far.
             weights: How much each member counts. Give a positive number for each member, or a dict in which
                 members who are left out count 1. `least_misery` takes no weights.
             member_scores: Add a column `score_ID` for each member, with that member's own scores.
@@ -621,6 +623,7 @@ class Recommender:
         model = self.model
         assert query.histories is not None and isinstance(model, capabilities.FindsGroups)
         known_rows = query.is_known.nonzero()[:, 0]
+        # The histories hold raw values, which `as_input` turns into clicks or standardized ratings.
         best_groups = model.home_groups(self.scorer.as_input(model, query.histories[known_rows]))
         if best_groups is None:
             raise UserError(f"{self.name} cannot place new users in its groups.")

@@ -1,7 +1,7 @@
 """Turns data into a trained `Recommender`: the model, its baselines, and the model that orders its lists.
 
-A rating model predicts how much a user would like an item, but not whether they would choose it. So a click
-model, the *exposure model*, is trained beside it and orders its lists.
+A rating model predicts how much a user would like an item, but not whether they would choose it. So a model
+of implicit feedback (a *click model*) is trained beside it to order its lists. That is its *exposure model*.
 
 A `plan` is a model's name, class (its `family`) and settings. A `Fold` is one split of the data, ready for
 training, and its `catalogue` holds the ids, attributes and event log that serving needs. A *side table* is
@@ -123,6 +123,7 @@ def fit(
     data = _as_interactions(data)
     initial = None if init is None else load_initial_model(plan, init, data)
     initial_catalogue = initial.catalogue if initial else None
+    # `ancestor` tells the fold which rows the initial model has learned, so that none is validated on.
     # `every_kind` is for models that also learn from kinds of event that they do not predict, such as views.
     fold = next(
         folds(data, ancestor=initial_catalogue, repeats=repeats, every_kind=plan.family.takes_every_kind)
@@ -197,6 +198,7 @@ def fit_fold(
     if start:
         plan = with_architecture_of(plan, start.model)
     with phase(f"training {plan.name}"):
+        # The epochs run on `step_device`, even if the data is on the host.
         model = loop.train(
             plan, data, validation, earlier=start.to(data_device) if start else None, step_device=device
         )
@@ -279,6 +281,7 @@ def _with_latest_ratings(data: TrainingData) -> TrainingData:
     # The full log is kept too if repeats are predicted, or if events have kinds such as view and buy.
     all_events = data.all_events if data.repeats or data.kinds else None
     latest = latest_per_pair(data.events)
+    # With `adds_repeats` off, a pair's latest value counts instead of the sum of its values.
     return replace(data, events=latest, events_of_every_kind=all_events, adds_repeats=False)
 
 

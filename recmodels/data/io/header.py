@@ -104,7 +104,11 @@ def quote_line(line: str) -> str:
 
 
 def require_not_data(line: str, number: int, separator: str, width: int, among_rows: bool = False) -> None:
-    """Raise an error if a title or a comment, which is about to be skipped, looks like a row of data."""
+    """Raise an error if a title or a comment, which is about to be skipped, looks like a row of data.
+
+    Such a line has `width` cells, none of them empty. One must also be a number, unless the line is
+    `among_rows`, that is, in the table's body and not above it.
+    """
     cells = _split(line, separator)
     is_prose = line.startswith("#") and (separator == " " or f"{separator} " in line)
     is_like_a_row = len(cells) == width > 1 and all(cells) and (among_rows or any(map(is_number, cells)))
@@ -223,7 +227,9 @@ def _starts_with_header(rows: list[list[str]], line_number: int, schema: TableSc
     if schema.layout == "matrix":
         return _is_matrix_header(first, line_number, schema)
     if schema.layout == "rows" and is_numbered(first):
-        require(  # pandas writes 0,1,2 for unnamed columns, but data with numbered ids may start so too.
+        # pandas writes 0,1,2 for unnamed columns, but that may also be user 0, item 1 and a rating of 2.
+        # Four or more cells are unlikely to count up by chance.
+        require(
             len(first) < 4 and all(row[0] in ("0", "1") and row[-1][:1].isdigit() for row in rows[:2]),
             f"line {line_number} numbers the columns without naming them. Put a header in its place, "
             "or above it if it is data.",

@@ -48,7 +48,8 @@ class WeightedHistories(NamedTuple):
 def weighted(pairs: Histories, quantiles: Tensor) -> WeightedHistories:
     """Weight histories that have each item once. `quantiles` are those of the training ratings or counts.
 
-    A Numba kernel does the work where that repays loading it. A served model saves time on every request.
+    A Numba kernel does the work where that repays loading it. For a served model, the time saved is counted
+    once for each request that is expected.
     """
     decays = _decay_table(pairs.device)
     saving = _KERNEL_SAVING_PER_CALL + _KERNEL_SAVING_PER_ENTRY * pairs.n_entries

@@ -2,6 +2,9 @@
 
 An update is new data for a trained model: rows of interactions, and attributes of users or items. `Ids.texts`
 is a pandas index of the ids as strings.
+
+Each attribute column has an `AttributeType`. Its `format` is how the file wrote the values, such as a list's
+separator. Without `is_feature`, the model does not learn from the column, which serves only in filters.
 """
 
 import logging

@@ -66,13 +66,14 @@ def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path, overwrit
         "users": list(catalogue.users.texts),
         "items": list(catalogue.items.texts),
         "titles": catalogue.titles,
-        "features": catalogue.features,
+        "features": catalogue.features,  # the names of the side features of users and of items
     }
     manifest: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "name": name,
         "scale": asdict(catalogue.scale),
         "sizes": asdict(scorer.model.sizes),
+        # Whether repeated events of a user and item add up, and whether the input was in chronological order.
         "log": {"adds_repeats": catalogue.log.adds_repeats, "is_ordered": catalogue.log.is_ordered},
         "parts": {
             role: {"family": family_name(type(part)), "settings": part.settings.model_dump()}
@@ -130,7 +131,7 @@ def _restore(manifest: dict[str, Any], contents: dict[str, bytes]) -> tuple[str,
         titles=ids["titles"],
         features=ids.get("features", {}),
         inherited_pairs=state.pop("inherited_pairs", None),
-        repeats=scorer.model.sizes.repeats,
+        repeats=scorer.model.sizes.repeats,  # whether a user's own items may be recommended again
         **attributes,
     )
     scorer.load_state_dict(_history_tensors(scorer, catalogue) | state)

@@ -41,7 +41,7 @@ def by_epoch(fold: StudyFold, arm: Arm) -> None:
 def by_neighbours(fold: StudyFold, arm: Arm, neighbours: Sequence[int]) -> None:
     """Record the errors with each number of neighbours.
 
-    That number matters only in the last neighbour search and in prediction, so one fit serves them all.
+    That number matters only in prediction and in the search that ends a fit, so one fit serves them all.
     """
     model = fold.fit(arm.recipe(neighbours=neighbours[0])).model
     assert isinstance(model, Neighbours | KMeansSVDpp)

@@ -2,6 +2,7 @@
 
 `init` is the trained recommender. Its parts are the main `model` and, for ratings, perhaps an `exposure`
 model, which predicts which items a user will rate at all. A row is one user-item pair with its value.
+A `Fold` is the data of one fit. A `Catalogue` holds a model's ids, rating scale and log of events.
 """
 
 from dataclasses import replace
@@ -69,6 +70,7 @@ def earlier_models(init: Recommender, fold: Fold) -> dict[str, Earlier]:
     rows = fold.training.rows
 
     # These hold the old index of each new user and item, or `UNKNOWN`.
+    # A catalogue lists the users with no training row last, and they have no place in its model.
     old_users = old.users.find(new.users)[: fold.training.n_users]
     old_users = old_users.masked_fill(old_users >= init.model.sizes.users, UNKNOWN)
     old_items = old.items.find(new.items)
@@ -81,6 +83,7 @@ def earlier_models(init: Recommender, fold: Fold) -> dict[str, Earlier]:
     old_values, new_values = _old_and_new_values(old, new, rows.renumbered(old_users, old_items))
     was_fitted = torch.isclose(old_values, new_values, atol=_RATING_TOLERANCE * old.scale.std).float()
     # A rating that has since been corrected pulled the old model the wrong way, which is worse than none.
+    # `scores_ratings` is False for a model of implicit feedback, which has no ratings to correct.
     corrections = ((old_values - new_values) / new.scale.std).nan_to_num_(0) * init.model.scores_ratings
     reliability = max(0.0, 1 - _CORRECTION_PENALTY * float(corrections.square().mean()))
 
@@ -110,7 +113,8 @@ def _old_and_new_values(old: Catalogue, new: Catalogue, pairs: Rows) -> tuple[Te
 
     `pairs` are the training pairs of `new`, with the indices of `old`, and both results are (n_pairs,). Rows
     that the old model got through `update` count as not trained on, since an update is only one step.
-    Their status in the event log is `TAKEN_IN`. `learned()` keeps every event that is not held out.
+    Their status in the event log is `TAKEN_IN`, and that of the rows it was trained on is `FITTED`.
+    `learned()` keeps both, and `histories()` merges events into a sparse matrix of users x items.
     """
     was_updated = (old.log.status == Status.TAKEN_IN).any()
     fitted = old.log.having(Status.FITTED).histories() if was_updated else old.seen.to("cpu")

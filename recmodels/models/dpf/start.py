@@ -21,7 +21,7 @@ from recmodels.ops.subspace import left_singular_vectors
 
 # These constants are empirical.
 MAX_DIRECTIONS = 24  # This bounds a rank that is read from the data, and so the cost of training.
-_N_DISTINCT_TOPICS = 6  # Past this many, topics shade into each other.
+_N_DISTINCT_TOPICS = 6  # With `finer`, each direction past this many gets two topics.
 _NOISE_MARGIN = 1.02  # A direction counts if it is this much stronger than the noise.
 _SOFTMAX_SCALE = 2.5  # A larger one ties each item more firmly to its nearest topic.
 _MAX_COUNT = 2.0  # This keeps a few huge counts from deciding the topics.
@@ -99,7 +99,7 @@ def _spectrum(
 
     def degree_weights(indices: Tensor) -> Tensor:
         degrees = torch.bincount(indices).float()
-        # Adding the mean degree keeps rare items from leading.
+        # Adding the mean degree keeps rare items from dominating the singular vectors.
         return (degrees + degrees.mean()).rsqrt()[indices]
 
     matrix = SparseRows.from_pairs(

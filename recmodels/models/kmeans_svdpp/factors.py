@@ -41,6 +41,7 @@ class ClusterFactors(nn.Module):
     vectors y of SVD++. With `probit`, scores become ratings through an ordered-probit link.
     """
 
+    # The first dimension of `implicit` is 1 or n_clusters, so loading takes its size from the saved state.
     varying_dims: ClassVar[VaryingDims] = {"implicit": (0,)}
 
     def __init__(self, sizes: Sizes, n_clusters: int, rank: int, probit: bool = False) -> None:

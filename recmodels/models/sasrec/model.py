@@ -1,6 +1,8 @@
 """SASRec as a model: it encodes any history as a vector, and scores items by their inner product with it.
 
 An event has a kind, such as view or buy. A tile is a slice of a batch that fits a memory budget.
+An item's content is its text, attributes and given vectors. `content.rows` has a sparse matrix of items x
+features for each of those that the data has.
 """
 
 from collections.abc import Iterator
@@ -52,6 +54,7 @@ class SASRec(Model):
     formula = "dot(users.f, items.f)"  # the score in terms of the exported `tables`, where f is the factors
 
     def __init__(self, settings: SASRecSettings, sizes: Sizes) -> None:
+        # If `width` or `window` is not set, it is chosen by the size of the data.
         super().__init__(settings.with_architecture(sizes), sizes)
         self.history = HistoryBuffer(sizes.users, sizes.items, holds_events=True)
         self.items = embedding(sizes.items, self.settings.width, std=_EMBEDDING_STD)
@@ -92,7 +95,7 @@ class SASRec(Model):
 
         An item that came after training gets the vector that its content predicts, or else the mean vector.
         """
-        model = grown(self, change.sizes)
+        model = grown(self, change.sizes)  # a copy in which the new items' parameters are 0
         model.history.keep(change.histories.events)
         n_trained = self.sizes.as_trained().items
         has_new_items = change.sizes.items > self.sizes.items

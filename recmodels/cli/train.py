@@ -127,7 +127,10 @@ def _is_sweep() -> bool:
 
 
 def _sweep_subfolder() -> str:
-    """Name a job by its number and swept values, as in `3-r_crbm-seed=1`, which a resumed sweep repeats."""
+    """Name a job by its number and swept values, as in `3-r_crbm-seed=1`, which a resumed sweep repeats.
+
+    A swept model, here `r_crbm`, appears without its key.
+    """
     hydra_config = HydraConfig.get()
     swept_keys = {_key_of(argument) for argument in sys.argv if _SWEPT_VALUE.search(argument)}
     swept = [

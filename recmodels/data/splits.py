@@ -5,7 +5,8 @@ Unless a function says otherwise, its rows must be in canonical order: by user, 
 A `Cut` is a way to hold rows out: "random", "temporal" (the latest rows of all), "user_temporal" (each user's
 latest) or "last" (each user's last basket, which is their rows at their last time). A pair is a user and an
 item. If the file's order was declared real, a row's `steps` is its position there, and its moment is its time
-with ties broken by that position.
+with ties broken by that position. A repeat is a further row of the same pair, and `repeats` says whether a
+row is tested on even if its user already has its item.
 """
 
 from collections.abc import Iterator
@@ -118,6 +119,7 @@ def _latest_mask(rows: Rows, kind: str, fraction: float) -> Tensor:
     """Cut by time. Repeats are not merged first, because a later event must not change what is trained on."""
     if kind == "temporal":
         return latest_of_all(moments(rows), fraction)
+    # Even a fraction of 0 holds out the last basket of each user who has several.
     return latest_of_each_user(rows.users, moments(rows), 0 if kind == "last" else fraction)
 
 
@@ -229,7 +231,7 @@ def leak_free_mask(events: Rows, hidden: Rows, starts: Tensor | None, n_items: i
         limits = starts
     is_earlier = events.times < limits[event_groups]
     if events.steps is not None and hidden.steps is not None:
-        # Steps break ties in time. A negative one comes from a side table, whose order is not comparable.
+        # Steps break ties in time. An event from a separate browsing file has the step -1, and breaks none.
         has_lower_step = events.steps < _min_by_group(hidden.steps, hidden_groups, len(limits))[event_groups]
         is_earlier |= (events.times == limits[event_groups]) & has_lower_step & (events.steps >= 0)
     return torch.where(is_undated, is_other_pair, is_earlier)

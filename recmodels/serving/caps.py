@@ -14,7 +14,7 @@ from recmodels.ranking.variety import Caps
 from recmodels.serving.conditions import item_table, resolve_attribute
 
 _NO_LIMIT = 2**62
-_MAX_LIMIT_DIGITS = 9
+_MAX_LIMIT_DIGITS = 9  # This keeps a limit well inside int64.
 
 
 def parse_caps(max_per: Any) -> tuple[tuple[str, int], ...]:
@@ -36,7 +36,7 @@ def parse_caps(max_per: Any) -> tuple[tuple[str, int], ...]:
 def build_caps(catalogue: Catalogue, wanted: tuple[tuple[str, int], ...]) -> Caps:
     """Number the values of the `wanted` attributes, and return each item's values and each value's limit.
 
-    An item counts towards every value in its list, and towards none if its cell is blank.
+    An item counts towards every value in its cell, such as each of its genres, and none if the cell is blank.
     """
     table = item_table(catalogue)
     require(table.shape[1], "max_per needs attributes of items. Give them in data.items_path, or to update.")

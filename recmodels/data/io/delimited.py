@@ -1,9 +1,11 @@
 """Reads delimited text.
 
-Arrow splits a tidy file. Any other file is read line by line in Python, so that a bad line can be named.
+Arrow parses a well-formed file. Any other is read line by line in Python, so that a bad line can be named.
 
 A `schema` describes one kind of table. Its roles are what the columns may mean, such as "user" or "time".
 `RATINGS` is the schema of the interactions, and a side table is any other, such as one of items or tags.
+A schema's `layout` says what a line holds: one record ("rows"), a user and their items ("lists"), or a user's
+ratings with a column for each item ("matrix").
 """
 
 import csv

@@ -1,6 +1,7 @@
 """Features for how popular an item was when a user's history ended, which may be long before the data ends.
 
-A query is one history for which items are scored. Its time is that of its last event.
+A query is one history for which items are scored. Its time is that of its last event, and is the "then" in
+the names of the features.
 """
 
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ class Eras(nn.Module):
     A feature is log(1 + the item's decayed number of users), up to the end of the query's era.
     """
 
+    # Only `fit` finds the size of these buffers' first dimension, so `store` and loading may resize it.
     varying_dims: ClassVar[VaryingDims] = {"ends": (0,), "trends": (0,)}
 
     def __init__(self, n_items: int) -> None:

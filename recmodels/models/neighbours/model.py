@@ -43,7 +43,7 @@ _SPARSE_PASSES = 5
 # Ratings are lopsided if most are equal. Any other rating is then a large residual, so a few votes for it are
 # less reliable.
 _LOPSIDED_DAMPING_MULTIPLIER = 12
-# The fitted gain is capped, since it grows without bound as the filled cells approach 0.
+# Filled cells (imputed residuals) are multiplied by a fitted gain, which would be unbounded as they near 0.
 _MAX_FILL_GAIN = 20.0
 
 _MAX_CHARTED_ROWS = 512
@@ -156,7 +156,8 @@ class Neighbours(Model):
         yield NeighbourSearch("search", self.search_neighbours)
 
     def _search_items_for_filling(self) -> SparseRows:
-        # A list keeps `candidates` neighbours, since only those with a rating can vote in a prediction.
+        # The setting `candidates` is the length of a list. By default it holds spare neighbours, since only
+        # those with a rating can vote in a prediction.
         n_kept = list_length(self.settings.candidates, self.settings.fill_neighbours)
         by_item = self.by_user.matrix.transposed()
         self.item_lists.store(nearest_neighbours(self._similarity, by_item, n_kept))

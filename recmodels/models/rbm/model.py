@@ -58,6 +58,7 @@ class RBM(Model):
     Settings = RBMSettings
     is_traceable = True  # `forward` can be exported to ONNX
     shards_users = True  # training can split the users among processes
+    # A warm start must keep the earlier model's values of these settings.
     architecture_settings = (
         "visible",
         "condition",
@@ -130,6 +131,7 @@ class RBM(Model):
         for orientation, machine in self.machines.items():
             machine.initialize(self.units.n_channels)
             if earlier:
+                # This is each visible unit's index in the earlier model, if that model had it.
                 old_indices = earlier.items if orientation == "user" else earlier.users
                 machine.copy_parameters(earlier.model.machines[orientation], old_indices)
         user_cases = self._user_cases(data, ratings, baseline)

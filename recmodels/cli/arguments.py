@@ -5,6 +5,7 @@ from argparse import ArgumentParser
 from typing import Any
 
 # Hydra parses the arguments of `train` and `tune`, so their help is written by hand.
+# "The papers" are the four that the library implements, which docs/papers.md lists.
 TRAIN_HELP = """\
 usage: recmodels train [-m] [KEY=VALUE ...]
 

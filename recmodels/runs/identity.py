@@ -53,7 +53,7 @@ def data_digests(data: Interactions, test: Interactions | None) -> dict[str, str
         "data.tags_path": data.tags,
         "data.genome_path": data.genome,  # The relevance of each tag to each item.
         "data.trust_path": data.trust,  # Which users trust which.
-        "data.events_path": data.browsed,
+        "data.events_path": data.browsed,  # The items that users browsed or saved.
         "the titles of data.items_path": data.titles,
         "data.items_path": _with_id_column(data.item_attributes),
         "data.users_path": _with_id_column(data.user_attributes),

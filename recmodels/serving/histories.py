@@ -33,7 +33,7 @@ def history_query(
     history: Source | Interactions, reader_options: dict[str, Any], scorer: Scorer, catalogue: Catalogue
 ) -> tuple[list[str], Query]:
     """Read a table of interactions, and return the ids of its users and a query with a row for each."""
-    reader_options.setdefault("ordered", catalogue.log.is_ordered)
+    reader_options.setdefault("ordered", catalogue.log.is_ordered)  # whether rows are in order of time
     if isinstance(history, Interactions):
         data = history
     else:

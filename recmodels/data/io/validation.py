@@ -150,7 +150,7 @@ def _check_values(frame: pd.DataFrame, columns: dict[str, RawColumn], options: R
 def _require_on_scale(column: RawColumn, ratings: np.ndarray, options: ReadOptions) -> None:
     """Reject ratings outside the declared scale or, if there is none, far outside the other ratings."""
     if not options.scale and re.search("plays|count", column.label, re.IGNORECASE):
-        return
+        return  # The column's name suggests counts, which have no upper limit.
     low, high = np.array(options.scale or _plausible_range(ratings), dtype=np.float32)
     is_outside = (ratings < low) | (ratings > high)
     if not is_outside.any():

@@ -187,6 +187,7 @@ def held_out_queries(
     targets = SparseRows.from_pairs(queries, items, target_gains(queries), (len(users), n_items))
     chosen = _sample(lengths > 0, max_queries)
     rows = positions[users[chosen]]
+    # This is each event's position in its row. `at_entries` repeats a row's value for each of its entries.
     steps = torch.arange(rows.n_entries, device=rows.device) - rows.at_entries(rows.offsets[:-1])
     histories = shown.histories(rows.where(steps < rows.at_entries(lengths[chosen])))
     return users[chosen], histories, targets[chosen]

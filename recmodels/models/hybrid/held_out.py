@@ -7,7 +7,7 @@ events of all), "user_temporal" (each user's latest) or "last" (each user's last
 
 A query is a user's history, and its list is its candidate items. A target is a held-out item to predict, and
 its gain is its weight in the loss. The features are the built-in `signals` and the scores of other models,
-the `sources`. The ranker adds a small network to linear weights, which shrink towards fixed defaults.
+the `sources`. The ranker adds a small network to linear weights, which shrink towards a fixed prior.
 """
 
 import math
@@ -38,8 +38,8 @@ from recmodels.ranking.query import Query
 from recmodels.ranking.softmax import ListRegression
 
 # All of these were chosen empirically.
-# A cut is used only if it has this many targets and users. Fewer targets would barely move the fixed weights,
-# and weights that are fitted to a few users' many events suit only those users.
+# A cut is used only if it has this many targets and users. Fewer targets would barely move the weights from
+# their prior, and weights that are fitted to a few users' many events suit only those users.
 _MIN_TARGETS = 50
 _MIN_USERS = 20
 # If items have content, this fraction of them lose all their events, to show the ranker cold-start items.
@@ -70,7 +70,7 @@ def held_out_lists(
 ) -> Generator[Stage, None, HeldOutLists | None]:
     """Return the lists that the ranker learns from for users with a history, or None if events are too few.
 
-    `timeline` holds the events of `data` in the order of time, and `prior` the (1, n_features) fixed weights.
+    `timeline` holds the events of `data` in the order of time, and `prior` the (1, n_features) prior weights.
     On the way, this yields the stages that train the `sources` on each cut's kept events. A sequence model is
     trained only once, on the events that every cut keeps.
     """
@@ -167,7 +167,8 @@ class _RankerFold:
             lengths=pairs.degrees(),
             targets=self.targets,
             is_for_validation=is_for_validation,
-            # Unless repeats are predicted, a list bans the items that its user has, say, bought already.
+            # Unless repeats are predicted, a list bans the items that its user already has. `of_targets`
+            # keeps the kinds of event that the model predicts, such as purchases but not views.
             banned=None if sizes.repeats else self.events.of_targets(sizes.kinds),
             # With `by_prefix`, a history holds all events before its basket, even held-out ones.
             features_of=lambda query: all_features(signals, sources, query, cut, self.holdout.by_prefix)[0],
@@ -181,7 +182,7 @@ def newcomer_regression(timeline: Timeline, prior: Tensor, settings: HybridSetti
     """Return the problem of fitting the weights for users with no history, or None if events are too few.
 
     Such users all get the same list, so each cut gives one list, in which all their targets add up. `prior`
-    is the (1, n_item_signals) fixed weights.
+    is the (1, n_item_signals) prior weights.
     """
     parts = []
     is_relevant = timeline.is_relevant()

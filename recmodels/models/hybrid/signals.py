@@ -160,7 +160,11 @@ class Signals(nn.Module):
         self._store_content(content, content.features if self.content else None, counts)
 
     def update(self, change: Change, timeline: Timeline, settings: HybridSettings) -> None:
-        """Take in new rows, far more cheaply than `fit`. `change` must have the pairs of every kind."""
+        """Take in new rows, far more cheaply than `fit`.
+
+        `change.histories` must cover every kind of event, and not only the kinds to predict. EASE is solved
+        again for the `grown_items`, whose number of users has grown enough, or for all if that is quicker.
+        """
         pairs = timeline.pairs()
         counts = self._fit_item_signals(timeline, pairs)
         is_frequent = frequent_items(counts)
@@ -186,15 +190,18 @@ class Signals(nn.Module):
         self, timeline: Timeline, pairs: Timeline, is_frequent: Tensor, settings: HybridSettings
     ) -> SparseRows:
         """Fit the co-occurrence matrices, and return the binary users x items matrix behind them."""
+        # `flags` sets every entry to 1.
         clicks = pairs.histories().flags()
         count_neighbours(self.links["neighbours"], clicks, is_frequent, settings.links_per_item)
         if self.sizes.has_times:
+            # `pairs` is the timeline itself if no user has an item twice.
             counts_repeats = self.sizes.repeats and pairs is not timeline
             events = timeline.histories() if counts_repeats else clicks
             count_sequences(self.links, events, is_frequent, settings.links_per_item)
         return clicks
 
     def _store_content(self, content: Content, attributes: SparseRows | None, counts: Tensor) -> None:
+        """Store the items' content vectors, and predict cold-start items' factors from `attributes`."""
         for name, similarity in self.content.items():
             if name in content.rows:
                 similarity.store(content.rows[name])

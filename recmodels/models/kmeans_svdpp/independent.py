@@ -70,6 +70,7 @@ def _copy_fitted(factors: ClusterFactors, fitted: Factors, flat_indices: Tensor)
     factors.users.weight.copy_(fitted.users.weight)
     factors.items.copy_(with_rows_at(zeros, flat_indices, fitted.items.weight))
     store(factors.implicit, with_rows_at(zeros, flat_indices, fitted.implicit))
+    # Every cluster gets the same normal prior on its users' vectors.
     factors.prior_mean.copy_(fitted.prior_mean)
     factors.prior_precision.copy_(fitted.prior_precision.diag())
     # In `fitted`, the precision of a rating's noise is the product of its user's and its item's.

@@ -115,6 +115,7 @@ class Averaging(Stage):
         factors.users.weight.lerp_(users.expected @ rotation, weight)
         factors.items.lerp_(mixture.expected_items @ rotation, item_weight)
         factors.implicit.lerp_(users.implicit @ rotation, weight)  # the implicit item factors of SVD++
+        # These two define each cluster's normal prior on its users' vectors.
         factors.prior_mean.lerp_(mixture.means @ rotation, weight)
         factors.prior_precision.lerp_(rotation.T @ mixture.precisions @ rotation, weight)
         # A rating's precision is noise_precision times its user's and its item's reliability.

@@ -37,7 +37,7 @@ from recmodels.ops.state import buffer
 from recmodels.ops.tiles import tiles
 
 # These constants are empirical. The variances are those of standardized values.
-_WARM_UP_EPOCHS = 3  # The core is held this long: solved against meaningless factors, it would vanish.
+_WARM_UP_EPOCHS = 3  # The core is frozen this long: solved against meaningless factors, it would vanish.
 _INITIAL_NOISE_VARIANCE = 0.4
 _MIN_NOISE_VARIANCE = 1e-3
 _INITIAL_BIAS_VARIANCE = 0.2

@@ -1,7 +1,8 @@
 """Carries out the commands that use a trained model. None of them imports Lightning or Hydra.
 
 `options.run` is the folder of a training run. `--group` names users who are to get one list together, whereas
-`groups` and `--all-groups` concern the groups of similar users that a model found.
+`groups` and `--all-groups` concern the groups of similar users that a model found. A model's
+`catalogue` holds what it knows of its data: the ids of its users and items, and its event log.
 """
 
 import csv
@@ -35,7 +36,7 @@ _READER_FLAGS = ("layout", "ordered", "time_format", "scale", "missing", "drop_i
 
 
 @advice_for("command")  # Errors about a file then suggest flags, and not config keys or keyword arguments.
-@one_request()  # The process ends after one request, which counts against loading compiled kernels.
+@one_request()  # The process ends after one request, so only a large one repays the time to load Numba.
 def execute(options: Namespace) -> None:
     """Run the command that the parsed arguments name."""
     if options.command == "compare":
@@ -56,7 +57,7 @@ def execute(options: Namespace) -> None:
 
 
 def _execute_distributed(options: Namespace) -> None:
-    """Have each of torchrun's processes list a shard of the users on its own device. The first one writes."""
+    """Divide the users among torchrun's processes, each on its own device. Rank 0 writes the result."""
     device = named_device(options.device)
     if device.type == "cuda":
         device = choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
@@ -150,7 +151,7 @@ def _groups(model: Recommender, options: Namespace) -> pd.DataFrame:
 
 
 def _evaluate(model: Recommender, options: Namespace) -> pd.DataFrame:
-    # Of the kinds of event, such as view and buy, the test has the same targets as the model's event log.
+    # Of the kinds of event in the file, such as view and buy, those that the model predicts are tested.
     test = read(options.file, target=model.catalogue.log.kinds, **_reader_options(options))
     _log_dropped_rows(test)
     result = evaluate(

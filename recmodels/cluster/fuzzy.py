@@ -160,7 +160,10 @@ def safe_fuzzifier(points: Tensor) -> float:
 
 
 def _log_weights(distances: Tensor, fuzzifier: float) -> Tensor:
-    """Return log d^(-2 / (m - 1)) from (..., clusters, n) squared distances, which it raises above 0."""
+    """Return log d^(-2 / (m - 1)), the log of the memberships before they are normalized.
+
+    The (..., clusters, n) squared `distances` are clamped in place, so that none is 0.
+    """
     require(fuzzifier > 1, f"fuzzifier must be above 1, not {fuzzifier}. For crisp clusters use k-means.")
     distances.clamp_(min=torch.finfo(distances.dtype).tiny)
     return distances.log().mul_(1 / (1 - fuzzifier))

@@ -61,7 +61,7 @@ class EASE(Model):
     """
 
     Settings = EASESettings
-    learns_from = "clicks"
+    learns_from = "clicks"  # That is, from implicit feedback.
     # This gives a score from the exported `tables`.
     formula = (
         "sum of history.strength * weights.weight over the rows whose from_item is in the user's history"
@@ -84,7 +84,7 @@ class EASE(Model):
         """
         model = grown(self, change.sizes)  # This makes room for new users and items.
         model.history.keep(change.histories)
-        items = change.grown_items()
+        items = change.grown_items()  # Their numbers of interactions have passed a step of a geometric scale.
         n_sources = min(self.settings.source_items, change.sizes.items)
         if full_solve_is_quicker(items, n_sources):
             model.solve()
@@ -190,6 +190,7 @@ def ease_weights(
         ranks = largest(weights.abs(), kept, in_order=False)[1]  # The columns are in order of popularity.
         return by_popularity[ranks], weights.gather(1, ranks)
 
+    # A source takes rows of n_items weights and, in the ridge regression, a column of n_users values.
     bytes_per_source = _BYTES_PER_WEIGHT * max(n_items, n_users // 2)
     source_tiles = tiles(len(sources), bytes_per_source, device, multiple=16)  # Such sizes vectorize well.
     targets, weights = zip(*map_across_processes(strongest, source_tiles, device), strict=True)

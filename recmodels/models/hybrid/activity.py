@@ -4,7 +4,7 @@ A history may have several events on one item, such as a view and two purchases.
 a user and an item. A weighting gives each pair a weight, for example by its recency.
 
 Each event may have a kind, such as view or buy. The target kinds are those that the model predicts. `Sizes`
-describes the data that the model was built for, including its kinds.
+describes the data that the model was built for, including its kinds. A value is a rating or a count.
 """
 
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ def kinds_with_features(sizes: Sizes) -> tuple[str, ...]:
 
 
 def weighting_names(sizes: Sizes) -> list[str]:
-    """Name the rows of `Activity.weightings`. A kind's is 1 for each item with an event of that kind."""
+    """Name the rows of `Activity.weightings`. A kind's row is 1 for the pairs with an event of that kind."""
     return [*WEIGHTINGS, *(f"kind {name}" for name in kinds_with_features(sizes))]
 
 
@@ -82,6 +82,6 @@ def merged_pairs(events: Histories, sizes: Sizes) -> tuple[Histories, Tensor]:
     Only events of the target kinds count towards a pair's value. Their values are summed if
     `sizes.adds_repeats`, and otherwise the latest one counts. A pair that has no such event gets NaN.
     """
-    if events.kinds is not None and sizes.kinds.others:
+    if events.kinds is not None and sizes.kinds.others:  # Some kinds are not targets.
         events = replace(events, values=events.values.where(sizes.kinds.is_target(events.kinds), torch.nan))
     return events.merged(sizes.adds_repeats)

@@ -93,7 +93,7 @@ def min_max_ratings(data: TrainingData, max_per_user: int | None) -> Rows:
 
 
 def calibrated_tag_factors(data: TrainingData, rank: int | None) -> tuple[Tensor, Tensor]:
-    """Return (n_users, rank) and (n_items, rank) factors, whose product is what tags add to the biases.
+    """Return (n_users, rank) and (n_items, rank) factors, whose product is added to the rating biases.
 
     That product is the centred tag score times its least-squares slope against the real ratings, so tags
     that predict nothing add nothing. If `rank` is None, the one that predicts the ratings best is chosen.

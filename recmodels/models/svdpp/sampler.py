@@ -1,8 +1,9 @@
 """The training stage that runs SVD++'s Gibbs chain, and keeps the running mean of its draws in the model.
 
 A `Side` is the chain's state for the users or for the items. Each user and item has a vector, whose prior
-mean includes SVD++'s implicit-feedback term, and a *reliability*: a rating's noise precision is the global
-one times the reliabilities of its user and its item. *Time terms* are biases that depend on a rating's time.
+mean includes SVD++'s implicit-feedback term and a regression on any side features. Each has a *reliability*
+too: a rating's noise precision is the global one times the reliabilities of its user and its item.
+*Time terms* are biases that depend on a rating's time.
 With a `probit`, the likelihood is an ordered probit, in which a rating is a thresholded latent normal value.
 """
 
@@ -67,8 +68,10 @@ class GibbsSampler(Stage):
     """Runs one sweep in each epoch. The model is the running mean of the sweeps after burn-in.
 
     Attributes:
+        factors: The model's parameters, which hold that running mean.
         target_sweeps: The most sweeps that the model is to rest on, including inherited ones.
         inherited_sweeps: The sweeps that the earlier model of a warm start brings along.
+        by_user: The ratings of this process's users, with a row for each. `by_item` is the same for items.
         head_starts: In a warm start, the (n_users, 1) and the (n_items, 1) numbers of sweeps that the
             earlier means count as. Otherwise it is empty.
         is_settled: Whether `target_sweeps` is already known to be enough for convergence.
@@ -140,6 +143,7 @@ class GibbsSampler(Stage):
         self.user_entries = entries_of(self.by_user, self.users.shard)
         self.item_entries = entries_of(self.by_item, self.items.shard)
         if self.times is not None and self.times.chains:
+            # For each entry of `by_item`, this is the position of the same rating in `by_user`.
             positions_by_item = self.by_user.numbered().transposed().values
             self.times.keep_shards(self.user_entries, positions_by_item[self.item_entries])
         self.by_user = shard_rows(self.by_user, self.users.shard)
@@ -169,7 +173,7 @@ class GibbsSampler(Stage):
         self.items.start_near(factors.items.weight, factors.item_variance)
 
     def _absorb_new_rows(self, new_rows: Rows, is_new: Tensor) -> None:
-        """Move the vectors and then the time terms. `is_new` is the (n_ratings,) mask of the `new_rows`."""
+        """Update the vectors, then the time terms, for `new_rows`. `is_new` is their (n_ratings,) mask."""
         if not len(new_rows):
             return
         absorb(self.factors, new_rows, self.by_user)

@@ -1,4 +1,4 @@
-"""Numba kernels that select the best scores of each row, while the row is in the cache or never stored.
+"""Numba kernels that select the top k scores of each row, of a stored matrix or of a product never stored.
 
 A kernel handles the rows from `first_row` up to `end_row`. A SIMD vector holds `LANES` floats, and a tile is
 `TILE` rows of scores, one vector each, that are held in registers at once.
@@ -27,7 +27,10 @@ _MIN_GROUPS_PER_RESULT = 4  # This is empirical. With fewer groups, too many of 
 
 @inlined
 def _is_banned(offsets: Array, columns: Array, row: int, n_rows: int, column: int) -> bool:
-    """Return whether any of some stacked CSR matrices, of `n_rows` each, has an entry at (row, column)."""
+    """Return whether any of several CSR matrices has an entry at (row, column).
+
+    They have `n_rows` each, and are stacked vertically into one, with these row `offsets` and `columns`.
+    """
     for stacked_row in range(row, len(offsets) - 1, n_rows):
         low = offsets[stacked_row]
         high = offsets[stacked_row + 1]
@@ -77,7 +80,8 @@ def top_products(
         for panel in range(len(panels)):
             panel_biases = load(biases, panel, 0)
             for tile in range(0, height, TILE):
-                # These are the scores from row `tile` on. Of the eight vectors, the first `TILE` count.
+                # This scores the panel for the block's rows from `tile` on, with a vector for each row. It
+                # always returns eight vectors, the largest `TILE` on any CPU, and only `TILE` are computed.
                 products = tile_products(
                     panel_biases, transposed, tile, panels[panel], 0, all_factors, 0, width
                 )

@@ -172,7 +172,7 @@ class SVDppDescent(Stage):
         # The noise is the squared error per degree of freedom that the fit has left. A vector uses up its
         # effective number of parameters, but never more than it has ratings.
         n_parameters = torch.cat([user_evidence / user_curvature, item_evidence / item_curvature]).sum(1)
-        n_used = (n_parameters * self.degrees / (n_parameters + self.degrees)).sum()
+        n_used = (n_parameters * self.degrees / (n_parameters + self.degrees).clamp(min=1)).sum()
         n_left = (self.n_ratings - n_used).clamp(min=0)
         # The ones add a pseudo-observation of variance 1, which keeps the estimate finite and positive.
         noise_variance = (1 + squared_error) / (1 + n_left)

@@ -13,6 +13,7 @@ from recmodels.models.change import Change, grown
 from recmodels.models.cold_start import vectors_from_attributes
 from recmodels.models.confidence import strengths
 from recmodels.models.earlier import Earlier
+from recmodels.ops.dense_products import all_dots
 from recmodels.ops.least_squares import JITTER, cholesky_and_inverse, implicit_als_steps, ridge
 from recmodels.ops.memory import require_memory
 from recmodels.ops.sparse import SparseRows, pair_dots
@@ -179,7 +180,7 @@ def best_factors(extra: SparseRows, others: Tensor, penalty: float) -> Tensor:
     scales = extra.values.clamp(min=_MIN_WEIGHT).sqrt()
     entry_positions = extra.numbered().values
     targets = SparseRows(extra.offsets, entry_positions, (1 + extra.values) / scales, extra.n_entries)
-    _, inverse_root = cholesky_and_inverse(_penalized_gram(others, penalty))
+    _, inverse_root = cholesky_and_inverse(_penalized(others.T @ others, penalty))
     if extra.n_entries > len(others):  # It is then cheaper to change the basis before gathering.
         features = (others @ inverse_root.T)[extra.columns]
     else:
@@ -188,19 +189,24 @@ def best_factors(extra: SparseRows, others: Tensor, penalty: float) -> Tensor:
     return ridge(targets, features, inverse_root.new_ones(len(inverse_root))) @ inverse_root
 
 
-def better_factors(start: Tensor, extra: SparseRows, others: Tensor, penalty: float, steps: int) -> Tensor:
+def better_factors(
+    start: Tensor, extra: SparseRows, others: Tensor, penalty: float, steps: int, gram: Tensor | None = None
+) -> Tensor:
     """Move the (n_rows, rank) `start` towards `best_factors`, by some `steps` of conjugate gradients.
 
     Their cost for each interaction is linear in the rank, where that of the exact solution is quadratic.
+    `gram` is Q^T Q, if the caller has it already.
     """
     # In the basis where Q^T Q + penalty I is the identity, a few steps are enough.
-    root, inverse_root = cholesky_and_inverse(_penalized_gram(others, penalty))
-    return implicit_als_steps(extra, others @ inverse_root.T, start @ root, steps) @ inverse_root
+    gram = others.T @ others if gram is None else gram
+    root, inverse_root = cholesky_and_inverse(_penalized(gram, penalty))
+    solutions = implicit_als_steps(extra, all_dots(others, inverse_root), all_dots(start, root.T), steps)
+    return all_dots(solutions, inverse_root.T)
 
 
-def _penalized_gram(factors: Tensor, penalty: float) -> Tensor:
+def _penalized(gram: Tensor, penalty: float) -> Tensor:
     """Return Q^T Q + penalty I, which is the part of the normal equations that all rows have in common."""
-    gram = factors.T @ factors
+    gram = gram.clone()
     gram.diagonal().mul_(1 + JITTER).add_(penalty)  # The jitter keeps it factorizable despite rounding.
     return gram
 
@@ -219,10 +225,11 @@ class _AlternatingLeastSquares(Stage):
         users = self.model.user_factors.weight
         items = self.model.item_factors.weight
         users.copy_(better_factors(users, self.by_user, items, penalty, _CONJUGATE_GRADIENT_STEPS))
-        items.copy_(better_factors(items, self.by_item, users, penalty, _CONJUGATE_GRADIENT_STEPS))
+        user_gram = users.T @ users
+        items.copy_(better_factors(items, self.by_item, users, penalty, _CONJUGATE_GRADIENT_STEPS, user_gram))
 
         # Two Gram matrices give the loss as if every cell were empty. The interactions then correct it.
         scores = self.by_user.sampled_product(users, items)
-        loss_if_empty = ((users.T @ users) * (items.T @ items)).sum()
+        loss_if_empty = (user_gram * (items.T @ items)).sum()
         correction = ((1 + self.by_user.values) * (1 - scores).square() - scores.square()).sum()
         return {"loss": (loss_if_empty + correction) / len(scores)}

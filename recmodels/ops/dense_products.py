@@ -1,4 +1,4 @@
-"""The dense product of a few queries' vectors with those of every item."""
+"""The dot products between two sets of vectors, such as those of some queries and of every item."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch.nn.functional import linear
 
 from recmodels.ops.kernels import needs_gradient
 
-# This is empirical. With fewer multiplications, converting the tensors for oneDNN costs more than it saves.
+# This is empirical. With fewer multiplications, setting up oneDNN's product costs more than it saves.
 _MIN_WORK = 10**8
 
 
@@ -25,5 +25,8 @@ def all_dots(queries: Tensor, items: Tensor) -> Tensor:
         and torch.backends.mkldnn.is_available()
     )
     if uses_onednn:
-        return linear(queries.to_mkldnn(), items.detach()).to_dense()
+        # This is the operator that torch.compile emits. Unlike `to_mkldnn`, it copies neither the queries nor
+        # the result. Its last four arguments say that there is no bias and no activation.
+        weights = items.detach().contiguous()
+        return torch.ops.mkldnn._linear_pointwise(queries.detach(), weights, None, "none", [], "")
     return linear(queries, items)

@@ -308,7 +308,8 @@ class SparseRows:
         is_empty = not self.n_entries or not left.shape[1]
         if is_empty or _PAIR_DOTS.runs_on(left):
             return pair_dots(left, self.entry_rows(), right, self.columns)
-        if compiled.is_worthwhile(self.n_entries, left, right):
+        n_vector_products = self.n_entries * max(1, left.shape[1] // compiled.LANES)
+        if compiled.is_worthwhile(n_vector_products, left, right):
             dots = left.new_empty(self.n_entries)
             left = compiled.padded(left)  # Zero columns round the width up to whole SIMD vectors.
             right = compiled.padded(right)

@@ -34,7 +34,7 @@ def print_summary(job: Job, result: RunResult, seconds_by_phase: dict[str, float
         if not table.empty:
             print_table(table, title)
             break
-    user_ids = result.recommender.catalogue.users.texts[:_N_SAMPLE_USERS]
+    user_ids = result.recommender.catalogue.users.strings[:_N_SAMPLE_USERS]
     print_table(result.recommender.recommend(user_ids, k=_SAMPLE_LIST_LENGTH), "Sample recommendations")
 
     for sentence in losses_to_baselines(model_name, metrics, job.main_cutoff):

@@ -44,7 +44,7 @@ class FeatureBlock:
 
 def align_to_ids(table: pd.DataFrame | None, ids: Ids) -> pd.DataFrame | None:
     """Return a row for each of `ids` from a table that is indexed by id. Ids that it lacks get blanks."""
-    return None if table is None else table.reindex(ids.texts)
+    return None if table is None else table.reindex(ids.strings)
 
 
 def encode(table: pd.DataFrame, is_trained: np.ndarray) -> tuple[list[FeatureBlock], dict[str, str]]:

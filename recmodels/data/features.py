@@ -43,7 +43,9 @@ def with_features(
     if training.genome:
         item_blocks += _genome_blocks(training.genome, len(items))
     if trust := training.trust:
-        user_blocks += _multi_hot_blocks("trusts", trust.users, trust.trusted, len(users), tuple(users.texts))
+        user_blocks += _multi_hot_blocks(
+            "trusts", trust.users, trust.trusted, len(users), tuple(users.strings)
+        )
     training = replace(
         training, user_features=_as_features(user_blocks), item_features=_as_features(item_blocks)
     )
@@ -57,7 +59,7 @@ def commonest_tags(tags: Tags | None, items: Ids, count: int = 10) -> pd.DataFra
     uses = pd.DataFrame({"item": tags.items.numpy(), "tag": tags.tags.numpy()}).value_counts().reset_index()
     uses["name"] = np.array(tags.names, dtype=object)[uses["tag"]]
     uses = uses.sort_values(["count", "name"], ascending=[False, True]).groupby("item").head(count)
-    names = pd.Series(uses["name"].to_numpy(), items.texts[uses["item"]], dtype=object)
+    names = pd.Series(uses["name"].to_numpy(), items.strings[uses["item"]], dtype=object)
     lists = (names + "|").groupby(level=0).sum()  # The sum concatenates each item's names.
     return lists.str[:-1].to_frame("tags")
 
@@ -69,7 +71,7 @@ def _attribute_blocks(
     if table is None:
         return [], []
     aligned = align_to_ids(table, ids)
-    n_known = int(table.index.isin(ids.texts).sum())
+    n_known = int(table.index.isin(ids.strings).sum())
     require(n_known, f"No {side} in the table of attributes (data.{side}s_path) is in the ratings.")
     # The encoding is fitted to the rows that `is_trained` marks, which here are all of them.
     blocks, unused = encode(aligned, is_trained=np.ones(len(ids), dtype=bool))

@@ -307,7 +307,7 @@ def _with_side_tables(random: np.random.Generator, truth: Planted, data: Interac
 
     titles = {
         "item": _id_column(np.arange(n_items), data.items),
-        "title": genres[truth.item_groups] + " no. " + data.items.texts.to_numpy(),
+        "title": genres[truth.item_groups] + " no. " + data.items.strings.to_numpy(),
     }
     return replace(
         data,
@@ -323,7 +323,7 @@ def _genre(group: int) -> str:
 
 
 def _id_column(indices: np.ndarray, ids: Ids) -> pd.Categorical:
-    return pd.Categorical.from_codes(indices, ids.texts)
+    return pd.Categorical.from_codes(indices, ids.strings)
 
 
 def _draw_trust_links(random: np.random.Generator, factors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

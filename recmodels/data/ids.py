@@ -31,23 +31,23 @@ def clean_id(value: Any) -> str:
 
 
 class Ids:
-    """A list of distinct ids that have been through `clean_id`. An id's index is its position in `texts`."""
+    """A list of distinct ids that have been through `clean_id`. An index is a position in `strings`."""
 
-    def __init__(self, texts: Iterable[str]) -> None:
-        if not isinstance(texts, pd.Index):
-            texts = list(texts)
-        self.texts = pd.Index(texts, dtype=object)
+    def __init__(self, strings: Iterable[str]) -> None:
+        if not isinstance(strings, pd.Index):
+            strings = list(strings)
+        self.strings = pd.Index(strings, dtype=object)
         # This is the vocabulary that these ids were selected from, with their indices in it. Between two
         # vocabularies of the same origin, `find` need not compare any text.
         self._origin: tuple[Ids, Tensor] | None = None
 
     def __len__(self) -> int:
-        return len(self.texts)
+        return len(self.strings)
 
     def __getitem__(self, indices: Tensor) -> Ids:
         """Return a new vocabulary of the ids at the (n,) distinct `indices`."""
         indices = indices.cpu()
-        chosen = Ids(self.texts[indices.numpy()])
+        chosen = Ids(self.strings[indices.numpy()])
         origin, origin_indices = self._origin_and_indices()
         chosen._origin = origin, origin_indices[indices]
         return chosen
@@ -60,26 +60,26 @@ class Ids:
     @cached_property
     def are_integers(self) -> bool:
         """Whether every id would read back the same from an int64."""
-        return bool(len(self)) and all(map(INTEGER.fullmatch, self.texts.tolist()))
+        return bool(len(self)) and all(map(INTEGER.fullmatch, self.strings.tolist()))
 
     @cached_property
     def _typed_ids(self) -> np.ndarray:
-        texts = self.texts.to_numpy()
+        texts = self.strings.to_numpy()
         return texts.astype(np.int64) if self.are_integers else texts
 
     @cached_property
     def _index_by_text(self) -> dict[str, int]:
-        return dict(zip(self.texts.tolist(), range(len(self)), strict=True))
+        return dict(zip(self.strings.tolist(), range(len(self)), strict=True))
 
     def ranks(self) -> Tensor:
         """Return each id's rank when they are sorted by length and then as text, which orders numbers too."""
-        keys = [(len(text), text) for text in self.texts.tolist()]
+        keys = [(len(text), text) for text in self.strings.tolist()]
         order = sorted(range(len(self)), key=keys.__getitem__)
         return torch.tensor(order, dtype=torch.int64).argsort()
 
     def digests(self, salt: bytes) -> Tensor:
         """Return an int64 hash of each id. Saved models hold these, so the function must never change."""
-        hashes = (hashlib.blake2b(text.encode(), digest_size=8, salt=salt).digest() for text in self.texts)
+        hashes = (hashlib.blake2b(text.encode(), digest_size=8, salt=salt).digest() for text in self.strings)
         return torch.from_numpy(np.frombuffer(b"".join(hashes), "<i8").astype(np.int64))
 
     def take(self, indices: Tensor | np.ndarray) -> np.ndarray:
@@ -119,7 +119,7 @@ class Ids:
         origin, own_indices = self._origin_and_indices()
         other_origin, other_indices = values._origin_and_indices()
         if origin is not other_origin:
-            return torch.from_numpy(self.texts.get_indexer(values.texts).astype(np.int64))
+            return torch.from_numpy(self.strings.get_indexer(values.strings).astype(np.int64))
         from_origin = torch.full((len(origin),), UNKNOWN)
         from_origin.index_copy_(0, own_indices, torch.arange(len(own_indices)))
         return from_origin[other_indices]

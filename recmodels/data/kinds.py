@@ -83,4 +83,4 @@ def with_browsed_rows(data: Interactions) -> Interactions:
 def _with_new_ids(ids: Ids, column: pd.Series) -> Ids:
     """Return `ids`, followed by the other ids in `column` in sorted order."""
     in_column = pd.Index(sorted(column.unique()), dtype=object)
-    return Ids(ids.texts.append(in_column).unique())
+    return Ids(ids.strings.append(in_column).unique())

@@ -72,7 +72,7 @@ def with_side_data(
         codes = vocabulary.find(names)[is_usable]
         order = lexical_order(tagged.pair_keys(n_items), codes)
         tags = Tags(
-            tagged.users[order], tagged.items[order], codes[order], len(vocabulary), tuple(vocabulary.texts)
+            tagged.users[order], tagged.items[order], codes[order], len(vocabulary), tuple(vocabulary.strings)
         )
         training = replace(training, tags=tags)
         add_note("tags", "Tag uses used in training", is_usable)

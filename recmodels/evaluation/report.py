@@ -216,8 +216,8 @@ def _pooled_metrics(users: pd.DataFrame) -> dict[str, Any]:
 def _fingerprint(test: Interactions, is_relevant: Tensor) -> str:
     """Hash the ids, ratings and relevance of the test rows. The order of the rows does not matter."""
     rows = test.rows
-    user_hashes = pd.util.hash_array(test.users.texts.to_numpy())
-    item_hashes = pd.util.hash_array(test.items.texts.to_numpy())
+    user_hashes = pd.util.hash_array(test.users.strings.to_numpy())
+    item_hashes = pd.util.hash_array(test.items.strings.to_numpy())
     columns = {
         "user": user_hashes[rows.users.numpy()],
         "item": item_hashes[rows.items.numpy()],

@@ -73,8 +73,8 @@ def _digest(table: Interactions | pd.DataFrame) -> str:
     rows = table.rows
     digest = hashlib.sha256()
     for names, indices in (
-        (table.users.texts, rows.users),
-        (table.items.texts, rows.items),
+        (table.users.strings, rows.users),
+        (table.items.strings, rows.items),
         (table.kinds.names, rows.kinds),  # These are the kinds of event, such as view or buy.
     ):
         if indices is not None:

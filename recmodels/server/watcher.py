@@ -100,8 +100,8 @@ class ModelWatcher:
 
 def _warm_up(model: Recommender) -> None:
     """Make the first calls, which load kernels and build indexes, so that no request has to wait for that."""
-    user_ids = model.catalogue.users.texts[:_N_WARM_UP_USERS].tolist()
-    item_ids = model.catalogue.items.texts[:1].tolist()
+    user_ids = model.catalogue.users.strings[:_N_WARM_UP_USERS].tolist()
+    item_ids = model.catalogue.items.strings[:1].tolist()
     model.recommend(user_ids)
     model.recommend(user_ids[:1])
     model.predict(pd.DataFrame({"user": user_ids[:1], "item": item_ids}))

@@ -1,7 +1,6 @@
 """Merges the attributes and titles that an update brings into those that a model has.
 
-An update is new data for a trained model: rows of interactions, and attributes of users or items. `Ids.texts`
-is a pandas index of the ids as strings.
+An update is new data for a trained model: rows of interactions, and attributes of users or items.
 
 Each attribute column has an `AttributeType`. Its `format` is how the file wrote the values, such as a list's
 separator. Without `is_feature`, the model does not learn from the column, which serves only in filters.
@@ -62,7 +61,7 @@ def extend_ids_and_attributes(
         The merged attributes. And the ids' features, which are None unless `given` tells the model something
         new, so that repeating an update moves no score.
     """
-    ids_with_rows = ids.texts.append(ids_in_rows.texts).unique()
+    ids_with_rows = ids.strings.append(ids_in_rows.strings).unique()
     if given is None:
         return Ids(ids_with_rows), known, None
     if known is None:
@@ -86,12 +85,12 @@ def extend_ids_and_attributes(
     if features is not None:
         is_kept |= features.degrees() > 0  # the ids that have any feature
     if can_cold_start and not is_kept.all():
-        n_dropped = (~is_kept).sum()
+        n_dropped = (~is_kept).sum()  # They get no vector, so they fall back on biases and popularity.
         log.info("%d new %ss have no attribute that training knew, and keep the fallback.", n_dropped, side)
 
     kept_ids = all_ids[is_kept.numpy()]
     described_ids = given.index.intersection(kept_ids)
-    has_new_ids = not described_ids.isin(ids.texts).all()
+    has_new_ids = not described_ids.isin(ids.strings).all()
     if features is None or not (has_new_ids or _cells_differ(known, table, described_ids, feature_columns)):
         return Ids(ids_with_rows), table, None
     return Ids(kept_ids), table, features[is_kept.nonzero()[:, 0]]
@@ -166,7 +165,7 @@ def with_items_that_have_text(items: Ids, data: Interactions, attributes: pd.Dat
         texts = item_texts(updated, None)
         if texts:
             with_text.append(updated.index[[bool(text.strip()) for text in texts]])
-    return Ids(items.texts.append([ids.sort_values() for ids in with_text]).unique())
+    return Ids(items.strings.append([ids.sort_values() for ids in with_text]).unique())
 
 
 def texts_differ(old: Catalogue, new: Catalogue) -> bool:

@@ -35,7 +35,7 @@ def item_table(catalogue: Catalogue) -> pd.DataFrame:
 
     If an attribute is called `tags` too, the attribute wins.
     """
-    ids = catalogue.items.texts
+    ids = catalogue.items.strings
     parts = [part for part in (catalogue.item_attributes, catalogue.item_tags) if part is not None]
     table = pd.concat([pd.DataFrame(index=ids), *(part.reindex(ids) for part in parts)], axis=1)
     types = {name: attribute for part in reversed(parts) for name, attribute in types_of(part).items()}

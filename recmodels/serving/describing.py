@@ -32,8 +32,8 @@ def describe(memberships: Table, catalogue: Catalogue, is_dated: bool, count: in
     members = SparseRows.from_pairs(groups, memberships["user"].cpu(), None, shape)
     min_liked = catalogue.scale.median if catalogue.has_values else 0  # Every click is a like.
     liked = catalogue.histories.where(catalogue.seen.values >= min_liked)
-    titles = catalogue.titles or catalogue.items.texts
-    item_labels = [title or item for title, item in zip(titles, catalogue.items.texts, strict=True)]
+    titles = catalogue.titles or catalogue.items.strings
+    item_labels = [title or item for title, item in zip(titles, catalogue.items.strings, strict=True)]
 
     def count_likes(histories: Histories) -> tuple[Tensor, Tensor]:
         """Return each group's counts (groups, items), and everyone's (items,)."""
@@ -56,7 +56,7 @@ def describe(memberships: Table, catalogue: Catalogue, is_dated: bool, count: in
         columns["attributes"] = _top_lifts(group_counts, all_counts, labels, count, fractions)
     user_values = None
     if catalogue.user_attributes is not None:
-        user_values = _repeated_values(catalogue.user_attributes.reindex(catalogue.users.texts))
+        user_values = _repeated_values(catalogue.user_attributes.reindex(catalogue.users.strings))
     if user_values:
         labels, users_by_value = user_values
         is_in_any_group = torch.zeros(members.n_columns, 1).index_fill_(0, members.columns.long(), 1)

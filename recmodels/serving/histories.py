@@ -42,7 +42,7 @@ def history_query(
         require_on_scale(data.rows, catalogue.scale)
     users, histories = _join_with_trained_events(data, catalogue)
     device = scorer.device
-    return list(data.users.texts), scorer.query(users.to(device), histories.to(device))
+    return list(data.users.strings), scorer.query(users.to(device), histories.to(device))
 
 
 def _join_with_trained_events(data: Interactions, catalogue: Catalogue) -> tuple[Tensor, Histories]:

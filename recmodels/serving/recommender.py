@@ -283,7 +283,7 @@ class Recommender:
             1  zoe  tea    1.0     1  fallback
         """
         catalogue = self.catalogue
-        user_ids = catalogue.users.texts if users is None else as_ids("users", users)
+        user_ids = catalogue.users.strings if users is None else as_ids("users", users)
         options = ListOptions(
             candidates=candidates,
             exclude=exclude,

@@ -63,8 +63,8 @@ def save(name: str, scorer: Scorer, catalogue: Catalogue, folder: Path, overwrit
         f"{folder} holds something other than a saved model. Choose another folder.",
     )
     ids = {
-        "users": list(catalogue.users.texts),
-        "items": list(catalogue.items.texts),
+        "users": list(catalogue.users.strings),
+        "items": list(catalogue.items.strings),
         "titles": catalogue.titles,
         "features": catalogue.features,  # the names of the side features of users and of items
     }

@@ -1,7 +1,7 @@
 """Makes a copy of a trained model that has taken in new interactions, users and items.
 
-A scorer holds the main model and its auxiliary ones, which are its parts. A catalogue holds the ids, whose
-strings are their `texts`, the attributes, and the event log, whose `learned` events are those not held out.
+A scorer holds the main model and its auxiliary ones, which are its parts. A catalogue holds the ids, the
+attributes, and the event log, whose `learned` events are those not held out.
 
 Events may be of several kinds, such as view and buy. The `targets` are the kinds to predict, and the `others`
 are only learned from.
@@ -59,7 +59,7 @@ def updated(scorer: Scorer, old: Catalogue, data: Interactions) -> tuple[Scorer,
         can_cold_start_users or "text" in model.settings.side_tables or item_vectors(model) is not None
     )
     modelled_users, user_attributes, user_features = extend_ids_and_attributes(
-        Ids(old.users.texts[: model.sizes.users]),
+        Ids(old.users.strings[: model.sizes.users]),
         data.users,
         user_counts,
         old.user_attributes,
@@ -81,7 +81,7 @@ def updated(scorer: Scorer, old: Catalogue, data: Interactions) -> tuple[Scorer,
         items = with_items_that_have_text(items, data, item_attributes)
         if item_features is not None:
             item_features = item_features.with_empty_rows(len(items))
-    users = Ids(modelled_users.texts.append(old.users.texts).unique())  # Users with no factors stay last.
+    users = Ids(modelled_users.strings.append(old.users.strings).unique())  # Users with no factors stay last.
 
     # Join the new rows to the event log, whose users must first be numbered anew.
     new_indices, old_indices = users.find(old.users).sort()

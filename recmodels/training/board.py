@@ -134,7 +134,7 @@ class Board(Callback):
         by_popularity = recommender.scorer.popular.share.argsort(descending=True, stable=True)
         items = by_popularity[:_MAX_PROJECTED_ITEMS].cpu()
         titles = recommender.catalogue.titles
-        ids = recommender.catalogue.items.texts
+        ids = recommender.catalogue.items.strings
         labels = []
         for item in items.tolist():
             title = titles[item] if titles else None

@@ -323,10 +323,10 @@ def _with_cold_users_and_items(recommender: Recommender, fold: Fold) -> Recommen
         return recommender
 
     catalogue = fold.catalogue
-    users = _if_it_has_new_ids(catalogue.user_attributes, catalogue.users.texts[: model.sizes.users])
-    items = _if_it_has_new_ids(catalogue.item_attributes, catalogue.items.texts)
+    users = _if_it_has_new_ids(catalogue.user_attributes, catalogue.users.strings[: model.sizes.users])
+    items = _if_it_has_new_ids(catalogue.item_attributes, catalogue.items.strings)
     has_new_titles = (
-        reads_text and fold.titles is not None and not fold.titles["item"].isin(catalogue.items.texts).all()
+        reads_text and fold.titles is not None and not fold.titles["item"].isin(catalogue.items.strings).all()
     )
     if users is None and items is None and not has_new_titles:
         return recommender

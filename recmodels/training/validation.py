@@ -28,7 +28,7 @@ _LIST_METRIC = re.compile(rf"val/({'|'.join(RANKING_METRICS)})@([1-9]\d*)")
 
 
 class RatingValidator(HoldsData):
-    """Measures a rating model's RMSE and MAE on `rows`, in the units of the user's ratings."""
+    """Measures a rating model's RMSE and MAE on `rows`, on the original scale of the ratings."""
 
     names = ("val/rmse", "val/mae")
     higher_is_better = False

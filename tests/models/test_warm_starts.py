@@ -19,8 +19,8 @@ NEW = next(folds(recmodels.read(ROWS[LOT > 0.15])))
 OLD = next(folds(recmodels.read(ROWS[(LOT > 0.22) & (ROWS.user % 30 > 0) & (ROWS.item % 30 > 0)])))
 TEST = indexed_as(recmodels.read(ROWS[LOT <= 0.15]), NEW.catalogue.users, NEW.catalogue.items)
 TEST = TEST[(TEST.users >= 0) & (TEST.items >= 0)]
-USERS = OLD.catalogue.users.find(NEW.catalogue.users.texts)
-ITEMS = OLD.catalogue.items.find(NEW.catalogue.items.texts)
+USERS = OLD.catalogue.users.find(NEW.catalogue.users.strings)
+ITEMS = OLD.catalogue.items.find(NEW.catalogue.items.strings)
 
 
 def error(model):

@@ -15,7 +15,7 @@ import recmodels
 
 torch.set_num_threads(2)
 model = recmodels.load(sys.argv[1])
-users = model.catalogue.users.texts[:20]
+users = model.catalogue.users.strings[:20]
 if sys.argv[2] == "served":
     model.recommend(users)
 

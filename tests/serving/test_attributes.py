@@ -37,12 +37,12 @@ def reloaded(model, folder):
 
 
 def kept(model, where):
-    items = model.catalogue.items.texts
+    items = model.catalogue.items.strings
     return sorted(model.recommend(1, k=99, where=where, candidates=items, include_seen=True).item)
 
 
 def assert_same_scores(model, other):
-    options = {"k": 99, "candidates": other.catalogue.items.texts, "include_seen": True}
+    options = {"k": 99, "candidates": other.catalogue.items.strings, "include_seen": True}
     pairs = other.recommend(**options)
     np.testing.assert_allclose(model.recommend(**options).score, pairs.score, atol=1e-6)  # sums are reordered
     np.testing.assert_array_equal(*(one.predict(pairs[["user", "item"]]).score for one in (model, other)))
@@ -159,7 +159,7 @@ def test_a_changed_attribute_moves_an_item_with_no_rows():
 def test_vectors_in_an_update_must_be_whole():
     vectors = pd.DataFrame({"item": range(1, 7), "e": np.random.default_rng(0).normal(size=(6, 5)).tolist()})
     model = recmodels.fit("ials", recmodels.read(RATINGS, items=vectors), trainer={"max_epochs": 1})
-    assert "9" in model.update(items=vectors[:1].assign(item=9)).catalogue.items.texts
+    assert "9" in model.update(items=vectors[:1].assign(item=9)).catalogue.items.strings
     with pytest.raises(recmodels.UserError, match="have 4 numbers, and the model's have 5"):
         model.update(items=pd.DataFrame({"item": [9], "e": [[0.5] * 4]}))
 

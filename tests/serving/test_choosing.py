@@ -15,12 +15,12 @@ DATA, TRUTH = generate_with_truth(200, 300, 8000, groups=3, overlap=0)
 FRAME = DATA.to_frame()
 ITEMS = pd.DataFrame(
     {
-        "item": DATA.items.texts.astype(int),
+        "item": DATA.items.strings.astype(int),
         "genres": np.array(["Comedy|Drama", "Drama", "War"])[TRUTH.item_groups],
         "year": 1950 + np.arange(len(DATA.items)) % 70,
     }
 )
-CAMPS = pd.Series(TRUTH.user_groups[:, 0], DATA.users.texts.astype(int))
+CAMPS = pd.Series(TRUTH.user_groups[:, 0], DATA.users.strings.astype(int))
 
 
 @cache

@@ -171,7 +171,7 @@ def test_of_two_updates_that_race_to_one_folder_one_fails(exists, tmp_path, monk
     monkeypatch.setattr(commands, "save", save_together)
     with ThreadPoolExecutor(2) as pool:
         [winner] = filter(None, pool.map(update, ["901", "902"]))
-    assert {"901", "902"} & set(recmodels.load(output).catalogue.users.texts) == {winner}
+    assert {"901", "902"} & set(recmodels.load(output).catalogue.users.strings) == {winner}
 
 
 @every_family

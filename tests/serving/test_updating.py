@@ -16,7 +16,7 @@ from recmodels.data.generator import generate_with_truth
 DATA, TRUTH = generate_with_truth(300, 150, 12_000, side_tables=False)
 FRAME = DATA.to_frame().sample(frac=1, random_state=0)
 ITEMS = pd.DataFrame(
-    {"item": DATA.items.texts.astype(int), "genres": [f"genre {group}" for group in TRUTH.item_groups]}
+    {"item": DATA.items.strings.astype(int), "genres": [f"genre {group}" for group in TRUTH.item_groups]}
 )
 TEST, TRAIN = FRAME[:2000], FRAME[2000:]
 IS_LATE = (TRAIN.user <= 30) | (TRAIN.item <= 8)

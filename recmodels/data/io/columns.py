@@ -166,7 +166,7 @@ class TableSchema:
         return all(schema.positions_of(role, cells) for role in self.required)
 
     def has_known_id(self, cells: Sequence[str]) -> bool:
-        return any(cell in ids.texts for ids in self.known_ids.values() for cell in cells)
+        return any(cell in ids.strings for ids in self.known_ids.values() for cell in cells)
 
     def positions_of(self, role: str, header: Sequence[str]) -> list[int]:
         """Return the column that the user chose for `role`, or else those whose headers name it best."""

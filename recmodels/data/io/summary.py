@@ -48,7 +48,7 @@ def overlap_note(name: str, side_table: pd.DataFrame, known_ids: Mapping[str, Id
     The keys of `known_ids` name columns of ids, such as "user" and "item".
     """
     is_known = np.logical_and.reduce(
-        [side_table[column].isin(ids.texts) for column, ids in known_ids.items() if column in side_table]
+        [side_table[column].isin(ids.strings) for column, ids in known_ids.items() if column in side_table]
     )
     return f"  {name.capitalize()}: {pluralized(len(side_table), 'row')}, {is_known.sum():,} with known ids"
 

@@ -19,9 +19,9 @@ from recmodels.ops.devices import has_bfloat16
 from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.tiles import tiles
 
-# A GPU uses `DenseCells` above this density. It is an estimate from memory traffic: a sparse product gathers
-# 256 bytes an entry, mostly from cache, and a dense one moves 4 bytes a cell. On a CPU the sparse layout wins
-# even when the matrix is half full.
+# A GPU uses `DenseCells` above this density. It is a rough estimate from memory traffic, and not a measured
+# one: a sparse product gathers a whole row of weights for each entry, and a dense one reads each cell once.
+# On a CPU the sparse layout wins even when the matrix is half full.
 _MIN_DENSITY_FOR_TILES = 0.03
 # A panel of `_ColumnPanels` with this many columns reads few enough weights to fit in a CPU core's own cache.
 _PANEL_WIDTH = 4096
@@ -158,7 +158,7 @@ class DenseCells(ObservedCells):
         self.n_units = matrix.n_columns
         # Each tile has its cases, its entries, and the entries' positions in the flattened tile.
         self._tiles: list[tuple[slice, slice, Tensor]] = []
-        bytes_per_case = 4 * self.n_units
+        bytes_per_case = torch.float32.itemsize * self.n_units  # No `dtype` is wider.
         for cases in tiles(matrix.n_rows, bytes_per_case, matrix.device):
             tile = matrix[cases]
             first_entry = int(matrix.host_offsets()[cases.start])

@@ -125,7 +125,7 @@ def _newton_step(
     # mean. So `posteriors` multiplies any vector by the covariance, if it is passed as that mean.
     histories = histories.with_values(torch.zeros_like(histories.values))
     start = own.means[touched]
-    no_noise = torch.zeros_like(start)
+    no_draws = torch.zeros_like(start)  # `posteriors` also samples, from these standard normal numbers.
     start_scores = factors(rows.users, rows.items, rows.times)
     probit = factors.probit
     targets = ratings
@@ -136,6 +136,6 @@ def _newton_step(
         gradient = new.with_values(weights * (targets.values - start_scores)) @ features + prior_gradient
         prior_means = gradient / prior_precision
         move = posteriors(
-            histories, scaled_features, confidence, prior_precision, prior_means, no_noise
+            histories, scaled_features, confidence, prior_precision, prior_means, no_draws
         ).means
         own.means[touched] = start + move

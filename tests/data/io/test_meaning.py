@@ -113,8 +113,8 @@ def test_a_missing_user_is_no_user(saved, nobody, n_anonymous, n_known):
 
 
 def test_a_rare_id_that_looks_missing_stays_an_id():
-    assert "NA" in read(visits("NA", 8, 900)).users.texts
-    assert list(read_history(visits("NA", 8, 0)).users.texts) == ["NA"]
+    assert "NA" in read(visits("NA", 8, 900)).users.strings
+    assert list(read_history(visits("NA", 8, 0)).users.strings) == ["NA"]
     assert len(read_pairs(visits("NA", 60, 3))) == 63
 
 
@@ -135,7 +135,7 @@ ITEMS = Ids(["1", "2", "3", "4", "5", "tt7", "tt8", "Dune"])
     ],
 )
 def test_the_item_column_holds_the_models_items(saved, content, items):
-    assert list(read_history(saved(content), ITEMS).items.texts) == items
+    assert list(read_history(saved(content), ITEMS).items.strings) == items
     assert list(read_item_filter(saved(content), ITEMS)["item"]) == items
 
 

@@ -216,7 +216,7 @@ def test_wrong_options(saved, options, message):
 @pytest.mark.parametrize("separator", [",", ";", "\t", " ", "::"])
 def test_an_id_that_looks_like_another_stays_apart(saved, odd, separator):
     data = read(saved(f"7,7\n0,0\n{odd},{odd}\n".replace(",", separator)))
-    assert list(data.users.texts) == list(data.items.texts) == sorted(["7", "0", odd])
+    assert list(data.users.strings) == list(data.items.strings) == sorted(["7", "0", odd])
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
@@ -230,7 +230,7 @@ def test_notes_say_what_was_understood(saved):
     content = "userId;Film;Stars;Date;mood\n1;a;0;2024-03-14;x\n1;a;2;2024-03-15;x\n"
     content += "2;b;9;2024-04-01;x\n3;c;?;2024-04-02;x\n"
     data = read(saved(content), drop_invalid=True)
-    assert (len(data.rows), list(data.users.texts), list(data.items.texts)) == (3, ["1", "2"], ["a", "b"])
+    assert (len(data.rows), list(data.users.strings), list(data.items.strings)) == (3, ["1", "2"], ["a", "b"])
     for fact in [
         "semicolons",
         "rating = Stars",
@@ -290,7 +290,7 @@ def test_frames(frame):
     before = frame.copy()
     data = read(frame)
     assert data.to_frame().to_numpy().tolist() == [[1, 7, 4], [1, 8, 2]]
-    assert list(data.items.texts) == ["7", "8"]
+    assert list(data.items.strings) == ["7", "8"]
     data.rows.ratings.zero_()
     pd.testing.assert_frame_equal(frame, before)
 

@@ -38,7 +38,7 @@ def tables(alphabet):
 
 def read_back(source):
     data = read(source)
-    users, items = data.users.texts[data.rows.users.numpy()], data.items.texts[data.rows.items.numpy()]
+    users, items = data.users.strings[data.rows.users.numpy()], data.items.strings[data.rows.items.numpy()]
     return list(zip(users, items, data.rows.ratings.tolist(), data.to_frame()["time"], strict=True))
 
 

@@ -61,7 +61,7 @@ def test_partition_folders_are_columns(tmp_path):
 def test_shards_may_differ_in_types(tmp_path):
     for name, item in {"1": 12345678901, "2": 12345678901.0, "3": "07"}.items():
         pd.DataFrame({"user": [name], "item": [item]}).to_parquet(tmp_path / name)
-    assert list(read(tmp_path).items.texts) == ["07", "12345678901"]
+    assert list(read(tmp_path).items.strings) == ["07", "12345678901"]
 
 
 @pytest.mark.parametrize(

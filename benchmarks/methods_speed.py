@@ -1,4 +1,4 @@
-"""Neighbour search, fuzzy c-means, density peaks and an RBM epoch, each beside a peer where there is one."""
+"""The default fit, neighbours, fuzzy c-means, density peaks and an RBM epoch, each beside any peer."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,27 +27,35 @@ _RBM_HIDDEN = 64
 _RBM_BATCH = 256
 
 
-def item_knn() -> None:
+def _beside_surprise(name: str, peer: surprise.AlgoBase, **settings: str) -> None:
     """Each library starts from a DataFrame and ends with its predictions for the test rows."""
     train, test = ml100k_fold()
     columns = ["user", "item", "rating"]
 
-    def peer() -> pd.Series:
+    def peer_predictions() -> pd.Series:
         data = surprise.Dataset.load_from_df(train[columns], surprise.Reader(rating_scale=(1, 5)))
-        similarity = {"name": "pearson_baseline", "user_based": False}
-        model = surprise.KNNBaseline(sim_options=similarity, verbose=False)
-        model.fit(data.build_full_trainset())
-        return pd.Series([each.est for each in model.test(test[columns].itertuples(index=False))])
+        peer.fit(data.build_full_trainset())
+        return pd.Series([each.est for each in peer.test(test[columns].itertuples(index=False))])
 
     jobs = {
-        "Surprise KNNBaseline": peer,
-        "item_knn": lambda: recmodels.fit("item_knn", train, exposure="none").predict(test).score,
+        f"Surprise {type(peer).__name__}": peer_predictions,
+        name: lambda: recmodels.fit(name, train, **settings).predict(test).score,
     }
     rows = [
-        {"model": name, "RMSE": (job() - test.rating).pow(2).mean() ** 0.5, "seconds": best_time(job)}
-        for name, job in jobs.items()
+        {"model": label, "RMSE": (job() - test.rating).pow(2).mean() ** 0.5, "seconds": best_time(job, 2)}
+        for label, job in jobs.items()
     ]
     show("Fit and predict u1", rows)
+
+
+def default_fit() -> None:
+    """Both libraries have their default settings, so ours also trains the hybrid that orders its lists."""
+    _beside_surprise("svdpp", surprise.SVDpp(random_state=0))
+
+
+def item_knn() -> None:
+    similarity = {"name": "pearson_baseline", "user_based": False}
+    _beside_surprise("item_knn", surprise.KNNBaseline(sim_options=similarity, verbose=False), exposure="none")
 
 
 def clustered_search() -> None:
@@ -141,4 +149,4 @@ def rbm_epoch() -> None:
 
 
 if __name__ == "__main__":
-    run_tables(__doc__, item_knn, clustered_search, fuzzy_c_means, peaks, rbm_epoch)
+    run_tables(__doc__, default_fit, item_knn, clustered_search, fuzzy_c_means, peaks, rbm_epoch)

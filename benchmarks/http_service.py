@@ -1,6 +1,7 @@
 """`recmodels serve` on ml-latest-small: latency, throughput, and a minute of load while its model changes."""
 
 import asyncio
+import gc
 import json
 import socket
 import subprocess
@@ -104,6 +105,7 @@ def main() -> None:
         expected = [{user: model.recommend([user]) for user in users} for model in models]
         in_python = [timed(lambda user=user: models[0].recommend([user]))[1] for user in users * 2]
         figures = [_figures("Python", in_python, sum(in_python))]
+        gc.freeze()  # or this process's pauses to collect garbage would count as the server's
         server = subprocess.Popen([sys.executable, "-m", "recmodels", "serve", folder, "--port", str(port)])
         try:
             _wait_for(port, server)

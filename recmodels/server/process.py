@@ -1,5 +1,6 @@
 """Starts the server and its worker processes, for `recmodels serve`."""
 
+import gc
 import ipaddress
 import json
 import logging
@@ -50,9 +51,11 @@ def serve(folder: Path, host: str, port: int, device: str, workers: int, allows_
 
 
 def worker_app() -> FastAPI:
-    """Set up this process's threads and logging, and return the app that `serve` asked for."""
+    """Set up this process's threads, collector and logging, and return the app that `serve` asked for."""
     folder, device, n_threads = json.loads(os.environ[_WORKER_VARIABLE])
     torch.set_num_threads(n_threads)
+    # The imports made a million lasting objects. Each search of them for garbage would stall every request.
+    gc.freeze()
     library_log = logging.getLogger("recmodels")
     if not library_log.handlers:
         library_log.addHandler(logging.StreamHandler())

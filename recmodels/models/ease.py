@@ -84,7 +84,7 @@ class EASE(Model):
         """
         model = grown(self, change.sizes)  # This makes room for new users and items.
         model.history.keep(change.histories)
-        items = change.grown_items()  # Their numbers of interactions have passed a step of a geometric scale.
+        items = change.grown_items()  # This change took their numbers of interactions past a power of 1.2.
         n_sources = min(self.settings.source_items, change.sizes.items)
         if full_solve_is_quicker(items, n_sources):
             model.solve()
@@ -135,6 +135,7 @@ class EASE(Model):
         return [self.interactions(self.history.matrix).transposed()]
 
     def tables(self, scale: Scale) -> dict[str, Table]:
+        """Return the tables to export. They hold no ratings, so they do not need the rating `scale`."""
         history = self.interactions(self.history.matrix)
         weights = self.weights.matrix
         item_counts = torch.bincount(history.columns, minlength=history.n_columns)
@@ -191,6 +192,7 @@ def ease_weights(
         return by_popularity[ranks], weights.gather(1, ranks)
 
     # A source takes rows of n_items weights and, in the ridge regression, a column of n_users values.
+    # The column has fewer temporary copies than the rows, so it counts half.
     bytes_per_source = _BYTES_PER_WEIGHT * max(n_items, n_users // 2)
     source_tiles = tiles(len(sources), bytes_per_source, device, multiple=16)  # Such sizes vectorize well.
     targets, weights = zip(*map_across_processes(strongest, source_tiles, device), strict=True)
@@ -231,6 +233,7 @@ def full_solve_is_quicker(items: Tensor, n_sources: int) -> bool:
     """Estimate whether `ease_weights` would take less time than `ease_columns` for these `items`.
 
     The latter passes over the interactions twice in each step, so its time grows with items times steps.
+    As a rule of thumb, the former costs as much for each source as two such steps.
     """
     return len(items) * _CONJUGATE_GRADIENT_STEPS > 2 * n_sources
 

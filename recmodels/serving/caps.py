@@ -39,7 +39,10 @@ def build_caps(catalogue: Catalogue, wanted: tuple[tuple[str, int], ...]) -> Cap
     An item counts towards every value in its cell, such as each of its genres, and none if the cell is blank.
     """
     table = item_table(catalogue)
-    require(table.shape[1], "max_per needs attributes of items. Give them in data.items_path, or to update.")
+    require(
+        table.shape[1],
+        "max_per needs attributes of items. Give them in data.items_path, or add them with update --items.",
+    )
     types = types_of(table)
     pairs_by_attribute = []
     limits: list[int] = []

@@ -57,7 +57,10 @@ def items_matching(catalogue: Catalogue, where: Any) -> np.ndarray:
     columns to their allowed values.
     """
     table = item_table(catalogue)
-    require(table.shape[1], "where needs attributes of items. Give them in data.items_path, or to update.")
+    require(
+        table.shape[1],
+        "where needs attributes of items. Give them in data.items_path, or add them with update --items.",
+    )
     types = types_of(table)
     meets_all = np.ones(len(table), dtype=bool)
     for asked, sign, values in _parse_conditions(where):

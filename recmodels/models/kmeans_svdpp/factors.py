@@ -51,7 +51,8 @@ class ClusterFactors(nn.Module):
         self.labels = zeros(sizes.users, dtype=torch.int64)
         self.users = embedding(sizes.users, width)
         self.items = nn.Parameter(torch.zeros(n_clusters, sizes.items, width))
-        # All clusters use this one table, but `item_factors=independent` replaces it with a table for each.
+        # All clusters use this one table. If the settings ask for an independent SVD++ in each cluster,
+        # training replaces it with a table for each.
         self.implicit = zeros(1, sizes.items, width)
         self.prior_mean = zeros(n_clusters, width)
         self.prior_precision = zeros(n_clusters, width, width)

@@ -96,7 +96,10 @@ class ResolutionTerms(nn.Module):
         return self.values[positions] * is_known, is_known
 
     def table(self, unit: float) -> Table:
-        """Return the terms times `unit`. Each holds from `start` up to `end`, in microseconds since 1970."""
+        """Return the terms for export. Each holds from `start` up to `end`, in microseconds since 1970.
+
+        The terms are learned on standardized ratings, so they are multiplied by `unit` to undo that.
+        """
         slots = self.keys % _N_SLOTS - _SLOT_OFFSET
         if self.duration:
             start = slots * self.duration
@@ -137,8 +140,9 @@ class TimeTerms(nn.Module):
 def averaging_weights(total_weight: float, head_start: Tensor) -> Tensor:
     """Return the weight of the latest sweep in running means that count as `head_start` sweeps already.
 
-    `total_weight` is that of this fit's sweeps, and is 0 or less during burn-in. A mean with a head start of
-    at least one sweep then stays as it is, and any other is replaced by the latest sweep.
+    Early sweeps may count less. `total_weight` sums the weights of this fit's sweeps since burn-in, with the
+    latest counting 1. A value of 0 or less marks burn-in. A mean with a head start of at least one sweep then
+    stays as it is, and any other is replaced by the latest sweep.
     """
     if total_weight > 0:
         return (head_start + total_weight).reciprocal_()
@@ -322,7 +326,7 @@ class TimeChain(nn.Module):
         Args:
             residuals: (n_ratings,), the errors of the whole model, including `total`. It is overwritten.
             weights: (n_ratings,), the precision of each rating's noise.
-            total_weight: The weight of all sweeps in the running mean, in units of this sweep's.
+            total_weight: As for `averaging_weights`.
         """
         weighted_residuals = residuals.mul_(weights)
         for n_drawn, chain in enumerate(self.chains.values(), 1):

@@ -48,7 +48,7 @@ class Split(Settings):
     )
     folds: int = setting(5, "Number of folds, for kfold.", ge=2)
     validation: float = setting(
-        0.1, "Fraction of the other rows to validate on; 0 skips that fit.", ge=0, lt=1
+        0.1, "Fraction of the other rows to validate on, in a fit of its own; 0 skips it.", ge=0, lt=1
     )
     seed: int | None = setting(None, "Decides the random rows; null is the run's seed.", ge=0)
 

@@ -124,7 +124,8 @@ class Loop:
             torch.no_grad(),
             quiet_lightning(),
         ):
-            # An exposure model that could learn from either ratings or clicks is told there are no ratings.
+            # `sizes` has the data's dimensions and flags, such as `has_ratings`. That flag is cleared for an
+            # exposure model whose class, or `family`, could learn from either ratings or clicks.
             sizes = exposure_sizes(recipe.family, data.sizes) if role else data.sizes
             model = recipe.build(sizes, self.seed, role).to(device)
             validator = make_validator(model, validation, data, self.objective)

@@ -11,7 +11,8 @@ from recmodels.settings import setting
 
 
 class PoissonSettings(PeriodSettings):
-    # With rank=null, each of the data's singular vectors yields one topic, or up to two if this is True.
+    # With rank=null, the factors start as clusters of items, or topics, with one for each singular value that
+    # stands out from the noise. If this is True, each such value after the first few counts for two topics.
     finer_topics: ClassVar[bool] = False
 
     rank: int | None = setting(
@@ -39,7 +40,7 @@ class PoissonSettings(PeriodSettings):
     )
     recency: float = setting(
         0.3,
-        "In a mean over periods, each period weighs 1 - recency times the next; 1 keeps only the last.",
+        "Scores average the periods, each weighing 1 - recency times the next; 1 keeps only the last.",
         ge=0,
         le=1,
         search=(0.0, 1.0),

@@ -143,6 +143,7 @@ def _updatable_parts(scorer: Scorer) -> dict[str, Any]:
 
 def _content_types(models: Iterable[Model]) -> set[str]:
     """Return the types of item content, such as `text`, that any of the models uses."""
+    # A model that lists "text" among its inputs reads every type of content, and no other model reads any.
     return {name for model in models if "text" in model.settings.side_tables for name in model.sizes.content}
 
 
@@ -208,7 +209,10 @@ def _changed_rows(added: Rows, histories: Histories, old_histories: Histories) -
 
 
 def _change_for(part: Model, change: Change, scorer: Scorer) -> Change:
-    """Adapt `change` to one model. A click model gets clicks, and a rating model standardized ratings."""
+    """Adapt `change` to one model.
+
+    A rating model gets standardized ratings. Any other gets clicks, which omit entries of value 0 or less.
+    """
     sizes = part.sizes.grown(change.sizes.users, change.sizes.items).with_kinds(change.sizes.kinds)
     if not part.scores_ratings:
         histories = scorer.clicks(change.histories)

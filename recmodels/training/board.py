@@ -65,6 +65,7 @@ class Board(Callback):
     def show_model(self, recommender: Recommender) -> None:
         """Log a trained model's histograms, charts and item factors."""
         model = recommender.model
+        # These are the named columns of factors and biases that the model exports, on the ratings' own scale.
         for name, table in model.tables(recommender.catalogue.scale).items():
             self._add_histograms(f"final/{name}.", table, 0)
         # A rating model may come with an exposure model, which predicts what a user will rate at all.

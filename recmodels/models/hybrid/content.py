@@ -29,7 +29,8 @@ class ContentSimilarity(nn.Module):
     Each has a copy, NAME_if_new, that is 0 unless the candidate has no events. Such an item has nothing else
     to go by, so the ranker can give its content more weight.
 
-    The weighting "whole" gives every item the weight 1. Any other, such as "latest", prefixes the names.
+    The first weighting must be "whole", which gives every item the weight 1. Any other prefixes the names.
+    The one called "latest" decays quickly with each step back in the history.
     """
 
     def __init__(self, name: str, n_items: int, weightings: list[str]) -> None:
@@ -121,7 +122,7 @@ class _ContentFeatures:
         """
         pairs = self.pairs
         n_queries, n_weightings = self.norms.shape
-        is_used = self.profiles[:, 0] != 0
+        is_used = self.profiles[:, 0] != 0  # The weighting "whole" covers every item of the history.
         table_rows = is_used.flatten().cumsum(0, dtype=torch.int32).view_as(is_used).mul_(is_used)
         recency_ranks = pairs.recency_ranks()
         is_latest = recency_ranks < _MAX_MATCHED_ITEMS

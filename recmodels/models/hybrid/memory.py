@@ -18,12 +18,13 @@ from recmodels.ops.memory import require_memory
 # These two are empirical estimates.
 _BYTES_PER_EVENT = 150
 _BYTES_PER_ITEM = 400
-# A link takes 8 bytes. It is held in the model, in the refitted features, and twice while it is counted.
+# A link takes 8 bytes. It is held in the model, in the refitted features, and twice while it is computed.
 _BYTES_PER_LINK = 32
 # The item factors are held in the model, in the refitted features, and in the SVD's subspace iteration.
 _ITEM_FACTOR_COPIES = 6
 _BYTES_PER_FLOAT = 4
-# An item's links in the three co-occurrence matrices add up to this multiple of `links_per_item`.
+# An item has at most this multiple of `links_per_item` links, summed over three co-occurrence matrices: the
+# items that share its users, those that soon follow it in a history, and those shortly before or after it.
 _FREQUENT_ITEM_LINKS = 1.4
 _RARE_ITEM_LINKS = 0.3
 

@@ -151,8 +151,11 @@ def _products(layout: LinkLayout, histories: SparseRows, weightings: Tensor, *ma
 
 
 def _example(n_rows: int, width: int, generator: torch.Generator) -> tuple[object, ...]:
-    """Make the arguments on which the Triton kernel is checked against `_products`."""
-    n_items = 1100
+    """Make the arguments on which the Triton kernel is checked against `_products`.
+
+    `width` only sizes a dense table that `ragged_example` also returns, and which is not used here.
+    """
+    n_items = 1100  # With this many rows, `ragged_example` makes a square matrix.
     history_length = 8
     links, _ = ragged_example(n_items, width, generator)
     items = torch.randint(n_items, (history_length * n_rows,), generator=generator, dtype=torch.int32)

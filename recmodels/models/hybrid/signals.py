@@ -8,7 +8,7 @@ The hybrid is a learned ranker. These are the sources of its signals:
     taste    the history's projection on the leading singular vectors, as in PureSVD
     content  the similarity of an item's text, attributes or vectors to those of the history
     own      how often and how lately the user has had the item itself
-    eras     the item's popularity in the period (era) in which the history ended
+    eras     the item's popularity in the time span (era) in which the history ended
 
 A weighting gives each item of a history a weight: 1 (whole), by its rating or count (liked), by ever steeper
 recency (recent, latest, last), or by a kind of event, such as view or buy. A timeline holds the events in
@@ -173,7 +173,8 @@ class Signals(nn.Module):
             by_item = self._count_links(timeline, pairs, is_frequent, settings).transposed()
             self.taste.update(by_item, is_frequent, int(self.n_fitted))
         if self.own:
-            self.own.fit(timeline, keeps_period=True)  # The ranker was fitted with this unit of time.
+            # The ranker was fitted with times in units of a period, the median gap between repeats.
+            self.own.fit(timeline, keeps_period=True)
         self._store_content(change.content, change.item_attributes, counts)
 
     def _fit_item_signals(self, timeline: Timeline, pairs: Timeline) -> Tensor:
@@ -228,8 +229,8 @@ class Signals(nn.Module):
             now = activity.last_times.maximum(self.now) if is_at_present else activity.last_times
             found.append(self.own.features(activity, now))
         if self.eras and is_at_present:
-            # The last era nearly repeats the items' trends, and weights that play the two off against each
-            # other do not generalize. So these features are 0.
+            # Popularity in the last era nearly repeats the recent popularity in `item_features`, and weights
+            # that play the two off against each other do not generalize. So these features are 0.
             found.append(QueryFeatures(activity.summaries.new_zeros(len(self.eras.names), pairs.n_rows)))
         elif self.eras:
             found.append(self.eras.features(activity.last_times))

@@ -23,10 +23,11 @@ _MIN_GROUP_SIZE = 5
 _MIN_COLUMNS = 2000
 _MIN_CELLS = 40_000
 _MAX_KERNEL_K = 200  # The kernel of `top_products` sorts by insertion, which is slow for longer lists.
-# These estimate the work for `compiled.is_worthwhile`, and the working memory for `tiles`.
+# These scale a count of scores, or of dot products, to the work that `compiled.is_worthwhile` weighs against
+# the time to load Numba. A unit of work is nominally one multiplication.
 _WORK_PER_SCORE = 4
 _PRODUCTS_PER_UNIT_OF_WORK = 8
-_BYTES_PER_SCORE = 16
+_BYTES_PER_SCORE = 16  # This estimates the working memory, for `tiles`.
 
 
 def ban(scores: Tensor, banned: SparseRows) -> Tensor:

@@ -8,6 +8,9 @@ predict. Its kind, a `Cut`, imitates the split that the model is meant for: "tem
 events of the log, "user_temporal" each user's latest, "last" each user's last baskets, and "random" any.
 A moment is an event's time, and a basket is a user's events of one moment. Where events have kinds, such as
 view and buy, only those of the target kinds are ever predicted.
+
+A `Timeline` is the training events, sorted by moment. Its `shape` is (n_users, n_items), and its `sizes` are
+facts about the data, such as whether it has times.
 """
 
 from collections.abc import Iterator
@@ -55,8 +58,8 @@ def ranker_cut(timeline: Timeline, cut: Cut) -> Cut:
 def user_cuts(timeline: Timeline, cut: Cut, fraction: float, n_lists: int) -> list[Holdout]:
     """Return up to two cuts, each of which holds out at most about `fraction` of the events.
 
-    A cut by time is made twice, the later one first, since one period's fashion is thin evidence. The other
-    kinds take events only from a sample of users that is large enough for `n_lists` lists.
+    A "temporal" cut is made at two times, the later one first, since what is popular in one period may not be
+    typical. The other kinds take events only from a sample of users that is large enough for `n_lists` lists.
     """
     users = timeline.users
     moments = timeline.moments
@@ -84,8 +87,8 @@ def user_cuts(timeline: Timeline, cut: Cut, fraction: float, n_lists: int) -> li
 def _last_baskets(timeline: Timeline, fraction: float, n_lists: int) -> list[Holdout]:
     """Cut off the last baskets of two disjoint samples of users.
 
-    Each cut takes half the `fraction`, so that the features lose little in either. A user who has no more
-    baskets than those is held out whole, and so stands for a new visitor.
+    Each cut takes half the `fraction`, so that the features lose little in either. A user who has at most
+    `_N_LAST_BASKETS` baskets is held out whole, and so stands for a new visitor.
     """
     positions = timeline.positions_by_user()  # Row u's values are the indices of u's events, oldest first.
     users = positions.entry_rows()
@@ -93,7 +96,8 @@ def _last_baskets(timeline: Timeline, fraction: float, n_lists: int) -> list[Hol
     starts_basket = run_starts(users, timeline.moments[order])
     is_target = timeline.is_target()[order]
     baskets = starts_basket.cumsum(0) - 1
-    # Only baskets that have a target event are counted. `n_left` counts from an event's basket on.
+    # Only baskets that have a target event are counted. `n_left` is their number from an event's own basket
+    # to its user's last.
     has_target = torch.bincount(baskets[is_target], minlength=int(baskets[-1]) + 1) > 0
     n_baskets = torch.bincount(users[starts_basket][has_target], minlength=timeline.shape[0])
     n_left = n_baskets.cumsum(0)[users] - has_target.cumsum(0)[baskets] + has_target[baskets]

@@ -2,8 +2,8 @@
 
 1. The *validated* fit leaves out the validation rows and the test rows. It gives the curves and the `val/`
    metrics, and finds where to stop early.
-2. The *tested* fit leaves out only the test rows, and gives the `test/` metrics. It starts afresh, so that
-   it is the model that `fit` would give, unless the validated fit has seen nearly all of its rows.
+2. The *tested* fit leaves out only the test rows, and gives the `test/` metrics. It starts afresh, as
+   `recmodels.fit` would on the same rows, unless the validated fit has seen nearly all of them.
 3. The *refit* starts from the tested fit and learns from every row. It is the model that is saved.
 
 A fit trains in stages, each with its own epochs. Beside a rating model it may train an exposure model, which

@@ -10,6 +10,7 @@ keeps only its strongest links. There are four matrices:
 
 A weighting of a history gives each of its items a weight, for example by recency. `is_frequent` masks the
 items that are popular enough to take part in EASE and to keep a full row of `width` links.
+`clicks` is binary, with one entry for each user and item that interacted. `events` may repeat an item.
 """
 
 import math

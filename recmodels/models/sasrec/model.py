@@ -49,7 +49,8 @@ class SASRec(Model):
     takes_every_kind = True  # it also learns from the kinds of event that it does not predict
     uses_global_generator = True  # dropout draws from PyTorch's global random generator
     architecture_settings = ("width", "window", "blocks", "heads")  # a warm start cannot change these
-    # Scores are logits. When they order a rating model's lists, log P(liked) is added with this weight.
+    # Scores are logits. This model can help to rank items for a rating model. The order is then by its logit
+    # plus `liking` * log P(the user rates the item above the mean), where the rating model gives P.
     liking = 1.0
     formula = "dot(users.f, items.f)"  # the score in terms of the exported `tables`, where f is the factors
 

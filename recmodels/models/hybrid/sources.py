@@ -60,7 +60,7 @@ class TrainedSource(nn.Module):
     model's own idea of it goes stale. Any other model's scores are centred, divided by their root mean
     square, and passed through a signed logarithm.
 
-    An update leaves the model as it is. Users with new rows are then scored from their histories, and new
+    An update leaves the model as it is. Users with new events are then scored from their histories, and new
     items get 0.
     """
 
@@ -76,7 +76,7 @@ class TrainedSource(nn.Module):
         # A sequence model is costly, so it is trained only once. It makes up for the events that were held
         # out of its training by reading each whole history.
         self.reads_sequences = self.model.takes_every_kind and self.model.learns_by_gradients
-        self.has_new_rows = zeros(sizes.users, dtype=torch.bool)  # whether an update has added any
+        self.has_new_rows = zeros(sizes.users, dtype=torch.bool)  # whether updates gave the user events
         self.item_counts = zeros(sizes.items)  # each item's events in the model's training data
         self.scale = zeros(2, dtype=torch.float64)  # the mean and the standard deviation of the ratings
 
@@ -147,17 +147,17 @@ class TrainedSource(nn.Module):
         """Return (len(query), n_trained_items) scores, with 0 for a user of whom the model knows nothing.
 
         A user is scored by their index if the model was trained on all their events, or if it cannot score a
-        history. Any other row is scored from its history.
+        history. Any other user of the query is scored from their history.
         """
         model = self.model
         histories = query.histories
         assert histories is not None
         scores = histories.values.new_zeros(len(query), self.sizes.items)
-        # `is_known` marks the rows that have any interactions, even if the model has no index for their user.
+        # `is_known` marks the query's users who have any interactions, even those with no index in the model.
         is_by_index = query.is_known & (query.users != UNKNOWN) & (query.users < self.sizes.users)
         if isinstance(model, ScoresHistories):
             is_by_index &= ~self.has_new_rows[query.users * is_by_index] & (not has_later_events)
-            rows = (~is_by_index).nonzero()[:, 0]
+            rows = (~is_by_index).nonzero()[:, 0]  # positions in the query
             inputs = self._as_input(histories.events[rows])
             used = inputs.events if model.takes_every_kind else inputs
             non_empty = (used.degrees() > 0).nonzero()[:, 0]
@@ -212,6 +212,7 @@ def without_events(data: TrainingData, timeline: Timeline, is_kept: Tensor) -> T
         rows = replace(rows, ratings=data.scale.standardize(rows.ratings))
     if not data.adds_repeats:  # A pair's latest value then counts, instead of the sum of its values.
         events = latest_per_pair(events)
+    # `events_of_every_kind` is the field behind `all_events`. It is None if those are just the `events`.
     of_every_kind = None if data.events_of_every_kind is None else all_events[~is_removed]
     hidden_pairs = Rows(removed.users, removed.items).pair_keys(n_items)
     data = replace(data, rows=rows, events=events, events_of_every_kind=of_every_kind)

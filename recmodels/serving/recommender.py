@@ -346,7 +346,8 @@ class Recommender:
 
         Args:
             history: A table, or its path, with the column `item` and optionally `user`, `rating`, `time` and
-                `event`. Without a `user` column, it is the history of one user, who is called `new`.
+                `event`, the kind of interaction, such as view or buy. Without a `user` column, it is the
+                history of one user, who is called `new`.
             k: The length of each list.
             rank_by: Whether a rating model orders items by `relevance` or by `rating`.
             candidates: The only items that may be listed.
@@ -689,6 +690,7 @@ class Recommender:
         require(
             rows is not None or items is not None or users is not None, "update needs rows, items or users."
         )
+        # If the training rows were declared to be in chronological order, the new ones are too by default.
         reader_options.setdefault("ordered", self.catalogue.log.is_ordered)
         data = read_additions(rows, self.catalogue, items=items, users=users, **reader_options)
         scorer, catalogue = updating.updated(self.scorer, self.catalogue, data)

@@ -106,7 +106,10 @@ class Probit(nn.Module):
         return lower, upper
 
     def formula(self, score: str) -> str:
-        """Describe how a rating follows from the formula `score` and the `table`, exported as `levels`."""
+        """Return the text of a formula for the expected rating, given that of the `score`.
+
+        In the text, "levels" is the name under which models export the result of `table`.
+        """
         return f"the sum over the rows of levels of step * normal_cdf(({score} - cut) / spread)"
 
     def table(self, scale: Scale) -> Table:

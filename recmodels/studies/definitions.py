@@ -31,7 +31,7 @@ class Study:
         measure: Records one arm's results. It takes the data split, the arm, and the grid as keywords.
         axis: The column of the results that the figures run along. "size" is the size of a group of users,
             and "part" the component of a model that an ablation removes.
-        metrics: The columns that each get a figure. The first is also summarized.
+        metrics: The columns that each get a figure. The first also goes in the summary table.
         families: The model classes, as named above, whose presets the config may list as its `models`.
         common_settings: Model settings that the study has as keys of its own, and gives to every arm. A null
             leaves each model's own value.
@@ -100,8 +100,9 @@ class Study:
 
 _RBM_FAMILIES = ("rbm",)
 _NEIGHBOUR_FAMILIES = ("neighbours", "kmeans_svdpp")
-# "gain" is the percentage by which "ndcg" beats that of a baseline grouping. "list_ndcg" is the nDCG@10 of
-# the lists for whole groups, as they are before being split into groups of the studied size.
+# "gain" is the percentage by which "ndcg" beats that of random groups or, in "group_overlap", that of keeping
+# each user in their main group only. "list_ndcg" is the nDCG@10 of the lists for whole groups, as they are
+# before being split into groups of the studied size.
 _GROUP_METRICS = ("ndcg", "rmse", "gain", "list_ndcg")
 
 # The metric "search_seconds" is the time that a model takes to search for neighbours.

@@ -109,8 +109,8 @@ class VariationalUpdates(Stage):
         """
         settings: PoissonSettings = model.settings
         epochs = math.ceil(settings.epochs * _WARM_START_EPOCH_FRACTION) if earlier else settings.epochs
-        # The rates are validated after each epoch only on implicit feedback. On ratings this stage is part of
-        # a larger model, which does not score by the rates.
+        # The rates are validated after each epoch only on implicit feedback. Ratings reach this stage only
+        # from the group discovery model, which finds groups from the rates but predicts ratings separately.
         super().__init__("poisson", epochs, validates=data.rows.ratings is None)
         self.warm_up_epochs = 0 if earlier else _WARM_UP_EPOCHS
         self.model = model

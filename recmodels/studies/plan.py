@@ -25,7 +25,7 @@ _DEFINING_SETTINGS = (
     "trust",  # whether an RBM uses the ratings of trusted friends
     "method",  # whether the neighbours are users, items, or users with their unrated cells filled
     "clustering",  # how the search for neighbours is narrowed to clusters
-    "by_distance",  # whether the similarity to a neighbour is discounted by their distance
+    "by_distance",  # whether a similarity is divided by 1 + the distance in the space that was clustered
 )
 
 
@@ -63,7 +63,7 @@ def read_arms(
 
     Each model takes those of `common_settings`, and of its version's settings in the config, that it has.
     The version "paper" also takes `paper_defaults`, unless the config changes them. Those are this study's
-    departures from the published settings, such as a shorter search.
+    departures from the published settings, such as fewer generations of the wolf pack algorithm.
     """
     suitable = [name for name in preset_names() if _family(name) in families and "_paper" not in name]
     models = read_names(config, "models", suitable)

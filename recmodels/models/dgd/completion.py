@@ -13,7 +13,8 @@ from recmodels.models.tucker.factors import TensorCells, TuckerFactors
 from recmodels.models.tucker.solver import TuckerALS
 from recmodels.models.tucker.start import StartMethod
 
-_WARM_START_EPOCH_FRACTION = 0.25  # This is empirical. A smaller one is quicker and fits new rows less.
+# This is empirical. A smaller one makes a warm start quicker, but fits the newly added data less well.
+_WARM_START_EPOCH_FRACTION = 0.25
 
 
 def completion_stage(

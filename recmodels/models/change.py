@@ -1,6 +1,7 @@
 """What an update tells a trained model about new rows, users and items, and how it grows to hold them.
 
-An update adds data without a full refit. A user's or an item's rows are its training interactions.
+An update adds data without a full refit. An event is one interaction. A row is a user-item pair in the
+training data, with its repeated events merged into one value.
 """
 
 import math
@@ -24,7 +25,7 @@ ModelT = TypeVar("ModelT", bound="Model")
 _ITEM_GROWTH = 1.2
 # What depends on all the rows is learned again whenever their number passes a power of this.
 _TOTAL_GROWTH = 1.003
-# An item with fewer rows than this doubles them too easily for that to be a substantial change.
+# An item with fewer rows than this passes a power of 2 too easily for that to be a substantial change.
 _MIN_DOUBLED_ROWS = 32
 
 
@@ -36,11 +37,12 @@ class Change:
 
     Attributes:
         sizes: The size of the data, such as the numbers of users and items, after the update.
-        histories: The sparse (n_users, n_items) matrix of all interactions, including the new rows.
+        histories: The sparse (n_users, n_items) matrix with an entry for each pair, including the new ones.
         earlier: (n_users, n_items), the same without the new rows.
         rows: One row for each user-item pair whose value is new or has changed, with that value.
         users: The indices of the users who have a new event of any kind, such as a view or a purchase.
         user_counts: (n_users,), each user's number of rows before the update. It is 0 for a new user.
+            If the model also learns from kinds of event that it does not predict, this counts all events.
         item_counts: (n_items,), the same for each item.
         user_attributes: (n_users, n_features), if users with no rows are to get vectors from attributes.
         item_attributes: (n_items, n_features), the same for items.
@@ -70,8 +72,8 @@ class Change:
     def is_substantial(self) -> bool:
         """Say whether the parts of a model that depend on all the rows should be learned again.
 
-        They should if the number of rows has grown enough, if an item has its first row, or if an item with
-        many rows has doubled them.
+        They should if the number of rows has grown enough, if an item has its first row, or if an item has
+        many rows and their number has passed a power of 2.
         """
         doubled = self.grown_items(growth=2)
         counts = torch.bincount(self.histories.columns, minlength=self.sizes.items)[doubled]

@@ -3,7 +3,8 @@
 A `Model` holds the parameters and scores users and items, which it knows only by their indices. It trains
 by yielding `Stage`s, each of which is one solver. The library runs the stages' loops with Lightning.
 
-A rating model learns from explicit ratings, and a click model from implicit feedback of any sort.
+A rating model learns from explicit ratings, and a click model from implicit feedback of any sort. A rating
+model may have a click model trained beside it to help order its top-N lists. That is its `exposure` model.
 """
 
 import inspect

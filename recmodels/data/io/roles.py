@@ -137,6 +137,7 @@ def _holds_event_kinds(table: RawTable, position: int) -> bool:
     if pa.types.is_nested(column.cells.type) or mostly(is_fraction, cells):
         return False
     # Kinds of event, such as view and buy, are few. A column with many distinct cells is taken for ids.
+    # The cutoff is a heuristic: half of the most kinds that a data set may have.
     return any(cells) and len(column.distinct) <= MAX_KINDS // 2
 
 
@@ -210,6 +211,7 @@ def _assign_by_position(
         unused = table.unused(found)
         times = [position for position in unused if mostly(is_time, table.sample[position])]
         if role == "time" and (schema.is_side_table or table.width == 3):
+            # The cells decide, since the time may stand before its default position, as in user, item, time.
             if len(times) == 1:
                 found[role] = times[0]
             continue

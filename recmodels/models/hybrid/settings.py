@@ -4,6 +4,9 @@ Among the features, `taste` and `broad_taste` are PureSVD scores. `next` says ho
 after the history's latest items, and `session` how often it came soon before or after any of them. A link is
 a stored item-item weight. The ranker's fixed weights are its defaults, from before any learning, and a list
 is the candidates for one held-out query. A setting's `search` gives the values or range that tuning tries.
+
+`liking` is for a hybrid that orders the recommendations of a separate model of explicit ratings. The order is
+by the hybrid's score + liking * log P(liked), where P is that model's chance of a rating above the mean.
 """
 
 from typing import TYPE_CHECKING, Any

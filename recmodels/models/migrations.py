@@ -70,7 +70,7 @@ def _from_format_1(manifest: Manifest, state: State) -> None:
     _convert_keys_of_format_1(manifest, state)
     for role, part in manifest["parts"].items():
         if part["family"] in ("ease", "ials"):
-            part["settings"]["counts"] = False
+            part["settings"]["counts"] = False  # Format 1 did not weight interactions by counts or ratings.
         if part["family"] == "ease":  # its weights were saved transposed
             weights = _pop_matrix(state, f"{role}.incoming", n_items).transposed()
             state |= {f"{role}.weights.{field}": getattr(weights, field) for field in _SPARSE_FIELDS}
@@ -210,7 +210,8 @@ def _hybrid_from_format_2(prefix: str, part: dict[str, Any], sizes: Sizes, state
         links.store(_links_from_format_2(old, f"signals.links.{name}.", sizes.items))
     signals.of_items.copy_(old["signals.of_items"])  # the features that depend on the item alone
     store(signals.quantiles, old["signals.quantiles"])  # those of the training ratings or counts
-    # `taste` is the PureSVD features. `damping` weights a history's items, and `n_fitted` items were trained.
+    # `taste` computes the PureSVD features. Its `damping` weights down the popular items of a history, and
+    # `keep` stores the items' factors. `n_fitted` is the size of the catalogue in training.
     signals.taste.damping.copy_(old["signals.damping"])
     signals.taste.keep(torch.arange(sizes.items), old["signals.factors"], len(old["signals.fitted"]))
     signals.n_fitted.fill_(len(old["signals.fitted"]))

@@ -6,6 +6,9 @@ of implicit feedback (a *click model*) is trained beside it to order its lists. 
 A `plan` is a model's name, class (its `family`) and settings. A `Fold` is one split of the data, ready for
 training, and its `catalogue` holds the ids, attributes and event log that serving needs. A *side table* is
 any input besides the interactions, such as tags. `earlier` holds the trained models of a warm start.
+
+In `TrainingData`, `events` holds the interactions of the kinds that are predicted (the *target* kinds), with
+repeats and raw values. `rows` reduces them to one for each user-item pair, and `all_events` has every kind.
 """
 
 import logging
@@ -58,7 +61,7 @@ _SIDE_TABLE_NAMES = {
     "tags": "tags (data.tags_path)",
     "genome": "genome (data.genome_path)",
     "trust": "trust links (data.trust_path)",
-    "events": "browsed rows (data.events_path)",
+    "events": "browsed rows (data.events_path)",  # a table of browsed or saved items, not the interactions
     "attributes": "attributes. Filters use them, and hybrid and ials place new items by them",
 }
 _MISSING_DATA_MESSAGES = {

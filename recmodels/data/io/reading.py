@@ -290,7 +290,7 @@ def _read_table(
             raise UserError("lists are read only from text. Give one row for each pair, and no layout.")
         if schema.layout == "matrix":
             table = melt_matrix(table, schema, options)
-        if schema.layout != "rows":  # The table has been reshaped, so the user's columns no longer apply.
+        if schema.layout != "rows":  # After reshaping, the caller's choice of columns no longer applies.
             schema = replace(schema, chosen={"rating": None} if "rating" in schema.chosen else {})
         positions = assign_roles(table, schema, expects_times=bool(options.time_format))
         frame, notes = parse_and_validate(table, positions, schema, options)

@@ -91,8 +91,10 @@ class Hybrid(Model):
         super().__init__(settings, sizes)
         modules = nn.ModuleList(TrainedSource(source, sizes) for source in settings.sources)
         self.sources = cast(list[TrainedSource], modules)
+        # Each source's settings are stored in full, so that a saved hybrid does not depend on their defaults.
         descriptions = [source.description() for source in self.sources]
         self.settings = settings.model_copy(update={"sources": descriptions})
+        # Whether the stored histories have an entry for every event, instead of one for each distinct item.
         holds_events = needs_every_event(sizes) or any(source.reads_sequences for source in self.sources)
         self.history = HistoryBuffer(sizes.users, sizes.items, holds_events)
         self.signals = Signals(sizes if settings.content else replace(sizes, content=()))

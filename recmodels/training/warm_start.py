@@ -26,7 +26,7 @@ from recmodels.timing import phase
 
 # `reliability`, from 0 to 1, scales down the fraction of rows that the earlier model counts as trained on.
 # It falls by this much for each unit of mean squared correction to that model's standardized ratings. The
-# value is empirical: a higher one makes the fit after a correction longer.
+# value is empirical. A higher one lowers that fraction more, so the new fit trains for more epochs.
 _CORRECTION_PENALTY = 2.0
 
 # Ratings that differ by less than this many standard deviations are the same. Models that were saved in
@@ -37,8 +37,8 @@ _RATING_TOLERANCE = 1e-4
 def with_architecture_of(plan: Recipe, model: Model) -> Recipe:
     """Return `plan`, the new fit's model class and settings, with the architecture settings of `model`.
 
-    Those are settings such as the rank. It is an error if `plan` is of another family, or model class, or has
-    changed such a setting to a different value.
+    Those are settings such as the rank. It is an error if `plan` has another model class (its `family`), or
+    has changed such a setting to a different value.
     """
     family = type(model)
     if family is not plan.family:
@@ -112,7 +112,7 @@ def _old_and_new_values(old: Catalogue, new: Catalogue, pairs: Rows) -> tuple[Te
     """Return the value that the old model was trained on for each pair, or NaN, and the pair's value now.
 
     `pairs` are the training pairs of `new`, with the indices of `old`, and both results are (n_pairs,). Rows
-    that the old model got through `update` count as not trained on, since an update is only one step.
+    that the old model got through `Recommender.update`, which does not retrain, count as not trained on.
     Their status in the event log is `TAKEN_IN`, and that of the rows it was trained on is `FITTED`.
     `learned()` keeps both, and `histories()` merges events into a sparse matrix of users x items.
     """

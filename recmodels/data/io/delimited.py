@@ -2,7 +2,8 @@
 
 Arrow parses a well-formed file. Any other is read line by line in Python, so that a bad line can be named.
 
-A `schema` describes one kind of table. Its roles are what the columns may mean, such as "user" or "time".
+A `schema` describes one kind of table. Its roles are what the columns may mean, such as "user" or "time",
+listed in the order of the columns of a table with no header.
 `RATINGS` is the schema of the interactions, and a side table is any other, such as one of items or tags.
 A schema's `layout` says what a line holds: one record ("rows"), a user and their items ("lists"), or a user's
 ratings with a column for each item ("matrix").
@@ -237,7 +238,8 @@ def _table_of_columns(
         number, _ = next(islice(checked_rows(), row, None))
         return f"line {number}"
 
-    # The first rows are checked now, because an uneven row explains more than a column that does not fit.
+    # The first rows are checked before the columns get their roles. A row with the wrong number of cells
+    # is then reported as such, and not as a column whose values do not suit its role.
     if not list(islice(checked_rows(), SAMPLE_ROWS)):
         raise NoRows("there are only comments under the header.")
     return RawTable(header[:width], sample, load, locate)

@@ -2,8 +2,8 @@
 
 A preset is an option of a Hydra config group. A model's preset names its family, which is its class, and
 `REGISTERED` holds the classes that users have added. `init=` is the folder of a saved model to warm-start
-from. `exposure=` chooses the click model that is trained beside a rating model, to order its lists.
-A recipe is a model's name, class and settings.
+from. `exposure=` chooses the implicit-feedback model that is trained beside a model of explicit ratings, to
+rank its recommendations. A recipe is a model's name, class and settings.
 """
 
 import argparse

@@ -380,7 +380,7 @@ def ragged_example(n_rows: int, width: int, generator: torch.Generator) -> tuple
     degrees[0] = 0
     degrees[-1] = 2100  # This is more entries than any kernel takes in one chunk.
     n_entries = int(degrees.sum())
-    n_columns = max(1100, n_rows // 4)  # With 1100 rows it is square, as an items x items example must be.
+    n_columns = max(1100, n_rows // 4)  # A caller that needs a square matrix asks for 1100 rows.
     columns = torch.randint(n_columns, (n_entries,), generator=generator, dtype=torch.int32)
     values = torch.randn(n_entries, generator=generator)
     table = torch.randn(n_columns, width, generator=generator)

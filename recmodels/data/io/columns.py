@@ -65,7 +65,7 @@ _HEADERS: dict[str, list[set[str]]] = {
     "trusted": [_words("trusted trustee friend followee target trusteduser", "", "id")],
     "weight": [_words("weight trust trustvalue"), _words("value score rating")],
     "title": [TITLE_HEADERS, {"name"}],
-    "tag_id": [{"tagid"}],
+    "tag_id": [{"tagid"}],  # This is the number of a tag, in the MovieLens file that names the tags.
 }
 
 
@@ -101,7 +101,8 @@ class TableSchema:
         ignored: Roles that are assigned to a column as usual, but are not read.
         known_ids: By role, ids that are already known. They help to find that role's column.
         id_header: The header that the first role had in the table that a model was trained with.
-        may_be_all_new: Whether every id in the table may be unknown, as it may be to a trained model.
+        may_be_all_new: Whether the table may hold none of `known_ids`. If so, a column of numbers that match
+            them needs a fitting header or position too, since it may match by chance.
     """
 
     roles: tuple[str, ...]
@@ -202,6 +203,7 @@ SIDE_TABLES = {
     ),
     "items": TableSchema(("item", "title"), optional=("title",), setting="items_columns"),
     "users": TableSchema(("user",), setting="users_columns"),
+    # This lists items that users browsed or saved. `event` is the kind of interaction, as in the main table.
     "events": TableSchema(
         ("user", "item", "time", "event"), optional=("time", "event"), setting="events_columns"
     ),

@@ -63,7 +63,8 @@ def with_side_data(
         browsed, is_usable = usable_pairs(data.browsed)
         keys = browsed.pair_keys(n_items).unique()  # user * n_items + item
         training = replace(training, browsed=Rows(keys // n_items, keys % n_items))
-        add_note("events", "Browsed rows used in training", is_usable)  # "events" is this table's name.
+        # The settings call the table of browsed items "events", as in `data.events_path`.
+        add_note("events", "Browsed rows used in training", is_usable)
 
     if data.tags is not None:
         tagged, is_usable = usable_pairs(data.tags)

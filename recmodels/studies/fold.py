@@ -75,7 +75,7 @@ class StudyFold:
 
     @cached_property
     def static_factors(self) -> Model:
-        """An implicit ALS model. k-means on its user factors is a baseline for finding groups of users."""
+        """Implicit ALS, which ignores time. k-means on its user factors is a baseline for grouping users."""
         return self.fit(recipe("ials")).model
 
     @cached_property

@@ -97,7 +97,8 @@ class Chain:
         if liking is None:  # the exposure model's scores are non-negative intensities, and not logits
             terms = [ScoreTerm(exposure, log_intensity), ScoreTerm(model, log_liked)]
             return cls(terms, n_items, shown=torch.exp)
-        # Users with no history get no second term: the exposure model already ranks by what such users liked.
+        # Users with no history get no second term. The default exposure model fits its scores for them to
+        # well-rated interactions only, so those scores already account for being liked.
         return cls([ScoreTerm(exposure), ScoreTerm(model, log_liked, liking)], n_items)
 
     @property

@@ -54,7 +54,7 @@ class RunOptions(Settings):
     repeats: bool = False  # whether to learn, test and list the items that a user already has
     objective: str | None
     refit: bool  # whether to train again on every row after testing
-    all_metrics: bool = False
+    all_metrics: bool = False  # whether to print every metric, and log each to TensorBoard as a scalar
     output_dir: str | None
     resume: bool
     overwrite: bool
@@ -197,7 +197,7 @@ class Job:
         A MovieLens preset's tag files are large, so they are read only if `with_tags` or the job uses them.
         """
         config = self.data
-        source = config["source"]
+        source = config["source"]  # a MovieLens preset, or the default "demo" for generated data
         reader_options = {key: config[key] for key in _READER_KEYS}
         side_options = {table: config[f"{table}_path"] for table in SIDE_TABLES if config[f"{table}_path"]}
         side_options |= {f"{table}_columns": config[f"{table}_columns"] for table in SIDE_TABLES}

@@ -284,7 +284,8 @@ class GibbsSampler(Stage):
         """Add this sweep to the running means in the model, after rotating it to match them.
 
         It averages the vectors' conditional means, `expected`, and not their draws (Rao-Blackwellization),
-        which removes most of the sampling noise. During burn-in, a cold start's model is the latest sweep.
+        which removes most of the sampling noise. During burn-in, the model is the latest sweep, except in a
+        warm start.
         """
         factors = self.factors
         users = self.users

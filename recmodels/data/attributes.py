@@ -79,6 +79,7 @@ def encode(table: pd.DataFrame, is_trained: np.ndarray) -> tuple[list[FeatureBlo
 
 
 def _why_unused(trained: pd.Series, attribute: AttributeType) -> str:
+    # The user reads these reasons. In them, "rows" are interactions, not rows of the attribute table.
     if trained.nunique() < 2:
         return "one value throughout" if trained.count() else "blank for all that have rows"
     return "text" if attribute.kind == "text" else "too few share a value"

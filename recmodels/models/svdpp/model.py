@@ -52,7 +52,8 @@ class SVDpp(Model):
 
     Attributes:
         factors: Everything that is learned.
-        contributions: How far each source of information moves the scores. Training sets it, for `charts`.
+        contributions: The standard deviation of the part of the scores that comes from the implicit term,
+            each block of side features, and each kind of time bias. Training sets it, for `charts`.
     """
 
     Settings = SVDppSettings
@@ -61,7 +62,7 @@ class SVDpp(Model):
     architecture_settings = ("rank", "likelihood")  # A warm start cannot change these.
 
     def __init__(self, settings: SVDppSettings, sizes: Sizes) -> None:
-        rank = settings.rank or default_rank(sizes.rows)
+        rank = settings.rank or default_rank(sizes.rows)  # `sizes.rows` counts the training ratings.
         uses_gibbs = settings.solver == "gibbs"
         # Ratings are lopsided if over two thirds of them are equal, but not all.
         is_ordinal = sizes.is_lopsided if settings.likelihood == "auto" else settings.likelihood == "probit"
@@ -92,7 +93,7 @@ class SVDpp(Model):
     warm_stages = stages
 
     def updated(self, change: Change) -> Self:
-        """Return a copy that has taken in new rows, users and items, without being trained again."""
+        """Return a copy that has taken in new ratings, users and items, without being trained again."""
         model = grown(self, change.sizes)
         apply_change(model.factors, change)
         model.contributions = self.contributions

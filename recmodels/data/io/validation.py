@@ -25,6 +25,7 @@ from recmodels.data.io.times import describe_time_format, parse_times
 from recmodels.data.kinds import UNNAMED
 from recmodels.errors import UserError
 
+# `relevance` is how well a tag describes an item, and `weight` is the strength of a trust link.
 _NUMBER_ROLES = ("rating", "relevance", "weight")
 # A blank in these is not an error: an item may have no title, and real tag files hold a few blanks.
 _FREE_TEXT_ROLES = ["title", "tag"]
@@ -83,6 +84,7 @@ def parse_and_validate(
         for role in text_roles:
             frame[role] = frame[role].cat.remove_unused_categories()
     if not len(frame):
+        # Callers that allow an empty table catch `NoRows`. A table of unrated rows counts as empty.
         error_type = NoRows if unrated.any() else UserError
         raise error_type("there are no valid rows.")
     return frame, notes

@@ -65,7 +65,8 @@ class Fold:
 
     Attributes:
         catalogue: The ids, the scale and the event log that the trained model will carry.
-        training: What the model may learn from.
+        training: What the model may learn from. Its `rows` hold each pair once, and its `events` hold the
+            repeats too.
         test: The rows to test on, or None if there are none.
         overlap_rows: The number of held-out rows that are not in `test`, because training has their pairs.
         n_held_out_rows: The number of held-out rows before those, and any repeats, were removed.

@@ -160,6 +160,7 @@ def pair_scores(model: Reranks, users: Tensor, items: Tensor, n_items: int) -> T
     order = by_count.argsort()[user_of_pair].argsort(stable=True)  # groups the pairs by user
     starts = counts.cumsum(0) - counts
     found = []
+    # The cost of each row is in bytes already, so the bytes per unit of cost are 1.
     for tile in uneven_tiles(_BYTES_PER_SCORE * counts + BYTES_PER_ESTIMATE * n_items, 1, users.device):
         steps = torch.arange(int(counts[tile.start]), device=users.device)
         positions = (starts[tile, None] + steps).clamp(max=len(order) - 1)
@@ -176,7 +177,7 @@ class ModelSource:
 
     model: ScoresUsers
     newcomer_scores: Callable[[], Tensor]  # returns the (n_items,) fallback
-    # This converts histories with values as the user gave them into those that the model takes.
+    # This converts histories with raw values, such as unstandardized ratings, into the model's input.
     as_input: Callable[[Histories], Histories]
     scores_ratings: bool = False
 

@@ -14,6 +14,8 @@ class KMeansSVDppSettings(Settings):
     clusters: int | None = setting(
         None, "Number of clusters; null is 4, or one per 20 users if that is fewer.", ge=1, search=(1, 8)
     )
+    # As for svdpp, the plain SVD++ model, the default is 15, 31 or 63, by the number of ratings. With the
+    # bias, these ranks make a vector's width a power of two.
     rank: int | None = setting(None, "Number of factors; null is as for svdpp.", ge=1, search=[7, 15, 31])
     item_factors: Literal["shared", "independent"] = setting(
         "shared", "Shrink each cluster's item factors toward shared ones, or fit each cluster on its own."

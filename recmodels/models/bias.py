@@ -49,9 +49,10 @@ class Bias(Model):
         yield _AlternatingMeans(self, data.matrix())
 
     def updated(self, change: Change) -> Self:
-        """Return a copy that has learned the new ratings, `change.rows`. `change.histories` has them all.
+        """Return a copy that has learned the new ratings, `change.rows`.
 
-        It fits the users to the old item biases, and then runs one more round over all the ratings.
+        It fits the users to the old item biases, and then runs one more round over `change.histories`, which
+        holds both the old and the new ratings.
         """
         model = grown(self, change.sizes)  # New users and items start at 0.
         if len(change.rows):

@@ -1,4 +1,4 @@
-"""Makes the columns of `explain=`, which name the items of a history that led to each recommendation."""
+"""Makes the result columns that name the items of a history that led to each recommendation."""
 
 from dataclasses import replace
 
@@ -32,8 +32,9 @@ def explanation_columns(
     """
     n_reasons = min(n_reasons, scorer.n_items)
     reasons = torch.full((*items.shape, n_reasons), NONE, device=scorer.device)
-    # A history has an entry for each item with a predicted kind of event, such as a purchase. `with_repeats`
-    # has one for each single event, and some models also learn from the other kinds, such as views.
+    # A history has one entry for each item with an event of a kind that the model is to predict, such as a
+    # purchase. `with_repeats` has one for each event, including other kinds, such as views, which a model
+    # that `takes_every_kind` learns from too.
     events = query.histories.with_repeats if query.histories else None
     if events and scorer.model.takes_every_kind:
         # The history gets an entry for the items of all events, so that one that was only viewed can count.

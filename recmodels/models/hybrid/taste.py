@@ -30,7 +30,8 @@ from recmodels.ops.tiles import in_tiles
 _RANDOM_START_ITERATIONS = 8
 _WARM_START_ITERATIONS = 3
 # A fit starts from similar vectors only if items have this many users on average. On sparser data the
-# iteration has not converged, so a warm start would give other vectors than those that the ranker learned on.
+# iteration has not converged, so a warm start would give other vectors than the earlier fit did. The ranker
+# is trained on the features of such earlier fits, which hold out some events.
 _MIN_USERS_TO_START_WARM = 200
 # The rank is at most the matrix's shorter side divided by this. Further singular vectors hold only noise.
 ROWS_PER_SINGULAR_VECTOR = 8
@@ -97,7 +98,10 @@ class Taste(nn.Module):
         self.keep(frequent, factors, by_item.n_rows)
 
     def update(self, by_item: SparseRows, is_frequent: Tensor, n_fitted: int) -> None:
-        """Factorize again, from the present factors and in their coordinates. Items with no events stay."""
+        """Factorize again, from the present factors and in their coordinates.
+
+        An item with no events keeps its factors. `n_fitted` is the size of the catalogue in training.
+        """
         has_events = by_item.degrees() > 0
         items = ((is_frequent & has_events) | self.has_factors).nonzero()[:, 0]
         earlier = self.factors_of(items)
@@ -127,7 +131,8 @@ class Taste(nn.Module):
         store(self.factors, factors)
         self.has_factors.zero_().index_fill_(0, items, True)
         self.row_of_item.zero_().index_copy_(0, items, torch.arange(len(items), device=items.device))
-        self.damping.masked_fill_(self.damping == 0, 1)  # an item that an update has added has 0 so far
+        # Items that joined the catalogue after training start with a damping of 0. This makes it 1.
+        self.damping.masked_fill_(self.damping == 0, 1)
         of_fitted = factors[: int((items < n_fitted).sum())]
         store(self.gram, of_fitted.T @ of_fitted / n_fitted)
 

@@ -109,6 +109,7 @@ class RatingPredictor(nn.Module):
         return self.static.score_histories(histories)
 
     def tables(self, scale: Scale) -> dict[str, Table]:
+        """Return the learned parameters as tables for export. `scale` converts them back to rating units."""
         tables = {f"rating_{name}": table for name, table in self.drift.tables(scale.std).items()}
         if self.static is not None:
             tables |= {f"static_{name}": table for name, table in self.static.tables(scale).items()}

@@ -159,6 +159,8 @@ class Job:
         """Return the settings that decide the trained model, by dotted keys such as `model.rank`.
 
         Most keys of `data` are left out, since a digest of the data that was read shows their effect.
+        Those kept say whether the order of the rows is real (`ordered`), which kinds of event to predict
+        (`target`), and the types of the attribute columns.
         """
         config = self.resolved()
         identity: dict[str, Any] = {}

@@ -125,7 +125,7 @@ class Hybrid(Model):
         """Yield the stages of a fit. It is a warm start if there is an `earlier` model."""
         settings = self.settings
         require_memory_for_fit(data, settings)
-        timeline = self._store_histories(data.clicks())
+        timeline = self._store_histories(data.clicks())  # `clicks` views the data as implicit feedback
         cut = ranker_cut(timeline, data.cut)
         self.cut.fill_(_CUTS.index(cut))
         fix_weights(self.ranker, cut)  # the default weights, which are the prior for the learned ones
@@ -201,6 +201,7 @@ class Hybrid(Model):
     def _store_histories(self, clicks: TrainingData) -> Timeline:
         """Store the users' histories for serving, and return their events in the order of time."""
         holds_events = self.history.holds_events
+        # `all_events` has every kind of event, and `clicks.events` has only the target kinds.
         rows = clicks.all_events if holds_events else clicks.events
         events = Histories.of_events(rows, clicks.shape, clicks.kinds)
         self.history.keep(events if holds_events else Histories.of_clicks(clicks))

@@ -75,7 +75,7 @@ class StudyFold:
 
     @cached_property
     def static_factors(self) -> Model:
-        """An implicit ALS model, which ignores time. k-means on its user factors gives groups to compare."""
+        """Implicit ALS, which ignores time. k-means on its user factors is a baseline for grouping users."""
         return self.fit(recipe("ials")).model
 
     @cached_property

@@ -117,6 +117,7 @@ def main() -> None:
         finally:
             server.terminate()
             server.wait()
+            gc.unfreeze()
     answers = {(reply.user, reply.body) for reply in replies if reply.status == 200}
     matches = [[_is_from(lists, *answer) for lists in expected] for answer in answers]
     outcome = {

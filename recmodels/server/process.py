@@ -1,5 +1,6 @@
 """Starts the server and its worker processes, for `recmodels serve`."""
 
+import atexit
 import gc
 import ipaddress
 import json
@@ -56,6 +57,7 @@ def worker_app() -> FastAPI:
     torch.set_num_threads(n_threads)
     # The imports made a million lasting objects. Each search of them for garbage would stall every request.
     gc.freeze()
+    atexit.register(gc.unfreeze)  # Otherwise Triton would report its objects as leaked.
     library_log = logging.getLogger("recmodels")
     if not library_log.handlers:
         library_log.addHandler(logging.StreamHandler())

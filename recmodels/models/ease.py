@@ -28,7 +28,7 @@ from recmodels.settings import Settings, setting
 
 _CONJUGATE_GRADIENT_STEPS = 10  # This was chosen empirically. More steps make updates more exact, and slower.
 # These are allowances for memory, in float32 matrices that are held at once.
-_BYTES_PER_GRAM_CELL = 12  # The Gram matrix, its Cholesky factor and its inverse make three.
+_BYTES_PER_GRAM_CELL = 12  # This allows three for the Gram matrix and its inversion.
 _BYTES_PER_WEIGHT = 16  # This allows four for a tile of sources in `ease_weights`.
 _BYTES_PER_SOLVER_CELL = 32  # This allows eight for a tile of targets in `ease_columns`.
 
@@ -247,4 +247,6 @@ def _inverse_gram(rows: SparseRows, penalty: float) -> Tensor:
         return inverse.div_(-penalty)
     products = gram(rows)
     products.diagonal().add_(penalty)
-    return torch.cholesky_inverse(torch.linalg.cholesky(products))
+    lower = torch.linalg.cholesky(products)
+    del products  # These matrices set a fit's peak memory, so this one goes before the inverse is made.
+    return torch.cholesky_inverse(lower)

@@ -118,7 +118,7 @@ def _our_rbm_epoch(data: TrainingData) -> Callable[[], None]:
 def _plain_rbm_epoch(data: TrainingData) -> Callable[[], None]:
     """The usual implementation: masked CD-1 with SGD, on rows of a dense users x items matrix."""
     ratings = data.matrix().dense()
-    masks = data.matrix().flags().dense()
+    masks = data.matrix().binarized().dense()
     weights, mask_weights = 0.02 * torch.randn(2, data.n_items, _RBM_HIDDEN, device=DEVICE)
     visible_bias = torch.zeros(data.n_items, device=DEVICE)
     hidden_bias = torch.zeros(_RBM_HIDDEN, device=DEVICE)

@@ -1,6 +1,5 @@
 """The entry point of the command. Heavy imports wait until a command runs, so that `--help` is instant."""
 
-import atexit
 import gc
 import logging
 import os
@@ -14,6 +13,7 @@ from typing import Any, TextIO
 
 from recmodels.cli.arguments import TRAIN_HELP, TUNE_HELP, parser
 from recmodels.errors import UserError
+from recmodels.garbage import freeze_imports
 
 _INTERRUPTED_STATUS = 128 + signal.SIGINT  # This is how a shell reports Ctrl-C.
 
@@ -82,9 +82,8 @@ def _import_command(module_name: str) -> ModuleType:
     try:
         return import_module(f"recmodels.cli.{module_name}")
     finally:
-        gc.freeze()
+        freeze_imports()
         gc.enable()
-        atexit.register(gc.unfreeze)  # Otherwise Triton would report its objects as leaked.
 
 
 class _BrokenPipeGuard:

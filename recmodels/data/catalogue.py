@@ -75,7 +75,7 @@ class Catalogue:
     @cached_property
     def held_out(self) -> SparseRows:
         """(n_users, n_items), with 1 at each held-out pair. Recommendations treat these items as seen."""
-        return self.log.having(Status.HELD_OUT).histories().flags().to(self.device)
+        return self.log.having(Status.HELD_OUT).histories().binarized().to(self.device)
 
     @property
     def has_values(self) -> bool:

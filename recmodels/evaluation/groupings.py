@@ -136,7 +136,7 @@ def orm(seen: SparseRows, clusters: int) -> Grouping:
         tensor([0, 1, 0, 1])
     """
     require_cluster_count(clusters, seen.n_rows, "users")
-    by_user = seen.flags()  # Every entry becomes 1.
+    by_user = seen.binarized()
     by_item = by_user.transposed()
     degrees = by_user.degrees().float()
     labels = torch.full((seen.n_rows,), -1, device=seen.device)

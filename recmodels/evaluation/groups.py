@@ -169,25 +169,25 @@ def list_quality(
     test_users = rows.users.unique()
     require(len(test_users), "No member of a group has a relevant test row.")
 
-    ranking = scorer.chain()  # the pipeline that makes the recommender's top-k lists
+    chain = scorer.chain()  # the pipeline that makes the recommender's top-k lists
 
     def list_scores(batch: Tensor) -> Tensor:
         """Return the (n, n_items) scores that these users' own lists would show."""
-        sort_keys = ranking.order(scorer.query(batch))
-        return ranking.shown(sort_keys)
+        sort_keys = chain.order(scorer.query(batch))
+        return chain.shown(sort_keys)
 
     # Each grouping has an (n_users, n_groups) matrix of memberships, and (n_groups, n_items) sums of scores.
     memberships = [subgroups(grouping, n_users, None).served.to(device) for grouping in groupings.values()]
     group_sums = [torch.zeros(matrix.n_columns, scorer.n_items, device=device) for matrix in memberships]
     # Scoring is the costly part, so one pass over the users fills the sums of every grouping.
-    for tile in tiles(n_users, ranking.bytes_per_query, device):
+    for tile in tiles(n_users, chain.bytes_per_query, device):
         own_scores = list_scores(torch.arange(tile.start, tile.stop, device=device))
         for sums, matrix in zip(group_sums, memberships, strict=True):
             sums += matrix[tile].transposed() @ own_scores
 
     group_sizes = [torch.bincount(matrix.columns, minlength=matrix.n_columns) for matrix in memberships]
     results = []
-    for tile in tiles(len(test_users), 2 * ranking.bytes_per_query, device):
+    for tile in tiles(len(test_users), 2 * chain.bytes_per_query, device):
         batch = test_users[tile]
         own_scores = list_scores(batch)
         relevant = test_matrix[batch]
@@ -341,7 +341,7 @@ def _rating_metrics(
 ) -> tuple[Tensor, Tensor]:
     """Return each user's nDCG and RMSE, from a standardized prediction for each entry of `ratings`."""
     users = ratings.entry_rows()
-    predicted_ratings = recommender.on_rating_scale(predicted)  # on the ratings' own scale
+    predicted_ratings = recommender.on_rating_scale(predicted)
     errors = predicted_ratings.double() - ratings.values
     # A scale with negative ratings is shifted, since a gain cannot be negative.
     gains = (ratings.values.double() - min(recommender.catalogue.scale.low, 0)).clamp(min=0)

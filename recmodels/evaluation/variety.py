@@ -37,7 +37,7 @@ def diversity(lists: Tensor, counts: Tensor, seen: SparseRows) -> Tensor:
     lists = lists[(lists != NONE).sum(1) > 1]
     stride = len(lists) // _MAX_SAMPLED_LISTS + 1
     lists = lists[::stride]
-    binary_seen = seen.flags()
+    binary_seen = seen.binarized()
     lengths = (lists != NONE).sum(1)
 
     # For n unit vectors, the cosines of all n (n - 1) ordered pairs add up to |their sum|^2 - n.

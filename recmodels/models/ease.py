@@ -84,7 +84,7 @@ class EASE(Model):
         """
         model = grown(self, change.sizes)  # This makes room for new users and items.
         model.history.keep(change.histories)
-        items = change.grown_items()  # This change took their numbers of interactions past a power of 1.2.
+        items = change.grown_items()  # Each has just reached the next of a geometric series of counts.
         n_sources = min(self.settings.source_items, change.sizes.items)
         if full_solve_is_quicker(items, n_sources):
             model.solve()
@@ -127,8 +127,8 @@ class EASE(Model):
         return dense_product(self.interactions(histories), self.weights.matrix)
 
     def interactions(self, counts: SparseRows) -> SparseRows:
-        """Convert (n, n_items) counts to rows of X, which are log-scaled `strengths` or binary `flags`."""
-        return strengths(counts) if self.settings.counts else counts.flags()
+        """Convert (n, n_items) counts to rows of X, which are log-scaled `strengths` or binary."""
+        return strengths(counts) if self.settings.counts else counts.binarized()
 
     def item_rows(self) -> list[Tensor | SparseRows]:
         """Return the (n_items, n_users) matrix X^T, whose rows are compared to find similar items."""

@@ -138,7 +138,7 @@ class ImplicitALS(Model):
 
     def extra_weights(self, counts: SparseRows) -> SparseRows:
         """Convert (n, n_items) counts to confidence * x_ui, which is each cell's weight beyond 1."""
-        interactions = strengths(counts) if self.settings.counts else counts.flags()
+        interactions = strengths(counts) if self.settings.counts else counts.binarized()
         return interactions.with_values(self.settings.confidence * interactions.values)
 
     def fold_in(self, counts: SparseRows, others: Tensor) -> Tensor:
@@ -180,7 +180,7 @@ def best_factors(extra: SparseRows, others: Tensor, penalty: float) -> Tensor:
     scales = extra.values.clamp(min=_MIN_WEIGHT).sqrt()
     entry_positions = extra.numbered().values
     targets = SparseRows(extra.offsets, entry_positions, (1 + extra.values) / scales, extra.n_entries)
-    _, inverse_root = cholesky_and_inverse(_penalized(others.T @ others, penalty))
+    _, inverse_root = cholesky_and_inverse(_penalized_gram(others.T @ others, penalty))
     if extra.n_entries > len(others):  # It is then cheaper to change the basis before gathering.
         features = (others @ inverse_root.T)[extra.columns]
     else:
@@ -199,12 +199,12 @@ def better_factors(
     """
     # In the basis where Q^T Q + penalty I is the identity, a few steps are enough.
     gram = others.T @ others if gram is None else gram
-    root, inverse_root = cholesky_and_inverse(_penalized(gram, penalty))
+    root, inverse_root = cholesky_and_inverse(_penalized_gram(gram, penalty))
     solutions = implicit_als_steps(extra, all_dots(others, inverse_root), all_dots(start, root.T), steps)
     return all_dots(solutions, inverse_root.T)
 
 
-def _penalized(gram: Tensor, penalty: float) -> Tensor:
+def _penalized_gram(gram: Tensor, penalty: float) -> Tensor:
     """Return Q^T Q + penalty I, which is the part of the normal equations that all rows have in common."""
     gram = gram.clone()
     gram.diagonal().mul_(1 + JITTER).add_(penalty)  # The jitter keeps it factorizable despite rounding.

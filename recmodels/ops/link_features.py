@@ -165,7 +165,7 @@ def _example(n_rows: int, width: int, generator: torch.Generator) -> tuple[objec
     offsets = history_length * torch.arange(n_rows + 1, dtype=torch.int32)
     histories = SparseRows(offsets, items, weightings[0], n_items)
     layout = LinkLayout(products=((0, 1), (0, 0), (1, 1)), features=((0, 1.0),))
-    return layout, histories, weightings, links, links.flags()  # `flags` sets every link's weight to 1.
+    return layout, histories, weightings, links, links.binarized()
 
 
 _PRODUCTS = Kernel("histories times links", "links.products", _products, _example)

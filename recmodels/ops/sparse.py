@@ -148,7 +148,7 @@ class SparseRows:
         offsets = pad(self.offsets, (0, n_rows - self.n_rows), value=self.n_entries)
         return SparseRows(offsets, self.columns, self.values, self.n_columns)
 
-    def flags(self) -> SparseRows:
+    def binarized(self) -> SparseRows:
         """Return the matrix with every entry set to 1."""
         return self.with_values(torch.ones_like(self.values))
 
@@ -308,6 +308,7 @@ class SparseRows:
         is_empty = not self.n_entries or not left.shape[1]
         if is_empty or _PAIR_DOTS.runs_on(left):
             return pair_dots(left, self.entry_rows(), right, self.columns)
+        # The work is counted in SIMD multiplications, each of which covers `LANES` columns.
         n_vector_products = self.n_entries * max(1, left.shape[1] // compiled.LANES)
         if compiled.is_worthwhile(n_vector_products, left, right):
             dots = left.new_empty(self.n_entries)

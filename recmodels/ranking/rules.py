@@ -31,7 +31,7 @@ class ItemFilter:
             return scores.index_fill_(1, self.items.columns.long(), -torch.inf)
         if self.keeps:
             kept = self.items if self.is_shared else self.items[rows]
-            is_kept = kept.flags().dense() > 0  # `flags` sets every stored entry to 1
+            is_kept = kept.binarized().dense() > 0
             return scores.masked_fill_(~is_kept, -torch.inf)
         return ban(scores, self.items[rows])
 

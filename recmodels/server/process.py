@@ -1,7 +1,5 @@
 """Starts the server and its worker processes, for `recmodels serve`."""
 
-import atexit
-import gc
 import ipaddress
 import json
 import logging
@@ -15,6 +13,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from recmodels.errors import require
+from recmodels.garbage import freeze_imports
 from recmodels.server.app import create_app
 from recmodels.server.metrics import SHARED_FOLDER_VARIABLE
 from recmodels.serving.recommender import load
@@ -55,9 +54,7 @@ def worker_app() -> FastAPI:
     """Set up this process's threads, collector and logging, and return the app that `serve` asked for."""
     folder, device, n_threads = json.loads(os.environ[_WORKER_VARIABLE])
     torch.set_num_threads(n_threads)
-    # The imports made a million lasting objects. Each search of them for garbage would stall every request.
-    gc.freeze()
-    atexit.register(gc.unfreeze)  # Otherwise Triton would report its objects as leaked.
+    freeze_imports()  # A long collection would stall every request.
     library_log = logging.getLogger("recmodels")
     if not library_log.handlers:
         library_log.addHandler(logging.StreamHandler())

@@ -37,7 +37,7 @@ def describe(memberships: Table, catalogue: Catalogue, is_dated: bool, count: in
 
     def count_likes(histories: Histories) -> tuple[Tensor, Tensor]:
         """Return each group's counts (groups, items), and everyone's (items,)."""
-        flags = histories.flags()  # This is the same matrix, with 1 for every entry.
+        flags = histories.binarized()
         by_group = (flags.transposed() @ members.dense().T).T
         return by_group, torch.bincount(flags.columns, minlength=len(item_labels)).float()
 

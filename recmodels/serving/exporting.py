@@ -58,8 +58,7 @@ def _retrieval_tables(
     # Each user's vector is fitted to reproduce the top-k list that they get under the default options.
     everyone = scorer.query(torch.arange(scorer.model.sizes.users, device=scorer.device))
     default_rules = ListOptions().rules([], catalogue)
-    ranking_pipeline = scorer.chain()
-    top_items = ranking_pipeline.lists(everyone, default_rules, LIST_LENGTH).items
+    top_items = scorer.chain().lists(everyone, default_rules, LIST_LENGTH).items
     user_vectors, item_vectors = retrieval_vectors(model.retrieval_factors(), top_items)
     # The matrix `f` is exported as the columns f0, f1, ...
     vectors = user_and_item_tables({"f": user_vectors}, {"f": item_vectors})

@@ -115,4 +115,4 @@ def unit_vectors(models: list[object], catalogue: Catalogue) -> Tensor:
             return normalize(vectors.detach(), dim=1)
     with random.seeded("sketch", device=CPU):  # A fixed key gives the same projection every time.
         projection = random.normal(catalogue.seen.n_rows, _PROJECTION_WIDTH)
-    return normalize(catalogue.seen.flags().transposed() @ projection.to(catalogue.device), dim=1)
+    return normalize(catalogue.seen.binarized().transposed() @ projection.to(catalogue.device), dim=1)

@@ -5,7 +5,7 @@ An `Arm` is one model of a study with its settings, and its `recipe` applies cha
 
 from typing import Any
 
-from recmodels.evaluation.groupings import discovered as discovered_groups
+from recmodels.evaluation.groupings import discovered
 from recmodels.evaluation.groups import list_quality
 from recmodels.studies.fold import StudyFold
 from recmodels.studies.plan import Arm
@@ -68,10 +68,10 @@ def _rmse_by_part(fold: StudyFold, arm: Arm) -> dict[str, float]:
 def _list_ndcg_by_part(fold: StudyFold, arm: Arm) -> dict[str, float]:
     """Only the groups differ: each variant makes as many as the whole model, which scores for them all."""
     whole = fold.fit(arm.recipe())
-    groupings = {_WHOLE: discovered_groups(whole.model)}
+    groupings = {_WHOLE: discovered(whole.model)}
     n_groups = groupings[_WHOLE].n_groups
     for part, settings in PARTS[arm.label].items():
         recipe = arm.recipe(**settings, clusters=n_groups, group_size=None)
-        groupings[part] = discovered_groups(fold.fit(recipe).model)
+        groupings[part] = discovered(fold.fit(recipe).model)
     # With ratings, an exposure model helps to order the lists. It predicts which items get rated at all.
     return list_quality(fold.with_exposure(whole), fold.test, groupings)

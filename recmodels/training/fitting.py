@@ -17,7 +17,7 @@ from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 import torch
@@ -297,7 +297,8 @@ def _train_baselines(plan: Recipe, model: Model, loop: Loop, data: TrainingData)
     if model.scores_ratings:
         bias = recipe("bias")
         # The model can be its own baseline, unless a limit on epochs or time cut it short.
-        is_baseline = plan == bias and loop.done["bias"].epochs == BiasSettings().epochs
+        all_epochs = cast(BiasSettings, bias.settings).epochs
+        is_baseline = plan == bias and loop.done["bias"].epochs == all_epochs
         baselines["bias"] = deepcopy(model) if is_baseline else train(bias, data)
     return baselines
 

@@ -77,7 +77,7 @@ def test_list_quality_equals_a_loop_that_leaves_each_member_out(trained, budget)
         is_other = OVERLAPPING.users != user
         own = OVERLAPPING.groups[~is_other]
         means = [order[OVERLAPPING.users[is_other & (OVERLAPPING.groups == group)]].mean(0) for group in own]
-        unseen = model.catalogue.seen.flags().dense()[user] == 0
+        unseen = model.catalogue.seen.binarized().dense()[user] == 0
         relevant = torch.isin(torch.arange(40), rows.items[rows.users == user])[None, unseen]
         expected.append(ndcg_score(relevant, sum(means)[None, unseen], k=10) if means else 0)
     with tile_budget(budget):

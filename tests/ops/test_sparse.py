@@ -38,7 +38,7 @@ def test_cells_are_looked_up_as_in_the_dense_matrix(matrix, is_empty):
     rows, columns = torch.cartesian_prod(
         torch.arange(-1, matrix.n_rows), torch.arange(-1, matrix.n_columns)
     ).T
-    is_stored = matrix.flags().dense()[rows, columns].bool() & (rows >= 0) & (columns >= 0)
+    is_stored = matrix.binarized().dense()[rows, columns].bool() & (rows >= 0) & (columns >= 0)
     expected = matrix.dense()[rows, columns].where(is_stored, torch.nan)
     assert torch.equal(matrix.has(rows, columns), is_stored)
     torch.testing.assert_close(matrix.values_at(rows, columns), expected, atol=0, rtol=0, equal_nan=True)
@@ -87,7 +87,7 @@ def test_a_buffers_transpose_follows_what_is_stored_or_loaded():
         ragged_matrix(4, 6, 1),
     )
     other.store(first)
-    for matrix in first, first.flags(), second:
+    for matrix in first, first.binarized(), second:
         held.store(matrix)
         assert torch.equal(held.transposed.dense(), matrix.dense().T)
     held.load_state_dict(other.state_dict())

@@ -56,7 +56,7 @@ def expected_scores(kind, ratings, exposure, known):
 @given(st.integers(0, 2**31))
 def test_lists_order_unseen_items_by_exposure_and_liking(kind, seed):
     ratings, exposure = torch.randn(2, N_USERS + 1, N_ITEMS, generator=torch.Generator().manual_seed(seed))
-    query, seen = query_of(3, UNKNOWN, 8), ragged_matrix(N_USERS, N_ITEMS).flags()
+    query, seen = query_of(3, UNKNOWN, 8), ragged_matrix(N_USERS, N_ITEMS).binarized()
     lists = Chain.of(source(Table(ratings)), source(kind(exposure)), N_ITEMS).lists(query, Rules([seen]), 4)
 
     expected = expected_scores(kind, ratings[query.users], exposure[query.users], query.is_known)
@@ -83,7 +83,7 @@ def test_a_group_pools_its_ratings_by_the_strategy_and_its_exposure_by_the_mean(
 @pytest.mark.parametrize("strategy", ["average", "least_misery"])
 def test_an_item_that_a_member_has_never_counts_against_the_group(strategy):
     scores = torch.randn(N_USERS + 1, N_ITEMS)
-    seen, members = ragged_matrix(N_USERS, N_ITEMS).flags(), query_of(*range(4))
+    seen, members = ragged_matrix(N_USERS, N_ITEMS).binarized(), query_of(*range(4))
     chain, groups = Chain.of(source(Table(scores)), None, N_ITEMS), torch.zeros(4, dtype=torch.int64)
     lists = group_lists(
         chain, members, groups, Rules(), N_ITEMS, strategy, owned=lambda own: seen_mask([seen], own)
@@ -116,7 +116,7 @@ class Reranker(Table):
 
 
 def test_a_reranker_scores_only_candidates_that_the_rules_allow_for_users_and_groups():
-    model, seen = Reranker(torch.randn(4, 3000)), ragged_matrix(3, 3000).flags()
+    model, seen = Reranker(torch.randn(4, 3000)), ragged_matrix(3, 3000).binarized()
     chain, query = Chain.of(source(model), None, 3000), query_of(0, 1, 2)
     allowed = model.scores[:3].masked_fill(seen.dense().bool(), -torch.inf).topk(10)
     lists = chain.lists(query, Rules([seen]), 10)

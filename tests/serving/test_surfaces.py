@@ -39,7 +39,7 @@ def test_an_audience_is_ordered_by_activity_times_the_items_part_of_each_users_p
     source = model.scorer.exposure or model.model
     scores = source.score_users(torch.arange(80)).double()
     chances = (scores.clamp(min=1e-6) if name == "ials" else scores.exp()) * (
-        model.catalogue.seen.flags().dense() == 0
+        model.catalogue.seen.binarized().dense() == 0
     )
     expected = chances / chances.sum(1, keepdim=True) * (model.catalogue.seen.degrees()[:, None] + 1)
     with tile_budget(10**6):

@@ -129,7 +129,7 @@ def test_a_few_rows_leave_the_hybrids_factors_until_enough_have_come():
 
 
 def test_single_columns_of_ease_equal_those_of_the_whole():
-    by_user = ragged_matrix(40, 12).flags()
+    by_user = ragged_matrix(40, 12).binarized()
     sources, targets, weights = ease_weights(by_user.transposed(), 5.0, 8, 12)
     whole = torch.zeros(12, 12).index_put_((sources[:, None], targets), weights)
     is_source = torch.zeros(12, dtype=torch.bool).index_fill_(0, sources, True)

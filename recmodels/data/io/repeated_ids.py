@@ -15,9 +15,10 @@ from recmodels.data.io.numbers import BOOLEANS
 from recmodels.data.io.table import pluralized
 
 _ROW_PER_VALUE = "rows"  # This is the format of a list that came as one row for each value.
-# A column of text becomes a list if it varies within one id in this many. These are rules of thumb.
-_ONE_ID_IN = 50
-_ONE_ID_IN_IF_NUMBERS_VARY = 2
+# A column of text becomes a list if at least one id in this many has several values in it. These are rules
+# of thumb.
+_IDS_PER_LIST = 50
+_IDS_PER_LIST_IF_NUMBERS_VARY = 2
 
 
 def merge_repeated_ids(
@@ -53,7 +54,7 @@ def merge_repeated_ids(
             return attribute.format == _ROW_PER_VALUE or not are_corrections
         if name in known_columns:
             return False
-        min_varying = len(merged) / (_ONE_ID_IN_IF_NUMBERS_VARY if are_corrections else _ONE_ID_IN)
+        min_varying = len(merged) / (_IDS_PER_LIST_IF_NUMBERS_VARY if are_corrections else _IDS_PER_LIST)
         return n_varying[name] >= max(2, min_varying)
 
     list_columns = [name for name in frame if has_a_row_per_value(name)]

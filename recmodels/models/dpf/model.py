@@ -144,7 +144,7 @@ class DynamicPoisson(Model):
             # Training counts a value by its rank among all values, but those are not kept. Instead this takes
             # log2(1 + value / the user's geometric mean value).
             return strengths(histories)
-        return histories.flags()  # Each entry counts 1.
+        return histories.binarized()
 
     def period_weights(self) -> Tensor:
         """Return (n_periods,) weights that sum to 1 and fall with a period's age."""
@@ -157,9 +157,9 @@ class DynamicPoisson(Model):
         return (self.item_factors * self.user_factors.sum(0)).sum(1)
 
     def tables(self, scale: Scale) -> dict[str, Table]:
-        return user_and_item_tables(
-            {"f": self._weighted(self.user_factors)}, {"f": self.item_factors.flatten(1)}
-        ) | {
+        users = {"f": self._weighted(self.user_factors)}
+        items = {"f": self.item_factors.flatten(1)}
+        return user_and_item_tables(users, items) | {
             "user_periods": per_period_table("user", self.user_factors),
             "item_periods": per_period_table("item", self.item_factors),
             "periods": self.periods.table() | {"weight": self.period_weights()},

@@ -195,8 +195,10 @@ class Hybrid(Model):
 
     def _penalty_multipliers(self) -> Tensor:
         """Return each feature's L2 penalty, as a multiple of `shrinkage`."""
-        multipliers = dict.fromkeys(self.signals.constant_names, _CONSTANT_PENALTY_MULTIPLIER)
-        return self.worth.new_tensor([multipliers.get(name, 1.0) for name in self.ranker.names])
+        constant_names = self.signals.constant_names
+        return self.worth.new_tensor(
+            [_CONSTANT_PENALTY_MULTIPLIER if name in constant_names else 1.0 for name in self.ranker.names]
+        )
 
     def _store_histories(self, clicks: TrainingData) -> Timeline:
         """Store the users' histories for serving, and return their events in the order of time."""
@@ -307,7 +309,7 @@ class Hybrid(Model):
     def item_rows(self) -> list[Tensor | SparseRows]:
         """Return the matrices by which items are compared: their factors, their users and their content."""
         content = [similarity.matrix for similarity in self.signals.content.values()]
-        return [self.item_vectors(), self._pairs().flags().transposed(), *content]
+        return [self.item_vectors(), self._pairs().binarized().transposed(), *content]
 
     def tables(self, scale: Scale) -> dict[str, Table]:
         signals = dict(zip(self.signals.item_names, self.signals.of_items, strict=True))

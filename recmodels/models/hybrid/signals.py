@@ -168,7 +168,9 @@ class Signals(nn.Module):
         pairs = timeline.pairs()
         counts = self._fit_item_signals(timeline, pairs)
         is_frequent = frequent_items(counts)
-        update_ease(self.links["ease"], change.histories.flags(), change.grown_items(), is_frequent, settings)
+        update_ease(
+            self.links["ease"], change.histories.binarized(), change.grown_items(), is_frequent, settings
+        )
         if change.is_substantial():  # The log, or one item's part of it, has grown enough to count again.
             by_item = self._count_links(timeline, pairs, is_frequent, settings).transposed()
             self.taste.update(by_item, is_frequent, int(self.n_fitted))
@@ -191,8 +193,7 @@ class Signals(nn.Module):
         self, timeline: Timeline, pairs: Timeline, is_frequent: Tensor, settings: HybridSettings
     ) -> SparseRows:
         """Fit the co-occurrence matrices, and return the binary users x items matrix behind them."""
-        # `flags` sets every entry to 1.
-        clicks = pairs.histories().flags()
+        clicks = pairs.histories().binarized()
         count_neighbours(self.links["neighbours"], clicks, is_frequent, settings.links_per_item)
         if self.sizes.has_times:
             # `pairs` is the timeline itself if no user has an item twice.

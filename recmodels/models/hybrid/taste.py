@@ -147,7 +147,7 @@ class Taste(nn.Module):
         vectors = self.factors_of(torch.arange(len(self.damping), device=self.items.device))
         rare = (~self.has_factors).nonzero()[:, 0]
         user_vectors = self._projected(clicks, [1 / clicks.at_entries(clicks.degrees())])[:, 0]
-        users_of_rare = clicks.flags().transposed()[rare]  # with every entry set to 1
+        users_of_rare = clicks.binarized().transposed()[rare]
         means = (users_of_rare @ user_vectors).div_(users_of_rare.degrees().clamp(min=1)[:, None])
         return vectors.index_copy_(0, rare, means)
 

@@ -177,9 +177,9 @@ def fit_users(
     """
     # The targets are the ratings minus the items' biases. They and the features are weighted by item.
     targets, features = residual_targets(ratings, items, item_precision)
-    no_noise = torch.zeros_like(prior_mean)  # Only the posterior's mean is needed, and no sample from it.
+    no_draws = torch.zeros_like(prior_mean)  # Only the posterior's mean is needed, and no sample from it.
     vectors, _, log_determinants = posteriors(
-        targets, features, user_precision, prior_precision, prior_mean, no_noise
+        targets, features, user_precision, prior_precision, prior_mean, no_draws
     )
     rating_errors = user_precision * squared_errors(targets, vectors, features)
     from_prior = vectors - prior_mean

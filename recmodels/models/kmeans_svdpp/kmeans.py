@@ -74,7 +74,7 @@ def separated_centres(centred: SparseRows, n_clusters: int) -> Tensor | None:
 def _means_over_raters(by_item: SparseRows, members: Tensor) -> Tensor:
     """Return each item's mean rating in each cluster, from the one-hot (n_users, n_clusters) `members`."""
     sums = by_item @ members
-    n_raters = by_item.flags() @ members  # `flags` sets every stored entry to 1
+    n_raters = by_item.binarized() @ members
     return sums / n_raters.clamp(min=1)
 
 

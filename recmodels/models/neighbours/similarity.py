@@ -30,7 +30,7 @@ def cosine(queries: SparseRows, candidates: SparseRows, shrinkage: float = 0) ->
     rows = rows.with_values(rows.values * inverse_norms[rows.entry_rows()])
     similarity = rows @ query_values.mul_(_inverse_norms(queries))
     if shrinkage:
-        _shrink(similarity, rows.flags() @ query_flags, shrinkage)
+        _shrink(similarity, rows.binarized() @ query_flags, shrinkage)
     return matched, similarity
 
 
@@ -46,9 +46,9 @@ def pearson(queries: SparseRows, candidates: SparseRows, shrinkage: float = 0) -
     query_flags = query_flags.double()
 
     # Each sum runs over the shared columns of a query a and a candidate b.
-    n_shared = rows.flags() @ query_flags
-    sum_a = rows.flags() @ query_values
-    sum_aa = rows.flags() @ query_values.square()
+    n_shared = rows.binarized() @ query_flags
+    sum_a = rows.binarized() @ query_values
+    sum_aa = rows.binarized() @ query_values.square()
     sum_b = rows @ query_flags
     sum_bb = rows.with_values(rows.values.square()) @ query_flags
     count = n_shared.clamp(min=1)

@@ -63,7 +63,7 @@ def blend_weights(friends: SparseRows, n_ratings: Tensor, friend_weight: float) 
 
 def _source_tiles(links: SparseRows, horizon: int) -> Iterator[Tensor]:
     """Yield runs of consecutive users whose paths fit the memory budget together."""
-    adjacency = links.flags()  # 1 for each link
+    adjacency = links.binarized()
     n_paths = links.values.new_zeros(links.n_rows, 1)
     for _ in range(min(horizon, links.n_rows)):
         # No source follows a link twice, which bounds the number of its paths.

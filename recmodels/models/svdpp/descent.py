@@ -197,7 +197,7 @@ class SVDppDescent(Stage):
         squared_error = p.new_zeros(())
         item_squares = as_features(q).square()
         for batch in self.batches:
-            is_rated = batch.ratings.flags()
+            is_rated = batch.ratings.binarized()
             z = p[batch.users] + batch.weights @ y
             all_z[batch.users] = z
             user_evidence[batch.users] = is_rated @ item_squares

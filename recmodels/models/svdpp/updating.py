@@ -116,7 +116,7 @@ def _newton_step(
 
     features = as_features(other.means)  # the regression's inputs: the vectors with 1 in place of the bias
     scaled_features = features * other.noise_precision.sqrt()[:, None]
-    histories = histories[touched].flags()  # with every entry set to 1
+    histories = histories[touched].binarized()
     confidence = own.noise_precision[touched]
     curvature = prior_precision + confidence[:, None] * (histories @ scaled_features.square())
     own.variances[touched] = own.variances[touched].minimum(1 / curvature)

@@ -227,7 +227,7 @@ class TuckerALS(Stage):
         for tile in tiles(cells.n_rows // n_periods, bytes_per_row, cells.device):
             part = cells[tile.start * n_periods : tile.stop * n_periods]
             yield (
-                (part.flags() @ moments).view(-1, n_periods * moments.shape[1]),  # `flags` sets entries to 1.
+                (part.binarized() @ moments).view(-1, n_periods * moments.shape[1]),
                 (part @ means).view(-1, n_periods * means.shape[1]),
             )
 

@@ -81,7 +81,7 @@ def test_a_centre_averages_over_raters_only():
     ratings, factors = ragged_matrix(15, 6), ClusterFactors(Sizes(15, 6, 0), 2, 1)
     stage = RatedKMeans(factors, ratings, random_centres(ratings, 2))
     stage.step(0, 0)
-    cells = ratings.dense().where(ratings.flags().dense() > 0, torch.nan)
+    cells = ratings.dense().where(ratings.binarized().dense() > 0, torch.nan)
     expected = torch.stack([cells[factors.labels == cluster].nanmean(0).nan_to_num() for cluster in range(2)])
     torch.testing.assert_close(stage.centres.T, expected)
 

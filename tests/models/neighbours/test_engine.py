@@ -16,7 +16,7 @@ from tests.support import ragged_matrix
 
 
 def with_gaps(matrix):
-    return matrix.dense().double().where(matrix.flags().dense() > 0, torch.nan).numpy()
+    return matrix.dense().double().where(matrix.binarized().dense() > 0, torch.nan).numpy()
 
 
 def slow_similarity(a, b, measure, shrinkage):
@@ -52,7 +52,7 @@ def test_constant_rows_are_like_nothing():
 
 @given(st.integers(1, 20_000), st.integers(0, 50))
 def test_ties_fall_the_same_way_under_any_tile_size(budget, seed):
-    matrix = ragged_matrix(20, 3, seed).flags()
+    matrix = ragged_matrix(20, 3, seed).binarized()
     with tile_budget(budget):
         tiled = nearest_neighbours(cosine, matrix, 4)
     whole = nearest_neighbours(cosine, matrix, 4)

@@ -19,7 +19,7 @@ EVERYONE = torch.arange(DATA.n_users)
 def test_the_papers_settings_compute_the_papers_equations():
     """With nothing projected away and no clusters: fill by items, then predict by users."""
     model = train(recipe("wpa_fcm_paper", clustering="none", neighbours=7, fill_neighbours=4), DATA)
-    ratings, rated = DATA.matrix().dense().double(), DATA.matrix().flags().dense().double()
+    ratings, rated = DATA.matrix().dense().double(), DATA.matrix().binarized().dense().double()
     means = ratings.sum(1, keepdim=True) / rated.sum(1, keepdim=True)
     centred = (ratings - means) * rated
 
@@ -39,7 +39,7 @@ def test_the_papers_settings_compute_the_papers_equations():
 
 def test_a_filled_cell_counts_for_its_weight():
     model = train(recipe("wpa_fcm", fill_share=0, fill_weight=0.3), DATA)
-    rated, weights = model.by_user.matrix.flags().dense() > 0, model.user_lists.matrix.dense()
+    rated, weights = model.by_user.matrix.binarized().dense() > 0, model.user_lists.matrix.dense()
     cells = model.by_user.matrix.dense().where(
         rated, model.fill_gain * model.subspace.points @ model.subspace.basis.T
     )

@@ -19,7 +19,7 @@ def assert_products_match(layout, matrix, **tolerance):
     check = partial(torch.testing.assert_close, **tolerance or {"atol": 1e-4, "rtol": 1e-4})
     check(layout.units, layout.arranged(matrix.columns))
     check(layout.times(values, by_unit), dense @ by_unit)
-    check(layout.transposed_times(layout.ones, by_case), matrix.flags().dense().T @ by_case)
+    check(layout.transposed_times(layout.ones, by_case), matrix.binarized().dense().T @ by_case)
     check(layout.statistics(values, by_case), (dense.T @ by_case, dense.sum(dim=0)))
     check(layout.dots(by_case, by_unit), layout.arranged(products))
 

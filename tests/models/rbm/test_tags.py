@@ -48,7 +48,7 @@ def test_min_max_ratings_match_a_loop(uses, has_genome, budget):
     data, tag_scores = with_tags(uses, has_genome)
     with tile_budget(budget):
         pseudo = min_max_ratings(data, max_per_user=None)
-    wanted = (tag_scores > 0) & (data.matrix().flags().dense() == 0)
+    wanted = (tag_scores > 0) & (data.matrix().binarized().dense() == 0)
     assert sorted(zip(pseudo.users.tolist(), pseudo.items.tolist(), strict=True)) == [
         tuple(pair) for pair in wanted.nonzero().tolist()
     ]
@@ -60,7 +60,7 @@ def test_min_max_ratings_match_a_loop(uses, has_genome, budget):
 def test_a_cap_keeps_the_highest_unrated_tag_scores():
     data, tag_scores = with_tags([(0, 0, 0), (0, 1, 1), (1, 2, 2)], has_genome=True)
     pseudo = min_max_ratings(data, max_per_user=2)
-    best = tag_scores.masked_fill(data.matrix().flags().dense() > 0, 0).topk(2).indices
+    best = tag_scores.masked_fill(data.matrix().binarized().dense() > 0, 0).topk(2).indices
     assert [set(pseudo.items[pseudo.users == user].tolist()) for user in range(3)] == [
         set(best[0].tolist()),
         set(best[1].tolist()),

@@ -16,7 +16,8 @@ from torch import Tensor
 from recmodels.data.events import lexical_order, moments, run_starts
 from recmodels.data.indexed import NO_KINDS, Kinds, Rows, TrainingData
 from recmodels.ops.host_copies import lookup
-from recmodels.ops.sparse import SparseRows, offsets_of, take
+from recmodels.ops.indexing import take
+from recmodels.ops.sparse import SparseRows, offsets_of
 from recmodels.ops.state import SparseBuffer, VaryingDims, store, zeros
 
 

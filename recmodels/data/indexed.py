@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from recmodels.errors import require
-from recmodels.ops.sparse import SparseRows, take
+from recmodels.ops.indexing import take
+from recmodels.ops.sparse import SparseRows
 
 UNKNOWN = -1  # This is the index of an id that is not known.
 SECOND = 1_000_000  # Times are int64 microseconds since 1970, in UTC.

@@ -178,19 +178,25 @@ def _n_multiplications(rows: SparseRows, features: Tensor) -> int:
 
 
 class ConjugateSearch:
-    """The state of conjugate gradients on a batch of systems A x = b. The caller holds x and applies A."""
+    """The state of conjugate gradients on a batch of systems A x = b. The caller holds x and applies A.
+
+    It works in place, since on a CPU a large new tensor costs more than the arithmetic that fills it.
+    """
 
     def __init__(self, residual: Tensor, dim: int = -1, preconditioner: Tensor | None = None) -> None:
         """Start the search.
 
         Args:
-            residual: b - A x, for the starting x.
+            residual: b - A x, for the starting x. It is overwritten.
             dim: The dimension along which each system's unknowns lie.
-            preconditioner: The inverse of A's diagonal.
+            preconditioner: The inverse of A's diagonal. By default it is 1.
         """
+        self.residual = residual
         self.dim = dim
-        self.preconditioner = preconditioner
-        self.direction = self._set_residual(residual)
+        self.preconditioner = residual.new_ones(()) if preconditioner is None else preconditioner
+        self._scratch = torch.empty_like(residual)
+        self.direction = self.preconditioner * residual
+        self.squared_norm = self.weighted_squares(residual, self.preconditioner)
 
     def length(self, curvature: Tensor) -> Tensor:
         """Return how far x should move along the `direction` d, given the `curvature` d . A d."""
@@ -199,16 +205,14 @@ class ConjugateSearch:
     def next_direction(self, length: Tensor, matrix_times_direction: Tensor) -> None:
         """Find the next `direction`, after x has moved by `length` along the present one."""
         previous_squared_norm = self.squared_norm.clamp(min=_MIN_DIVISOR)
-        preconditioned = self._set_residual(self.residual.addcmul(length, matrix_times_direction, value=-1))
+        self.residual.addcmul_(length, matrix_times_direction, value=-1)
+        self.squared_norm = self.weighted_squares(self.residual, self.preconditioner)
         beta = (self.squared_norm / previous_squared_norm).unsqueeze(self.dim)
-        self.direction = preconditioned.addcmul(beta, self.direction)
+        self.direction.mul_(beta).addcmul_(self.preconditioner, self.residual)
 
-    def _set_residual(self, residual: Tensor) -> Tensor:
-        """Store the residual and its squared norm under the preconditioner. Return it preconditioned."""
-        preconditioned = residual if self.preconditioner is None else self.preconditioner * residual
-        self.residual = residual
-        self.squared_norm = torch.linalg.vecdot(residual, preconditioned, dim=self.dim)
-        return preconditioned
+    def weighted_squares(self, vectors: Tensor, weights: Tensor) -> Tensor:
+        """Return each system's sum of `weights * vectors**2`, for `vectors` in the shape of the residual."""
+        return torch.mul(weights, vectors, out=self._scratch).mul_(vectors).sum(self.dim)
 
 
 def conjugate_gradients(
@@ -218,7 +222,7 @@ def conjugate_gradients(
 
     `times_matrix` maps all the x to their A x. The search updates `start` in place, or else starts from 0.
     """
-    search = ConjugateSearch(rhs if start is None else rhs - times_matrix(start))
+    search = ConjugateSearch(rhs.clone() if start is None else rhs - times_matrix(start))
     solution = torch.zeros_like(rhs) if start is None else start
     for n_remaining in reversed(range(steps)):
         matrix_times_direction = times_matrix(search.direction)

@@ -9,6 +9,12 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
+from recmodels.ops.threads import on_each_thread
+
+# A CPU's generator uses one core. So a tensor this large is filled in parts, each by a generator of its own.
+_MIN_SIZE_FOR_PARTS = 2**22
+_PART_SIZE = 2**19
+
 # This maps the name of a device to its private generator.
 _generators: ContextVar[dict[str, torch.Generator] | None] = ContextVar("generators", default=None)
 _global_generators_lock = threading.RLock()
@@ -54,7 +60,20 @@ def normal(*shape: int, device: torch.device | str = "cpu") -> Tensor:
 
 
 def normal_like(like: Tensor) -> Tensor:
-    return like.new_empty(like.shape).normal_(generator=generator(like.device))
+    draws = like.new_empty(like.shape)
+    if not like.is_cpu or like.numel() < _MIN_SIZE_FOR_PARTS:
+        return draws.normal_(generator=generator(like.device))
+    parts = draws.view(-1).split(_PART_SIZE)
+    seeds = integers(2**32, len(parts)).tolist()
+    seeded_parts = iter(list(zip(seeds, parts, strict=True)))  # Each goes to whichever thread is free first.
+
+    @torch.inference_mode()  # It allows a write to `draws`, whether or not the caller is in that mode.
+    def fill_parts() -> None:
+        for seed, part in seeded_parts:
+            part.normal_(generator=torch.Generator().manual_seed(seed))
+
+    on_each_thread(fill_parts, torch.get_num_threads())
+    return draws
 
 
 def uniform_like(like: Tensor, low: float = 0, high: float = 1) -> Tensor:

@@ -20,6 +20,7 @@ from torch.nn.functional import embedding_bag, pad
 
 from recmodels.ops import compiled
 from recmodels.ops.host_copies import host_copy, is_on_host
+from recmodels.ops.indexing import sums_by_index, take
 from recmodels.ops.kernels import Kernel, needs_gradient
 from recmodels.ops.segments import Segments
 from recmodels.ops.tiles import tiles
@@ -290,7 +291,7 @@ class SparseRows:
     def column_sums(self, entries: Tensor) -> Tensor:
         """Sum the (n_entries,) `entries` over each column."""
         if entries.is_cpu:
-            return entries.new_zeros(self.n_columns).index_add_(0, self.columns, entries)
+            return sums_by_index(entries, self.columns, self.n_columns)
         # On a GPU `index_add_` adds in no fixed order, so its results would vary from run to run.
         order, segments = self.cached("by column", self._sort_by_column)
         return segments.sums(entries.index_select(0, order))
@@ -326,11 +327,6 @@ class SparseRows:
         left = left.detach().contiguous()
         right = right.detach().contiguous()
         return torch.sparse.sampled_addmm(pattern, left, right.T).values()
-
-
-def take(vector: Tensor, positions: slice | Tensor) -> Tensor:
-    """Return `vector[positions]`. For a tensor of positions, `index_select` is about twice as quick."""
-    return vector[positions] if isinstance(positions, slice) else vector.index_select(0, positions)
 
 
 def offsets_of(degrees: Tensor) -> Tensor:

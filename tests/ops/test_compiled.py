@@ -13,7 +13,7 @@ from recmodels.data.events import UNDATED
 from recmodels.data.histories import Histories
 from recmodels.data.indexed import SECOND
 from recmodels.models.hybrid.weightings import weighted
-from recmodels.ops import compiled
+from recmodels.ops import compiled, indexing
 from recmodels.ops.least_squares import implicit_als_steps, posteriors
 from recmodels.ops.link_features import LOG_SCALE
 from recmodels.ops.pair_sums import pair_sums
@@ -93,6 +93,22 @@ def test_transposing_and_sampled_products(n_rows, n_columns, width, seed):
     torch.testing.assert_close(
         matrix.sampled_product(left, right), (left.double() @ right.double().T)[cells != 0], **CLOSE
     )
+
+
+@in_each_form
+@given(st.integers(0, 3000), sizes, st.sampled_from([torch.int32, torch.int64]))
+def test_gathers_and_sums_by_index(monkeypatch, n_indices, length, index_type):
+    monkeypatch.setattr(indexing, "_MIN_INDICES", 0)
+    vector = torch.randn(length)
+    indices = torch.randint(length, (n_indices,), dtype=index_type)
+    values = torch.randn(n_indices)
+    assert torch.equal(indexing.take(vector, indices), vector[indices])
+    assert torch.equal(indexing.take(vector > 0, indices), vector[indices] > 0)
+    assert torch.equal(indexing.take(torch.arange(length), indices), indices.long())
+    assert torch.equal(indexing.add_taken(values.clone(), vector, indices), values + vector[indices])
+    assert torch.equal(indexing.multiply_by_taken(values.clone(), vector, indices), values * vector[indices])
+    sums = np.bincount(indices, values.double(), minlength=length)
+    torch.testing.assert_close(indexing.sums_by_index(values, indices, length), torch.tensor(sums), **CLOSE)
 
 
 @in_each_form

@@ -15,6 +15,7 @@ from recmodels.data.indexed import Scale, Sizes, TrainingData
 from recmodels.models.base import Table, embedding
 from recmodels.models.svdpp.probit import Probit
 from recmodels.models.svdpp.times import TimeTerms
+from recmodels.ops.indexing import add_taken, multiply_by_taken, take
 from recmodels.ops.sparse import SparseRows, pair_dots
 from recmodels.ops.state import zeros
 
@@ -85,8 +86,9 @@ def as_features(vectors: Tensor) -> Tensor:
 
 def scores_at(ratings: SparseRows, rows: Tensor, columns: Tensor) -> Tensor:
     """Return the (n_entries,) scores of the entries, from the vectors of all `rows` and all `columns`."""
-    column_bias = columns[:, 0].contiguous().index_select(0, ratings.columns)
-    return ratings.sampled_product(rows, as_features(columns)).add_(column_bias)
+    products = ratings.sampled_product(rows, as_features(columns))
+    column_bias = columns[:, 0].contiguous()
+    return add_taken(products, column_bias, ratings.columns)
 
 
 def exported(vectors: Tensor, scale: Scale) -> Table:
@@ -110,8 +112,8 @@ def residual_targets(ratings: SparseRows, others: Tensor, precision: Tensor) -> 
         Both are multiplied by the square root of the weight.
     """
     scales = precision.sqrt()
-    targets = others[:, 0].neg().index_select(0, ratings.columns).add_(ratings.values)
-    targets *= scales.index_select(0, ratings.columns)
+    targets = take(others[:, 0].neg(), ratings.columns).add_(ratings.values)
+    multiply_by_taken(targets, scales, ratings.columns)
     return ratings.with_values(targets), as_features(others).mul_(scales[:, None])
 
 

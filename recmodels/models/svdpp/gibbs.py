@@ -182,9 +182,8 @@ class Side(HoldsData):
     def draw_implicit(self, relaxation: float = 0.0) -> None:
         """Draw Y and then W, given the vectors."""
         for regression in self.regressions:
-            self.implicit_term += regression.draw(
-                self.vectors - self.mean - self.implicit_term, self.precision, relaxation
-            )
+            unexplained = (self.vectors - self.mean).sub_(self.implicit_term)
+            self.implicit_term += regression.draw(unexplained, self.precision, relaxation)
 
     def agreement(self, running_mean: Tensor) -> Tensor:
         """Return the (width, width) cross products for `best_rotation`. Rows count by their ratings."""

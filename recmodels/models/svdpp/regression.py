@@ -97,13 +97,14 @@ class Regression(HoldsData):
         for n_steps_left in reversed(range(CONJUGATE_GRADIENT_STEPS)):
             direction = search.direction
             design_product = self.design.mixed_precision_product(direction)
-            penalized = penalty * direction
-            curvature = sum_over_processes(design_product.square().sum(0)) + (penalized * direction).sum(0)
+            curvature = search.weighted_squares(direction, penalty)
+            curvature += sum_over_processes(design_product.square().sum(0))
             length = search.length(curvature)
             self.coefficients.addcmul_(length, direction)
             change.addcmul_(length, design_product)
             if n_steps_left:
-                search.next_direction(length, self._transposed_product(design_product).add_(penalized))
+                gram_product = self._transposed_product(design_product)
+                search.next_direction(length, gram_product.addcmul_(penalty, direction))
         return join_shards(change, self.shard, self.n_rows)
 
     def _transposed_product(self, rows: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ from recmodels.models.svdpp.settings import SVDppSettings
 from recmodels.models.svdpp.times import TimeChain, averaging_weights
 from recmodels.models.svdpp.updating import absorb
 from recmodels.ops import random
+from recmodels.ops.indexing import multiply_by_taken
 from recmodels.ops.shards import entries_of, join_shards, shard_rows, sum_over_processes
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import buffer, zeros
@@ -183,7 +184,7 @@ class GibbsSampler(Stage):
         new_residuals = ratings[is_new] - self.factors(new_rows.users, new_rows.items, new_rows.times)
         residuals = torch.zeros_like(ratings).masked_scatter_(is_new, new_residuals)
         precisions = self.by_user.at_entries(self.noise_precision * self.users.reliability)
-        precisions.mul_(self._item_reliabilities())
+        self._times_item_reliabilities(precisions)
         self.times.absorb(residuals, precisions)
 
     def step(self, epoch: int, batch: int) -> Metrics:
@@ -259,10 +260,11 @@ class GibbsSampler(Stage):
         torch.sub(targets.values, residuals, out=residuals)
         squares = residuals.square()
         if learns_noise:
-            user_errors = targets.row_sums(self._item_reliabilities().mul_(squares))
+            user_errors = targets.row_sums(self._times_item_reliabilities(squares))
             user_errors = join_shards(user_errors, users.shard, len(users.vectors))
             users.draw_reliability(self.noise_precision * user_errors)
         weights = targets.at_entries(users.reliability[users.shard])
+        torch.square(residuals, out=squares)  # This reuses the memory, which may be hundreds of megabytes.
         item_errors = sum_over_processes(targets.column_sums(squares.mul_(weights)))
         if learns_noise:
             items.draw_reliability(self.noise_precision * item_errors)
@@ -271,14 +273,14 @@ class GibbsSampler(Stage):
             self.noise_precision = draw_precision(self.n_ratings + 1, total_error + 1)
         metrics = {"loss": total_error / self.n_ratings}
         if self.times is not None and self.times.chains:
-            precisions = weights.mul_(self._item_reliabilities()).mul_(self.noise_precision)
+            precisions = self._times_item_reliabilities(weights).mul_(self.noise_precision)
             self.times.draw(residuals, precisions, total_weight)
             metrics["time_terms"] = self.times.prior_std()
         return metrics
 
-    def _item_reliabilities(self) -> Tensor:
-        """Return the reliability of the item of each entry in `by_user`."""
-        return self.items.reliability.index_select(0, self.by_user.columns)
+    def _times_item_reliabilities(self, entries: Tensor) -> Tensor:
+        """Multiply a value for each entry of `by_user` by the reliability of its item, in place."""
+        return multiply_by_taken(entries, self.items.reliability, self.by_user.columns)
 
     def _average(self, total_weight: float) -> None:
         """Add this sweep to the running means in the model, after rotating it to match them.

@@ -8,7 +8,6 @@ start, that mean has a head start: the earlier model's value counts as some numb
 rating are in the users' order (sorted by user) unless they are said to be in the items' (sorted by item).
 """
 
-from functools import reduce
 from typing import ClassVar
 
 import torch
@@ -19,6 +18,7 @@ from recmodels.models.base import Table
 from recmodels.models.earlier import Earlier
 from recmodels.models.svdpp.regression import draw_precision
 from recmodels.ops import random
+from recmodels.ops.indexing import add_taken, take
 from recmodels.ops.shards import shard_of, sum_over_processes
 from recmodels.ops.sparse import SparseRows
 from recmodels.ops.state import HoldsData, VaryingDims, buffer, store, zeros
@@ -175,9 +175,9 @@ class _ResolutionChain(HoldsData):
         self.indices_by_item = by_item
         self.by_user = SparseRows.one_row(by_user, len(self.terms.keys))
 
-    def at_ratings(self, by_term: Tensor) -> Tensor:
-        """Look up (n_terms,) values for each rating, in the users' order."""
-        return by_term.index_select(0, self.by_user.columns)
+    def indices(self, by_item: bool = False) -> Tensor:
+        """Return the (n_ratings,) index of each rating's term, in the users' or the items' order."""
+        return self.indices_by_item if by_item else self.by_user.columns
 
     def start_from(self, old: ResolutionTerms, rows: Rows, earlier: Earlier, head_starts: Tensor) -> None:
         """Start each term at the mean of its ratings' `old` terms.
@@ -298,23 +298,23 @@ class TimeChain(nn.Module):
             sum_by_term = chain.by_user.column_sums
             change = sum_by_term(weights * residuals) / (sum_by_term(weights) + chain.precision)
             chain.terms.values.add_(change)
-            residuals = residuals - chain.at_ratings(change)
+            residuals = residuals - take(change, chain.indices())
 
     def keep_shards(self, user_entries: slice, item_entries: Tensor) -> None:
         """Keep the ratings of this process's users and items, given as positions in the users' order."""
         for chain in self.chains.values():
-            indices = chain.by_user.columns
-            chain.set_indices(shard_of(indices, user_entries), indices.index_select(0, item_entries))
+            indices = chain.indices()
+            chain.set_indices(shard_of(indices, user_entries), take(indices, item_entries))
 
     def total(self, by_item: bool) -> Tensor | None:
         """Return the sum of each rating's drawn terms, in the users' or the items' order; or None if none."""
         if not self.chains:
             return None
-        parts = (
-            chain.drawn.index_select(0, chain.indices_by_item if by_item else chain.by_user.columns)
-            for chain in self.chains.values()
-        )
-        return reduce(Tensor.add_, parts)
+        first, *others = self.chains.values()
+        total = take(first.drawn, first.indices(by_item))
+        for chain in others:
+            add_taken(total, chain.drawn, chain.indices(by_item))
+        return total
 
     def prior_std(self) -> Tensor:
         """Return the standard deviation of the sum of a rating's terms, under the latest priors."""
@@ -332,4 +332,4 @@ class TimeChain(nn.Module):
         for n_drawn, chain in enumerate(self.chains.values(), 1):
             change = chain.draw(weighted_residuals, weights, total_weight)
             if n_drawn < len(self.chains):
-                weighted_residuals.addcmul_(weights, chain.at_ratings(change), value=-1)
+                weighted_residuals.addcmul_(weights, take(change, chain.indices()), value=-1)

@@ -116,19 +116,24 @@ def over_rows(name: str, rows: Tensor | int, *arguments: Argument) -> None:
     if n_threads <= 1:
         kernel(0, n_rows, *arrays)
         return
-    cumulative_cost = np.arange(n_rows + 1) * _FIXED_COST_PER_ROW
-    if not isinstance(rows, int):
-        cumulative_cost = cumulative_cost + rows.numpy()
-    n_parts = _PARTS_PER_THREAD * n_threads
-    cuts = cumulative_cost.searchsorted(np.linspace(cumulative_cost[0], cumulative_cost[-1], n_parts + 1))
+    cuts = _even_cuts(rows, _PARTS_PER_THREAD * n_threads)
     # All threads draw from this one iterator, so each part goes to whichever is free first.
-    parts = iter(list(pairwise(cuts.tolist())))
+    parts = iter(list(pairwise(cuts)))
 
     def work() -> None:
         for first_row, end_row in parts:
             kernel(first_row, end_row, *arrays)
 
     on_each_thread(work, n_threads)
+
+
+def _even_cuts(rows: Tensor | int, n_parts: int) -> list[int]:
+    """Return the n_parts + 1 bounds of ranges of equal cost. `rows` is as for `over_rows`."""
+    if isinstance(rows, int):
+        return [rows * part // n_parts for part in range(n_parts + 1)]
+    cumulative_cost = np.arange(len(rows)) * _FIXED_COST_PER_ROW + rows.numpy()
+    even_costs = np.linspace(cumulative_cost[0], cumulative_cost[-1], n_parts + 1)
+    return cumulative_cost.searchsorted(even_costs).tolist()
 
 
 @cache

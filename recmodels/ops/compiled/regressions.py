@@ -36,6 +36,14 @@ _MAX_PRODUCT = 1e200  # This leaves room for another factor before a float64 ove
 _MIN_DIVISOR = 1e-30  # Conjugate gradients would divide 0 by 0 once a system is solved.
 
 
+@kernel
+def _aligned_zeros(height: int, width: int) -> Array:
+    """Return a matrix that starts on a cache line, so that no vector of it lies across two."""
+    floats = np.zeros(height * width + LANES, np.float32)
+    start = -(np.intp(floats.ctypes.data) // floats.itemsize) % LANES
+    return floats[start : start + height * width].reshape(height, width)
+
+
 @inlined
 def _add_block(gram: Array, top: int, column: int, sign: int, vectors: Any) -> None:
     """Add `sign` times `TILE` vectors to the (TILE, LANES) block of `gram` at (top, column)."""
@@ -98,7 +106,7 @@ def _solve_lower(
 ) -> None:
     """Replace `rhs[i]` by (U^T + shift I)^-1 rhs[i]. `rhs[i + 2]` is scratch space."""
     for j in range(size):
-        rhs[i + 2, j] = value = rhs[i, j] / (diagonal[j] + shift)
+        rhs[i + 2, j] = value = rhs[i, j] * (np.float32(1) / (diagonal[j] + shift))
         add_scaled(rhs, i, -value, upper, j, j - j % LANES, padded_size)
     for j in range(size):
         rhs[i, j] = rhs[i + 2, j]
@@ -106,10 +114,26 @@ def _solve_lower(
 
 @inlined
 def _solve_upper(upper: Array, diagonal: Array, size: int, padded_size: int, rhs: Array) -> None:
-    """Multiply the first two rows of `rhs` by U^-1, in place."""
-    for j in range(size - 1, -1, -1):
-        for i in range(2):
-            rhs[i, j] = (rhs[i, j] - dot(upper, j, rhs, i, j - j % LANES, padded_size)) / diagonal[j]
+    """Put U^-1 times the first two rows of `rhs` in its last two. The first two are overwritten.
+
+    The unknowns are found `TILE` at a time, so that few of the slow dot products wait for each other.
+    """
+    for lane in range(0, padded_size, LANES):
+        store(rhs, 2, lane, splat(0))
+        store(rhs, 3, lane, splat(0))
+    for top in range((size - 1) // TILE * TILE, -1, -TILE):
+        bottom = min(top + TILE, size)
+        first_column = bottom - bottom % LANES
+        for j in range(np.uintp(top), np.uintp(bottom)):
+            rhs[0, j] -= dot(upper, j, rhs, 2, first_column, padded_size)
+            rhs[1, j] -= dot(upper, j, rhs, 3, first_column, padded_size)
+        for j in range(bottom - 1, top - 1, -1):
+            inverse = np.float32(1) / diagonal[j]
+            rhs[2, j] = mean = rhs[0, j] * inverse
+            rhs[3, j] = deviation = rhs[1, j] * inverse
+            for i in range(np.uintp(top), np.uintp(j)):
+                rhs[0, i] -= upper[i, np.uintp(j)] * mean
+                rhs[1, i] -= upper[i, np.uintp(j)] * deviation
 
 
 @inlined
@@ -151,9 +175,9 @@ def posteriors(
     I - X^T U^-1 (U^T + ridge^1/2 I)^-1 X.
     """
     width = features.shape[1]
-    gram = np.zeros((width, width), np.float32)
-    transposed = np.zeros((width, width), np.float32)  # This holds X^T in the dual form.
-    rhs = np.zeros((4, width), np.float32)  # Row 0 is for the mean, row 1 for the sample, the rest scratch.
+    gram = _aligned_zeros(width, width)
+    transposed = _aligned_zeros(width, width)  # This holds X^T in the dual form.
+    rhs = _aligned_zeros(4, width)  # Rows 0 and 2 are for the mean, and rows 1 and 3 for the sample.
     diagonal = np.zeros(width, np.float32)
     all_rows = np.arange(width)
     for row in range(first_row, end_row):
@@ -206,12 +230,12 @@ def posteriors(
 
         if is_dual:
             for j in range(size):
-                add_scaled(means, row, rhs[0, j], features, columns[start + j], 0, width)
-                add_scaled(noise, row, -rhs[1, j], features, columns[start + j], 0, width)
+                add_scaled(means, row, rhs[2, j], features, columns[start + j], 0, width)
+                add_scaled(noise, row, -rhs[3, j], features, columns[start + j], 0, width)
         else:
             for lane in range(0, width, LANES):
-                store(means, row, lane, load(rhs, 0, lane))
-                store(noise, row, lane, load(rhs, 1, lane))
+                store(means, row, lane, load(rhs, 2, lane))
+                store(noise, row, lane, load(rhs, 3, lane))
 
 
 @kernel

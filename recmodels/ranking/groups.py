@@ -7,6 +7,7 @@ much for every item, cheap estimates pick the candidates, and exact scores reran
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from recmodels.ops.top_k import top_k
 from recmodels.ranking.chain import Chain, Lists, reranked
 from recmodels.ranking.query import Query
 from recmodels.ranking.rules import Rules
+from recmodels.ranking.sources import Scores
 from recmodels.ranking.strategies import N_FAVOURITES, GroupScores, Strategy, fair_lists
 
 
@@ -88,6 +90,14 @@ class _GroupTile:
         for tile in tiles(len(self.rows), self.chain.bytes_per_query, self.rows.device):
             yield self.rows[tile], self.groups[tile]
 
+    def _scores(self, members: Query) -> list[Scores]:
+        return [term.source.scores(members) for term in self.chain.terms]
+
+    @cached_property
+    def _all_members_scores(self) -> list[Scores]:
+        """If the members fit in one tile, their scores are kept from the estimates for the reranking."""
+        return self._scores(self.members[self.rows])
+
     def _aggregated(self, items: Tensor | None = None) -> Tensor:
         """Return each group's estimates for all items, or its exact scores for its row of `items`."""
         terms = self.chain.terms
@@ -105,8 +115,8 @@ class _GroupTile:
             is_owned = None if self.owned is None else self.owned(part)
             if is_owned is not None and items is not None:
                 is_owned = is_owned.gather(1, items[groups])
-            for term, aggregate in zip(terms, aggregates, strict=True):
-                scores = term.source.scores(part)
+            term_scores = self._all_members_scores if len(rows) == len(self.rows) else self._scores(part)
+            for term, scores, aggregate in zip(terms, term_scores, aggregates, strict=True):
                 values = scores.estimates() if items is None else scores.at(items[groups])
                 # A model of implicit feedback may score an item low just because the member has it, so such
                 # a score may not lower the group's. A low predicted rating is an opinion, and always counts.

@@ -435,7 +435,7 @@ def _event_log(
     shape: tuple[int, int],
     kinds: Kinds,
 ) -> EventLog:
-    """Build the log. It omits held-out events of items with no training row, which no list can hold."""
+    """Build the log. It omits held-out events of items with no training row, which are never recommended."""
     _, n_items = shape
     events = targets
     status = is_past.to(torch.int8).mul_(Status.FITTED)  # The others get 0, which is HELD_OUT.

@@ -86,6 +86,7 @@ def split(
         side_table = getattr(table, name)
         if side_table is not None:
             side_tables[name] = _without_leaks(side_table, table, secret_pairs, test_starts)
+    # The `notes` are messages about reading the whole table, so they do not describe this part.
     train_data = replace(table, rows=train_rows, notes=(), **side_tables)
     test_data = Interactions(table.users, table.items, test_rows, table.scale, kinds=table.kinds)
     return train_data, test_data

@@ -24,7 +24,7 @@ from recmodels.ops.sparse import SparseRows
 # Error messages use these to name the built-in models that can do what was asked.
 MODELS_WITH_UPDATES = "svdpp, hybrid, sasrec, ease, ials and the baselines"
 MODELS_WITH_GROUPS = "dgd, kmeans_svdpp and wpa_fcm"
-MODELS_FOR_NEW_ITEMS = "svdpp, hybrid, sasrec or ials"
+MODELS_FOR_NEW_ITEMS = "svdpp, hybrid, sasrec or ials"  # They score an item from its attributes alone.
 
 
 @runtime_checkable

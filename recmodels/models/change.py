@@ -46,7 +46,7 @@ class Change:
         item_counts: (n_items,), the same for each item.
         user_attributes: (n_users, n_features), if users with no rows are to get vectors from attributes.
         item_attributes: (n_items, n_features), the same for items.
-        content: The text, attributes and vectors of all items if any of those are new, and otherwise empty.
+        content: All items' text, attributes and supplied embeddings if any are new, and otherwise empty.
     """
 
     sizes: Sizes

@@ -65,7 +65,8 @@ class ScoreTerm:
     def of(self, scores: Tensor, known: Tensor) -> Tensor:
         """Return the term from the source's (n_rows, any width) `scores`, which it may overwrite.
 
-        `known` is 1 for a known row and 0 for another. For a group, it is the fraction of known members.
+        `known` is 1 for a known row and 0 for another. A caller that has merged several users' scores into
+        each row, to make lists for groups, passes the fraction of those users who are known.
         """
         values = self.transform(scores)
         return values if self.known_weight is None else values.mul_(self.known_weight * known[:, None])

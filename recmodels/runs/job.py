@@ -233,6 +233,7 @@ class Job:
 
 
 def _generate_demo_data(config: Mapping[str, Any]) -> Interactions:
+    require("generate" in config, "The data preset names no data. Give it a path, or set data.path.")
     for key, value in config.items():
         if key.endswith("_path"):
             require(not value, f"data.{key} needs data.path too.")

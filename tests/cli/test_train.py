@@ -369,6 +369,13 @@ def test_a_data_preset_of_the_users_needs_only_a_path(command):
     assert set(recmodels.load("run").recommend().user) <= set(FRAME.iloc[:, 0])
 
 
+def test_a_data_preset_without_a_path_is_refused(command):
+    Path("mine/data").mkdir(parents=True)
+    Path("mine/data/shop.yaml").write_text("ordered: true\n")
+    with pytest.raises(SystemExit, match="The data preset names no data"):
+        command("train", "--config-dir", "mine", "data=shop")
+
+
 def test_a_preset_in_the_users_folder_trains_and_its_run_replays(command):
     FRAME.to_csv("my ${x}.csv", index=False)
     Path("mine/model").mkdir(parents=True)

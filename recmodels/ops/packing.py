@@ -1,4 +1,4 @@
-"""Symmetric matrices stored as their upper triangles, which halves the sparse products that sum them."""
+"""Symmetric matrices stored as their upper triangles, which halves the work of adding up many of them."""
 
 from __future__ import annotations
 

@@ -90,6 +90,8 @@ class Stage(Resizable, HoldsData, ABC):
         patience: How many epochs may pass without a better validation metric before the stage stops and
             restores its best epoch. None turns that off.
         remedy: The advice that is shown if a metric stops being finite.
+        keeps_freed_memory: Whether a CPU keeps what one step frees for the next. It saves time, and costs
+            some memory, if every step makes the same large temporary tensors.
 
     Example:
         This stage uses every method. It finds the mean of some values by gradient descent.
@@ -132,6 +134,7 @@ class Stage(Resizable, HoldsData, ABC):
     steps: int = 1
     patience: int | None = None
     remedy: str = "Check the ratings for huge outliers."
+    keeps_freed_memory: bool = False
 
     def __init__(self, name: str, epochs: int = 1, validates: bool = False) -> None:
         super().__init__()

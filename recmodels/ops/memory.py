@@ -6,7 +6,7 @@ A tile is a run of rows that a large computation handles at once, so that it sta
 import ctypes
 import platform
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -24,10 +24,13 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_V1_NAMES = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
 _CGROUP_V2_NAMES = "memory.max", "memory.current", "inactive_file"
 
-# These two parameters of `mallopt` are from glibc's malloc.h.
+# These parameters of `mallopt`, and the default of the last, are glibc's.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
-# Their values are empirical. Lower ones return memory sooner, and cost more page faults.
+_M_MMAP_MAX = -4
+_DEFAULT_MMAP_MAX = 65536
+_NEVER_TRIM = 2**31 - 1
+# These values are empirical. Lower ones return memory sooner, and cost more page faults.
 _TRIM_THRESHOLD_BYTES = 64 * 2**20
 _MMAP_THRESHOLD_BYTES = 4 * 2**20
 
@@ -106,6 +109,27 @@ def release_large_blocks_at_once() -> None:
     if glibc:
         glibc.mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD_BYTES)
         glibc.mallopt(_M_TRIM_THRESHOLD, _TRIM_THRESHOLD_BYTES)
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Make glibc keep large freed blocks for reuse, and return them to the system at the end.
+
+    It otherwise maps each tensor of over 32 MB afresh, and the system then clears every page of it.
+    """
+    glibc = _glibc()
+    if not glibc:
+        yield
+        return
+    release_free_memory()
+    glibc.mallopt(_M_MMAP_MAX, 0)
+    glibc.mallopt(_M_TRIM_THRESHOLD, _NEVER_TRIM)
+    try:
+        yield
+    finally:
+        glibc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
+        glibc.mallopt(_M_TRIM_THRESHOLD, _TRIM_THRESHOLD_BYTES)
+        release_free_memory()
 
 
 @cache

@@ -76,7 +76,9 @@ def shard_rows(matrix: SparseRows, shard: slice) -> SparseRows:
     part = matrix[shard]
     if part is matrix:
         return matrix
-    return SparseRows(part.offsets, part.columns.clone(), part.values.clone(), part.n_columns)
+    # Matrices that differ only in their values get the same copy of the columns.
+    columns = matrix.cached(("shard's columns", shard.start, shard.stop), part.columns.clone)
+    return SparseRows(part.offsets, columns, part.values.clone(), part.n_columns)
 
 
 def sum_over_processes(statistic: Tensor) -> Tensor:

@@ -35,6 +35,7 @@ from recmodels.ops import random
 from recmodels.ops.cooperation import from_first_process
 from recmodels.ops.determinism import deterministic
 from recmodels.ops.devices import as_current_device, has_bfloat16
+from recmodels.ops.memory import keeping_freed_memory
 from recmodels.ops.precision import full_precision
 from recmodels.process_state import shared_by_threads
 from recmodels.training.callbacks import (
@@ -196,8 +197,9 @@ class Loop:
                 self._delete_later_checkpoints(save_to.parent, role, index)
             all_callbacks = self._with_built_in_callbacks(callbacks, module.stage, validator, save_to)
             validation_loader = None if validator is None else _SingleBatch(validator)
+            memory_policy = keeping_freed_memory() if module.stage.keeps_freed_memory else nullcontext()
             # Lightning turns gradients on, and would leave them on.
-            with _guarding_the_caller(), torch.set_grad_enabled(module.automatic_optimization):
+            with memory_policy, _guarding_the_caller(), torch.set_grad_enabled(module.automatic_optimization):
                 trainer = self._make_trainer(module, max_epochs, all_callbacks, loggers)
                 trainer.fit(module, val_dataloaders=validation_loader, ckpt_path=resume_from)
 

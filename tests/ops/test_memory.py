@@ -1,3 +1,4 @@
+import platform
 import subprocess
 import sys
 
@@ -42,3 +43,22 @@ from recmodels.ops.memory import CPU, free_bytes
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**26, -1))
 print(free_bytes(CPU))"""
     assert 2**25 < int(subprocess.check_output([sys.executable, "-c", script])) <= 2**26
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
+def test_freed_memory_is_kept_only_for_as_long_as_asked():
+    script = """
+import psutil, torch
+from recmodels.ops.memory import keeping_freed_memory
+def megabytes():
+    return psutil.Process().memory_info().rss // 2**20
+start = megabytes()
+with keeping_freed_memory():
+    torch.ones(50 * 2**20)
+    print(megabytes() - start)
+torch.ones(50 * 2**20)
+print(megabytes() - start)
+"""
+    during, after = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert during > 190
+    assert after < 50

@@ -86,8 +86,8 @@ class Regression(HoldsData):
         noise_scale = ((1 + relaxation) / overshoot) ** 0.5
         unexplained.addcmul_(random.normal_like(unexplained), row_precision.rsqrt(), value=noise_scale)
         prior_draw = random.normal_like(self.coefficients).mul_(noise_scale * precision.rsqrt())
-        residual = self._transposed_product(unexplained[self.shard])
-        residual.addcmul_(penalty, prior_draw.sub_(self.coefficients)).mul_(overshoot)
+        residual = prior_draw.sub_(self.coefficients).mul_(penalty)
+        residual.add_(self._transposed_product(unexplained[self.shard])).mul_(overshoot)
 
         # The system's matrix is A^T A + penalty. Applying A and A^T apart gives the change in A Y for free,
         # and lets the last step skip A^T.

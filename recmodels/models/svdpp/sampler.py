@@ -114,6 +114,7 @@ class GibbsSampler(Stage):
         self.may_stop = settings.epochs is None and not is_recent
 
         rows = data.rows
+        self.keeps_freed_memory = data.device.type == "cpu" and len(rows) >= _LARGE_DATA_RATINGS
         self.times = None if factors.times is None else TimeChain(factors.times, rows)
         self.by_user, self.by_item, self.users, self.items = both_sides(
             data, factors.users.embedding_dim, factors.has_features
@@ -266,6 +267,7 @@ class GibbsSampler(Stage):
         weights = targets.at_entries(users.reliability[users.shard])
         torch.square(residuals, out=squares)  # This reuses the memory, which may be hundreds of megabytes.
         item_errors = sum_over_processes(targets.column_sums(squares.mul_(weights)))
+        del squares
         if learns_noise:
             items.draw_reliability(self.noise_precision * item_errors)
         total_error = items.reliability @ item_errors

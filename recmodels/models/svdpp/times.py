@@ -201,17 +201,19 @@ class _ResolutionChain(HoldsData):
 
         `weights` are the (n_ratings,) precisions of the noise, which the residuals have been multiplied by.
         """
-        previous = self.drawn
         data_precision = sum_over_processes(self.by_user.column_sums(weights))
         sums = sum_over_processes(self.by_user.column_sums(weighted_residuals))
-        sums.addcmul_(data_precision, previous)  # The previous terms had been subtracted from the residuals.
+        sums.addcmul_(data_precision, self.drawn)  # These terms had been subtracted from the residuals.
         posterior_precision = data_precision.add_(self.precision)
         expected = sums.div_(posterior_precision)
-        self.drawn = random.normal_like(expected).mul_(posterior_precision.rsqrt_()).add_(expected)
-        self.precision = draw_precision(len(expected) + 1, self.drawn @ self.drawn + _PRIOR_SQUARES)
         self.terms.values.lerp_(expected, averaging_weights(total_weight, self.head_start))
+        # There may be nearly as many terms as ratings, so each result reuses a tensor that is finished with.
+        drawn = expected.addcmul_(random.normal_like(expected), posterior_precision.rsqrt_())
+        change = torch.sub(drawn, self.drawn, out=posterior_precision)
+        self.drawn.copy_(drawn)
+        self.precision = draw_precision(len(drawn) + 1, drawn @ drawn + _PRIOR_SQUARES)
         self.terms.variance.lerp_(1 / self.precision, 1 / max(1, total_weight))
-        return torch.sub(self.drawn, previous, out=data_precision)
+        return change
 
 
 def _unique_keys(keys: Tensor) -> tuple[Tensor, Tensor]:

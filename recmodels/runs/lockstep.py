@@ -5,6 +5,7 @@ The first process therefore announces its failure in the TCP store through which
 others watch that store.
 """
 
+import atexit
 import logging
 import os
 import signal
@@ -88,6 +89,8 @@ def _announcing_failure(store: dist.Store) -> Iterator[None]:
         store.set(_FAILED_KEY, "1")
         if dist.get_backend() == "nccl":  # Its orderly shutdown at exit would wait for the other processes.
             dist.distributed_c10d._abort_process_group()
+        else:  # Gloo's threads can abort the process if they still run while the interpreter shuts down.
+            atexit.register(dist.destroy_process_group)
         raise
 
 

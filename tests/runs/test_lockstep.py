@@ -178,9 +178,9 @@ def test_another_machine_ends_with_the_first_and_says_so(tmp_path):
     machines = [
         start_run(tmp_path, "trainer.num_nodes=2", first=FAILS, NODE_RANK=rank, **address) for rank in "01"
     ]
-    (first_status, _), (status, messages) = map(wait_for_end, machines)
+    (first_status, first_messages), (status, messages) = map(wait_for_end, machines)
     assert not (tmp_path / "waited").exists()
-    assert first_status == status == 1
+    assert first_status == status == 1, first_messages
     assert "The first process failed" in messages
 
 

@@ -34,9 +34,7 @@ def summary_notes(data: Interactions) -> list[str]:
         rule = "the latest rating of a repeated pair wins, and count models keep every event"
         if rows.ratings is None:
             rule = "each repeat of a pair counts as one more click"
-        elif (
-            rows.steps is None
-        ):  # Only if asked does `steps` keep the file's order, to break ties in time.
+        elif rows.steps is None:  # `steps` is the file's order, if that was chosen to break ties in time.
             rule += (
                 f". Of equally late ones the highest wins, unless you set {format_setting('ordered', True)}"
             )

@@ -1,6 +1,6 @@
 """All the speed suites in one run, beside another version and beside the peers.
 
-It takes over an hour on two cores. `--quick` leaves out the large inputs and the commands.
+It takes about an hour on two cores. `--quick` leaves out the large inputs and the commands.
 """
 
 import argparse

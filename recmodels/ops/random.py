@@ -9,7 +9,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from recmodels.ops.threads import on_each_thread
+from recmodels.ops.threads import share_among_threads
 
 # A CPU's generator uses one core. So a tensor this large is filled in parts, each by a generator of its own.
 _MIN_SIZE_FOR_PARTS = 2**22
@@ -65,14 +65,12 @@ def normal_like(like: Tensor) -> Tensor:
         return draws.normal_(generator=generator(like.device))
     parts = draws.view(-1).split(_PART_SIZE)
     seeds = integers(2**32, len(parts)).tolist()
-    seeded_parts = iter(list(zip(seeds, parts, strict=True)))  # Each goes to whichever thread is free first.
 
     @torch.inference_mode()  # It allows a write to `draws`, whether or not the caller is in that mode.
-    def fill_parts() -> None:
-        for seed, part in seeded_parts:
-            part.normal_(generator=torch.Generator().manual_seed(seed))
+    def fill(index: int) -> None:
+        parts[index].normal_(generator=torch.Generator().manual_seed(seeds[index]))
 
-    on_each_thread(fill_parts, torch.get_num_threads())
+    share_among_threads(fill, range(len(parts)), torch.get_num_threads())
     return draws
 
 

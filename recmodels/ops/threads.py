@@ -54,6 +54,17 @@ def map_tiles(job: Callable[[Tile], Result], tiles: Iterable[Tile], device: torc
         return list(pool.map(run_tile, tiles))
 
 
+def share_among_threads(job: Callable[[Tile], None], tiles: Iterable[Tile], n_threads: int) -> None:
+    """Call `job`, which must release the GIL, on each tile. A tile goes to whichever thread is free first."""
+    remaining = iter(list(tiles))  # Unlike a generator, a list's iterator is safe to share among threads.
+
+    def work() -> None:
+        for tile in remaining:
+            job(tile)
+
+    on_each_thread(work, n_threads)
+
+
 def on_each_thread(work: Callable[[], None], n_threads: int) -> None:
     """Call `work`, which must release the GIL, on up to `n_threads` threads at once.
 

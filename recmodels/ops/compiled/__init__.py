@@ -21,7 +21,7 @@ from torch.nn.functional import pad
 
 from recmodels.errors import first_line
 from recmodels.ops.kernels import are_enabled, needs_gradient
-from recmodels.ops.threads import on_each_thread
+from recmodels.ops.threads import share_among_threads
 
 log = logging.getLogger(__name__)
 
@@ -117,14 +117,7 @@ def over_rows(name: str, rows: Tensor | int, *arguments: Argument) -> None:
         kernel(0, n_rows, *arrays)
         return
     cuts = _even_cuts(rows, _PARTS_PER_THREAD * n_threads)
-    # All threads draw from this one iterator, so each part goes to whichever is free first.
-    parts = iter(list(pairwise(cuts)))
-
-    def work() -> None:
-        for first_row, end_row in parts:
-            kernel(first_row, end_row, *arrays)
-
-    on_each_thread(work, n_threads)
+    share_among_threads(lambda bounds: kernel(*bounds, *arrays), pairwise(cuts), n_threads)
 
 
 def _even_cuts(rows: Tensor | int, n_parts: int) -> list[int]:

@@ -116,6 +116,7 @@ def keeping_freed_memory() -> Iterator[None]:
     """Make glibc keep large freed blocks for reuse, and return them to the system at the end.
 
     It otherwise maps each tensor of over 32 MB afresh, and the system then clears every page of it.
+    Afterwards, glibc no longer adapts its thresholds by itself, since any call of `mallopt` turns that off.
     """
     glibc = _glibc()
     if not glibc:

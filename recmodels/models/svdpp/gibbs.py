@@ -206,6 +206,7 @@ def both_sides(
 ) -> tuple[SparseRows, SparseRows, Side, Side]:
     """Return the ratings by user, the ratings by item, and the initial state of the users and the items."""
     by_user = data.matrix()
+    # With nothing browsed, using the same matrix saves a second copy of its columns.
     touched_by_user = by_user if data.browsed is None else rated_or_browsed(data)
     by_item = by_user.transposed()
     touched_by_item = by_item if data.browsed is None else touched_by_user.transposed()

@@ -185,7 +185,7 @@ class GibbsSampler(Stage):
         new_residuals = ratings[is_new] - self.factors(new_rows.users, new_rows.items, new_rows.times)
         residuals = torch.zeros_like(ratings).masked_scatter_(is_new, new_residuals)
         precisions = self.by_user.at_entries(self.noise_precision * self.users.reliability)
-        self._times_item_reliabilities(precisions)
+        self._scale_by_item_reliability(precisions)
         self.times.absorb(residuals, precisions)
 
     def step(self, epoch: int, batch: int) -> Metrics:
@@ -261,13 +261,13 @@ class GibbsSampler(Stage):
         torch.sub(targets.values, residuals, out=residuals)
         squares = residuals.square()
         if learns_noise:
-            user_errors = targets.row_sums(self._times_item_reliabilities(squares))
+            user_errors = targets.row_sums(self._scale_by_item_reliability(squares))
             user_errors = join_shards(user_errors, users.shard, len(users.vectors))
             users.draw_reliability(self.noise_precision * user_errors)
         weights = targets.at_entries(users.reliability[users.shard])
-        torch.square(residuals, out=squares)  # This reuses the memory, which may be hundreds of megabytes.
+        torch.square(residuals, out=squares)  # The users' errors above may have scaled them in place.
         item_errors = sum_over_processes(targets.column_sums(squares.mul_(weights)))
-        del squares
+        del squares  # Drawing the time terms needs this memory.
         if learns_noise:
             items.draw_reliability(self.noise_precision * item_errors)
         total_error = items.reliability @ item_errors
@@ -275,12 +275,12 @@ class GibbsSampler(Stage):
             self.noise_precision = draw_precision(self.n_ratings + 1, total_error + 1)
         metrics = {"loss": total_error / self.n_ratings}
         if self.times is not None and self.times.chains:
-            precisions = self._times_item_reliabilities(weights).mul_(self.noise_precision)
+            precisions = self._scale_by_item_reliability(weights).mul_(self.noise_precision)
             self.times.draw(residuals, precisions, total_weight)
             metrics["time_terms"] = self.times.prior_std()
         return metrics
 
-    def _times_item_reliabilities(self, entries: Tensor) -> Tensor:
+    def _scale_by_item_reliability(self, entries: Tensor) -> Tensor:
         """Multiply a value for each entry of `by_user` by the reliability of its item, in place."""
         return multiply_by_taken(entries, self.items.reliability, self.by_user.columns)
 

@@ -106,6 +106,7 @@ def _solve_lower(
 ) -> None:
     """Replace `rhs[i]` by (U^T + shift I)^-1 rhs[i]. `rhs[i + 2]` is scratch space."""
     for j in range(size):
+        # The reciprocal does not depend on the previous step, so the slow division need not wait for it.
         rhs[i + 2, j] = value = rhs[i, j] * (np.float32(1) / (diagonal[j] + shift))
         add_scaled(rhs, i, -value, upper, j, j - j % LANES, padded_size)
     for j in range(size):

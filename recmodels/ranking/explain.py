@@ -13,8 +13,9 @@ from torch import Tensor
 from recmodels.ops.threads import map_tiles
 from recmodels.ops.tiles import uneven_tiles
 from recmodels.ops.top_k import NONE
-from recmodels.ranking.chain import Chain
+from recmodels.ranking.chain import Chain, ScoreTerm
 from recmodels.ranking.query import Query
+from recmodels.ranking.sources import ScoresNewcomers
 
 # These are estimates of working memory, by which the work is cut into tiles (slices of rows) that fit.
 _BYTES_PER_SCORE_DROP = 64
@@ -28,6 +29,7 @@ def contributors(chain: Chain, query: Query, items: Tensor, count: int) -> Tenso
     of the history raise the score.
     """
     assert query.histories is not None
+    chain = replace(chain, terms=[_with_comparable_fallback(term) for term in chain.terms])
     found = items.new_full((*items.shape, count), NONE)
     lengths = query.histories.degrees()
     ranks = torch.arange(count, device=items.device)
@@ -50,6 +52,20 @@ def contributors(chain: Chain, query: Query, items: Tensor, count: int) -> Tenso
     return found
 
 
+def _with_comparable_fallback(term: ScoreTerm) -> ScoreTerm:
+    """Return one model's term of the chain, changed so that it scores an empty history in the model's units.
+
+    A model of clicks that has no scores of its own for newcomers falls back on the items' popularity. That is
+    in other units, so removing a history's only item could seem to raise a score. Such a model gets 0
+    instead, which means no interest.
+    """
+    source = term.source
+    if source.scores_ratings or isinstance(source.model, ScoresNewcomers):
+        return term
+    zeros = torch.zeros_like(source.newcomer_scores())
+    return replace(term, source=replace(source, newcomer_scores=lambda: zeros))
+
+
 def _score_drops(chain: Chain, query: Query, items: Tensor) -> Tensor:
     """Return (n_entries, k): how far the scores of a row's `items` drop without each entry of its history."""
     histories = query.histories
@@ -64,7 +80,7 @@ def _score_drops(chain: Chain, query: Query, items: Tensor) -> Tensor:
         is_kept = torch.ones_like(copies.histories.columns, dtype=torch.bool)
         is_kept.index_fill_(0, copies.histories.offsets[:-1] + positions[entries], False)
         shorter = copies.histories.where(is_kept)
-        # A row whose history is now empty is not known, and gets unpersonalized scores.
+        # A row whose history is now empty is not known, and gets the fallback scores.
         query_without = replace(copies, histories=shorter, is_known=shorter.degrees() > 0)
         return chain.order(query_without, items[rows[entries]])
 

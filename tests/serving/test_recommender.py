@@ -133,6 +133,15 @@ def test_reasons_are_the_history_items_with_the_largest_weights():
     assert model.recommend("nobody", explain=1).because_1.isna().all()
 
 
+@pytest.mark.parametrize("name", ["ease", "ials", "dpf"])
+def test_the_only_item_of_a_history_is_the_reason_for_every_item_that_it_gives_a_score(name):
+    model = recmodels.fit(name, DATA)
+    rarest = FRAME.item.value_counts().index[-1]
+    lists = model.recommend_from_history(pd.DataFrame({"item": [rarest]}), k=90, explain=1)
+    assert lists.score[0] > 0
+    assert lists.because_1.fillna(-1).tolist() == np.where(lists.score > 0, rarest, -1).tolist()
+
+
 def test_similar_items_are_the_nearest_by_cosine(model):
     factors = model.factors()["items"].set_index("item").filter(regex=r"^f")
     unit = factors.div(np.linalg.norm(factors, axis=1), axis=0)

@@ -157,10 +157,11 @@ class DynamicGroups(Model):
     def home_groups(self, histories: SparseRows) -> Tensor:
         """Return, for each history, the group whose members' mean preferences make it most probable."""
         poisson = self.poisson
-        if self.predictor is None:
+        if self.predictor is None or self.settings.counts == "events":
             counts = poisson.history_counts(histories)
         else:
-            # A rating counts as twice its quantile, which the normal CDF estimates from its z-score.
+            # A rating counts as twice its quantile, which the normal CDF estimates from its z-score. That
+            # also stands in for `counts=values`, since ratings arrive here standardized.
             counts = histories.with_values(2 * torch.special.ndtr(histories.values))
 
         # Each user's factors are divided by their total rate, so that all members count equally.

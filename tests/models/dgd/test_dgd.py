@@ -50,6 +50,17 @@ def test_a_newcomer_gets_the_group_and_the_items_of_those_like_them(name, is_rat
     assert is_rated or (lists.item // 40 == lists.user.astype(int) % 3).all()
 
 
+def test_with_counts_of_events_a_newcomer_is_placed_by_their_items_and_not_by_their_ratings():
+    data = shared_users(n_shared=0)[0]
+    data = data.assign(rating=1.0 + data.item % 5)
+    model = recmodels.fit("dgd", data, clusters=3, counts="events", exposure="none", device="cpu")
+    # Items 0 to 39 are those of user 0's group, and items 40 to 79 those of user 1's.
+    history = pd.DataFrame({"item": [0, 1, 2, 3, 4, 5, 40, 41], "rating": [1] * 6 + [5] * 2})
+    homes = model.groups().query("home").set_index("user").group
+    assert homes[0] != homes[1]
+    assert model.groups(history).group.tolist() == [homes[0]]
+
+
 @pytest.mark.parametrize("n_groups", [2, 3, 5])
 def test_users_planted_in_two_groups_are_found_in_both(n_groups):
     data, truth = shared_users(n_groups)

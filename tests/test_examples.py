@@ -6,6 +6,7 @@ The examples run in this process and in their order on the page, on tiny generat
 import re
 import runpy
 import shlex
+import shutil
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -33,7 +34,6 @@ NOT_RUN = {
     r"make |\.ci/run": "It installs packages, and may run these tests. test_docs.py checks the target.",
     r"python -m benchmarks": "A benchmark takes minutes. test_docs.py checks the suite's name.",
     r"recmodels doctor": "It fits every family, and tests/cli/test_doctor.py does that already.",
-    r"recmodels .* data=ml-": "It downloads MovieLens.",
     r"torchrun ": "It is for four GPUs. tests/runs/test_processes.py runs it with two processes on the CPU.",
 }
 # The commands of these pages run in `make test`, and those of the others in `make exhaustive`.
@@ -91,7 +91,7 @@ def shortened(arguments):
     overrides = ["trainer.max_epochs=2"]
     if "trainer.devices=2" in arguments:
         overrides.append("trainer.devices=1")
-    if not any(argument.startswith(("data.path=", "--config")) for argument in arguments):
+    if not any(argument.startswith(("data.path=", "data=", "--config")) for argument in arguments):
         overrides.append("data.path=ratings.csv")
     return [*arguments, *overrides]
 
@@ -106,7 +106,7 @@ def shell(command, monkeypatch):
 
 
 @pytest.fixture
-def files(command):
+def files(command, monkeypatch):
     """Fill the working folder with generated tables, under the names that the manual uses."""
     data = recmodels.generate(users=60, items=40, ratings=900)
     ratings = data.to_frame()
@@ -144,6 +144,9 @@ def files(command):
     for name, table in tables.items():
         Path(name).parent.mkdir(exist_ok=True)
         table.to_csv(name, index=False)
+    # `data=ml-latest-small` finds this archive in the cache, and so downloads nothing.
+    shutil.make_archive("cache/ml-latest-small", "zip", base_dir="ml-latest-small")
+    monkeypatch.setenv("RECMODELS_CACHE", str(Path("cache").resolve()))
     Path("sold_out.txt").write_text("3\n4\n")
 
 

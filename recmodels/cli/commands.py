@@ -27,6 +27,7 @@ from recmodels.evaluation.report import evaluate
 from recmodels.ops.compiled import one_request
 from recmodels.ops.cooperation import cooperating
 from recmodels.ops.devices import choose_device, named_device, retry_with_smaller_tiles
+from recmodels.ops.shards import end_process_group
 from recmodels.serving.recommender import Recommender, load
 from recmodels.serving.saving import save
 
@@ -69,7 +70,7 @@ def _execute_distributed(options: Namespace) -> None:
         if dist.get_rank() == 0:
             write_result(table, options.output)
     finally:
-        dist.destroy_process_group()
+        end_process_group()
 
 
 def _result_table(model: Recommender, options: Namespace) -> pd.DataFrame:

@@ -7,6 +7,7 @@ adds those up, so the copies of the model never drift apart. A single process's 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -100,6 +101,17 @@ def any_process(flags: list[bool], device: torch.device) -> list[bool]:
 def wait_for_all(device: torch.device) -> None:
     """Return once every process has made this call."""
     any_process([False], device)
+
+
+def end_process_group() -> None:
+    """Destroy the process group. Left until the interpreter exits, its threads can abort the process."""
+    # Gloo's threads need the GIL to free a collective's tensors. In PyTorch 2.6, a group that is freed waits
+    # for those threads while it holds the GIL, and can deadlock. Its backend releases the GIL for that wait,
+    # so the last reference must be to the backend.
+    is_gloo = dist.get_backend() == "gloo"
+    backend = cast(dist.ProcessGroup, dist.group.WORLD)._get_backend(torch.device("cpu")) if is_gloo else None
+    dist.destroy_process_group()
+    del backend
 
 
 def join_shards(part: Tensor, shard: slice, n_rows: int) -> Tensor:

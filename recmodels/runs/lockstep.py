@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from recmodels.errors import require
 from recmodels.ops import random
-from recmodels.ops.shards import process_count, process_rank, wait_for_all
+from recmodels.ops.shards import end_process_group, process_count, process_rank, wait_for_all
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def lockstep(device: torch.device) -> Iterator[None]:
         wait_for_all(device)
     # The first process keeps its group, since it serves the store, which the others may still be reading.
     if not is_first:
-        dist.destroy_process_group()  # Left until the interpreter exits, its threads can abort the process.
+        end_process_group()
 
 
 def _require_same_draws(device: torch.device) -> None:
@@ -90,7 +90,7 @@ def _announcing_failure(store: dist.Store) -> Iterator[None]:
         if dist.get_backend() == "nccl":  # Its orderly shutdown at exit would wait for the other processes.
             dist.distributed_c10d._abort_process_group()
         else:  # Gloo's threads can abort the process if they still run while the interpreter shuts down.
-            atexit.register(dist.destroy_process_group)
+            atexit.register(end_process_group)
         raise
 
 

@@ -8,6 +8,7 @@ import recmodels
 from recmodels.data.generator import generate_with_truth
 from recmodels.data.preparation import folds
 from recmodels.models.registry import recipe
+from recmodels.ops.shards import end_process_group
 from recmodels.training.loop import Loop, train
 from tests.models.rbm.support import DEMO, fitted, rmse, split
 from tests.support import prepared, step_through, training_data
@@ -136,8 +137,7 @@ def sharded_results():
 def one_of_two(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     torch.save(sharded_results(), folder / f"{rank}.pt")
-    dist.barrier()  # PyTorch 2.6 deadlocks if the group ends while gloo still holds a tensor
-    dist.destroy_process_group()
+    end_process_group()
 
 
 def test_two_processes_stay_identical_and_match_one(tmp_path):

@@ -15,6 +15,8 @@ from recmodels.models.capabilities import HasGraph
 _GRAPH_FILE = "model.onnx"
 _WEIGHTS_FILE = f"{_GRAPH_FILE}.data"  # This is PyTorch's name for a graph's external data.
 _MAX_INLINE_BYTES = 2**31 - 2**24  # Protobuf allows 2 GiB in a file. This leaves 16 MiB for the nodes.
+# PyTorch 2.6 cannot trace a slice of an unbounded axis, and would fix that axis at the example's length.
+_MAX_AXIS_LENGTH = 2**31
 
 # This is the graph of any model that does not declare its own.
 _PAIR_GRAPH = Graph(
@@ -80,7 +82,8 @@ def _trace(name: str, model: Model, graph: Graph, scale: Scale) -> "torch.onnx.O
     require(find_spec("onnxscript"), "ONNX export needs the extra: pip install 'recmodels[onnx]'.")
     cpu_model = model.blank(model.settings, model.sizes)  # This builds an untrained model on the CPU.
     cpu_model.load_state_dict(model.state_dict())
-    dynamic_axes = {axis: torch.export.Dim(axis_name) for axis, axis_name in enumerate(graph.dimensions)}
+    dimensions = [torch.export.Dim(dimension, max=_MAX_AXIS_LENGTH) for dimension in graph.dimensions]
+    dynamic_axes = dict(enumerate(dimensions))
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             _ExportedModule(cpu_model, graph, scale).eval(),

@@ -15,7 +15,7 @@ from recmodels.models.capabilities import HasGraph
 _GRAPH_FILE = "model.onnx"
 _WEIGHTS_FILE = f"{_GRAPH_FILE}.data"  # This is PyTorch's name for a graph's external data.
 _MAX_INLINE_BYTES = 2**31 - 2**24  # Protobuf allows 2 GiB in a file. This leaves 16 MiB for the nodes.
-# PyTorch 2.6 cannot trace a slice of an unbounded axis, and would fix that axis at the example's length.
+# PyTorch 2.6 cannot trace a slice of an unbounded axis, and would export that axis with a static length.
 _MAX_AXIS_LENGTH = 2**31
 
 # This is the graph of any model that does not declare its own.
